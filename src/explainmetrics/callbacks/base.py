@@ -1,0 +1,141 @@
+"""The hooks that every callback here shares."""
+
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import lightning.pytorch
+import pytorch_lightning
+import torch
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from explainmetrics._checks import check_count
+from explainmetrics.callbacks.checks import check_keys, check_strategy, loaders_of
+from explainmetrics.callbacks.padding import Padding
+from explainmetrics.plots.canvas import pyplot
+from explainmetrics.probe.inputs import Batch, batch_size
+from explainmetrics.probe.layers import Layer, find_layers
+from explainmetrics.probe.modes import is_sharded
+
+
+class EvaluationCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
+    """Runs a measurement over each validation or test run, for Trainers of either Lightning package."""
+
+    def __init__(self, layers: list[Layer], max_batches: int | None, log_figures: bool, prog_bar: bool) -> None:
+        self.max_batches = None if max_batches is None else check_count("max_batches", max_batches)
+        self.log_figures, self.prog_bar = log_figures, prog_bar
+        self._layers = layers
+        self._padding: list[Padding] = []
+        self._seen: list[int] = []
+        if log_figures:
+            pyplot()  # a missing extra should not show only after the first epoch
+
+    def _keys(self) -> list[str]:
+        """What is logged, without the stage and the loader."""
+        raise NotImplementedError
+
+    def _start(self, trainer: Any, pl_module: Any, loaders: int) -> None:
+        raise NotImplementedError
+
+    def _read(self, batch: Any) -> Batch:
+        raise NotImplementedError
+
+    def _update(self, trainer: Any, pl_module: Any, loader: int, batch: Batch, real: slice) -> None:
+        """``real`` selects the rows that are not the sampler's padding."""
+        raise NotImplementedError
+
+    def _results(self, trainer: Any, loader: int) -> Iterator[tuple[str, Tensor | float]]:
+        raise NotImplementedError
+
+    def _figures(self, trainer: Any, loader: int) -> Iterator[tuple[str, Any]]:
+        """Called on every rank; only rank 0 may yield."""
+        raise NotImplementedError
+
+    def _release(self) -> None:
+        """Drop what a run needed, before training goes on."""
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        if stage == "predict":
+            return
+        check_strategy(type(self).__name__, trainer)
+        ours = [callback for callback in trainer.callbacks if isinstance(callback, EvaluationCallback)]
+        for callback in ours:  # only modules: a named layer may not exist before the module's own `setup`
+            callback._layers = [
+                x if isinstance(x, str) else next(iter(find_layers(pl_module, x))) for x in callback._layers
+            ]
+        check_keys([key for callback in ours for key in callback._keys()])
+
+    def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
+        if self._layers:  # now, and not after a first epoch without a sanity check
+            find_layers(pl_module, self._layers)
+
+    def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self._padding = [Padding(loader) for loader in loaders_of(type(self).__name__, trainer, pl_module)]
+        self._seen = [0] * len(self._padding)
+        with torch.inference_mode(False), torch.no_grad():
+            # Each rank has its own BatchNorm statistics until DDP's next forward, which comes after ours.
+            if isinstance(trainer.model, DistributedDataParallel) and trainer.model.will_sync_module_buffers():
+                trainer.model._sync_buffers()
+            self._start(trainer, pl_module, len(self._padding))
+
+    # Before the step, which may change the batch or fill the model's caches with inference tensors.
+    def on_validation_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        # Counted here: after a resume within a run, `batch_idx` goes on while the loader starts again.
+        number, padding = self._seen[dataloader_idx], self._padding[dataloader_idx]
+        self._seen[dataloader_idx] += 1
+        if self.max_batches is not None and number >= self.max_batches:
+            return
+        with torch.inference_mode(False), torch.no_grad():
+            read = self._read(batch)
+            rows, real = batch_size(read.inputs), slice(None)
+            if padding.is_whole_batch(number):
+                real = slice(0)
+            elif padding.is_last_row(number, rows):
+                real = slice(-1)
+            if rows is None or len(range(rows)[real]) or is_sharded(pl_module):
+                self._update(trainer, pl_module, dataloader_idx, read, real)
+
+    def on_validation_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        stage = "test" if trainer.testing else "val"
+        with torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The ``compute`` method")  # a rank may rightly have no sample
+            for loader in range(len(self._seen)):
+                suffix = f"/dataloader_idx_{loader}" if len(self._seen) > 1 else ""
+                for key, value in self._results(trainer, loader):
+                    value = torch.as_tensor(value, dtype=torch.float32, device=pl_module.device)
+                    # Every rank has the same value; a mean over them would round it.
+                    pl_module.log(f"{stage}/{key}{suffix}", value, self.prog_bar, sync_dist=True, reduce_fx="max")
+                if self.log_figures and not trainer.sanity_checking:
+                    for key, figure in self._figures(trainer, loader):
+                        _log_figure(trainer, f"{stage}/{key}{suffix}", figure)
+        self._release()
+
+    def on_test_epoch_start(self, trainer: Any, pl_module: Any) -> None:
+        self.on_validation_epoch_start(trainer, pl_module)
+
+    def on_test_batch_start(
+        self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int, dataloader_idx: int = 0
+    ) -> None:
+        self.on_validation_batch_start(trainer, pl_module, batch, batch_idx, dataloader_idx)
+
+    def on_test_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        self.on_validation_epoch_end(trainer, pl_module)
+
+
+def _log_figure(trainer: Any, key: str, figure: Any) -> None:
+    """To TensorBoard, or as a PNG file in the folder of a logger that takes no figures."""
+    for logger in trainer.loggers:
+        if trainer.fast_dev_run:
+            break
+        if hasattr(logger.experiment, "add_figure"):
+            logger.experiment.add_figure(key, figure, trainer.global_step, close=False)
+        else:
+            folder = Path(logger.log_dir or logger.save_dir or trainer.default_root_dir, "figures")
+            folder.mkdir(parents=True, exist_ok=True)
+            figure.savefig(folder / f"{quote(key.replace('/', '-'), safe='')}-step={trainer.global_step}.png")
+    pyplot().close(figure)

@@ -1,0 +1,49 @@
+"""Set-ups in which a callback could not give right numbers."""
+
+import inspect
+from typing import Any
+
+_PRECOMPUTED = (
+    "Take the attributions or gradients in your own step, and pass them to `Sparseness.update(attributions)` "
+    "or `TCAVScore.update(gradients=...)`."
+)
+# By class name, which is the same in both Lightning packages.
+_REFUSED = {
+    "FSDPStrategy": "its flattened weights exist only inside its wrapper (FSDP2, in ModelParallelStrategy, works)",
+    "DeepSpeedStrategy": "its engine owns the backward pass",
+    "XLAStrategy": "its graphs are traced lazily",
+    "XLAFSDPStrategy": "its graphs are traced lazily",
+    "SingleDeviceXLAStrategy": "its graphs are traced lazily",
+}
+
+
+def check_strategy(callback: str, trainer: Any) -> None:
+    names = [kind.__name__ for kind in type(trainer.strategy).__mro__]
+    reason = next((_REFUSED[name] for name in names if name in _REFUSED), None)
+    if "ModelParallelStrategy" in names and trainer.strategy.device_mesh["tensor_parallel"].size() > 1:
+        reason = "tensor parallelism splits each layer's output among ranks (set `tensor_parallel_size=1`)"
+    if reason:
+        raise RuntimeError(f"{callback} cannot take right gradients under {names[0]}: {reason}. {_PRECOMPUTED}")
+
+
+def loaders_of(callback: str, trainer: Any, pl_module: Any) -> list[Any]:
+    """The running loop's loaders, as the Trainer rebuilt them."""
+    step = pl_module.test_step if trainer.testing else pl_module.validation_step
+    if "dataloader_iter" in inspect.signature(step).parameters:
+        raise RuntimeError(f"{callback} never sees the batches of a step that takes `dataloader_iter`. {_PRECOMPUTED}")
+    loop = trainer._active_loop
+    if not loop._is_sequential:
+        raise RuntimeError(
+            f"{callback} scores each loader on its own, and this CombinedLoader mixes, repeats or cuts them. "
+            "Pass the loaders as a list or dict, or use `mode='sequential'`."
+        )
+    return list(loop._combined_loader.flattened)
+
+
+def check_keys(keys: list[str]) -> None:
+    """Lightning would average two values that are logged under one key."""
+    if len(set(keys)) < len(keys):
+        raise ValueError(
+            f"Two values would be logged under the key 'val/{max(keys, key=keys.count)}'. "
+            "Give each callback, or each of its metrics, a `name` of its own."
+        )

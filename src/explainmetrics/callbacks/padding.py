@@ -1,0 +1,52 @@
+"""Finding the sample that ``DistributedSampler`` repeats to give every rank the same number."""
+
+import warnings
+from typing import Any
+
+from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
+from lightning_fabric.utilities.distributed import DistributedSamplerWrapper as StandaloneWrapper
+from torch.utils.data import BatchSampler, DistributedSampler
+
+# Samplers known to put the padding last in a rank's stream.
+_KNOWN = (DistributedSampler.__iter__, DistributedSamplerWrapper.__iter__, StandaloneWrapper.__iter__)
+
+
+class Padding:
+    """Follows one loader through one run. A rank has at most one repeated sample, and it comes last."""
+
+    def __init__(self, loader: Any) -> None:
+        self._batch, self._rows = -1, 0
+        batches = getattr(loader, "batch_sampler", None)
+        sampler = getattr(loader if batches is None else batches, "sampler", None)
+        if not isinstance(sampler, DistributedSampler):
+            return
+        real = len(sampler.dataset)  # type: ignore[arg-type]
+        if len(range(sampler.rank, real, sampler.num_replicas)) >= len(sampler):
+            return
+        stock = batches is None or type(batches).__iter__ is BatchSampler.__iter__
+        if not stock or type(sampler).__iter__ not in _KNOWN or not getattr(loader, "in_order", True):
+            _warn("a custom sampler or `in_order=False` hides where it is")
+        elif batches is None:  # each item is a batch already
+            self._batch = len(sampler) - 1
+        else:
+            self._batch, row = divmod(len(sampler) - 1, batches.batch_size)
+            self._rows = row + 1
+
+    def is_whole_batch(self, batch_number: int) -> bool:
+        return batch_number == self._batch and not self._rows
+
+    def is_last_row(self, batch_number: int, rows: int | None) -> bool:
+        if batch_number != self._batch or not self._rows:
+            return False
+        if rows not in (None, self._rows):
+            _warn("the `collate_fn` adds or removes rows")
+            return False
+        return True
+
+
+def _warn(reason: str) -> None:
+    warnings.warn(
+        f"DistributedSampler repeats a sample on this rank, and it is counted twice because {reason}. "
+        "Use the stock sampler, or a dataset whose size the number of ranks divides.",
+        stacklevel=2,
+    )

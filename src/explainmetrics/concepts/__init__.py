@@ -1,0 +1,1 @@
+"""Fitting CAVs, the significance test, and the study that joins them."""

@@ -1,0 +1,102 @@
+"""Running the concept examples through the model once, shared out among the ranks."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from explainmetrics.concepts.contrasts import check_size
+from explainmetrics.concepts.examples import ExampleSet
+from explainmetrics.concepts.host import Host
+from explainmetrics.concepts.memory import check_fits, free_bytes
+
+Activations = dict[str, Tensor]  # by layer
+Key = tuple[int, int]  # a set's number and a batch's
+
+
+def collect(
+    sets: Sequence[ExampleSet],
+    activate: Callable[[ExampleSet, Any], Activations],
+    host: Host,
+    device: torch.device,
+    *,
+    spare_rows: int,
+) -> list[Activations]:
+    """Each set's activations, whole on every rank.
+
+    ``spare_rows`` is what the rest of the study will hold, in examples' worth of memory.
+    """
+    if host.world_size == 1:
+        pieces = _run(sets, activate, host, spare_rows)
+    else:
+        try:
+            pieces, failure = _run(sets, activate, host, spare_rows), None
+        except Exception as error:  # told to the other ranks first, or they would wait for this one
+            pieces, failure = {}, error
+        pieces = _exchange(pieces, failure, host, device)
+    result: list[Activations] = []
+    for number, examples in enumerate(sets):
+        mine = [pieces.pop(key) for key in sorted(pieces) if key[0] == number]
+        check_size(examples.what, sum(len(next(iter(piece.values()))) for piece in mine))
+        like = (result or mine)[0]
+        for piece in mine:
+            for layer, values in piece.items():
+                check_shape(layer, examples.what, values.shape[1:], sets[0].what, like[layer].shape[1:])
+        result.append({layer: torch.cat([piece[layer] for piece in mine]) for layer in like})
+    return result
+
+
+def check_shape(layer: str, what: str, shape: Sequence[int], other: str, expected: Sequence[int]) -> None:
+    if tuple(shape) != tuple(expected):
+        raise ValueError(
+            f"{what} has activations of shape {tuple(shape)} at layer {layer!r}, but {other[0].lower()}{other[1:]} "
+            f'began with {tuple(expected)}. Use inputs of one size, or `pool="mean"`.'
+        )
+
+
+def _run(
+    sets: Sequence[ExampleSet], activate: Callable[[ExampleSet, Any], Activations], host: Host, spare_rows: int
+) -> dict[Key, Activations]:
+    pieces: dict[Key, Activations] = {}
+    sizes, offset, free = [examples.expected_size for examples in sets], 0, None
+    with tqdm(desc="Concept examples", total=sum(sizes) or None, disable=not host.progress, leave=False) as bar:
+        for number, examples in enumerate(sets):
+            seen = 0
+            # Whole batches are dealt out, so an example has the same neighbours on any number of ranks.
+            for index, batch in examples.batches((host.rank - offset) % host.world_size, host.world_size):
+                piece = pieces[number, index] = activate(examples, batch)
+                first = next(iter(piece.values()))
+                free = free_bytes(first.device, host.local_size) if free is None else free
+                seen += len(first)
+                if examples.size is None:
+                    sizes[number] = max(sizes[number], seen * host.world_size)
+                # One set is held twice while its batches are joined.
+                rows, row_bytes = (sum(sizes) + max(sizes) + spare_rows, sum(x[0].nbytes for x in piece.values()))
+                check_fits(rows * row_bytes, free, f"A study of {sum(sizes):,} examples at {list(piece)}")
+                bar.update(len(first))
+            offset += examples.num_batches or 1
+    return pieces
+
+
+def _exchange(
+    pieces: dict[Key, Activations], failure: Exception | None, host: Host, device: torch.device
+) -> dict[Key, Activations]:
+    layout = {key: {layer: (x.shape, x.dtype) for layer, x in piece.items()} for key, piece in pieces.items()}
+    everyone: list[Any] = [None] * host.world_size
+    dist.all_gather_object(everyone, (layout, failure and f"{type(failure).__name__}: {failure}"))
+    if failure:
+        raise failure
+    for rank, (_, message) in enumerate(everyone):
+        if message:
+            raise RuntimeError(f"The concept examples failed on rank {rank}. {message}")
+    for rank, (layout, _) in enumerate(everyone):
+        for key, layers in layout.items():
+            piece = pieces.setdefault(key, {})
+            for layer, (shape, dtype) in layers.items():
+                mine = rank == host.rank
+                piece[layer] = piece[layer].contiguous() if mine else torch.empty(shape, dtype=dtype, device=device)
+                dist.broadcast(piece[layer], rank)
+    return pieces

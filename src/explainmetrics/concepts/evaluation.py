@@ -1,0 +1,166 @@
+"""A study on one set of weights: fit the CAVs, then stream samples past them."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from explainmetrics.concepts.activations import Activations, collect
+from explainmetrics.concepts.directions import Fitted, Given, Totals
+from explainmetrics.concepts.examples import ExampleSet
+from explainmetrics.concepts.host import Host
+from explainmetrics.concepts.pooling import pool_positions
+from explainmetrics.concepts.report import TCAVReport
+from explainmetrics.concepts.study import Study
+from explainmetrics.concepts.summary import summarise
+from explainmetrics.probe.access import tapped_pass
+from explainmetrics.probe.gradients import class_gradients
+from explainmetrics.probe.inputs import Batch, batch_size, is_bare, read_batch, take, to_model, token_mask
+from explainmetrics.probe.labels import check_labels, membership, read_labels
+from explainmetrics.probe.layers import find_layers
+from explainmetrics.probe.modes import device_of, is_sharded, keep_random_state
+from explainmetrics.probe.outputs import class_logits, logits
+
+Stream = dict[str, Totals]  # by layer
+
+
+class Evaluation:
+    """Both :func:`run_tcav` and the callback drive this. Every rank of ``host`` must build and report it."""
+
+    def __init__(self, study: Study, model: nn.Module, host: Host) -> None:
+        self._study, self._model, self._host = study, model, host
+        self._layers = find_layers(model, study.layers)
+        if len(self._layers) < len(study.layers):
+            raise ValueError(f"`layer` names a layer twice: {list(self._layers)}. List each once.")
+        self._device, self._sharded = device_of(model) or torch.device("cpu"), is_sharded(model)
+        self._ran = False
+        self._directions: Mapping[str, Given | Fitted]
+        with torch.inference_mode(False), torch.no_grad(), keep_random_state(self._device):
+            torch.default_generator.manual_seed(study.seed)  # for the examples' shuffles and augmentations
+            if study.cavs:
+                given = zip(self._layers, study.cavs, strict=True)
+                self._directions = {layer: Given(cavs.to(self._device)) for layer, (_, cavs) in given}
+            else:
+                self._directions = self._fit()
+
+    def _fit(self) -> dict[str, Fitted]:
+        study, names = self._study, self._study.names[0]
+        # A sharded model needs every rank in every pass.
+        host = replace(self._host, rank=0, world_size=1) if self._sharded else self._host
+        # Each target's summed gradient is int64, with a default, and copies from every rank when it syncs.
+        copies = 2 if self._host.world_size == 1 else 4 + 2 * self._host.world_size
+        spare_rows = 2 * copies * len(study.targets) + 2 * len(names)
+        sets = collect(study.sets, self._activate, host, self._device, spare_rows=spare_rows)
+        shuffles = study.num_runs if study.test == "ttest" else 0
+        fitted = {}
+        for layer in self._layers:
+            blocks = [activations.pop(layer) for activations in sets]
+            concepts, negatives = (
+                dict(zip(names, blocks, strict=False)),
+                blocks[-1] if len(blocks) > len(names) else None,
+            )
+            fitted[layer] = Fitted(concepts, negatives, study.solver, study.seed, study.num_runs, shuffles)
+        return fitted
+
+    def _activate(self, examples: ExampleSet, batch: Any) -> Activations:
+        if examples.is_inputs or is_bare(batch):
+            inputs = batch
+        elif isinstance(batch, list | tuple) and len(batch) == 1:
+            inputs = batch[0]
+        else:
+            try:
+                inputs = read_batch(self._host.prepare(batch), self._study.unpack).inputs
+            except (TypeError, LookupError, ValueError) as error:
+                raise TypeError(
+                    f"{examples.what} yields batches that cannot be read like the evaluated ones ({error!r}). "
+                    "Have it yield the same structure, or bare inputs, or set `unpack`."
+                ) from error
+        inputs = to_model(inputs, self._model)
+        run = tapped_pass(
+            self._model, self._layers, inputs, self._study.forward, grad=False, stop_early=not self._sharded
+        )
+        with self._host.precision(), run as (_, taps):
+            pooled = self._pool(taps.activations, inputs, gradient=False)
+        for layer, values in pooled.items():
+            if batch_size(inputs) not in (None, len(values)):
+                raise ValueError(
+                    f"Layer {layer!r} gives {len(values)} rows for {batch_size(inputs)} examples. "
+                    "Choose a layer whose first axis is the batch."
+                )
+        return pooled
+
+    def _pool(self, found: Activations, inputs: Any, *, gradient: bool) -> Activations:
+        study = self._study
+        mask = token_mask(inputs, study.mask) if study.pool else None
+        return {
+            layer: pool_positions(found[layer], study.pool, self._model, mask, study.channel_dim, gradient=gradient)
+            for layer in self._layers
+        }
+
+    def stream(self) -> Stream:
+        """Empty totals for one source of samples."""
+        with torch.inference_mode(False):
+            targets = len(self._study.targets)
+            return {layer: Totals(targets, found).to(self._device) for layer, found in self._directions.items()}
+
+    def update(self, stream: Stream, batch: Batch, real: slice = slice(None)) -> None:
+        """Score a batch's ``real`` rows, in one forward and one backward pass if none has several targets."""
+        inputs, classes = to_model(batch.inputs, self._model), self._study.classes
+        size = batch_size(inputs)
+        if size == 0:
+            return
+        labels = None if classes is None or batch.labels is None else read_labels(batch.labels)
+        members = None
+        if classes is not None and labels is not None:
+            members = _only(membership(labels, classes).to(self._device), real)
+        if members is not None and size == len(members) and not self._sharded:
+            rows = members.any(1).nonzero()[:, 0]
+            if not len(rows) and self._ran:
+                return
+            # Even if no sample counts, one shows whether the layers and targets make sense.
+            rows = rows if len(rows) else rows.new_zeros(1)
+            inputs, members = take(inputs, rows, size), members[rows]
+        self._ran = True
+        run = tapped_pass(self._model, self._layers, inputs, self._study.forward, grad=True, keep=False)
+        with self._host.precision(), run as (outputs, taps):
+            table = self._target_columns(logits(outputs), labels)
+            if members is None:
+                members = _only(torch.ones_like(table, dtype=torch.bool), real)
+            if len(members) != len(table):
+                raise ValueError(f"Got {len(members)} `labels` for {len(table)} samples: give one each.")
+            for targets, gradients in class_gradients(table, members, taps.zeros, sharded=self._sharded):
+                for layer, pooled in self._pool(gradients, inputs, gradient=True).items():
+                    stream[layer].update(layer, self._directions[layer], targets, pooled)
+
+    def _target_columns(self, table: Tensor, labels: Tensor | None) -> Tensor:
+        classes, width = self._study.classes, table.shape[1]
+        if classes is None:
+            if width != 1:
+                raise ValueError(
+                    f"The model has {width} outputs, and `targets=None` is for a single one. "
+                    f"Name the classes to score, as in `targets=range({width})`."
+                )
+            return table
+        if width == 1 and labels is None:
+            raise ValueError("Without labels, a single output has no classes. Pass `targets=None`.")
+        table = class_logits(table)
+        if max(classes) >= table.shape[1]:
+            raise ValueError(f"`targets` holds {max(classes)}, out of range for {table.shape[1]} classes.")
+        if labels is not None:
+            check_labels(labels, table.shape[1])
+        return table[:, classes]
+
+    def report(self, stream: Stream) -> TCAVReport:
+        with torch.inference_mode(False):
+            if self._host.world_size > 1:
+                for totals in stream.values():
+                    totals.sync()
+            return summarise(self._study, self._directions, stream)
+
+
+def _only(members: Tensor, rows: slice) -> Tensor:
+    kept = torch.zeros_like(members)
+    kept[rows] = members[rows]
+    return kept

@@ -1,0 +1,47 @@
+"""Arithmetic in which a row's result depends neither on its scale nor on the other rows."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def row_sum(values: Tensor) -> Tensor:
+    """Sum over axis 1, in pairs.
+
+    ``torch.sum`` picks its order from the batch's shape and the thread count, which changes the last
+    bits. This order is fixed, ignores trailing zeros, and keeps float32 accurate on long rows.
+    """
+    while (size := values.shape[1]) > 1:
+        half = 1 << ((size - 1).bit_length() - 1)
+        if size == 2 * half:
+            values = values[:, :half] + values[:, half:]
+        else:
+            rest, values = values[:, half:], values[:, :half].clone()
+            values[:, : size - half] += rest
+    return values[:, 0]
+
+
+def row_count(flags: Tensor) -> Tensor:
+    """The number of true entries in each row."""
+    return flags.sum(1, dtype=torch.int32).long()
+
+
+def row_peak(values: Tensor) -> Tensor:
+    """The largest magnitude in each sample; NaN if it holds one."""
+    values, axes = values.detach(), tuple(range(1, values.ndim))
+    return torch.maximum(values.amax(axes), -values.amin(axes))
+
+
+def unit_scale(peak: Tensor) -> Tensor:
+    """The power of two that brings ``peak`` near 1. Multiplying by it rounds nothing."""
+    limit = -math.log2(torch.finfo(peak.dtype).tiny)
+    return torch.exp2(-peak.log2().floor().clamp(-limit, limit))
+
+
+def row_sort(values: Tensor) -> Tensor:
+    """Each row in ascending order."""
+    if values.device.type == "cpu" and not values.requires_grad:
+        return torch.from_numpy(np.sort(values.numpy()))  # vectorised, unlike torch's CPU sort
+    return values.sort().values

@@ -1,0 +1,133 @@
+"""Whether a map points at the right place."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from explainmetrics.functional._maps import Block, ChannelDim, Reduction, score_maps
+from explainmetrics.functional._rows import row_count, row_sort, row_sum
+
+
+def pointing_game(
+    attributions: Any,
+    regions: Any,
+    *,
+    mask: Any = None,
+    absolute: bool = False,
+    channel_dim: ChannelDim = "auto",
+    reduction: Reduction = "mean",
+    batch_size: int | None = None,
+) -> Tensor:
+    """1 if a map's maximum lies in its region, else 0. Tied maxima give the share of them that do.
+
+    Args:
+        regions: True inside the true region, shaped like the maps after channel averaging. An empty
+            region scores NaN.
+        absolute: Rank features by magnitude, not by signed value.
+
+    The other arguments are those of :func:`sparseness`.
+
+    Example:
+        >>> pointing_game(torch.tensor([[0.0, 5.0, 1.0, 5.0]]), torch.tensor([[0, 1, 1, 0]]))
+        tensor(0.5000)
+    """
+    return _score(_pointing, attributions, regions, mask, not absolute, channel_dim, reduction, batch_size)
+
+
+def relevance_mass_accuracy(
+    attributions: Any,
+    regions: Any,
+    *,
+    mask: Any = None,
+    channel_dim: ChannelDim = "auto",
+    reduction: Reduction = "mean",
+    batch_size: int | None = None,
+) -> Tensor:
+    """The share of a map's magnitude that lies in its region. An all-zero map counts as uniform.
+
+    The arguments are those of :func:`pointing_game`.
+
+    Example:
+        >>> relevance_mass_accuracy(torch.tensor([[1.0, -2.0, 1.0, 0.0]]), torch.tensor([[0, 1, 1, 0]]))
+        tensor(0.7500)
+    """
+    return _score(_mass, attributions, regions, mask, False, channel_dim, reduction, batch_size)
+
+
+def relevance_rank_accuracy(
+    attributions: Any,
+    regions: Any,
+    *,
+    mask: Any = None,
+    absolute: bool = False,
+    channel_dim: ChannelDim = "auto",
+    reduction: Reduction = "mean",
+    batch_size: int | None = None,
+) -> Tensor:
+    """The share of a map's top K features that lie in its region of size K. Ties count by expectation.
+
+    The arguments are those of :func:`pointing_game`.
+
+    Example:
+        >>> relevance_rank_accuracy(torch.tensor([[4.0, 3.0, 2.0, 1.0]]), torch.tensor([[0, 1, 1, 0]]))
+        tensor(0.5000)
+    """
+    return _score(_rank, attributions, regions, mask, not absolute, channel_dim, reduction, batch_size)
+
+
+def _score(
+    formula: Callable[[Block, Tensor, Tensor], Tensor],
+    attributions: Any,
+    regions: Any,
+    mask: Any,
+    signed: bool,
+    channel_dim: ChannelDim,
+    reduction: Reduction,
+    batch_size: int | None,
+) -> Tensor:
+    def unless_empty(block: Block) -> Tensor:
+        if block.regions is None:
+            raise TypeError("`regions` is None. Pass a boolean mask of each sample's true region.")
+        size = row_count(block.regions)
+        return formula(block, block.regions, size).where(size > 0, torch.nan)
+
+    return score_maps(
+        unless_empty,
+        attributions,
+        mask=mask,
+        regions=regions,
+        signed=signed,
+        channel_dim=channel_dim,
+        reduction=reduction,
+        batch_size=batch_size,
+    )
+
+
+def _mass(block: Block, regions: Tensor, size: Tensor) -> Tensor:
+    total = row_sum(block.values)
+    share = row_sum(block.values * regions) / total.where(total > 0, 1)
+    return share.where(total > 0, size.to(total.dtype) / block.count)
+
+
+def _pointing(block: Block, regions: Tensor, size: Tensor) -> Tensor:
+    values = _ranked(block)
+    return _share(values == values.amax(1, keepdim=True), regions, values.dtype)
+
+
+def _rank(block: Block, regions: Tensor, size: Tensor) -> Tensor:
+    values = _ranked(block)
+    last = row_sort(values).gather(1, values.shape[1] - size.clamp(min=1)[:, None])
+    above = values > last
+    tied = (size - row_count(above)) * _share(values == last, regions, values.dtype)
+    return (row_count(above & regions) + tied) / size
+
+
+def _ranked(block: Block) -> Tensor:
+    values = block.values.detach()
+    return values if block.mask is None else values.where(block.mask, -torch.inf)
+
+
+def _share(chosen: Tensor, regions: Tensor, dtype: torch.dtype) -> Tensor:
+    return row_count(chosen & regions).to(dtype) / row_count(chosen)

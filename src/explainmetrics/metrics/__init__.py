@@ -1,0 +1,1 @@
+"""The metric classes: state, sync and plots around the functions."""

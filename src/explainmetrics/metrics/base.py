@@ -1,0 +1,124 @@
+"""What every metric here changes about ``torchmetrics.Metric``, so that state is never lost or mixed."""
+
+import os
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torchmetrics import Metric
+
+from explainmetrics._checks import check_choice
+from explainmetrics.plots.canvas import Plot, pyplot
+
+NanStrategy = Literal["propagate", "ignore"]
+
+
+class GuardedMetric(Metric):
+    """A metric whose state survives dtype casts, refused batches and ``MetricCollection``."""
+
+    is_differentiable = False
+    full_state_update = False
+    # The attributes that must be equal for two states to be added up.
+    _settings: tuple[str, ...] = ()
+
+    def __init__(self, nan_strategy: NanStrategy = "propagate", **kwargs: Any) -> None:
+        check_choice("nan_strategy", nan_strategy, ("propagate", "ignore"))
+        # With a cache, a rank that got no new batch skips the sync, and the others wait for ever.
+        super().__init__(**{"compute_with_cache": False, **kwargs})
+        self.nan_strategy = nan_strategy
+        self._add_identity()
+
+    def _add_identity(self) -> None:
+        # MetricCollection feeds only one of any two metrics whose states are equal after the first batch.
+        self.add_state("identity", torch.tensor(list(os.urandom(8)), device=self.device), "max")
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._add_identity()
+
+    @property
+    def metric_state(self) -> dict[str, Any]:
+        return {name: value for name, value in super().metric_state.items() if name != "identity"}
+
+    def persistent(self, mode: bool = False) -> None:
+        super().persistent(mode)
+        self._persistent["identity"] = False
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Always float32, which is also what a rank without samples must send for a list state."""
+        return torch.float32
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+        # Follow the device and never the dtype: `precision="bf16-true"` casts whole modules.
+        return super()._apply(lambda t: t.to(fn(t.new_empty(0)).device), *args, **kwargs)
+
+    def _wrap_update(self, update: Callable[..., None]) -> Callable[..., None]:
+        @wraps(update)
+        def guarded(*args: Any, **kwargs: Any) -> None:
+            try:
+                with torch.no_grad():  # `forward` turns gradients on, and a state must hold no graph
+                    update(*args, **kwargs)
+            except BaseException:
+                self._update_count -= 1
+                raise
+
+        return super()._wrap_update(guarded)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        """Add a batch and return its value. A refused batch changes nothing."""
+        # torchmetrics resets the state and turns sync off first, and undoes neither after an error.
+        before = {name: list(value) if type(value) is list else value for name, value in vars(self).items()}
+        try:
+            return super().forward(*args, **kwargs)
+        except BaseException:
+            vars(self).update(before)
+            raise
+
+    def merge_state(self, incoming_state: dict[str, Any] | Metric) -> None:
+        """Add the state of a metric with the same settings."""
+        count = 1
+        if isinstance(incoming_state, Metric):
+            if type(incoming_state) is not type(self):
+                raise ValueError(f"Cannot merge a {type(incoming_state).__name__} into a {type(self).__name__}.")
+            for name in self._settings:
+                if not _same(getattr(self, name), getattr(incoming_state, name)):
+                    raise ValueError(f"Cannot merge metrics that differ in `{name}`.")
+            count, incoming_state = incoming_state.update_count, incoming_state.metric_state
+        if missing := self.metric_state.keys() - incoming_state.keys():
+            raise ValueError(f"The state to merge lacks {sorted(missing)}.")
+        state = {name: self._adopt(name, incoming_state[name]) for name in self.metric_state}
+        super().merge_state({**state, "identity": self.identity})
+        self._update_count += count
+        self._computed = None
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        stored = [name for name in self.metric_state if prefix + name in state_dict]
+        state_dict.update({prefix + name: self._adopt(name, state_dict[prefix + name]) for name in stored})
+        super()._load_from_state_dict(state_dict, prefix, *args)
+        if stored:
+            self._update_count, self._computed = max(1, self._update_count), None
+
+    def _adopt(self, name: str, value: Any) -> Any:
+        """A copy of a foreign state on this device; torchmetrics would take or broadcast any shape."""
+        if isinstance(value, list):
+            return [item.to(self.device) for item in value]
+        if value.shape != (shape := getattr(self, name).shape):
+            raise ValueError(
+                f"State `{name}` has shape {tuple(value.shape)}, and this metric needs {tuple(shape)}. "
+                "Build the metric with the settings that the state was collected with."
+            )
+        return value.to(self.device, copy=True)
+
+    def plot(self, val: Any = None, ax: Any = None) -> Plot:
+        """Plot a value (by default the current one), or a list of them as a history."""
+        pyplot()
+        return self._plot(val, ax)
+
+
+def _same(a: Any, b: Any) -> bool:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return torch.equal(a.cpu(), b.cpu())
+    return type(a) is type(b) and bool(a == b)

@@ -1,0 +1,70 @@
+"""Metrics of how concentrated maps are."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from explainmetrics.functional import complexity, lorenz_curve, sparseness
+from explainmetrics.metrics.per_sample import SampleMetric
+from explainmetrics.plots.canvas import Plot
+from explainmetrics.plots.curves import plot_lorenz
+
+
+class _Concentration(SampleMetric):
+    _function: Callable[..., Tensor]
+    plot_lower_bound = 0.0
+
+    def update(self, attributions: Any, mask: Any = None) -> None:
+        """Add a batch of maps, ``(B, ...)``. ``mask`` is true at real features."""
+        self.record(self._function(attributions, mask=mask, **self.options))
+
+    def detailed_evaluate(self, explanations: Any, mask: Any = None) -> NDArray[np.float32]:
+        """A score per map, leaving the state alone (Xplique's interface)."""
+        with torch.no_grad():
+            return self._function(explanations, mask=mask, **self.options).float().numpy(force=True)
+
+    def evaluate(self, explanations: Any, mask: Any = None) -> float:
+        """The mean score of these maps, leaving the state alone (Xplique's interface)."""
+        scores = torch.from_numpy(self.detailed_evaluate(explanations, mask)).double()
+        return float(scores.nanmean() if self.nan_strategy == "ignore" else scores.mean())
+
+
+class Sparseness(_Concentration):
+    """The Gini index of attribution maps; see :func:`~explainmetrics.functional.sparseness`.
+
+    The options are those of :class:`SampleMetric`.
+
+    Example:
+        >>> metric = Sparseness()
+        >>> metric.update(torch.tensor([[1.0, 2.0, 3.0, 4.0]]))
+        >>> metric.update(torch.tensor([[0.0, 0.0, 0.0, 1.0]]))
+        >>> metric.compute()
+        tensor(0.5000)
+    """
+
+    _function = staticmethod(sparseness)
+    higher_is_better = True
+    plot_upper_bound = 1.0
+
+    def plot_lorenz(self, attributions: Any, mask: Any = None, ax: Any = None) -> Plot:
+        """Plot the mean Lorenz curve of these maps, with the band that holds 80% of them."""
+        curves = lorenz_curve(attributions, mask=mask, channel_dim=self.channel_dim)
+        return plot_lorenz(curves.numpy(force=True), self.detailed_evaluate(attributions, mask), ax)
+
+
+class Complexity(_Concentration):
+    """The entropy of attribution maps; see :func:`~explainmetrics.functional.complexity`.
+
+    The options are those of :class:`SampleMetric`.
+
+    Example:
+        >>> Complexity()(torch.tensor([[1.0, 1.0, 0.0, 0.0]]))
+        tensor(0.6931)
+    """
+
+    _function = staticmethod(complexity)
+    higher_is_better = False

@@ -1,0 +1,1 @@
+"""Drawing. These modules take plain arrays, and import matplotlib only when called."""

@@ -1,0 +1,56 @@
+"""Figures, and text that shows users' names as they are."""
+
+import textwrap
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+Plot = tuple[Any, Any]  # the figure and its axes
+
+BLUE, GREY = "#2b6cb0", "#b8bec6"
+
+
+def pyplot() -> Any:
+    try:
+        import matplotlib.pyplot as plt
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            "Plots need matplotlib, from the `plot` extra: run `pip install matplotlib`, or "
+            '`pip install ".[plot]"` in a clone of explainmetrics.'
+        ) from error
+    return plt
+
+
+def axes(ax: Any, width: float = 5.5, height: float = 4.0) -> Plot:
+    if ax is not None:
+        return ax.figure, ax
+    figure, ax = pyplot().subplots(figsize=(width, height), layout="constrained")
+    return figure, ax
+
+
+def wrap(name: object, width: int = 28) -> str:
+    """A name on at most three lines, cut in the middle: long names tend to differ at their ends."""
+    text = str(name)
+    if len(text) > 2.5 * width:
+        text = f"{text[: width + width // 2]}…{text[1 - width :]}"
+    return textwrap.fill(text, width)
+
+
+def as_text(texts: Iterable[Any]) -> None:
+    """Keep ``$`` from starting a formula, and find fonts for letters that the default one lacks."""
+    for text in texts:
+        text.set_parse_math(False)
+        text.set_usetex(False)
+        extra = {_font_for(letter) for letter in text.get_text() if not letter.isascii()}
+        text.set_fontfamily([*text.get_fontfamily(), *sorted(filter(None, extra))])
+
+
+@cache
+def _font_for(letter: str) -> str | None:
+    from matplotlib import font_manager
+
+    for font in font_manager.fontManager.ttflist:
+        regular = font.style == "normal" and font.weight == 400 and "Last Resort" not in font.name
+        if regular and font_manager.get_font(font.fname).get_char_index(ord(letter)):
+            return font.name
+    return None

@@ -1,0 +1,77 @@
+"""Pictures of TCAV scores."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from explainmetrics.plots.canvas import BLUE, GREY, Plot, as_text, axes, pyplot, wrap
+
+_MAX_INCHES = 60  # keeps a report of thousands of rows within what a renderer accepts
+
+
+def plot_bars(
+    scores: NDArray[Any],
+    names: Sequence[str],
+    spread: NDArray[Any] | None = None,
+    chance: NDArray[Any] | None = None,
+    ax: Any = None,
+) -> Plot:
+    """A bar per name, grey where ``chance`` is true."""
+    labels = [wrap(name, 36) for name in names]
+    lines = max(label.count("\n") + 1 for label in labels)
+    figure, ax = axes(ax, 7, min(_MAX_INCHES, 1.3 + (0.12 + 0.16 * lines) * len(names)))
+    grey = np.zeros(len(names), bool) if chance is None else chance
+    rows, known = np.arange(len(names)), np.nan_to_num(scores)
+    ax.barh(rows, known, color=np.where(grey, GREY, BLUE), height=0.7)
+    # A dot as well: a significant score of 0 has no bar to colour.
+    ax.scatter(scores, rows, c=np.where(grey, GREY, BLUE), edgecolors="white", zorder=3, clip_on=False)
+    if spread is not None:
+        low, high = np.minimum(spread, known), np.minimum(spread, 1 - known)
+        ax.errorbar(scores, rows, xerr=[low, high], fmt="none", ecolor="0.2", elinewidth=1, capsize=2)
+    for row in rows[np.isnan(scores)]:
+        ax.text(0.01, row, "no score", va="center", color="0.4", style="italic")
+    ax.axvline(0.5, color="0.2", linestyle="--", linewidth=1)
+    ax.set(xlim=(0, 1), ylim=(len(names) - 0.5, -0.5))
+    ax.set_xlabel("TCAV score" + (" (grey: not significant)" if grey.any() else ""))
+    ax.set_yticks(rows, labels)
+    as_text(ax.get_yticklabels())
+    return figure, ax
+
+
+def plot_heatmap(
+    scores: NDArray[Any],
+    rows: Sequence[str],
+    columns: Sequence[str],
+    chance: NDArray[Any] | None = None,
+    ax: Any = None,
+) -> Plot:
+    """A class by concept grid, grey where ``chance`` is true."""
+    lines = max(wrap(name).count("\n") + 1 for name in rows)
+    width, height = 3.5 + 0.7 * len(columns), 2.2 + (0.15 + 0.17 * lines) * len(rows)
+    figure, ax = axes(ax, min(_MAX_INCHES, width), min(_MAX_INCHES, height))
+    grey = np.zeros(scores.shape, bool) if chance is None else chance
+    colours = pyplot().get_cmap("RdBu").with_extremes(bad=GREY)
+    image = ax.imshow(np.where(grey, np.nan, scores), cmap=colours, vmin=0, vmax=1, aspect="auto")
+    figure.colorbar(image, ax=ax, label="TCAV score" + (" (grey: not significant)" if grey.any() else ""))
+    for (row, column), score in np.ndenumerate(scores) if scores.size <= 1000 else ():
+        colour = "white" if abs(score - 0.5) > 0.3 and not grey[row, column] else "black"
+        ax.text(column, row, "none" if np.isnan(score) else f"{score:.2f}", ha="center", va="center", c=colour)
+    ax.set_xticks(range(len(columns)), [wrap(name) for name in columns], rotation=45, ha="right")
+    ax.set_yticks(range(len(rows)), [wrap(name) for name in rows])
+    as_text([*ax.get_xticklabels(), *ax.get_yticklabels()])
+    return figure, ax
+
+
+def plot_history(scores: NDArray[Any], names: Sequence[str], ax: Any = None) -> Plot:
+    """A line per name, from ``(steps, len(names))`` scores."""
+    figure, ax = axes(ax, 7)
+    lines = ax.plot(scores, marker="o")
+    ax.axhline(0.5, color="0.2", linestyle="--", linewidth=1)
+    ax.set(xlabel="Step", ylabel="TCAV score", ylim=(-0.03, 1.03))
+    ax.xaxis.get_major_locator().set_params(integer=True)
+    # The space keeps a name that starts with "_" in the legend.
+    legend = ax.legend(lines, [f" {wrap(name)}" for name in names], loc="upper left", bbox_to_anchor=(1, 1))
+    as_text(legend.get_texts())
+    return figure, ax

@@ -1,0 +1,51 @@
+"""Pictures of attribution maps and their curves."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from explainmetrics.plots.canvas import BLUE, Plot, axes, pyplot
+
+
+def plot_lorenz(curves: NDArray[Any], scores: NDArray[Any], ax: Any = None) -> Plot:
+    valid = np.isfinite(scores)
+    if not valid.any():
+        raise ValueError("No map has a Lorenz curve: the batch is empty, or each holds NaN or only padding.")
+    figure, ax = axes(ax, 4.8, 4.5)
+    shares = np.linspace(0, 1, curves.shape[1])
+    label = f"Gini {scores[valid].mean():.3f}, {valid.sum()} of {len(valid)} maps"
+    (line,) = ax.plot(shares, curves[valid].mean(0), label=label)
+    ax.fill_between(shares, *np.quantile(curves[valid], [0.1, 0.9], axis=0), color=line.get_color(), alpha=0.2)
+    ax.plot([0, 1], [0, 1], color="0.2", linestyle="--", linewidth=1)
+    ax.set(xlabel="Share of features, weakest first", ylabel="Share of magnitude", xlim=(0, 1), ylim=(0, 1))
+    ax.legend(loc="upper left")
+    return figure, ax
+
+
+def plot_perturbation(curve: NDArray[Any], label: str, probability: bool, ax: Any = None) -> Plot:
+    figure, ax = axes(ax)
+    shares = np.linspace(0, 1, len(curve))
+    (line,) = ax.plot(shares, curve, marker="o", markersize=4, label=label)
+    ax.fill_between(shares, curve, color=line.get_color(), alpha=0.15)
+    ax.set(xlabel="Share of features removed or restored", ylabel="Target output", xlim=(0, 1))
+    if probability:
+        ax.set(ylabel="Target probability", ylim=(0, 1.02))
+    ax.legend()
+    return figure, ax
+
+
+def plot_extremes(ranked: Sequence[tuple[float, NDArray[Any]]], count: int) -> Plot:
+    """The last and the first ``count`` of some (score, map) pairs in ascending order."""
+    count = min(count, len(ranked))
+    figure, grid = pyplot().subplots(2, count, figsize=(2 * count + 0.5, 4.4), layout="constrained", squeeze=False)
+    for row, title, maps in zip(grid, ("Most sparse", "Least sparse"), (ranked[::-1], ranked), strict=True):
+        for ax, (score, values) in zip(row, maps, strict=False):
+            if values.ndim == 2:
+                ax.imshow(values, cmap="magma", vmin=0)
+            else:
+                ax.stairs(np.nan_to_num(values.ravel()), fill=True, color=BLUE)
+            ax.set(title=f"Gini {score:.3f}", xticks=[], yticks=[])
+        row[0].set_ylabel(title)
+    return figure, grid

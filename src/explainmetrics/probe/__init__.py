@@ -1,0 +1,1 @@
+"""Model access: calling a model, tapping its layers, and taking gradients in any grad mode."""

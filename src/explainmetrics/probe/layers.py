@@ -1,0 +1,74 @@
+"""Finding layers by name, and the axes of their outputs."""
+
+from collections.abc import Sequence
+from difflib import get_close_matches
+
+from torch import Tensor, nn
+
+from explainmetrics.probe.inputs import unwrap
+
+Layer = str | nn.Module
+Layers = Layer | Sequence[Layer]
+
+# Path segments that torch.compile and activation checkpointing insert.
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+_CONVOLUTIONS: dict[int, type[nn.Conv1d | nn.Conv2d | nn.Conv3d]] = {3: nn.Conv1d, 4: nn.Conv2d, 5: nn.Conv3d}
+_TRANSFORMERS = (
+    nn.Transformer,
+    nn.TransformerEncoder,
+    nn.TransformerDecoder,
+    nn.TransformerEncoderLayer,
+    nn.TransformerDecoderLayer,
+)
+
+
+def as_list(layer: Layers) -> list[Layer]:
+    layers = [layer] if isinstance(layer, str | nn.Module) or not isinstance(layer, Sequence) else list(layer)
+    if not layers or not all(isinstance(item, str | nn.Module) for item in layers):
+        raise TypeError(f"`layer` must be a name such as '0', a module, or a list of them; got {layer!r}.")
+    return layers
+
+
+def find_layers(model: nn.Module, layer: Layers) -> dict[str, nn.Module]:
+    """Name to module, in the order given."""
+    modules: dict[str, nn.Module] = {}
+    for path, module in unwrap(model).named_modules(remove_duplicate=False):
+        modules.setdefault(_short(path), module)
+    found = {}
+    for item in as_list(layer):
+        if isinstance(item, str):
+            name = item
+        elif (match := next((n for n, m in modules.items() if m is item), None)) is not None:
+            name = match
+        else:
+            raise ValueError(f"This {type(item).__name__} is not part of the model. Pass the layer's name.")
+        if _short(name) not in modules:
+            near = [n for n in modules if n.endswith(f".{name}")] + get_close_matches(name, modules, 5)
+            hint = "Did you mean" if near else "Is it one of"
+            names = ", ".join(map(repr, list(dict.fromkeys(filter(None, near or modules)))[:8]))
+            raise ValueError(f"Unknown `layer` {name!r}. {hint} {names}? `named_modules()` lists them all.")
+        found[name] = modules[_short(name)]
+    return found
+
+
+def _short(path: str) -> str:
+    return ".".join(part for part in path.split(".") if part not in _WRAPPERS)
+
+
+def is_time_first(module: nn.Module) -> bool:
+    """Whether this is one of torch's sequence layers, set to return ``(T, B, E)``."""
+    if isinstance(module, _TRANSFORMERS):
+        module = next(m for m in module.modules() if isinstance(m, nn.MultiheadAttention))
+    return isinstance(module, nn.RNNBase | nn.MultiheadAttention) and not module.batch_first
+
+
+def channel_axis(model: nn.Module, output: Tensor, mask: Tensor | None) -> int:
+    """Whether a layer's output has its channels first (1) or last (-1), from the widths of the model's layers."""
+    modules = list(model.modules())
+    kind = _CONVOLUTIONS.get(output.ndim, nn.Conv2d)
+    first = any(output.shape[1] in (m.in_channels, m.out_channels) for m in modules if isinstance(m, kind))
+    if output.ndim == 3:
+        tokens = mask is not None and mask.shape == output.shape[:2] != (len(output), output.shape[2])
+        return 1 if first and not tokens else -1
+    last = any(m.normalized_shape == output.shape[-1:] for m in modules if isinstance(m, nn.LayerNorm))
+    return -1 if last and not first else 1
