@@ -20,6 +20,9 @@ from explainmetrics.probe.inputs import Batch, batch_size
 from explainmetrics.probe.layers import Layer, find_layers
 from explainmetrics.probe.modes import is_sharded
 
+# Every rank has the same value, which a mean over them would round.
+_LOG_AS_IS = {"sync_dist": True, "reduce_fx": "max", "add_dataloader_idx": False}
+
 
 class EvaluationCallback(lightning.pytorch.Callback, pytorch_lightning.Callback):  # type: ignore[misc]
     """Runs a measurement over each validation or test run, for Trainers of either Lightning package."""
@@ -108,8 +111,7 @@ class EvaluationCallback(lightning.pytorch.Callback, pytorch_lightning.Callback)
                 suffix = f"/dataloader_idx_{loader}" if len(self._seen) > 1 else ""
                 for key, value in self._results(trainer, loader):
                     value = torch.as_tensor(value, dtype=torch.float32, device=pl_module.device)
-                    # Every rank has the same value; a mean over them would round it.
-                    pl_module.log(f"{stage}/{key}{suffix}", value, self.prog_bar, sync_dist=True, reduce_fx="max")
+                    pl_module.log(f"{stage}/{key}{suffix}", value, self.prog_bar, **_LOG_AS_IS)
                 if self.log_figures and not trainer.sanity_checking:
                     for key, figure in self._figures(trainer, loader):
                         _log_figure(trainer, f"{stage}/{key}{suffix}", figure)

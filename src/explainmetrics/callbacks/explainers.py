@@ -21,7 +21,7 @@ from explainmetrics.probe.outputs import check_column, logits
 
 BUILT_IN = ("saliency", "input_x_gradient")
 
-Method = Literal["saliency", "input_x_gradient"] | Callable[..., Any]
+Method = Literal["saliency", "input_x_gradient"] | type[object] | Callable[..., Any]
 Explained = Literal["label", "prediction"] | int
 
 

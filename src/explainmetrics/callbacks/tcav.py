@@ -96,7 +96,10 @@ class TCAVCallback(EvaluationCallback):
     def state_key(self) -> str:
         # A module has no name until `setup`, which comes before any checkpoint is read or written.
         layers = [layer if isinstance(layer, str) else id(layer) for layer in self._layers]
-        return f"TCAVCallback{(self.name, layers, self._study.targets, self._study.names)!r}"
+        study = self._study
+        solver = study.solver if isinstance(study.solver, str) else type(study.solver).__name__
+        options = (solver, study.test, study.pool, study.num_runs, study.seed)
+        return f"TCAVCallback{(self.name, layers, study.targets, study.names, *options)!r}"
 
     def state_dict(self) -> dict[str, Any]:
         reports = [{"rows": report.to_dicts(), "notes": list(report.notes)} for report in self.reports]
