@@ -1,0 +1,55 @@
+"""Timing rivals in turns, so that a busy or throttled machine slows them all alike."""
+
+import logging
+import statistics
+import time
+import warnings
+
+import torch
+
+SHAPES = [(64, 224, 224), (4096, 784), (100_000, 32), (8, 1_048_576), (64, 3, 224, 224), (64, 224, 224, 3)]
+
+
+def quieten():
+    torch.manual_seed(0)
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+
+
+def race(work, ours, rivals, device, rounds=15):
+    """Print median times, each rival's as a multiple of ours. The first round warms up and is dropped."""
+    calls = {"explainmetrics": ours, **rivals}
+    times = {name: [] for name in calls}
+    for _ in range(1 + rounds):
+        for name, call in calls.items():
+            start = time.perf_counter()
+            call()
+            if device.type == "cuda":
+                torch.cuda.synchronize()
+            times[name].append(time.perf_counter() - start)
+    own, *others = (statistics.median(seconds[1:]) for seconds in times.values())
+    print(f"{work}: {_show(own)}")
+    for name, seconds in zip(rivals, others, strict=True):
+        print(f"    {name:34}{_show(seconds):>10}{seconds / own:9.2f}x ours", flush=True)
+
+
+def _show(seconds):
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1000:.3g} ms"
+
+
+def agree(ours, theirs, tolerance=1e-4):
+    ours, theirs = (torch.as_tensor(x).double().cpu().flatten() for x in (ours, theirs))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance)
+
+
+def label(shape):
+    return " x ".join(f"{size:,}" for size in shape)
+
+
+def resnet(device):
+    """The pretrained ResNet-18 as a plain module, whose layer "3" is the third stage."""
+    from transformers import AutoModelForImageClassification
+
+    full = AutoModelForImageClassification.from_pretrained("microsoft/resnet-18")
+    parts = [full.resnet.embedder, *full.resnet.encoder.stages, full.resnet.pooler, full.classifier]
+    return torch.nn.Sequential(*parts).eval().to(device)
