@@ -52,6 +52,22 @@ class Model(Steps, L.LightningModule):
     pass
 
 
+class Wrapped(L.LightningModule):
+    def __init__(self, net, call=lambda net, *args, **kwargs: net(*args, **kwargs)):
+        super().__init__()
+        self.net, self.call = net, call
+
+    def forward(self, *args, **kwargs):
+        return self.call(self.net, *args, **kwargs)
+
+    def validation_step(self, batch, batch_idx):
+        pass
+
+
+def gini(maps):
+    return np.mean([reference.gini_sorted(x.detach().numpy()) for x in maps])
+
+
 def loader(rows=slice(None), batch_size=4, **options):
     return DataLoader(TensorDataset(X[rows], Y[rows], REGIONS[rows]), batch_size=batch_size, **options)
 

@@ -12,7 +12,9 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
+from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.strategies import ModelParallelStrategy
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
@@ -71,7 +73,12 @@ def padding():
     validate([*callbacks(), Check(slice(15), "batches")], batches)
     parts = [slice(7), slice(4, None)]
     first, second = (expected(Model(), rows, suffix=f"/dataloader_idx_{i}") for i, rows in enumerate(parts))
-    assert validate(callbacks(log_figures=True), [loader(rows) for rows in parts]) == close(first | second, TOLERANCE)
+    board = TensorBoardLogger("board", version=0)
+    found = validate(callbacks(log_figures=True), [loader(rows) for rows in parts], logger=board)
+    assert found == close(first | second, TOLERANCE)
+    if dist.get_rank() == 0:  # three figures for each loader, each sent once
+        events = EventAccumulator(board.log_dir).Reload()
+        assert [len(events.Images(tag)) for tag in events.Tags()["images"]] == [1] * 6
 
     class Reversed(DistributedSampler):
         def __iter__(self):

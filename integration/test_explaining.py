@@ -3,7 +3,6 @@
 from functools import partial
 
 import lightning as L
-import numpy as np
 import pytest
 import torch
 from captum.attr import DeepLift, IntegratedGradients, LayerGradientXActivation, LayerIntegratedGradients, Saliency
@@ -21,11 +20,13 @@ from integration.common import (
     NEGATIVES,
     REGIONS,
     Model,
+    Wrapped,
     X,
     Y,
     callbacks,
     close,
     expected,
+    gini,
     input_gradients,
     loader,
     logged,
@@ -35,20 +36,8 @@ from integration.common import (
 from tests import reference
 
 
-class Wrapped(L.LightningModule):
-    def __init__(self, net, call=lambda net, *args, **kwargs: net(*args, **kwargs)):
-        super().__init__()
-        self.net, self.call = net, call
-
-    def forward(self, *args, **kwargs):
-        return self.call(self.net, *args, **kwargs)
-
-    def validation_step(self, batch, batch_idx):
-        pass
-
-
-def gini(maps):
-    return close({"val/sparseness": np.mean([reference.gini(x.detach()) for x in maps])})
+def logs_gini(maps):
+    return close({"val/sparseness": gini(maps)})
 
 
 def compiled_part():
@@ -88,7 +77,7 @@ def test_a_recurrent_model():
     net, x = nn.ModuleList([nn.LSTM(6, 5, batch_first=True), nn.Linear(5, 3)]), X[:, 0]
     model = Wrapped(net, lambda net, x: net[1](net[0](x)[0].tanh().mean(1)))
     data = DataLoader(TensorDataset(x, Y), batch_size=4)
-    assert validate([SparsenessCallback()], model, data) == gini(reference.gradients(model, x, Y))
+    assert validate([SparsenessCallback()], model, data) == logs_gini(reference.gradients(model, x, Y))
     cavs = torch.randn(1, 6, 5)
     score = reference.tcav(lambda h: net[1](h.tanh().mean(1)), net[0](x[Y == 1])[0].detach(), cavs, 1)
     found = validate([TCAVCallback(net[0], cavs=cavs, targets=[1])], model, data)
@@ -101,14 +90,14 @@ def test_targets():
             found = validate(
                 [SparsenessCallback(explainer, target=target)], data=DataLoader(TensorDataset(X), batch_size=4)
             )
-            assert found == gini(input_gradients(Model(), targets=classes))
+            assert found == logs_gini(input_gradients(Model(), targets=classes))
     partly = DataLoader(TensorDataset(X, Y.where(torch.arange(23) > 5, -100)), batch_size=4)
-    assert validate([SparsenessCallback()], data=partly) == gini(input_gradients(Model(), slice(6, None)))
+    assert validate([SparsenessCallback()], data=partly) == logs_gini(input_gradients(Model(), slice(6, None)))
 
 
 def test_explainers():
     def check(explainer, maps, **options):
-        assert validate([SparsenessCallback(explainer, **options)]) == gini(maps)
+        assert validate([SparsenessCallback(explainer, **options)]) == logs_gini(maps)
 
     model = Model().eval()
     check("input_x_gradient", input_gradients(model) * X)
@@ -153,7 +142,7 @@ def test_padding_changes_nothing_for_a_token_model(explainer):
     if explainer == "input_x_gradient":
         vectors = model.net[0](ids).detach()
         maps = vectors * reference.gradients(lambda e: model.net[1](e.tanh().sum(1)), vectors, Y[:6] % 2)
-        assert {"val/sparseness": run((2, 0))["val/sparseness"]} == gini(maps.abs().mean(2))
+        assert {"val/sparseness": run((2, 0))["val/sparseness"]} == logs_gini(maps.abs().mean(2))
 
 
 @pytest.mark.parametrize("explainer", ["saliency", Saliency])

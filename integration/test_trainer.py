@@ -196,7 +196,11 @@ def test_the_cli_builds_callbacks_from_yaml(tmp_path, monkeypatch):
         metrics: {deletion: {class_path: explainmetrics.Deletion, init_args: {steps: 3}}}
         explainer: saliency
     - class_path: explainmetrics.callbacks.TCAVCallback
-      init_args: {layer: net.1, concepts: {bright: bright.pt, busy: busy.pt}, negatives: negatives.pt, targets: [0, 1, 2]}
+      init_args:
+        layer: net.1
+        concepts: {bright: bright.pt, busy: busy.pt}
+        negatives: negatives.pt
+        targets: [0, 1, 2]
     - class_path: explainmetrics.callbacks.TCAVCallback
       init_args: {layer: [net.1], cavs: cavs.pt, targets: {even: 0}}
     """

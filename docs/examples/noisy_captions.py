@@ -20,7 +20,7 @@ COLUMNS = ("wrong-mark accuracy", "TCAV score", "effect", "significant")
 
 
 def measure(noise, seed):
-    """Train with a share ``noise`` of random marks. Returns the model and the COLUMNS, over the ten classes."""
+    """Train with a share ``noise`` of random marks. Returns the COLUMNS, averaged over the ten classes."""
     L.seed_everything(seed, verbose=False)
     (train, train_labels), (val, val_labels), (pool, _) = load_splits()
 
@@ -50,7 +50,7 @@ def measure(noise, seed):
     wrong = (val_labels + torch.randint_like(val_labels, 1, 10)) % 10
     accuracy = (model(with_strip(val, wrong)).argmax(1) == val_labels).float().mean()
     own = [(row.score, row.effect, row.significant) for row in tcav.report.rows if row.concept == str(row.target)]
-    return model, [float(accuracy), *np.mean(own, axis=0)]
+    return [float(accuracy), *np.mean(own, axis=0)]
 
 
 def main():
@@ -59,7 +59,7 @@ def main():
     print("noise", *COLUMNS, sep="  ")
     results = []
     for noise in NOISES:
-        results.append([measure(noise, seed)[1] for seed in range(SEEDS)])
+        results.append([measure(noise, seed) for seed in range(SEEDS)])
         means = np.mean(results[-1], axis=0)
         print(f"{noise:5}", *(f"{x:{len(name)}.2f}" for x, name in zip(means, COLUMNS, strict=True)), sep="  ")
     figure, axes = plt.subplots(1, 3, figsize=(10, 3.2), layout="constrained")

@@ -131,13 +131,13 @@ class EvaluationCallback(lightning.pytorch.Callback, pytorch_lightning.Callback)
 
 def _log_figure(trainer: Any, key: str, figure: Any) -> None:
     """To TensorBoard, or as a PNG file in the folder of a logger that takes no figures."""
-    for logger in trainer.loggers:
-        if trainer.fast_dev_run:
-            break
+    # The step under which Lightning logs the same run's values.
+    step = trainer.fit_loop.epoch_loop._batches_that_stepped
+    for logger in [] if trainer.fast_dev_run else trainer.loggers:
         if hasattr(logger.experiment, "add_figure"):
-            logger.experiment.add_figure(key, figure, trainer.global_step, close=False)
+            logger.experiment.add_figure(key, figure, step, close=False)
         else:
             folder = Path(logger.log_dir or logger.save_dir or trainer.default_root_dir, "figures")
             folder.mkdir(parents=True, exist_ok=True)
-            figure.savefig(folder / f"{quote(key.replace('/', '-'), safe='')}-step={trainer.global_step}.png")
+            figure.savefig(folder / f"{quote(key.replace('/', '-'), safe='')}-step={step}.png")
     pyplot().close(figure)

@@ -1,6 +1,7 @@
 """Products with the examples' activations, in float64, without ever copying them whole."""
 
 from collections.abc import Iterator, Sequence
+from itertools import accumulate, product
 
 import torch
 from torch import Tensor
@@ -23,34 +24,38 @@ class Design:
         self.origin = origin.to(self.device).double()
         self.rows, self.columns = sum(map(len, blocks)), len(origin)
 
-    def _widen(self, block: Tensor, columns: slice) -> Tensor:
-        return block[:, columns].to(self.device).to(torch.float64, copy=True).sub_(self.origin[columns])
-
-    def _tiles(self, width: int = _COLUMNS) -> Iterator[tuple[slice, slice, Tensor]]:
-        start = 0
-        for piece in (piece for block in self.blocks for piece in block.split(_ROWS)):
-            for columns in _slices(self.columns, width):
-                yield slice(start, start + len(piece)), columns, self._widen(piece, columns)
-            start += len(piece)
+    def _tiles(self, height: int, width: int) -> Iterator[tuple[slice, slice, Tensor]]:
+        """Pieces of the matrix, each valid until the next: they share one buffer, which stays in the cache."""
+        height, width = min(height, self.rows), min(width, self.columns)
+        buffer = self.origin.new_empty(height * width)
+        starts = list(accumulate(map(len, self.blocks), initial=0))
+        for top, left in product(range(0, self.rows, height), range(0, self.columns, width)):
+            bottom, columns = min(top + height, self.rows), slice(left, left + width)
+            origin = self.origin[columns]
+            tile = buffer[: (bottom - top) * len(origin)].view(bottom - top, -1)
+            for block, start in zip(self.blocks, starts, strict=False):
+                if (first := max(top, start)) < (last := min(bottom, start + len(block))):
+                    tile[first - top : last - top] = block[first - start : last - start, columns].to(self.device)
+            yield slice(top, bottom), columns, tile.sub_(origin)
 
     def combine(self, coefficients: Tensor) -> Tensor:
         """``(k, n) @ X``"""
         result = coefficients.new_zeros(len(coefficients), self.columns)
-        for rows, columns, tile in self._tiles():
+        for rows, columns, tile in self._tiles(_ROWS, _COLUMNS):
             result[:, columns] += coefficients[:, rows] @ tile
         return result
 
     def apply(self, vectors: Tensor) -> Tensor:
         """``(k, d) @ X.T``"""
         result = vectors.new_zeros(len(vectors), self.rows)
-        for rows, columns, tile in self._tiles():
+        for rows, columns, tile in self._tiles(_ROWS, _COLUMNS):
             result[:, rows] += vectors[:, columns] @ tile.T
         return result
 
     def moments(self, weights: Tensor) -> Tensor:
         """``Z.T @ diag(w) @ Z`` for each of ``(k, n)`` weights, where Z is X with a column of ones."""
         result = weights.new_zeros(len(weights), self.columns + 1, self.columns + 1)
-        for rows, _, tile in self._tiles(self.columns):
+        for rows, _, tile in self._tiles(_ROWS, self.columns):
             tile = torch.nn.functional.pad(tile, (0, 1), value=1)
             for total, row in zip(result, weights[:, rows], strict=True):
                 total.addmm_(tile.T, tile * row[:, None])
@@ -58,17 +63,14 @@ class Design:
 
     def gram(self, cache: GramCache) -> Tensor:
         """``X @ X.T``. Designs with one origin share ``cache``, so the negatives' part is computed once."""
-        keys = list(map(id, self.blocks))
-        pairs = [(i, j) for i, a in enumerate(keys) for j, b in enumerate(keys) if i <= j and (a, b) not in cache]
-        totals = [self.origin.new_zeros(len(self.blocks[i]), len(self.blocks[j])) for i, j in pairs]
-        for columns in _slices(self.columns, _COLUMNS) if pairs else ():
-            wide = [self._widen(block, columns) for block in self.blocks]
-            for total, (i, j) in zip(totals, pairs, strict=True):
-                total.addmm_(wide[i], wide[j].T)
-        for total, (i, j) in zip(totals, pairs, strict=True):
-            cache[keys[j], keys[i]], cache[keys[i], keys[j]] = total.T, total
+        keys, sizes = list(map(id, self.blocks)), list(map(len, self.blocks))
+        # New blocks come first, and their rows hold every product that is not known yet.
+        new = max((i + 1 for i, a in enumerate(keys) if any((a, b) not in cache for b in keys[i:])), default=0)
+        if new:
+            total = self.origin.new_zeros(self.rows, sum(sizes[:new]))
+            for _, _, tile in self._tiles(self.rows, _COLUMNS):
+                total.addmm_(tile, tile[: total.shape[1]].T)
+            for a, stripe in zip(keys, total.split(sizes), strict=True):
+                for b, part in zip(keys[:new], stripe.split(sizes[:new], dim=1), strict=True):
+                    cache[b, a], cache[a, b] = part.T, part
         return torch.cat([torch.cat([cache[a, b] for b in keys], dim=1) for a in keys])
-
-
-def _slices(size: int, step: int) -> Iterator[slice]:
-    return (slice(start, start + step) for start in range(0, size, step))

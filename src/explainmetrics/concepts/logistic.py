@@ -13,7 +13,7 @@ from torch.nn.functional import softplus
 from explainmetrics.concepts.design import Design
 
 _MAX_ITERATIONS = 200
-_TOLERANCE = 1e-7  # on the squared relative error of w, before a last step that squares it again
+_TOLERANCE = 1e-5  # on the squared relative error of w, before a last step that squares it again
 # Separable sets need long steps, since a unit step widens the margin by only about 1.
 _STEP_SIZES = (1.0, 1.5, 2.5, 4.0, 0.5, 0.25, 2**-4, 2**-7, 2**-12)
 
@@ -60,7 +60,7 @@ def solve_primal(design: Design, weights: Tensor, signs: Tensor) -> tuple[Tensor
 
 def _solve(system: Tensor, right: Tensor) -> Tensor:
     system.diagonal(0, -2, -1).mul_(1 + 1e-13)  # stays definite where huge activations swamp the penalty
-    factor = torch.linalg.cholesky_ex(system.mT).L
+    factor = torch.linalg.cholesky_ex(system.mT, upper=True).L.mT
     half = torch.linalg.solve_triangular(factor, right, upper=False)
     solved: Tensor = torch.linalg.solve_triangular(factor.mT, half, upper=True)
     return solved

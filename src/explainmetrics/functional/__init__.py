@@ -1,6 +1,7 @@
 """The formulas, without state."""
 
-from explainmetrics.functional._maps import Block, score_maps
+from explainmetrics.functional._maps import Block
+from explainmetrics.functional._scoring import score_maps
 from explainmetrics.functional.concentration import complexity, lorenz_curve, sparseness
 from explainmetrics.functional.faithfulness import deletion, insertion, perturbation_curves
 from explainmetrics.functional.localisation import pointing_game, relevance_mass_accuracy, relevance_rank_accuracy

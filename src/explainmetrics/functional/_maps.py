@@ -1,20 +1,18 @@
 """Reading attributions: channel axes, masks, and a model's several inputs."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from explainmetrics._checks import as_index, as_tensor, check_choice, check_count, float_dtype
+from explainmetrics._checks import as_index, as_tensor, check_count, float_dtype
 from explainmetrics.functional._rows import row_count, row_peak, row_sum, unit_scale
 
 Axis = int | Literal["auto"] | None
 ChannelDim = Axis | tuple[Axis, ...]
-Reduction = Literal["mean", "sum", "none"]
 
-REDUCTIONS = ("mean", "sum", "none")
 _MAX_CHANNELS = 4
 # Elements scored at once: what a CPU's cache holds, or enough to keep an accelerator busy.
 _CPU_BLOCK, _DEVICE_BLOCK = 2**19, 2**24
@@ -74,7 +72,7 @@ class Maps:
             step = min(step, check_count("batch_size", batch_size))
         return (slice(start, start + step) for start in range(0, self.size, step))
 
-    def block(self, rows: slice, *, signed: bool = False) -> Block:
+    def block(self, rows: slice | Tensor, *, signed: bool = False) -> Block:
         mask = None if self.mask is None else self.mask[rows]
         masks = [None] * len(self.parts) if mask is None else mask.split(self.widths, dim=1)
         parts = []
@@ -95,10 +93,6 @@ class Maps:
         if regions is not None and mask is not None:
             regions = regions & mask
         return Block(values, mask, count, peak.isfinite() & (count > 0), regions)
-
-    def score(self, formula: Callable[[Block], Tensor], rows: slice, *, signed: bool = False) -> Tensor:
-        block = self.block(rows, signed=signed)
-        return formula(block).to(self.dtype).where(block.valid, torch.nan)
 
     def blank(self) -> Tensor:
         return torch.full((self.size,), torch.nan, dtype=self.dtype, device=self.device)
@@ -175,39 +169,3 @@ def _part(values: Tensor, channel_dim: Axis) -> Part:
         raise ValueError(f"`channel_dim` {channel_dim} is not a non-batch axis of shape {shape}.")
     axis = int(channel_dim) % len(shape)
     return Part(values.movedim(axis, 1), axis)
-
-
-def reduce(scores: Tensor, reduction: Reduction) -> Tensor:
-    check_choice("reduction", reduction, REDUCTIONS)
-    return scores if reduction == "none" else scores.mean() if reduction == "mean" else scores.sum()
-
-
-def score_all(formula: Callable[[Block], Tensor], maps: Maps, batch_size: int | None, signed: bool) -> Tensor:
-    slices = list(maps.slices(batch_size))
-    if not slices or not maps.elements:
-        return maps.blank()
-    return torch.cat([maps.score(formula, rows, signed=signed) for rows in slices])
-
-
-def score_maps(
-    formula: Callable[[Block], Tensor],
-    attributions: Any,
-    *,
-    mask: Any = None,
-    regions: Any = None,
-    signed: bool = False,
-    channel_dim: ChannelDim = "auto",
-    reduction: Reduction = "mean",
-    batch_size: int | None = None,
-) -> Tensor:
-    """Score each map with ``formula``, with the input handling of :func:`sparseness`.
-
-    ``formula`` takes a :class:`Block` and returns a score per row, which must not depend on the row's
-    scale. It sees magnitudes unless ``signed`` is set.
-
-    Example:
-        >>> score_maps(lambda block: block.values.amax(1) / block.values.sum(1), torch.tensor([[1.0, -3.0]]))
-        tensor(0.7500)
-    """
-    maps = Maps(attributions, mask, channel_dim, regions)
-    return reduce(score_all(formula, maps, batch_size, signed), reduction)

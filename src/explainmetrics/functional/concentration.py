@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from explainmetrics._checks import check_count
-from explainmetrics.functional._gini_cpu import gini_cpu
-from explainmetrics.functional._maps import Block, ChannelDim, Maps, Reduction, reduce, score_all, score_maps
+from explainmetrics.functional import _cpu_formulas as cpu
+from explainmetrics.functional._maps import Block, ChannelDim, Maps
 from explainmetrics.functional._rows import row_sort, row_sum
+from explainmetrics.functional._scoring import Reduction, score
 
 
 def sparseness(
@@ -38,14 +39,7 @@ def sparseness(
         >>> sparseness(torch.tensor([[1.0, 2.0, 3.0, 4.0], [0.0, 0.0, 0.0, -9.0]]), reduction="none")
         tensor([0.2500, 0.7500])
     """
-    maps = Maps(attributions, mask, channel_dim)
-    graph = torch.is_grad_enabled() and any(part.values.requires_grad for part in maps.parts)
-    if graph or maps.device.type != "cpu" or not maps.size * maps.elements:
-        return reduce(score_all(_gini, maps, batch_size, signed=False), reduction)
-    scores = gini_cpu(maps, batch_size)
-    for row in np.flatnonzero(np.isnan(scores)):  # invalid, or merely huge: the rescaling path can tell
-        scores[row] = maps.score(_gini, slice(row, row + 1)).item()
-    return reduce(torch.from_numpy(scores).to(maps.dtype), reduction)
+    return score(_gini, cpu.gini, Maps(attributions, mask, channel_dim), reduction, batch_size)
 
 
 def _gini(block: Block) -> Tensor:
@@ -75,9 +69,7 @@ def complexity(
         >>> complexity(torch.tensor([[1.0, 1.0, 0.0, 0.0], [0.0, 0.0, 0.0, 0.0]]), reduction="none").exp()
         tensor([2., 4.])
     """
-    return score_maps(
-        _entropy, attributions, mask=mask, channel_dim=channel_dim, reduction=reduction, batch_size=batch_size
-    )
+    return score(_entropy, cpu.entropy, Maps(attributions, mask, channel_dim), reduction, batch_size)
 
 
 def _entropy(block: Block) -> Tensor:

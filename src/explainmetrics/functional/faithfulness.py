@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from explainmetrics._checks import as_tensor, check_choice, check_count
-from explainmetrics.functional._maps import Block, ChannelDim, Maps, Part, Reduction, reduce
+from explainmetrics.functional._maps import Block, ChannelDim, Maps, Part
 from explainmetrics.functional._rows import row_sum
+from explainmetrics.functional._scoring import Reduction, reduce
 from explainmetrics.probe.inputs import Forward, call, features_of, fresh, replace, take, to_model
 from explainmetrics.probe.labels import check_labels, one_class_each, read_labels
 from explainmetrics.probe.modes import probing

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from explainmetrics.functional._maps import Block, ChannelDim, Reduction, score_maps
+from explainmetrics.functional import _cpu_formulas as cpu
+from explainmetrics.functional._maps import Block, ChannelDim, Maps
 from explainmetrics.functional._rows import row_count, row_sort, row_sum
+from explainmetrics.functional._scoring import Formula, Reduction, score
 
 
 def pointing_game(
@@ -33,7 +35,8 @@ def pointing_game(
         >>> pointing_game(torch.tensor([[0.0, 5.0, 1.0, 5.0]]), torch.tensor([[0, 1, 1, 0]]))
         tensor(0.5000)
     """
-    return _score(_pointing, attributions, regions, mask, not absolute, channel_dim, reduction, batch_size)
+    maps = _maps(attributions, regions, mask, channel_dim)
+    return score(_pointing, cpu.pointing, maps, reduction, batch_size, signed=not absolute)
 
 
 def relevance_mass_accuracy(
@@ -53,7 +56,8 @@ def relevance_mass_accuracy(
         >>> relevance_mass_accuracy(torch.tensor([[1.0, -2.0, 1.0, 0.0]]), torch.tensor([[0, 1, 1, 0]]))
         tensor(0.7500)
     """
-    return _score(_mass, attributions, regions, mask, False, channel_dim, reduction, batch_size)
+    maps = _maps(attributions, regions, mask, channel_dim)
+    return score(_mass, cpu.mass, maps, reduction, batch_size)
 
 
 def relevance_rank_accuracy(
@@ -74,48 +78,41 @@ def relevance_rank_accuracy(
         >>> relevance_rank_accuracy(torch.tensor([[4.0, 3.0, 2.0, 1.0]]), torch.tensor([[0, 1, 1, 0]]))
         tensor(0.5000)
     """
-    return _score(_rank, attributions, regions, mask, not absolute, channel_dim, reduction, batch_size)
+    maps = _maps(attributions, regions, mask, channel_dim)
+    return score(_rank, cpu.rank, maps, reduction, batch_size, signed=not absolute)
 
 
-def _score(
-    formula: Callable[[Block, Tensor, Tensor], Tensor],
-    attributions: Any,
-    regions: Any,
-    mask: Any,
-    signed: bool,
-    channel_dim: ChannelDim,
-    reduction: Reduction,
-    batch_size: int | None,
-) -> Tensor:
-    def unless_empty(block: Block) -> Tensor:
-        if block.regions is None:
-            raise TypeError("`regions` is None. Pass a boolean mask of each sample's true region.")
+def _maps(attributions: Any, regions: Any, mask: Any, channel_dim: ChannelDim) -> Maps:
+    if regions is None:
+        raise TypeError("`regions` is None. Pass a boolean mask of each sample's true region.")
+    return Maps(attributions, mask, channel_dim, regions)
+
+
+def _unless_empty(formula: Callable[[Block, Tensor, Tensor], Tensor]) -> Formula:
+    """Give a formula the regions and their sizes."""
+
+    def guarded(block: Block) -> Tensor:
+        assert block.regions is not None
         size = row_count(block.regions)
         return formula(block, block.regions, size).where(size > 0, torch.nan)
 
-    return score_maps(
-        unless_empty,
-        attributions,
-        mask=mask,
-        regions=regions,
-        signed=signed,
-        channel_dim=channel_dim,
-        reduction=reduction,
-        batch_size=batch_size,
-    )
+    return guarded
 
 
+@_unless_empty
 def _mass(block: Block, regions: Tensor, size: Tensor) -> Tensor:
     total = row_sum(block.values)
     share = row_sum(block.values * regions) / total.where(total > 0, 1)
     return share.where(total > 0, size.to(total.dtype) / block.count)
 
 
+@_unless_empty
 def _pointing(block: Block, regions: Tensor, size: Tensor) -> Tensor:
     values = _ranked(block)
     return _share(values == values.amax(1, keepdim=True), regions, values.dtype)
 
 
+@_unless_empty
 def _rank(block: Block, regions: Tensor, size: Tensor) -> Tensor:
     values = _ranked(block)
     last = row_sort(values).gather(1, values.shape[1] - size.clamp(min=1)[:, None])

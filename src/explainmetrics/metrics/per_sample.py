@@ -9,7 +9,8 @@ from torch import Tensor
 from torchmetrics.utilities import dim_zero_cat
 
 from explainmetrics._checks import check_choice, check_count
-from explainmetrics.functional._maps import REDUCTIONS, ChannelDim, Reduction, check_channel_dim
+from explainmetrics.functional._maps import ChannelDim, check_channel_dim
+from explainmetrics.functional._scoring import REDUCTIONS, Reduction
 from explainmetrics.metrics.base import GuardedMetric, NanStrategy
 
 ONE = 2**32  # fixed-point unit: integer sums are the same in any order, and hold 2**31 samples

@@ -1,0 +1,42 @@
+"""What reaches real loggers."""
+
+import io
+from pathlib import Path
+
+import matplotlib.pyplot as plt
+from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from explainmetrics.callbacks.extremes import Extremes
+from explainmetrics.functional import sparseness
+from integration.common import Model, X, callbacks, close, expected, loader, trainer
+
+FIGURES = ["val/deletion_curve", "val/sparseness_maps", "val/tcav_scores"]
+
+
+def test_figures_and_values_reach_tensorboard_and_a_csv_loggers_folder():
+    model, board, csv, before = Model(), TensorBoardLogger("board"), CSVLogger("csv"), plt.get_fignums()
+    trainer(callbacks(log_figures=True), logger=[board, csv]).fit(model, loader(), loader())
+    events = EventAccumulator(board.log_dir).Reload()
+    assert sorted(events.Tags()["images"]) == FIGURES
+    for tag in FIGURES:
+        assert [image.step for image in events.Images(tag)] == [5, 11] == [x.step for x in events.Scalars("val/mass")]
+        assert plt.imread(io.BytesIO(events.Images(tag)[-1].encoded_image_string)).std() > 0.05
+    assert {key: events.Scalars(key)[-1].value for key in expected(model)} == close(expected(model))
+    assert len(list(Path(csv.log_dir, "figures").glob("*.png"))) == 6
+    assert plt.get_fignums() == before
+
+
+def test_figures_are_sent_only_on_request():
+    board = TensorBoardLogger("board")
+    trainer(callbacks(), logger=board).validate(Model(), loader(), verbose=False)
+    assert EventAccumulator(board.log_dir).Reload().Tags()["images"] == []
+
+
+def test_the_maps_shown_are_the_extremes_of_the_whole_run():
+    extremes, scores = Extremes(), sparseness(X, reduction="none").sort().values.tolist()
+    for batch in X.split(3):
+        extremes.update(batch, None, "auto")
+    figure = extremes.figure(0, 1)
+    plt.close(figure)
+    assert [ax.get_title() for ax in figure.axes] == [f"Gini {x:.3f}" for x in scores[:-5:-1] + scores[:4]]

@@ -1,0 +1,109 @@
+"""Equality with the real pytorch-concepts, Captum and Quantus, wherever a definition is shared."""
+
+import numpy as np
+import pytest
+import quantus
+import torch
+from captum.attr import IntegratedGradients
+from captum.concept import TCAV, Concept
+from torch import nn
+from torch.utils.data import DataLoader
+from torch_concepts import AnnotatedTensor, Annotations
+from torch_concepts.nn.functional import tcav_score as their_tcav_score
+
+import explainmetrics as em
+from explainmetrics import functional as fn
+from integration.common import CONCEPTS, NEGATIVES, REGIONS, Model, X, Y
+from tests.cases import CAVS, INPUTS, LABELS, MODEL
+
+QUIET = {"disable_warnings": True, "return_aggregate": False}
+
+
+def annotated(x):
+    annotations = Annotations(labels=["round", "colour"], states=[["0"], ["red", "blue"]], cardinalities=[1, 2])
+    return AnnotatedTensor(MODEL(x), annotations)
+
+
+@pytest.mark.parametrize("target", [0, np.int64(1), -1, "round", ("colour", "red"), ("colour", "blue")])
+def test_tcav_score_equals_pytorch_concepts(target):
+    theirs = their_tcav_score(INPUTS, annotated, CAVS, target)
+    torch.testing.assert_close(fn.tcav_score(INPUTS, annotated, CAVS, target), theirs)
+    with torch.inference_mode():
+        torch.testing.assert_close(em.TCAVScore(annotated, CAVS, target)(INPUTS), theirs)
+
+
+@pytest.mark.parametrize("target", [True, "colour", "square", ("colour", "green")])
+def test_errors_equal_pytorch_concepts(target):
+    with pytest.raises((TypeError, ValueError)) as theirs:
+        their_tcav_score(INPUTS, annotated, CAVS, target)
+    with pytest.raises(theirs.type):
+        fn.tcav_score(INPUTS, annotated, CAVS, target)
+
+
+def test_labels_with_a_named_state():
+    metric = em.TCAVScore(annotated, CAVS, ("colour", "blue"))
+    torch.testing.assert_close(
+        metric(INPUTS, torch.eye(3)[LABELS]), their_tcav_score(INPUTS[LABELS == 2], MODEL, CAVS, 2)
+    )
+    with pytest.raises(ValueError, match="0/1 matrix"):
+        metric(INPUTS, LABELS)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_study_equals_captums_sign_count_and_pytorch_concepts(tmp_path):
+    net = Model().net.eval()
+    net[5].weight.data *= 3  # bends the head enough that sensitivities differ in sign
+    sets = [Concept(i, str(i), DataLoader(x, batch_size=8)) for i, x in enumerate([CONCEPTS["busy"], NEGATIVES])]
+    tcav = TCAV(net, ["3"], save_path=str(tmp_path))
+    theirs = tcav.interpret(X, [sets], target=1)["0-1"]["3"]
+    cavs = tcav.cavs["0-1"]["3"].stats["weights"]
+    rows = em.run_tcav(net, "3", None, None, X, cavs=cavs, targets=[1], progress=False).rows
+    scores = [row.score for row in rows]
+    assert 0 < scores[0] < 1
+    assert scores == pytest.approx(theirs["sign_count"].tolist())
+    assert scores == pytest.approx(their_tcav_score(net[:4](X), net[4:], cavs, 1).tolist())
+    assert [row.magnitude for row in rows] == pytest.approx((theirs["magnitude"] / cavs.norm(dim=1)).tolist(), 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs"),
+    [
+        (lambda maps, _, **options: fn.sparseness(maps, **options), quantus.Sparseness(**QUIET)),
+        (lambda maps, _, **options: fn.complexity(maps, **options), quantus.Complexity(**QUIET)),
+        (fn.pointing_game, quantus.PointingGame(**QUIET)),
+        (fn.relevance_mass_accuracy, quantus.RelevanceMassAccuracy(abs=True, **QUIET)),
+        (fn.relevance_rank_accuracy, quantus.RelevanceRankAccuracy(**QUIET)),
+    ],
+)
+def test_map_metrics_equal_quantus(ours, theirs):
+    maps = IntegratedGradients(Model().eval()).attribute(X, target=Y).detach()
+    scores = theirs(None, X.numpy(), Y.numpy(), maps.numpy(), REGIONS[:, None].numpy(), channel_first=True)
+    np.testing.assert_allclose(ours(maps, REGIONS, reduction="none"), np.array(scores, float), atol=1e-5)
+
+
+def test_quantus_counts_channels_as_features():
+    maps = torch.randn(4, 3, 6, 6).numpy()
+    scores = quantus.Sparseness(**QUIET)(None, maps, np.zeros(4, int), maps, channel_first=True)
+    np.testing.assert_allclose(fn.sparseness(maps, channel_dim=None, reduction="none"), scores, atol=1e-5)
+
+
+def test_the_deletion_curve_equals_quantus_pixel_flipping():
+    net, maps = nn.Sequential(Model().net).eval(), torch.randn_like(X)
+    flipping = quantus.PixelFlipping(features_in_step=6, perturb_baseline=0.0, **QUIET)
+    curves = flipping(net, X.numpy(), Y.numpy(), maps.numpy(), channel_first=True)
+    np.testing.assert_allclose(fn.perturbation_curves(net, maps, X, Y, steps=6)[:, 1:], curves, atol=1e-6)
+
+
+def test_where_quantus_differs():
+    """The cases in the docs' table of differences."""
+
+    def theirs(metric, maps, regions=None):
+        maps, regions = maps.numpy(), None if regions is None else regions.numpy()
+        return metric(None, maps, np.zeros(len(maps), int), maps, regions, channel_first=True)
+
+    faint = X[:2] * torch.tensor([1, 1e7]).view(2, 1, 1, 1)
+    assert theirs(quantus.Sparseness(**QUIET), faint)[0] < 0.5 * fn.sparseness(faint, reduction="none")[0]
+    maps, regions = torch.cat([torch.ones_like(X[:1]), X[:1]]), torch.zeros(2, 1, 6, 6)
+    regions[0, 0, 0] = 1
+    assert list(theirs(quantus.PointingGame(**QUIET), maps, regions)) == [1, 1]
+    np.testing.assert_allclose(fn.pointing_game(maps, regions, reduction="none"), [1 / 6, np.nan])

@@ -1,0 +1,39 @@
+"""Files in tests/stored were written once, in format 1, and are never regenerated: users have such files."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import explainmetrics as em
+from explainmetrics.callbacks import TCAVCallback
+
+STORED = Path(__file__).parent / "stored"
+
+
+def test_cavs():
+    cavs = em.CAVs.load(STORED / "cavs_v1.pt")
+    assert (cavs.names, cavs.bias.tolist(), cavs.accuracy.tolist()) == (["wide"], [-4], [1])
+    torch.testing.assert_close(cavs.vectors, torch.tensor([[1.0, 0.0]]))
+
+
+def test_metric_states():
+    metrics = {
+        "mean": em.Sparseness(),
+        "each": em.Sparseness(reduction="none"),
+        "deletion": em.Deletion(steps=2),
+        "tcav": em.TCAVScore(None, torch.eye(2)),
+    }
+    torch.nn.ModuleDict(metrics).load_state_dict(torch.load(STORED / "metrics_v1.pt", weights_only=True))
+    assert [metric.compute().tolist() for metric in metrics.values()] == [0.5, [0.25, 0.75], 1.5, [1, 0.5]]
+    assert metrics["deletion"].curve().tolist() == [4, 1, 0]
+
+
+def test_callback_state():
+    states = torch.load(STORED / "callbacks_v1.pt", weights_only=True)
+    callback = TCAVCallback("0", {"wide": torch.ones(2, 2)}, torch.ones(2, 2), targets={"cat": 0})
+    callback.load_state_dict(states[callback.state_key])
+    assert callback.report.rows == [em.TCAVRow("0", "cat", "wide", 0.75, 0.1, 2.0, 0.9, 1.5, 0.001, 0.002, True, 40)]
+    assert callback.report.notes == ["A note."]
+    with pytest.raises(ValueError, match="Upgrade explainmetrics"):
+        callback.load_state_dict({"version": 2})
