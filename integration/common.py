@@ -134,6 +134,9 @@ def close(values, tolerance=1e-6):
 def trained_state(callbacks, model=None, **options):
     """The weights and the random state after a run in which validation interrupts gradient accumulation."""
     L.seed_everything(0, verbose=False)
-    model, run = model or Model(), trainer(callbacks, accumulate_grad_batches=2, val_check_interval=3, **options)
+    model, run = (
+        model or Model(),
+        trainer(callbacks, **{"accumulate_grad_batches": 2, "val_check_interval": 3, **options}),
+    )
     run.fit(model, loader(batch_size=2, shuffle=True, drop_last=True), loader(slice(22), shuffle=True))
     return {**model.state_dict(), "torch": torch.rand(3), "numpy": torch.tensor(np.random.rand(3))}

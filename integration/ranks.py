@@ -13,7 +13,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.loggers import TensorBoardLogger
-from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
@@ -107,13 +107,16 @@ def iterable():
             super().__init__()
             self._ddp_params_and_buffers_to_ignore = [name for name, _ in self.named_buffers()]
 
+    second = TCAVCallback("net.5", CONCEPTS, NEGATIVES, targets=[0], unpack=common.first_two, name="second")
+    found = validate([*callbacks(), second], DataLoader(Shards(), batch_size=4), Direct())
+    assert {key: value for key, value in found.items() if "second" not in key} == close(expected(Model()), TOLERANCE)
     validate([*callbacks(), Check(slice(None), "shards")], DataLoader(Shards(), batch_size=4), Direct())
 
 
 def concepts_are_shared_out():
     model, rows = Model(), []
-    model.net[0].register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
-    counted = L.pytorch.callbacks.LambdaCallback(on_validation_epoch_start=lambda *_: rows.append("fitted"))
+    model.net[0].register_forward_pre_hook(lambda _, args: rows.append(len(args[0]) * (not torch.is_grad_enabled())))
+    counted = L.pytorch.callbacks.LambdaCallback(on_validation_batch_start=lambda *_: rows.append("fitted"))
     validate([callbacks()[1], counted], loader(), model)
     mine = sum(rows[: rows.index("fitted")])
     assert total(mine) == 52
@@ -126,6 +129,16 @@ def concepts_are_shared_out():
 
 def training():
     torch.testing.assert_close(*(common.trained_state(x, **SETTINGS) for x in (callbacks(), [])), rtol=0, atol=0)
+
+    def by_backward(model, inputs, target):
+        model(inputs).sum().backward()
+        return inputs.grad
+
+    states = [
+        common.trained_state(x, **SETTINGS | {"strategy": DDPStrategy(static_graph=True)}, accumulate_grad_batches=1)
+        for x in ([SparsenessCallback(by_backward, unpack=common.first_two)], [])
+    ]
+    torch.testing.assert_close(*states, rtol=0, atol=0)
     # After training, each rank has its own BatchNorm statistics, and rank 0's are the ones that get saved.
     run = common.trainer([*callbacks(), Check(slice(None), "fit")], **SETTINGS, num_sanity_val_steps=0)
     run.fit(Model(), loader(), loader())

@@ -5,12 +5,21 @@ from functools import partial
 import lightning as L
 import pytest
 import torch
-from captum.attr import DeepLift, IntegratedGradients, LayerGradientXActivation, LayerIntegratedGradients, Saliency
+from captum.attr import (
+    DeepLift,
+    FeatureAblation,
+    IntegratedGradients,
+    LayerGradCam,
+    LayerGradientXActivation,
+    LayerIntegratedGradients,
+    NoiseTunnel,
+    Saliency,
+)
 from lightning.pytorch.plugins import MixedPrecision
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
-from torchmetrics import MeanMetric, Metric
+from torchmetrics import MeanMetric, Metric, MinMaxMetric
 
 import explainmetrics as em
 from explainmetrics import functional as fn
@@ -106,6 +115,8 @@ def test_explainers():
     check(IntegratedGradients, IntegratedGradients(model).attribute(X, target=Y, **steps), attribute_kwargs=steps)
     plain = partial(IntegratedGradients, multiply_by_inputs=False)
     check(plain, plain(model).attribute(X, target=Y))
+    check(partial(IntegratedGradients, n_steps=4), IntegratedGradients(model).attribute(X, target=Y, **steps))
+    check(LayerGradCam, LayerGradCam(model, model.net[0]).attribute(X, target=Y), layer="net.0")
     check(DeepLift, DeepLift(model).attribute(X.clone().requires_grad_(), target=Y))
     at_layer = LayerGradientXActivation(model, model.net[1]).attribute(X, target=Y).abs().mean(1)
     check("input_x_gradient", at_layer, layer="net.1")
@@ -124,25 +135,56 @@ def test_float16_autocast_does_not_flush_a_captum_explainers_gradients():
         validate([SparsenessCallback(Saliency)], precision="16-true")
 
 
-@pytest.mark.parametrize("explainer", ["input_x_gradient", LayerIntegratedGradients])
-def test_padding_changes_nothing_for_a_token_model(explainer):
+def token_model():
     def call(net, input_ids, attention_mask):
         return net[1]((net[0](input_ids).tanh() * attention_mask[..., None]).sum(1))
 
-    model, ids = Wrapped(nn.ModuleList([nn.Embedding(20, 4), nn.Linear(4, 2)]), call), torch.randint(1, 20, (6, 5))
+    return Wrapped(nn.ModuleList([nn.Embedding(20, 4), nn.Linear(4, 2)]), call)
 
-    def run(padding):
-        mask = nn.functional.pad(torch.ones_like(ids), padding)
-        batch = {"input_ids": nn.functional.pad(ids, padding), "attention_mask": mask, "labels": Y[:6] % 2}
-        metrics = {"sparseness": em.Sparseness(), "all": em.Complexity(channel_dim=None), "in": em.Insertion()}
-        callback = AttributionCallback(metrics, explainer, layer="net.0")
-        return validate([callback], model, DataLoader([batch], batch_size=None))
 
-    assert run((0, 3)) == close(run((0, 0)))
-    if explainer == "input_x_gradient":
-        vectors = model.net[0](ids).detach()
-        maps = vectors * reference.gradients(lambda e: model.net[1](e.tanh().sum(1)), vectors, Y[:6] % 2)
-        assert {"val/sparseness": run((2, 0))["val/sparseness"]} == logs_gini(maps.abs().mean(2))
+def token_loader(ids, padding):
+    mask = nn.functional.pad(torch.ones_like(ids), padding)
+    batch = {"input_ids": nn.functional.pad(ids, padding), "attention_mask": mask, "labels": Y[:6] % 2}
+    return DataLoader([batch], batch_size=None)
+
+
+@pytest.mark.parametrize(
+    ("explainer", "options"),
+    [
+        ("input_x_gradient", {"layer": "net.0"}),
+        ("saliency", {"layer": "net.0", "unpack": lambda b: ((b["input_ids"], b["attention_mask"]), b["labels"])}),
+        (LayerIntegratedGradients, {"layer": "net.0"}),
+        (FeatureAblation, {}),
+    ],
+)
+def test_padding_changes_nothing_for_a_token_model(explainer, options):
+    model, ids = token_model(), torch.randint(1, 20, (6, 5))
+    metrics = {"sparseness": em.Sparseness(), "all": em.Complexity(channel_dim=None), "in": em.Insertion()}
+    metrics |= {"wrapped": MinMaxMetric(em.Sparseness()), "density": 1 - em.Sparseness()}
+    callback = AttributionCallback(metrics, explainer, **options)
+    padded, plain = (validate([callback], model, token_loader(ids, padding)) for padding in [(0, 3), (0, 0)])
+    assert padded == close(plain)
+    assert plain["val/sparseness"] == close(plain["val/wrapped/raw"]) == 1 - plain["val/density"]
+
+
+def test_one_value_per_token():
+    def by_hand(model, inputs, target):
+        seen = []
+        with model.net[0].register_forward_hook(lambda _, args, output: seen.append(output)):
+            chosen = model(**inputs).gather(1, target[:, None])
+        return seen[0] * torch.autograd.grad(chosen.sum(), seen[0])[0]
+
+    model, ids = token_model(), torch.randint(1, 20, (6, 5))
+    vectors = model.net[0](ids).detach()
+    maps = vectors * reference.gradients(lambda e: model.net[1](e.tanh().sum(1)), vectors, Y[:6] % 2)
+    for callback in (SparsenessCallback("input_x_gradient", layer="net.0"), SparsenessCallback(by_hand)):
+        assert validate([callback], model, token_loader(ids, (2, 0))) == logs_gini(maps.abs().mean(2))
+
+
+def test_baselines_follow_the_precision():
+    options = {"baselines": torch.ones(1, 1, 6, 6), "n_steps": 4}
+    found = validate([SparsenessCallback(IntegratedGradients, attribute_kwargs=options)], precision="64-true")
+    assert found == logs_gini(IntegratedGradients(Model().eval()).attribute(X, target=Y, **options))
 
 
 @pytest.mark.parametrize("explainer", ["saliency", Saliency])
@@ -228,6 +270,9 @@ def test_forward_and_unpack_cover_other_modules_and_batches():
         (SparsenessCallback, DataLoader(TensorDataset(X, torch.ones(23, 3))), "several `labels`"),
         (SparsenessCallback, DataLoader(TensorDataset(X.long(), Y)), "layer='embeddings'"),
         (lambda: SparsenessCallback("gradcam"), None, "'saliency', 'input_x_gradient'"),
+        (lambda: SparsenessCallback(NoiseTunnel), None, "Pass a function"),
+        (lambda: SparsenessCallback(partial(DeepLift, return_convergence_delta=True)), None, "Leave it out"),
+        (lambda: AttributionCallback({"a": MinMaxMetric(em.Deletion())}), None, "Pass them bare"),
         (lambda: SparsenessCallback(target=True), None, "'label', 'prediction'"),
         (lambda: SparsenessCallback(target=3), None, "out of range"),
         (lambda: SparsenessCallback(Saliency, layer="net.1"), None, "Captum layer method"),

@@ -227,6 +227,8 @@ def test_concept_batches_get_the_same_hooks_as_validation_batches():
     callback = TCAVCallback("net.1", concepts, raw(NEGATIVES), targets=range(3))
     found = validate([callback], Scaling(), DataLoader(TensorDataset(X * 8, Y), batch_size=4))
     assert found == close({key: value for key, value in expected(Model()).items() if "cav" in key})
+    with pytest.raises(ValueError, match="may or may not need your batch transfer hooks"):
+        validate([TCAVCallback("net.1", concepts, TensorDataset(NEGATIVES), targets=[0])], Scaling())
 
 
 def test_a_step_that_caches_or_edits_its_batch_changes_nothing():
@@ -276,3 +278,32 @@ def test_an_unknown_layer_is_refused_before_training():
     with pytest.raises(ValueError, match=r"Did you mean 'net\.1'"):
         run.fit(Model(), pairs(), pairs())
     assert run.global_step == 0
+
+
+def test_weights_that_are_swapped_in_for_validation_are_the_ones_measured():
+    averaged = Model()
+    nn.init.normal_(averaged.net[0].weight)
+
+    class Swapping(Model):
+        def on_validation_epoch_start(self):
+            self.load_state_dict(averaged.state_dict())
+
+    assert validate(callbacks(), Swapping(), loader()) == close(expected(averaged))
+
+
+def lazy():
+    model = Model()
+    model.net[0], model.net[7] = nn.LazyConv2d(5, 3), nn.LazyLinear(3)
+    return model
+
+
+def quantised():
+    model = Model()
+    model.net.insert(6, torch.ao.quantization.FakeQuantize())
+    return model
+
+
+@pytest.mark.parametrize("make", [lazy, quantised])
+@pytest.mark.parametrize("order", [1, -1])
+def test_models_that_change_in_eval_mode_train_the_same(make, order):
+    torch.testing.assert_close(trained_state(callbacks()[::order], make()), trained_state([], make()), rtol=0, atol=0)

@@ -129,3 +129,21 @@ A, B = torch.randn(2, 8, 6, generator=torch.Generator().manual_seed(0))
 def test_refusals(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call()
+
+
+@pytest.mark.parametrize("scale", [1, 30, 100, 300, 1000, 100_000])
+def test_logistic_on_low_rank_activations(scale):
+    basis = torch.linalg.qr(torch.randn(256, 6, dtype=torch.float64)).Q.T
+    positive, negative = (torch.randn(2, 50, 6).double() + torch.tensor([0.3, 0]).view(2, 1, 1)) * 16 * scale
+    wide, narrow = (
+        fit_cavs({"a": positive @ m}, negative @ m, solver="logistic") for m in (basis, torch.eye(6).double())
+    )
+    assert wide.vectors[0] @ (narrow.vectors[0] @ basis) > 0.9999
+
+
+def test_a_large_feature_or_a_rare_side_does_not_hide_a_difference():
+    x = torch.randn(100_000, 2) + torch.tensor([300, 1e7])
+    x[:, 1], x[:5, 0] = 1e7, 294
+    rare = torch.arange(len(x)) < 5
+    assert fit_cavs_from_labels(x[:, :1], ~rare).vectors.tolist() == [[1]]
+    assert fit_cavs({"a": x[:5, [0, 0, 1]]}, x[5:50, [0, 0, 1]]).vectors[0, 0] < -0.7

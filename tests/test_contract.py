@@ -241,3 +241,18 @@ def test_masked_padding_changes_nothing(case):
     mask = pad(torch.ones(SIZE, 12, dtype=torch.long), 0)
     metric = case.make() if case.exact else case.make.func(lambda x: MODEL(x[:, :12] * x[:, 12:13]), steps=4)
     assert_right(metric(*data, mask=mask), case)
+
+
+@every
+def test_inside_compiled_code(case):
+    metric = case.make()
+
+    @torch.compile(backend="eager")
+    def step(first, rest):
+        metric.update(*first)
+        return metric(*rest), case.function(*rest)
+
+    for value in step(case.rows(FIRST), case.rows(REST)):
+        assert_right(value, case, REST)
+    assert_right(metric.compute(), case)
+    torch.compiler.reset()

@@ -105,3 +105,29 @@ def test_passes_are_bounded_and_the_model_is_left_alone():
 def test_refusals(arguments, options, message):
     with pytest.raises(ValueError, match=message):
         deletion(MODEL, *arguments, **options)
+
+
+def test_a_single_probability_follows_each_samples_class():
+    logit, labels = nn.Linear(12, 1), LABELS % 2
+    found = deletion(nn.Sequential(logit, nn.Sigmoid()), MAPS, INPUTS, labels, activation="probability")
+    torch.testing.assert_close(found, deletion(logit, MAPS, INPUTS, labels))
+
+
+def test_masks_among_the_inputs_are_not_features():
+    def model(input_ids, attention_mask):
+        return (input_ids * attention_mask).sum(1).float()
+
+    ids, maps, real = torch.tensor([[1, 2, 9, 9]]), torch.tensor([[2.0, 1, 5, 5]]), torch.tensor([[1.0, 1, 0, 0]])
+    options = {"steps": 2, "activation": None, "baseline": 10}
+    named = perturbation_curves(model, maps, {"input_ids": ids, "attention_mask": real}, **options)
+    assert (
+        named.tolist() == perturbation_curves(model, maps, (ids, real), mask=real, **options).tolist() == [[3, 12, 20]]
+    )
+
+
+def test_a_frozen_script_and_an_array_baseline():
+    scripted = torch.jit.freeze(torch.jit.script(nn.Sequential(MODEL[0]).eval()))
+    first, second = (Deletion(scripted, baseline=np.ones(12)) for _ in range(2))
+    second.update(MAPS, INPUTS, LABELS)
+    first.merge_state(second)
+    torch.testing.assert_close(first.compute(), deletion(MODEL[0], MAPS, INPUTS, LABELS, baseline=1))

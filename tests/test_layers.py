@@ -134,3 +134,24 @@ def test_a_cache_from_inference_mode_gets_a_hint():
         cache = torch.ones(8)
     with pytest.raises(RuntimeError, match="inference_mode=False"):
         layer_gradients(Net(lambda net, x: net.head(net.body(x) * cache)), "body", X)
+
+
+def test_layers_inside_a_time_first_transformer():
+    model, x = nn.Sequential(nn.TransformerEncoderLayer(4, 2, 8, dropout=0)), torch.randn(3, 3, 4)
+    found = layer_activations(model, ["0", "0.norm2"], x, forward=lambda model, x: model(x.transpose(0, 1)))
+    torch.testing.assert_close(found, dict.fromkeys(found, model(x.transpose(0, 1)).transpose(0, 1)))
+
+
+def test_timestamps_keep_their_precision():
+    net, seconds = Net(lambda net, x: net.body((x - 1.7e9).float())), 1.7e9 + X.double()
+    torch.testing.assert_close(layer_activations(net, "body", seconds), net(seconds))
+
+
+def test_a_model_that_squeezes_a_batch_of_one():
+    net = Net(lambda net, x: net.head(net.body(x)).squeeze())
+    torch.testing.assert_close(layer_gradients(net, "body.0", X[:1], 1), truth()[:1])
+
+
+def test_samples_that_mix_are_refused():
+    with pytest.raises(ValueError, match="track_running_stats=True"):
+        layer_gradients(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4, track_running_stats=False)), "0", X)

@@ -76,3 +76,9 @@ def test_a_missing_extra_names_its_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.pyplot", None)
     with pytest.raises(ModuleNotFoundError, match="pip install matplotlib"):
         em.Sparseness().plot(torch.tensor(0.5))
+
+
+def test_layers_with_other_concepts_share_a_heat_map():
+    rows = [replace(ROW, layer="1", concept="a", score=0.1), replace(ROW, layer="2", concept="b", score=0.9)]
+    shown = drawn(em.TCAVReport(rows).plot("heatmap")).images[0].get_array().filled(-1)
+    assert shown.tolist() == [[0.1, -1], [-1, 0.9]]

@@ -5,6 +5,7 @@ import random
 from dataclasses import astuple
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy import stats
@@ -255,6 +256,10 @@ def test_too_few_examples_to_reject_are_pointed_out():
         ({"forward": lambda net, x: net(x) + net(x)}, "ran 2 times"),
         ({"forward": lambda net, x: x}, "never ran"),
         ({"cavs": torch.ones(1, 64)}, "either `concepts`"),
+        ({"data": X.split(25), "targets": None}, "two batches"),
+        ({"data": list(zip(X, Y, strict=True))}, "in a DataLoader"),
+        ({"data": {"x": X, "y": Y}, "forward": lambda net, x: net(x["x"] if isinstance(x, dict) else x)}, "'y' may be"),
+        ({"forward": lambda net, x: net(**x)}, "'up' reached the model as a tensor"),
         ({"alpha": 5}, "between 0 and 1"),
     ],
 )
@@ -286,3 +291,54 @@ def test_the_report_prints_and_exports():
     assert first.split()[:4] == ["0", "猫", "up", f"{report.rows[0].score:.3f}"]
     assert len(header) == len(third) == len(first) + 1  # the wide letter takes two columns
     assert json.loads(json.dumps(report.to_dicts()))[3]["p_adjusted"] == report.rows[3].p_adjusted
+
+
+def test_random_augmentations_depend_on_the_seed_alone():
+    class Augmented(TensorDataset):
+        def __getitem__(self, index):
+            return self.tensors[0][index] + torch.randn(6) + np.random.rand() + random.random()
+
+    sets = {name: Augmented(x) for name, x in CONCEPTS.items()}
+    alone = study(concepts={"wide": sets["wide"]}, negatives=Augmented(NEGATIVES)).rows[0]
+    np.random.seed(1)
+    beside = study(concepts=sets, negatives=Augmented(NEGATIVES)).rows[1]
+    assert (alone.score, alone.p_value) == (beside.score, beside.p_value)
+
+
+@pytest.mark.parametrize("length", [5, 8, 9])
+def test_a_sequence_as_long_as_a_convolution_is_wide(length):
+    model = nn.Sequential(nn.Embedding(30, 5), nn.Dropout(), nn.Conv1d(5, 8, 1))
+    a, b = torch.randint(30, (2, 9, length))
+
+    def pooled(layer):
+        options = {"pool": "mean", "forward": lambda m, ids: m[2](m[:2](ids).mT).amax(2)}
+        return study(model, layer, {"a": a}, b, a, **options).cavs[layer].vectors
+
+    a_tokens, b_tokens = model[0](a), model[0](b)
+    torch.testing.assert_close(pooled("0"), fit_cavs({"a": a_tokens.mean(1)}, b_tokens.mean(1)).vectors)
+    filters = fit_cavs({"a": model[2](a_tokens.mT).mean(2)}, model[2](b_tokens.mT).mean(2))
+    torch.testing.assert_close(pooled("2"), filters.vectors)
+    if length < 9:  # a dropout has no weights to tell
+        with pytest.raises(ValueError, match="channel_dim=-1"):
+            pooled("1")
+
+
+def test_tables():
+    tables = {name: pd.DataFrame(x.double().numpy()) for name, x in CONCEPTS.items()}
+    assert_same(study(concepts=tables, data=(pd.DataFrame(X.numpy()), pd.Series(Y.numpy()))), study())
+
+
+def test_a_model_that_squeezes():
+    assert_same(study(forward=lambda net, x: net(x).squeeze(), batch_size=7, targets=[1]), study(targets=[1]))
+    assert_same(study(forward=lambda net, x: net(x).squeeze(), batch_size=3, targets=[1]), study(targets=[1]))
+
+
+def test_logistic_scores_on_low_rank_activations():
+    """A rotation into more dimensions changes nothing, though the examples then nearly cancel in each CAV."""
+    up, down = nn.Linear(6, 256, bias=False), nn.Linear(256, 6, bias=False)
+    up.weight.data = torch.linalg.qr(torch.randn(256, 6)).Q
+    down.weight.data = up.weight.data.T / 30
+    model = nn.Sequential(nn.Identity(), up, down, *NET)
+    raw = {"concepts": {"wide": CONCEPTS["wide"] * 30}, "negatives": NEGATIVES * 30, "data": (X * 30, Y)}
+    rows = study(model, ["0", "1"], solver="logistic", **raw).rows
+    assert [row.magnitude for row in rows[2:]] == pytest.approx([row.magnitude for row in rows[:2]], rel=1e-3)

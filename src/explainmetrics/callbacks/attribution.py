@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from lightning_utilities.core.apply_func import apply_to_collection
-from torch import Tensor
+from torch import nn
 from torchmetrics import Metric
 
 from explainmetrics.callbacks.base import EvaluationCallback
@@ -15,7 +14,7 @@ from explainmetrics.functional._maps import ChannelDim, check_channel_dim
 from explainmetrics.metrics.base import NanStrategy
 from explainmetrics.metrics.concentration import Sparseness
 from explainmetrics.metrics.faithfulness import CurveMetric
-from explainmetrics.probe.inputs import Batch, Forward, MaskOf, Unpack, read_batch, token_mask
+from explainmetrics.probe.inputs import Batch, Forward, MaskOf, Unpack, read_batch, to_model
 from explainmetrics.probe.layers import Layer, as_list, find_layers
 
 
@@ -71,10 +70,6 @@ class AttributionCallback(EvaluationCallback):
         self._per_loader: list[dict[str, Metric]] = []
         self._extremes: list[Extremes] = []
 
-    @property
-    def state_key(self) -> str:
-        return f"{type(self).__name__}{self._keys()!r}"
-
     def _keys(self) -> list[str]:
         return [str(name) for name in self.metrics]
 
@@ -98,7 +93,7 @@ class AttributionCallback(EvaluationCallback):
 
     def _read(self, batch: Any) -> Batch:
         needed = [name for name, names in self._wanted.items() if "regions" in names]
-        read = read_batch(batch, self._unpack, regions=bool(needed))
+        read = read_batch(batch, self._unpack, self._mask, regions=bool(needed))
         if needed and read.regions is None:
             raise ValueError(
                 f"Metric {needed[0]!r} needs `regions`, and the batch has none. Add them as its third item or "
@@ -106,20 +101,18 @@ class AttributionCallback(EvaluationCallback):
             )
         return read
 
-    def _explain(self, trainer: Any, pl_module: Any, batch: Batch) -> Explanation:
-        layers = find_layers(pl_module, self._layers) if self._layers else {}
+    def _explain(self, trainer: Any, pl_module: Any, layers: dict[str, nn.Module], batch: Batch) -> Explanation:
         if trainer.precision == "16-mixed" and self._explainer.method not in BUILT_IN:
             # Their gradients cannot be scaled from outside, so they run on the float32 weights as they are.
-            inputs = apply_to_collection(batch.inputs, Tensor, lambda t: t.float() if t.is_floating_point() else t)
-            return self._explainer.explain(pl_module, layers, batch._replace(inputs=inputs))
+            return self._explainer.explain(pl_module, layers, batch._replace(inputs=to_model(batch.inputs, pl_module)))
         with trainer.precision_plugin.forward_context():
             return self._explainer.explain(pl_module, layers, batch)
 
     def _update(self, trainer: Any, pl_module: Any, loader: int, batch: Batch, real: slice) -> None:
-        explanation = self._explain(trainer, pl_module, batch)
+        layers = find_layers(pl_module, self._layers) if self._layers else {}
+        explanation = self._explain(trainer, pl_module, layers, batch)
         model = LiveModel(pl_module, self._explainer.forward, trainer.precision_plugin.forward_context)
-        at_layer = bool(self._layers) or self._explainer.has_own_layer
-        feed = Feed(model, batch, explanation, real, token_mask(batch.inputs, self._mask), at_layer)
+        feed = Feed(model, batch, explanation, real, next(iter(layers.values()), self._explainer.own_layer))
         for name, metric in self._per_loader[loader].items():
             feed.give(metric, self._wanted[name], self.channel_dim)
         if self.log_figures and not trainer.sanity_checking:

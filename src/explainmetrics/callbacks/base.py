@@ -32,7 +32,8 @@ class EvaluationCallback(lightning.pytorch.Callback, pytorch_lightning.Callback)
         self.log_figures, self.prog_bar = log_figures, prog_bar
         self._layers = layers
         self._padding: list[Padding] = []
-        self._seen: list[int] = []
+        self._seen: list[int] = []  # batches, per loader
+        self._started = False
         if log_figures:
             pyplot()  # a missing extra should not show only after the first epoch
 
@@ -64,12 +65,10 @@ class EvaluationCallback(lightning.pytorch.Callback, pytorch_lightning.Callback)
         if stage == "predict":
             return
         check_strategy(type(self).__name__, trainer)
-        ours = [callback for callback in trainer.callbacks if isinstance(callback, EvaluationCallback)]
-        for callback in ours:  # only modules: a named layer may not exist before the module's own `setup`
-            callback._layers = [
-                x if isinstance(x, str) else next(iter(find_layers(pl_module, x))) for x in callback._layers
-            ]
-        check_keys([key for callback in ours for key in callback._keys()])
+        for callback in _ours(trainer):  # keys need names; a named layer may not exist before the module's `setup`
+            layers = callback._layers
+            layers[:] = [x if isinstance(x, str) else next(iter(find_layers(pl_module, x))) for x in layers]
+        check_keys([key for callback in _ours(trainer) for key in callback._keys()])
 
     def on_fit_start(self, trainer: Any, pl_module: Any) -> None:
         if self._layers:  # now, and not after a first epoch without a sanity check
@@ -77,12 +76,16 @@ class EvaluationCallback(lightning.pytorch.Callback, pytorch_lightning.Callback)
 
     def on_validation_epoch_start(self, trainer: Any, pl_module: Any) -> None:
         self._padding = [Padding(loader) for loader in loaders_of(type(self).__name__, trainer, pl_module)]
-        self._seen = [0] * len(self._padding)
-        with torch.inference_mode(False), torch.no_grad():
+        self._seen, self._started = [0] * len(self._padding), False
+
+    def _ensure_started(self, trainer: Any, pl_module: Any) -> None:
+        """At the first batch and no sooner: other epoch-start hooks may swap in averaged weights."""
+        if not self._started:
+            self._started = True
             # Each rank has its own BatchNorm statistics until DDP's next forward, which comes after ours.
             if isinstance(trainer.model, DistributedDataParallel) and trainer.model.will_sync_module_buffers():
                 trainer.model._sync_buffers()
-            self._start(trainer, pl_module, len(self._padding))
+            self._start(trainer, pl_module, len(self._seen))
 
     # Before the step, which may change the batch or fill the model's caches with inference tensors.
     def on_validation_batch_start(
@@ -94,6 +97,7 @@ class EvaluationCallback(lightning.pytorch.Callback, pytorch_lightning.Callback)
         if self.max_batches is not None and number >= self.max_batches:
             return
         with torch.inference_mode(False), torch.no_grad():
+            self._ensure_started(trainer, pl_module)
             read = self._read(batch)
             rows, real = batch_size(read.inputs), slice(None)
             if padding.is_whole_batch(number):
@@ -107,6 +111,8 @@ class EvaluationCallback(lightning.pytorch.Callback, pytorch_lightning.Callback)
         stage = "test" if trainer.testing else "val"
         with torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The ``compute`` method")  # a rank may rightly have no sample
+            for callback in _ours(trainer):  # a rank without batches joins the others' collectives, in their order
+                callback._ensure_started(trainer, pl_module)
             for loader in range(len(self._seen)):
                 suffix = f"/dataloader_idx_{loader}" if len(self._seen) > 1 else ""
                 for key, value in self._results(trainer, loader):
@@ -127,6 +133,10 @@ class EvaluationCallback(lightning.pytorch.Callback, pytorch_lightning.Callback)
 
     def on_test_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self.on_validation_epoch_end(trainer, pl_module)
+
+
+def _ours(trainer: Any) -> list[EvaluationCallback]:
+    return [callback for callback in trainer.callbacks if isinstance(callback, EvaluationCallback)]
 
 
 def _log_figure(trainer: Any, key: str, figure: Any) -> None:

@@ -1,20 +1,29 @@
 """Explaining a batch: with our own gradients, a Captum class, or the user's function."""
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from explainmetrics._checks import as_index, as_tensor
+from explainmetrics.callbacks import captum_methods
 from explainmetrics.probe.access import tapped_pass
 from explainmetrics.probe.gradients import sample_gradients
-from explainmetrics.probe.inputs import Batch, Forward, call, features_of, fresh, replace
+from explainmetrics.probe.inputs import (
+    Batch,
+    Forward,
+    batch_size,
+    call,
+    check_float,
+    features_of,
+    fresh,
+    replace,
+    to_model,
+)
 from explainmetrics.probe.labels import check_labels, one_class_each, read_labels
 from explainmetrics.probe.modes import is_sharded, override, probing
 from explainmetrics.probe.outputs import check_column, logits
@@ -42,22 +51,20 @@ class Explainer:
     def __post_init__(self) -> None:
         if self.target not in ("label", "prediction") and as_index(self.target) is None:
             raise ValueError(f"`target` must be 'label', 'prediction' or an output's index, got {self.target!r}.")
-        if self.method not in BUILT_IN and not callable(self.method) and not self._is_captum:
+        if self.method not in BUILT_IN and not callable(self.method) and not captum_methods.is_captum(self.method):
             raise ValueError(
                 f"`explainer` must be one of {BUILT_IN}, a Captum attribution class, or a function "
                 f"(model, inputs, target) -> attributions; got {self.method!r}."
             )
+        if {**getattr(self.method, "keywords", {}), **self.options}.get("return_convergence_delta"):
+            raise ValueError("`return_convergence_delta` would be scored as a feature. Leave it out.")
         if self.options and self.method in BUILT_IN:
             raise ValueError(f"{self.method!r} takes no `attribute_kwargs`. Pass a Captum class as `explainer`.")
 
     @property
-    def _is_captum(self) -> bool:
-        return hasattr(self.method.func if isinstance(self.method, partial) else self.method, "attribute")
-
-    @property
-    def has_own_layer(self) -> bool:
-        """Whether the user gave Captum a layer directly."""
-        return hasattr(self.method, "layer") or "layer" in getattr(self.method, "keywords", {})
+    def own_layer(self) -> nn.Module | None:
+        """A layer that the user gave Captum directly."""
+        return captum_methods.own_layer(self.method)
 
     def reset(self) -> None:
         self._outputs = None
@@ -67,7 +74,7 @@ class Explainer:
             return self._by_gradient(model, layers, batch)
         if self._outputs is None or self.target == "prediction":
             with probing(model, grad=False):
-                table = logits(call(model, fresh(batch.inputs), self.forward))
+                table = logits(call(model, fresh(batch.inputs), self.forward), batch_size(batch.inputs))
             self._outputs = table.shape[1]
         else:
             first = next(iter(features_of(batch.inputs)), None)
@@ -75,13 +82,14 @@ class Explainer:
             table = torch.zeros(size, self._outputs, device=None if first is None else first.device)
         columns = self._columns(table, batch.labels)
         # The explainer may call `backward` or `zero_grad`, in the middle of gradient accumulation.
-        with probing(model, grad=True, freeze=self._is_captum), _own_gradients(model):
+        with probing(model, grad=True), _own_gradients(model), _differentiable_embeddings(model):
             inputs, target = _leaves(batch.inputs), None if self._outputs == 1 else columns.clamp(min=0)
-            if self._is_captum:
-                found = self._by_captum(model, layers, inputs, target)
+            if captum_methods.is_captum(self.method):
+                layer = next(iter(layers.values()), None)
+                found = captum_methods.attribute(self.method, model, self.forward, layer, inputs, target, self.options)
             else:
                 callee = model if self.forward is None else partial(self.forward, model)
-                found = self.method(callee, inputs, target, **self.options)
+                found = self.method(callee, inputs, target, **to_model(self.options, model))
         return Explanation(_read(found, len(columns)), columns, self._outputs == 1)
 
     def _columns(self, table: Tensor, labels: Any) -> Tensor:
@@ -107,52 +115,21 @@ class Explainer:
         leaves: list[Tensor] = []
 
         def from_inputs(model: nn.Module, copies: Any) -> Any:
-            _check_float(copies)
+            check_float(copies)
             leaves.extend(x.requires_grad_() for x in features_of(copies))
             return call(model, replace(copies, leaves, [x.clone() for x in leaves]), self.forward)
 
         run = tapped_pass(model, layers, batch.inputs, self.forward if layers else from_inputs, grad=True, keep=product)
         with run as (outputs, taps):
-            table = logits(outputs)
+            table = logits(outputs, batch_size(batch.inputs))
             columns = self._columns(table.detach(), batch.labels)
-            wrt = taps.zeros or {f"input {number}": leaf for number, leaf in enumerate(leaves)}
+            wrt = taps.zeros or {f"input {i}, of shape {tuple(x.shape)}": x for i, x in enumerate(leaves)}
             gradients = sample_gradients(table, columns.clamp(min=0), wrt, sharded=is_sharded(model)).values()
         values = taps.activations.values() if layers else leaves
         found = (
             [g.mul_(x) for g, x in zip(gradients, values, strict=True)] if product else [g.abs_() for g in gradients]
         )
         return Explanation(_read(tuple(found), len(columns)), columns, table.shape[1] == 1)
-
-    def _by_captum(self, model: nn.Module, layers: Mapping[str, nn.Module], inputs: Any, target: Any) -> Any:
-        features = features_of(inputs)
-        # Other tensors go as extra arguments, so that Captum repeats them along with the features.
-        others = [x for x in tree_leaves(inputs) if isinstance(x, Tensor) and not any(x is f for f in features)]
-        method = self.method
-        if callable(method):  # a class, and not an explainer that the user built
-            takes_layer = "layer" in inspect.signature(method).parameters
-            if takes_layer != bool(layers) and not self.has_own_layer:
-                raise ValueError(
-                    "Use `layer` with, and only with, a Captum layer method such as LayerIntegratedGradients."
-                )
-            if not takes_layer:
-                _check_float(inputs)
-            where = {"layer": next(iter(layers.values()))} if layers else {}
-            method = method(_Positional(model, self.forward, inputs, [*features, *others]), **where)
-        extra = {"additional_forward_args": tuple(others)} if others else {}
-        given = features[0] if len(features) == 1 else tuple(features)
-        return method.attribute(given, target=target, **{**extra, **self.options})
-
-
-class _Positional(nn.Module):
-    """The model as Captum calls it: a module from positional tensors to logits."""
-
-    def __init__(self, model: nn.Module, forward: Forward | None, inputs: Any, tensors: list[Tensor]) -> None:
-        super().__init__()
-        self.model, self.training = model, False
-        self._call: Callable[[list[Tensor]], Any] = lambda new: call(model, replace(inputs, tensors, new), forward)
-
-    def forward(self, *tensors: Tensor) -> Tensor:
-        return logits(self._call([x.clone() for x in tensors]))
 
 
 @contextmanager
@@ -166,19 +143,25 @@ def _own_gradients(model: nn.Module) -> Iterator[None]:
                 weight.grad = None
 
 
+@contextmanager
+def _differentiable_embeddings(model: nn.Module) -> Iterator[None]:
+    """With frozen weights and token ids for inputs, nothing else would start a graph."""
+
+    def start_graph(module: nn.Module, _: Any, output: Tensor) -> Tensor:
+        return output if output.requires_grad else output.detach().requires_grad_().clone()
+
+    with ExitStack() as stack:
+        for module in model.modules():
+            if isinstance(module, nn.Embedding):
+                stack.enter_context(module.register_forward_hook(start_graph, prepend=True))
+        yield
+
+
 def _leaves(inputs: Any) -> Any:
     copies = fresh(inputs)
     for x in features_of(copies):
         x.requires_grad_(x.is_floating_point())
     return copies
-
-
-def _check_float(inputs: Any) -> None:
-    if not any(x.is_floating_point() for x in features_of(inputs)):
-        raise ValueError(
-            "The inputs hold no float tensor to differentiate. Explain token ids or integer pixels at a layer's "
-            "output, as in `layer='embeddings'`."
-        )
 
 
 def _read(found: Any, size: int) -> Tensor | tuple[Tensor, ...]:

@@ -12,8 +12,8 @@ from explainmetrics.callbacks.explainers import Explanation
 from explainmetrics.functional._maps import Axis, ChannelDim, per_input
 from explainmetrics.metrics.faithfulness import CurveMetric
 from explainmetrics.metrics.per_sample import SampleMetric
-from explainmetrics.probe.inputs import Batch, Forward, call, fresh, take
-from explainmetrics.probe.layers import channel_axis
+from explainmetrics.probe.axes import channel_axis
+from explainmetrics.probe.inputs import Batch, Forward, batch_size, call, fresh, take
 from explainmetrics.probe.modes import override, probing
 from explainmetrics.probe.outputs import logits
 
@@ -26,7 +26,7 @@ def wanted(name: str, metric: Metric) -> set[str]:
         raise TypeError(f"Metric {name!r} must be an instance of torchmetrics.Metric, got {metric!r}.")
     if getattr(metric, "reduction", None) == "none":
         raise ValueError(f"Metric {name!r} keeps a score per sample, which cannot be logged. Use `reduction='mean'`.")
-    names = set()
+    names: set[str] = set()
     for parameter in list(inspect.signature(metric.update).parameters.values())[1:]:
         if parameter.name in OFFERED:
             names.add(parameter.name)
@@ -35,6 +35,11 @@ def wanted(name: str, metric: Metric) -> set[str]:
                 f"The `update` of metric {name!r} needs `{parameter.name}`. After the attributions, a callback "
                 f"offers: {', '.join(OFFERED)}."
             )
+        elif parameter.kind is parameter.VAR_KEYWORD:  # a wrapper, which hands them on
+            inner = [m for m in metric.modules() if m is not metric and isinstance(m, SampleMetric)]
+            if any(isinstance(m, CurveMetric) for m in inner):
+                raise ValueError(f"Metric {name!r} wraps Deletion or Insertion, which need the module. Pass them bare.")
+            names.update(*(wanted(name, m) for m in inner))
     return names
 
 
@@ -47,17 +52,17 @@ class LiveModel(nn.Module):
 
     def forward(self, inputs: Any) -> Tensor:
         with self.precision():
-            return logits(call(self.module, inputs, self.how))
+            return logits(call(self.module, inputs, self.how), batch_size(inputs))
 
 
 class Feed:
     """One explained batch, less the sampler's padding and the samples without a label."""
 
     def __init__(
-        self, model: LiveModel, batch: Batch, explanation: Explanation, real: slice, mask: Tensor | None, at_layer: bool
+        self, model: LiveModel, batch: Batch, explanation: Explanation, real: slice, layer: nn.Module | None
     ) -> None:
         self._model, self._batch, self._explanation = model, batch, explanation
-        self._mask, self._at_layer = mask, at_layer
+        self._layer = layer
         self._keep = torch.zeros_like(explanation.columns, dtype=torch.bool)
         self._keep[real] = explanation.columns[real] >= 0
         self._count = int(self._keep.sum())
@@ -66,7 +71,7 @@ class Feed:
         return value if self._count == len(self._keep) else take(value, self._keep.cpu(), len(self._keep))
 
     def give(self, metric: Metric, names: set[str], channel_dim: ChannelDim) -> None:
-        ours = [metric] if isinstance(metric, SampleMetric) else []
+        ours = [m for m in metric.modules() if isinstance(m, SampleMetric)]  # perhaps inside a wrapper
         axes, mask = self.layout(ours[0].channel_dim if ours and ours[0].channel_dim != "auto" else channel_dim)
         with override(ours, "channel_dim", axes):
             if isinstance(metric, CurveMetric):
@@ -100,10 +105,10 @@ class Feed:
 
     def layout(self, channel_dim: ChannelDim) -> tuple[ChannelDim, Any]:
         """The attributions' channel axes, and the padding mask in the shape of their maps."""
-        attributions, mask = self._explanation.attributions, self._mask
+        attributions, mask = self._explanation.attributions, self._batch.mask
         items = attributions if isinstance(attributions, tuple) else (attributions,)
         axes = per_input(channel_dim, len(items))
-        found = [_layout(self._model, x, mask, axis, self._at_layer) for x, axis in zip(items, axes, strict=True)]
+        found = [_layout(self._model, x, mask, axis, self._layer) for x, axis in zip(items, axes, strict=True)]
         axes, masks = zip(*found, strict=True)
         if mask is not None and all(m is None for m in masks) and items[0].ndim == 3 and not mask.all():
             raise ValueError(
@@ -115,10 +120,12 @@ class Feed:
         return axes[0], masks[0]
 
 
-def _layout(model: nn.Module, item: Tensor, mask: Tensor | None, axis: Axis, at_layer: bool) -> tuple[Axis, Any]:
+def _layout(
+    model: nn.Module, item: Tensor, mask: Tensor | None, axis: Axis, layer: nn.Module | None
+) -> tuple[Axis, Any]:
     tokens = mask is not None and item.ndim == 3 and mask.shape == item.shape[:2]
-    if axis == "auto" and at_layer and item.ndim > 2 and item.shape[1] > 1:
-        axis = channel_axis(model, item, mask)
+    if axis == "auto" and layer is not None and item.ndim > 2:
+        axis = 1 if item.shape[1] == 1 < item.ndim - 2 else channel_axis(model, layer, item)  # Grad-CAM keeps one
     elif axis == "auto" and tokens:
         axis = -1
     if mask is not None and axis is None and item.shape[:-1] == mask.shape:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import product
 from typing import Any, Literal
 
 from explainmetrics.callbacks.base import EvaluationCallback
@@ -89,7 +90,7 @@ class TCAVCallback(EvaluationCallback):
 
     @property
     def report(self) -> TCAVReport | None:
-        """The last run's report, for the first loader; ``None`` before any run but the sanity check."""
+        """The last run's report, for the first loader; ``None`` before one, and in ``ddp_spawn``'s parent."""
         return self.reports[0] if self.reports else None
 
     @property
@@ -133,14 +134,21 @@ class TCAVCallback(EvaluationCallback):
             batch = pl_module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
             return trainer.strategy.batch_to_device(batch)
 
-        precision = trainer.precision_plugin.forward_context
-        host = Host(trainer.global_rank, trainer.world_size, trainer.num_devices, precision, prepare)
-        self._study.layers = self._layers  # by name from now on, which also holds for a copy of the model
+        hooks = product((pl_module, trainer.datamodule), ("on_before_batch_transfer", "on_after_batch_transfer"))
+        host = Host(
+            rank=trainer.global_rank,
+            world_size=trainer.world_size,
+            local_size=trainer.num_devices,
+            precision=trainer.precision_plugin.forward_context,
+            prepare=prepare,
+            transforms=any(x is not None and getattr(x, hook).__qualname__ != f"DataHooks.{hook}" for x, hook in hooks),
+            idle=not any(self._seen),
+        )
         self._evaluation = Evaluation(self._study, pl_module, host)
         self._streams = [self._evaluation.stream() for _ in range(loaders)]
 
     def _read(self, batch: Any) -> Batch:
-        return read_batch(batch, self._study.unpack)
+        return read_batch(batch, self._study.unpack, self._study.mask)
 
     def _update(self, trainer: Any, pl_module: Any, loader: int, batch: Batch, real: slice) -> None:
         assert self._evaluation is not None

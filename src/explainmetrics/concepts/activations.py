@@ -1,6 +1,6 @@
 """Running the concept examples through the model once, shared out among the ranks."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,26 +14,26 @@ from explainmetrics.concepts.host import Host
 from explainmetrics.concepts.memory import check_fits, free_bytes
 
 Activations = dict[str, Tensor]  # by layer
+# From a set, and the first and the step of its batches to run, to each one's number and activations.
+Activate = Callable[[ExampleSet, int, int], Iterable[tuple[int, Activations]]]
 Key = tuple[int, int]  # a set's number and a batch's
 
 
 def collect(
-    sets: Sequence[ExampleSet],
-    activate: Callable[[ExampleSet, Any], Activations],
-    host: Host,
-    device: torch.device,
-    *,
-    spare_rows: int,
+    sets: Sequence[ExampleSet], activate: Activate, host: Host, device: torch.device, *, spare_rows: int
 ) -> list[Activations]:
     """Each set's activations, whole on every rank.
 
     ``spare_rows`` is what the rest of the study will hold, in examples' worth of memory.
     """
     if host.world_size == 1:
-        pieces = _run(sets, activate, host, spare_rows)
+        pieces = _run(sets, activate, host, [host.rank], spare_rows)
     else:
+        idle: list[Any] = [None] * host.world_size
+        dist.all_gather_object(idle, host.idle)
+        workers = [rank for rank in range(host.world_size) if not idle[rank] or all(idle)]
         try:
-            pieces, failure = _run(sets, activate, host, spare_rows), None
+            pieces, failure = _run(sets, activate, host, workers, spare_rows), None
         except Exception as error:  # told to the other ranks first, or they would wait for this one
             pieces, failure = {}, error
         pieces = _exchange(pieces, failure, host, device)
@@ -58,21 +58,21 @@ def check_shape(layer: str, what: str, shape: Sequence[int], other: str, expecte
 
 
 def _run(
-    sets: Sequence[ExampleSet], activate: Callable[[ExampleSet, Any], Activations], host: Host, spare_rows: int
+    sets: Sequence[ExampleSet], activate: Activate, host: Host, workers: list[int], spare_rows: int
 ) -> dict[Key, Activations]:
     pieces: dict[Key, Activations] = {}
     sizes, offset, free = [examples.expected_size for examples in sets], 0, None
     with tqdm(desc="Concept examples", total=sum(sizes) or None, disable=not host.progress, leave=False) as bar:
-        for number, examples in enumerate(sets):
+        for number, examples in enumerate(sets if host.rank in workers else ()):
             seen = 0
             # Whole batches are dealt out, so an example has the same neighbours on any number of ranks.
-            for index, batch in examples.batches((host.rank - offset) % host.world_size, host.world_size):
-                piece = pieces[number, index] = activate(examples, batch)
+            for index, piece in activate(examples, (workers.index(host.rank) - offset) % len(workers), len(workers)):
+                pieces[number, index] = piece
                 first = next(iter(piece.values()))
                 free = free_bytes(first.device, host.local_size) if free is None else free
                 seen += len(first)
                 if examples.size is None:
-                    sizes[number] = max(sizes[number], seen * host.world_size)
+                    sizes[number] = max(sizes[number], seen * len(workers))
                 # One set is held twice while its batches are joined.
                 rows, row_bytes = (sum(sizes) + max(sizes) + spare_rows, sum(x[0].nbytes for x in piece.values()))
                 check_fits(rows * row_bytes, free, f"A study of {sum(sizes):,} examples at {list(piece)}")

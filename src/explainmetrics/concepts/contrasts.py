@@ -12,6 +12,7 @@ from torch import Tensor
 from explainmetrics.concepts.cavs import CAVs
 from explainmetrics.concepts.design import Design
 from explainmetrics.concepts.solvers import Problem, Solution, solve
+from explainmetrics.functional._rows import row_peak
 
 MIN_EXAMPLES = 2  # one to fit on and one to hold out
 _FOLDS = 5
@@ -39,13 +40,15 @@ class Fit(NamedTuple):
 
 
 class Summary(NamedTuple):
+    """Some rows' sum and largest magnitude, per feature."""
+
     total: Tensor
     size: int
-    peak: float
+    peak: Tensor
 
     @classmethod
     def of(cls, block: Tensor) -> "Summary":
-        return cls(block.sum(0), len(block), max(-float(block.min()), float(block.max())))
+        return cls(block.sum(0), len(block), row_peak(block.T))
 
 
 def check_size(what: str, size: int) -> None:
@@ -55,13 +58,16 @@ def check_size(what: str, size: int) -> None:
         )
 
 
-def find_flaw(concept: Summary, negatives: Sequence[Summary]) -> str | None:
-    peaks = [part.peak for part in (concept, *negatives)]
-    if not all(map(math.isfinite, peaks)):
+def find_flaw(concept: Sequence[Summary], negatives: Sequence[Summary]) -> str | None:
+    peak = torch.stack([part.peak for part in (*concept, *negatives)]).amax(0)
+    if not peak.isfinite().all():
         return "its activations, or the negatives', hold NaN or inf"
-    rest = sum(part.total for part in negatives) / sum(part.size for part in negatives)
-    # The same examples in other batches differ by a few roundings.
-    if (concept.total / concept.size - rest).abs().max() <= 8 * torch.finfo(concept.total.dtype).eps * max(peaks):
+    ours, theirs = (
+        torch.stack([x.total for x in side]).sum(0) / sum(x.size for x in side) for side in (concept, negatives)
+    )
+    # The same examples in other batches differ by a few roundings, also in features that a ReLU nearly silences.
+    rounding = 8 * torch.finfo(peak.dtype).eps * (peak + peak[peak > 0].median().nan_to_num())
+    if ((ours - theirs).abs() <= rounding).all():
         return "its mean activation is identical to its negatives' (the same examples, or a dead layer)"
     return None
 
@@ -75,7 +81,7 @@ def contrast_sets(concepts: Mapping[str, Tensor], negatives: Tensor | None) -> l
         # Sorted, so that the order in which concepts are listed changes nothing.
         others = [concepts[other] for other in sorted(concepts) if other != name] if negatives is None else [negatives]
         positive = np.arange(len(block) + sum(map(len, others))) < len(block)
-        flaw = find_flaw(summaries[id(block)], [summaries[id(other)] for other in others])
+        flaw = find_flaw([summaries[id(block)]], [summaries[id(other)] for other in others])
         contrasts.append(Contrast(name, [block, *others], positive, flaw))
     return contrasts
 
@@ -130,7 +136,11 @@ def _read(problem: Problem, solution: Solution, like: Tensor, extra: int) -> Fit
     held_out, positive = problem.weights[1:first_run] == 0, problem.signs[0] > 0
     right = held_out & ((solution.margins[1:first_run] > 0) == positive)
     accuracy = sum(int(right[:, side].sum()) / int(held_out[:, side].sum()) for side in (positive, ~positive)) / 2
-    flaw = None if math.isfinite(bias) else "the solver found no direction (is its penalty too strong?)"
+    flaw = (
+        None
+        if math.isfinite(bias)
+        else "the solver found no direction (an estimator's penalty is too strong, or the activations need rescaling)"
+    )
     runs = solution.coefficients[first_run:].to(like.dtype, copy=True).to(like.device)
     vector = (vector / length).to(like.dtype).to(like.device)
     return Fit(vector, bias, math.nan if flaw else accuracy, runs, solution.dual, flaw)

@@ -67,7 +67,7 @@ class Fitted:
 
 
 class Totals(GuardedMetric):
-    """Sums over one layer's evaluated samples, per target. Read them inside ``sync_context``."""
+    """Sums over one layer's evaluated samples, per target."""
 
     counts: Tensor
     sensitivity: Tensor
@@ -84,7 +84,7 @@ class Totals(GuardedMetric):
         """``targets`` is -1 for a sample that does not count."""
         peak = row_peak(gradients)
         scale = unit_scale(peak)[:, None]
-        scaled = rescale(gradients)
+        scaled = (gradients.flatten(1) * scale).view(gradients.shape)
         along = directions.sensitivities(layer, scaled).where(peak.isfinite()[:, None], torch.nan)
         targets = targets.to(self.device)
         self.counts += tally(targets, along.to(self.device), len(self.counts))
@@ -94,6 +94,5 @@ class Totals(GuardedMetric):
             unit = torch.nn.functional.normalize(scaled.flatten(1).to(self.device)[counted])
             self.direction.index_add_(0, targets[counted], unit.mul_(ONE).round_().long())
 
-    def compute(self) -> Tensor:
-        """The number of samples per target."""
-        return self.counts[:, -2:].sum(1)
+    def compute(self) -> None:
+        """The study syncs the states and reads them itself."""

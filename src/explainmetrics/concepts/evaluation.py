@@ -1,6 +1,6 @@
 """A study on one set of weights: fit the CAVs, then stream samples past them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,11 +17,12 @@ from explainmetrics.concepts.study import Study
 from explainmetrics.concepts.summary import summarise
 from explainmetrics.probe.access import tapped_pass
 from explainmetrics.probe.gradients import class_gradients
-from explainmetrics.probe.inputs import Batch, batch_size, is_bare, read_batch, take, to_model, token_mask
+from explainmetrics.probe.inputs import Batch, batch_size, describe, take, to_model
 from explainmetrics.probe.labels import check_labels, membership, read_labels
 from explainmetrics.probe.layers import find_layers
-from explainmetrics.probe.modes import device_of, is_sharded, keep_random_state
+from explainmetrics.probe.modes import device_of, is_sharded
 from explainmetrics.probe.outputs import class_logits, logits
+from explainmetrics.probe.randomness import keep_random_state
 
 Stream = dict[str, Totals]  # by layer
 
@@ -37,8 +38,7 @@ class Evaluation:
         self._device, self._sharded = device_of(model) or torch.device("cpu"), is_sharded(model)
         self._ran = False
         self._directions: Mapping[str, Given | Fitted]
-        with torch.inference_mode(False), torch.no_grad(), keep_random_state(self._device):
-            torch.default_generator.manual_seed(study.seed)  # for the examples' shuffles and augmentations
+        with torch.inference_mode(False), torch.no_grad():
             if study.cavs:
                 given = zip(self._layers, study.cavs, strict=True)
                 self._directions = {layer: Given(cavs.to(self._device)) for layer, (_, cavs) in given}
@@ -57,46 +57,42 @@ class Evaluation:
         fitted = {}
         for layer in self._layers:
             blocks = [activations.pop(layer) for activations in sets]
-            concepts, negatives = (
-                dict(zip(names, blocks, strict=False)),
-                blocks[-1] if len(blocks) > len(names) else None,
-            )
+            negatives = blocks.pop() if len(blocks) > len(names) else None
+            concepts = dict(zip(names, blocks, strict=True))
             fitted[layer] = Fitted(concepts, negatives, study.solver, study.seed, study.num_runs, shuffles)
         return fitted
 
-    def _activate(self, examples: ExampleSet, batch: Any) -> Activations:
-        if examples.is_inputs or is_bare(batch):
-            inputs = batch
-        elif isinstance(batch, list | tuple) and len(batch) == 1:
-            inputs = batch[0]
-        else:
-            try:
-                inputs = read_batch(self._host.prepare(batch), self._study.unpack).inputs
-            except (TypeError, LookupError, ValueError) as error:
-                raise TypeError(
-                    f"{examples.what} yields batches that cannot be read like the evaluated ones ({error!r}). "
-                    "Have it yield the same structure, or bare inputs, or set `unpack`."
-                ) from error
-        inputs = to_model(inputs, self._model)
-        run = tapped_pass(
-            self._model, self._layers, inputs, self._study.forward, grad=False, stop_early=not self._sharded
-        )
-        with self._host.precision(), run as (_, taps):
-            pooled = self._pool(taps.activations, inputs, gradient=False)
-        for layer, values in pooled.items():
-            if batch_size(inputs) not in (None, len(values)):
-                raise ValueError(
-                    f"Layer {layer!r} gives {len(values)} rows for {batch_size(inputs)} examples. "
-                    "Choose a layer whose first axis is the batch."
-                )
-        return pooled
+    def _activate(self, examples: ExampleSet, first: int, step: int) -> Iterator[tuple[int, Activations]]:
+        study, model = self._study, self._model
 
-    def _pool(self, found: Activations, inputs: Any, *, gradient: bool) -> Activations:
-        study = self._study
-        mask = token_mask(inputs, study.mask) if study.pool else None
+        def read(batch: Any) -> Batch:
+            with keep_random_state(self._device):  # the user's hooks may draw on the device
+                return examples.read(batch, self._host, study.unpack, study.mask)
+
+        for number, batch in examples.batches(first, step, study.seed, read):
+            inputs = to_model(batch.inputs, model)
+            run = tapped_pass(model, self._layers, inputs, study.forward, grad=False, stop_early=not self._sharded)
+            try:
+                with self._host.precision(), run as (_, taps):
+                    pooled = self._pool(taps.activations, batch.mask, gradient=False)
+            except (TypeError, LookupError) as error:
+                raise TypeError(
+                    f"{examples.what} reached the model as {describe(inputs)}, and failed: {error}. "
+                    "Its examples need the structure of the evaluated inputs."
+                ) from error
+            for layer, values in pooled.items():
+                if batch_size(inputs) not in (None, len(values)):
+                    raise ValueError(
+                        f"Layer {layer!r} gives {len(values)} rows for {batch_size(inputs)} examples. "
+                        "Choose a layer whose first axis is the batch."
+                    )
+            yield number, pooled
+
+    def _pool(self, found: Activations, mask: Tensor | None, *, gradient: bool) -> Activations:
+        pool, axis = self._study.pool, self._study.channel_dim
         return {
-            layer: pool_positions(found[layer], study.pool, self._model, mask, study.channel_dim, gradient=gradient)
-            for layer in self._layers
+            name: pool_positions(found[name], pool, self._model, layer, mask, axis, gradient=gradient)
+            for name, layer in self._layers.items()
         }
 
     def stream(self) -> Stream:
@@ -107,31 +103,33 @@ class Evaluation:
 
     def update(self, stream: Stream, batch: Batch, real: slice = slice(None)) -> None:
         """Score a batch's ``real`` rows, in one forward and one backward pass if none has several targets."""
-        inputs, classes = to_model(batch.inputs, self._model), self._study.classes
+        inputs, mask, classes = batch.inputs, batch.mask, self._study.classes
         size = batch_size(inputs)
         if size == 0:
             return
+        if classes is not None and batch.labels is None and self._study.unpack is None:
+            _check_unlabelled(inputs)
         labels = None if classes is None or batch.labels is None else read_labels(batch.labels)
         members = None
         if classes is not None and labels is not None:
             members = _only(membership(labels, classes).to(self._device), real)
         if members is not None and size == len(members) and not self._sharded:
-            rows = members.any(1).nonzero()[:, 0]
-            if not len(rows) and self._ran:
+            # Skip samples outside the targets. A first batch runs anyway, to show that the set-up makes sense.
+            if not (count := int(members.any(1).sum())) and self._ran:
                 return
-            # Even if no sample counts, one shows whether the layers and targets make sense.
-            rows = rows if len(rows) else rows.new_zeros(1)
-            inputs, members = take(inputs, rows, size), members[rows]
+            # At least two rows, since many models squeeze away a batch axis of one.
+            rows = members.any(1).byte().argsort(descending=True, stable=True)[: max(2, count)].cpu()
+            inputs, mask, members = take((inputs, mask, members), rows, size)
         self._ran = True
         run = tapped_pass(self._model, self._layers, inputs, self._study.forward, grad=True, keep=False)
         with self._host.precision(), run as (outputs, taps):
-            table = self._target_columns(logits(outputs), labels)
+            table = self._target_columns(logits(outputs, batch_size(inputs)), labels)
             if members is None:
                 members = _only(torch.ones_like(table, dtype=torch.bool), real)
             if len(members) != len(table):
                 raise ValueError(f"Got {len(members)} `labels` for {len(table)} samples: give one each.")
             for targets, gradients in class_gradients(table, members, taps.zeros, sharded=self._sharded):
-                for layer, pooled in self._pool(gradients, inputs, gradient=True).items():
+                for layer, pooled in self._pool(gradients, mask, gradient=True).items():
                     stream[layer].update(layer, self._directions[layer], targets, pooled)
 
     def _target_columns(self, table: Tensor, labels: Tensor | None) -> Tensor:
@@ -164,3 +162,13 @@ def _only(members: Tensor, rows: slice) -> Tensor:
     kept = torch.zeros_like(members)
     kept[rows] = members[rows]
     return kept
+
+
+def _check_unlabelled(inputs: Any) -> None:
+    """Labels under a key that we do not know would make every sample count for every target."""
+    for key, value in inputs.items() if isinstance(inputs, Mapping) else ():
+        if isinstance(value, Tensor) and value.ndim == 1 and not value.is_floating_point():
+            raise ValueError(
+                f"The batch has no 'labels', but {key!r} may be them. Pass `unpack=lambda batch: (inputs, labels)`, "
+                "with `None` for labels to score every sample for every target."
+            )

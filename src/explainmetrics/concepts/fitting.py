@@ -31,10 +31,10 @@ def fit_cavs(concepts: Mapping[Any, Any], negatives: Any = None, *, solver: Any 
         seed: Picks the folds for ``accuracy``. The built-in solvers' vectors do not depend on it.
 
     Example:
-        >>> plain = torch.tensor([[0.0, 1.0], [0.0, 2.0], [0.0, 3.0]])
+        >>> plain = torch.tensor([[0.0, 5.0], [1.0, 5.0], [2.0, 5.0]])
         >>> cavs = fit_cavs({"wide": plain + torch.tensor([8.0, 0.0])}, plain)
         >>> cavs.vectors, cavs.bias, cavs.accuracy
-        (tensor([[1., 0.]]), tensor([-4.]), tensor([1.]))
+        (tensor([[1., 0.]]), tensor([-5.]), tensor([1.]))
     """
     names = concept_names(concepts, relative=negatives is None)
     given = {f"Concept {name!r}": value for name, value in zip(names, concepts.values(), strict=True)}
@@ -61,17 +61,15 @@ def fit_cavs_from_labels(
     names = distinct(range(table.shape[1]) if names is None else [names] if isinstance(names, str) else names)
     if len(names) != table.shape[1]:
         raise ValueError(f"Got {len(names)} `names` for {table.shape[1]} columns of `labels`: give one each.")
-    whole, contrasts = Summary.of(block), []
+    contrasts = []
     for name, positive in zip(names, table.bool().T, strict=True):
-        size = int(positive.sum())
-        check_size(f"Concept {name!r}", size)
-        check_size(f"The set without concept {name!r}", len(block) - size)
-        # Against all rows: the concept's mean equals theirs exactly when it equals the other rows'.
-        pieces = zip(block.split(1024), positive.to(block.device).split(1024), strict=True)
-        total = torch.stack([rows[chosen].sum(0) for rows, chosen in pieces]).sum(0)
-        contrasts.append(
-            Contrast(name, [block], positive.numpy(), find_flaw(Summary(total, size, whole.peak), [whole]))
+        check_size(f"Concept {name!r}", int(positive.sum()))
+        check_size(f"The set without concept {name!r}", int((~positive).sum()))
+        # In pieces, so that neither side is copied whole.
+        sides = (
+            [Summary.of(block[rows]) for rows in side.nonzero()[:, 0].split(1024)] for side in (positive, ~positive)
         )
+        contrasts.append(Contrast(name, [block], positive.numpy(), find_flaw(*sides)))
     return _fit(contrasts, solver, seed)
 
 

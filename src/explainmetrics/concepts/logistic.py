@@ -58,6 +58,18 @@ def solve_primal(design: Design, weights: Tensor, signs: Tensor) -> tuple[Tensor
     return _newton(direction, weights.new_zeros(len(weights), design.columns), weights, signs)
 
 
+def solve_low_rank(gram: Tensor, weights: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
+    """:func:`solve_dual` for one Gram matrix so nearly singular that its rounding stops Newton from settling.
+
+    The examples' coordinates in its eigenvectors are a few features with the same solution.
+    """
+    values, vectors = torch.linalg.eigh(gram)
+    kept = values > 1e-13 * values[-1]
+    features = vectors[:, kept] * values[kept].sqrt()
+    w, bias = solve_primal(Design([features], features.new_zeros(features.shape[1])), weights, signs)
+    return (w / values[kept]) @ features.T, bias
+
+
 def _solve(system: Tensor, right: Tensor) -> Tensor:
     system.diagonal(0, -2, -1).mul_(1 + 1e-13)  # stays definite where huge activations swamp the penalty
     factor = torch.linalg.cholesky_ex(system.mT, upper=True).L.mT

@@ -6,13 +6,20 @@ import torch
 from torch import Tensor, nn
 
 from explainmetrics._checks import float_dtype
-from explainmetrics.probe.layers import channel_axis
+from explainmetrics.probe.axes import channel_axis
 
 Pool = Literal["mean", "first"] | None
 
 
 def pool_positions(
-    values: Tensor, pool: Pool, model: nn.Module, mask: Tensor | None, axis: int | str, *, gradient: bool
+    values: Tensor,
+    pool: Pool,
+    model: nn.Module,
+    layer: nn.Module,
+    mask: Tensor | None,
+    axis: int | str,
+    *,
+    gradient: bool,
 ) -> Tensor:
     """``(B, channels)``; unpooled values keep their shape, to be compared before they are flattened.
 
@@ -23,7 +30,7 @@ def pool_positions(
         return values if values.ndim > 1 else values[:, None]
     if pool == "first" and values.ndim > 3:
         raise ValueError(f'`pool="first"` is for sequences, got shape {tuple(values.shape)}. Use `pool="mean"`.')
-    axis = axis if isinstance(axis, int) else channel_axis(model, values, mask)
+    axis = axis if isinstance(axis, int) else channel_axis(model, layer, values)
     values = values.movedim(axis, -1)
     if mask is not None and mask.shape != values.shape[:-1]:
         if values.ndim == 3 and not mask.all():

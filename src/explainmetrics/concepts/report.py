@@ -100,9 +100,12 @@ class TCAVReport:
                 f"{g}: {row.concept}" if several else row.concept for g, row in zip(groups, self.rows, strict=True)
             ]
             return plot_bars(scores, names, spread, chance, ax)
-        concepts = list(dict.fromkeys(row.concept for row in self.rows))
-        shape = (-1, len(concepts))
-        return plot_heatmap(scores.reshape(shape), groups[:: len(concepts)], concepts, chance.reshape(shape), ax)
+        # Layers with fixed CAVs may each have other concepts.
+        lines, concepts = list(dict.fromkeys(groups)), list(dict.fromkeys(row.concept for row in self.rows))
+        cells = [lines.index(group) for group in groups], [concepts.index(row.concept) for row in self.rows]
+        grid, grey = np.full((len(lines), len(concepts)), np.nan), np.zeros((len(lines), len(concepts)), bool)
+        grid[cells], grey[cells] = scores, chance
+        return plot_heatmap(grid, lines, concepts, grey, ax)
 
 
 def _group_names(rows: Sequence[TCAVRow]) -> list[str]:

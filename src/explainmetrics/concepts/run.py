@@ -3,9 +3,9 @@
 import warnings
 from collections.abc import Iterable, Mapping
 from numbers import Number
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 from tqdm.auto import tqdm
 
@@ -17,9 +17,17 @@ from explainmetrics.concepts.pooling import Pool
 from explainmetrics.concepts.report import TCAVReport
 from explainmetrics.concepts.study import Study, Test
 from explainmetrics.metrics.base import NanStrategy
-from explainmetrics.probe.inputs import Batch, Forward, MaskOf, Unpack, batch_size, is_bare, read_batch
+from explainmetrics.probe.inputs import Forward, MaskOf, Unpack, is_bare, read_batch, to_model
 from explainmetrics.probe.layers import Layers
-from explainmetrics.probe.modes import device_of, keep_random_state
+from explainmetrics.probe.modes import device_of
+from explainmetrics.probe.randomness import keep_random_state
+
+
+class _Piece(NamedTuple):
+    """Rows of data that was given whole, and needs no unpacking."""
+
+    inputs: Any
+    labels: Any
 
 
 def run_tcav(
@@ -101,7 +109,8 @@ def run_tcav(
         evaluation = Evaluation(study, model, Host(progress=progress))
         stream = evaluation.stream()
         for batch in tqdm(batches, desc="Gradients", disable=not progress, leave=False):
-            evaluation.update(stream, batch if isinstance(batch, Batch) else read_batch(batch, unpack))
+            read = read_batch(batch, None if isinstance(batch, _Piece) else unpack, mask)
+            evaluation.update(stream, read._replace(inputs=to_model(read.inputs, model)))
     report = evaluation.report(stream)
     if report.notes:
         warnings.warn(" ".join(report.notes), stacklevel=2)
@@ -115,14 +124,17 @@ def _batches(data: Any, step: int) -> Iterable[Any]:
         if not isinstance(data, Iterable):
             raise TypeError(f"`data` must be a DataLoader or an (inputs, labels) pair, got {type(data).__name__}.")
         return data
-    inputs, labels, _ = read_batch(data)
-    pieces = split(inputs, step, "`data`")
+    inputs, labels, *_ = read_batch(data)
+    pieces, size = split(inputs, step, "`data`")
     if labels is None:
-        return [Batch(piece) for piece in pieces]
-    labels, size = as_tensor(labels, "labels"), batch_size(inputs) or sum(map(len, pieces))
+        return [_Piece(piece, None) for piece in pieces]
+    labels = as_tensor(labels, "labels")
+    alike = isinstance(inputs, Tensor) and inputs.shape[1:] == labels.shape[1:] and inputs.shape[1:].numel() > 1
+    if alike and (labels != labels.bool()).any():
+        raise ValueError("`data` looks like two batches of inputs, not inputs and labels. Join them with `torch.cat`.")
     if labels.shape[:1] != (size,):
         raise ValueError(f"`data` has {size} inputs, and labels of shape {tuple(labels.shape)}: give one each.")
-    return [Batch(*pair) for pair in zip(pieces, labels.split(step), strict=False)]
+    return [_Piece(*pair) for pair in zip(pieces, labels.split(step), strict=False)]
 
 
 def _is_pair(data: Any) -> bool:

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from explainmetrics.concepts.design import Design, GramCache
-from explainmetrics.concepts.logistic import solve_dual, solve_primal
+from explainmetrics.concepts.logistic import solve_dual, solve_low_rank, solve_primal
 from explainmetrics.concepts.memory import check_fits, free_bytes
+from explainmetrics.probe.randomness import keep_random_state
 
 _BATCH_ELEMENTS = 2**20  # of the Newton systems that are solved together
+_MAX_CANCELLATION = 1e3
 _SMALL_GRAM = 512  # above this, a difference of means is cheaper without the Gram matrix
 
 
@@ -76,11 +78,17 @@ def _dual(problems: list[Problem], solver: str, cache: GramCache) -> Iterator[So
         fits = max(1, _BATCH_ELEMENTS // gram.numel())
         parts = [solve_dual(gram, *pair) for pair in zip(weights.split(fits, 1), signs.split(fits, 1), strict=True)]
         alpha, bias = (torch.cat(part, dim=1) for part in zip(*parts, strict=True))
+        for i in alpha.isnan().flatten(1).any(1).nonzero()[:, 0].tolist():
+            alpha[i], bias[i] = solve_low_rank(gram[i], weights[i], signs[i])
         margins = alpha @ gram
-    rounding = 1e-15 * (alpha.abs() * gram.diagonal(0, 1, 2).sqrt()[:, None]).sum(-1).square()
-    square = (alpha * margins).sum(-1)
-    norm = square.where(square > rounding, torch.nan).sqrt()
-    return (_unit(alpha[i], True, bias[i], margins[i], norm[i]) for i in range(len(problems)))
+    square, terms = (alpha * margins).sum(-1), (alpha.abs() * gram.diagonal(0, 1, 2).sqrt()[:, None]).sum(-1)
+    for i, problem in enumerate(problems):
+        if (square[i] > (terms[i] / _MAX_CANCELLATION) ** 2).all():
+            yield _unit(alpha[i], True, bias[i], margins[i], square[i].sqrt())
+        else:  # the examples nearly cancel, as low-rank activations do, and float32 would lose the rest
+            vectors = problem.design.combine(alpha[i])
+            norm = vectors.norm(dim=1)
+            yield _unit(vectors, False, bias[i], margins[i], norm.where(norm > 1e-14 * terms[i], torch.nan))
 
 
 def _primal(problem: Problem, solver: Any, seed: int) -> Solution:
@@ -122,10 +130,9 @@ def _estimate(problem: Problem, template: Any, seed: int) -> tuple[Tensor, Tenso
     vectors, biases = [], []
     for weights, signs in zip(problem.weights.long().cpu(), problem.signs.long().cpu(), strict=True):
         estimator = deepcopy(template)
-        if getattr(estimator, "random_state", 0) is None:
-            estimator.random_state = seed
         rows = torch.repeat_interleave(weights).numpy()
-        estimator.fit(examples[rows], signs.numpy()[rows])
+        with keep_random_state(None, seed % 2**32):
+            estimator.fit(examples[rows], signs.numpy()[rows])
         if not hasattr(estimator, "coef_"):
             raise TypeError(
                 f"`solver` {type(template).__name__} has no `coef_` after fitting. Pass a linear estimator, "

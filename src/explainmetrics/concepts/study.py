@@ -14,7 +14,7 @@ from explainmetrics.concepts.fitting import concept_names, distinct
 from explainmetrics.concepts.pooling import Pool
 from explainmetrics.concepts.solvers import check_solver
 from explainmetrics.functional.tcav import cav_names, read_cavs
-from explainmetrics.metrics.base import NanStrategy
+from explainmetrics.metrics.base import NAN_STRATEGIES, NanStrategy
 from explainmetrics.probe.inputs import Forward, MaskOf, Unpack
 from explainmetrics.probe.layers import Layers, as_list
 
@@ -48,7 +48,7 @@ class Study:
         check_solver(solver)
         check_choice("test", test, ("permutation", "ttest"))
         check_choice("pool", pool, (None, "mean", "first"))
-        check_choice("nan_strategy", nan_strategy, ("propagate", "ignore"))
+        check_choice("nan_strategy", nan_strategy, NAN_STRATEGIES)
         if not 0 < alpha < 1:
             raise ValueError(f"`alpha` must lie between 0 and 1, got {alpha!r}.")
         if channel_dim != "auto" and not as_index(channel_dim):

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import torch
@@ -33,45 +34,26 @@ def _layer_rows(study: Study, layer: str, names: list[str], found: Given | Fitte
     shape = (len(study.targets), *valid.shape)
     scores = np.where(valid, shares(counts, ignore_nan=ignore, dtype=torch.float64).reshape(shape), np.nan)
     magnitudes = (totals.sensitivity.cpu().double() / counts[:, -2:-1]).reshape(shape).numpy()
-    accuracy, (effects, p_values) = [math.nan] * len(names), np.full((2, *shape[:2]), np.nan)
-    if isinstance(found, Fitted):
-        accuracy = [fit.accuracy for fit in found.fits]
-        effects, p_values = _test(study, found, totals, scores)
+    samples = (counts[:, -2] if ignore else counts[:, -2:].sum(1)).tolist()
+    fits = found.fits if isinstance(found, Fitted) else None
+    effects, p_values = (
+        _test(study, found, totals, scores) if isinstance(found, Fitted) else np.full((2, *shape[:2]), np.nan)
+    )
     rows = []
-    for t, target in enumerate(study.targets):
-        for c, concept in enumerate(names):
-            runs = np.flatnonzero(np.isfinite(scores[t, c, : study.num_runs]))
-            figures = [math.nan] * 6
-            figures[3] = accuracy[c]
-            if len(runs):
-                own = scores[t, c, runs]
-                spread = own.std() if isinstance(found, Fitted) else math.nan
-                figures = [
-                    own.mean(),
-                    spread,
-                    magnitudes[t, c, runs].mean(),
-                    accuracy[c],
-                    effects[t, c],
-                    p_values[t, c],
-                ]
-            score, spread, magnitude, held_out, effect, p_value = map(float, figures)
-            samples = int(counts[t, -2] if ignore else counts[t, -2:].sum())
-            rows.append(
-                TCAVRow(
-                    layer,
-                    target,
-                    concept,
-                    score,
-                    spread,
-                    magnitude,
-                    held_out,
-                    effect,
-                    p_value,
-                    math.nan,
-                    False,
-                    samples,
-                )
+    for (t, target), (c, concept) in product(enumerate(study.targets), enumerate(names)):
+        blank = dict.fromkeys(("score", "score_std", "magnitude", "effect", "p_value", "p_adjusted"), math.nan)
+        accuracy = fits[c].accuracy if fits else math.nan
+        row = TCAVRow(layer, target, concept, **blank, accuracy=accuracy, significant=False, num_samples=samples[t])
+        if len(runs := np.flatnonzero(np.isfinite(scores[t, c, : study.num_runs]))):
+            row = replace(
+                row,
+                score=float(scores[t, c, runs].mean()),
+                score_std=float(scores[t, c, runs].std()) if fits else math.nan,
+                magnitude=float(magnitudes[t, c, runs].mean()),
+                effect=float(effects[t, c]),
+                p_value=float(p_values[t, c]),
             )
+        rows.append(row)
     return rows
 
 
@@ -112,6 +94,10 @@ def _layer_notes(study: Study, layer: str, found: Given | Fitted, totals: Totals
         splits = math.comb(examples, min(size, examples - size, 32)) / (2 if 2 * size == examples else 1)
         if fit.flaw:
             notes.append(f"Concept {contrast.name!r} has no score at layer {layer!r}: {fit.flaw}.")
+        elif failed := int(fit.runs[: study.num_runs, 0].isnan().sum()):
+            notes.append(
+                f"Concept {contrast.name!r} found no CAV at layer {layer!r} in {failed} of {study.num_runs} runs."
+            )
         elif study.test == "permutation" and splits * study.alpha < tests:
             notes.append(f"Concept {contrast.name!r} has too few examples to be found significant: add more.")
     return notes

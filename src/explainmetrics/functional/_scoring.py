@@ -9,6 +9,7 @@ from torch import Tensor
 
 from explainmetrics._checks import check_choice
 from explainmetrics.functional._maps import Block, ChannelDim, Maps
+from explainmetrics.probe.modes import uncompiled
 
 Reduction = Literal["mean", "sum", "none"]
 Formula = Callable[[Block], Tensor]
@@ -22,6 +23,7 @@ def reduce(scores: Tensor, reduction: Reduction) -> Tensor:
     return scores if reduction == "none" else scores.mean() if reduction == "mean" else scores.sum()
 
 
+@uncompiled
 def score(
     formula: Formula,
     on_cpu: CpuFormula | None,

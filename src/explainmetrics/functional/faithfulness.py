@@ -11,15 +11,15 @@ from explainmetrics._checks import as_tensor, check_choice, check_count
 from explainmetrics.functional._maps import Block, ChannelDim, Maps, Part
 from explainmetrics.functional._rows import row_sum
 from explainmetrics.functional._scoring import Reduction, reduce
-from explainmetrics.probe.inputs import Forward, call, features_of, fresh, replace, take, to_model
+from explainmetrics.probe.inputs import Forward, attention_mask, call, features_of, fresh, replace, take, to_model
 from explainmetrics.probe.labels import check_labels, one_class_each, read_labels
-from explainmetrics.probe.modes import probing
+from explainmetrics.probe.modes import probing, uncompiled
 from explainmetrics.probe.outputs import class_logits, logits
 
-Activation = Literal["softmax", "sigmoid"] | None
+Activation = Literal["softmax", "sigmoid", "probability"] | None
 Baseline = float | Tensor | Callable[[Tensor], Tensor]
 
-ACTIVATIONS = ("softmax", "sigmoid", None)
+ACTIVATIONS = ("softmax", "sigmoid", "probability", None)
 _PASS_ELEMENTS = 2**23  # a forward pass holds at most this many attribution elements, or one sample
 
 
@@ -72,6 +72,7 @@ def area(curves: Tensor) -> Tensor:
     return row_sum(curves[:, 1:] + curves[:, :-1]) / (2 * (curves.shape[1] - 1))
 
 
+@uncompiled
 def perturbation_curves(
     model: Callable[..., Any],
     attributions: Any,
@@ -102,9 +103,10 @@ def perturbation_curves(
         steps: The number of equal shares in which the features are taken.
         baseline: What a removed feature holds: a number (a token id for text), a tensor that broadcasts
             to the inputs, or a function of them, such as a blur.
-        activation: ``"softmax"``, ``"sigmoid"`` for multi-label outputs, or ``None`` for outputs that
-            are probabilities already, or a regression's. A single logit is class 1's against class 0.
-        mask: True at real features. The others are never changed.
+        activation: ``"softmax"``, ``"sigmoid"`` for multi-label outputs, ``"probability"`` for outputs that
+            are probabilities already, or ``None`` for raw outputs. A single output is class 1's against class 0,
+            except with ``None`` (regression), where it is followed whatever the label.
+        mask: True at real features, by default the inputs' ``attention_mask``. The others are never changed.
         channel_dim: As for :func:`sparseness`.
         batch_size: The most samples in a forward pass, which never holds more than the given batch.
         forward: ``forward(model, inputs)``, for a model that is called in another way.
@@ -113,6 +115,12 @@ def perturbation_curves(
     steps = check_count("steps", steps)
     maps = Maps(attributions, mask, channel_dim)
     inputs = to_model(inputs, model)
+    if (
+        mask is None
+        and (real := attention_mask(inputs)) is not None
+        and [real.shape[1:]] == [p.shape for p in maps.parts]
+    ):
+        maps = Maps(attributions, real, channel_dim)
     features = features_of(inputs)
     if len(features) != len(maps.parts):
         raise ValueError(f"Got attributions for {len(maps.parts)} inputs, but there are {len(features)}.")
@@ -134,7 +142,7 @@ def perturbation_curves(
                 for x, fill, turn, shape in zip(originals, fills, turns, shapes, strict=True):
                     gone = (turn > step) & (turn <= steps) if insert else turn <= step
                     changed.append(torch.where(gone.to(x.device).reshape(len(x), *shape), fill, x))
-                table = logits(call(model, replace(intact, originals, changed), forward))
+                table = logits(call(model, replace(intact, originals, changed), forward), len(block.valid))
                 tables.append(table.to(maps.device, maps.dtype))
             wanted = None if labels is None else labels[rows]
             curve = _follow(torch.stack(tables, 2), wanted, activation, intact=-1 if insert else 0)
@@ -187,7 +195,10 @@ def _follow(tables: Tensor, labels: Tensor | None, activation: Activation, *, in
     if tables.shape[1] == 1:
         if activation is None:
             return tables[:, 0]
-        tables, activation = class_logits(tables), "sigmoid"
+        if activation == "probability":
+            tables = torch.cat([1 - tables, tables], dim=1)
+        else:
+            tables, activation = class_logits(tables), "sigmoid"
     if labels is None:
         classes = tables[:, :, intact].argmax(1)
     else:

@@ -11,7 +11,7 @@ from explainmetrics.functional._rows import row_peak, unit_scale
 from explainmetrics.probe.gradients import class_gradients
 from explainmetrics.probe.inputs import fresh, to_model, unwrap
 from explainmetrics.probe.labels import check_labels, membership, one_class_each, read_labels
-from explainmetrics.probe.modes import is_sharded, probing
+from explainmetrics.probe.modes import is_sharded, probing, uncompiled
 from explainmetrics.probe.outputs import Target, check_target, class_logits, find_target, logits
 
 Head = Callable[[Tensor], Any]
@@ -28,8 +28,8 @@ def tcav_score(
 
     Args:
         embeddings: A layer's activations, ``(B, *features)``.
-        head: The rest of the model, from embeddings to ``(B, n_outputs)`` or ``(B,)``. A module is run in
-            eval mode.
+        head: The rest of the model, from embeddings to ``(B, n_outputs)`` or ``(B,)``. A module, or a method
+            of one, is run in eval mode; inside any other function, that is up to you.
         cavs: ``(n_concepts, *features)``, flat or not, or a :class:`~explainmetrics.CAVs`.
         target: An output's index. Or its name, or a ``(concept, state)`` pair, where the head returns
             a mapping or a pytorch-concepts ``AnnotatedTensor``.
@@ -100,6 +100,7 @@ def check_features(values: Tensor, cavs: Tensor, name: str) -> None:
         )
 
 
+@uncompiled
 def head_passes(
     embeddings: Tensor, head: Head, cavs: Tensor, target: Target, labels: Any, num_classes: int | None
 ) -> Passes:
@@ -113,12 +114,12 @@ def head_passes(
         leaf = fresh(to_model(embeddings if embeddings.is_floating_point() else embeddings.float(), head))
         outputs = unwrap(head)(leaf.requires_grad_().clone())  # a clone, as the head may work in place
         if num_classes:
-            table = class_logits(logits(outputs))
+            table = class_logits(logits(outputs, len(leaf)))
             if table.shape[1] != num_classes:
                 raise ValueError(f"`num_classes` is {num_classes}, but the head scores {table.shape[1]} classes.")
             members = membership(labels, range(num_classes))
         else:
-            table, column, takes_indices = find_target(outputs, target)
+            table, column, takes_indices = find_target(outputs, target, len(leaf))
             members = torch.ones(len(table), 1, dtype=torch.bool)
             if labels is not None:
                 if labels.ndim == 1 and not takes_indices:
@@ -142,6 +143,8 @@ def given_passes(gradients: Tensor, cavs: Tensor, target: Target, labels: Any, n
     elif num_classes:
         classes = one_class_each(labels, "Give a row of `gradients` for each of them.").clamp(min=-1)
     elif isinstance(target, int) and (target >= 0 or labels.ndim == 2):
+        if labels.ndim == 1 and len(labels):
+            check_labels(labels, max(target, int(labels.max())) + 1)
         classes = membership(labels, [target])[:, 0].long() - 1
     else:
         raise ValueError(f"With `gradients` and `labels`, `target` must be the class's index, not {target!r}.")

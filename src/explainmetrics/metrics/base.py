@@ -11,8 +11,11 @@ from torchmetrics import Metric
 
 from explainmetrics._checks import check_choice
 from explainmetrics.plots.canvas import Plot, pyplot
+from explainmetrics.probe.modes import uncompiled
 
 NanStrategy = Literal["propagate", "ignore"]
+
+NAN_STRATEGIES = ("propagate", "ignore")
 
 
 class GuardedMetric(Metric):
@@ -24,7 +27,7 @@ class GuardedMetric(Metric):
     _settings: tuple[str, ...] = ()
 
     def __init__(self, nan_strategy: NanStrategy = "propagate", **kwargs: Any) -> None:
-        check_choice("nan_strategy", nan_strategy, ("propagate", "ignore"))
+        check_choice("nan_strategy", nan_strategy, NAN_STRATEGIES)
         # With a cache, a rank that got no new batch skips the sync, and the others wait for ever.
         super().__init__(**{"compute_with_cache": False, **kwargs})
         self.nan_strategy = nan_strategy
@@ -56,6 +59,7 @@ class GuardedMetric(Metric):
         return super()._apply(lambda t: t.to(fn(t.new_empty(0)).device), *args, **kwargs)
 
     def _wrap_update(self, update: Callable[..., None]) -> Callable[..., None]:
+        @uncompiled
         @wraps(update)
         def guarded(*args: Any, **kwargs: Any) -> None:
             try:
@@ -67,6 +71,7 @@ class GuardedMetric(Metric):
 
         return super()._wrap_update(guarded)
 
+    @uncompiled
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """Add a batch and return its value. A refused batch changes nothing."""
         # torchmetrics resets the state and turns sync off first, and undoes neither after an error.
@@ -120,5 +125,5 @@ class GuardedMetric(Metric):
 
 def _same(a: Any, b: Any) -> bool:
     if isinstance(a, Tensor) and isinstance(b, Tensor):
-        return torch.equal(a.cpu(), b.cpu())
+        return torch.equal(a.cpu().double(), b.cpu().double())
     return type(a) is type(b) and bool(a == b)

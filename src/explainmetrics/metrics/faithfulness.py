@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from explainmetrics._checks import check_choice, check_count
+from explainmetrics._checks import as_tensor, check_choice, check_count
 from explainmetrics.functional.faithfulness import ACTIVATIONS, Activation, Baseline, area, perturbation_curves
 from explainmetrics.metrics.per_sample import ONE, SampleMetric, fixed_sums
 from explainmetrics.plots.canvas import Plot
@@ -36,7 +36,7 @@ class CurveMetric(SampleMetric):
         super().__init__(**kwargs)
         check_choice("activation", activation, ACTIVATIONS)
         self.steps, self.activation = check_count("steps", steps), activation
-        self.baseline = float(baseline) if isinstance(baseline, int) else baseline
+        self.baseline = baseline if callable(baseline) else as_tensor(baseline, "baseline").detach()
         self._model, self._forward = Handle(model), Handle(forward)
         self.add_state("curve_totals", torch.zeros(4, steps + 1, dtype=torch.long), "sum")
 

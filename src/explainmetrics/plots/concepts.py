@@ -49,7 +49,8 @@ def plot_heatmap(
 ) -> Plot:
     """A class by concept grid, grey where ``chance`` is true."""
     lines = max(wrap(name).count("\n") + 1 for name in rows)
-    width, height = 3.5 + 0.7 * len(columns), 2.2 + (0.15 + 0.17 * lines) * len(rows)
+    slant = 0.07 * min(28, max(map(len, columns)))  # the room that slanted labels take
+    width, height = 3.5 + 0.7 * len(columns), slant + max(3.2, 1 + (0.15 + 0.17 * lines) * len(rows))
     figure, ax = axes(ax, min(_MAX_INCHES, width), min(_MAX_INCHES, height))
     grey = np.zeros(scores.shape, bool) if chance is None else chance
     colours = pyplot().get_cmap("RdBu").with_extremes(bad=GREY)

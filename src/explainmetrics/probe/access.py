@@ -11,7 +11,7 @@ from explainmetrics.probe.gradients import sample_gradients
 from explainmetrics.probe.inputs import Forward, call, fresh, read_batch, to_model
 from explainmetrics.probe.labels import check_labels, one_class_each, read_labels
 from explainmetrics.probe.layers import Layer, Layers, find_layers
-from explainmetrics.probe.modes import is_sharded, probing
+from explainmetrics.probe.modes import is_sharded, owner, probing, uncompiled
 from explainmetrics.probe.outputs import Target, class_logits, find_target, logits
 from explainmetrics.probe.taps import Taps
 
@@ -28,7 +28,7 @@ def tapped_pass(
     stop_early: bool = False,
 ) -> Iterator[tuple[Any, Taps]]:
     """One forward pass, as its outputs and taps. Take gradients inside the block."""
-    taps = Taps(layers, grad=grad, keep=keep)
+    taps = Taps(owner(model), layers, grad=grad, keep=keep)
     with probing(model, grad=grad), taps.attached():
         yield taps.run(lambda: call(model, fresh(inputs), forward), stop_early=stop_early), taps
 
@@ -39,6 +39,7 @@ def layer_activations(model: nn.Module, layer: Layer, inputs: Any, *, forward: F
 def layer_activations(
     model: nn.Module, layer: list[Any], inputs: Any, *, forward: Forward | None = None
 ) -> dict[str, Tensor]: ...
+@uncompiled
 def layer_activations(
     model: nn.Module, layer: Layers, inputs: Any, *, forward: Forward | None = None
 ) -> Tensor | dict[str, Tensor]:
@@ -68,13 +69,15 @@ def layer_gradients(
 def layer_gradients(
     model: nn.Module, layer: list[Any], inputs: Any, target: Any = 0, *, forward: Forward | None = None
 ) -> dict[str, Tensor]: ...
+@uncompiled
 def layer_gradients(
     model: nn.Module, layer: Layers, inputs: Any, target: Any = 0, *, forward: Forward | None = None
 ) -> Tensor | dict[str, Tensor]:
     """Each sample's gradient of its ``target`` output at ``layer``. Works in any grad mode.
 
-    ``target`` is an index, a name, a ``(concept, state)`` pair, or a label per sample. The other
-    arguments are those of :func:`layer_activations`.
+    ``target`` is an index, a name, a ``(concept, state)`` pair, or a label per sample. With labels,
+    a single output is class 1's logit, and class 0 takes its opposite. The other arguments are
+    those of :func:`layer_activations`.
 
     Example:
         >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
@@ -83,7 +86,7 @@ def layer_gradients(
     """
     layers = find_layers(model, layer)
     with tapped_pass(model, layers, _moved(inputs, model), forward, grad=True, keep=False) as (outputs, taps):
-        table, columns = _columns(outputs, target)
+        table, columns = _columns(outputs, target, len(next(iter(taps.zeros.values()))))
         return _as_asked(sample_gradients(table, columns, taps.zeros, sharded=is_sharded(model)), layer)
 
 
@@ -95,12 +98,12 @@ def _as_asked(found: dict[str, Tensor], layer: Layers) -> Tensor | dict[str, Ten
     return next(iter(found.values())) if isinstance(layer, str | nn.Module) else found
 
 
-def _columns(outputs: Any, target: Target | list[int]) -> tuple[Tensor, Tensor]:
+def _columns(outputs: Any, target: Target | list[int], size: int) -> tuple[Tensor, Tensor]:
     per_sample = isinstance(target, list) and not any(isinstance(item, str) for item in target)
     if not per_sample and not getattr(target, "ndim", 0):
-        table, column, _ = find_target(outputs, target)  # type: ignore[arg-type]
+        table, column, _ = find_target(outputs, target, size)  # type: ignore[arg-type]
         return table, torch.full((len(table),), column)
-    table = class_logits(logits(outputs))
+    table = class_logits(logits(outputs, size))
     labels = read_labels(target, len(table))
     check_labels(labels, table.shape[1])
     # A sample without a class keeps its row, with a gradient that no metric counts.

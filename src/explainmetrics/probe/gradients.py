@@ -73,7 +73,8 @@ def _backward(chosen: Tensor, scale: float, wrt: Mapping[str, Tensor], keep: boo
             raise ValueError(
                 f"No gradient reaches {name}: the output does not use it, or `detach`, `torch.no_grad` or "
                 "reentrant checkpointing lies between. Freeze weights with `requires_grad_(False)`, "
-                "checkpoint with `use_reentrant=False`, or choose a later `layer`."
+                "checkpoint with `use_reentrant=False`, choose a later `layer` (of a tuple, such as an RNN's, only "
+                "the first tensor is tapped), or leave unused inputs out with `unpack`."
             )
     return dict(zip(wrt, gradients, strict=True))
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
@@ -23,15 +24,16 @@ class Batch(NamedTuple):
     inputs: Any
     labels: Any = None
     regions: Any = None
+    mask: Tensor | None = None  # true at real positions
 
 
 def is_bare(batch: Any) -> bool:
-    """Whether a batch is nothing but inputs: an array, or texts."""
+    """Whether a batch is nothing but inputs: an array, a table, or texts."""
     texts = isinstance(batch, list | tuple) and all(isinstance(item, str) for item in batch)
-    return texts or isinstance(batch, Tensor | np.ndarray)
+    return texts or hasattr(type(batch), "__array__")
 
 
-def read_batch(batch: Any, unpack: Unpack | None = None, *, regions: bool = False) -> Batch:
+def read_batch(batch: Any, unpack: Unpack | None = None, mask: MaskOf | None = None, *, regions: bool = False) -> Batch:
     """Split a batch. A third item is read only if ``regions`` are wanted: it could be anything."""
     if unpack is not None:
         parts = unpack(batch)
@@ -49,13 +51,21 @@ def read_batch(batch: Any, unpack: Unpack | None = None, *, regions: bool = Fals
             f"Cannot tell the inputs from the labels in a batch that is {describe(batch)}. "
             "Pass `unpack=lambda batch: (inputs, labels)`."
         )
-    return Batch(plain(parts[0]), *parts[1:])
+    read = Batch(plain(parts[0]), *parts[1:])
+    real = attention_mask(read.inputs, batch) if mask is None else as_tensor(mask(read.inputs), "mask").bool()
+    return read._replace(mask=real)
+
+
+def attention_mask(*candidates: Any) -> Tensor | None:
+    found = (item.get("attention_mask") for item in candidates if isinstance(item, Mapping))
+    return next((mask.bool() for mask in found if isinstance(mask, Tensor)), None)
 
 
 def plain(inputs: Any) -> Any:
-    """A tokenizer's mapping as a dict, and arrays as tensors."""
-    inputs = dict(inputs) if isinstance(inputs, Mapping) else inputs
-    return apply_to_collection(inputs, np.ndarray, as_tensor, "inputs")
+    """A tokenizer's mapping as a dict, and arrays and tables as tensors."""
+    if hasattr(type(inputs), "__array__") and not isinstance(inputs, Tensor):
+        return as_tensor(inputs, "inputs")
+    return apply_to_collection(dict(inputs) if isinstance(inputs, Mapping) else inputs, np.ndarray, as_tensor, "inputs")
 
 
 def describe(value: Any) -> str:
@@ -67,12 +77,16 @@ def describe(value: Any) -> str:
 
 
 def to_model(inputs: Any, model: Callable[..., Any]) -> Any:
-    """Inputs on the model's device, with floats in its dtype."""
-    device = device_of(model)
-    dtype = next((p.dtype for p in owner(model).parameters() if p.is_floating_point()), None)
-    return apply_to_collection(
-        plain(inputs), Tensor, lambda t: t.to(device=device, dtype=dtype if t.is_floating_point() else None)
-    )
+    """Inputs on the model's device, with floats in its dtype if it has just one."""
+    device, dtypes = device_of(model), {p.dtype for p in owner(model).parameters() if p.is_floating_point()}
+
+    def convert(tensor: Tensor) -> Tensor:
+        # Timestamps and the like would lose whole units, so their float64 is taken to be on purpose.
+        exact = tensor.dtype == torch.float64 and (tensor.abs().nan_to_num(0, 0) > 2**24).any()
+        cast = tensor.is_floating_point() and len(dtypes) == 1 and not exact
+        return tensor.to(device=device, dtype=next(iter(dtypes)) if cast else None)
+
+    return apply_to_collection(plain(inputs), Tensor, convert)
 
 
 def fresh(inputs: Any) -> Any:
@@ -96,21 +110,24 @@ def features_of(inputs: Any) -> list[Tensor]:
     if isinstance(inputs, Mapping):
         inputs = [inputs[key] for key in sorted(inputs, key="input_ids".__ne__) if not key.endswith("mask")]
     tensors = [x for x in tree_leaves(inputs) if isinstance(x, Tensor) and x.ndim]
-    return [x for x in tensors if x.is_floating_point()] or tensors[:1]
+    floats = [x for x in tensors if x.is_floating_point()]
+    if floats and not tensors[0].is_floating_point():  # a mask without a name: 0/1, and shaped like the ids
+        floats = [x for x in floats if x.shape != tensors[0].shape or (x != x.bool()).any()]
+    return floats or tensors[:1]
+
+
+def check_float(inputs: Any) -> None:
+    if not any(x.is_floating_point() for x in features_of(inputs)):
+        raise ValueError(
+            "The inputs hold no float tensor to differentiate. Explain token ids or integer pixels at a layer's "
+            "output, as in `layer='embeddings'`."
+        )
 
 
 def replace(inputs: Any, old: Sequence[Tensor], new: Sequence[Tensor]) -> Any:
     """``inputs`` with some of its tensors exchanged."""
     exchange = dict(zip(map(id, old), new, strict=True))
     return apply_to_collection(inputs, Tensor, lambda t: exchange.get(id(t), t))
-
-
-def token_mask(inputs: Any, mask: MaskOf | None) -> Tensor | None:
-    """Which positions are real, from the user's function or from ``attention_mask``."""
-    if mask is not None:
-        return as_tensor(mask(inputs), "mask").bool()
-    found = inputs.get("attention_mask") if isinstance(inputs, Mapping) else None
-    return None if found is None else found.bool()
 
 
 def unwrap(model: Callable[..., Any]) -> Any:

@@ -18,7 +18,10 @@ def read_labels(labels: Any, size: int | None = None) -> Tensor:
         tensor = tensor[:, 0]
     if tensor.ndim not in (1, 2) or size not in (None, len(tensor)):
         rows = "B" if size is None else size
-        raise ValueError(f"Expected `labels` of shape ({rows},) or ({rows}, n_classes), got {tuple(tensor.shape)}.")
+        hint = "" if tensor.ndim else " Put single samples in a DataLoader, to batch them."
+        raise ValueError(
+            f"Expected `labels` of shape ({rows},) or ({rows}, n_classes), got {tuple(tensor.shape)}.{hint}"
+        )
     clean = tensor.long() if tensor.ndim == 1 else tensor.bool()
     if (clean != tensor).any():
         raise ValueError(

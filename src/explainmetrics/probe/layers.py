@@ -1,9 +1,9 @@
-"""Finding layers by name, and the axes of their outputs."""
+"""Finding layers by name."""
 
 from collections.abc import Sequence
 from difflib import get_close_matches
 
-from torch import Tensor, nn
+from torch import nn
 
 from explainmetrics.probe.inputs import unwrap
 
@@ -12,14 +12,6 @@ Layers = Layer | Sequence[Layer]
 
 # Path segments that torch.compile and activation checkpointing insert.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
-_CONVOLUTIONS: dict[int, type[nn.Conv1d | nn.Conv2d | nn.Conv3d]] = {3: nn.Conv1d, 4: nn.Conv2d, 5: nn.Conv3d}
-_TRANSFORMERS = (
-    nn.Transformer,
-    nn.TransformerEncoder,
-    nn.TransformerDecoder,
-    nn.TransformerEncoderLayer,
-    nn.TransformerDecoderLayer,
-)
 
 
 def as_list(layer: Layers) -> list[Layer]:
@@ -53,22 +45,3 @@ def find_layers(model: nn.Module, layer: Layers) -> dict[str, nn.Module]:
 
 def _short(path: str) -> str:
     return ".".join(part for part in path.split(".") if part not in _WRAPPERS)
-
-
-def is_time_first(module: nn.Module) -> bool:
-    """Whether this is one of torch's sequence layers, set to return ``(T, B, E)``."""
-    if isinstance(module, _TRANSFORMERS):
-        module = next(m for m in module.modules() if isinstance(m, nn.MultiheadAttention))
-    return isinstance(module, nn.RNNBase | nn.MultiheadAttention) and not module.batch_first
-
-
-def channel_axis(model: nn.Module, output: Tensor, mask: Tensor | None) -> int:
-    """Whether a layer's output has its channels first (1) or last (-1), from the widths of the model's layers."""
-    modules = list(model.modules())
-    kind = _CONVOLUTIONS.get(output.ndim, nn.Conv2d)
-    first = any(output.shape[1] in (m.in_channels, m.out_channels) for m in modules if isinstance(m, kind))
-    if output.ndim == 3:
-        tokens = mask is not None and mask.shape == output.shape[:2] != (len(output), output.shape[2])
-        return 1 if first and not tokens else -1
-    last = any(m.normalized_shape == output.shape[-1:] for m in modules if isinstance(m, nn.LayerNorm))
-    return -1 if last and not first else 1

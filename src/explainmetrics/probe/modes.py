@@ -1,13 +1,19 @@
 """Running a model for a measurement, and leaving it and the process as they were."""
 
-import random
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
-import numpy as np
 import torch
 from torch import nn
+from torch._compile import _disable_dynamo
+
+from explainmetrics.probe.randomness import keep_random_state
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def owner(model: Callable[..., Any]) -> nn.Module:
@@ -39,39 +45,48 @@ def override(objects: Iterable[Any], attribute: str, value: Any) -> Iterator[Non
             setattr(item, attribute, old)
 
 
-@contextmanager
-def keep_random_state(device: torch.device | None) -> Iterator[None]:
-    """Undo every draw from the global generators of torch, NumPy and Python, also after an error."""
-    python, numpy = random.getstate(), np.random.get_state()
-    others = [] if device is None or device.type == "cpu" else [device]
-    try:
-        with torch.random.fork_rng(others, device_type=others[0].type if others else "cuda"):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)
+def uncompiled(function: Callable[P, T]) -> Callable[P, T]:
+    """Keep ``torch.compile`` out of a function that a compiled step may call, without importing it."""
+    disabled: Callable[P, T] = _disable_dynamo(function)
+
+    @wraps(function)
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
+        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+
+    return run
 
 
 @contextmanager
-def probing(model: Callable[..., Any], *, grad: bool, freeze: bool = True) -> Iterator[None]:
+def probing(model: Callable[..., Any], *, grad: bool) -> Iterator[None]:
     """Eval mode, eager execution and the given grad mode, whatever the caller's modes are.
 
-    With ``freeze``, weights need no gradient, so the graph starts at the first tensor that asks for one.
+    Weights need no gradient here, so the graph starts at the first tensor that asks for one.
     """
     module = owner(model)
-    modules = list(module.modules())
+    modules, weights = list(module.modules()), list(module.parameters())
+    if grad and any(isinstance(m, nn.modules.batchnorm._BatchNorm) and m.running_mean is None for m in modules):
+        raise ValueError(
+            "A BatchNorm without running statistics mixes a batch's samples, so none has a gradient of its own. "
+            "Use `track_running_stats=True`, or a norm that works per sample."
+        )
     with ExitStack() as stack:
         # Also without grad: a cache that the model fills now must be usable by a later backward pass.
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(grad))
         # Compiled code skips hooks added later, and recompiling for our shapes could change training.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(keep_random_state(device_of(module)))
+        # Lazy weights are drawn in this pass instead of the user's first one, so those draws must stand.
+        if not any(map(nn.parameter.is_lazy, weights)):
+            stack.enter_context(keep_random_state(device_of(module)))
         # Not `eval()`: overrides of `train` have side effects, such as merging LoRA weights.
-        stack.enter_context(override(modules, "training", False))
-        if grad and freeze and not is_sharded(module):  # FSDP records once which weights train
-            weights = [p for p in module.parameters() if nn.parameter.is_lazy(p) or not p.is_inference()]
-            stack.enter_context(override(weights, "requires_grad", False))
+        stack.enter_context(override([m for m in modules if hasattr(m, "training")], "training", False))
+        # Quantisation observers learn in eval mode too, so they get copies of their statistics.
+        for part in (part for m in modules if hasattr(m, "observer_enabled") for part in m.modules()):
+            copies = {name: x if x is None else x.clone() for name, x in part._buffers.items()}
+            stack.enter_context(override([part], "_buffers", copies))
+        if grad and not is_sharded(module):  # FSDP records once which weights train
+            ordinary = [p for p in weights if nn.parameter.is_lazy(p) or not p.is_inference()]
+            stack.enter_context(override(ordinary, "requires_grad", False))
         if grad and any(isinstance(m, nn.RNNBase) for m in modules):  # cuDNN has no backward in eval mode
             stack.enter_context(override([torch.backends.cudnn], "enabled", False))
         try:

@@ -20,8 +20,11 @@ class Column(NamedTuple):
     takes_indices: bool = True  # false where class indices could mean columns or one concept's states
 
 
-def logits(outputs: Any) -> Tensor:
-    """The ``(B, n_outputs)`` table in a tensor, in ``.logits``, or alone in a tuple or mapping."""
+def logits(outputs: Any, size: int | None = None) -> Tensor:
+    """The ``(B, n_outputs)`` table in a tensor, in ``.logits``, or alone in a tuple or mapping.
+
+    ``size`` is B, if known: for one sample, a model that ends in ``squeeze()`` drops that axis.
+    """
     found = outputs
     if isinstance(outputs, Mapping) and "logits" in outputs:
         found = outputs["logits"]
@@ -35,7 +38,9 @@ def logits(outputs: Any) -> Tensor:
     if not isinstance(found, Tensor) and not hasattr(type(found), "tensor"):
         raise TypeError(f"Cannot tell which part of the model's output, {describe(outputs)}, to use. {remedy}")
     table = as_tensor(found, "outputs")
-    if table.ndim not in (1, 2):
+    if table.ndim == 0 or (table.ndim == 1 and size == 1):
+        return table.reshape(1, -1)
+    if table.ndim > 2:
         raise ValueError(f"Expected outputs of shape (B, n_outputs) or (B,), got {describe(table)}. {remedy}")
     return table if table.ndim == 2 else table[:, None]
 
@@ -61,11 +66,11 @@ def check_column(index: int, width: int) -> int:
     return index % width
 
 
-def find_target(outputs: Any, target: Target) -> Column:
+def find_target(outputs: Any, target: Target, size: int | None = None) -> Column:
     checked = check_target(target)
     if isinstance(checked, int):
-        table = logits(outputs)
-        ignored = getattr(outputs, "ndim", 2) == 1
+        table = logits(outputs, size)
+        ignored = getattr(outputs, "ndim", 2) < 2 and table.shape[1] == 1
         return Column(table, 0 if ignored else check_column(checked, table.shape[1]))
     name, state = (checked, None) if isinstance(checked, str) else checked
     if isinstance(outputs, Mapping):

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
+from explainmetrics.probe.axes import time_first_modules
 from explainmetrics.probe.inputs import describe
-from explainmetrics.probe.layers import is_time_first
 
 
 class _AllSeen(Exception):
@@ -26,12 +26,13 @@ class Taps:
     operation follows or the model is frozen.
     """
 
-    def __init__(self, layers: Mapping[str, nn.Module], *, grad: bool, keep: bool = True) -> None:
+    def __init__(self, model: nn.Module, layers: Mapping[str, nn.Module], *, grad: bool, keep: bool = True) -> None:
         self.activations: dict[str, Tensor] = {}
         self.zeros: dict[str, Tensor] = {}
         self._layers, self._grad, self._keep = layers, grad, keep
         self._calls = dict.fromkeys(layers, 0)
         self._stop_early = False
+        self._time_first = time_first_modules(model) if layers else set()
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -73,7 +74,7 @@ class Taps:
                 f"Layer {name!r} returns {describe(output)} without a float tensor that has a row per sample "
                 "(a packed sequence has none). Choose a later layer."
             )
-        swap = is_time_first(module) and leaves[index].ndim == 3
+        swap = module in self._time_first and leaves[index].ndim == 3
         value = leaves[index].transpose(0, 1) if swap else leaves[index]
         if self._keep and name not in self.activations:
             self.activations[name] = value.detach().clone()
