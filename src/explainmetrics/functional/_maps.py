@@ -9,6 +9,7 @@ from torch import Tensor
 
 from explainmetrics._checks import as_index, as_tensor, check_count, float_dtype
 from explainmetrics.functional._rows import row_count, row_peak, row_sum, unit_scale
+from explainmetrics.probe.modes import uncompiled
 
 Axis = int | Literal["auto"] | None
 ChannelDim = Axis | tuple[Axis, ...]
@@ -50,6 +51,7 @@ class Part(NamedTuple):
 class Maps:
     """A checked batch of attributions. Nothing is copied until a block of rows is asked for."""
 
+    @uncompiled
     def __init__(self, attributions: Any, mask: Any, channel_dim: ChannelDim, regions: Any = None) -> None:
         items = attributions if isinstance(attributions, tuple) else (attributions,)
         if not items:
