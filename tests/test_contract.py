@@ -142,10 +142,12 @@ def test_half_precision_values(case, dtype):
 @every
 @pytest.mark.parametrize("cast", ["half", "bfloat16", "double", torch.bfloat16, torch.float64])
 def test_casting_a_parent_harms_nothing(case, cast):
-    parent = nn.ModuleList([fed(case, FIRST)])
-    getattr(parent, cast)() if isinstance(cast, str) else parent.to(cast)
-    parent[0].update(*case.rows(REST))
-    assert torch.equal(parent[0].compute(), fed(case, FIRST, REST).compute())
+    for options in [{}, {"reduction": "none"}][: 1 + case.per_sample]:
+        parent = nn.ModuleList([fed(case, FIRST, **options)])
+        getattr(parent, cast)() if isinstance(cast, str) else parent.to(cast)
+        parent[0].update(*case.rows(REST))
+        torch.testing.assert_close(parent[0].compute(), fed(case, FIRST, REST, **options).compute(), rtol=0, atol=0)
+        assert all(buffer.dtype == torch.float32 for buffer in parent.buffers())
 
 
 @every

@@ -155,3 +155,10 @@ def test_a_model_that_squeezes_a_batch_of_one():
 def test_samples_that_mix_are_refused():
     with pytest.raises(ValueError, match="track_running_stats=True"):
         layer_gradients(nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4, track_running_stats=False)), "0", X)
+
+
+def test_code_that_was_compiled_before_the_hook_existed():
+    model = torch.compile(Net().eval(), backend="aot_eager")
+    with torch.no_grad():
+        model(X)
+        torch.testing.assert_close(layer_activations(model, "body.0", X), model.body[0](X))
