@@ -9,6 +9,7 @@ from integration.processes import ROOT, free_port, run_python, torchrun
 
 SCRIPT = ROOT / "integration" / "ranks.py"
 CORE = ["exact", "padding", "iterable", "concepts_are_shared_out"]
+FSDP2 = ["fsdp2"] if hasattr(torch.cpu.Stream, "record_event") else []  # older torch has it on GPUs alone
 
 
 def assert_ran(scenarios, ranks):
@@ -17,7 +18,7 @@ def assert_ran(scenarios, ranks):
 
 @pytest.mark.parametrize(
     ("ranks", "scenarios"),
-    [(1, ["exact"]), (2, [*CORE, "metrics", "training", "self_log", "plain_loops", "fsdp2"]), (4, CORE)],
+    [(1, ["exact"]), (2, [*CORE, "metrics", "training", "self_log", "plain_loops", *FSDP2]), (4, CORE)],
 )
 def test_ddp(ranks, scenarios):
     run_python([SCRIPT, "ddp", ranks, 1, "cpu", *scenarios])
@@ -25,7 +26,7 @@ def test_ddp(ranks, scenarios):
 
 
 def test_torchrun():
-    scenarios = [*CORE, "metrics", "training", "self_log", "fsdp2"]
+    scenarios = [*CORE, "metrics", "training", "self_log", *FSDP2]
     run_python([*torchrun(3, free_port()), SCRIPT, "ddp", 3, 1, "cpu", *scenarios])
     assert_ran(scenarios, 3)
 

@@ -53,7 +53,7 @@ def read_batch(batch: Any, unpack: Unpack | None = None, mask: MaskOf | None = N
         )
     read = Batch(plain(parts[0]), *parts[1:])
     real = attention_mask(read.inputs, batch) if mask is None else as_tensor(mask(read.inputs), "mask").bool()
-    return read._replace(mask=real)
+    return read._replace(regions=plain(read.regions), mask=real)
 
 
 def attention_mask(*candidates: Any) -> Tensor | None:
