@@ -68,7 +68,7 @@ def study(device):
 
     rivals = {"the model's passes": lambda: passes(None), "the same, stopped at the layer": lambda: passes(4)}
     race("Whole study, ResNet-18", ours, rivals, device, rounds=5)
-    race("  the same", ours, {"Captum TCAV": captum}, device, rounds=2)
+    race("  the same", ours, {"Captum TCAV": captum}, device, rounds=3)
 
 
 def main(device):

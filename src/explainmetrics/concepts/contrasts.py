@@ -12,7 +12,6 @@ from torch import Tensor
 from explainmetrics.concepts.cavs import CAVs
 from explainmetrics.concepts.design import Design
 from explainmetrics.concepts.solvers import Problem, Solution, solve
-from explainmetrics.functional._rows import row_peak
 
 MIN_EXAMPLES = 2  # one to fit on and one to hold out
 _FOLDS = 5
@@ -48,7 +47,7 @@ class Summary(NamedTuple):
 
     @classmethod
     def of(cls, block: Tensor) -> "Summary":
-        return cls(block.sum(0), len(block), row_peak(block.T))
+        return cls(block.sum(0), len(block), torch.maximum(block.amax(0), -block.amin(0)))
 
 
 def check_size(what: str, size: int) -> None:
@@ -129,8 +128,8 @@ def _plan(positive: NDArray[np.bool_], seed: int, resamples: int, shuffles: int)
 
 
 def _read(problem: Problem, solution: Solution, like: Tensor, extra: int) -> Fit:
-    first_run, whole = len(problem.weights) - extra, solution.coefficients[:1]
-    vector = (problem.design.combine(whole) if solution.dual else whole)[0]
+    first_run, whole = len(problem.weights) - extra, solution.coefficients[0]
+    vector = problem.design.blend(whole) if solution.dual else whole
     length = vector.norm()  # a norm from the Gram matrix has half the digits
     bias = float((solution.bias[0] - vector @ problem.design.origin) / length)
     held_out, positive = problem.weights[1:first_run] == 0, problem.signs[0] > 0

@@ -45,6 +45,15 @@ class Design:
             result[:, columns] += coefficients[:, rows] @ tile
         return result
 
+    def blend(self, coefficients: Tensor) -> Tensor:
+        """``(n,) @ X`` in the activations' own precision, for coefficients that do not nearly cancel."""
+        pieces = [piece for block in self.blocks for piece in block.split(max(1, 2**20 // self.columns))]
+        origin, parts = self.origin.to(pieces[0]), coefficients.to(pieces[0]).split(list(map(len, pieces)))
+        total = torch.zeros_like(origin)
+        for piece, part in zip(pieces, parts, strict=True):
+            total += (piece - origin).mul_(part[:, None]).sum(0)
+        return total.to(self.device).double()
+
     def apply(self, vectors: Tensor) -> Tensor:
         """``(k, d) @ X.T``"""
         result = vectors.new_zeros(len(vectors), self.rows)

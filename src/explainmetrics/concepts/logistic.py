@@ -15,7 +15,7 @@ from explainmetrics.concepts.design import Design
 _MAX_ITERATIONS = 200
 _TOLERANCE = 1e-5  # on the squared relative error of w, before a last step that squares it again
 # Separable sets need long steps, since a unit step widens the margin by only about 1.
-_STEP_SIZES = (1.0, 1.5, 2.5, 4.0, 0.5, 0.25, 2**-4, 2**-7, 2**-12)
+_STEP_SIZES = (1.0, 1.25, 1.6, 2.0, 2.5, 3.2, 4.0, 5.0, 0.5, 0.25, 2**-4, 2**-7, 2**-12)
 
 
 class _Step(NamedTuple):

@@ -12,7 +12,7 @@ Array = NDArray[np.float64]
 
 _DRAWS = 9_999
 _FEW_HITS = 50  # with fewer, a p-value is small enough to matter after correction, and gets more draws
-_CHUNK_ELEMENTS = 2**20
+_CHUNK_ELEMENTS = 2**17
 _CONCEPTS_ALLOWED_FOR = 64  # so that adding a concept changes no other concept's number of draws
 
 
@@ -46,7 +46,9 @@ def permutation_test(values: Array, size: int, seed: int, draws: int = _DRAWS) -
         columns = np.flatnonzero(hits < _FEW_HITS)
         step = max(1, _CHUNK_ELEMENTS // max(len(values), len(columns)))
         for start in range(0, total if len(columns) else 0, step):
-            groups = generator.permuted(np.tile(first, (min(step, total - start), 1)), axis=1)
+            # The rows with the smallest random keys are a random group, and cheaper to find than a shuffle.
+            keys = generator.random((min(step, total - start), len(values)))
+            groups = (keys <= np.partition(keys, size - 1)[:, size - 1, None]).astype(np.float64)
             hits[columns] += (_welch_squared(groups, values[:, columns], size) >= observed[columns]).sum(0)
         made[columns] += total
     return np.asarray((1 + hits) / (1 + made))

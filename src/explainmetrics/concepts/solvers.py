@@ -14,7 +14,7 @@ from explainmetrics.concepts.logistic import solve_dual, solve_low_rank, solve_p
 from explainmetrics.concepts.memory import check_fits, free_bytes
 from explainmetrics.probe.randomness import keep_random_state
 
-_BATCH_ELEMENTS = 2**20  # of the Newton systems that are solved together
+_BATCH_ELEMENTS = 2**19  # of the Newton systems that are solved together
 _MAX_CANCELLATION = 1e3
 _SMALL_GRAM = 512  # above this, a difference of means is cheaper without the Gram matrix
 
