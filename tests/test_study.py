@@ -77,12 +77,16 @@ def test_fixed_cavs(tmp_path):
         assert all(math.isnan(row.p_value) and not row.significant for row in rows)
 
 
-def test_other_concepts_and_layers_change_nothing():
+def test_other_concepts_change_nothing_and_other_layers_no_score():
     def figures(report):
         return {(r.layer, r.target, r.concept): (r.score, r.score_std, r.p_value) for r in report.rows}
 
     more = {"new": torch.randn(15, 6), **dict(reversed(CONCEPTS.items()))}
-    assert figures(study()).items() < figures(study(layer=["2", "0"], concepts=more)).items()
+    assert figures(study()).items() < figures(study(concepts=more)).items()
+    # Two layers are enough for small p-values to get further draws.
+    layered = figures(study(layer=["2", "0"]))
+    assert layered.items() < figures(study(layer=["2", "0"], concepts=more)).items()
+    assert all(layered[key][:2] == values[:2] for key, values in figures(study()).items())
     assert figures(study(concepts=more, negatives=None)) == figures(
         study(concepts=dict(sorted(more.items())), negatives=None)
     )

@@ -37,23 +37,28 @@ def collect(
         except Exception as error:  # told to the other ranks first, or they would wait for this one
             pieces, failure = {}, error
         pieces = _exchange(pieces, failure, host, device)
-    result: list[Activations] = []
-    for number, examples in enumerate(sets):
-        mine = [pieces.pop(key) for key in sorted(pieces) if key[0] == number]
-        check_size(examples.what, sum(len(next(iter(piece.values()))) for piece in mine))
-        like = (result or mine)[0]
-        for piece in mine:
-            for layer, values in piece.items():
-                check_shape(layer, examples.what, values.shape[1:], sets[0].what, like[layer].shape[1:])
-        result.append({layer: torch.cat([piece[layer] for piece in mine]) for layer in like})
+    result = [_join(pieces, number, examples) for number, examples in enumerate(sets)]
+    for examples, joined in zip(sets, result, strict=True):
+        for layer, values in joined.items():
+            check_shape(layer, examples.what, values.shape[1:], sets[0].what, result[0][layer].shape[1:])
     return result
+
+
+def _join(pieces: dict[Key, Activations], number: int, examples: ExampleSet) -> Activations:
+    """Take one set's batches out of ``pieces``, as one."""
+    mine = [pieces.pop(key) for key in sorted(pieces) if key[0] == number]
+    check_size(examples.what, sum(len(next(iter(piece.values()))) for piece in mine))
+    for piece in mine:
+        for layer, values in piece.items():
+            check_shape(layer, examples.what, values.shape[1:], "Its first batch", mine[0][layer].shape[1:])
+    return mine[0] if len(mine) == 1 else {layer: torch.cat([piece[layer] for piece in mine]) for layer in mine[0]}
 
 
 def check_shape(layer: str, what: str, shape: Sequence[int], other: str, expected: Sequence[int]) -> None:
     if tuple(shape) != tuple(expected):
         raise ValueError(
             f"{what} has activations of shape {tuple(shape)} at layer {layer!r}, but {other[0].lower()}{other[1:]} "
-            f'began with {tuple(expected)}. Use inputs of one size, or `pool="mean"`.'
+            f'had {tuple(expected)}. Use inputs of one size, or `pool="mean"`.'
         )
 
 
@@ -73,11 +78,14 @@ def _run(
                 seen += len(first)
                 if examples.size is None:
                     sizes[number] = max(sizes[number], seen * len(workers))
-                # One set is held twice while its batches are joined.
-                rows, row_bytes = (sum(sizes) + max(sizes) + spare_rows, sum(x[0].nbytes for x in piece.values()))
+                # Joining copies the batches, and the allocator may keep their memory.
+                copies = max(sizes) if host.world_size == 1 else sum(sizes)
+                rows, row_bytes = sum(sizes) + copies + spare_rows, sum(x[0].nbytes for x in piece.values())
                 check_fits(rows * row_bytes, free, f"A study of {sum(sizes):,} examples at {list(piece)}")
                 bar.update(len(first))
             offset += examples.num_batches or 1
+            if host.world_size == 1:  # now, so that the next set can reuse that memory
+                pieces[number, 0] = _join(pieces, number, examples)
     return pieces
 
 
