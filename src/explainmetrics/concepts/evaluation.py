@@ -51,7 +51,8 @@ class Evaluation:
         host = replace(self._host, rank=0, world_size=1) if self._sharded else self._host
         # Each target's summed gradient is int64, with a default, and copies from every rank when it syncs.
         copies = 2 if self._host.world_size == 1 else 4 + 2 * self._host.world_size
-        spare_rows = 2 * copies * len(study.targets) + 2 * len(names)
+        # Then come each concept's CAV, and the working copies of a batch's gradients.
+        spare_rows = 2 * copies * len(study.targets) + 2 * len(names) + 6 * study.batch_size
         sets = collect(study.sets, self._activate, host, self._device, spare_rows=spare_rows)
         shuffles = study.num_runs if study.test == "ttest" else 0
         fitted = {}
