@@ -7,6 +7,7 @@ from torch import nn
 from torchmetrics import Metric
 
 from explainmetrics.callbacks.base import EvaluationCallback
+from explainmetrics.callbacks.captum_methods import own_layer
 from explainmetrics.callbacks.explainers import BUILT_IN, Explained, Explainer, Explanation, Method
 from explainmetrics.callbacks.extremes import Extremes
 from explainmetrics.callbacks.feeding import Feed, LiveModel, scalars, wanted
@@ -112,7 +113,7 @@ class AttributionCallback(EvaluationCallback):
         layers = find_layers(pl_module, self._layers) if self._layers else {}
         explanation = self._explain(trainer, pl_module, layers, batch)
         model = LiveModel(pl_module, self._explainer.forward, trainer.precision_plugin.forward_context)
-        feed = Feed(model, batch, explanation, real, next(iter(layers.values()), self._explainer.own_layer))
+        feed = Feed(model, batch, explanation, real, next(iter(layers.values()), own_layer(self._explainer.method)))
         for name, metric in self._per_loader[loader].items():
             feed.give(metric, self._wanted[name], self.channel_dim)
         if self.log_figures and not trainer.sanity_checking:

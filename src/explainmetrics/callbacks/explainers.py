@@ -61,11 +61,6 @@ class Explainer:
         if self.options and self.method in BUILT_IN:
             raise ValueError(f"{self.method!r} takes no `attribute_kwargs`. Pass a Captum class as `explainer`.")
 
-    @property
-    def own_layer(self) -> nn.Module | None:
-        """A layer that the user gave Captum directly."""
-        return captum_methods.own_layer(self.method)
-
     def reset(self) -> None:
         self._outputs = None
 

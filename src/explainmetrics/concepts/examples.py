@@ -85,10 +85,8 @@ class ExampleSet:
         if self._plan is not None:
             options = ("collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context")
             same = {name: getattr(source, name) for name in options}
-            numbers, source = (
-                count(first, step),
-                DataLoader(source.dataset, batch_sampler=self._plan[first::step], **same),
-            )
+            numbers = count(first, step)
+            source = DataLoader(source.dataset, batch_sampler=self._plan[first::step], **same)
         with seeded(-1):
             iterator = iter(source)
         for number in numbers:
@@ -110,7 +108,7 @@ class ExampleSet:
                 )
             return read_batch(batch if single else (batch, None), None, mask)
         try:
-            return read_batch(batch if host.prepare is None else host.prepare(batch), unpack, mask)
+            return read_batch(host.prepare(batch), unpack, mask)
         except (TypeError, LookupError, ValueError) as error:
             raise TypeError(
                 f"{self.what} yields batches that cannot be read like the evaluated ones ({error!r}). "

@@ -37,6 +37,12 @@ class Block(NamedTuple):
     regions: Tensor | None = None
 
 
+def ranked(block: Block) -> Tensor:
+    """The values to order features by, with padding below every real one."""
+    values = block.values.detach()
+    return values if block.mask is None else values.where(block.mask, -torch.inf)
+
+
 class Part(NamedTuple):
     """One input's attributions as a ``(B, channels, *positions)`` view, and where its channel axis was."""
 

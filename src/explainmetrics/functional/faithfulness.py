@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from explainmetrics._checks import as_tensor, check_choice, check_count
-from explainmetrics.functional._maps import Block, ChannelDim, Maps, Part
+from explainmetrics.functional._maps import Block, ChannelDim, Maps, Part, ranked
 from explainmetrics.functional._rows import row_sum
 from explainmetrics.functional._scoring import Reduction, reduce
 from explainmetrics.probe.inputs import Forward, attention_mask, call, features_of, fresh, replace, take, to_model
@@ -180,7 +180,7 @@ def _fill(baseline: Baseline, inputs: Tensor, rows: slice) -> Tensor:
 
 def _turns(block: Block, steps: int) -> Tensor:
     """The step, from 1, at which each feature is taken; beyond the last step for padding."""
-    values = block.values if block.mask is None else block.values.where(block.mask, -torch.inf)
+    values = ranked(block)
     # A longer draw starts with the shorter one, so trailing padding does not change how ties fall.
     shuffle = torch.from_numpy(np.random.default_rng(0).random(values.shape[1]).argsort()).to(values.device)
     order = shuffle[values[:, shuffle].argsort(dim=1, descending=True, stable=True)]

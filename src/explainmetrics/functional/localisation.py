@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from explainmetrics.functional import _cpu_formulas as cpu
-from explainmetrics.functional._maps import Block, ChannelDim, Maps
+from explainmetrics.functional._maps import Block, ChannelDim, Maps, ranked
 from explainmetrics.functional._rows import row_count, row_sort, row_sum
 from explainmetrics.functional._scoring import Formula, Reduction, score
 
@@ -108,22 +108,17 @@ def _mass(block: Block, regions: Tensor, size: Tensor) -> Tensor:
 
 @_unless_empty
 def _pointing(block: Block, regions: Tensor, size: Tensor) -> Tensor:
-    values = _ranked(block)
+    values = ranked(block)
     return _share(values == values.amax(1, keepdim=True), regions, values.dtype)
 
 
 @_unless_empty
 def _rank(block: Block, regions: Tensor, size: Tensor) -> Tensor:
-    values = _ranked(block)
+    values = ranked(block)
     last = row_sort(values).gather(1, values.shape[1] - size.clamp(min=1)[:, None])
     above = values > last
     tied = (size - row_count(above)) * _share(values == last, regions, values.dtype)
     return (row_count(above & regions) + tied) / size
-
-
-def _ranked(block: Block) -> Tensor:
-    values = block.values.detach()
-    return values if block.mask is None else values.where(block.mask, -torch.inf)
 
 
 def _share(chosen: Tensor, regions: Tensor, dtype: torch.dtype) -> Tensor:

@@ -22,13 +22,13 @@ def time_first_modules(model: nn.Module) -> set[nn.Module]:
     return found
 
 
-def channel_axis(model: nn.Module, layer: nn.Module | None, output: Tensor) -> int:
+def channel_axis(model: nn.Module, layer: nn.Module, output: Tensor) -> int:
     """Whether ``layer``'s output has its channels first (1) or last (-1), from the widths of the model's layers."""
     fits = {axis for module in model.modules() for axis in _axes_that_fit(module, output, reading=True)}
     if len(fits) == 1:
         return fits.pop()
     # Such as 128 tokens and 128 filters: then the layer's own last weights decide.
-    own = [axis for module in (layer.modules() if layer is not None else ()) for axis in _axes_that_fit(module, output)]
+    own = [axis for module in layer.modules() for axis in _axes_that_fit(module, output)]
     if own:
         return own[-1]
     if fits and output.ndim == 3:
