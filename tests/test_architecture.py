@@ -6,7 +6,7 @@ from pathlib import Path
 import explainmetrics
 
 ROOT = Path(explainmetrics.__file__).parent
-LAYERS = ["callbacks", "concepts", "metrics", "functional", "probe", "plots", "_checks"]
+LAYERS = ["callbacks", "evaluation", "concepts", "metrics", "functional", "explainers", "model", "plots", "core"]
 
 
 def test_imports_point_one_way_and_peers_are_never_imported():

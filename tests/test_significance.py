@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from explainmetrics.concepts.significance import draws_needed, effect_size, holm, permutation_test, t_test
+from explainmetrics.concepts.study.significance import draws_needed, effect_size, holm, permutation_test, t_test
 
 
 @pytest.mark.parametrize("ties", [False, True])

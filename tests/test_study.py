@@ -14,7 +14,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler, TensorDataset
 
 from explainmetrics import fit_cavs, layer_activations, run_tcav
-from explainmetrics.concepts.contrasts import _plan
+from explainmetrics.concepts.fitting.contrasts import _plan
 from tests import reference
 
 with torch.random.fork_rng([]):

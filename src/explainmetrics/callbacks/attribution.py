@@ -7,16 +7,16 @@ from torch import nn
 from torchmetrics import Metric
 
 from explainmetrics.callbacks.base import EvaluationCallback
-from explainmetrics.callbacks.captum_methods import own_layer
-from explainmetrics.callbacks.explainers import BUILT_IN, Explained, Explainer, Explanation, Method
 from explainmetrics.callbacks.extremes import Extremes
-from explainmetrics.callbacks.feeding import Feed, LiveModel, scalars, wanted
-from explainmetrics.functional._maps import ChannelDim, check_channel_dim
+from explainmetrics.core.maps import ChannelDim, check_channel_dim
+from explainmetrics.evaluation.feeding import Feed, LiveModel, scalars, wanted
+from explainmetrics.explainers.captum import own_layer
+from explainmetrics.explainers.explain import BUILT_IN, Explained, Explainer, Explanation, Method
 from explainmetrics.metrics.base import NanStrategy
 from explainmetrics.metrics.concentration import Sparseness
 from explainmetrics.metrics.faithfulness import CurveMetric
-from explainmetrics.probe.inputs import Batch, Forward, MaskOf, Unpack, read_batch, to_model
-from explainmetrics.probe.layers import Layer, as_list, find_layers
+from explainmetrics.model.inputs import Batch, Forward, MaskOf, Unpack, read_batch, to_model
+from explainmetrics.model.layers import Layer, as_list, find_layers
 
 
 class AttributionCallback(EvaluationCallback):

@@ -12,13 +12,13 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from explainmetrics._checks import check_count
 from explainmetrics.callbacks.checks import check_keys, check_strategy, loaders_of
-from explainmetrics.callbacks.padding import Padding
+from explainmetrics.callbacks.sampler import Padding
+from explainmetrics.core.checks import check_count
+from explainmetrics.model.inputs import Batch, batch_size
+from explainmetrics.model.layers import Layer, find_layers
+from explainmetrics.model.modes import is_sharded
 from explainmetrics.plots.canvas import pyplot
-from explainmetrics.probe.inputs import Batch, batch_size
-from explainmetrics.probe.layers import Layer, find_layers
-from explainmetrics.probe.modes import is_sharded
 
 # Every rank has the same value, which a mean over them would round.
 _LOG_AS_IS = {"sync_dist": True, "reduce_fx": "max", "add_dataloader_idx": False}

@@ -5,8 +5,8 @@ from typing import Any
 import torch.distributed as dist
 from numpy.typing import NDArray
 
+from explainmetrics.core.maps import ChannelDim, Maps
 from explainmetrics.functional import sparseness
-from explainmetrics.functional._maps import ChannelDim, Maps
 from explainmetrics.plots.curves import plot_extremes
 
 _SHOWN = 4

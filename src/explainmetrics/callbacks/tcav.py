@@ -7,14 +7,14 @@ from typing import Any, Literal
 
 from explainmetrics.callbacks.base import EvaluationCallback
 from explainmetrics.concepts.cavs import check_version
-from explainmetrics.concepts.evaluation import Evaluation, Stream
-from explainmetrics.concepts.host import Host
-from explainmetrics.concepts.pooling import Pool
-from explainmetrics.concepts.report import TCAVReport, TCAVRow
-from explainmetrics.concepts.study import Study, Test
+from explainmetrics.concepts.examples.pooling import Pool
+from explainmetrics.concepts.study.evaluator import Evaluation, Stream
+from explainmetrics.concepts.study.options import Study, Test
+from explainmetrics.concepts.study.report import TCAVReport, TCAVRow
+from explainmetrics.core.runtime import Host
 from explainmetrics.metrics.base import NanStrategy
-from explainmetrics.probe.inputs import Batch, Forward, MaskOf, Unpack, read_batch
-from explainmetrics.probe.layers import Layers
+from explainmetrics.model.inputs import Batch, Forward, MaskOf, Unpack, read_batch
+from explainmetrics.model.layers import Layers
 
 STATE_VERSION = 1
 _MAX_BARS = 40  # a larger report is drawn as a heat map

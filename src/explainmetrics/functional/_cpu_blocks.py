@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from explainmetrics.functional._maps import Maps
+from explainmetrics.core.maps import Maps
 
 Array = NDArray[Any]
 # From a block's (b, n) values, and its regions if there are any, to some statistics per row.

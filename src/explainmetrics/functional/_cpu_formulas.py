@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from explainmetrics.core.maps import Maps
 from explainmetrics.functional._cpu_blocks import Array, count, row_statistics
-from explainmetrics.functional._maps import Maps
 
 _COLUMNS = 2**16  # widened to float64 at once
 _RANKS = np.arange(1, _COLUMNS + 1, dtype=np.float64)

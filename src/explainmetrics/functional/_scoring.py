@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from explainmetrics._checks import check_choice
-from explainmetrics.functional._maps import Block, ChannelDim, Maps
-from explainmetrics.probe.modes import uncompiled
+from explainmetrics.core.checks import check_choice
+from explainmetrics.core.maps import Block, ChannelDim, Maps
+from explainmetrics.core.torch_private import uncompiled
 
 Reduction = Literal["mean", "sum", "none"]
 Formula = Callable[[Block], Tensor]

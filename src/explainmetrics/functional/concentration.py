@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from explainmetrics._checks import check_count
+from explainmetrics.core.checks import check_count
+from explainmetrics.core.maps import Block, ChannelDim, Maps
+from explainmetrics.core.rows import row_sort, row_sum
 from explainmetrics.functional import _cpu_formulas as cpu
-from explainmetrics.functional._maps import Block, ChannelDim, Maps
-from explainmetrics.functional._rows import row_sort, row_sum
 from explainmetrics.functional._scoring import Reduction, score
 
 

@@ -7,14 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from explainmetrics._checks import as_tensor, check_choice, check_count
-from explainmetrics.functional._maps import Block, ChannelDim, Maps, Part, ranked
-from explainmetrics.functional._rows import row_sum
+from explainmetrics.core.checks import as_tensor, check_choice, check_count
+from explainmetrics.core.labels import check_labels, one_class_each, read_labels
+from explainmetrics.core.maps import Block, ChannelDim, Maps, Part, ranked
+from explainmetrics.core.rows import row_sum
+from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.functional._scoring import Reduction, reduce
-from explainmetrics.probe.inputs import Forward, attention_mask, call, features_of, fresh, replace, take, to_model
-from explainmetrics.probe.labels import check_labels, one_class_each, read_labels
-from explainmetrics.probe.modes import probing, uncompiled
-from explainmetrics.probe.outputs import class_logits, logits
+from explainmetrics.model.inputs import Forward, attention_mask, call, features_of, fresh, replace, take, to_model
+from explainmetrics.model.modes import probing
+from explainmetrics.model.outputs import class_logits, logits
 
 Activation = Literal["softmax", "sigmoid", "probability"] | None
 Baseline = float | Tensor | Callable[[Tensor], Tensor]

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from explainmetrics.core.maps import Block, ChannelDim, Maps, ranked
+from explainmetrics.core.rows import row_count, row_sort, row_sum
 from explainmetrics.functional import _cpu_formulas as cpu
-from explainmetrics.functional._maps import Block, ChannelDim, Maps, ranked
-from explainmetrics.functional._rows import row_count, row_sort, row_sum
 from explainmetrics.functional._scoring import Formula, Reduction, score
 
 

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from explainmetrics._checks import as_tensor, check_count, float_dtype
-from explainmetrics.functional._rows import row_peak, unit_scale
-from explainmetrics.probe.gradients import class_gradients
-from explainmetrics.probe.inputs import fresh, to_model, unwrap
-from explainmetrics.probe.labels import check_labels, membership, one_class_each, read_labels
-from explainmetrics.probe.modes import is_sharded, probing, uncompiled
-from explainmetrics.probe.outputs import Target, check_target, class_logits, find_target, logits
+from explainmetrics.core.checks import as_tensor, check_count, float_dtype
+from explainmetrics.core.labels import check_labels, membership, one_class_each, read_labels
+from explainmetrics.core.rows import row_peak, unit_scale
+from explainmetrics.core.torch_private import uncompiled
+from explainmetrics.model.gradients import class_gradients
+from explainmetrics.model.inputs import fresh, to_model, unwrap
+from explainmetrics.model.modes import is_sharded, probing
+from explainmetrics.model.outputs import Target, check_target, class_logits, find_target, logits
 
 Head = Callable[[Tensor], Any]
 # Each sample's class (-1 if it does not count) and its gradient, once per backward pass.

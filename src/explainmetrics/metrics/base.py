@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from explainmetrics._checks import check_choice
+from explainmetrics.core.checks import check_choice
+from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.plots.canvas import Plot, pyplot
-from explainmetrics.probe.modes import uncompiled
 
 NanStrategy = Literal["propagate", "ignore"]
 

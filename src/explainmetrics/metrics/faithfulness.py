@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from explainmetrics._checks import as_tensor, check_choice, check_count
+from explainmetrics.core.checks import as_tensor, check_choice, check_count
 from explainmetrics.functional.faithfulness import ACTIVATIONS, Activation, Baseline, area, perturbation_curves
 from explainmetrics.metrics.per_sample import ONE, SampleMetric, fixed_sums
+from explainmetrics.model.handle import Handle
+from explainmetrics.model.inputs import Forward
 from explainmetrics.plots.canvas import Plot
 from explainmetrics.plots.curves import plot_perturbation
-from explainmetrics.probe.handle import Handle
-from explainmetrics.probe.inputs import Forward
 
 
 class CurveMetric(SampleMetric):

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torchmetrics.utilities import dim_zero_cat
 
-from explainmetrics._checks import check_choice, check_count
-from explainmetrics.functional._maps import ChannelDim, check_channel_dim
+from explainmetrics.core.checks import check_choice, check_count
+from explainmetrics.core.maps import ChannelDim, check_channel_dim
 from explainmetrics.functional._scoring import REDUCTIONS, Reduction
 from explainmetrics.metrics.base import GuardedMetric, NanStrategy
 

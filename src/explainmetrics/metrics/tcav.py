@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from explainmetrics._checks import as_tensor, check_count
+from explainmetrics.core.checks import as_tensor, check_count
 from explainmetrics.functional.tcav import (
     Head,
     cav_names,
@@ -18,10 +18,10 @@ from explainmetrics.functional.tcav import (
     shares,
 )
 from explainmetrics.metrics.base import GuardedMetric, NanStrategy
+from explainmetrics.model.handle import Handle
+from explainmetrics.model.outputs import Target, check_target
 from explainmetrics.plots.canvas import Plot
 from explainmetrics.plots.concepts import plot_bars, plot_heatmap, plot_history
-from explainmetrics.probe.handle import Handle
-from explainmetrics.probe.outputs import Target, check_target
 
 
 class TCAVScore(GuardedMetric):

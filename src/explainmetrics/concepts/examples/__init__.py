@@ -1,0 +1,1 @@
+"""Reading concept examples, and turning them into activations."""

@@ -1,0 +1,1 @@
+"""Fitting CAVs to activations."""

@@ -1,0 +1,145 @@
+"""Solving many linear separations of the same examples."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from copy import deepcopy
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from explainmetrics.concepts.fitting.logistic import solve_dual, solve_low_rank, solve_primal
+from explainmetrics.concepts.fitting.matrix import Design, GramCache
+from explainmetrics.core.memory import check_fits, free_bytes
+from explainmetrics.core.randomness import keep_random_state
+
+_BATCH_ELEMENTS = 2**19  # of the Newton systems that are solved together
+_MAX_CANCELLATION = 1e3
+_SMALL_GRAM = 512  # above this, a difference of means is cheaper without the Gram matrix
+
+
+class Problem(NamedTuple):
+    """``k`` fits: how often each of ``n`` examples is used in each, and its side (+1 or -1)."""
+
+    design: Design
+    weights: Tensor
+    signs: Tensor
+
+
+class Solution(NamedTuple):
+    """``k`` unit CAVs, NaN where a fit found no direction.
+
+    If ``dual``, they are ``coefficients @ X``, which is how many CAVs of a wide layer stay small.
+    """
+
+    coefficients: Tensor
+    dual: bool
+    bias: Tensor  # for examples less the design's origin
+    margins: Tensor  # (k, n), positive on the concept's side
+
+
+def check_solver(solver: Any) -> None:
+    if solver not in ("pattern", "logistic") and (isinstance(solver, type) or not hasattr(solver, "fit")):
+        raise ValueError(
+            f"`solver` must be 'pattern', 'logistic' or a scikit-learn linear estimator instance, got {solver!r}."
+        )
+
+
+def solve(problems: Sequence[Problem], solver: Any, seed: int) -> Iterator[tuple[int, Solution]]:
+    """Yields each problem's index and solution, in any order. The designs must share their origin."""
+    groups: dict[tuple[int, ...], list[int]] = defaultdict(list)
+    for index, problem in enumerate(problems):
+        rows, columns = problem.design.rows, problem.design.columns
+        if solver == "logistic":  # a Gram or Hessian matrix, its cached blocks, the system and its factor
+            side = min(rows, columns)
+            if side**2 > _BATCH_ELEMENTS:
+                check_fits(5 * 8 * side**2, free_bytes(problem.design.device), "A logistic fit of this size")
+        if isinstance(solver, str) and rows <= min(columns, _SMALL_GRAM if solver == "pattern" else columns):
+            groups[tuple(problem.weights.shape)].append(index)
+        else:
+            yield index, _primal(problem, solver, seed)
+    cache: GramCache = {}
+    for (fits, rows), indices in groups.items():
+        together = max(1, _BATCH_ELEMENTS // (fits * rows**2))
+        for start in range(0, len(indices), together):
+            chosen = indices[start : start + together]
+            yield from zip(chosen, _dual([problems[i] for i in chosen], solver, cache), strict=True)
+
+
+def _dual(problems: list[Problem], solver: str, cache: GramCache) -> Iterator[Solution]:
+    gram = torch.stack([problem.design.gram(cache) for problem in problems])
+    weights, signs = torch.stack([p.weights for p in problems]), torch.stack([p.signs for p in problems])
+    if solver == "pattern":
+        alpha = _mean_weights(weights, signs)
+        margins = alpha @ gram
+        bias = _midpoint(alpha, margins)
+    else:
+        fits = max(1, _BATCH_ELEMENTS // gram.numel())
+        parts = [solve_dual(gram, *pair) for pair in zip(weights.split(fits, 1), signs.split(fits, 1), strict=True)]
+        alpha, bias = (torch.cat(part, dim=1) for part in zip(*parts, strict=True))
+        for i in alpha.isnan().flatten(1).any(1).nonzero()[:, 0].tolist():
+            alpha[i], bias[i] = solve_low_rank(gram[i], weights[i], signs[i])
+        margins = alpha @ gram
+    square, terms = (alpha * margins).sum(-1), (alpha.abs() * gram.diagonal(0, 1, 2).sqrt()[:, None]).sum(-1)
+    for i, problem in enumerate(problems):
+        if (square[i] > (terms[i] / _MAX_CANCELLATION) ** 2).all():
+            yield _unit(alpha[i], True, bias[i], margins[i], square[i].sqrt())
+        else:  # the examples nearly cancel, as low-rank activations do, and float32 would lose the rest
+            vectors = problem.design.combine(alpha[i])
+            norm = vectors.norm(dim=1)
+            yield _unit(vectors, False, bias[i], margins[i], norm.where(norm > 1e-14 * terms[i], torch.nan))
+
+
+def _primal(problem: Problem, solver: Any, seed: int) -> Solution:
+    design, weights, signs = problem
+    if solver == "pattern":
+        alpha = _mean_weights(weights, signs)
+        vectors = design.combine(alpha)
+    elif solver == "logistic":
+        fits = max(1, _BATCH_ELEMENTS // max(design.columns**2, design.rows))
+        parts = [solve_primal(design, *pair) for pair in zip(weights.split(fits), signs.split(fits), strict=True)]
+        vectors, bias = (torch.cat(part) for part in zip(*parts, strict=True))
+    else:
+        vectors, bias = _estimate(problem, solver, seed)
+    margins, norm = design.apply(vectors), vectors.norm(dim=1)
+    if solver == "pattern":
+        bias = _midpoint(alpha, margins)
+        norm = norm.where(norm.square() > 1e-12 * margins.abs().amax(1), torch.nan)  # else it is rounding
+    return _unit(vectors, False, bias, margins, norm)
+
+
+def _mean_weights(weights: Tensor, signs: Tensor) -> Tensor:
+    """Coefficients that give the concept's mean less the negatives' mean."""
+    positive, negative = weights * (signs > 0), weights * (signs < 0)
+    return positive / positive.sum(-1, keepdim=True) - negative / negative.sum(-1, keepdim=True)
+
+
+def _midpoint(alpha: Tensor, margins: Tensor) -> Tensor:
+    return -(alpha.abs() * margins).sum(-1) / 2
+
+
+def _unit(coefficients: Tensor, dual: bool, bias: Tensor, margins: Tensor, norm: Tensor) -> Solution:
+    norm = norm.where(norm > 0, torch.nan)
+    return Solution(coefficients / norm[:, None], dual, bias / norm, (margins + bias[:, None]) / norm[:, None])
+
+
+def _estimate(problem: Problem, template: Any, seed: int) -> tuple[Tensor, Tensor]:
+    """Fit copies of a scikit-learn estimator, on the activations as they are."""
+    examples = np.concatenate([block.numpy(force=True) for block in problem.design.blocks])
+    vectors, biases = [], []
+    for weights, signs in zip(problem.weights.long().cpu(), problem.signs.long().cpu(), strict=True):
+        estimator = deepcopy(template)
+        rows = torch.repeat_interleave(weights).numpy()
+        with keep_random_state(None, seed % 2**32):
+            estimator.fit(examples[rows], signs.numpy()[rows])
+        if not hasattr(estimator, "coef_"):
+            raise TypeError(
+                f"`solver` {type(template).__name__} has no `coef_` after fitting. Pass a linear estimator, "
+                "such as `LinearSVC()`, and not a pipeline."
+            )
+        vectors.append(np.ravel(estimator.coef_))
+        biases.append(np.ravel(estimator.intercept_)[0])
+    origin = problem.design.origin
+    coefficients = origin.new_tensor(np.stack(vectors))
+    return coefficients, origin.new_tensor(np.array(biases)) + coefficients @ origin

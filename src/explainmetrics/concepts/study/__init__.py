@@ -1,0 +1,1 @@
+"""The TCAV study: its options, its evaluator, the test and the report."""

@@ -1,0 +1,179 @@
+"""Reading attributions: channel axes, masks, and a model's several inputs."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from explainmetrics.core.checks import as_index, as_tensor, check_count, float_dtype
+from explainmetrics.core.rows import row_count, row_peak, row_sum, unit_scale
+from explainmetrics.core.torch_private import uncompiled
+
+Axis = int | Literal["auto"] | None
+ChannelDim = Axis | tuple[Axis, ...]
+
+_MAX_CHANNELS = 4
+# Elements scored at once: what a CPU's cache holds, or enough to keep an accelerator busy.
+_CPU_BLOCK, _DEVICE_BLOCK = 2**19, 2**24
+
+
+class Block(NamedTuple):
+    """Some samples' maps, a row each, ready for a formula.
+
+    Attributes:
+        values: ``(b, n)`` channel means, each row multiplied by a positive factor of its own. Padding is 0.
+        mask: ``(b, n)``, true at real features; None if all are real.
+        count: ``(b,)``, the number of real features.
+        valid: ``(b,)``, false for a sample with NaN, inf or no real feature. Its score is discarded.
+        regions: ``(b, n)``, true at the region's real features; None if no regions were given.
+    """
+
+    values: Tensor
+    mask: Tensor | None
+    count: Tensor  # type: ignore[assignment]
+    valid: Tensor
+    regions: Tensor | None = None
+
+
+def ranked(block: Block) -> Tensor:
+    """The values to order features by, with padding below every real one."""
+    values = block.values.detach()
+    return values if block.mask is None else values.where(block.mask, -torch.inf)
+
+
+class Part(NamedTuple):
+    """One input's attributions as a ``(B, channels, *positions)`` view, and where its channel axis was."""
+
+    values: Tensor
+    axis: int | None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.values.shape[2:])
+
+
+class Maps:
+    """A checked batch of attributions. Nothing is copied until a block of rows is asked for."""
+
+    @uncompiled
+    def __init__(self, attributions: Any, mask: Any, channel_dim: ChannelDim, regions: Any = None) -> None:
+        items = attributions if isinstance(attributions, tuple) else (attributions,)
+        if not items:
+            raise ValueError("`attributions` is an empty tuple. Pass a tensor of shape (B, ...) per input.")
+        axes = per_input(channel_dim, len(items))
+        self.parts = [_part(as_tensor(x, "attributions"), axis) for x, axis in zip(items, axes, strict=True)]
+        tensors = [part.values for part in self.parts]
+        if len(sizes := {len(x) for x in tensors}) > 1:
+            raise ValueError(f"The tuple of `attributions` mixes batch sizes {sorted(sizes)}: give one.")
+        self.size, self.device, self.dtype = sizes.pop(), tensors[0].device, float_dtype(*tensors)
+        self.widths = [math.prod(part.shape) for part in self.parts]
+        self.elements = sum(math.prod(x.shape[1:]) for x in tensors)
+        self.mask = None if mask is None else self._flags(mask, "mask", missing=True)
+        self.regions = None if regions is None else self._flags(regions, "regions", missing=False)
+
+    def slices(self, batch_size: int | None, elements: int | None = None) -> Iterator[slice]:
+        elements = elements or (_CPU_BLOCK if self.device.type == "cpu" else _DEVICE_BLOCK)
+        step = max(1, elements // max(1, self.elements))
+        if batch_size is not None:
+            step = min(step, check_count("batch_size", batch_size))
+        return (slice(start, start + step) for start in range(0, self.size, step))
+
+    def block(self, rows: slice | Tensor, *, signed: bool = False) -> Block:
+        mask = None if self.mask is None else self.mask[rows]
+        masks = [None] * len(self.parts) if mask is None else mask.split(self.widths, dim=1)
+        parts = []
+        for part, real in zip(self.parts, masks, strict=True):
+            if math.prod(part.values.shape[1:]):
+                x = part.values[rows].to(self.dtype)
+                x = x.reshape(*x.shape[:2], -1)
+                parts.append(x if real is None else x.where(real[:, None], 0))
+        # Scaled before the channels are added, so that nothing overflows or vanishes.
+        peak = torch.stack([row_peak(x) for x in parts]).amax(0)
+        scale = unit_scale(peak)[:, None, None]
+        sums = [row_sum(x * scale if signed else x.abs() * scale) for x in parts]
+        values = sums[0]
+        if len(parts) > 1:
+            values = torch.cat([total / x.shape[1] for total, x in zip(sums, parts, strict=True)], dim=1)
+        count = torch.full_like(peak, values.shape[1], dtype=torch.long) if mask is None else row_count(mask)
+        regions = None if self.regions is None else self.regions[rows]
+        if regions is not None and mask is not None:
+            regions = regions & mask
+        return Block(values, mask, count, peak.isfinite() & (count > 0), regions)
+
+    def blank(self) -> Tensor:
+        return torch.full((self.size,), torch.nan, dtype=self.dtype, device=self.device)
+
+    def _flags(self, value: Any, name: str, *, missing: bool) -> Tensor:
+        """A flag per feature, as ``(B, n)`` booleans."""
+        items = value if isinstance(value, tuple) else (value,)
+        if len(items) != len(self.parts):
+            raise ValueError(
+                f"`{name}` must be a tuple with an entry (or None) for each of the {len(self.parts)} inputs."
+            )
+        flags = []
+        for item, part, width in zip(items, self.parts, self.widths, strict=True):
+            if item is None:
+                flags.append(torch.full((self.size, width), missing, device=self.device))
+                continue
+            tensor, shape = as_tensor(item, name), (self.size, *part.shape)
+            if tensor.shape[:1] != shape[:1] or _squeezed(tensor.shape) != _squeezed(shape):
+                raise ValueError(
+                    f"`{name}` has shape {tuple(tensor.shape)}, but the maps have shape {shape} after channel "
+                    "averaging. Match that shape, or name the axis to average with `channel_dim`."
+                )
+            flags.append(_as_bool(tensor.reshape(self.size, width), name).to(self.device))
+        return flags[0] if len(flags) == 1 else torch.cat(flags, dim=1)
+
+
+def _squeezed(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape[1:] if size != 1]
+
+
+def _as_bool(flags: Tensor, name: str) -> Tensor:
+    if flags.dtype == torch.bool:
+        return flags
+    on = flags.bool()
+    wrong = flags != on
+    if flags.device.type != "cpu":  # raising would wait for the device, so the sample scores NaN instead
+        return on & ~wrong.any(1, keepdim=True)
+    if wrong.numpy().any():
+        raise ValueError(f"`{name}` must be boolean or 0/1. Say which values count, as in `{name} > 0`.")
+    return on
+
+
+def check_channel_dim(channel_dim: Any) -> None:
+    for axis in channel_dim if isinstance(channel_dim, tuple) else (channel_dim,):
+        if axis is not None and axis != "auto" and not as_index(axis):
+            raise ValueError(f"`channel_dim` must be 'auto', None or an axis other than 0, got {axis!r}.")
+
+
+def per_input(channel_dim: ChannelDim, inputs: int) -> tuple[Axis, ...]:
+    axes = channel_dim if isinstance(channel_dim, tuple) else (channel_dim,) * inputs
+    if len(axes) != inputs:
+        raise ValueError(f"`channel_dim` has {len(axes)} entries for {inputs} inputs: give one each.")
+    return axes
+
+
+def _part(values: Tensor, channel_dim: Axis) -> Part:
+    shape = tuple(values.shape)
+    if len(shape) < 2:
+        raise ValueError(
+            f"`attributions` must have shape (B, ...), got {shape}. Give a single map a batch axis with `[None]`."
+        )
+    check_channel_dim(channel_dim)
+    if channel_dim is None or (channel_dim == "auto" and len(shape) != 4):
+        return Part(values.unsqueeze(1), None)
+    if channel_dim == "auto":
+        small = [axis for axis in (1, 2, 3) if shape[axis] <= _MAX_CHANNELS]
+        if small not in ([1], [3]):
+            raise ValueError(
+                f"Cannot tell which axis of `attributions` of shape {shape} holds the channels. Pass "
+                "`channel_dim=1` or `channel_dim=-1`, or `channel_dim=None` to make every element a feature."
+            )
+        channel_dim = small[0]
+    if not -len(shape) < channel_dim < len(shape):
+        raise ValueError(f"`channel_dim` {channel_dim} is not a non-batch axis of shape {shape}.")
+    axis = int(channel_dim) % len(shape)
+    return Part(values.movedim(axis, 1), axis)

@@ -1,0 +1,25 @@
+"""Every private name of torch that the package uses. Neither has a public twin."""
+
+import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import ParamSpec, TypeVar
+
+from torch._compile import _disable_dynamo
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def uncompiled(function: Callable[P, T]) -> Callable[P, T]:
+    """Keep ``torch.compile`` out of a function that a compiled step may call.
+
+    ``torch.compiler.disable`` would import the compiler, which takes seconds, for every user.
+    """
+    disabled: Callable[P, T] = _disable_dynamo(function)
+
+    @wraps(function)
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
+        return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
+
+    return run

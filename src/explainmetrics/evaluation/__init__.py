@@ -1,0 +1,1 @@
+"""Scoring explanations with metrics, without Lightning."""

@@ -1,0 +1,47 @@
+"""Finding layers by name."""
+
+from collections.abc import Sequence
+from difflib import get_close_matches
+
+from torch import nn
+
+from explainmetrics.model.inputs import unwrap
+
+Layer = str | nn.Module
+Layers = Layer | Sequence[Layer]
+
+# Path segments that torch.compile and activation checkpointing insert.
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+def as_list(layer: Layers) -> list[Layer]:
+    layers = [layer] if isinstance(layer, str | nn.Module) or not isinstance(layer, Sequence) else list(layer)
+    if not layers or not all(isinstance(item, str | nn.Module) for item in layers):
+        raise TypeError(f"`layer` must be a name such as '0', a module, or a list of them; got {layer!r}.")
+    return layers
+
+
+def find_layers(model: nn.Module, layer: Layers) -> dict[str, nn.Module]:
+    """Name to module, in the order given."""
+    modules: dict[str, nn.Module] = {}
+    for path, module in unwrap(model).named_modules(remove_duplicate=False):
+        modules.setdefault(_short(path), module)
+    found = {}
+    for item in as_list(layer):
+        if isinstance(item, str):
+            name = item
+        elif (match := next((n for n, m in modules.items() if m is item), None)) is not None:
+            name = match
+        else:
+            raise ValueError(f"This {type(item).__name__} is not part of the model. Pass the layer's name.")
+        if _short(name) not in modules:
+            near = [n for n in modules if n.endswith(f".{name}")] + get_close_matches(name, modules, 5)
+            hint = "Did you mean" if near else "Is it one of"
+            names = ", ".join(map(repr, list(dict.fromkeys(filter(None, near or modules)))[:8]))
+            raise ValueError(f"Unknown `layer` {name!r}. {hint} {names}? `named_modules()` lists them all.")
+        found[name] = modules[_short(name)]
+    return found
+
+
+def _short(path: str) -> str:
+    return ".".join(part for part in path.split(".") if part not in _WRAPPERS)

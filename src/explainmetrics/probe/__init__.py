@@ -1,1 +1,0 @@
-"""Model access: calling a model, tapping its layers, and taking gradients in any grad mode."""
