@@ -51,7 +51,7 @@ class Check(L.Callback):
         attribution, tcav = run.callbacks[:2]
         with torch.inference_mode(False), torch.enable_grad():
             assert logged(run) == close(expected(model, self.rows), TOLERANCE)
-        assert total(int(attribution.metrics["sparseness"].totals[2])) == len(Y[self.rows])
+        assert total(int(attribution.metrics["sparseness"].num_scored)) == len(Y[self.rows])
         assert [row.num_samples for row in tcav.report.rows[::2]] == Y[self.rows].bincount(minlength=3).tolist()
         assert_same_everywhere((logged(run), tcav.report.rows, tcav.report.cavs["net.1"].vectors.tolist()))
         Path(f"{self.name}.{run.global_rank}").touch()

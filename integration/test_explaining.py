@@ -159,7 +159,7 @@ def token_loader(ids, padding):
 )
 def test_padding_changes_nothing_for_a_token_model(explainer, options):
     model, ids = token_model(), torch.randint(1, 20, (6, 5))
-    metrics = {"sparseness": em.Sparseness(), "all": em.Complexity(channel_dim=None), "in": em.Insertion()}
+    metrics = {"sparseness": em.Sparseness(), "all": em.Complexity(channel_dim=None), "in": em.Insertion(baseline=0)}
     metrics |= {"wrapped": MinMaxMetric(em.Sparseness()), "density": 1 - em.Sparseness()}
     callback = AttributionCallback(metrics, explainer, **options)
     padded, plain = (validate([callback], model, token_loader(ids, padding)) for padding in [(0, 3), (0, 0)])
@@ -196,12 +196,32 @@ def test_a_model_with_two_inputs(explainer):
     assert found == close({key: expected(Model())[key] for key in ("val/sparseness", "val/deletion")})
 
 
-def test_a_single_logit_is_explained_and_perturbed_as_class_one():
-    model = Wrapped(nn.Sequential(nn.Flatten(), nn.Linear(36, 1), nn.Flatten(0)))
-    weight = model.net[1].weight.detach().view(1, 1, 6, 6)
-    data = DataLoader(TensorDataset(X, (Y == 1).float()), batch_size=4)
-    found = validate([AttributionCallback({"deletion": em.Deletion()}, "input_x_gradient")], model, data)
-    assert found == close({"val/deletion": fn.deletion(model, X * weight, X, torch.ones(23)).item()})
+def test_an_integer_column_is_a_feature():
+    def call(net, numbers, codes, sample_weights):
+        return net[1](torch.cat([numbers, net[0](codes)], 1).sin())
+
+    model = Wrapped(nn.ModuleList([nn.Embedding(4, 2), nn.Linear(8, 3)]), call)
+    numbers, codes = X[:, 0, 0].clone(), Y + 1
+    data = DataLoader([((numbers, codes, torch.rand(23)), Y)], batch_size=None)
+    ablated = FeatureAblation(lambda *xs: model(*xs, None)).attribute((numbers, codes), target=Y)
+    assert validate([SparsenessCallback(FeatureAblation)], model, data) == logs_gini(torch.column_stack(ablated))
+    for explainer in ("saliency", Saliency):
+        with pytest.raises(ValueError, match=r"uses input 1, whose integers.*`features`"):
+            validate([SparsenessCallback(explainer)], model, data)
+        maps = Saliency(model).attribute(numbers, Y, additional_forward_args=(codes, None))
+        assert validate([SparsenessCallback(explainer, features=[0])], model, data) == logs_gini(maps)
+
+
+def test_a_run_probes_once_and_leaves_the_metrics_settings_alone():
+    class Watchful(em.Sparseness):
+        def update(self, attributions, mask=None):
+            assert (self.channel_dim, self.options["channel_dim"]) == ("auto", (1,))
+            super().update(attributions, mask)
+
+    model, rows = Model(), []
+    model.net[0].register_forward_pre_hook(lambda _, args: rows.append(len(args[0]) * torch.is_grad_enabled()))
+    validate([AttributionCallback({"s": Watchful()}, layer="net.1")], model)
+    assert list(filter(None, rows)) == [2, 4, 4, 4, 4, 4, 3]
 
 
 class Recorder(Metric):

@@ -84,6 +84,35 @@ def test_channels(score):
     np.testing.assert_allclose(score(x, channel_dim=2), [reference.gini(r.abs().mean(1)) for r in x], atol=1e-6)
 
 
+@pytest.mark.parametrize(
+    ("shape", "axis"),
+    [
+        ((3, 5, 6, 7), 1),
+        ((5, 6, 7, 2), 4),
+        ((3, 3, 8), 1),
+        ((1, 4, 4), 1),
+        ((1, 2, 2, 1), 1),
+        ((8, 3, 3), 3),
+        ((3, 9), None),
+    ],
+)
+def test_the_channels_of_images_and_volumes(shape, axis):
+    x = torch.randn(2, *shape)
+    wanted = [reference.gini(row) for row in (x if axis is None else x.abs().mean(axis))]
+    np.testing.assert_allclose(by_numpy(x), wanted, atol=1e-6)
+
+
+def test_an_object_that_converts_to_other_values_than_it_holds_is_refused():
+    class Wrapper:
+        values, shape = np.ones((2, 3)), (2, 3)
+
+        def __array__(self, *args, **kwargs):
+            return np.ones((2, 0))
+
+    with pytest.raises(TypeError, match=r"`\.values`"):
+        sparseness(Wrapper())
+
+
 @both
 def test_several_inputs_are_one_feature_vector(score):
     image, table, real = torch.randn(2, 3, 5, 5), torch.randn(2, 4), torch.tensor([[1, 1, 0, 1]] * 2)
@@ -121,6 +150,7 @@ def test_arrays_as_users_have_them():
         (torch.ones(2, 8, 8, 8), {}, "channel_dim=1"),
         (torch.ones(2, 3, 8, 3), {}, "channel_dim=1"),
         (torch.ones(2, 8, 3, 8), {}, "channel_dim=1"),
+        (torch.ones(2, 8, 8, 8, 8), {}, "channel_dim=None"),
         (torch.ones(2, 8), {"channel_dim": 0}, "other than 0"),
         (torch.ones(2, 8), {"channel_dim": -2}, "non-batch axis"),
         (torch.ones(2, 8, 5), {"mask": torch.ones(2, 8)}, "channel_dim"),
@@ -152,7 +182,7 @@ def test_evaluate_leaves_the_state_alone(kind, formula):
     metric, x = kind(batch_size=2), np.random.default_rng(0).normal(size=(5, 6, 6, 1))
     np.testing.assert_allclose(metric.detailed_evaluate(x), list(map(formula, x)), atol=1e-6)
     assert metric.evaluate(x) == pytest.approx(np.mean(list(map(formula, x))))
-    assert metric.totals.tolist() == [0, 0, 0, 0]
+    assert not any(state.any() for state in metric.metric_state.values())
 
 
 @given(x=maps)

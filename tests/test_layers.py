@@ -119,7 +119,7 @@ def test_float16_gradients_neither_vanish_nor_overflow(gain):
         (Net(lambda net, x: net.head(net.body(x) + net.body(x))), "body", "ran 2 times"),
         (Net(lambda net, x: net.head(net.body(x).detach())), "body", "No gradient reaches"),
         (Net(lambda net, x: net.head(checkpoint(net.body, x, use_reentrant=True))), "body.0", "use_reentrant=False"),
-        (Net(lambda net, x: net.head(net.body(net.unused(x.T).T))), "unused", "first axis is the batch"),
+        (Net(lambda net, x: net.head(net.body(net.unused(x.flatten()).view(-1, 4)))), "unused", "one row per sample"),
         (nn.ModuleDict({"a": nn.ReLU()}), "a", "no `forward` method"),
         (nn.Bilinear(4, 4, 2), "", "forward=lambda"),
     ],

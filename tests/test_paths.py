@@ -1,4 +1,4 @@
-"""The NumPy formulas that CPUs use equal the torch ones that accelerators and gradients use."""
+"""A score is the same with or without a gradient, on any device and threads. Sparseness has two kernels for that."""
 
 import multiprocessing
 from functools import partial
@@ -12,6 +12,8 @@ from hypothesis.extra import numpy as hnp
 
 from explainmetrics import Sparseness
 from explainmetrics import functional as fn
+from explainmetrics.functional import concentration
+from tests import reference
 
 SHAPE = (6, 2, 4)
 VALUES = st.sampled_from([0.0] * 6 + [1.0, -1.0, 2.0, 0.5, -3.0] * 3 + [np.nan, np.inf, -np.inf])
@@ -54,6 +56,13 @@ def test_the_device_path_never_reads_a_value_back(function):
     assert function(x, flags, mask=flags).device.type == "meta"
 
 
+def test_the_cpu_kernel_scores_ordinary_maps_without_help(monkeypatch):
+    monkeypatch.delattr(concentration, "_gini")  # the torch formula, which would hide a kernel that gives up
+    x, mask = torch.randn(5, 3, 6, 7), torch.rand(5, 6, 7) < 0.7
+    wanted = [reference.gini(row.abs().mean(0)[real]) for row, real in zip(x, mask, strict=True)]
+    np.testing.assert_allclose(fn.sparseness(x, mask=mask, reduction="none"), wanted, atol=1e-6)
+
+
 def _score_on_two_threads(x):
     torch.set_num_threads(2)
     return fn.sparseness(x).item()
@@ -70,4 +79,4 @@ def test_a_forked_worker_scores_after_its_parent_did():
 def test_sparseness_update_never_reads_a_value_back():
     metric = Sparseness().to("meta")
     metric.update(torch.empty(8, 5, device="meta"), mask=torch.empty(8, 5, dtype=torch.long, device="meta"))
-    assert (metric.totals.device.type, metric.totals.dtype) == ("meta", torch.long)
+    assert (metric.total.device.type, metric.total.dtype) == ("meta", torch.long)

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import lightning as L
 import pytest
 import torch
 
@@ -37,3 +38,27 @@ def test_callback_state():
     assert callback.report.notes == ["A note."]
     with pytest.raises(ValueError, match="Upgrade explainmetrics"):
         callback.load_state_dict({"version": 2})
+
+
+def test_a_trainers_checkpoint():
+    class Stored(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.body, self.head = torch.nn.Linear(2, 3), torch.nn.Linear(3, 2)
+            self.deletion = em.Deletion(steps=2, activation=None, nan_strategy="ignore")
+            self.tcav = em.TCAVScore(None, torch.eye(2), num_classes=2, nan_strategy="ignore")
+
+        def validation_step(self, batch):
+            pass
+
+    model, x = Stored(), torch.randn(20, 2)
+    callback = TCAVCallback(model.body, {"up": x + 1}, x, targets=[0, 1], pool="mean")
+    trainer = L.Trainer(accelerator="cpu", callbacks=[callback], logger=False, limit_val_batches=0)
+    trainer.validate(model, [x], ckpt_path=STORED / "trainer_v1.ckpt")
+    assert [(row.layer, row.score, row.significant) for row in callback.report.rows] == [
+        ("body", 1, True),
+        ("body", pytest.approx(0.8), False),
+    ]
+    assert (model.deletion.compute(), model.deletion.curve().tolist()) == (-1.625, [-2.5, -2, 0])
+    assert model.tcav.compute().tolist() == [[1, 0.5], [0, 1]]
+    assert (model.deletion.num_nan, model.deletion.num_nan_curves, model.tcav.num_nan.tolist()) == (1, 1, [0, 1])

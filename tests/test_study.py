@@ -11,7 +11,14 @@ import torch
 from scipy import stats
 from sklearn.linear_model import LogisticRegression
 from torch import nn
-from torch.utils.data import DataLoader, Dataset, IterableDataset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import (
+    DataLoader,
+    Dataset,
+    IterableDataset,
+    SubsetRandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 
 from explainmetrics import fit_cavs, layer_activations, run_tcav
 from explainmetrics.concepts.fitting.contrasts import _plan
@@ -112,6 +119,7 @@ class Stream(IterableDataset):
         lambda x: TensorDataset(x, torch.zeros(len(x))),
         lambda x: DataLoader(TensorDataset(x), batch_size=7, shuffle=True, drop_last=True),
         lambda x: DataLoader(torch.cat([x, x + 9]), batch_size=4, sampler=SubsetRandomSampler(range(len(x)))),
+        lambda x: DataLoader(torch.cat([x, x + 9]), 4, sampler=WeightedRandomSampler([1] * len(x) + [0] * len(x), 9)),
         lambda x: DataLoader(x.split(4), batch_size=None),
     ],
 )
@@ -142,7 +150,7 @@ def test_without_labels_every_sample_counts_for_every_target():
 
 
 def test_each_example_and_sample_goes_through_once_and_no_further_than_needed():
-    net, rows = copy.deepcopy(NET), {"first": 0, "last": 0, "back": 0}
+    net, rows = copy.deepcopy(NET), {"first": 0, "recorded": 0, "last": 0, "back": 0}
 
     def count(key, x):
         rows[key] += len(x)
@@ -153,12 +161,13 @@ def test_each_example_and_sample_goes_through_once_and_no_further_than_needed():
 
     def at_the_start(_, args, output):
         count("first", output)
-        assert not output.requires_grad
+        count("recorded", output if output.requires_grad else [])
 
     net[0].register_forward_hook(at_the_start)
     net[4].register_forward_hook(at_the_end)
     study(net, ["1", "3"], test="ttest")
-    assert rows == {"first": 60 + 33, "last": 33, "back": 33}
+    probed = 2  # rows, which go forward once and backward twice
+    assert rows == {"first": 60 + 33 + probed, "recorded": probed, "last": 33 + probed, "back": 33 + 2 * probed}
 
 
 def test_nothing_is_left_changed(tmp_path, monkeypatch):
@@ -322,9 +331,7 @@ def test_a_sequence_as_long_as_a_convolution_is_wide(length):
     torch.testing.assert_close(pooled("0"), fit_cavs({"a": a_tokens.mean(1)}, b_tokens.mean(1)).vectors)
     filters = fit_cavs({"a": model[2](a_tokens.mT).mean(2)}, model[2](b_tokens.mT).mean(2))
     torch.testing.assert_close(pooled("2"), filters.vectors)
-    if length < 9:  # a dropout has no weights to tell
-        with pytest.raises(ValueError, match="channel_dim=-1"):
-            pooled("1")
+    torch.testing.assert_close(pooled("1"), pooled("0"))  # a dropout has no weights, but passes the axes on
 
 
 def test_tables():

@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torchmetrics.wrappers import ClasswiseWrapper
 
-from explainmetrics import TCAVScore
+from explainmetrics import CAVs, TCAVScore
 from explainmetrics.functional import concept_sensitivity, tcav_score
 from tests import reference
 from tests.cases import CAVS, INPUTS, LABELS, MODEL
@@ -109,8 +110,10 @@ def test_per_class_scores_take_one_backward_pass():
         x.register_hook(passes.append)
         return MODEL(x)
 
-    TCAVScore(head, CAVS, num_classes=3).update(INPUTS, LABELS)
-    assert len(passes) == 1
+    metric = TCAVScore(head, CAVS, num_classes=3)
+    for _ in range(3):
+        metric(INPUTS, LABELS)
+    assert [len(gradient) for gradient in passes] == [2, 2] + [len(INPUTS)] * 3  # the probe comes once, on two rows
 
 
 def test_minus_the_loss_gives_the_original_implementations_score():
@@ -144,7 +147,7 @@ def test_a_module_head_runs_in_eval_mode_and_is_left_alone():
     found = metric.eval()(x)
     assert [m.training for m in head] == [True, True, False, True]
     assert all(p.grad is None and p.requires_grad for p in head.parameters())
-    assert (list(metric.state_dict()), list(metric.parameters())) == (["counts"], [])
+    assert (list(metric.state_dict()), list(metric.parameters())) == (["positives", "num_scored", "num_nan"], [])
     assert torch.equal(x, INPUTS)
     torch.testing.assert_close(found, reference.tcav(lambda x: head.eval()(x.clone()), INPUTS, CAVS, 0).float())
 
@@ -165,3 +168,45 @@ def test_shapes():
     assert (tcav_score(INPUTS, MODEL, CAVS[:1]).shape, TCAVScore(MODEL, CAVS[:1])(INPUTS).shape) == ((1,), ())
     wrapper = ClasswiseWrapper(TCAVScore(MODEL, CAVS[:2]), labels=["a", "b"])
     assert list(wrapper(INPUTS).values()) == tcav_score(INPUTS, MODEL, CAVS[:2]).tolist()
+
+
+class Probe(nn.Module):
+    """Keeps its CAVs in a buffer and fits them in place, as pytorch-concepts' layer does."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("cavs", torch.zeros(6, 12))
+
+
+@pytest.mark.parametrize(
+    "change", [lambda x: x, lambda x: x.double(), copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+def test_cavs_are_read_live_also_after_their_module_is_moved_or_copied(change):
+    probe = Probe()
+    parent = change(nn.ModuleDict({"probe": probe, "metric": TCAVScore(MODEL, probe.cavs, 1)}))
+    with pytest.raises(ValueError, match="Fit them first"):
+        parent["metric"].update(INPUTS)
+    clone = parent["metric"].clone()
+    for cavs in (CAVS, -CAVS.flip(0)):
+        parent["probe"].cavs.copy_(cavs)
+        for metric in (parent["metric"], clone):
+            torch.testing.assert_close(metric(INPUTS), reference.tcav(MODEL, INPUTS, cavs, 1).float())
+
+
+def test_cavs_can_be_assigned():
+    metric = TCAVScore(MODEL, None, 1)
+    metric.persistent(True)
+    with pytest.raises(ValueError, match="no CAVs yet"):
+        metric.update(INPUTS)
+    metric.cavs = CAVs(CAVS[:2], torch.zeros(2), torch.ones(2), ["a", "b"])
+    torch.testing.assert_close(metric(INPUTS), reference.tcav(MODEL, INPUTS, CAVS[:2], 1).float())
+    assert metric.names == ["a", "b"]
+    with pytest.raises(ValueError, match=r"Call `reset\(\)` first"):
+        metric.cavs = CAVS
+    restored = TCAVScore(MODEL, None, 1)
+    restored.load_state_dict(metric.state_dict())
+    assert torch.equal(restored.compute(), metric.compute())
+    metric.reset()
+    metric.cavs = nn.Parameter(CAVS.clone())
+    torch.testing.assert_close(metric(INPUTS), reference.tcav(MODEL, INPUTS, CAVS, 1).float())
+    assert not list(metric.parameters())

@@ -1,25 +1,29 @@
 """Attribution metrics at every validation run."""
 
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from torch import nn
+from lightning.pytorch import LightningModule, Trainer
+from torch import Tensor
 from torchmetrics import Metric
 
-from explainmetrics.callbacks.base import EvaluationCallback
+from explainmetrics.callbacks.base import EvaluationCallback, callbacks_of
 from explainmetrics.callbacks.extremes import Extremes
-from explainmetrics.core.maps import ChannelDim, check_channel_dim
-from explainmetrics.evaluation.feeding import Feed, LiveModel, scalars, wanted
-from explainmetrics.explainers.captum import own_layer
-from explainmetrics.explainers.explain import BUILT_IN, Explained, Explainer, Explanation, Method
-from explainmetrics.metrics.base import NanStrategy
+from explainmetrics.core.batch import Batch
+from explainmetrics.core.nested import take
+from explainmetrics.core.types import ChannelDim, FeatureNames, Forward, Layer, MaskOf, NanStrategy, TargetRule, Unpack
+from explainmetrics.evaluation.attributions import AttributionEvaluator, AttributionOptions
+from explainmetrics.evaluation.feeding import scalars, wanted
+from explainmetrics.explainers.choose import BUILT_IN, Method, make_explainer
 from explainmetrics.metrics.concentration import Sparseness
 from explainmetrics.metrics.faithfulness import CurveMetric
-from explainmetrics.model.inputs import Batch, Forward, MaskOf, Unpack, read_batch, to_model
-from explainmetrics.model.layers import Layer, as_list, find_layers
+from explainmetrics.model.layers import as_list
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
-class AttributionCallback(EvaluationCallback):
+class AttributionCallback(EvaluationCallback[AttributionEvaluator]):
     """Explains each validation or test batch once, and logs every metric as ``val/{name}``.
 
     Args:
@@ -28,15 +32,18 @@ class AttributionCallback(EvaluationCallback):
             these objects hold the first loader's state.
         explainer: ``"saliency"`` (the gradient's magnitude), ``"input_x_gradient"``, a Captum attribution
             class or a ``functools.partial`` of one, or a function ``(model, inputs, target)``.
-        target: The output to explain: ``"label"``, ``"prediction"`` or an index. A single output is always
-            the one explained.
+        target: The output to explain: ``"label"``, ``"prediction"`` or an index. A single output with 0/1
+            labels is explained as two classes, and any other as it is.
         layer: Attribute at this layer's output. Token models need it, and get one value per real token.
-        channel_dim: For the metrics that leave theirs at ``"auto"``.
+        features: The names or positions of the inputs to explain. The default is every input that the model
+            uses, masks aside.
+        channel_dim: For the metrics that leave theirs at ``"auto"``. The default is the model's channel axis.
+        ignore_special_tokens: Leave a ViT's class token, and what ``special_tokens_mask`` marks, out of the scores.
         max_batches: Score only this many batches of each loader, on each rank.
         forward: ``forward(pl_module, inputs)``, for a module that is called in another way.
         unpack: ``unpack(batch)`` returns ``(inputs, labels)`` or ``(inputs, labels, regions)``. By default,
             regions are a batch's third item or its ``"regions"`` entry.
-        mask: ``mask(inputs)`` marks the real positions. The default is ``attention_mask``.
+        mask: ``mask(inputs)`` marks the real positions. The default is the mask that the model uses.
         attribute_kwargs: Keywords for Captum's ``attribute``, or for your function.
         log_figures: Send the most and least sparse maps, and any Deletion or Insertion curve, to the loggers.
         prog_bar: Show the logged values in the progress bar.
@@ -47,9 +54,11 @@ class AttributionCallback(EvaluationCallback):
         metrics: Mapping[str, Metric],
         explainer: Method = "saliency",
         *,
-        target: Explained = "label",
+        target: TargetRule = "label",
         layer: Layer | None = None,
+        features: FeatureNames | None = None,
         channel_dim: ChannelDim = "auto",
+        ignore_special_tokens: bool = False,
         max_batches: int | None = None,
         forward: Forward | None = None,
         unpack: Unpack | None = None,
@@ -63,71 +72,55 @@ class AttributionCallback(EvaluationCallback):
             raise ValueError("`layer` must be one layer. Use a callback for each.")
         if not hasattr(metrics, "items") or not metrics:
             raise ValueError("`metrics` must map names to metrics, as in `{'sparseness': Sparseness()}`.")
-        check_channel_dim(channel_dim)
-        self.metrics, self.channel_dim = dict(metrics.items()), channel_dim
-        self._wanted = {name: wanted(name, metric) for name, metric in self.metrics.items()}
-        self._explainer = Explainer(explainer, target, forward, attribute_kwargs or {})
-        self._unpack, self._mask = unpack, mask
-        self._per_loader: list[dict[str, Metric]] = []
+        self.metrics = dict(metrics.items())
+        for name, metric in self.metrics.items():
+            wanted(name, metric)
+            if getattr(metric, "reduction", None) == "none":
+                raise ValueError(
+                    f"Metric {name!r} keeps a score per sample, which cannot be logged. Use `reduction='mean'`."
+                )
+        self._explainer = make_explainer(explainer, attribute_kwargs or {})
+        self._options = AttributionOptions(target, features, channel_dim, ignore_special_tokens, forward, unpack, mask)
         self._extremes: list[Extremes] = []
 
-    def _keys(self) -> list[str]:
+    def log_keys(self, pl_module: LightningModule) -> list[str]:
         return [str(name) for name in self.metrics]
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         super().setup(trainer, pl_module, stage)
-        used = [id(m) for c in trainer.callbacks if isinstance(c, AttributionCallback) for m in c.metrics.values()]
+        others = [callback for callback in callbacks_of(trainer) if isinstance(callback, AttributionCallback)]
+        used = [id(metric) for callback in others for metric in callback.metrics.values()]
         if len(set(used)) < len(used):
             raise ValueError("One metric object is used under two names, and would count twice. Pass a `clone()`.")
-        if trainer.precision == "16-true" and self._explainer.method not in BUILT_IN and stage != "predict":
+        if trainer.precision == "16-true" and not self._explainer.scales_gradients and stage != "predict":
             raise RuntimeError(
                 'With `precision="16-true"`, this explainer\'s gradients can underflow to zero. '
                 f'Use one of {BUILT_IN}, which scale them, or `precision="16-mixed"`.'
             )
 
-    def _start(self, trainer: Any, pl_module: Any, loaders: int) -> None:
-        self._explainer.reset()
-        for metric in self.metrics.values():
-            metric.to(pl_module.device).reset()
-        copies = [{name: metric.clone() for name, metric in self.metrics.items()} for _ in range(loaders - 1)]
-        self._per_loader, self._extremes = [self.metrics, *copies], [Extremes() for _ in range(loaders)]
+    def _new_evaluator(self, loaders: int) -> AttributionEvaluator:
+        self._extremes = [Extremes() for _ in range(loaders)]
+        return AttributionEvaluator(self.metrics, self._explainer, self._layers, self._options)
 
-    def _read(self, batch: Any) -> Batch:
-        needed = [name for name, names in self._wanted.items() if "regions" in names]
-        read = read_batch(batch, self._unpack, self._mask, regions=bool(needed))
-        if needed and read.regions is None:
-            raise ValueError(
-                f"Metric {needed[0]!r} needs `regions`, and the batch has none. Add them as its third item or "
-                "its 'regions' entry, or have `unpack` return `(inputs, labels, regions)`."
-            )
-        return read
-
-    def _explain(self, trainer: Any, pl_module: Any, layers: dict[str, nn.Module], batch: Batch) -> Explanation:
-        if trainer.precision == "16-mixed" and self._explainer.method not in BUILT_IN:
-            # Their gradients cannot be scaled from outside, so they run on the float32 weights as they are.
-            return self._explainer.explain(pl_module, layers, batch._replace(inputs=to_model(batch.inputs, pl_module)))
-        with trainer.precision_plugin.forward_context():
-            return self._explainer.explain(pl_module, layers, batch)
-
-    def _update(self, trainer: Any, pl_module: Any, loader: int, batch: Batch, real: slice) -> None:
-        layers = find_layers(pl_module, self._layers) if self._layers else {}
-        explanation = self._explain(trainer, pl_module, layers, batch)
-        model = LiveModel(pl_module, self._explainer.forward, trainer.precision_plugin.forward_context)
-        feed = Feed(model, batch, explanation, real, next(iter(layers.values()), own_layer(self._explainer.method)))
-        for name, metric in self._per_loader[loader].items():
-            feed.give(metric, self._wanted[name], self.channel_dim)
+    def _update(
+        self, trainer: Trainer, evaluator: AttributionEvaluator, loader: int, batch: Batch, real: slice
+    ) -> None:
+        explained = evaluator.update(batch, loader, real)
         if self.log_figures and not trainer.sanity_checking:
-            axes, mask = feed.layout(self.channel_dim)
-            self._extremes[loader].update(feed.kept(explanation.attributions), feed.kept(mask), axes)
+            counted = explained.counted.cpu()
+            maps, masks = take((explained.explanation.attributions, explained.masks()), counted, len(counted))
+            self._extremes[loader].update(maps, masks, explained.channel_axes())
 
-    def _results(self, trainer: Any, loader: int) -> Iterator[tuple[str, Any]]:
-        for name, metric in self._per_loader[loader].items():
-            yield from scalars(str(name), metric.compute())
+    def _results(self, trainer: Trainer, evaluator: AttributionEvaluator, loader: int) -> Iterator[tuple[str, Tensor]]:
+        for name, result in evaluator.compute(loader).items():
+            yield from scalars(str(name), result)
 
-    def _figures(self, trainer: Any, loader: int) -> Iterator[tuple[str, Any]]:
+    def _figures(
+        self, trainer: Trainer, evaluator: AttributionEvaluator, loader: int
+    ) -> Iterator[tuple[str, "Figure"]]:
         if figure := self._extremes[loader].figure(trainer.global_rank, trainer.world_size):
-            yield f"{self._keys()[0]}_maps", figure
-        for name, metric in self._per_loader[loader].items():
+            yield f"{next(iter(self.metrics))}_maps", figure
+        for name, metric in evaluator.metrics[loader].items():
             if isinstance(metric, CurveMetric):
                 curve = metric.curve()
                 if trainer.is_global_zero:
@@ -137,8 +130,11 @@ class AttributionCallback(EvaluationCallback):
 class SparsenessCallback(AttributionCallback):
     """Logs the mean Gini index of the model's explanations as ``val/{name}``.
 
-    ``nan_strategy`` is that of :class:`~explainmetrics.Sparseness`. The other arguments are those of
-    :class:`AttributionCallback`.
+    Args:
+        explainer: ``"saliency"``, ``"input_x_gradient"``, a Captum class, or a function ``(model, inputs, target)``.
+        name: The key's last part.
+        nan_strategy: ``"ignore"`` leaves out the samples without a score, which otherwise make the mean NaN.
+        kwargs: The options of :class:`AttributionCallback`, such as ``target``, ``layer`` and ``unpack``.
     """
 
     def __init__(

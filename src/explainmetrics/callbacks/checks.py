@@ -1,7 +1,11 @@
 """Set-ups in which a callback could not give right numbers."""
 
 import inspect
-from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.utilities import CombinedLoader
+
+from explainmetrics.callbacks.lightning_private import runs_loaders_in_turn
 
 _PRECOMPUTED = (
     "Take the attributions or gradients in your own step, and pass them to `Sparseness.update(attributions)` "
@@ -17,27 +21,27 @@ _REFUSED = {
 }
 
 
-def check_strategy(callback: str, trainer: Any) -> None:
+def check_strategy(callback: str, trainer: Trainer) -> None:
     names = [kind.__name__ for kind in type(trainer.strategy).__mro__]
     reason = next((_REFUSED[name] for name in names if name in _REFUSED), None)
-    if "ModelParallelStrategy" in names and trainer.strategy.device_mesh["tensor_parallel"].size() > 1:
+    mesh = getattr(trainer.strategy, "device_mesh", None) if "ModelParallelStrategy" in names else None
+    if mesh is not None and mesh["tensor_parallel"].size() > 1:
         reason = "tensor parallelism splits each layer's output among ranks (set `tensor_parallel_size=1`)"
     if reason:
         raise RuntimeError(f"{callback} cannot take right gradients under {names[0]}: {reason}. {_PRECOMPUTED}")
 
 
-def loaders_of(callback: str, trainer: Any, pl_module: Any) -> list[Any]:
+def loaders_of(callback: str, trainer: Trainer, pl_module: LightningModule) -> list[object]:
     """The running loop's loaders, as the Trainer rebuilt them."""
     step = pl_module.test_step if trainer.testing else pl_module.validation_step
     if "dataloader_iter" in inspect.signature(step).parameters:
         raise RuntimeError(f"{callback} never sees the batches of a step that takes `dataloader_iter`. {_PRECOMPUTED}")
-    loop = trainer._active_loop
-    if not loop._is_sequential:
+    if not runs_loaders_in_turn(trainer):
         raise RuntimeError(
             f"{callback} scores each loader on its own, and this CombinedLoader mixes, repeats or cuts them. "
             "Pass the loaders as a list or dict, or use `mode='sequential'`."
         )
-    return list(loop._combined_loader.flattened)
+    return list(CombinedLoader(trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders).flattened)
 
 
 def check_keys(keys: list[str]) -> None:

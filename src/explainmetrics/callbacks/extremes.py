@@ -1,22 +1,29 @@
 """The most and the least sparse maps of a run, for a figure."""
 
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
-import torch.distributed as dist
+import numpy as np
 from numpy.typing import NDArray
 
-from explainmetrics.core.maps import ChannelDim, Maps
+from explainmetrics.core.maps import Maps
+from explainmetrics.core.runtime import gather_objects
+from explainmetrics.core.types import Attributions, ChannelDim, Flags
 from explainmetrics.functional import sparseness
 from explainmetrics.plots.curves import plot_extremes
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+T = TypeVar("T")
 
 _SHOWN = 4
 
 
 class Extremes:
     def __init__(self) -> None:
-        self._ranked: list[tuple[float, NDArray[Any]]] = []
+        self._ranked: list[tuple[float, NDArray[np.floating]]] = []
 
-    def update(self, attributions: Any, mask: Any, channel_dim: ChannelDim) -> None:
+    def update(self, attributions: Attributions, mask: Flags | None, channel_dim: ChannelDim) -> None:
         maps = Maps(attributions, mask, channel_dim)
         scores = sparseness(attributions, mask=mask, channel_dim=channel_dim, reduction="none")
         for row in _ends(scores.argsort()[: int(scores.isfinite().sum())].tolist()):
@@ -27,14 +34,12 @@ class Extremes:
             self._ranked.append((float(scores[row]), values.numpy(force=True)))
         self._ranked = _ends(sorted(self._ranked, key=lambda pair: pair[0]))
 
-    def figure(self, rank: int, world_size: int) -> Any:
+    def figure(self, rank: int, world_size: int) -> "Figure | None":
         """Call on every rank. Rank 0 gets the figure, if any map had a score."""
-        everyone = [self._ranked] * world_size
-        if world_size > 1:
-            dist.all_gather_object(everyone, self._ranked)
+        everyone = gather_objects(self._ranked, world_size)
         ranked = sorted((pair for pairs in everyone for pair in pairs), key=lambda pair: pair[0])
         return plot_extremes(ranked, _SHOWN)[0] if rank == 0 and ranked else None
 
 
-def _ends(items: list[Any]) -> list[Any]:
+def _ends(items: list[T]) -> list[T]:
     return items[:_SHOWN] + items[_SHOWN:][-_SHOWN:]

@@ -1,7 +1,6 @@
 """Finding the sample that ``DistributedSampler`` repeats to give every rank the same number."""
 
 import warnings
-from typing import Any
 
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning_fabric.utilities.distributed import DistributedSamplerWrapper as StandaloneWrapper
@@ -11,10 +10,10 @@ from torch.utils.data import BatchSampler, DistributedSampler
 _KNOWN = (DistributedSampler.__iter__, DistributedSamplerWrapper.__iter__, StandaloneWrapper.__iter__)
 
 
-class Padding:
+class RepeatedSample:
     """Follows one loader through one run. A rank has at most one repeated sample, and it comes last."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: object) -> None:
         self._batch, self._rows = -1, 0
         batches = getattr(loader, "batch_sampler", None)
         sampler = getattr(loader if batches is None else batches, "sampler", None)
@@ -32,16 +31,16 @@ class Padding:
             self._batch, row = divmod(len(sampler) - 1, batches.batch_size)
             self._rows = row + 1
 
-    def is_whole_batch(self, batch_number: int) -> bool:
-        return batch_number == self._batch and not self._rows
-
-    def is_last_row(self, batch_number: int, rows: int | None) -> bool:
-        if batch_number != self._batch or not self._rows:
-            return False
+    def real_rows(self, batch_number: int, rows: int | None) -> slice:
+        """The rows of a batch that are not the repeat."""
+        if batch_number != self._batch:
+            return slice(None)
+        if not self._rows:
+            return slice(0)
         if rows not in (None, self._rows):
             _warn("the `collate_fn` adds or removes rows")
-            return False
-        return True
+            return slice(None)
+        return slice(-1)
 
 
 def _warn(reason: str) -> None:

@@ -2,37 +2,46 @@
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import product
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
+
+from lightning.pytorch import LightningModule, Trainer
 
 from explainmetrics.callbacks.base import EvaluationCallback
 from explainmetrics.concepts.cavs import check_version
-from explainmetrics.concepts.examples.pooling import Pool
-from explainmetrics.concepts.study.evaluator import Evaluation, Stream
-from explainmetrics.concepts.study.options import Study, Test
+from explainmetrics.concepts.examples.pooling import Pool, Pooling
+from explainmetrics.concepts.fitting.solvers import Solver
+from explainmetrics.concepts.study.evaluator import TCAVEvaluator
+from explainmetrics.concepts.study.options import GivenCAVs, StudyOptions, Test
 from explainmetrics.concepts.study.report import TCAVReport, TCAVRow
-from explainmetrics.core.runtime import Host
-from explainmetrics.metrics.base import NanStrategy
-from explainmetrics.model.inputs import Batch, Forward, MaskOf, Unpack, read_batch
-from explainmetrics.model.layers import Layers
+from explainmetrics.core.types import Examples, Forward, Layers, MaskOf, NanStrategy, Unpack
+from explainmetrics.model.layers import layer_names
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 STATE_VERSION = 1
 _MAX_BARS = 40  # a larger report is drawn as a heat map
 
 
-class TCAVCallback(EvaluationCallback):
+class TCAVCallback(EvaluationCallback[TCAVEvaluator]):
     """Runs the study of :func:`~explainmetrics.run_tcav` on the current weights, at every validation or test run.
 
     It logs ``val/tcav/{layer}/{target}/{concept}``. With ``concepts`` it refits the CAVs each time, and
     also logs ``val/tcav_p/{layer}/{target}/{concept}`` and ``val/cav_accuracy/{layer}/{concept}``.
 
     Args:
+        layer: A submodule's name, the submodule, or a list of them.
+        concepts: Name to examples: a tensor of model inputs, a dict of tensors, a ``Dataset``, a
+            ``DataLoader``, or the path of a saved tensor.
+        negatives: Examples that differ from a concept's only by the concept.
+        cavs: Fixed vectors or their file, to score in place of ``concepts``.
+        targets: Class indices, or a mapping of name to index. ``None`` is for a single output.
         name: Replaces ``tcav`` in the keys and goes before ``cav_accuracy``, to tell two callbacks apart.
         max_batches: Score only this many batches of each loader, on each rank.
         log_figures: Send the report's plot to the Trainer's loggers.
         prog_bar: Show the logged values in the progress bar.
 
-    The other arguments are those of :func:`~explainmetrics.run_tcav`.
+    :func:`~explainmetrics.run_tcav` describes the options of the method, from ``solver`` to ``nan_strategy``.
 
     Attributes:
         reports: The last run's report for each loader. Checkpoints keep their rows and notes.
@@ -41,12 +50,12 @@ class TCAVCallback(EvaluationCallback):
     def __init__(
         self,
         layer: Layers,
-        concepts: Mapping[str, Any] | None = None,
-        negatives: Any = None,
+        concepts: Mapping[str, Examples] | None = None,
+        negatives: Examples | None = None,
         *,
-        cavs: Any = None,
+        cavs: GivenCAVs | None = None,
         targets: Sequence[int] | Mapping[str, int] | int | None = None,
-        solver: Any = "pattern",
+        solver: Solver = "pattern",
         num_runs: int = 20,
         test: Test = "permutation",
         alpha: float = 0.05,
@@ -56,6 +65,7 @@ class TCAVCallback(EvaluationCallback):
         seed: int = 0,
         mask: MaskOf | None = None,
         channel_dim: int | Literal["auto"] = "auto",
+        ignore_special_tokens: bool = False,
         batch_size: int = 32,
         nan_strategy: NanStrategy = "propagate",
         name: str = "tcav",
@@ -63,7 +73,7 @@ class TCAVCallback(EvaluationCallback):
         log_figures: bool = False,
         prog_bar: bool = False,
     ) -> None:
-        self._study = Study(
+        self._study = StudyOptions(
             layer,
             concepts,
             negatives,
@@ -73,8 +83,7 @@ class TCAVCallback(EvaluationCallback):
             num_runs=num_runs,
             test=test,
             alpha=alpha,
-            pool=pool,
-            channel_dim=channel_dim,
+            pooling=Pooling(pool, channel_dim, ignore_special_tokens),
             mask=mask,
             forward=forward,
             unpack=unpack,
@@ -85,8 +94,6 @@ class TCAVCallback(EvaluationCallback):
         super().__init__(self._study.layers, max_batches, log_figures, prog_bar)
         self.name = name
         self.reports: list[TCAVReport] = []
-        self._evaluation: Evaluation | None = None
-        self._streams: list[Stream] = []
 
     @property
     def report(self) -> TCAVReport | None:
@@ -99,10 +106,10 @@ class TCAVCallback(EvaluationCallback):
         layers = [layer if isinstance(layer, str) else id(layer) for layer in self._layers]
         study = self._study
         solver = study.solver if isinstance(study.solver, str) else type(study.solver).__name__
-        options = (solver, study.test, study.pool, study.num_runs, study.seed)
+        options = (solver, study.test, study.pooling.pool, study.num_runs, study.seed)
         return f"TCAVCallback{(self.name, layers, study.targets, study.names, *options)!r}"
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> dict[str, object]:
         reports = [{"rows": report.to_dicts(), "notes": list(report.notes)} for report in self.reports]
         return {"version": STATE_VERSION, "reports": reports}
 
@@ -112,11 +119,11 @@ class TCAVCallback(EvaluationCallback):
             TCAVReport([TCAVRow(**row) for row in report["rows"]], report["notes"]) for report in state_dict["reports"]
         ]
 
-    def _entries(self) -> Iterator[tuple[str, int, str]]:
+    def _entries(self, layers: Sequence[object]) -> Iterator[tuple[str, int, str]]:
         """Each key, with the report's row and field that it logs."""
         study, row = self._study, 0
         accuracy = "cav_accuracy" if self.name == "tcav" else f"{self.name}_cav_accuracy"
-        for layer, concepts in zip(self._layers, study.names, strict=True):
+        for layer, concepts in zip(layers, study.names, strict=True):
             for number, target in enumerate(study.targets):
                 for concept in concepts:
                     yield f"{self.name}/{layer}/{target}/{concept}", row, "score"
@@ -126,47 +133,21 @@ class TCAVCallback(EvaluationCallback):
                         yield f"{accuracy}/{layer}/{concept}", row, "accuracy"
                     row += 1
 
-    def _keys(self) -> list[str]:
-        return [key for key, _, _ in self._entries()]
+    def log_keys(self, pl_module: LightningModule) -> list[str]:
+        return [key for key, _, _ in self._entries(layer_names(pl_module, self._layers))]
 
-    def _start(self, trainer: Any, pl_module: Any, loaders: int) -> None:
-        def prepare(batch: Any) -> Any:
-            batch = pl_module._on_before_batch_transfer(trainer.precision_plugin.convert_input(batch))
-            return trainer.strategy.batch_to_device(batch)
+    def _new_evaluator(self, loaders: int) -> TCAVEvaluator:
+        return TCAVEvaluator(self._study, self._layers)
 
-        hooks = product((pl_module, trainer.datamodule), ("on_before_batch_transfer", "on_after_batch_transfer"))
-        host = Host(
-            rank=trainer.global_rank,
-            world_size=trainer.world_size,
-            local_size=trainer.num_devices,
-            precision=trainer.precision_plugin.forward_context,
-            prepare=prepare,
-            transforms=any(x is not None and getattr(x, hook).__qualname__ != f"DataHooks.{hook}" for x, hook in hooks),
-            idle=not any(self._seen),
-        )
-        self._evaluation = Evaluation(self._study, pl_module, host)
-        self._streams = [self._evaluation.stream() for _ in range(loaders)]
-
-    def _read(self, batch: Any) -> Batch:
-        return read_batch(batch, self._study.unpack, self._study.mask)
-
-    def _update(self, trainer: Any, pl_module: Any, loader: int, batch: Batch, real: slice) -> None:
-        assert self._evaluation is not None
-        self._evaluation.update(self._streams[loader], batch, real)
-
-    def _results(self, trainer: Any, loader: int) -> Iterator[tuple[str, float]]:
-        assert self._evaluation is not None
-        report = self._evaluation.report(self._streams[loader])
+    def _results(self, trainer: Trainer, evaluator: TCAVEvaluator, loader: int) -> Iterator[tuple[str, float]]:
+        report = evaluator.compute(loader)
         if not trainer.sanity_checking:  # its few batches miss most classes
             self.reports = [*self.reports[:loader], report]
             if report.notes and trainer.is_global_zero:
                 warnings.warn(" ".join(report.notes), stacklevel=2)
-        return ((key, getattr(report.rows[row], field)) for key, row, field in self._entries())
+        return ((key, getattr(report.rows[row], field)) for key, row, field in self._entries(self._layers))
 
-    def _figures(self, trainer: Any, loader: int) -> Iterator[tuple[str, Any]]:
+    def _figures(self, trainer: Trainer, evaluator: TCAVEvaluator, loader: int) -> Iterator[tuple[str, "Figure"]]:
         if trainer.is_global_zero:
             report = self.reports[loader]
-            yield (f"{self.name}_scores", report.plot("bars" if len(report.rows) <= _MAX_BARS else "heatmap")[0])
-
-    def _release(self) -> None:
-        self._evaluation, self._streams = None, []
+            yield f"{self.name}_scores", report.plot("bars" if len(report.rows) <= _MAX_BARS else "heatmap")[0]

@@ -1,18 +1,19 @@
 """Concept activation vectors, and their file format."""
 
-import os
 from dataclasses import dataclass
 from typing import IO, Any
 
 import torch
 from torch import Tensor
 
+from explainmetrics.core.types import FilePath
+
 FORMAT_VERSION = 1
 
-File = str | os.PathLike[str] | IO[bytes]
+File = FilePath | IO[bytes]
 
 
-def check_version(stored: Any, what: str, current: int) -> None:
+def check_version(stored: object, what: str, current: int) -> None:
     if not isinstance(stored, dict) or "version" not in stored:
         raise ValueError(f"This is not {what} saved by explainmetrics.")
     if stored["version"] > current:
@@ -55,6 +56,6 @@ class CAVs:
         return cls.from_dict(torch.load(file, map_location="cpu", weights_only=True))
 
     @classmethod
-    def from_dict(cls, stored: Any) -> "CAVs":
+    def from_dict(cls, stored: dict[str, Any]) -> "CAVs":
         check_version(stored, "a CAV file", FORMAT_VERSION)
         return cls(stored["vectors"], stored["bias"], stored["accuracy"], stored["names"])

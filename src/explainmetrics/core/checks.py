@@ -1,19 +1,22 @@
 """Turning what users pass into tensors and options, or into an error that says what to pass."""
 
 import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from numbers import Integral
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 
-def as_tensor(value: Any, name: str) -> Tensor:
+def unannotated(value: object) -> object:
+    """The tensor inside a pytorch-concepts ``AnnotatedTensor``; any other value as it is."""
+    return getattr(value, "tensor") if hasattr(type(value), "tensor") else value  # noqa: B009
+
+
+def as_tensor(value: object, name: str) -> Tensor:
     """A dense real tensor that shares ``value``'s memory where it can, so it must not be written to."""
-    if hasattr(type(value), "tensor"):  # pytorch-concepts' AnnotatedTensor
-        value = value.tensor
+    value = unannotated(value)
     tensor = value if isinstance(value, Tensor) else _from_array(value, name)
     if tensor.is_complex():
         raise TypeError(f"`{name}` must be real, got {tensor.dtype}. Take `.abs()` or `.real` first.")
@@ -22,7 +25,7 @@ def as_tensor(value: Any, name: str) -> Tensor:
     return tensor if tensor.layout == torch.strided else tensor.to_dense()
 
 
-def _from_array(value: Any, name: str) -> Tensor:
+def _from_array(value: object, name: str) -> Tensor:
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"`{name}` is a masked array. Pass its `.data`, with `mask=~array.mask`.")
     if isinstance(value, list | tuple) and any(getattr(item, "ndim", 0) for item in value):
@@ -31,8 +34,12 @@ def _from_array(value: Any, name: str) -> Tensor:
             "inputs. Stack samples with `torch.stack`; give the attributions of several inputs as a tuple."
         )
     array = np.asarray(value)
-    if array.dtype.kind not in "biufc":
-        raise TypeError(f"`{name}` must be a tensor or array of numbers, got {type(value).__name__} of {array.dtype}.")
+    if array.dtype.kind not in "biufc" or array.shape != tuple(getattr(value, "shape", array.shape)):
+        hint = " If its `.values` are the numbers, pass those." if hasattr(value, "values") else ""
+        raise TypeError(
+            f"`{name}` must be a tensor or array of numbers, but this {type(value).__name__} converts to "
+            f"{array.dtype} of shape {array.shape}.{hint}"
+        )
     dtype = np.dtype(np.float64) if array.dtype == np.longdouble else array.dtype.newbyteorder("=")
     array = array.astype(dtype, copy=any(step < 0 or step % array.itemsize for step in array.strides))
     with warnings.catch_warnings():
@@ -40,21 +47,21 @@ def _from_array(value: Any, name: str) -> Tensor:
         return torch.from_numpy(array)
 
 
-def as_index(value: Any) -> int | None:
+def as_index(value: object) -> int | None:
     """``value`` as an ``int`` if it is Python's, NumPy's or a 0-d integer; a bool is none of these."""
-    if getattr(value, "ndim", None) == 0:
+    if isinstance(value, Tensor | np.ndarray) and value.ndim == 0:
         value = value.item()
     return int(value) if isinstance(value, Integral) and not isinstance(value, bool) else None
 
 
-def check_count(name: str, value: Any, minimum: int = 1) -> int:
+def check_count(name: str, value: object, minimum: int = 1) -> int:
     count = as_index(value)
     if count is None or count < minimum:
         raise ValueError(f"`{name}` must be an integer of at least {minimum}, got {value!r}.")
     return count
 
 
-def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+def check_choice(name: str, value: object, choices: Collection[object]) -> None:
     if value not in choices:
         raise ValueError(f"`{name}` must be one of {', '.join(map(repr, choices))}; got {value!r}.")
 
@@ -62,3 +69,20 @@ def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
 def float_dtype(*tensors: Tensor) -> torch.dtype:
     """The dtype to compute in: float64 only for those who brought it, and never half."""
     return torch.float64 if any(t.dtype == torch.float64 for t in tensors) else torch.float32
+
+
+def distinct(names: Iterable[object]) -> list[str]:
+    """Names as plain text, refusing any two that read the same."""
+    texts = [str(name) for name in names]
+    if len(set(texts)) < len(texts):
+        raise ValueError(f"The name {max(texts, key=texts.count)!r} is used twice. Give each a name of its own.")
+    return texts
+
+
+def describe(value: object) -> str:
+    """A value's structure in a few words, for an error message."""
+    if isinstance(value, Tensor):
+        return f"a tensor of shape {tuple(value.shape)}"
+    if isinstance(value, Mapping):
+        return f"a mapping with keys {list(value)}"
+    return f"a {type(value).__name__}" + (f" of {len(value)}" if isinstance(value, Sequence) else "")

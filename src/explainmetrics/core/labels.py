@@ -1,7 +1,6 @@
 """Which samples belong to which class."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from explainmetrics.core.checks import as_tensor
 IGNORED = -100  # torch's `ignore_index`: a sample without a class
 
 
-def read_labels(labels: Any, size: int | None = None) -> Tensor:
+def read_labels(labels: object, size: int | None = None) -> Tensor:
     """Class indices as ``(B,)`` integers, or a 0/1 matrix as ``(B, n_classes)`` booleans."""
     tensor = as_tensor(labels, "labels").detach()
     if tensor.ndim == 2 and tensor.shape[1] == 1:

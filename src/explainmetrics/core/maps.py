@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from typing import Any, Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,9 +10,7 @@ from torch import Tensor
 from explainmetrics.core.checks import as_index, as_tensor, check_count, float_dtype
 from explainmetrics.core.rows import row_count, row_peak, row_sum, unit_scale
 from explainmetrics.core.torch_private import uncompiled
-
-Axis = int | Literal["auto"] | None
-ChannelDim = Axis | tuple[Axis, ...]
+from explainmetrics.core.types import Attributions, Axis, ChannelDim, Flags
 
 _MAX_CHANNELS = 4
 # Elements scored at once: what a CPU's cache holds, or enough to keep an accelerator busy.
@@ -43,7 +41,7 @@ def ranked(block: Block) -> Tensor:
     return values if block.mask is None else values.where(block.mask, -torch.inf)
 
 
-class Part(NamedTuple):
+class InputMaps(NamedTuple):
     """One input's attributions as a ``(B, channels, *positions)`` view, and where its channel axis was."""
 
     values: Tensor
@@ -58,16 +56,13 @@ class Maps:
     """A checked batch of attributions. Nothing is copied until a block of rows is asked for."""
 
     @uncompiled
-    def __init__(self, attributions: Any, mask: Any, channel_dim: ChannelDim, regions: Any = None) -> None:
-        items = attributions if isinstance(attributions, tuple) else (attributions,)
-        if not items:
-            raise ValueError("`attributions` is an empty tuple. Pass a tensor of shape (B, ...) per input.")
-        axes = per_input(channel_dim, len(items))
-        self.parts = [_part(as_tensor(x, "attributions"), axis) for x, axis in zip(items, axes, strict=True)]
-        tensors = [part.values for part in self.parts]
-        if len(sizes := {len(x) for x in tensors}) > 1:
-            raise ValueError(f"The tuple of `attributions` mixes batch sizes {sorted(sizes)}: give one.")
-        self.size, self.device, self.dtype = sizes.pop(), tensors[0].device, float_dtype(*tensors)
+    def __init__(
+        self, attributions: Attributions, mask: Flags | None, channel_dim: ChannelDim, regions: Flags | None = None
+    ) -> None:
+        tensors = read_attributions(attributions)
+        axes = per_input(channel_dim, len(tensors))
+        self.parts = [_input_maps(x, axis) for x, axis in zip(tensors, axes, strict=True)]
+        self.size, self.device, self.dtype = len(tensors[0]), tensors[0].device, float_dtype(*tensors)
         self.widths = [math.prod(part.shape) for part in self.parts]
         self.elements = sum(math.prod(x.shape[1:]) for x in tensors)
         self.mask = None if mask is None else self._flags(mask, "mask", missing=True)
@@ -75,10 +70,7 @@ class Maps:
 
     def slices(self, batch_size: int | None, elements: int | None = None) -> Iterator[slice]:
         elements = elements or (_CPU_BLOCK if self.device.type == "cpu" else _DEVICE_BLOCK)
-        step = max(1, elements // max(1, self.elements))
-        if batch_size is not None:
-            step = min(step, check_count("batch_size", batch_size))
-        return (slice(start, start + step) for start in range(0, self.size, step))
+        return row_slices(self.size, elements // max(1, self.elements), batch_size)
 
     def block(self, rows: slice | Tensor, *, signed: bool = False) -> Block:
         mask = None if self.mask is None else self.mask[rows]
@@ -102,10 +94,16 @@ class Maps:
             regions = regions & mask
         return Block(values, mask, count, peak.isfinite() & (count > 0), regions)
 
+    def restrict(self, mask: Flags | None) -> None:
+        """Leave out the features at which ``mask`` is false, too."""
+        if mask is not None:
+            flags = self._flags(mask, "mask", missing=True)
+            self.mask = flags if self.mask is None else self.mask & flags
+
     def blank(self) -> Tensor:
         return torch.full((self.size,), torch.nan, dtype=self.dtype, device=self.device)
 
-    def _flags(self, value: Any, name: str, *, missing: bool) -> Tensor:
+    def _flags(self, value: Flags, name: str, *, missing: bool) -> Tensor:
         """A flag per feature, as ``(B, n)`` booleans."""
         items = value if isinstance(value, tuple) else (value,)
         if len(items) != len(self.parts):
@@ -127,6 +125,32 @@ class Maps:
         return flags[0] if len(flags) == 1 else torch.cat(flags, dim=1)
 
 
+def read_attributions(attributions: Attributions) -> tuple[Tensor, ...]:
+    """A ``(B, ...)`` tensor for each input."""
+    items = attributions if isinstance(attributions, tuple) else (attributions,)
+    if not items:
+        raise ValueError("`attributions` is an empty tuple. Pass a tensor of shape (B, ...) per input.")
+    tensors = tuple(as_tensor(item, "attributions") for item in items)
+    if len(tensors) > 1:  # beside other inputs, one number per sample is one feature
+        tensors = tuple(x[:, None] if x.ndim == 1 else x for x in tensors)
+    for tensor in tensors:
+        if tensor.ndim < 2:
+            raise ValueError(
+                f"`attributions` must have shape (B, ...), got {tuple(tensor.shape)}. "
+                "Give a single map a batch axis with `[None]`."
+            )
+    if len(sizes := {len(x) for x in tensors}) > 1:
+        raise ValueError(f"The tuple of `attributions` mixes batch sizes {sorted(sizes)}: give one.")
+    return tensors
+
+
+def row_slices(size: int, rows_that_fit: int, batch_size: int | None) -> Iterator[slice]:
+    step = max(1, rows_that_fit)
+    if batch_size is not None:
+        step = min(step, check_count("batch_size", batch_size))
+    return (slice(start, start + step) for start in range(0, size, step))
+
+
 def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape[1:] if size != 1]
 
@@ -143,7 +167,7 @@ def _as_bool(flags: Tensor, name: str) -> Tensor:
     return on
 
 
-def check_channel_dim(channel_dim: Any) -> None:
+def check_channel_dim(channel_dim: object) -> None:
     for axis in channel_dim if isinstance(channel_dim, tuple) else (channel_dim,):
         if axis is not None and axis != "auto" and not as_index(axis):
             raise ValueError(f"`channel_dim` must be 'auto', None or an axis other than 0, got {axis!r}.")
@@ -156,24 +180,26 @@ def per_input(channel_dim: ChannelDim, inputs: int) -> tuple[Axis, ...]:
     return axes
 
 
-def _part(values: Tensor, channel_dim: Axis) -> Part:
-    shape = tuple(values.shape)
-    if len(shape) < 2:
-        raise ValueError(
-            f"`attributions` must have shape (B, ...), got {shape}. Give a single map a batch axis with `[None]`."
-        )
+def channel_axis(shape: tuple[int, ...], channel_dim: Axis) -> int | None:
+    """The axis that ``channel_dim`` means in maps of this shape, when there is no model to ask."""
     check_channel_dim(channel_dim)
-    if channel_dim is None or (channel_dim == "auto" and len(shape) != 4):
-        return Part(values.unsqueeze(1), None)
-    if channel_dim == "auto":
-        small = [axis for axis in (1, 2, 3) if shape[axis] <= _MAX_CHANNELS]
-        if small not in ([1], [3]):
-            raise ValueError(
-                f"Cannot tell which axis of `attributions` of shape {shape} holds the channels. Pass "
-                "`channel_dim=1` or `channel_dim=-1`, or `channel_dim=None` to make every element a feature."
-            )
-        channel_dim = small[0]
-    if not -len(shape) < channel_dim < len(shape):
-        raise ValueError(f"`channel_dim` {channel_dim} is not a non-batch axis of shape {shape}.")
-    axis = int(channel_dim) % len(shape)
-    return Part(values.movedim(axis, 1), axis)
+    if channel_dim is None:
+        return None
+    if channel_dim != "auto":
+        if not -len(shape) < channel_dim < len(shape):
+            raise ValueError(f"`channel_dim` {channel_dim} is not a non-batch axis of shape {shape}.")
+        return int(channel_dim) % len(shape)
+    if len(shape) not in (4, 5):  # neither images nor volumes
+        return None
+    small = [axis for axis in (1, len(shape) - 1) if shape[axis] <= _MAX_CHANNELS]
+    if len(small) == 1 or shape[1] == 1:
+        return small[0]
+    raise ValueError(
+        f"Cannot tell which axis of `attributions` of shape {shape} holds the channels. Pass "
+        "`channel_dim=1` or `channel_dim=-1`, or `channel_dim=None` to make every element a feature."
+    )
+
+
+def _input_maps(values: Tensor, channel_dim: Axis) -> InputMaps:
+    axis = channel_axis(tuple(values.shape), channel_dim)
+    return InputMaps(values.unsqueeze(1) if axis is None else values.movedim(axis, 1), axis)

@@ -45,3 +45,8 @@ def row_sort(values: Tensor) -> Tensor:
     if values.device.type == "cpu" and not values.requires_grad:
         return torch.from_numpy(np.sort(values.numpy()))  # vectorised, unlike torch's CPU sort
     return values.sort().values
+
+
+def per_row(values: Tensor, like: Tensor) -> Tensor:
+    """``(B,)`` values in a shape that broadcasts over the rows of ``like``."""
+    return values.to(like.device).reshape(-1, *[1] * (like.ndim - 1))

@@ -1,4 +1,4 @@
-"""Every private name of torch that the package uses. Neither has a public twin."""
+"""Every private name of torch that the package uses. None has a public twin."""
 
 import sys
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from functools import wraps
 from typing import ParamSpec, TypeVar
 
 from torch._compile import _disable_dynamo
+from torch.nn.parallel import DistributedDataParallel
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -23,3 +24,9 @@ def uncompiled(function: Callable[P, T]) -> Callable[P, T]:
         return (disabled if "torch._dynamo" in sys.modules else function)(*args, **kwargs)
 
     return run
+
+
+def sync_buffers(model: DistributedDataParallel) -> None:
+    """Broadcast rank 0's buffers now, if the wrapper's next forward pass would."""
+    if model.will_sync_module_buffers():
+        model._sync_buffers()

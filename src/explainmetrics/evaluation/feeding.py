@@ -1,145 +1,124 @@
-"""Giving each metric what its ``update`` takes."""
+"""Giving each metric what it takes from an explained batch."""
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Protocol, runtime_checkable
 
 import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from explainmetrics.core.maps import Axis, ChannelDim, per_input
-from explainmetrics.explainers.explain import Explanation
-from explainmetrics.metrics.faithfulness import CurveMetric
-from explainmetrics.metrics.per_sample import SampleMetric
-from explainmetrics.model.axes import channel_axis
-from explainmetrics.model.inputs import Batch, Forward, batch_size, call, fresh, take
-from explainmetrics.model.modes import override, probing
-from explainmetrics.model.outputs import logits
+from explainmetrics.core.batch import Batch
+from explainmetrics.core.nested import fresh, take
+from explainmetrics.core.types import ChannelDim
+from explainmetrics.explainers.base import ExplainedBatch
+from explainmetrics.metrics.per_sample import SampleMetric, found_channels
+from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.modes import measuring
 
 OFFERED = ("inputs", "labels", "target", "regions", "mask", "model")
+
+
+@runtime_checkable
+class ReadsExplainedBatch(Protocol):
+    """A metric that takes the whole explained batch. Any other gets the arguments that its ``update`` names."""
+
+    def update_explained(self, explained: ExplainedBatch) -> None: ...
 
 
 def wanted(name: str, metric: Metric) -> set[str]:
     """The arguments, after the attributions, that a metric's ``update`` takes by name."""
     if not isinstance(metric, Metric):
         raise TypeError(f"Metric {name!r} must be an instance of torchmetrics.Metric, got {metric!r}.")
-    if getattr(metric, "reduction", None) == "none":
-        raise ValueError(f"Metric {name!r} keeps a score per sample, which cannot be logged. Use `reduction='mean'`.")
     names: set[str] = set()
     for parameter in list(inspect.signature(metric.update).parameters.values())[1:]:
         if parameter.name in OFFERED:
             names.add(parameter.name)
-        elif parameter.default is parameter.empty and "VAR" not in parameter.kind.name:
+        elif parameter.kind is parameter.VAR_KEYWORD:  # a wrapper, which hands them on
+            for inner in _ours(metric):
+                if inner is not metric and isinstance(inner, ReadsExplainedBatch):
+                    raise ValueError(f"Metric {name!r} wraps metrics that need the module. Pass them bare.")
+                names |= set() if inner is metric else wanted(name, inner)
+        elif parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL:
             raise ValueError(
                 f"The `update` of metric {name!r} needs `{parameter.name}`. After the attributions, a callback "
                 f"offers: {', '.join(OFFERED)}."
             )
-        elif parameter.kind is parameter.VAR_KEYWORD:  # a wrapper, which hands them on
-            inner = [m for m in metric.modules() if m is not metric and isinstance(m, SampleMetric)]
-            if any(isinstance(m, CurveMetric) for m in inner):
-                raise ValueError(f"Metric {name!r} wraps Deletion or Insertion, which need the module. Pass them bare.")
-            names.update(*(wanted(name, m) for m in inner))
     return names
 
 
-class LiveModel(nn.Module):
-    """The LightningModule as a function from a batch's inputs to logits, at the Trainer's precision."""
-
-    def __init__(self, module: nn.Module, forward: Forward | None, precision: Callable[[], Any]) -> None:
-        super().__init__()
-        self.module, self.how, self.precision = module, forward, precision
-
-    def forward(self, inputs: Any) -> Tensor:
-        with self.precision():
-            return logits(call(self.module, inputs, self.how), batch_size(inputs))
+def reads_sign(metric: Metric) -> bool:
+    ours = _ours(metric)
+    return not ours or any(inner.reads_sign for inner in ours)
 
 
-class Feed:
-    """One explained batch, less the sampler's padding and the samples without a label."""
-
-    def __init__(
-        self, model: LiveModel, batch: Batch, explanation: Explanation, real: slice, layer: nn.Module | None
-    ) -> None:
-        self._model, self._batch, self._explanation = model, batch, explanation
-        self._layer = layer
-        self._keep = torch.zeros_like(explanation.columns, dtype=torch.bool)
-        self._keep[real] = explanation.columns[real] >= 0
-        self._count = int(self._keep.sum())
-
-    def kept(self, value: Any) -> Any:
-        return value if self._count == len(self._keep) else take(value, self._keep.cpu(), len(self._keep))
-
-    def give(self, metric: Metric, names: set[str], channel_dim: ChannelDim) -> None:
-        ours = [m for m in metric.modules() if isinstance(m, SampleMetric)]  # perhaps inside a wrapper
-        axes, mask = self.layout(ours[0].channel_dim if ours and ours[0].channel_dim != "auto" else channel_dim)
-        with override(ours, "channel_dim", axes):
-            if isinstance(metric, CurveMetric):
-                self._give_curve(metric, mask)
-                return
-            offered = {**self._batch._asdict(), "target": self._explanation.columns, "mask": mask}
-            attributions, given = (self._explanation.attributions, {name: offered[name] for name in names - {"model"}})
-            if self._count:
-                attributions, given = self.kept((attributions, given))
-            elif "model" in names:  # nothing counts, but a sharded model's other ranks expect the passes
-                metric = metric.clone()
-            else:
-                return
-            if type(metric).__module__.startswith("explainmetrics."):
-                metric.update(attributions, **given)
-                return
-            # The user's metric may write to what it gets, draw random numbers or run the model.
-            with probing(self._model, grad=False):
-                metric.update(
-                    fresh(attributions), **fresh(given), **({"model": self._model} if "model" in names else {})
-                )
-
-    def _give_curve(self, metric: CurveMetric, mask: Any) -> None:
-        attributions, columns, single = self._explanation
-        classes = torch.ones_like(columns) if single else columns  # the logit that was explained is class 1's
-        live: dict[str, Any] = {}
-        if metric.model is None or metric.model is self._model.module:
-            live = {"model": self._model.module, "forward": self._model.how}
-        with self._model.precision():
-            metric.update(attributions, self._batch.inputs, classes, mask, keep=self._keep, **live)
-
-    def layout(self, channel_dim: ChannelDim) -> tuple[ChannelDim, Any]:
-        """The attributions' channel axes, and the padding mask in the shape of their maps."""
-        attributions, mask = self._explanation.attributions, self._batch.mask
-        items = attributions if isinstance(attributions, tuple) else (attributions,)
-        axes = per_input(channel_dim, len(items))
-        found = [_layout(self._model, x, mask, axis, self._layer) for x, axis in zip(items, axes, strict=True)]
-        axes, masks = zip(*found, strict=True)
-        if mask is not None and all(m is None for m in masks) and items[0].ndim == 3 and not mask.all():
-            raise ValueError(
-                f"The padding mask has shape {tuple(mask.shape)}, which does not fit attributions of shape "
-                f"{tuple(items[0].shape)}. Pass `mask=lambda inputs: ...` to mark their real positions."
-            )
-        if isinstance(attributions, tuple):
-            return axes, None if mask is None else masks
-        return axes[0], masks[0]
+def feed(metric: Metric, names: set[str], explained: ExplainedBatch) -> None:
+    """Update ``metric`` with the samples that count. ``names`` are those that it wants."""
+    if isinstance(metric, ReadsExplainedBatch):
+        metric.update_explained(explained)
+        return
+    ours = _ours(metric)
+    own = ours[0].channel_dim if ours else "auto"
+    attributions, arguments = _single_or_tuple(explained.explanation.attributions), _arguments(explained, names, own)
+    counted = explained.counted.cpu()
+    if not counted.any():
+        if "model" not in names:
+            return
+        metric = metric.clone()  # nothing counts, but a sharded model's other ranks expect the passes
+    elif not counted.all():
+        attributions, arguments = take((attributions, arguments), counted, len(counted))
+    with found_channels(explained.channel_axes(own) if ours else "auto"):
+        if type(metric).__module__.startswith("explainmetrics."):
+            metric.update(attributions, **arguments)
+            return
+        # The user's metric may write to what it gets, draw random numbers or run the model.
+        model = {"model": _LiveModel(explained.model, explained.batch)} if "model" in names else {}
+        with measuring(explained.model.module, grad=False):
+            metric.update(fresh(attributions), **fresh(arguments), **model)
 
 
-def _layout(
-    model: nn.Module, item: Tensor, mask: Tensor | None, axis: Axis, layer: nn.Module | None
-) -> tuple[Axis, Any]:
-    tokens = mask is not None and item.ndim == 3 and mask.shape == item.shape[:2]
-    if axis == "auto" and layer is not None and item.ndim > 2:
-        axis = 1 if item.shape[1] == 1 < item.ndim - 2 else channel_axis(model, layer, item)  # Grad-CAM keeps one
-    elif axis == "auto" and tokens:
-        axis = -1
-    if mask is not None and axis is None and item.shape[:-1] == mask.shape:
-        return axis, mask[..., None].expand_as(item)
-    shapes = [item.shape] + [item.shape[:i] + item.shape[i + 1 :] for i in {1, item.ndim - 1}]
-    return axis, mask if mask is not None and mask.shape in shapes else None
-
-
-def scalars(name: str, value: Any) -> Iterator[tuple[str, Any]]:
-    """A metric's result as values to log: a dict's entries and a vector's elements go under its name."""
+def scalars(name: str, value: object) -> Iterator[tuple[str, Tensor]]:
+    """A metric's result as single values: a dict's entries and a vector's elements go under its name."""
     if isinstance(value, Tensor) and value.ndim:
         value = dict(enumerate(value))
     if isinstance(value, Mapping):
         for key, item in value.items():
             yield from scalars(f"{name}/{key}", item)
     else:
-        yield name, value
+        yield name, torch.as_tensor(value)
+
+
+class _LiveModel(nn.Module):
+    """The model as a function from a batch's inputs to its table of scores, at the run's precision."""
+
+    def __init__(self, model: BoundModel, like: Batch) -> None:
+        super().__init__()
+        self.module, self.training = model.module, False
+        self._model, self._scale = model, model.evidence(like).scale
+
+    def forward(self, inputs: object) -> Tensor:
+        with self._model.precision():
+            return self._model.scores(inputs, self._scale).table
+
+
+def _ours(metric: Metric) -> list[SampleMetric]:
+    """The metric itself, or those inside a wrapper."""
+    return [inner for inner in metric.modules() if isinstance(inner, SampleMetric)]
+
+
+def _arguments(explained: ExplainedBatch, names: set[str], channel_dim: ChannelDim) -> dict[str, object]:
+    batch, (_, _, classes, is_single) = explained.batch, explained.explanation
+    offered = {
+        "inputs": batch.inputs,
+        "labels": batch.labels,
+        "regions": batch.regions,
+        "target": torch.zeros_like(classes) if is_single else classes,
+    }
+    if "mask" in names:
+        masks = explained.masks(channel_dim)
+        offered["mask"] = masks and _single_or_tuple(masks)
+    return {name: value for name, value in offered.items() if name in names}
+
+
+def _single_or_tuple(items: tuple[Tensor | None, ...]) -> object:
+    return items[0] if len(items) == 1 else items

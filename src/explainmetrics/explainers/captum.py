@@ -1,69 +1,129 @@
 """Driving Captum's attribution classes through their interface."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Protocol, runtime_checkable
 
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
-from explainmetrics.model.inputs import Forward, call, check_float, features_of, replace, to_model
-from explainmetrics.model.outputs import logits
-
-
-def is_captum(method: Any) -> bool:
-    """A class, a ``partial`` of one, or an explainer that the user built."""
-    return hasattr(method.func if isinstance(method, partial) else method, "attribute")
-
-
-def own_layer(method: Any) -> nn.Module | None:
-    layer = method.keywords.get("layer") if isinstance(method, partial) else getattr(method, "layer", None)
-    return layer if isinstance(layer, nn.Module) else None
+from explainmetrics.core.nested import tensors_in, with_tensors
+from explainmetrics.core.types import Model
+from explainmetrics.explainers.base import check_differentiable
+from explainmetrics.explainers.foreign import ForeignExplainer, on_users_model, read_result, variable_copies
+from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.calling import to_model
+from explainmetrics.model.evidence import SiteKey
+from explainmetrics.model.features import InputRole
+from explainmetrics.model.passes import Pass
 
 
-def attribute(
-    method: Any,
-    model: nn.Module,
-    forward: Forward | None,
-    layer: nn.Module | None,
-    inputs: Any,
-    target: Tensor | None,
-    options: Mapping[str, Any],
-) -> Any:
-    features = features_of(inputs)
-    # Other tensors go as extra arguments, so that Captum repeats them along with the features.
-    others = [x for x in tree_leaves(inputs) if isinstance(x, Tensor) and not any(x is f for f in features)]
-    options = {"additional_forward_args": tuple(others), **options} if others else options
-    if callable(method):
-        given: Any = partial(method) if layer is None else partial(method, layer=layer)
-        takes = inspect.signature(given.func).parameters
+@runtime_checkable
+class CaptumMethod(Protocol):
+    attribute: Callable[..., object]
+
+
+class CaptumClass(ForeignExplainer):
+    """An attribution class, which is built on the live model for each batch."""
+
+    def __init__(self, method: Callable[..., CaptumMethod], options: Mapping[str, object]) -> None:
+        given = partial(method)
+        self._class, self._args = given.func, given.args
+        takes = inspect.signature(self._class).parameters
         if "attribution_method" in takes:
             raise ValueError(
-                f"{given.func.__name__} wraps another explainer. Pass a function, such as `lambda model, inputs, "
+                f"{self._class.__name__} wraps another explainer. Pass a function, such as `lambda model, inputs, "
                 "target: NoiseTunnel(Saliency(model)).attribute(inputs, target=target)`."
             )
-        if ("layer" in takes) != ("layer" in given.keywords):
-            raise ValueError("Use `layer` with, and only with, a Captum layer method such as LayerIntegratedGradients.")
-        perturbs = any(base.__name__ == "PerturbationAttribution" for base in given.func.__mro__)
-        if "layer" not in takes and not perturbs:
-            check_float(inputs)
         # A partial's keywords go to the constructor if it takes them, and otherwise to `attribute`.
-        own = {name: value for name, value in given.keywords.items() if name in takes}
-        options = {**{name: value for name, value in given.keywords.items() if name not in takes}, **options}
-        method = given.func(_Positional(model, forward, inputs, [*features, *others]), *given.args, **own)
-    return method.attribute(
-        features[0] if len(features) == 1 else tuple(features), target=target, **to_model(options, model)
-    )
+        self._settings = {name: value for name, value in given.keywords.items() if name in takes}
+        super().__init__({name: value for name, value in given.keywords.items() if name not in takes} | dict(options))
+        self._takes_layer = "layer" in takes
+        self._perturbs = any(base.__name__ == "PerturbationAttribution" for base in inspect.getmro(self._class))  # type: ignore[arg-type]
+
+    @property
+    def own_layer(self) -> nn.Module | None:
+        layer = self._settings.get("layer")
+        return layer if isinstance(layer, nn.Module) else None
+
+    def _attribute(
+        self, model: BoundModel, found: Pass, inputs: Sequence[InputRole], classes: Tensor, signs_matter: bool
+    ) -> tuple[Tensor, ...]:
+        settings = dict(self._settings)
+        for layer in model.layers.values():
+            settings["layer"] = layer
+        if self._takes_layer != ("layer" in settings):
+            raise ValueError("Use `layer` with, and only with, a Captum layer method such as LayerIntegratedGradients.")
+        if not self._takes_layer and not self._perturbs:
+            check_differentiable(inputs)
+        _check_samples_first(model, found, inputs)
+        features, others = _split_arguments(variable_copies(found.batch, inputs), inputs)
+        method = self._class(_Positional(model, found, [*features, *others]), *self._args, **settings)
+        return read_result(_call(method, features, others, classes, to_model(self._options, model.module)), found.size)
+
+
+class CaptumObject(ForeignExplainer):
+    """An explainer that the user has built on their model."""
+
+    def __init__(self, method: CaptumMethod, options: Mapping[str, object]) -> None:
+        super().__init__(options)
+        self._method = method
+
+    @property
+    def own_layer(self) -> nn.Module | None:
+        layer = getattr(self._method, "layer", None)
+        return layer if isinstance(layer, nn.Module) else None
+
+    def _attribute(
+        self, model: BoundModel, found: Pass, inputs: Sequence[InputRole], classes: Tensor, signs_matter: bool
+    ) -> tuple[Tensor, ...]:
+        def attribute(callee: Model, copies: object, target: Tensor | None) -> object:
+            return _call(self._method, *_split_arguments(copies, inputs), target, to_model(self._options, model.module))
+
+        _check_samples_first(model, found, inputs)
+        return on_users_model(attribute, model, found, inputs, classes, signs_matter)
 
 
 class _Positional(nn.Module):
-    """The model as Captum calls it: a module from positional tensors to logits."""
+    """The model as Captum calls it: a module from positional tensors to a score per class."""
 
-    def __init__(self, model: nn.Module, forward: Forward | None, inputs: Any, tensors: list[Tensor]) -> None:
+    def __init__(self, model: BoundModel, found: Pass, positions: Sequence[int]) -> None:
         super().__init__()
-        self.model, self.training = model, False
-        self._call: Callable[[list[Tensor]], Any] = lambda new: call(model, replace(inputs, tensors, new), forward)
+        self.model, self.training = model.module, False  # DeepLift hooks into the submodules
+        self._bound, self._found, self._positions = model, found, positions
 
     def forward(self, *tensors: Tensor) -> Tensor:
-        return logits(self._call([x.clone() for x in tensors]), len(tensors[0]))
+        copies = {position: x.clone() for position, x in zip(self._positions, tensors, strict=True)}
+        inputs = with_tensors(self._found.batch.inputs, copies)
+        return self._bound.scores(inputs, self._found.scores.scale).per_class()
+
+
+def _split_arguments(copies: object, inputs: Sequence[InputRole]) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
+    """The features and the other tensors, by position."""
+    others = dict(enumerate(tensors_in(copies)))
+    return {role.position: others.pop(role.position) for role in inputs}, others
+
+
+def _call(
+    method: CaptumMethod,
+    features: Mapping[int, Tensor],
+    others: Mapping[int, Tensor],
+    target: Tensor | None,
+    options: Mapping[str, object],
+) -> object:
+    if others:  # as extra arguments, so that Captum repeats them along with the features
+        options = {"additional_forward_args": tuple(others.values()), **options}
+    tensors = tuple(features.values())
+    return method.attribute(tensors[0] if len(tensors) == 1 else tensors, target=target, **options)
+
+
+def _check_samples_first(model: BoundModel, found: Pass, inputs: Sequence[InputRole]) -> None:
+    if not inputs:
+        raise ValueError("Captum needs the batch's inputs as tensors. Tokenize in the loader, or in `unpack`.")
+    sites: list[SiteKey] = [*model.layers, *(role.position for role in inputs)]
+    for site in sites:
+        if found.sample_axis(site) != 0:
+            raise ValueError(
+                f"Captum takes the first axis for the samples, and {found.evidence.sites[site].what} has them on "
+                "another. Use the explainer 'saliency' or 'input_x_gradient', or another `layer`."
+            )

@@ -1,22 +1,25 @@
 """How concentrated a map is."""
 
-from typing import Any
+from typing import get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from explainmetrics.core.checks import check_count
-from explainmetrics.core.maps import Block, ChannelDim, Maps
+from explainmetrics.core.checks import check_choice, check_count
+from explainmetrics.core.maps import Block, Maps, row_slices
 from explainmetrics.core.rows import row_sort, row_sum
-from explainmetrics.functional import _cpu_formulas as cpu
-from explainmetrics.functional._scoring import Reduction, score
+from explainmetrics.core.torch_private import uncompiled
+from explainmetrics.core.types import Attributions, ChannelDim, Flags, Reduction
+from explainmetrics.functional._cpu_gini import gini_on_cpu
+from explainmetrics.functional._scoring import reduce, score_all, score_maps, score_rows
 
 
+@uncompiled
 def sparseness(
-    attributions: Any,
+    attributions: Attributions,
     *,
-    mask: Any = None,
+    mask: Flags | None = None,
     channel_dim: ChannelDim = "auto",
     reduction: Reduction = "mean",
     batch_size: int | None = None,
@@ -29,8 +32,8 @@ def sparseness(
     Args:
         attributions: A tensor or array ``(B, ...)``, or a tuple of them for a model with several inputs.
         mask: True at real features, shaped like the maps after channel averaging. A tuple for a tuple.
-        channel_dim: The axis that magnitudes are averaged over. ``"auto"`` finds it in a 4-D batch of
-            images and flattens other ranks. ``None`` makes every element a feature. A tuple gives one
+        channel_dim: The axis that magnitudes are averaged over. ``"auto"`` finds it in a batch of images or
+            volumes, and flattens other ranks. ``None`` makes every element a feature. A tuple gives one
             setting per input.
         reduction: ``"mean"``, ``"sum"``, or ``"none"`` for a score per sample.
         batch_size: The most rows scored at once. It never changes a result.
@@ -39,7 +42,22 @@ def sparseness(
         >>> sparseness(torch.tensor([[1.0, 2.0, 3.0, 4.0], [0.0, 0.0, 0.0, -9.0]]), reduction="none")
         tensor([0.2500, 0.7500])
     """
-    return score(_gini, cpu.gini, Maps(attributions, mask, channel_dim), reduction, batch_size)
+    maps = Maps(attributions, mask, channel_dim)
+    needs_graph = torch.is_grad_enabled() and any(part.values.requires_grad for part in maps.parts)
+    if needs_graph or maps.device.type != "cpu" or not maps.size * maps.elements:
+        return reduce(score_all(_gini, maps, batch_size), reduction)
+    return _sparseness_on_cpu(maps, reduction, batch_size)
+
+
+def _sparseness_on_cpu(maps: Maps, reduction: Reduction, batch_size: int | None) -> Tensor:
+    check_choice("reduction", reduction, get_args(Reduction))
+    scores, finite = gini_on_cpu(maps, batch_size)
+    unsure = np.flatnonzero(~finite)  # invalid, or merely huge: torch rescales them, and can tell
+    for piece in row_slices(len(unsure), 2**19 // maps.elements, batch_size):
+        scores[unsure[piece]] = score_rows(_gini, maps, torch.from_numpy(unsure[piece])).numpy()
+    # Still in NumPy: a torch reduction would wake its threads, which then spin through the next call.
+    result = scores if reduction == "none" else scores.mean() if reduction == "mean" else scores.sum()
+    return torch.from_numpy(np.asarray(result, np.float32 if maps.dtype == torch.float32 else np.float64))
 
 
 def _gini(block: Block) -> Tensor:
@@ -54,22 +72,29 @@ def _gini(block: Block) -> Tensor:
 
 
 def complexity(
-    attributions: Any,
+    attributions: Attributions,
     *,
-    mask: Any = None,
+    mask: Flags | None = None,
     channel_dim: ChannelDim = "auto",
     reduction: Reduction = "mean",
     batch_size: int | None = None,
 ) -> Tensor:
     """The entropy, in nats, of each map's shares of magnitude: 0 if one-hot, ``log(n)`` if uniform or zero.
 
-    The arguments are those of :func:`sparseness`.
+    Args:
+        attributions: A tensor or array ``(B, ...)``, or a tuple of them for a model with several inputs.
+        mask: True at real features, shaped like the maps after channel averaging.
+        channel_dim: The axis to average over, ``None`` for none, or ``"auto"`` to find it in images and volumes.
+        reduction: ``"mean"``, ``"sum"``, or ``"none"`` for a score per sample.
+        batch_size: The most rows scored at once. It never changes a result.
 
     Example:
         >>> complexity(torch.tensor([[1.0, 1.0, 0.0, 0.0], [0.0, 0.0, 0.0, 0.0]]), reduction="none").exp()
         tensor([2., 4.])
     """
-    return score(_entropy, cpu.entropy, Maps(attributions, mask, channel_dim), reduction, batch_size)
+    return score_maps(
+        _entropy, attributions, mask=mask, channel_dim=channel_dim, reduction=reduction, batch_size=batch_size
+    )
 
 
 def _entropy(block: Block) -> Tensor:
@@ -79,7 +104,9 @@ def _entropy(block: Block) -> Tensor:
     return entropy.where(total > 0, block.count.to(total.dtype).log())
 
 
-def lorenz_curve(attributions: Any, *, mask: Any = None, channel_dim: ChannelDim = "auto", points: int = 101) -> Tensor:
+def lorenz_curve(
+    attributions: Attributions, *, mask: Flags | None = None, channel_dim: ChannelDim = "auto", points: int = 101
+) -> Tensor:
     """The share of each map's magnitude that its weakest features hold, as ``(B, points)``.
 
     Points are evenly spaced from none of the features to all. The Gini index is twice the area between

@@ -1,22 +1,23 @@
 """Whether a map points at the right place."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from explainmetrics.core.maps import Block, ChannelDim, Maps, ranked
+from explainmetrics.core.maps import Block, Maps, ranked
 from explainmetrics.core.rows import row_count, row_sort, row_sum
-from explainmetrics.functional import _cpu_formulas as cpu
-from explainmetrics.functional._scoring import Formula, Reduction, score
+from explainmetrics.core.torch_private import uncompiled
+from explainmetrics.core.types import Attributions, ChannelDim, Flags, Reduction
+from explainmetrics.functional._scoring import Formula, reduce, score_all
 
 
+@uncompiled
 def pointing_game(
-    attributions: Any,
-    regions: Any,
+    attributions: Attributions,
+    regions: Flags,
     *,
-    mask: Any = None,
+    mask: Flags | None = None,
     absolute: bool = False,
     channel_dim: ChannelDim = "auto",
     reduction: Reduction = "mean",
@@ -25,46 +26,56 @@ def pointing_game(
     """1 if a map's maximum lies in its region, else 0. Tied maxima give the share of them that do.
 
     Args:
-        regions: True inside the true region, shaped like the maps after channel averaging. An empty
-            region scores NaN.
+        attributions: A tensor or array ``(B, ...)``, or a tuple of them for a model with several inputs.
+        regions: True inside the true region, shaped like the maps after channel averaging. An empty one scores NaN.
+        mask: True at real features, shaped like the maps after channel averaging.
         absolute: Rank features by magnitude, not by signed value.
-
-    The other arguments are those of :func:`sparseness`.
+        channel_dim: The axis to average over, ``None`` for none, or ``"auto"`` to find it in images and volumes.
+        reduction: ``"mean"``, ``"sum"``, or ``"none"`` for a score per sample.
+        batch_size: The most rows scored at once. It never changes a result.
 
     Example:
         >>> pointing_game(torch.tensor([[0.0, 5.0, 1.0, 5.0]]), torch.tensor([[0, 1, 1, 0]]))
         tensor(0.5000)
     """
     maps = _maps(attributions, regions, mask, channel_dim)
-    return score(_pointing, cpu.pointing, maps, reduction, batch_size, signed=not absolute)
+    return reduce(score_all(_pointing, maps, batch_size, signed=not absolute), reduction)
 
 
+@uncompiled
 def relevance_mass_accuracy(
-    attributions: Any,
-    regions: Any,
+    attributions: Attributions,
+    regions: Flags,
     *,
-    mask: Any = None,
+    mask: Flags | None = None,
     channel_dim: ChannelDim = "auto",
     reduction: Reduction = "mean",
     batch_size: int | None = None,
 ) -> Tensor:
     """The share of a map's magnitude that lies in its region. An all-zero map counts as uniform.
 
-    The arguments are those of :func:`pointing_game`.
+    Args:
+        attributions: A tensor or array ``(B, ...)``, or a tuple of them for a model with several inputs.
+        regions: True inside the true region, shaped like the maps after channel averaging. An empty one scores NaN.
+        mask: True at real features, shaped like the maps after channel averaging.
+        channel_dim: The axis to average over, ``None`` for none, or ``"auto"`` to find it in images and volumes.
+        reduction: ``"mean"``, ``"sum"``, or ``"none"`` for a score per sample.
+        batch_size: The most rows scored at once. It never changes a result.
 
     Example:
         >>> relevance_mass_accuracy(torch.tensor([[1.0, -2.0, 1.0, 0.0]]), torch.tensor([[0, 1, 1, 0]]))
         tensor(0.7500)
     """
     maps = _maps(attributions, regions, mask, channel_dim)
-    return score(_mass, cpu.mass, maps, reduction, batch_size)
+    return reduce(score_all(_mass, maps, batch_size), reduction)
 
 
+@uncompiled
 def relevance_rank_accuracy(
-    attributions: Any,
-    regions: Any,
+    attributions: Attributions,
+    regions: Flags,
     *,
-    mask: Any = None,
+    mask: Flags | None = None,
     absolute: bool = False,
     channel_dim: ChannelDim = "auto",
     reduction: Reduction = "mean",
@@ -72,17 +83,24 @@ def relevance_rank_accuracy(
 ) -> Tensor:
     """The share of a map's top K features that lie in its region of size K. Ties count by expectation.
 
-    The arguments are those of :func:`pointing_game`.
+    Args:
+        attributions: A tensor or array ``(B, ...)``, or a tuple of them for a model with several inputs.
+        regions: True inside the true region, shaped like the maps after channel averaging. An empty one scores NaN.
+        mask: True at real features, shaped like the maps after channel averaging.
+        absolute: Rank features by magnitude, not by signed value.
+        channel_dim: The axis to average over, ``None`` for none, or ``"auto"`` to find it in images and volumes.
+        reduction: ``"mean"``, ``"sum"``, or ``"none"`` for a score per sample.
+        batch_size: The most rows scored at once. It never changes a result.
 
     Example:
         >>> relevance_rank_accuracy(torch.tensor([[4.0, 3.0, 2.0, 1.0]]), torch.tensor([[0, 1, 1, 0]]))
         tensor(0.5000)
     """
     maps = _maps(attributions, regions, mask, channel_dim)
-    return score(_rank, cpu.rank, maps, reduction, batch_size, signed=not absolute)
+    return reduce(score_all(_rank, maps, batch_size, signed=not absolute), reduction)
 
 
-def _maps(attributions: Any, regions: Any, mask: Any, channel_dim: ChannelDim) -> Maps:
+def _maps(attributions: Attributions, regions: Flags | None, mask: Flags | None, channel_dim: ChannelDim) -> Maps:
     if regions is None:
         raise TypeError("`regions` is None. Pass a boolean mask of each sample's true region.")
     return Maps(attributions, mask, channel_dim, regions)

@@ -1,9 +1,13 @@
-"""What every metric here changes about ``torchmetrics.Metric``, so that state is never lost or mixed."""
+"""What every metric here changes about ``torchmetrics.Metric``, so that state is never lost or mixed.
+
+This takes some of that class's private members, and no other file touches them.
+"""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import wraps
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, get_args
 
 import torch
 from torch import Tensor
@@ -11,11 +15,12 @@ from torchmetrics import Metric
 
 from explainmetrics.core.checks import check_choice
 from explainmetrics.core.torch_private import uncompiled
+from explainmetrics.core.types import NanStrategy
+from explainmetrics.metrics.formats import FORMAT_1_NAMES, State, from_format_1
 from explainmetrics.plots.canvas import Plot, pyplot
 
-NanStrategy = Literal["propagate", "ignore"]
-
-NAN_STRATEGIES = ("propagate", "ignore")
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 class GuardedMetric(Metric):
@@ -27,7 +32,7 @@ class GuardedMetric(Metric):
     _settings: tuple[str, ...] = ()
 
     def __init__(self, nan_strategy: NanStrategy = "propagate", **kwargs: Any) -> None:
-        check_choice("nan_strategy", nan_strategy, NAN_STRATEGIES)
+        check_choice("nan_strategy", nan_strategy, get_args(NanStrategy))
         # With a cache, a rank that got no new batch skips the sync, and the others wait for ever.
         super().__init__(**{"compute_with_cache": False, **kwargs})
         self.nan_strategy = nan_strategy
@@ -37,12 +42,12 @@ class GuardedMetric(Metric):
         # MetricCollection feeds only one of any two metrics whose states are equal after the first batch.
         self.add_state("identity", torch.tensor(list(os.urandom(8)), device=self.device), "max")
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         self._add_identity()
 
     @property
-    def metric_state(self) -> dict[str, Any]:
+    def metric_state(self) -> dict[str, State]:
         return {name: value for name, value in super().metric_state.items() if name != "identity"}
 
     def persistent(self, mode: bool = False) -> None:
@@ -54,14 +59,14 @@ class GuardedMetric(Metric):
         """Always float32, which is also what a rank without samples must send for a list state."""
         return torch.float32
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
+    def _apply(self, fn: Callable[[Tensor], Tensor], exclude_state: Sequence[str] = "") -> torch.nn.Module:
         # Follow the device and never the dtype: `precision="bf16-true"` casts whole modules.
-        return super()._apply(lambda t: t.to(fn(t.new_empty(0)).device), *args, **kwargs)
+        return super()._apply(lambda t: t.to(fn(t.new_empty(0)).device), exclude_state)
 
     def _wrap_update(self, update: Callable[..., None]) -> Callable[..., None]:
         @uncompiled
         @wraps(update)
-        def guarded(*args: Any, **kwargs: Any) -> None:
+        def guarded(*args: object, **kwargs: object) -> None:
             try:
                 with torch.no_grad():  # `forward` turns gradients on, and a state must hold no graph
                     update(*args, **kwargs)
@@ -71,18 +76,26 @@ class GuardedMetric(Metric):
 
         return super()._wrap_update(guarded)
 
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """Count the block as a call of ``update``, for a method that adds a batch in another form."""
+        yield
+        self._update_count += 1
+        self._computed = None
+
     @uncompiled
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Tensor:
         """Add a batch and return its value. A refused batch changes nothing."""
         # torchmetrics resets the state and turns sync off first, and undoes neither after an error.
         before = {name: list(value) if type(value) is list else value for name, value in vars(self).items()}
         try:
-            return super().forward(*args, **kwargs)
+            value: Tensor = super().forward(*args, **kwargs)
         except BaseException:
             vars(self).update(before)
             raise
+        return value
 
-    def merge_state(self, incoming_state: dict[str, Any] | Metric) -> None:
+    def merge_state(self, incoming_state: dict[str, State] | Metric) -> None:
         """Add the state of a metric with the same settings."""
         count = 1
         if isinstance(incoming_state, Metric):
@@ -92,6 +105,7 @@ class GuardedMetric(Metric):
                 if not _same(getattr(self, name), getattr(incoming_state, name)):
                     raise ValueError(f"Cannot merge metrics that differ in `{name}`.")
             count, incoming_state = incoming_state.update_count, incoming_state.metric_state
+        incoming_state = self._migrated(incoming_state, "")
         if missing := self.metric_state.keys() - incoming_state.keys():
             raise ValueError(f"The state to merge lacks {sorted(missing)}.")
         state = {name: self._adopt(name, incoming_state[name]) for name in self.metric_state}
@@ -99,14 +113,22 @@ class GuardedMetric(Metric):
         self._update_count += count
         self._computed = None
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _load_from_state_dict(self, state_dict: dict[str, State], prefix: str, *args: Any) -> None:
+        state_dict = self._migrated(state_dict, prefix)
         stored = [name for name in self.metric_state if prefix + name in state_dict]
         state_dict.update({prefix + name: self._adopt(name, state_dict[prefix + name]) for name in stored})
         super()._load_from_state_dict(state_dict, prefix, *args)
         if stored:
             self._update_count, self._computed = max(1, self._update_count), None
 
-    def _adopt(self, name: str, value: Any) -> Any:
+    def _migrated(self, state: Mapping[str, State], prefix: str) -> dict[str, State]:
+        current = dict(state)
+        for name in FORMAT_1_NAMES - self.metric_state.keys():  # a subclass may have a state of such a name
+            if isinstance(packed := current.pop(prefix + name, None), Tensor):
+                current |= {prefix + new: value for new, value in from_format_1(name, packed).items()}
+        return current
+
+    def _adopt(self, name: str, value: State) -> State:
         """A copy of a foreign state on this device; torchmetrics would take or broadcast any shape."""
         if isinstance(value, list):
             return [item.to(self.device) for item in value]
@@ -117,13 +139,16 @@ class GuardedMetric(Metric):
             )
         return value.to(self.device, copy=True)
 
-    def plot(self, val: Any = None, ax: Any = None) -> Plot:
+    def plot(self, val: Tensor | Sequence[Tensor] | None = None, ax: "Axes | None" = None) -> Plot:
         """Plot a value (by default the current one), or a list of them as a history."""
         pyplot()
-        return self._plot(val, ax)
+        figure, axes = self._plot(val, ax)
+        return figure, axes  # type: ignore[return-value]
 
 
-def _same(a: Any, b: Any) -> bool:
+def _same(a: object, b: object) -> bool:
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return len(a) == len(b) and all(map(_same, a, b))
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return torch.equal(a.cpu().double(), b.cpu().double())
     return type(a) is type(b) and bool(a == b)

@@ -1,42 +1,57 @@
 """Metrics of how concentrated maps are."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from explainmetrics.core.types import Attributions, Flags
 from explainmetrics.functional import complexity, lorenz_curve, sparseness
 from explainmetrics.metrics.per_sample import SampleMetric
 from explainmetrics.plots.canvas import Plot
 from explainmetrics.plots.curves import plot_lorenz
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 class _Concentration(SampleMetric):
     _function: Callable[..., Tensor]
     plot_lower_bound = 0.0
 
-    def update(self, attributions: Any, mask: Any = None) -> None:
+    @property
+    def reads_sign(self) -> bool:
+        return False
+
+    def update(self, attributions: Attributions, mask: Flags | None = None) -> None:
         """Add a batch of maps, ``(B, ...)``. ``mask`` is true at real features."""
         self.record(self._function(attributions, mask=mask, **self.options))
 
-    def detailed_evaluate(self, explanations: Any, mask: Any = None) -> NDArray[np.float32]:
+    def detailed_evaluate(self, explanations: Attributions, mask: Flags | None = None) -> NDArray[np.float32]:
         """A score per map, leaving the state alone (Xplique's interface)."""
         with torch.no_grad():
             return self._function(explanations, mask=mask, **self.options).float().numpy(force=True)
 
-    def evaluate(self, explanations: Any, mask: Any = None) -> float:
+    def evaluate(self, explanations: Attributions, mask: Flags | None = None) -> float:
         """The mean score of these maps, leaving the state alone (Xplique's interface)."""
         scores = torch.from_numpy(self.detailed_evaluate(explanations, mask)).double()
         return float(scores.nanmean() if self.nan_strategy == "ignore" else scores.mean())
 
 
 class Sparseness(_Concentration):
-    """The Gini index of attribution maps; see :func:`~explainmetrics.functional.sparseness`.
+    """The Gini index of attribution maps (Chalasani et al., 2020). Higher is sparser.
 
-    The options are those of :class:`SampleMetric`.
+    For a map's n magnitudes x in ascending order, it is ``2 * sum(i * x_i) / (n * sum(x_i)) - (n + 1) / n``.
+    Maps are ``(B, ...)``, and their channels are averaged first.
+
+    Args:
+        batch_size: The most rows scored at once.
+        channel_dim: The axis to average over, ``None`` for none, or ``"auto"`` to find it.
+        reduction: ``"mean"``, ``"sum"``, or ``"none"`` to keep every score.
+        nan_strategy: ``"ignore"`` leaves out the samples without a score, which otherwise make the result NaN.
 
     Example:
         >>> metric = Sparseness()
@@ -50,16 +65,23 @@ class Sparseness(_Concentration):
     higher_is_better = True
     plot_upper_bound = 1.0
 
-    def plot_lorenz(self, attributions: Any, mask: Any = None, ax: Any = None) -> Plot:
+    def plot_lorenz(self, attributions: Attributions, mask: Flags | None = None, ax: "Axes | None" = None) -> Plot:
         """Plot the mean Lorenz curve of these maps, with the band that holds 80% of them."""
         curves = lorenz_curve(attributions, mask=mask, channel_dim=self.channel_dim)
         return plot_lorenz(curves.numpy(force=True), self.detailed_evaluate(attributions, mask), ax)
 
 
 class Complexity(_Concentration):
-    """The entropy of attribution maps; see :func:`~explainmetrics.functional.complexity`.
+    """The entropy of attribution maps (Bhatt et al., 2020). Lower is simpler.
 
-    The options are those of :class:`SampleMetric`.
+    For each feature's share p of a map's magnitude, it is ``-sum(p * log(p))``. Maps are ``(B, ...)``, and their
+    channels are averaged first.
+
+    Args:
+        batch_size: The most rows scored at once.
+        channel_dim: The axis to average over, ``None`` for none, or ``"auto"`` to find it.
+        reduction: ``"mean"``, ``"sum"``, or ``"none"`` to keep every score.
+        nan_strategy: ``"ignore"`` leaves out the samples without a score, which otherwise make the result NaN.
 
     Example:
         >>> Complexity()(torch.tensor([[1.0, 1.0, 0.0, 0.0]]))

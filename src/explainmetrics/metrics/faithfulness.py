@@ -1,61 +1,81 @@
 """Metrics of whether maps are true to the model."""
 
-from collections.abc import Callable
-from typing import Any
+import math
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from explainmetrics.core.checks import as_tensor, check_choice, check_count
-from explainmetrics.functional.faithfulness import ACTIVATIONS, Activation, Baseline, area, perturbation_curves
-from explainmetrics.metrics.per_sample import ONE, SampleMetric, fixed_sums
+from explainmetrics.core.batch import Batch
+from explainmetrics.core.checks import as_tensor
+from explainmetrics.core.sums import DIGITS, exact_sum, from_digits
+from explainmetrics.core.types import Attributions, FeatureNames, Flags, Forward, Inputs, Labels, Model
+from explainmetrics.explainers.base import ExplainedBatch
+from explainmetrics.functional.faithfulness import area
+from explainmetrics.functional.perturbation import Activation, Baseline, CurveOptions, run_curves
+from explainmetrics.metrics.per_sample import SampleMetric
+from explainmetrics.model.calling import unwrap
 from explainmetrics.model.handle import Handle
-from explainmetrics.model.inputs import Forward
 from explainmetrics.plots.canvas import Plot
 from explainmetrics.plots.curves import plot_perturbation
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 class CurveMetric(SampleMetric):
     """The base of :class:`Deletion` and :class:`Insertion`, which keeps the mean curve."""
 
     _insert: bool
-    _settings = ("channel_dim", "steps", "baseline", "activation")
+    _settings = ("channel_dim", "steps", "baseline", "activation", "features")
     _nan_causes = "NaN or inf in the attributions or the model's output, no label, or no real feature"
-    curve_totals: Tensor
+    curve_total: Tensor
+    num_curves: Tensor
+    num_nan_curves: Tensor
 
     def __init__(
         self,
-        model: Callable[..., Any] | None = None,
+        model: Model | None = None,
         *,
         steps: int = 10,
-        baseline: Baseline = 0.0,
-        activation: Activation = "softmax",
+        baseline: Baseline = None,
+        activation: Activation = "auto",
         forward: Forward | None = None,
+        features: FeatureNames | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
-        check_choice("activation", activation, ACTIVATIONS)
-        self.steps, self.activation = check_count("steps", steps), activation
-        self.baseline = baseline if callable(baseline) else as_tensor(baseline, "baseline").detach()
+        self.steps, self.activation, self.features = steps, activation, features
+        is_values = not (baseline is None or callable(baseline) or isinstance(baseline, tuple))
+        self.baseline = as_tensor(baseline, "baseline").detach() if is_values else baseline
         self._model, self._forward = Handle(model), Handle(forward)
-        self.add_state("curve_totals", torch.zeros(4, steps + 1, dtype=torch.long), "sum")
+        self.add_state("curve_total", torch.zeros(self._curve_options.steps + 1, DIGITS, dtype=torch.long), "sum")
+        self.add_state("num_curves", torch.tensor(0), "sum")
+        self.add_state("num_nan_curves", torch.tensor(0), "sum")
 
     @property
-    def model(self) -> Callable[..., Any] | None:
+    def model(self) -> Model | None:
         return self._model.get()
+
+    @property
+    def _curve_options(self) -> CurveOptions:
+        return CurveOptions(
+            self._insert, self.steps, self.baseline, self.activation, self.channel_dim, self.batch_size, self.features
+        )
 
     def update(
         self,
-        attributions: Any,
-        inputs: Any,
-        labels: Any = None,
-        mask: Any = None,
+        attributions: Attributions,
+        inputs: Inputs,
+        labels: Labels | None = None,
+        mask: Flags | None = None,
         *,
-        model: Callable[..., Any] | None = None,
+        model: Model | None = None,
         forward: Forward | None = None,
         keep: Tensor | None = None,
     ) -> None:
-        """Add a batch; see :func:`~explainmetrics.functional.perturbation_curves`.
+        """Add a batch: attributions shaped like the ``inputs``, and the class to follow for each sample.
 
         ``model`` and ``forward`` serve where the metric has none. ``keep`` marks the samples to count; the
         others still go through the model, so that the ranks of a sharded model stay in step.
@@ -63,33 +83,46 @@ class CurveMetric(SampleMetric):
         model = model if self.model is None else self.model
         if model is None:
             raise ValueError(f"Outside a callback, a model is needed: `{type(self).__name__}(model)`.")
-        curves = perturbation_curves(
-            model,
-            attributions,
-            inputs,
-            labels,
-            insert=self._insert,
-            steps=self.steps,
-            baseline=self.baseline,
-            activation=self.activation,
-            mask=mask,
-            channel_dim=self.channel_dim,
-            batch_size=self.batch_size,
-            forward=self._forward.get() or forward,
+        bound = self._model.bind(model, self._forward.get() or forward)
+        curves = run_curves(bound, bound.prepare(Batch.of(inputs, labels)), attributions, mask, self._curve_options)
+        self._record_curves(curves if keep is None else curves[keep])
+
+    def update_explained(self, explained: ExplainedBatch) -> None:
+        """Add a batch that an evaluator has explained, following the explained classes."""
+        model, own_forward = explained.model, self._forward.get()
+        if self.model is not None and unwrap(self.model) is not model.model:
+            model = self._model.bind(self.model, own_forward).at_precision(model.precision)
+        elif own_forward is not None:
+            model = self._model.bind(model.model, own_forward).at_precision(model.precision)
+        options = replace(
+            self._curve_options,
+            channel_dim=explained.channel_axes(self.channel_dim),
+            features=explained.features if self.features is None else self.features,
         )
-        curves = (curves if keep is None else curves[keep]).float().to(self.device)
+        attributions, _, classes, _ = explained.explanation
+        with self.updating():
+            mask = explained.masks(self.channel_dim)
+            curves = run_curves(model, model.prepare(explained.batch), attributions, mask, options, classes)
+            self._record_curves(curves[explained.counted.to(curves.device)])
+
+    def _record_curves(self, curves: Tensor) -> None:
+        curves = curves.float().to(self.device)
         areas = area(curves)
         self.record(areas)
-        self.curve_totals = self.curve_totals + fixed_sums(curves.where(areas.isfinite()[:, None], torch.nan))
+        finite = areas.isfinite()
+        self.curve_total = self.curve_total + exact_sum(curves.where(finite[:, None], 0))
+        self.num_curves = self.num_curves + finite.sum()
+        self.num_nan_curves = self.num_nan_curves + (~finite).sum()
 
     def curve(self) -> Tensor:
         """The mean curve, ``(steps + 1,)``, over every rank: call it on all of them, like ``compute``."""
         with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
-            whole, fraction, count, invalid = self.curve_totals.cpu().double()
-        mean = (whole + fraction / ONE) / count
-        return self._result((mean if self.nan_strategy == "ignore" else mean.where(invalid == 0, torch.nan)).tolist())
+            sums, count, invalid = self.curve_total.tolist(), int(self.num_curves), int(self.num_nan_curves)
+        if not count or (invalid and self.nan_strategy == "propagate"):
+            return self._result([math.nan] * len(sums))
+        return self._result([float(from_digits(digits) / count) for digits in sums])
 
-    def plot_curve(self, curve: Tensor | None = None, ax: Any = None) -> Plot:
+    def plot_curve(self, curve: Tensor | None = None, ax: "Axes | None" = None) -> Plot:
         """Plot a mean curve, by default the current one. Pass one ``ax`` to two metrics to compare them."""
         curve = self.curve() if curve is None else curve
         label = f"{type(self).__name__}, area {float(area(curve[None])):.3f}"
@@ -97,11 +130,22 @@ class CurveMetric(SampleMetric):
 
 
 class Deletion(CurveMetric):
-    """The area under the target's probability as features are removed, best first. Lower is better.
+    """The area under the target's probability as features are removed (Petsiuk et al., 2018). Lower is better.
 
-    ``model`` stays out of the metric's ``state_dict``; leave it out in a callback, which supplies the
-    live module. The options are those of :func:`~explainmetrics.functional.perturbation_curves` and
-    :class:`SampleMetric`.
+    After step j, the ``floor(n * j / steps)`` pixels or tokens with the highest attributions hold the baseline.
+    The area is the trapezoid rule's, over a width of 1.
+
+    Args:
+        model: A module or function, which stays out of the metric's ``state_dict``. Leave it out in a
+            callback, which supplies the live module.
+        steps: The number of equal shares in which the features are taken.
+        baseline: What a removed feature holds: a number, a tensor, or a function of the inputs. The default is 0,
+            and for token ids their embedding's ``padding_idx``.
+        activation: ``"auto"`` gives probabilities whether or not the model ends in a softmax or sigmoid.
+            :func:`~explainmetrics.functional.perturbation_curves` lists the other choices.
+        forward: ``forward(model, inputs)``, for a model that is called in another way.
+        features: The names or positions of the inputs that the attributions belong to.
+        kwargs: ``batch_size``, ``channel_dim``, ``reduction`` and ``nan_strategy``, for :class:`SampleMetric`.
 
     Example:
         >>> metric = Deletion(lambda x: x.sum(1), steps=2, activation=None)
@@ -114,9 +158,22 @@ class Deletion(CurveMetric):
 
 
 class Insertion(CurveMetric):
-    """The area under the target's probability as features are restored, best first. Higher is better.
+    """The area under the target's probability as features are restored (Petsiuk et al., 2018). Higher is better.
 
-    The arguments are those of :class:`Deletion`.
+    After step j, all but the ``floor(n * j / steps)`` pixels or tokens with the highest attributions hold the
+    baseline. The area is the trapezoid rule's, over a width of 1.
+
+    Args:
+        model: A module or function, which stays out of the metric's ``state_dict``. Leave it out in a
+            callback, which supplies the live module.
+        steps: The number of equal shares in which the features are taken.
+        baseline: What a removed feature holds: a number, a tensor, or a function of the inputs. The default is 0,
+            and for token ids their embedding's ``padding_idx``.
+        activation: ``"auto"`` gives probabilities whether or not the model ends in a softmax or sigmoid.
+            :func:`~explainmetrics.functional.perturbation_curves` lists the other choices.
+        forward: ``forward(model, inputs)``, for a model that is called in another way.
+        features: The names or positions of the inputs that the attributions belong to.
+        kwargs: ``batch_size``, ``channel_dim``, ``reduction`` and ``nan_strategy``, for :class:`SampleMetric`.
 
     Example:
         >>> metric = Insertion(lambda x: x.sum(1), steps=2, activation=None)

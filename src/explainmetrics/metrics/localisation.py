@@ -5,23 +5,20 @@ from typing import Any
 
 from torch import Tensor
 
+from explainmetrics.core.types import Attributions, Flags
 from explainmetrics.functional import pointing_game, relevance_mass_accuracy, relevance_rank_accuracy
 from explainmetrics.metrics.per_sample import SampleMetric
 
 
 class _Localisation(SampleMetric):
-    _function: Callable[..., Tensor]
     _nan_causes = "an empty region, NaN or inf attributions, or no real feature"
     higher_is_better = True
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
 
-    def update(self, attributions: Any, regions: Any, mask: Any = None) -> None:
-        """Add a batch of maps and their true ``regions``, shaped like the maps after channel averaging."""
-        self.record(self._function(attributions, regions, mask=mask, **self.options))
-
 
 class _Ranking(_Localisation):
+    _function: Callable[..., Tensor]
     _settings = ("channel_dim", "absolute")
 
     def __init__(self, batch_size: int | None = None, *, absolute: bool = False, **kwargs: Any) -> None:
@@ -29,14 +26,26 @@ class _Ranking(_Localisation):
         self.absolute = absolute
 
     @property
-    def options(self) -> dict[str, Any]:
-        return {**super().options, "absolute": self.absolute}
+    def reads_sign(self) -> bool:
+        return not self.absolute
+
+    def update(self, attributions: Attributions, regions: Flags, mask: Flags | None = None) -> None:
+        """Add a batch of maps and their true ``regions``. ``mask`` is true at real features."""
+        self.record(self._function(attributions, regions, mask=mask, absolute=self.absolute, **self.options))
 
 
 class PointingGame(_Ranking):
-    """How often the maximum lies in the true region; see :func:`~explainmetrics.functional.pointing_game`.
+    """How often a map's maximum lies in the true region (Zhang et al., 2018).
 
-    ``absolute=True`` ranks by magnitude. The other options are those of :class:`SampleMetric`.
+    A sample scores 1 or 0, and with tied maxima the share of them that lie inside.
+    Maps are ``(B, ...)``, and regions have their shape after channel averaging.
+
+    Args:
+        absolute: Rank features by magnitude, not by signed value.
+        batch_size: The most rows scored at once.
+        channel_dim: The axis to average over, ``None`` for none, or ``"auto"`` to find it.
+        reduction: ``"mean"``, ``"sum"``, or ``"none"`` to keep every score.
+        nan_strategy: ``"ignore"`` leaves out the samples without a score, which otherwise make the result NaN.
 
     Example:
         >>> PointingGame()([[0.0, 5.0, 1.0], [2.0, 0.0, 1.0]], [[0, 1, 1], [0, 1, 1]])
@@ -47,22 +56,42 @@ class PointingGame(_Ranking):
 
 
 class RelevanceMassAccuracy(_Localisation):
-    """The magnitude's share in the region; see :func:`~explainmetrics.functional.relevance_mass_accuracy`.
+    """The share of a map's magnitude that lies in the true region (Arras et al., 2022).
 
-    The options are those of :class:`SampleMetric`.
+    It is ``sum(|x| in the region) / sum(|x|)``.
+    Maps are ``(B, ...)``, and regions have their shape after channel averaging.
+
+    Args:
+        batch_size: The most rows scored at once.
+        channel_dim: The axis to average over, ``None`` for none, or ``"auto"`` to find it.
+        reduction: ``"mean"``, ``"sum"``, or ``"none"`` to keep every score.
+        nan_strategy: ``"ignore"`` leaves out the samples without a score, which otherwise make the result NaN.
 
     Example:
         >>> RelevanceMassAccuracy()([[1.0, -2.0, 1.0]], [[0, 1, 1]])
         tensor(0.7500)
     """
 
-    _function = staticmethod(relevance_mass_accuracy)
+    @property
+    def reads_sign(self) -> bool:
+        return False
+
+    def update(self, attributions: Attributions, regions: Flags, mask: Flags | None = None) -> None:
+        """Add a batch of maps and their true ``regions``. ``mask`` is true at real features."""
+        self.record(relevance_mass_accuracy(attributions, regions, mask=mask, **self.options))
 
 
 class RelevanceRankAccuracy(_Ranking):
-    """The top features' share in the region; see :func:`~explainmetrics.functional.relevance_rank_accuracy`.
+    """The share of a map's top K features that lie in the true region of size K (Arras et al., 2022).
 
-    ``absolute=True`` ranks by magnitude. The other options are those of :class:`SampleMetric`.
+    Ties count by their expected value. Maps are ``(B, ...)``, and regions have their shape after channel averaging.
+
+    Args:
+        absolute: Rank features by magnitude, not by signed value.
+        batch_size: The most rows scored at once.
+        channel_dim: The axis to average over, ``None`` for none, or ``"auto"`` to find it.
+        reduction: ``"mean"``, ``"sum"``, or ``"none"`` to keep every score.
+        nan_strategy: ``"ignore"`` leaves out the samples without a score, which otherwise make the result NaN.
 
     Example:
         >>> RelevanceRankAccuracy()([[3.0, 2.0, 1.0]], [[0, 1, 1]])

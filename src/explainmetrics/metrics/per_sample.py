@@ -2,25 +2,38 @@
 
 import math
 import warnings
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypedDict, get_args
 
 import torch
 from torch import Tensor
 from torchmetrics.utilities import dim_zero_cat
 
 from explainmetrics.core.checks import check_choice, check_count
-from explainmetrics.core.maps import ChannelDim, check_channel_dim
-from explainmetrics.functional._scoring import REDUCTIONS, Reduction
-from explainmetrics.metrics.base import GuardedMetric, NanStrategy
+from explainmetrics.core.maps import check_channel_dim
+from explainmetrics.core.sums import DIGITS, exact_sum, from_digits
+from explainmetrics.core.types import ChannelDim, NanStrategy, Reduction
+from explainmetrics.metrics.base import GuardedMetric
 
-ONE = 2**32  # fixed-point unit: integer sums are the same in any order, and hold 2**31 samples
+_FOUND_CHANNELS: ContextVar[ChannelDim] = ContextVar("found_channels", default="auto")
 
 
-def fixed_sums(scores: Tensor) -> Tensor:
-    """Sums over samples of: whole parts, fractions in units of 1 / ONE, finite scores, other scores."""
-    finite = scores.abs() < torch.inf
-    scores = scores.float().nan_to_num(0, 0, 0)
-    return torch.stack([scores, (scores.frac() * ONE).round(), finite, ~finite]).long().sum(1)
+@contextmanager
+def found_channels(channel_dim: ChannelDim) -> Iterator[None]:
+    """Say what ``channel_dim="auto"`` means in this block's updates. No argument could get through the wrappers."""
+    token = _FOUND_CHANNELS.set(channel_dim)
+    try:
+        yield
+    finally:
+        _FOUND_CHANNELS.reset(token)
+
+
+class ScoreOptions(TypedDict):
+    channel_dim: ChannelDim
+    batch_size: int | None
+    reduction: Reduction
 
 
 class SampleMetric(GuardedMetric):
@@ -28,7 +41,8 @@ class SampleMetric(GuardedMetric):
 
     Args:
         batch_size: The most rows scored at once. ``None`` picks a bound.
-        channel_dim: As for :func:`~explainmetrics.functional.sparseness`.
+        channel_dim: The axis to average over, or ``None`` for none. ``"auto"`` finds it in images and volumes,
+            and in a callback takes it from the model.
         reduction: ``"mean"`` and ``"sum"`` take constant memory. ``"none"`` keeps every score.
         nan_strategy: A sample without a score makes the result NaN, with a warning (``"propagate"``),
             or is left out (``"ignore"``).
@@ -37,7 +51,9 @@ class SampleMetric(GuardedMetric):
 
     _settings: tuple[str, ...] = ("channel_dim",)
     _nan_causes = "NaN or inf attributions, or no real feature"
-    totals: Tensor
+    total: Tensor
+    num_scored: Tensor
+    num_nan: Tensor
     scores: list[Tensor]
 
     def __init__(
@@ -51,18 +67,29 @@ class SampleMetric(GuardedMetric):
     ) -> None:
         super().__init__(nan_strategy, **kwargs)
         check_channel_dim(channel_dim)
-        check_choice("reduction", reduction, REDUCTIONS)
+        check_choice("reduction", reduction, get_args(Reduction))
         self.batch_size = None if batch_size is None else check_count("batch_size", batch_size)
         self.channel_dim, self.reduction = channel_dim, reduction
         if reduction == "none":
             self.add_state("scores", [], "cat")
         else:
-            self.add_state("totals", torch.zeros(4, dtype=torch.long), "sum")
+            self.add_state("total", torch.zeros(DIGITS, dtype=torch.long), "sum")
+            self.add_state("num_scored", torch.tensor(0), "sum")
+            self.add_state("num_nan", torch.tensor(0), "sum")
 
     @property
-    def options(self) -> dict[str, Any]:
+    def reads_sign(self) -> bool:
+        """Whether negating the attributions can change a score."""
+        return True
+
+    @property
+    def options(self) -> ScoreOptions:
         """The keywords that make a functional twin return a score per sample with these settings."""
-        return {"channel_dim": self.channel_dim, "batch_size": self.batch_size, "reduction": "none"}
+        own = self.channel_dim
+        is_open = "auto" in own if isinstance(own, tuple) else own == "auto"
+        found = _FOUND_CHANNELS.get()
+        channel_dim = found if is_open and found != "auto" else own
+        return {"channel_dim": channel_dim, "batch_size": self.batch_size, "reduction": "none"}
 
     def record(self, scores: Tensor) -> None:
         """Add ``(B,)`` scores, NaN where a sample has none."""
@@ -71,8 +98,12 @@ class SampleMetric(GuardedMetric):
         scores = scores.detach().float().to(self.device)
         if self.reduction == "none":
             self.scores.append(scores)
-        else:  # out of place: after a reset in inference mode, the old tensor is read-only
-            self.totals = self.totals + fixed_sums(scores)
+            return
+        scored = (scores.abs() < torch.inf).sum()
+        # Out of place: after a reset in inference mode, the old tensors are read-only.
+        self.total = self.total + exact_sum(scores.nan_to_num(0, 0, 0))
+        self.num_scored = self.num_scored + scored
+        self.num_nan = self.num_nan + (len(scores) - scored)
 
     def compute(self) -> Tensor:
         """The mean, the sum or all of the scores so far, over every rank."""
@@ -81,14 +112,14 @@ class SampleMetric(GuardedMetric):
             finite = scores.isfinite()
             self._propagates(int((~finite).sum()), len(scores))
             return scores[finite] if self.nan_strategy == "ignore" else scores
-        whole, fraction, count, invalid = self.totals.tolist()
-        divisor = count if self.reduction == "mean" else 1
-        if self._propagates(invalid, count + invalid) or not divisor:
+        scored, invalid = int(self.num_scored), int(self.num_nan)
+        divisor = scored if self.reduction == "mean" else 1
+        if self._propagates(invalid, scored + invalid) or not divisor:
             return self._result(math.nan)
-        return self._result((whole * ONE + fraction) / (divisor * ONE))
+        return self._result(float(from_digits(self.total.tolist()) / divisor))
 
     def _result(self, value: float | list[float]) -> Tensor:
-        return torch.tensor(value, dtype=torch.float32, device=self.device)
+        return torch.tensor(value, dtype=torch.float64).float().to(self.device)
 
     def _propagates(self, invalid: int, seen: int) -> bool:
         if not invalid or self.nan_strategy == "ignore":

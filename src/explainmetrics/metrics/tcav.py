@@ -1,35 +1,78 @@
 """The TCAV score as a metric."""
 
 import warnings
-from typing import Any
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from explainmetrics.core.checks import as_tensor, check_count
+from explainmetrics.core.types import ArrayLike, Labels, NanStrategy, Target
 from explainmetrics.functional.tcav import (
+    CAVsLike,
     Head,
-    cav_names,
+    SignCounts,
     count_signs,
-    given_passes,
-    head_passes,
+    given_gradients,
+    head_gradients,
     read_cavs,
-    rescale,
-    shares,
 )
-from explainmetrics.metrics.base import GuardedMetric, NanStrategy
+from explainmetrics.metrics.base import GuardedMetric
+from explainmetrics.metrics.formats import State
+from explainmetrics.metrics.live_cavs import LiveCAVs
 from explainmetrics.model.handle import Handle
-from explainmetrics.model.outputs import Target, check_target
+from explainmetrics.model.outputs import check_target
 from explainmetrics.plots.canvas import Plot
 from explainmetrics.plots.concepts import plot_bars, plot_heatmap, plot_history
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
-class TCAVScore(GuardedMetric):
-    """The share of samples whose target output rises along each CAV.
 
-    The arguments are those of :func:`~explainmetrics.functional.tcav_score`. ``head`` stays out of the
-    metric's ``state_dict`` and ``parameters()``, and may be ``None`` if you pass ``gradients``. A sample
-    with a non-finite gradient makes its class's scores NaN, unless ``nan_strategy="ignore"``.
+class SignCounter(GuardedMetric):
+    """The states of :class:`SignCounts`, which the metric and the study share."""
+
+    positives: Tensor
+    num_scored: Tensor
+    num_nan: Tensor
+
+    def _add_counts(self, classes: int, cavs: int) -> None:
+        self._add_positives(classes, cavs)
+        self.add_state("num_scored", torch.zeros(classes, dtype=torch.long), "sum")
+        self.add_state("num_nan", torch.zeros(classes, dtype=torch.long), "sum")
+
+    def _add_positives(self, classes: int, cavs: int, *, persistent: bool = False) -> None:
+        with torch.inference_mode(False):
+            zeros = torch.zeros(classes, cavs, dtype=torch.long, device=self.device)
+            self.add_state("positives", zeros, "sum", persistent)
+
+    @property
+    def sign_counts(self) -> SignCounts:
+        return SignCounts(self.positives, self.num_scored, self.num_nan)
+
+    def _count(self, counts: SignCounts) -> None:
+        self.positives = self.positives + counts.positives.to(self.device)
+        self.num_scored = self.num_scored + counts.num_scored.to(self.device)
+        self.num_nan = self.num_nan + counts.num_nan.to(self.device)
+
+
+class TCAVScore(SignCounter):
+    """The share of samples whose target output rises along each CAV (Kim et al., 2018).
+
+    A sample counts for a concept if ``gradient . cav > 0``, where the gradient is the target output's at the
+    embeddings. The result is ``(n_concepts,)``, or ``(num_classes, n_concepts)``.
+
+    Args:
+        head: The rest of the model, from embeddings to outputs, or ``None`` if you pass ``gradients``. It stays
+            out of the metric's ``state_dict`` and ``parameters()``.
+        cavs: ``(n_concepts, *features)``, or a :class:`~explainmetrics.CAVs`. Like the head, they are read at each
+            update, so they may be fitted later or again. You can also pass ``None``, and assign ``metric.cavs``.
+        target: An output's index or name, or a ``(concept, state)`` pair.
+        num_classes: Score each sample for its own label.
+        nan_strategy: ``"ignore"`` leaves out the samples with a non-finite gradient, which otherwise make their
+            class's scores NaN.
+        kwargs: Passed to ``torchmetrics.Metric``.
 
     Example:
         >>> metric = TCAVScore(lambda x: x[:, 0] ** 2 - x[:, 1], torch.eye(2))
@@ -43,13 +86,11 @@ class TCAVScore(GuardedMetric):
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
     _settings = ("cavs", "target", "num_classes")
-    cavs: Tensor
-    counts: Tensor
 
     def __init__(
         self,
         head: Head | None,
-        cavs: Any,
+        cavs: CAVsLike | None,
         target: Target = 0,
         *,
         num_classes: int | None = None,
@@ -59,16 +100,50 @@ class TCAVScore(GuardedMetric):
         super().__init__(nan_strategy, **kwargs)
         self._head, self.target = Handle(head), check_target(target)
         self.num_classes = None if num_classes is None else check_count("num_classes", num_classes)
-        with torch.inference_mode(False):  # DDP writes to buffers
-            self.register_buffer("cavs", rescale(read_cavs(cavs)).float().to(self.device), persistent=False)
-        self.names = cav_names(cavs)
-        self.add_state("counts", torch.zeros(num_classes or 1, len(self.cavs) + 2, dtype=torch.long), "sum")
+        self._cavs: LiveCAVs | None = None
+        self.names: list[str] = []
+        self._add_counts(self.num_classes or 1, 0)
+        if cavs is not None:
+            self._assign(cavs)
 
     @property
     def head(self) -> Head | None:
         return self._head.get()
 
-    def update(self, embeddings: Any = None, labels: Any = None, *, gradients: Any = None) -> None:
+    @property
+    def cavs(self) -> Tensor | None:
+        """The current vectors. Assign a tensor or a :class:`~explainmetrics.CAVs` to follow those instead."""
+        return None if self._cavs is None else self._cavs.get()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "cavs":  # a property's setter would never see a Parameter
+            self._assign(value)
+        else:
+            super().__setattr__(name, value)
+
+    def _assign(self, cavs: CAVsLike) -> None:
+        live = LiveCAVs(cavs)
+        self._make_room(len(live.names))
+        self._cavs, self.names = live, live.names
+
+    def _make_room(self, concepts: int) -> None:
+        if concepts == self.positives.shape[1]:
+            return
+        if self.num_scored.any() or self.num_nan.any():
+            raise ValueError(
+                f"This metric holds counts for {self.positives.shape[1]} concepts, and the new `cavs` have "
+                f"{concepts}. Call `reset()` first."
+            )
+        self._add_positives(len(self.positives), concepts, persistent="num_scored" in self.state_dict())
+
+    def _adopt(self, name: str, value: State) -> State:
+        if name == "positives" and self._cavs is None and isinstance(value, Tensor):
+            self._make_room(value.shape[1])  # a checkpoint may be loaded before the CAVs are assigned
+        return super()._adopt(name, value)
+
+    def update(
+        self, embeddings: ArrayLike | None = None, labels: Labels | None = None, *, gradients: ArrayLike | None = None
+    ) -> None:
         """Add a batch of ``embeddings``, or of ``gradients`` taken elsewhere, each ``(B, *features)``.
 
         With ``labels``, only samples of the target class count. Gradients do not show that an output
@@ -76,32 +151,36 @@ class TCAVScore(GuardedMetric):
         """
         if (embeddings is None) == (gradients is None):
             raise ValueError("Pass either `embeddings` or `gradients=`, not both or neither.")
-        rest = (self.cavs, self.target, labels, self.num_classes)
+        if self.cavs is None:
+            raise ValueError("This TCAVScore has no CAVs yet. Fit them, and assign them to `metric.cavs`.")
+        cavs = read_cavs(self.cavs)
+        self._make_room(len(cavs))
         if gradients is not None:
-            passes = given_passes(as_tensor(gradients, "gradients"), *rest)
+            passes = [given_gradients(as_tensor(gradients, "gradients"), cavs, self.target, labels, self.num_classes)]
         elif self.head is None:
             raise ValueError("This TCAVScore has no `head` to differentiate. Give it one, or pass `gradients=`.")
         else:
-            passes = head_passes(as_tensor(embeddings, "embeddings"), self.head, *rest)
+            head = self._head.bind(self.head, target=0 if self.num_classes else self.target)
+            passes = head_gradients(head, as_tensor(embeddings, "embeddings"), cavs, labels, self.num_classes)
         if passes:
-            self.counts = self.counts + count_signs(passes, self.cavs, len(self.counts)).to(self.device)
+            self._count(count_signs(passes, cavs, len(self.positives)))
 
     def compute(self) -> Tensor:
         """``(n_concepts,)``, or ``(num_classes, n_concepts)``. A class with no sample is NaN."""
         ignore = self.nan_strategy == "ignore"
-        if not ignore and (invalid := int(self.counts[:, -1].sum())):
+        if not ignore and (invalid := int(self.num_nan.sum())):
             warnings.warn(
-                f"TCAVScore is NaN: {invalid} of {int(self.counts[:, -2:].sum())} samples have a NaN or inf "
+                f"TCAVScore is NaN: {invalid} of {invalid + int(self.num_scored.sum())} samples have a NaN or inf "
                 "output or gradient. `nan_strategy='ignore'` leaves them out.",
                 stacklevel=2,
             )
-        scores = shares(self.counts, ignore_nan=ignore)
+        scores = self.sign_counts.shares(ignore_nan=ignore)
         return scores if self.num_classes else scores[0]
 
-    def plot(self, val: Any = None, ax: Any = None) -> Plot:
+    def plot(self, val: Tensor | Sequence[Tensor] | None = None, ax: "Axes | None" = None) -> Plot:
         """Plot scores as bars, per-class scores as a heat map, or a list of either as a history."""
         val = self.compute() if val is None else val
-        classes = [f"class {index}" for index in range(len(self.counts))]
+        classes = [f"class {index}" for index in range(len(self.positives))]
         if not isinstance(val, Tensor):
             names = [f"{c}: {name}" for c in classes for name in self.names] if self.num_classes else self.names
             return plot_history(torch.stack(list(val)).reshape(len(val), -1).numpy(force=True), names, ax)

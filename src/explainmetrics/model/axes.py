@@ -1,58 +1,111 @@
-"""Which axis of a layer's output holds the samples, and which the channels."""
+"""What the axes of a tensor hold, according to the operations that write and read it."""
 
-from torch import Tensor, nn
+from collections.abc import Iterator
+from typing import NamedTuple
 
-_CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d)
-_TRANSFORMERS = (
-    nn.Transformer,
-    nn.TransformerEncoder,
-    nn.TransformerDecoder,
-    nn.TransformerEncoderLayer,
-    nn.TransformerDecoderLayer,
-)
+from explainmetrics.core.types import Axis
+from explainmetrics.model.links import ATTENTION, RECURRENT, NodeAxis, axis_links, channel_axis_of, earlier_axes
+from explainmetrics.model.trace import Node, Step, Trace, reachable
+
+# A tensor, and for each of its axes the one of the tensor in question that it stands for.
+_View = tuple[Node, frozenset[tuple[int, int]]]
 
 
-def time_first_modules(model: nn.Module) -> set[nn.Module]:
-    """Torch's sequence layers that are set to ``(T, B, E)``, and everything inside them."""
-    found: set[nn.Module] = set()
-    for module in model.modules():
-        for part in module.modules() if isinstance(module, _TRANSFORMERS) else [module]:
-            if isinstance(part, nn.RNNBase | nn.MultiheadAttention) and not part.batch_first:
-                found.update(module.modules())
+class _Verdict(NamedTuple):
+    """One operation's channel axis, as an axis of the tensor in question; None if it is none of them."""
+
+    operation: str
+    axis: int | None
+    channels: int
+
+
+def find_channels(node: Node) -> int | None:
+    """The channel axis that the tensor's writers agree on. Its readers decide where they do not."""
+    written = {verdict.axis for verdict in _verdicts(node, backwards=True)} - {None}
+    if len(written) == 1:
+        return written.pop()
+    read = {verdict.axis for verdict in _verdicts(node, backwards=False)} - {None}
+    agreed = read & written if written else read
+    return agreed.pop() if len(agreed) == 1 else None
+
+
+def find_image_channels(node: Node) -> Axis:
+    """The axis to average in an input: images and volumes have one, and series and tables do not.
+
+    ``"auto"`` says that no 2-D or 3-D convolution shows it.
+    """
+    if len(node.shape) < 4:
+        return None
+    verdicts = [v for v in _verdicts(node, backwards=False) if v.operation.endswith(("2d", "3d"))]
+    axes = {verdict.axis for verdict in verdicts if verdict.axis is not None or verdict.channels == 1}
+    return axes.pop() if len(axes) == 1 else "auto"
+
+
+def _verdicts(node: Node, *, backwards: bool) -> Iterator[_Verdict]:
+    """From the first operation that has a channel axis, on each path out of the tensor."""
+
+    def steps(node: Node) -> list[Step]:
+        if backwards:
+            return [node.writer] if node.writer else []
+        return node.readers
+
+    def onwards(view: _View) -> Iterator[_View]:
+        node, axes = view[0], dict(view[1])
+        for step in steps(node):
+            if channel_axis_of(step, node) is not None:
+                continue
+            for other in step.inputs if backwards else step.outputs:
+                if backwards:
+                    pairs = axis_links(step, other, node)
+                else:
+                    pairs = [(theirs, ours) for ours, theirs in axis_links(step, node, other)]
+                if kept := frozenset((theirs, axes[ours]) for theirs, ours in pairs if ours in axes):
+                    yield other, kept
+
+    itself = frozenset((axis, axis) for axis in range(len(node.shape)))
+    for other, axes in reachable([(node, itself)], onwards):
+        for step in steps(other):
+            axis = channel_axis_of(step, other)
+            if axis is not None and other is (step.outputs[0] if backwards else _main_input(step)):
+                yield _Verdict(step.name, dict(axes).get(axis), other.shape[axis])
+
+
+def _main_input(step: Step) -> Node | None:
+    """The operand that has the operation's channels, unlike a bias, a mask or an embedding's ids."""
+    if step.name == "embedding":
+        return None
+    return step.inputs[1] if step.name == "addmm" else step.inputs[0]
+
+
+def sequence_axes(trace: Trace) -> set[NodeAxis]:
+    """The axes that torch's attention and recurrent layers run along."""
+    found = set()
+    for step in trace.steps:
+        if step.name in (ATTENTION, *RECURRENT) and len(step.inputs[0].shape) == 3:
+            batch_first = step.name in RECURRENT and step.args[-1] is True
+            found.add((step.inputs[0], 1 if batch_first else 0))
     return found
 
 
-def channel_axis(model: nn.Module, layer: nn.Module, output: Tensor) -> int:
-    """Whether ``layer``'s output has its channels first (1) or last (-1), from the widths of the model's layers."""
-    fits = {axis for module in model.modules() for axis in _axes_that_fit(module, output, reading=True)}
-    if len(fits) == 1:
-        return fits.pop()
-    # Such as 128 tokens and 128 filters: then the layer's own last weights decide.
-    own = [axis for module in layer.modules() for axis in _axes_that_fit(module, output)]
-    if own:
-        return own[-1]
-    if fits and output.ndim == 3:
-        raise ValueError(
-            f"Either axis of a layer's output of shape {tuple(output.shape)} could hold the channels. "
-            "Pass `channel_dim=-1` for (B, T, E), or `channel_dim=1` for (B, C, L)."
-        )
-    return -1 if output.ndim == 3 else 1
+def learned_positions(node: Node, axis: int) -> list[bool]:
+    """For each position, whether it began as a weight that was joined to the input, like a ViT's class token."""
+    length = node.shape[axis]
+    if node.is_weight:
+        return [True] * length
 
+    def same_length(place: NodeAxis) -> Iterator[NodeAxis]:
+        return (other for other in earlier_axes(place) if other[0].shape[other[1]] == length)
 
-def _axes_that_fit(module: nn.Module, output: Tensor, *, reading: bool = False) -> list[int]:
-    """The channel axis if ``module`` could have written ``output`` or, with ``reading``, could read it."""
-    if isinstance(module, _CONVOLUTIONS):
-        widths = (module.out_channels, module.in_channels if reading else None)
-        return [1] if len(module.kernel_size) == output.ndim - 2 and output.shape[1] in widths else []
-    if isinstance(module, nn.modules.batchnorm._NormBase):
-        return [1] if output.shape[1] == module.num_features and (not reading or output.ndim > 3) else []
-    width = None
-    if isinstance(module, nn.LayerNorm):
-        width = module.normalized_shape[-1]
-    elif isinstance(module, nn.RNNBase):
-        width = (module.proj_size or module.hidden_size) * (1 + module.bidirectional)
-    elif isinstance(module, nn.Embedding):
-        width = module.embedding_dim
-    elif isinstance(module, nn.Linear) and (not reading or output.ndim == 3):  # not a CNN's classifier
-        width = module.out_features
-    return [-1] if width == output.shape[-1] else []
+    for other, other_axis in reachable([(node, axis)], same_length):
+        step = other.writer
+        if step is None or not step.inputs or len(step.inputs[0].shape) != len(other.shape):
+            continue
+        if step.inputs[0].shape[other_axis] == length:
+            continue
+        if step.name == "cat":
+            return [flag for part in step.inputs for flag in learned_positions(part, other_axis)]
+        index = step.argument(1, "index")
+        if step.name == "getitem" and isinstance(index, list) and all(isinstance(item, slice) for item in index):
+            chosen: slice = index[other_axis]
+            return learned_positions(step.inputs[0], other_axis)[chosen]
+    return [False] * length

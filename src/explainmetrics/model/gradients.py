@@ -1,91 +1,100 @@
 """Per-sample gradients from one backward pass over a batch."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from explainmetrics.core.checks import float_dtype
+from explainmetrics.core.rows import per_row
+from explainmetrics.model.endings import ExactSlope
+from explainmetrics.model.targets import Selection
 
 # float16 flushes small gradients to zero, so they are scaled up, and less for samples that overflow.
 _FP16_SCALES = (2.0**15, 2.0**10, 2.0**5, 1.0, 2.0**-5)
 
 
-def sample_gradients(
-    table: Tensor, columns: Tensor, wrt: Mapping[str, Tensor], *, sharded: bool = False, again: bool = False
-) -> dict[str, Tensor]:
-    """The gradient of ``table[i, columns[i]]`` for each sample ``i``, in float32 or float64.
+class Variable(NamedTuple):
+    """A tensor to differentiate with respect to."""
 
-    ``wrt`` holds batch-first tensors under their names, for errors. ``again`` keeps the graph.
-    """
-    chosen = table.gather(1, columns.to(table.device)[:, None])[:, 0]
-    for name, tensor in wrt.items():
-        if len(tensor) != len(chosen):
-            raise ValueError(
-                f"The model has {len(chosen)} rows of output, but {name} has shape {tuple(tensor.shape)}. "
-                "Both need one row per sample: choose a layer whose first axis is the batch."
-            )
-    device = table.device.type
-    autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-    half = torch.float16 in (autocast, table.dtype, *(t.dtype for t in wrt.values()))
-    # A NaN output can have a finite gradient (through a linear layer, say), which would pass for a result.
-    broken = ~chosen.detach().isfinite()
-    pending = ~broken
-    result: dict[str, Tensor] = {}
-    for scale in _FP16_SCALES if half else (1.0,):
-        divisor = torch.where(broken, torch.nan, scale).float()
-        for name, gradient in _backward(chosen, scale, wrt, again or half).items():
-            gradient = gradient.to(float_dtype(gradient)) / _per_row(divisor, gradient)
-            result[name] = gradient.where(_per_row(pending, gradient), result[name]) if name in result else gradient
-        if not half:
-            break
-        finite = [g.isfinite().reshape(len(g), -1).all(1).to(table.device) for g in result.values()]
-        pending = ~torch.stack(finite).all(0) & ~broken
-        if not _on_any_rank(pending.any(), sharded):
-            break
-    return result
+    what: str
+    tensor: Tensor
+    sample_axis: int
 
 
-def class_gradients(
-    table: Tensor, members: Tensor, wrt: Mapping[str, Tensor], *, sharded: bool = False
-) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
-    """Differentiate each sample for each column that ``members`` marks; one pass if no row has several.
+@dataclass(frozen=True)
+class Differentiator:
+    """Takes gradients at the variables of one forward pass. They come samples first, in float32 or float64."""
 
-    Yields each pass's column per sample (-1 for a sample that sits it out) and its gradients.
-    """
-    left, again = members.to(table.device), True
-    while again:
-        active, columns = left.any(1), left.byte().argmax(1)
-        left = left.scatter(1, columns[:, None], False)
-        again = _on_any_rank(left.any(), sharded)
-        yield columns.where(active, -1), sample_gradients(table, columns, wrt, sharded=sharded, again=again)
+    variables: Sequence[Variable]
+    slopes: Sequence[ExactSlope]
+    sharded: bool
+
+    def of_columns(self, table: Tensor, columns: Tensor, *, again: bool = False) -> list[Tensor]:
+        """The gradient of ``table[i, columns[i]]`` for each sample ``i``. ``again`` keeps the graph."""
+        chosen = table.gather(1, columns.to(table.device)[:, None])[:, 0]
+        if not self._uses_float16(chosen):
+            return self._backward(chosen, 1.0, again)
+        gradients = self._backward(chosen, _FP16_SCALES[0], True)
+        for scale in _FP16_SCALES[1:]:
+            finite = torch.stack([g.isfinite().reshape(len(g), -1).all(1).to(chosen.device) for g in gradients])
+            overflowed = ~finite.all(0) & chosen.detach().isfinite()
+            if not self._on_any_rank(overflowed.any()):
+                break
+            pairs = zip(self._backward(chosen, scale, True), gradients, strict=True)
+            gradients = [new.where(per_row(overflowed, new), old) for new, old in pairs]
+        return gradients
+
+    def of_selection(self, selection: Selection) -> Iterator[tuple[Tensor, list[Tensor]]]:
+        """Differentiate each sample for each target that it counts for; in one pass if none counts for several.
+
+        Yields each pass's target per sample (-1 for a sample that sits it out) and its gradients.
+        """
+        left, again = selection.members, True
+        while again:
+            active, columns = left.any(1), left.byte().argmax(1)
+            left = left.scatter(1, columns[:, None], False)
+            again = self._on_any_rank(left.any())
+            yield columns.where(active, -1), self.of_columns(selection.table, columns, again=again)
+
+    def _backward(self, chosen: Tensor, scale: float, keep_graph: bool) -> list[Tensor]:
+        gradients = backward(chosen, [v.tensor for v in self.variables], torch.full_like(chosen, scale), keep_graph)
+        # A NaN output can have a finite gradient (through a linear layer, say), which would pass for a result.
+        factor = torch.where(chosen.detach().isfinite(), 1 / scale, torch.nan).to(float_dtype(chosen))
+        for slope in self.slopes:
+            if slope.shrinkage is not None:
+                factor = factor * slope.shrinkage.to(factor.dtype).to(factor.device)
+        scaled = []
+        for variable, gradient in zip(self.variables, gradients, strict=True):
+            if gradient is None:
+                raise ValueError(
+                    f"No gradient reaches {variable.what}: the output does not use it, or `detach`, `torch.no_grad` "
+                    "or reentrant checkpointing lies between. Freeze weights with `requires_grad_(False)`, "
+                    "checkpoint with `use_reentrant=False`, or choose a later `layer` (of a tuple, such as an "
+                    "RNN's, only the first tensor is read)."
+                )
+            gradient = gradient.movedim(variable.sample_axis, 0).to(float_dtype(gradient))
+            scaled.append(gradient * per_row(factor, gradient).to(gradient.dtype))
+        return scaled
+
+    def _uses_float16(self, chosen: Tensor) -> bool:
+        device = chosen.device.type
+        autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        return torch.float16 in (autocast, chosen.dtype, *(variable.tensor.dtype for variable in self.variables))
+
+    def _on_any_rank(self, flag: Tensor) -> bool:
+        """The ranks of a sharded model must all repeat a pass, or none."""
+        count = flag.int()
+        if self.sharded:
+            torch.distributed.all_reduce(count)
+        return bool(count)
 
 
-def _backward(chosen: Tensor, scale: float, wrt: Mapping[str, Tensor], keep: bool) -> dict[str, Tensor]:
-    gradients: Any = [None] * len(wrt)
-    if chosen.requires_grad:
-        with torch.autocast(chosen.device.type, enabled=False):
-            seed = torch.full_like(chosen, scale)
-            gradients = torch.autograd.grad(chosen, list(wrt.values()), seed, keep, allow_unused=True)
-    for name, gradient in zip(wrt, gradients, strict=True):
-        if gradient is None:
-            raise ValueError(
-                f"No gradient reaches {name}: the output does not use it, or `detach`, `torch.no_grad` or "
-                "reentrant checkpointing lies between. Freeze weights with `requires_grad_(False)`, "
-                "checkpoint with `use_reentrant=False`, choose a later `layer` (of a tuple, such as an RNN's, only "
-                "the first tensor is tapped), or leave unused inputs out with `unpack`."
-            )
-    return dict(zip(wrt, gradients, strict=True))
-
-
-def _per_row(values: Tensor, like: Tensor) -> Tensor:
-    return values.to(like.device).reshape(-1, *[1] * (like.ndim - 1))
-
-
-def _on_any_rank(flag: Tensor, sharded: bool) -> bool:
-    """The ranks of a sharded model must all repeat a pass, or none."""
-    count = flag.int()
-    if sharded:
-        torch.distributed.all_reduce(count)
-    return bool(count)
+def backward(outputs: Tensor, tensors: Sequence[Tensor], seed: Tensor, keep_graph: bool) -> Sequence[Tensor | None]:
+    """The gradient at each tensor, or None where none arrives."""
+    if not outputs.requires_grad or not tensors:
+        return [None] * len(tensors)
+    with torch.autocast(outputs.device.type, enabled=False):
+        return torch.autograd.grad(outputs, tensors, seed, keep_graph, allow_unused=True)

@@ -1,10 +1,11 @@
 """A metric's reference to a model that it does not own."""
 
-from collections.abc import Callable
 from copy import deepcopy
-from typing import Any
 
-from explainmetrics.model.modes import owner
+from explainmetrics.core.types import Forward, Model
+from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.calling import owner
+from explainmetrics.model.outputs import OutputName
 
 
 class Handle:
@@ -13,13 +14,14 @@ class Handle:
     A copy of the metric keeps pointing at the live model, unless the model was copied along with it.
     """
 
-    def __init__(self, model: Callable[..., Any] | None, memo: dict[int, Any] | None = None) -> None:
+    def __init__(self, model: Model | None, memo: dict[int, object] | None = None) -> None:
         if model is not None and not callable(model):
             raise TypeError(f"Expected a module or a function as the model, got {type(model).__name__}.")
         self._model = model
         self._memo = memo
+        self._bound: tuple[tuple[object, ...], BoundModel] | None = None
 
-    def get(self) -> Callable[..., Any] | None:
+    def get(self) -> Model | None:
         # Decided at first use: a parent's copy may reach the metric before it reaches the model.
         if self._memo is not None and self._model is not None:
             module = owner(self._model)
@@ -28,9 +30,16 @@ class Handle:
         self._memo = None
         return self._model
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Handle":
+    def bind(self, model: Model, forward: Forward | None = None, target: OutputName = 0) -> BoundModel:
+        """The same bound model for as long as the arguments stay the same, so that it is probed only once."""
+        arguments = (model, forward, target)
+        if self._bound is None or self._bound[0] != arguments:
+            self._bound = arguments, BoundModel(model, forward=forward, target=target)
+        return self._bound[1]
+
+    def __deepcopy__(self, memo: dict[int, object]) -> "Handle":
         model = self.get()
         return Handle(model, None if model is None else memo)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return Handle, (None,), {"_model": self.get()}

@@ -5,10 +5,7 @@ from difflib import get_close_matches
 
 from torch import nn
 
-from explainmetrics.model.inputs import unwrap
-
-Layer = str | nn.Module
-Layers = Layer | Sequence[Layer]
+from explainmetrics.core.types import Layer, Layers
 
 # Path segments that torch.compile and activation checkpointing insert.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
@@ -24,7 +21,7 @@ def as_list(layer: Layers) -> list[Layer]:
 def find_layers(model: nn.Module, layer: Layers) -> dict[str, nn.Module]:
     """Name to module, in the order given."""
     modules: dict[str, nn.Module] = {}
-    for path, module in unwrap(model).named_modules(remove_duplicate=False):
+    for path, module in model.named_modules(remove_duplicate=False):
         modules.setdefault(_short(path), module)
     found = {}
     for item in as_list(layer):
@@ -41,6 +38,11 @@ def find_layers(model: nn.Module, layer: Layers) -> dict[str, nn.Module]:
             raise ValueError(f"Unknown `layer` {name!r}. {hint} {names}? `named_modules()` lists them all.")
         found[name] = modules[_short(name)]
     return found
+
+
+def layer_names(model: nn.Module, layers: Sequence[Layer]) -> list[str]:
+    """A name stays as it is, since its layer may be built only later."""
+    return [layer if isinstance(layer, str) else next(iter(find_layers(model, layer))) for layer in layers]
 
 
 def _short(path: str) -> str:

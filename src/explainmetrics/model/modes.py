@@ -2,32 +2,21 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from explainmetrics.core.randomness import keep_random_state
+from explainmetrics.model.calling import device_of
 
 
-def owner(model: Callable[..., Any]) -> nn.Module:
-    """The module behind a module or one of its methods; an empty one for any other callable."""
-    module = getattr(model, "__self__", model)
-    return module if isinstance(module, nn.Module) else nn.Module()
-
-
-def is_sharded(model: Callable[..., Any]) -> bool:
+def is_sharded(module: nn.Module) -> bool:
     """Whether each pass is a collective (FSDP2), so that every rank must make the same passes."""
-    return any(hasattr(type(module), "reshard") for module in owner(model).modules())
-
-
-def device_of(model: Callable[..., Any]) -> torch.device | None:
-    module = owner(model)
-    return next((t.device for group in (module.parameters(), module.buffers()) for t in group), None)
+    return any(hasattr(type(part), "reshard") for part in module.modules())
 
 
 @contextmanager
-def override(objects: Iterable[Any], attribute: str, value: Any) -> Iterator[None]:
+def override(objects: Iterable[object], attribute: str, value: object) -> Iterator[None]:
     """Set an attribute on some objects for the length of the block."""
     before = [(item, old) for item in objects if (old := getattr(item, attribute)) is not value]
     try:
@@ -40,24 +29,21 @@ def override(objects: Iterable[Any], attribute: str, value: Any) -> Iterator[Non
 
 
 @contextmanager
-def probing(model: Callable[..., Any], *, grad: bool) -> Iterator[None]:
+def measuring(module: nn.Module, *, grad: bool) -> Iterator[None]:
     """Eval mode, eager execution and the given grad mode, whatever the caller's modes are.
 
     Weights need no gradient here, so the graph starts at the first tensor that asks for one.
     """
-    module = owner(model)
     modules, weights = list(module.modules()), list(module.parameters())
-    if grad and any(isinstance(m, nn.modules.batchnorm._BatchNorm) and m.running_mean is None for m in modules):
-        raise ValueError(
-            "A BatchNorm without running statistics mixes a batch's samples, so none has a gradient of its own. "
-            "Use `track_running_stats=True`, or a norm that works per sample."
-        )
     with ExitStack() as stack:
         # Also without grad: a cache that the model fills now must be usable by a later backward pass.
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(grad))
         # Compiled code skips hooks added later, and recompiling for our shapes could change training.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
+        # Attention's fused path hands its layers nested tensors.
+        stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
+        torch.backends.mha.set_fastpath_enabled(False)
         # Lazy weights are drawn in this pass instead of the user's first one, so those draws must stand.
         if not any(map(nn.parameter.is_lazy, weights)):
             stack.enter_context(keep_random_state(device_of(module)))
@@ -65,8 +51,8 @@ def probing(model: Callable[..., Any], *, grad: bool) -> Iterator[None]:
         stack.enter_context(override([m for m in modules if hasattr(m, "training")], "training", False))
         # Quantisation observers learn in eval mode too, so they get copies of their statistics.
         for part in (part for m in modules if hasattr(m, "observer_enabled") for part in m.modules()):
-            copies = {name: x if x is None else x.clone() for name, x in part._buffers.items()}
-            stack.enter_context(override([part], "_buffers", copies))
+            for name, buffer in list(part.named_buffers(recurse=False)):
+                stack.enter_context(override([part], name, buffer.clone()))
         if grad and not is_sharded(module):  # FSDP records once which weights train
             ordinary = [p for p in weights if nn.parameter.is_lazy(p) or not p.is_inference()]
             stack.enter_context(override(ordinary, "requires_grad", False))
@@ -82,3 +68,34 @@ def probing(model: Callable[..., Any], *, grad: bool) -> Iterator[None]:
                 "no gradient can pass through it. Create it under `torch.no_grad()`; in Lightning, use "
                 "`Trainer(inference_mode=False)` from the model's first run."
             ) from error
+
+
+@contextmanager
+def own_weight_gradients(module: nn.Module) -> Iterator[None]:
+    """Shield the weights' gradients from code that calls ``backward`` or ``zero_grad`` during accumulation."""
+    weights = list(module.parameters())
+    with override(weights, "grad", None):
+        try:
+            yield
+        finally:
+            for weight in weights:
+                weight.grad = None
+
+
+@contextmanager
+def differentiable_embeddings(
+    module: nn.Module, on_output: Callable[[Tensor], None] = lambda output: None
+) -> Iterator[None]:
+    """Start a graph at each embedding: with frozen weights and token ids for inputs, nothing else would."""
+
+    def start_graph(embedding: nn.Module, args: object, output: Tensor) -> Tensor:
+        if not output.requires_grad:
+            output = output.detach().requires_grad_()
+        on_output(output)
+        return output.clone()
+
+    with ExitStack() as stack:
+        for part in module.modules():
+            if isinstance(part, nn.Embedding):
+                stack.enter_context(part.register_forward_hook(start_graph, prepend=True))
+        yield

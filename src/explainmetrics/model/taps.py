@@ -1,57 +1,58 @@
 """Hooks that read layers' outputs and make them differentiable."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
-from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from explainmetrics.model.axes import time_first_modules
-from explainmetrics.model.inputs import describe
+from explainmetrics.core.checks import describe
+from explainmetrics.core.nested import tensors_in, with_tensors
+from explainmetrics.model.trace import Node, Trace
 
 
-class _AllSeen(Exception):
-    """Ends a forward pass after the last tapped layer."""
+class _SeenEnough(Exception):
+    """Ends a forward pass early."""
 
 
 class Taps:
-    """What one forward pass showed at some layers, batch axis first.
+    """What one forward pass showed at some layers.
 
-    ``activations`` are copies of their outputs, unless ``keep`` is off. With ``grad``, ``zeros`` are
-    tensors added to those outputs: their gradients are the outputs' gradients, even where an in-place
-    operation follows or the model is frozen.
+    Attributes:
+        activations: With ``keep``, copies of the layers' outputs.
+        zeros: With ``grad``, tensors of zeros that were added to those outputs. Their gradients are the outputs'
+            gradients, even where an in-place operation follows or the model is frozen.
+        shapes: The outputs' shapes.
+        nodes: The outputs in the trace, if there is one.
     """
 
-    def __init__(self, model: nn.Module, layers: Mapping[str, nn.Module], *, grad: bool, keep: bool = True) -> None:
+    def __init__(self, layers: Mapping[str, nn.Module], trace: Trace | None, *, grad: bool, keep: bool) -> None:
         self.activations: dict[str, Tensor] = {}
         self.zeros: dict[str, Tensor] = {}
-        self._layers, self._grad, self._keep = layers, grad, keep
+        self.shapes: dict[str, tuple[int, ...]] = {}
+        self.nodes: dict[str, Node] = {}
+        self._layers, self._trace, self._grad, self._keep = layers, trace, grad, keep
         self._calls = dict.fromkeys(layers, 0)
-        self._stop_early = False
-        self._time_first = time_first_modules(model) if layers else set()
+        self._may_stop: Callable[[], bool] | None = None
 
     @contextmanager
     def attached(self) -> Iterator[None]:
         """Keep this open until the gradients are taken: checkpointing runs layers again in backward."""
         with ExitStack() as stack:
-            # Attention's fused path hands its layers nested tensors.
-            stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
-            torch.backends.mha.set_fastpath_enabled(False)
             for name, module in self._layers.items():
                 if isinstance(module, torch.jit.ScriptModule):
                     raise TypeError(f"Layer {name!r} is TorchScript, which takes no hooks. Use the eager model.")
                 stack.enter_context(module.register_forward_hook(partial(self._hook, name)))
             yield
 
-    def run(self, forward: Callable[[], Any], *, stop_early: bool = False) -> Any:
-        """Make the pass, and check that each layer ran once. ``stop_early`` skips the rest of the model."""
-        outputs, self._stop_early = None, stop_early
-        with suppress(_AllSeen), torch.set_grad_enabled(self._grad):
+    def run(self, forward: Callable[[], object], may_stop: Callable[[], bool] | None = None) -> object:
+        """Make the pass, and check that each layer ran once. It ends after the last layer if ``may_stop()``."""
+        outputs, self._may_stop = None, may_stop
+        with suppress(_SeenEnough), torch.set_grad_enabled(torch.is_grad_enabled()):
             outputs = forward()
+        self._may_stop = None
         for name, calls in self._calls.items():
             if calls == 0:
                 raise ValueError(
@@ -65,26 +66,39 @@ class Taps:
                 )
         return outputs
 
-    def _hook(self, name: str, module: nn.Module, _: Any, output: Any) -> Any:
+    def _hook(self, name: str, module: nn.Module, args: object, output: object) -> object:
         self._calls[name] += 1
-        leaves, spec = tree_flatten(output)
-        index = next((i for i, x in enumerate(leaves) if isinstance(x, Tensor) and x.is_floating_point()), None)
-        if index is None or isinstance(output[0] if type(output) is tuple else output, PackedSequence):
-            raise TypeError(
-                f"Layer {name!r} returns {describe(output)} without a float tensor that has a row per sample "
-                "(a packed sequence has none). Choose a later layer."
-            )
-        swap = module in self._time_first and leaves[index].ndim == 3
-        value = leaves[index].transpose(0, 1) if swap else leaves[index]
-        if self._keep and name not in self.activations:
+        with self._trace.paused() if self._trace else nullcontext():
+            position, value = _first_float(name, output)
+            if self._calls[name] == 1:
+                self._note(name, value)
+            if self._may_stop is not None and all(self._calls.values()) and self._may_stop():
+                raise _SeenEnough
+            if not self._grad:
+                return None
+            # Inside a frozen backbone's `no_grad` block, the rest of the block must be recorded too.
+            torch.set_grad_enabled(True)
+            zero = value.new_zeros(()).expand(value.shape).requires_grad_()
+            self.zeros.setdefault(name, zero)
+            tapped = value + zero
+            if self._trace is not None:
+                self._trace.record("tap", [value], {}, [tapped])
+            return with_tensors(output, {position: tapped})
+
+    def _note(self, name: str, value: Tensor) -> None:
+        self.shapes[name] = tuple(value.shape)
+        if self._keep:
             self.activations[name] = value.detach().clone()
-        if self._stop_early and all(self._calls.values()):
-            raise _AllSeen
-        if not self._grad:
-            return None
-        # Inside a frozen backbone's `no_grad` block, the rest of the block must be recorded too.
-        torch.set_grad_enabled(True)
-        zero = value.new_zeros(()).expand(value.shape).requires_grad_()
-        self.zeros.setdefault(name, zero)
-        leaves[index] = leaves[index] + (zero.transpose(0, 1) if swap else zero)
-        return tree_unflatten(leaves, spec)
+        if self._trace is not None:
+            self.nodes[name] = self._trace.node(value)
+
+
+def _first_float(name: str, output: object) -> tuple[int, Tensor]:
+    if not isinstance(output[0] if type(output) is tuple else output, PackedSequence):
+        for position, tensor in enumerate(tensors_in(output)):
+            if tensor.is_floating_point():
+                return position, tensor
+    raise TypeError(
+        f"Layer {name!r} returns {describe(output)} without a float tensor that has a row per sample "
+        "(a packed sequence has none). Choose a later layer."
+    )

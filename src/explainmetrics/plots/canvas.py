@@ -3,14 +3,20 @@
 import textwrap
 from collections.abc import Iterable
 from functools import cache
-from typing import Any
+from types import ModuleType
+from typing import TYPE_CHECKING, cast
 
-Plot = tuple[Any, Any]  # the figure and its axes
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.text import Text
+
+Plot = tuple["Figure", "Axes"]
 
 BLUE, GREY = "#2b6cb0", "#b8bec6"
 
 
-def pyplot() -> Any:
+def pyplot() -> ModuleType:
     try:
         import matplotlib.pyplot as plt
     except ModuleNotFoundError as error:
@@ -21,9 +27,9 @@ def pyplot() -> Any:
     return plt
 
 
-def axes(ax: Any, width: float = 5.5, height: float = 4.0) -> Plot:
+def axes(ax: "Axes | None", width: float = 5.5, height: float = 4.0) -> Plot:
     if ax is not None:
-        return ax.figure, ax
+        return cast("Figure", ax.figure), ax
     figure, ax = pyplot().subplots(figsize=(width, height), layout="constrained")
     return figure, ax
 
@@ -36,7 +42,7 @@ def wrap(name: object, width: int = 28) -> str:
     return textwrap.fill(text, width)
 
 
-def as_text(texts: Iterable[Any]) -> None:
+def as_text(texts: Iterable["Text"]) -> None:
     """Keep ``$`` from starting a formula, and find fonts for letters that the default one lacks."""
     for text in texts:
         text.set_parse_math(False)

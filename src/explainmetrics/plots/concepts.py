@@ -1,22 +1,25 @@
 """Pictures of TCAV scores."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from explainmetrics.plots.canvas import BLUE, GREY, Plot, as_text, axes, pyplot, wrap
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 _MAX_INCHES = 60  # keeps a report of thousands of rows within what a renderer accepts
 
 
 def plot_bars(
-    scores: NDArray[Any],
+    scores: NDArray[np.floating],
     names: Sequence[str],
-    spread: NDArray[Any] | None = None,
-    chance: NDArray[Any] | None = None,
-    ax: Any = None,
+    spread: NDArray[np.floating] | None = None,
+    chance: NDArray[np.bool_] | None = None,
+    ax: "Axes | None" = None,
 ) -> Plot:
     """A bar per name, grey where ``chance`` is true."""
     labels = [wrap(name, 36) for name in names]
@@ -41,11 +44,11 @@ def plot_bars(
 
 
 def plot_heatmap(
-    scores: NDArray[Any],
+    scores: NDArray[np.floating],
     rows: Sequence[str],
     columns: Sequence[str],
-    chance: NDArray[Any] | None = None,
-    ax: Any = None,
+    chance: NDArray[np.bool_] | None = None,
+    ax: "Axes | None" = None,
 ) -> Plot:
     """A class by concept grid, grey where ``chance`` is true."""
     lines = max(wrap(name).count("\n") + 1 for name in rows)
@@ -65,13 +68,13 @@ def plot_heatmap(
     return figure, ax
 
 
-def plot_history(scores: NDArray[Any], names: Sequence[str], ax: Any = None) -> Plot:
+def plot_history(scores: NDArray[np.floating], names: Sequence[str], ax: "Axes | None" = None) -> Plot:
     """A line per name, from ``(steps, len(names))`` scores."""
     figure, ax = axes(ax, 7)
     lines = ax.plot(scores, marker="o")
     ax.axhline(0.5, color="0.2", linestyle="--", linewidth=1)
     ax.set(xlabel="Step", ylabel="TCAV score", ylim=(-0.03, 1.03))
-    ax.xaxis.get_major_locator().set_params(integer=True)
+    ax.locator_params(axis="x", integer=True)
     # The space keeps a name that starts with "_" in the legend.
     legend = ax.legend(lines, [f" {wrap(name)}" for name in names], loc="upper left", bbox_to_anchor=(1, 1))
     as_text(legend.get_texts())

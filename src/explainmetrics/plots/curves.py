@@ -1,15 +1,18 @@
 """Pictures of attribution maps and their curves."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from explainmetrics.plots.canvas import BLUE, Plot, axes, pyplot
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
-def plot_lorenz(curves: NDArray[Any], scores: NDArray[Any], ax: Any = None) -> Plot:
+
+def plot_lorenz(curves: NDArray[np.floating], scores: NDArray[np.floating], ax: "Axes | None" = None) -> Plot:
     valid = np.isfinite(scores)
     if not valid.any():
         raise ValueError("No map has a Lorenz curve: the batch is empty, or each holds NaN or only padding.")
@@ -24,7 +27,7 @@ def plot_lorenz(curves: NDArray[Any], scores: NDArray[Any], ax: Any = None) -> P
     return figure, ax
 
 
-def plot_perturbation(curve: NDArray[Any], label: str, probability: bool, ax: Any = None) -> Plot:
+def plot_perturbation(curve: NDArray[np.floating], label: str, probability: bool, ax: "Axes | None" = None) -> Plot:
     figure, ax = axes(ax)
     shares = np.linspace(0, 1, len(curve))
     (line,) = ax.plot(shares, curve, marker="o", markersize=4, label=label)
@@ -36,7 +39,7 @@ def plot_perturbation(curve: NDArray[Any], label: str, probability: bool, ax: An
     return figure, ax
 
 
-def plot_extremes(ranked: Sequence[tuple[float, NDArray[Any]]], count: int) -> Plot:
+def plot_extremes(ranked: Sequence[tuple[float, NDArray[np.floating]]], count: int) -> Plot:
     """The last and the first ``count`` of some (score, map) pairs in ascending order."""
     count = min(count, len(ranked))
     figure, grid = pyplot().subplots(2, count, figsize=(2 * count + 0.5, 4.4), layout="constrained", squeeze=False)

@@ -1,7 +1,6 @@
 """Running the concept examples through the model once, shared out among the ranks."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -11,47 +10,42 @@ from tqdm.auto import tqdm
 from explainmetrics.concepts.examples.sets import ExampleSet
 from explainmetrics.concepts.fitting.contrasts import check_size
 from explainmetrics.core.memory import check_fits, free_bytes
-from explainmetrics.core.runtime import Host
+from explainmetrics.core.runtime import Runtime, gather_objects
 
 Activations = dict[str, Tensor]  # by layer
 # From a set, and the first and the step of its batches to run, to each one's number and activations.
 Activate = Callable[[ExampleSet, int, int], Iterable[tuple[int, Activations]]]
-Key = tuple[int, int]  # a set's number and a batch's
+Batches = dict[int, Activations]  # one set's, by number
 
 
 def collect(
-    sets: Sequence[ExampleSet], activate: Activate, host: Host, device: torch.device, *, spare_rows: int
+    sets: Sequence[ExampleSet], activate: Activate, runtime: Runtime, *, is_idle: bool, spare_rows: int
 ) -> list[Activations]:
     """Each set's activations, whole on every rank.
 
+    A rank ``is_idle`` if it got no batch to evaluate, so that its weights may no longer be the evaluated ones.
     ``spare_rows`` is what the rest of the study will hold, in examples' worth of memory.
     """
-    if host.world_size == 1:
-        pieces = _run(sets, activate, host, [host.rank], spare_rows)
-    else:
-        idle: list[Any] = [None] * host.world_size
-        dist.all_gather_object(idle, host.idle)
-        workers = [rank for rank in range(host.world_size) if not idle[rank] or all(idle)]
-        try:
-            pieces, failure = _run(sets, activate, host, workers, spare_rows), None
-        except Exception as error:  # told to the other ranks first, or they would wait for this one
-            pieces, failure = {}, error
-        pieces = _exchange(pieces, failure, host, device)
-    result = [_join(pieces, number, examples) for number, examples in enumerate(sets)]
+    budget = _MemoryBudget(sets, runtime, spare_rows)
+    with tqdm(desc="Concept examples", total=budget.examples or None, disable=not runtime.progress, leave=False) as bar:
+
+        def run(number: int, first: int, step: int) -> Batches:
+            batches = {}
+            for index, activations in activate(sets[number], first, step):
+                batches[index] = activations
+                budget.add(number, activations, step)
+                bar.update(_rows(activations))
+            return batches
+
+        if runtime.world_size == 1:  # each set is joined at once, so that the next can reuse its batches' memory
+            result = [_join(run(number, 0, 1), examples) for number, examples in enumerate(sets)]
+        else:
+            shared = _run_shared_out(sets, run, runtime, is_idle)
+            result = [_join(batches, examples) for batches, examples in zip(shared, sets, strict=True)]
     for examples, joined in zip(sets, result, strict=True):
         for layer, values in joined.items():
             check_shape(layer, examples.what, values.shape[1:], sets[0].what, result[0][layer].shape[1:])
     return result
-
-
-def _join(pieces: dict[Key, Activations], number: int, examples: ExampleSet) -> Activations:
-    """Take one set's batches out of ``pieces``, as one."""
-    mine = [pieces.pop(key) for key in sorted(pieces) if key[0] == number]
-    check_size(examples.what, sum(len(next(iter(piece.values()))) for piece in mine))
-    for piece in mine:
-        for layer, values in piece.items():
-            check_shape(layer, examples.what, values.shape[1:], "Its first batch", mine[0][layer].shape[1:])
-    return mine[0] if len(mine) == 1 else {layer: torch.cat([piece[layer] for piece in mine]) for layer in mine[0]}
 
 
 def check_shape(layer: str, what: str, shape: Sequence[int], other: str, expected: Sequence[int]) -> None:
@@ -62,49 +56,88 @@ def check_shape(layer: str, what: str, shape: Sequence[int], other: str, expecte
         )
 
 
-def _run(
-    sets: Sequence[ExampleSet], activate: Activate, host: Host, workers: list[int], spare_rows: int
-) -> dict[Key, Activations]:
-    pieces: dict[Key, Activations] = {}
-    sizes, offset, free = [examples.expected_size for examples in sets], 0, None
-    with tqdm(desc="Concept examples", total=sum(sizes) or None, disable=not host.progress, leave=False) as bar:
-        for number, examples in enumerate(sets if host.rank in workers else ()):
-            seen = 0
-            # Whole batches are dealt out, so an example has the same neighbours on any number of ranks.
-            for index, piece in activate(examples, (workers.index(host.rank) - offset) % len(workers), len(workers)):
-                pieces[number, index] = piece
-                first = next(iter(piece.values()))
-                free = free_bytes(first.device, host.local_size) if free is None else free
-                seen += len(first)
-                if examples.size is None:
-                    sizes[number] = max(sizes[number], seen * len(workers))
-                # Joining copies the batches, and the allocator may keep their memory.
-                copies = max(sizes) if host.world_size == 1 else sum(sizes)
-                rows, row_bytes = sum(sizes) + copies + spare_rows, sum(x[0].nbytes for x in piece.values())
-                check_fits(rows * row_bytes, free, f"A study of {sum(sizes):,} examples at {list(piece)}")
-                bar.update(len(first))
-            offset += examples.num_batches or 1
-            if host.world_size == 1:  # now, so that the next set can reuse that memory
-                pieces[number, 0] = _join(pieces, number, examples)
-    return pieces
+class _MemoryBudget:
+    """Refuses a study as soon as a batch shows that its activations cannot fit."""
+
+    def __init__(self, sets: Sequence[ExampleSet], runtime: Runtime, spare_rows: int) -> None:
+        self._sizes = [examples.expected_size for examples in sets]
+        self._is_stream = [examples.size is None for examples in sets]
+        self._seen = [0] * len(sets)
+        self._runtime, self._spare_rows = runtime, spare_rows
+        self._free: float | None = None
+
+    @property
+    def examples(self) -> int:
+        return sum(self._sizes)
+
+    def add(self, number: int, activations: Activations, workers: int) -> None:
+        if self._free is None:
+            self._free = free_bytes(next(iter(activations.values())).device, self._runtime.local_size)
+        self._seen[number] += _rows(activations) * workers
+        if self._is_stream[number]:
+            self._sizes[number] = max(self._sizes[number], self._seen[number])
+        # Joining copies the batches, and the allocator may keep their memory.
+        copies = max(self._sizes) if self._runtime.world_size == 1 else self.examples
+        row_bytes = sum(values[0].nbytes for values in activations.values())
+        needed = (self.examples + copies + self._spare_rows) * row_bytes
+        check_fits(needed, self._free, f"A study of {self.examples:,} examples at {list(activations)}")
 
 
-def _exchange(
-    pieces: dict[Key, Activations], failure: Exception | None, host: Host, device: torch.device
-) -> dict[Key, Activations]:
-    layout = {key: {layer: (x.shape, x.dtype) for layer, x in piece.items()} for key, piece in pieces.items()}
-    everyone: list[Any] = [None] * host.world_size
-    dist.all_gather_object(everyone, (layout, failure and f"{type(failure).__name__}: {failure}"))
+def _rows(activations: Activations) -> int:
+    return len(next(iter(activations.values())))
+
+
+def _join(batches: Batches, examples: ExampleSet) -> Activations:
+    """Empty ``batches`` into one tensor per layer."""
+    ordered = [batches.pop(number) for number in sorted(batches)]
+    check_size(examples.what, sum(map(_rows, ordered)))
+    for activations in ordered:
+        for layer, values in activations.items():
+            check_shape(layer, examples.what, values.shape[1:], "Its first batch", ordered[0][layer].shape[1:])
+    if len(ordered) == 1:
+        return ordered[0]
+    return {layer: torch.cat([activations[layer] for activations in ordered]) for layer in ordered[0]}
+
+
+def _run_shared_out(
+    sets: Sequence[ExampleSet], run: Callable[[int, int, int], Batches], runtime: Runtime, is_idle: bool
+) -> list[Batches]:
+    """Whole batches are dealt out in turn, so an example has the same neighbours on any number of ranks."""
+    idle = gather_objects(is_idle, runtime.world_size)
+    workers = [rank for rank in range(runtime.world_size) if not idle[rank] or all(idle)]
+    mine: list[Batches] = [{} for _ in sets]
+    failure = None
+    if runtime.rank in workers:
+        turn = workers.index(runtime.rank)
+        try:
+            for number, examples in enumerate(sets):
+                mine[number] = run(number, turn % len(workers), len(workers))
+                turn -= examples.num_batches or 1
+        except Exception as error:  # told to the other ranks first, or they would wait for this one
+            failure = error
+    _raise_on_every_rank(failure, runtime)
+    return [_exchange(batches, runtime) for batches in mine]
+
+
+def _raise_on_every_rank(failure: Exception | None, runtime: Runtime) -> None:
+    messages = gather_objects(failure and f"{type(failure).__name__}: {failure}", runtime.world_size)
     if failure:
         raise failure
-    for rank, (_, message) in enumerate(everyone):
+    for rank, message in enumerate(messages):
         if message:
             raise RuntimeError(f"The concept examples failed on rank {rank}. {message}")
-    for rank, (layout, _) in enumerate(everyone):
-        for key, layers in layout.items():
-            piece = pieces.setdefault(key, {})
-            for layer, (shape, dtype) in layers.items():
-                mine = rank == host.rank
-                piece[layer] = piece[layer].contiguous() if mine else torch.empty(shape, dtype=dtype, device=device)
-                dist.broadcast(piece[layer], rank)
-    return pieces
+
+
+def _exchange(mine: Batches, runtime: Runtime) -> Batches:
+    """Every rank's batches of one set."""
+    held = [(number, layer, x.shape, x.dtype) for number, batch in mine.items() for layer, x in batch.items()]
+    everyones: Batches = {}
+    for rank, entries in enumerate(gather_objects(held, runtime.world_size)):
+        for number, layer, shape, dtype in entries:
+            if rank == runtime.rank:
+                values = mine[number].pop(layer).contiguous()
+            else:
+                values = torch.empty(shape, dtype=dtype, device=runtime.device)
+            dist.broadcast(values, rank)
+            everyones.setdefault(number, {})[layer] = values
+    return everyones

@@ -1,49 +1,75 @@
 """Turning a layer's output, and its gradient, into one vector per sample."""
 
-from typing import Literal
+from dataclasses import dataclass
+from typing import Literal, get_args
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from explainmetrics.core.checks import float_dtype
-from explainmetrics.model.axes import channel_axis
+from explainmetrics.core.checks import as_index, check_choice, float_dtype
+from explainmetrics.model.layout import Layout, check_special_tokens
 
-Pool = Literal["mean", "first"] | None
+PoolName = Literal["mean", "first", "last"]
+Pool = PoolName | None
+
+_CANCELLED = 32  # roundings; a sum this small beside its terms is zero, as it is in front of an instance norm
 
 
-def pool_positions(
-    values: Tensor,
-    pool: Pool,
-    model: nn.Module,
-    layer: nn.Module,
-    mask: Tensor | None,
-    axis: int | str,
-    *,
-    gradient: bool,
-) -> Tensor:
-    """``(B, channels)``; unpooled values keep their shape, to be compared before they are flattened.
+@dataclass(frozen=True)
+class Pooling:
+    """Gives ``(B, channels)``. Unpooled values keep their shape, to be compared before they are flattened."""
 
-    Moving every real position by v moves their mean by v, so the mean's gradient is the positions' sum.
-    """
-    values = values.to(float_dtype(values))
-    if pool is None or values.ndim <= 2:
-        return values if values.ndim > 1 else values[:, None]
-    if pool == "first" and values.ndim > 3:
-        raise ValueError(f'`pool="first"` is for sequences, got shape {tuple(values.shape)}. Use `pool="mean"`.')
-    axis = axis if isinstance(axis, int) else channel_axis(model, layer, values)
-    values = values.movedim(axis, -1)
-    if mask is not None and mask.shape != values.shape[:-1]:
-        if values.ndim == 3 and not mask.all():
+    pool: Pool
+    channel_dim: int | Literal["auto"]
+    ignore_special_tokens: bool
+
+    def __post_init__(self) -> None:
+        check_choice("pool", self.pool, (None, *get_args(PoolName)))
+        if self.channel_dim != "auto" and not as_index(self.channel_dim):
+            raise ValueError(f"`channel_dim` must be 'auto' or an axis other than 0, got {self.channel_dim!r}.")
+        if self.ignore_special_tokens and self.pool is None:
+            raise ValueError('`ignore_special_tokens` leaves tokens out of a pool. Pass `pool="mean"` with it.')
+
+    def activations(self, values: Tensor, layout: Layout | None) -> Tensor:
+        return self._pooled(values, layout, is_gradient=False)
+
+    def gradients(self, values: Tensor, layout: Layout | None) -> Tensor:
+        """Moving every real position by v moves their mean by v, so the mean's gradient is the positions' sum."""
+        return self._pooled(values, layout, is_gradient=True)
+
+    def _pooled(self, values: Tensor, layout: Layout | None, *, is_gradient: bool) -> Tensor:
+        values = values.to(float_dtype(values))
+        if layout is None or values.ndim <= 2:
+            return values if values.ndim > 1 else values[:, None]
+        if self.pool != "mean" and values.ndim > 3:
             raise ValueError(
-                f"The padding mask has shape {tuple(mask.shape)}, but the layer's positions have shape "
-                f"{tuple(values.shape[:-1])}. Pass `mask=lambda inputs: ...` to mark its real positions."
+                f'`pool="{self.pool}"` is for sequences, got shape {tuple(values.shape)}. Use `pool="mean"`.'
             )
-        mask = None  # it belongs to another input, or marks no padding
-    values = values.flatten(1, -2)
-    if mask is None:
-        return values[:, 0].clone() if pool == "first" else values.sum(1) if gradient else values.mean(1)
-    mask = mask.flatten(1).to(values.device)
-    if pool == "first":  # the first real token, also under left padding
-        return values[torch.arange(len(values), device=values.device), mask.byte().argmax(1)]
-    total = values.where(mask[..., None], 0).sum(1)
-    return total if gradient else total / mask.sum(1, keepdim=True)
+        if self.ignore_special_tokens:
+            check_special_tokens([layout])
+        axis = layout.channel_axis(self.channel_dim)
+        assert axis is not None
+        values = values.movedim(axis, -1).flatten(1, -2)
+        mask = layout.mask(self.channel_dim, keep_special=not self.ignore_special_tokens)
+        real = None if mask is None else mask.flatten(1).to(values.device)
+        if self.pool != "mean":
+            return _at_end(values, real, last=self.pool == "last")
+        if real is not None:
+            values = values.where(real[..., None], 0)
+        if is_gradient:
+            return _sum_or_zero(values)
+        return values.mean(1) if real is None else values.sum(1) / real.sum(1, keepdim=True)
+
+
+def _at_end(values: Tensor, real: Tensor | None, *, last: bool) -> Tensor:
+    """The first or last real position, on whichever side the padding is."""
+    if real is None:
+        return values[:, -1 if last else 0].clone()
+    position = real.shape[1] - 1 - real.flip(1).byte().argmax(1) if last else real.byte().argmax(1)
+    return values[torch.arange(len(values), device=values.device), position]
+
+
+def _sum_or_zero(gradients: Tensor) -> Tensor:
+    total, terms = gradients.sum(1), gradients.abs().sum(1)
+    rounding = _CANCELLED * torch.finfo(total.dtype).eps * terms.amax(1, keepdim=True)
+    return total.masked_fill(total.abs().amax(1, keepdim=True) < rounding, 0)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from explainmetrics.concepts.cavs import CAVs
-from explainmetrics.concepts.fitting.matrix import Design
-from explainmetrics.concepts.fitting.solvers import Problem, Solution, solve
+from explainmetrics.concepts.fitting.matrix import ExampleMatrix
+from explainmetrics.concepts.fitting.solvers import Problem, Solution, Solver, solve
 
 MIN_EXAMPLES = 2  # one to fit on and one to hold out
 _FOLDS = 5
@@ -23,6 +23,7 @@ class Contrast(NamedTuple):
 
     name: str
     blocks: list[Tensor]
+    numbers: list[int]  # a shared block has the same number in each contrast
     positive: NDArray[np.bool_]
     flaw: str | None  # why it can have no CAV
 
@@ -38,7 +39,7 @@ class Fit(NamedTuple):
     flaw: str | None
 
 
-class Summary(NamedTuple):
+class FeatureSums(NamedTuple):
     """Some rows' sum and largest magnitude, per feature."""
 
     total: Tensor
@@ -46,7 +47,7 @@ class Summary(NamedTuple):
     peak: Tensor
 
     @classmethod
-    def of(cls, block: Tensor) -> "Summary":
+    def of(cls, block: Tensor) -> "FeatureSums":
         return cls(block.sum(0), len(block), torch.maximum(block.amax(0), -block.amin(0)))
 
 
@@ -57,7 +58,7 @@ def check_size(what: str, size: int) -> None:
         )
 
 
-def find_flaw(concept: Sequence[Summary], negatives: Sequence[Summary]) -> str | None:
+def find_flaw(concept: Sequence[FeatureSums], negatives: Sequence[FeatureSums]) -> str | None:
     peak = torch.stack([part.peak for part in (*concept, *negatives)]).amax(0)
     if not peak.isfinite().all():
         return "its activations, or the negatives', hold NaN or inf"
@@ -73,15 +74,17 @@ def find_flaw(concept: Sequence[Summary], negatives: Sequence[Summary]) -> str |
 
 def contrast_sets(concepts: Mapping[str, Tensor], negatives: Tensor | None) -> list[Contrast]:
     """Each concept against the negatives or, without them, against the other concepts."""
-    everything = [*concepts.values(), *([] if negatives is None else [negatives])]
-    summaries = {id(block): Summary.of(block) for block in everything}
+    names, blocks = list(concepts), [*concepts.values(), *([] if negatives is None else [negatives])]
+    sums = [FeatureSums.of(block) for block in blocks]
     contrasts = []
-    for name, block in concepts.items():
-        # Sorted, so that the order in which concepts are listed changes nothing.
-        others = [concepts[other] for other in sorted(concepts) if other != name] if negatives is None else [negatives]
-        positive = np.arange(len(block) + sum(map(len, others))) < len(block)
-        flaw = find_flaw([summaries[id(block)]], [summaries[id(other)] for other in others])
-        contrasts.append(Contrast(name, [block, *others], positive, flaw))
+    for own, name in enumerate(names):
+        others = [len(names)]
+        if negatives is None:  # sorted, so that the order in which concepts are listed changes nothing
+            others = [names.index(other) for other in sorted(names) if other != name]
+        numbers = [own, *others]
+        positive = np.arange(sum(len(blocks[number]) for number in numbers)) < len(blocks[own])
+        flaw = find_flaw([sums[own]], [sums[number] for number in others])
+        contrasts.append(Contrast(name, [blocks[number] for number in numbers], numbers, positive, flaw))
     return contrasts
 
 
@@ -91,16 +94,16 @@ def origin_of(contrasts: Sequence[Contrast]) -> Tensor:
 
 
 def fit_contrasts(
-    contrasts: Sequence[Contrast], solver: Any, seed: int, *, resamples: int = 0, shuffles: int = 0
+    contrasts: Sequence[Contrast], solver: Solver, seed: int, *, resamples: int = 0, shuffles: int = 0
 ) -> list[Fit]:
     """Fit all examples, the folds, ``resamples`` bootstrap runs and ``shuffles`` runs on random labels."""
     origin, extra = origin_of(contrasts), resamples + shuffles
     sound = [index for index, contrast in enumerate(contrasts) if contrast.flaw is None]
     problems = []
     for index in sound:
-        design = Design(contrasts[index].blocks, origin)
+        matrix = ExampleMatrix(contrasts[index].blocks, contrasts[index].numbers, origin)
         plan = _plan(contrasts[index].positive, seed, resamples, shuffles)
-        problems.append(Problem(design, *(torch.from_numpy(part).to(design.device) for part in plan)))
+        problems.append(Problem(matrix, *(torch.from_numpy(part).to(matrix.device) for part in plan)))
     fits = {sound[i]: _read(problems[i], solution, origin, extra) for i, solution in solve(problems, solver, seed)}
     nothing = torch.full_like(origin, torch.nan)
     return [
@@ -109,7 +112,7 @@ def fit_contrasts(
     ]
 
 
-def _plan(positive: NDArray[np.bool_], seed: int, resamples: int, shuffles: int) -> tuple[NDArray[Any], ...]:
+def _plan(positive: NDArray[np.bool_], seed: int, resamples: int, shuffles: int) -> tuple[NDArray[np.float64], ...]:
     """Weights and signs of the fits. They depend on the seed and the sets' sizes, never on other concepts."""
     sides = [np.flatnonzero(positive), np.flatnonzero(~positive)]
     smaller = min(map(len, sides))
@@ -129,9 +132,9 @@ def _plan(positive: NDArray[np.bool_], seed: int, resamples: int, shuffles: int)
 
 def _read(problem: Problem, solution: Solution, like: Tensor, extra: int) -> Fit:
     first_run, whole = len(problem.weights) - extra, solution.coefficients[0]
-    vector = problem.design.blend(whole) if solution.dual else whole
+    vector = problem.matrix.blend(whole) if solution.dual else whole
     length = vector.norm()  # a norm from the Gram matrix has half the digits
-    bias = float((solution.bias[0] - vector @ problem.design.origin) / length)
+    bias = float((solution.bias[0] - vector @ problem.matrix.origin) / length)
     held_out, positive = problem.weights[1:first_run] == 0, problem.signs[0] > 0
     right = held_out & ((solution.margins[1:first_run] > 0) == positive)
     accuracy = sum(int(right[:, side].sum()) / int(held_out[:, side].sum()) for side in (positive, ~positive)) / 2

@@ -1,7 +1,6 @@
 """CAVs from activations."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -9,18 +8,21 @@ from torch import Tensor
 from explainmetrics.concepts.cavs import CAVs
 from explainmetrics.concepts.fitting.contrasts import (
     Contrast,
-    Summary,
+    FeatureSums,
     check_size,
     collect_cavs,
     contrast_sets,
     find_flaw,
     fit_contrasts,
 )
-from explainmetrics.concepts.fitting.solvers import check_solver
-from explainmetrics.core.checks import as_tensor, check_count, float_dtype
+from explainmetrics.concepts.fitting.solvers import Solver, check_solver
+from explainmetrics.core.checks import as_tensor, check_count, distinct, float_dtype
+from explainmetrics.core.types import ArrayLike
 
 
-def fit_cavs(concepts: Mapping[Any, Any], negatives: Any = None, *, solver: Any = "pattern", seed: int = 0) -> CAVs:
+def fit_cavs(
+    concepts: Mapping[str, ArrayLike], negatives: ArrayLike | None = None, *, solver: Solver = "pattern", seed: int = 0
+) -> CAVs:
     """A CAV for each concept, fitted on the activations' device.
 
     Args:
@@ -45,11 +47,21 @@ def fit_cavs(concepts: Mapping[Any, Any], negatives: Any = None, *, solver: Any 
 
 
 def fit_cavs_from_labels(
-    activations: Any, labels: Any, names: Sequence[Any] | None = None, *, solver: Any = "pattern", seed: int = 0
+    activations: ArrayLike,
+    labels: ArrayLike,
+    names: Sequence[str] | None = None,
+    *,
+    solver: Solver = "pattern",
+    seed: int = 0,
 ) -> CAVs:
     """A CAV for each column of ``labels``, ``(N, n_concepts)`` of 0/1, against the rows without it.
 
-    ``names`` default to ``"0"``, ``"1"``, and so on. The other arguments are those of :func:`fit_cavs`.
+    Args:
+        activations: ``(N, *features)``.
+        labels: Which concepts each row shows.
+        names: The concepts' names, by default ``"0"``, ``"1"``, and so on.
+        solver: ``"pattern"``, ``"logistic"`` or a scikit-learn linear estimator, as for :func:`fit_cavs`.
+        seed: Picks the folds for ``accuracy``.
     """
     (block,) = _blocks({"`activations`": activations})
     table = as_tensor(labels, "labels").detach().cpu()
@@ -58,7 +70,8 @@ def fit_cavs_from_labels(
         raise ValueError(f"Expected `labels` of shape ({len(block)}, n_concepts), got {tuple(table.shape)}.")
     if (table != table.bool()).any():
         raise ValueError("`labels` must be 0 or 1. Threshold soft labels, and one-hot encode class indices.")
-    names = distinct(range(table.shape[1]) if names is None else [names] if isinstance(names, str) else names)
+    names = [names] if isinstance(names, str) else names
+    names = distinct(range(table.shape[1]) if names is None else names)
     if len(names) != table.shape[1]:
         raise ValueError(f"Got {len(names)} `names` for {table.shape[1]} columns of `labels`: give one each.")
     contrasts = []
@@ -67,21 +80,13 @@ def fit_cavs_from_labels(
         check_size(f"The set without concept {name!r}", int((~positive).sum()))
         # In pieces, so that neither side is copied whole.
         sides = (
-            [Summary.of(block[rows]) for rows in side.nonzero()[:, 0].split(1024)] for side in (positive, ~positive)
+            [FeatureSums.of(block[rows]) for rows in side.nonzero()[:, 0].split(1024)] for side in (positive, ~positive)
         )
-        contrasts.append(Contrast(name, [block], positive.numpy(), find_flaw(*sides)))
+        contrasts.append(Contrast(name, [block], [0], positive.numpy(), find_flaw(*sides)))
     return _fit(contrasts, solver, seed)
 
 
-def distinct(names: Iterable[Any]) -> list[str]:
-    """Names as plain text, refusing any two that read the same."""
-    texts = [str(name) for name in names]
-    if len(set(texts)) < len(texts):
-        raise ValueError(f"The name {max(texts, key=texts.count)!r} is used twice. Give each a name of its own.")
-    return texts
-
-
-def concept_names(concepts: Any, *, relative: bool) -> list[str]:
+def concept_names(concepts: object, *, relative: bool) -> list[str]:
     if not isinstance(concepts, Mapping) or not concepts:
         raise ValueError("`concepts` must map at least one name to its examples, as in `{'striped': examples}`.")
     if relative and len(concepts) < 2:
@@ -89,7 +94,7 @@ def concept_names(concepts: Any, *, relative: bool) -> list[str]:
     return distinct(concepts)
 
 
-def _blocks(sets: Mapping[str, Any]) -> list[Tensor]:
+def _blocks(sets: Mapping[str, ArrayLike]) -> list[Tensor]:
     tensors = [as_tensor(value, what.strip("`")).detach() for what, value in sets.items()]
     for what, tensor in zip(sets, tensors, strict=True):
         check_size(what, len(tensor) if tensor.ndim else 1)
@@ -103,7 +108,7 @@ def _blocks(sets: Mapping[str, Any]) -> list[Tensor]:
     return [tensor.flatten(1).to(tensors[0].device, float_dtype(*tensors)) for tensor in tensors]
 
 
-def _fit(contrasts: list[Contrast], solver: Any, seed: int) -> CAVs:
+def _fit(contrasts: list[Contrast], solver: Solver, seed: int) -> CAVs:
     check_solver(solver)
     with torch.inference_mode(False):  # CAVs outlive the validation step that they may be fitted in
         fits = fit_contrasts(contrasts, solver, check_count("seed", seed, 0))

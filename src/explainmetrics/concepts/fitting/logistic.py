@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import softplus
 
-from explainmetrics.concepts.fitting.matrix import Design
+from explainmetrics.concepts.fitting.matrix import ExampleMatrix
 
 _MAX_ITERATIONS = 200
 _TOLERANCE = 1e-5  # on the squared relative error of w, before a last step that squares it again
@@ -44,18 +44,18 @@ def solve_dual(gram: Tensor, weights: Tensor, signs: Tensor) -> tuple[Tensor, Te
     return _newton(direction, torch.zeros_like(weights), weights, signs)
 
 
-def solve_primal(design: Design, weights: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
+def solve_primal(matrix: ExampleMatrix, weights: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
     """For ``(k, n)`` fits: ``w`` and the bias."""
 
     def direction(w: Tensor, slope: Tensor, curvature: Tensor) -> _Step:
-        system = design.moments(curvature)
+        system = matrix.moments(curvature)
         system.diagonal(0, -2, -1)[:, :-1].add_(1)
-        gradient = torch.cat([w + design.combine(slope), slope.sum(-1, keepdim=True)], dim=1)
+        gradient = torch.cat([w + matrix.combine(slope), slope.sum(-1, keepdim=True)], dim=1)
         solved = _solve(system, -gradient[..., None])[..., 0]
         change = solved[:, :-1]
-        return _Step(change, solved[:, -1], design.apply(change), (w * change).sum(-1), change.square().sum(-1))
+        return _Step(change, solved[:, -1], matrix.apply(change), (w * change).sum(-1), change.square().sum(-1))
 
-    return _newton(direction, weights.new_zeros(len(weights), design.columns), weights, signs)
+    return _newton(direction, weights.new_zeros(len(weights), matrix.columns), weights, signs)
 
 
 def solve_low_rank(gram: Tensor, weights: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
@@ -66,7 +66,7 @@ def solve_low_rank(gram: Tensor, weights: Tensor, signs: Tensor) -> tuple[Tensor
     values, vectors = torch.linalg.eigh(gram)
     kept = values > 1e-13 * values[-1]
     features = vectors[:, kept] * values[kept].sqrt()
-    w, bias = solve_primal(Design([features], features.new_zeros(features.shape[1])), weights, signs)
+    w, bias = solve_primal(ExampleMatrix([features], [0], features.new_zeros(features.shape[1])), weights, signs)
     return (w / values[kept]) @ features.T, bias
 
 

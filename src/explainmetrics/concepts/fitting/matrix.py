@@ -8,18 +8,18 @@ from torch import Tensor
 
 _ROWS, _COLUMNS = 2048, 2048  # the tile that is widened at once
 
-GramCache = dict[tuple[int, int], Tensor]
+GramCache = dict[tuple[int, int], Tensor]  # the products of two blocks, by their numbers
 
 
-class Design:
+class ExampleMatrix:
     """The ``(n, d)`` matrix whose rows are those of ``blocks``, less an ``origin``.
 
     The origin is an example, so a large common offset costs no precision and a constant feature is
-    exactly zero.
+    exactly zero. Matrices that share a block give it the same entry in ``numbers``.
     """
 
-    def __init__(self, blocks: Sequence[Tensor], origin: Tensor) -> None:
-        self.blocks = list(blocks)
+    def __init__(self, blocks: Sequence[Tensor], numbers: Sequence[int], origin: Tensor) -> None:
+        self.blocks, self.numbers = list(blocks), list(numbers)
         self.device = torch.device("cpu") if origin.is_mps else origin.device  # MPS has no float64
         self.origin = origin.to(self.device).double()
         self.rows, self.columns = sum(map(len, blocks)), len(origin)
@@ -71,8 +71,8 @@ class Design:
         return result
 
     def gram(self, cache: GramCache) -> Tensor:
-        """``X @ X.T``. Designs with one origin share ``cache``, so the negatives' part is computed once."""
-        keys, sizes = list(map(id, self.blocks)), list(map(len, self.blocks))
+        """``X @ X.T``. Matrices with one origin share ``cache``, so the negatives' part is computed once."""
+        keys, sizes = self.numbers, list(map(len, self.blocks))
         # New blocks come first, and their rows hold every product that is not known yet.
         new = max((i + 1 for i, a in enumerate(keys) if any((a, b) not in cache for b in keys[i:])), default=0)
         if new:

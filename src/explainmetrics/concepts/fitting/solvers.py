@@ -3,14 +3,15 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from copy import deepcopy
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from explainmetrics.concepts.fitting.logistic import solve_dual, solve_low_rank, solve_primal
-from explainmetrics.concepts.fitting.matrix import Design, GramCache
+from explainmetrics.concepts.fitting.matrix import ExampleMatrix, GramCache
 from explainmetrics.core.memory import check_fits, free_bytes
 from explainmetrics.core.randomness import keep_random_state
 
@@ -19,10 +20,20 @@ _MAX_CANCELLATION = 1e3
 _SMALL_GRAM = 512  # above this, a difference of means is cheaper without the Gram matrix
 
 
+@runtime_checkable
+class LinearEstimator(Protocol):
+    """A scikit-learn classifier that has ``coef_`` and ``intercept_`` once it is fitted."""
+
+    def fit(self, X: NDArray[np.floating], y: NDArray[np.integer]) -> object: ...
+
+
+Solver = Literal["pattern", "logistic"] | LinearEstimator
+
+
 class Problem(NamedTuple):
     """``k`` fits: how often each of ``n`` examples is used in each, and its side (+1 or -1)."""
 
-    design: Design
+    matrix: ExampleMatrix
     weights: Tensor
     signs: Tensor
 
@@ -35,26 +46,26 @@ class Solution(NamedTuple):
 
     coefficients: Tensor
     dual: bool
-    bias: Tensor  # for examples less the design's origin
+    bias: Tensor  # for examples less the matrix's origin
     margins: Tensor  # (k, n), positive on the concept's side
 
 
-def check_solver(solver: Any) -> None:
+def check_solver(solver: object) -> None:
     if solver not in ("pattern", "logistic") and (isinstance(solver, type) or not hasattr(solver, "fit")):
         raise ValueError(
             f"`solver` must be 'pattern', 'logistic' or a scikit-learn linear estimator instance, got {solver!r}."
         )
 
 
-def solve(problems: Sequence[Problem], solver: Any, seed: int) -> Iterator[tuple[int, Solution]]:
-    """Yields each problem's index and solution, in any order. The designs must share their origin."""
+def solve(problems: Sequence[Problem], solver: Solver, seed: int) -> Iterator[tuple[int, Solution]]:
+    """Yields each problem's index and solution, in any order. The matrices must share their origin."""
     groups: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for index, problem in enumerate(problems):
-        rows, columns = problem.design.rows, problem.design.columns
+        rows, columns = problem.matrix.rows, problem.matrix.columns
         if solver == "logistic":  # a Gram or Hessian matrix, its cached blocks, the system and its factor
             side = min(rows, columns)
             if side**2 > _BATCH_ELEMENTS:
-                check_fits(5 * 8 * side**2, free_bytes(problem.design.device), "A logistic fit of this size")
+                check_fits(5 * 8 * side**2, free_bytes(problem.matrix.device), "A logistic fit of this size")
         if isinstance(solver, str) and rows <= min(columns, _SMALL_GRAM if solver == "pattern" else columns):
             groups[tuple(problem.weights.shape)].append(index)
         else:
@@ -67,8 +78,8 @@ def solve(problems: Sequence[Problem], solver: Any, seed: int) -> Iterator[tuple
             yield from zip(chosen, _dual([problems[i] for i in chosen], solver, cache), strict=True)
 
 
-def _dual(problems: list[Problem], solver: str, cache: GramCache) -> Iterator[Solution]:
-    gram = torch.stack([problem.design.gram(cache) for problem in problems])
+def _dual(problems: list[Problem], solver: Solver, cache: GramCache) -> Iterator[Solution]:
+    gram = torch.stack([problem.matrix.gram(cache) for problem in problems])
     weights, signs = torch.stack([p.weights for p in problems]), torch.stack([p.signs for p in problems])
     if solver == "pattern":
         alpha = _mean_weights(weights, signs)
@@ -86,23 +97,23 @@ def _dual(problems: list[Problem], solver: str, cache: GramCache) -> Iterator[So
         if (square[i] > (terms[i] / _MAX_CANCELLATION) ** 2).all():
             yield _unit(alpha[i], True, bias[i], margins[i], square[i].sqrt())
         else:  # the examples nearly cancel, as low-rank activations do, and float32 would lose the rest
-            vectors = problem.design.combine(alpha[i])
+            vectors = problem.matrix.combine(alpha[i])
             norm = vectors.norm(dim=1)
             yield _unit(vectors, False, bias[i], margins[i], norm.where(norm > 1e-14 * terms[i], torch.nan))
 
 
-def _primal(problem: Problem, solver: Any, seed: int) -> Solution:
-    design, weights, signs = problem
+def _primal(problem: Problem, solver: Solver, seed: int) -> Solution:
+    matrix, weights, signs = problem
     if solver == "pattern":
         alpha = _mean_weights(weights, signs)
-        vectors = design.combine(alpha)
+        vectors = matrix.combine(alpha)
     elif solver == "logistic":
-        fits = max(1, _BATCH_ELEMENTS // max(design.columns**2, design.rows))
-        parts = [solve_primal(design, *pair) for pair in zip(weights.split(fits), signs.split(fits), strict=True)]
+        fits = max(1, _BATCH_ELEMENTS // max(matrix.columns**2, matrix.rows))
+        parts = [solve_primal(matrix, *pair) for pair in zip(weights.split(fits), signs.split(fits), strict=True)]
         vectors, bias = (torch.cat(part) for part in zip(*parts, strict=True))
     else:
         vectors, bias = _estimate(problem, solver, seed)
-    margins, norm = design.apply(vectors), vectors.norm(dim=1)
+    margins, norm = matrix.apply(vectors), vectors.norm(dim=1)
     if solver == "pattern":
         bias = _midpoint(alpha, margins)
         norm = norm.where(norm.square() > 1e-12 * margins.abs().amax(1), torch.nan)  # else it is rounding
@@ -124,9 +135,9 @@ def _unit(coefficients: Tensor, dual: bool, bias: Tensor, margins: Tensor, norm:
     return Solution(coefficients / norm[:, None], dual, bias / norm, (margins + bias[:, None]) / norm[:, None])
 
 
-def _estimate(problem: Problem, template: Any, seed: int) -> tuple[Tensor, Tensor]:
+def _estimate(problem: Problem, template: LinearEstimator, seed: int) -> tuple[Tensor, Tensor]:
     """Fit copies of a scikit-learn estimator, on the activations as they are."""
-    examples = np.concatenate([block.numpy(force=True) for block in problem.design.blocks])
+    examples = np.concatenate([block.numpy(force=True) for block in problem.matrix.blocks])
     vectors, biases = [], []
     for weights, signs in zip(problem.weights.long().cpu(), problem.signs.long().cpu(), strict=True):
         estimator = deepcopy(template)
@@ -139,7 +150,7 @@ def _estimate(problem: Problem, template: Any, seed: int) -> tuple[Tensor, Tenso
                 "such as `LinearSVC()`, and not a pipeline."
             )
         vectors.append(np.ravel(estimator.coef_))
-        biases.append(np.ravel(estimator.intercept_)[0])
-    origin = problem.design.origin
+        biases.append(np.ravel(getattr(estimator, "intercept_", 0))[0])
+    origin = problem.matrix.origin
     coefficients = origin.new_tensor(np.stack(vectors))
     return coefficients, origin.new_tensor(np.array(biases)) + coefficients @ origin

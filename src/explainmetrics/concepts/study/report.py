@@ -4,7 +4,7 @@ import math
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
@@ -12,6 +12,9 @@ from explainmetrics.concepts.cavs import CAVs
 from explainmetrics.core.checks import check_choice
 from explainmetrics.plots.canvas import Plot
 from explainmetrics.plots.concepts import plot_bars, plot_heatmap
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 @dataclass(frozen=True)
@@ -70,7 +73,7 @@ class TCAVReport:
     notes: list[str] = field(default_factory=list)
     cavs: dict[str, CAVs] = field(default_factory=dict, compare=False)
 
-    def to_dicts(self) -> list[dict[str, Any]]:
+    def to_dicts(self) -> list[dict[str, str | int | float]]:
         """The rows as plain dicts, for ``pandas.DataFrame``, ``csv`` or ``json``."""
         return [asdict(row) for row in self.rows]
 
@@ -88,7 +91,7 @@ class TCAVReport:
             lines.append("  ".join(c + g if i < 3 else g + c for i, (c, g) in enumerate(zip(cells, gaps, strict=True))))
         return "\n".join([lines[0], "-" * _width(lines[0]), *lines[1:], *(f"Note: {note}" for note in self.notes)])
 
-    def plot(self, kind: Literal["bars", "heatmap"] = "bars", ax: Any = None) -> Plot:
+    def plot(self, kind: Literal["bars", "heatmap"] = "bars", ax: "Axes | None" = None) -> Plot:
         """Bars with their spread, or a class by concept heat map. Non-significant scores are grey."""
         check_choice("kind", kind, ("bars", "heatmap"))
         scores, spread = np.array([[row.score, row.score_std] for row in self.rows]).T

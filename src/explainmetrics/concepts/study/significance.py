@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -76,7 +75,7 @@ def t_test(scores: Array, random_scores: Array) -> float:
         return float(stats.ttest_ind(*groups, equal_var=False).pvalue)
 
 
-def holm(p_values: NDArray[Any]) -> Array:
+def holm(p_values: Array) -> Array:
     """Holm's step-down correction over the p-values that are not NaN."""
     order = np.argsort(p_values)[: np.isfinite(p_values).sum()]
     adjusted = np.full(len(p_values), np.nan)

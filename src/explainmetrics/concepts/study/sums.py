@@ -1,0 +1,51 @@
+"""What a study keeps of the evaluated samples."""
+
+import torch
+from torch import Tensor
+
+from explainmetrics.concepts.study.directions import Directions
+from explainmetrics.core.rows import row_peak, unit_scale
+from explainmetrics.functional.tcav import SignCounts
+from explainmetrics.metrics.tcav import SignCounter
+
+DIRECTION_UNIT = 2**32  # unit gradients are summed as whole multiples of its inverse, the same in any order
+
+
+class GradientSums(SignCounter):
+    """Sums over one layer's gradients, per target.
+
+    Attributes:
+        num_moving: The scored samples whose gradient is not zero.
+        sensitivity: The sum of the sensitivities along each CAV.
+        direction: The sum of the gradients at unit length, in fixed point.
+    """
+
+    num_moving: Tensor
+    sensitivity: Tensor
+    direction: Tensor
+
+    def __init__(self, targets: int, directions: Directions) -> None:
+        super().__init__()
+        columns = directions.valid.numel()
+        self._add_counts(targets, columns)
+        self.add_state("num_moving", torch.zeros(targets, dtype=torch.long), "sum")
+        self.add_state("sensitivity", torch.zeros(targets, columns, dtype=torch.float32), "sum")
+        self.add_state("direction", torch.zeros(targets, max(1, directions.width), dtype=torch.long), "sum")
+
+    def update(self, layer: str, directions: Directions, targets: Tensor, gradients: Tensor) -> None:
+        """``targets`` is -1 for a sample that does not count."""
+        targets, gradients = targets.to(self.device), gradients.to(self.device)
+        peak = row_peak(gradients)
+        scale = unit_scale(peak)[:, None]
+        scaled = gradients.flatten(1) * scale
+        along = directions.sensitivities(layer, scaled.view(gradients.shape)).where(peak.isfinite()[:, None], torch.nan)
+        self._count(SignCounts.of(targets, along, len(self.num_scored)))
+        counted = ((targets >= 0) & along.isfinite().all(1)).nonzero()[:, 0]
+        self.num_moving.index_add_(0, targets[counted], (peak[counted] > 0).long())
+        self.sensitivity.index_add_(0, targets[counted], (along / scale).float()[counted])
+        if directions.width:
+            unit = torch.nn.functional.normalize(scaled[counted])
+            self.direction.index_add_(0, targets[counted], unit.mul_(DIRECTION_UNIT).round_().long())
+
+    def compute(self) -> None:
+        """The study syncs the states and reads them itself."""

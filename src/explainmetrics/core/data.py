@@ -1,0 +1,63 @@
+"""The samples to evaluate, in any container, as batches."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from explainmetrics.core.batch import is_bare, read_batch
+from explainmetrics.core.checks import as_tensor, describe
+from explainmetrics.core.nested import count_rows, is_array, is_numbers, plain, take
+from explainmetrics.core.types import Data
+
+
+class Piece(NamedTuple):
+    """Rows of data that was given whole, and needs no unpacking."""
+
+    inputs: object
+    labels: Tensor | None
+
+
+def split(inputs: object, step: int, what: str) -> tuple[list[object], int]:
+    """In-memory inputs as batches, and their number of rows."""
+    if (size := count_rows(inputs)) is None:
+        raise ValueError(
+            f"{what} must be tensors with a row per example, all of one length; got {describe(inputs)}. "
+            "Have a tokenizer pad, with `return_tensors='pt'`, or pass a DataLoader."
+        )
+    return [take(inputs, slice(start, start + step), size) for start in range(0, size, step)], size
+
+
+def batches_of(data: Data, step: int, *, unpacks: bool) -> Iterable[object]:
+    """``unpacks`` says that the user has an ``unpack``, which is then left to read the rows of a mapping."""
+    if isinstance(data, Dataset):
+        return DataLoader(data, batch_size=step)
+    if isinstance(data, Mapping) and unpacks:
+        return split(plain(data), step, "`data`")[0]
+    if is_bare(data) or isinstance(data, Mapping) or _is_pair(data):
+        return _pieces(data, step)
+    if not isinstance(data, Iterable):
+        raise TypeError(f"`data` must be a DataLoader or an (inputs, labels) pair, got {type(data).__name__}.")
+    return data
+
+
+def _pieces(data: object, step: int) -> list[Piece]:
+    whole = read_batch(data)
+    pieces, size = split(whole.inputs, step, "`data`")
+    if whole.labels is None:
+        return [Piece(piece, None) for piece in pieces]
+    inputs, labels = whole.inputs, as_tensor(whole.labels, "labels")
+    alike = isinstance(inputs, Tensor) and inputs.shape[1:] == labels.shape[1:] and inputs.shape[1:].numel() > 1
+    if alike and (labels != labels.bool()).any():
+        raise ValueError("`data` looks like two batches of inputs, not inputs and labels. Join them with `torch.cat`.")
+    if labels.shape[:1] != (size,):
+        raise ValueError(f"`data` has {size} inputs, and labels of shape {tuple(labels.shape)}: give one each.")
+    return [Piece(*pair) for pair in zip(pieces, labels.split(step), strict=False)]
+
+
+def _is_pair(data: object) -> bool:
+    """``(inputs, labels)``, as opposed to a list of two batches."""
+    if not isinstance(data, tuple | list) or len(data) != 2:
+        return False
+    return data[1] is None or is_numbers(data[1]) or is_array(data[1])

@@ -1,0 +1,104 @@
+"""The tensors inside a model's inputs or outputs, however they are nested."""
+
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Number
+from typing import TypeGuard, TypeVar, cast
+
+import numpy as np
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+from torch import Tensor
+
+from explainmetrics.core.checks import as_tensor
+
+T = TypeVar("T")
+
+
+def map_tensors(value: T, function: Callable[[Tensor], Tensor]) -> T:
+    return cast(T, apply_to_collection(value, Tensor, function, allow_frozen=True))
+
+
+def tensors_in(value: object) -> list[Tensor]:
+    """The tensors in a fixed order, in which their positions are counted."""
+    found: list[Tensor] = []
+
+    def collect(tensor: Tensor) -> Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(value, collect)
+    return found
+
+
+def tensor_keys(value: object, key: str = "") -> list[str]:
+    """For each tensor, the nearest key that it stands under, or ``""``."""
+    if isinstance(value, Mapping):
+        return [found for name, item in value.items() for found in tensor_keys(item, str(name))]
+    if isinstance(value, list | tuple):
+        return [found for item in value for found in tensor_keys(item, key)]
+    return [key] * len(tensors_in(value))
+
+
+def with_tensors(value: T, replacements: Mapping[int, Tensor]) -> T:
+    """A copy of ``value`` with the tensors at some positions exchanged."""
+    tensors = (replacements.get(position, tensor) for position, tensor in enumerate(tensors_in(value)))
+    return map_tensors(value, lambda _: next(tensors))
+
+
+def fresh(value: T) -> T:
+    """Copies that autograd accepts (it refuses inference tensors) and that a model may overwrite."""
+    return map_tensors(value, lambda tensor: tensor.detach().clone())
+
+
+def is_array(value: object) -> bool:
+    return hasattr(type(value), "__array__")
+
+
+def is_texts(value: object) -> TypeGuard[Sequence[str]]:
+    return isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
+
+
+def is_numbers(value: object) -> TypeGuard[Sequence[float]]:
+    return isinstance(value, list | tuple) and all(isinstance(item, Number) for item in value)
+
+
+def plain(value: object) -> object:
+    """The same structure, with a tokenizer's mappings as dicts, and arrays and tables as tensors."""
+    if isinstance(value, Mapping):
+        return {key: plain(item) for key, item in value.items()}
+    if type(value) is list or type(value) is tuple:
+        return type(value)(map(plain, value))
+    if is_array(value) and not isinstance(value, Tensor | np.generic):
+        return as_tensor(value, "inputs")
+    return apply_to_collection(value, np.ndarray, as_tensor, "inputs", allow_frozen=True)
+
+
+def count_rows(value: object) -> int | None:
+    """The length that all tensors and lists of texts share, or None if there is no such length."""
+    lengths = _lengths(value)
+    return lengths.pop() if len(lengths) == 1 else None
+
+
+def _lengths(value: object) -> set[int | None]:
+    if isinstance(value, Tensor):
+        return {len(value)} if value.ndim else set()
+    if value is None or isinstance(value, Number | str):  # an option, the same for all samples
+        return set()
+    if is_texts(value):
+        return {len(value)}
+    if isinstance(value, Mapping):
+        return {length for item in value.values() for length in _lengths(item)}
+    if isinstance(value, list | tuple) and not is_numbers(value):
+        return {length for item in value for length in _lengths(item)}
+    return {None}
+
+
+def take(value: T, rows: Tensor | slice, size: int) -> T:
+    """Some rows of each tensor or list that has ``size`` of them."""
+    if (is_texts(value) or is_numbers(value)) and len(value) == size:
+        return cast(T, [value[row] for row in torch.arange(size)[rows].tolist()])
+    if isinstance(value, dict):
+        return cast(T, {key: take(item, rows, size) for key, item in value.items()})
+    if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
+        return cast(T, type(value)(take(item, rows, size) for item in value))
+    return map_tensors(value, lambda tensor: tensor[rows] if tensor.shape[:1] == (size,) else tensor)

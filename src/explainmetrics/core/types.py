@@ -1,0 +1,55 @@
+"""The names of what users pass."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Literal, Protocol, runtime_checkable
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.utils.data import Dataset
+
+
+@runtime_checkable
+class SupportsArray(Protocol):
+    """Anything that NumPy converts: an array, a DataFrame, another framework's tensor."""
+
+    def __array__(self) -> NDArray[np.generic]: ...
+
+
+ArrayLike = Tensor | SupportsArray | Sequence[float] | Sequence[Sequence[float]]
+# ``(B, ...)``, or a tuple with one such entry for each of a model's inputs.
+Attributions = ArrayLike | tuple[ArrayLike, ...]
+# True at some features: shaped like the maps after channel averaging, and a tuple for a tuple.
+Flags = ArrayLike | tuple[ArrayLike | None, ...]
+# Class indices ``(B,)``, or a 0/1 matrix ``(B, n_classes)``.
+Labels = ArrayLike
+
+Axis = int | Literal["auto"] | None
+ChannelDim = Axis | tuple[Axis, ...]
+Reduction = Literal["mean", "sum", "none"]
+NanStrategy = Literal["propagate", "ignore"]
+
+# A module, or any function that returns what a model does.
+Model = Callable[..., object]
+# A tensor, a list of texts, or a tuple or dict of the model's arguments.
+Inputs = ArrayLike | Sequence[object] | Mapping[str, object]
+# Inputs to explain, by their names or positions.
+FeatureNames = Sequence[str | int]
+Layer = str | nn.Module
+Layers = Layer | Sequence[Layer]
+# An output's index or name, or a ``(concept, state)`` pair.
+Target = int | str | tuple[str, str | int] | Tensor
+# The output to explain in each batch.
+TargetRule = Literal["label", "prediction"] | int
+
+# These take the user's own objects, whose types only the user knows.
+Forward = Callable[[Any, Any], object]  # (model, inputs) -> outputs
+Unpack = Callable[[Any], Sequence[object]]  # batch -> (inputs, labels) or (inputs, labels, regions)
+MaskOf = Callable[[Any], Flags]  # inputs -> true at real positions
+
+FilePath = str | os.PathLike[str]
+# Model inputs, a source of them or of whole batches, or the path of saved inputs.
+Examples = FilePath | Inputs | Dataset[object] | Iterable[object]
+# An ``(inputs, labels)`` pair, bare inputs, a dataset, or any source of batches.
+Data = Inputs | Dataset[object] | Iterable[object]

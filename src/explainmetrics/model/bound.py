@@ -1,0 +1,217 @@
+"""A model together with how to call it and what has been learned about it. All passes go through here."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from copy import copy
+from dataclasses import replace
+from functools import partial
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from explainmetrics.core.batch import Batch
+from explainmetrics.core.checks import unannotated
+from explainmetrics.core.nested import count_rows, map_tensors, tensors_in
+from explainmetrics.core.runtime import Precision
+from explainmetrics.core.types import Forward, Layers, Model
+from explainmetrics.model.calling import argument_names, call, owner, to_model, unwrap
+from explainmetrics.model.endings import ExactSlope, Scale, exact_slopes, find_ending
+from explainmetrics.model.evidence import Evidence, SiteKey
+from explainmetrics.model.gradients import Differentiator, Variable
+from explainmetrics.model.layers import find_layers
+from explainmetrics.model.modes import differentiable_embeddings, is_sharded, measuring, own_weight_gradients
+from explainmetrics.model.outputs import OutputName, find_output
+from explainmetrics.model.passes import Pass
+from explainmetrics.model.probing import Probe
+from explainmetrics.model.recording import Hooks, record
+from explainmetrics.model.targets import Scores, opposite
+from explainmetrics.model.trace import Trace
+
+
+class BoundModel:
+    """Gives a model's scores, activations and gradients, and leaves the model as it was.
+
+    The first batch of each structure is probed, and what that shows is kept for the later ones.
+
+    Args:
+        model: A module, or any function.
+        layer: The layers whose outputs are read or differentiated.
+        forward: ``forward(model, inputs)``, for a model that is called in another way.
+        precision: Wraps each pass.
+        target: The output that matters, where the model returns several by name.
+        usual_size: The size of the user's own batches, for a model that takes no other.
+    """
+
+    def __init__(
+        self,
+        model: Model,
+        layer: Layers | None = None,
+        *,
+        forward: Forward | None = None,
+        precision: Precision = nullcontext,
+        target: OutputName = 0,
+        usual_size: int | None = None,
+    ) -> None:
+        self.model, self.forward, self.precision = unwrap(model), forward, precision
+        self.module = owner(self.model)
+        self.layers = {} if layer is None else find_layers(self.module, layer)
+        self.is_sharded = is_sharded(self.module)
+        self._target, self._usual_size = target, usual_size
+        self._evidence: dict[tuple[object, ...], Evidence] = {}
+
+    def at_precision(self, precision: Precision) -> "BoundModel":
+        """The same model, sharing what is learned about it."""
+        other = copy(self)
+        other.precision = precision
+        return other
+
+    def prepare(self, batch: Batch) -> Batch:
+        """The batch with its inputs on the model's device and in its dtype."""
+        return replace(batch, inputs=to_model(batch.inputs, self.module))
+
+    def evidence(self, batch: Batch) -> Evidence:
+        """What the model does with batches like this one."""
+        known = self._evidence.get(_structure(batch))
+        # One sample cannot show whether samples interact, so a larger batch is probed again.
+        if known is None or not known.has_seen_gradients or (known.size == 1 and (batch.size or 1) > 1):
+            known = self._evidence[_structure(batch)] = self._probe(batch).run(batch, self._usual_size)
+        return known
+
+    def pieces(self, batch: Batch, real: slice = slice(None)) -> Iterator[tuple[Batch, slice]]:
+        """The batch in sizes that the model takes, each with its share of the leading rows that are ``real``."""
+        evidence, size = self.evidence(batch), batch.size
+        if size is None or size == evidence.size or evidence.batching != "fixed":
+            yield batch, real
+            return
+        num_real = len(range(size)[real])
+        for start in range(0, size, evidence.size):
+            rows = start + torch.arange(evidence.size) % min(evidence.size, size - start)  # repeats fill the last
+            yield batch.rows(rows, size), slice(max(0, num_real - start))
+
+    def run(self, batch: Batch, sites: Sequence[SiteKey] | None = None) -> Pass:
+        """A whole pass without gradients, which notes the masks of ``sites``: by default, of every input.
+
+        If nothing is known about such batches yet, this very pass is traced.
+        """
+        evidence = self._evidence.get(_structure(batch))
+        if evidence is None:
+            hooks = Hooks(self.layers, watched=self.module.modules(), trace=Trace(self.module))
+        else:
+            hooks = self._hooks(evidence, [role.position for role in evidence.roles] if sites is None else sites)
+        with self.measuring(grad=False), record(self._call, batch.inputs, self._names(batch), hooks) as recording:
+            if evidence is None:
+                evidence = self._evidence[_structure(batch)] = self._probe(batch).read(recording, batch)
+            return Pass(batch, evidence, recording, self._target)
+
+    def outline(self, batch: Batch, sites: Sequence[SiteKey], *, scores: bool) -> Pass:
+        """Like :meth:`run`, but without running the model if neither ``scores`` nor the layouts need it."""
+        evidence = self.evidence(batch)
+        known = evidence.width and evidence.batching != "whole" and sites and not self.layers
+        if known and not scores and not evidence.mask_sources(sites):
+            return Pass(batch, evidence, None, self._target)
+        return self.run(batch, sites)
+
+    def activations(self, batch: Batch, *, masks: bool, stop_early: bool) -> Pass:
+        """A pass that keeps the layers' outputs and, if asked, their masks. It may skip the rest of the model."""
+        evidence = self.evidence(batch)
+        hooks = replace(self._hooks(evidence, list(self.layers) if masks else []), keep=True)
+        if stop_early and not self.is_sharded and evidence.batching != "whole":
+            hooks = replace(hooks, may_stop=evidence.has_masks if masks else lambda uses, shapes: True)
+        with self.measuring(grad=False), record(self._call, batch.inputs, self._names(batch), hooks) as recording:
+            return Pass(batch, evidence, recording, self._target)
+
+    @contextmanager
+    def differentiate(
+        self, batch: Batch, sites: Sequence[SiteKey], *, keep: bool = False
+    ) -> Iterator[tuple[Pass, Differentiator]]:
+        """A pass whose gradients at ``sites`` can be taken inside the block. ``keep`` keeps the layers' outputs."""
+        evidence = self.evidence(batch)
+        hooks = self._hooks(evidence, sites)
+        trace = hooks.trace or (None if evidence.scale == "logit" else Trace(self.module))
+        positions = [site for site in sites if isinstance(site, int)]
+        hooks = replace(hooks, grad=True, keep=keep, variables=positions, trace=trace)
+        with self.measuring(grad=True), record(self._call, batch.inputs, self._names(batch), hooks) as recording:
+            found = Pass(batch, evidence, recording, self._target)
+            output = found.scores.output
+            variables = []
+            for site in sites:
+                tensor = recording.inputs[site] if isinstance(site, int) else recording.taps.zeros[site]
+                variables.append(Variable(evidence.sites[site].what, tensor, found.sample_axis(site)))
+            evidence.check_independent()
+            slopes: list[ExactSlope] = []
+            if trace is not None:
+                ending = find_ending(trace.node(output.source), self.module)
+                slopes = exact_slopes(ending, trace)
+                if len(ending.steps) == len(slopes) == 1 and not ending.is_tapped:
+                    slopes[0].normalise(found.size)
+            yield found, Differentiator(variables, slopes, self.is_sharded)
+
+    @contextmanager
+    def measuring(self, *, grad: bool) -> Iterator[None]:
+        """The modes and the precision of a pass."""
+        with self.precision(), measuring(self.module, grad=grad):
+            yield
+
+    def scores(self, inputs: object, scale: Scale) -> Scores:
+        """The scores for inputs like those of a pass that showed ``scale``. Call it while :meth:`measuring`."""
+        trace = Trace(self.module) if scale != "logit" and torch.is_grad_enabled() else None
+        with trace or nullcontext():
+            outputs = self._call(inputs)
+        output = find_output(outputs, self._target, count_rows(inputs))
+        if trace is not None:
+            exact_slopes(find_ending(trace.node(output.source), self.module), trace)
+        return Scores(output, scale)
+
+    @contextmanager
+    def lent(self) -> Iterator[None]:
+        """The modes for code of others, which takes gradients in its own way."""
+        with self.measuring(grad=True), own_weight_gradients(self.module), differentiable_embeddings(self.module):
+            yield
+
+    @contextmanager
+    def as_callee(self, scale: Scale, *, class_zero: bool) -> Iterator[Model]:
+        """The user's own model, with exact gradients and, if asked, class 0's score for its single output."""
+        callee = self.model if self.forward is None else partial(self.forward, self.model)
+        if scale == "logit" and not class_zero:
+            yield callee
+            return
+        trace = None if scale == "logit" else Trace(self.module)
+
+        def finish(outputs: object) -> object:
+            source = find_output(outputs, self._target).source
+            if trace is not None:
+                exact_slopes(find_ending(trace.node(source), self.module), trace)
+                trace.forget()
+            if not class_zero:
+                return outputs
+            return map_tensors(unannotated(outputs), lambda x: opposite(x, scale) if x is source else x)
+
+        with trace or nullcontext():
+            if isinstance(callee, nn.Module) and not isinstance(callee, torch.jit.ScriptModule):
+                with callee.register_forward_hook(lambda module, args, outputs: cast(Tensor, finish(outputs))):
+                    yield callee
+            else:
+                yield lambda *args, **kwargs: finish(callee(*args, **kwargs))
+
+    def _call(self, inputs: object) -> object:
+        return call(self.model, inputs, self.forward)
+
+    def _names(self, batch: Batch) -> list[str]:
+        if self.forward is not None:
+            return list(batch.names)
+        return [key or name for key, name in zip(batch.names, argument_names(self.model, batch.inputs), strict=True)]
+
+    def _probe(self, batch: Batch) -> Probe:
+        return Probe(self._call, self.module, self.layers, self.precision, self._target, self._names(batch))
+
+    def _hooks(self, evidence: Evidence, sites: Sequence[SiteKey]) -> Hooks:
+        """No more than it takes to find the sites' masks again."""
+        keys = [source.key for source in evidence.mask_sources(sites)]
+        watched = {key.module for key in keys if key.module is not None}
+        in_operations = any(key.is_operation for key in keys)
+        return Hooks(self.layers, watched=watched, trace=Trace(self.module) if in_operations else None)
+
+
+def _structure(batch: Batch) -> tuple[object, ...]:
+    return type(batch.inputs), batch.names, tuple((x.ndim, x.is_floating_point()) for x in tensors_in(batch.inputs))

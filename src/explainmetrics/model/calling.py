@@ -1,0 +1,104 @@
+"""Calling a model on a batch's inputs."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from explainmetrics.core.batch import is_bare
+from explainmetrics.core.checks import describe
+from explainmetrics.core.nested import map_tensors, plain, tensors_in
+from explainmetrics.core.types import Forward, Model
+
+T = TypeVar("T")
+
+_REMEDY = "Pass `forward=lambda model, inputs: ...` to say how to call it, or `unpack` to pick its inputs."
+
+
+def owner(model: Model) -> nn.Module:
+    """The module behind a module or one of its methods; an empty one for any other callable."""
+    module = getattr(model, "__self__", model)
+    return module if isinstance(module, nn.Module) else nn.Module()
+
+
+def unwrap(model: Model) -> Model:
+    """The model inside Fabric's and DDP's wrappers, which expect a training step after each forward."""
+    if isinstance(model, nn.Module) and hasattr(model, "mark_forward_method"):  # Fabric's
+        model = cast(nn.Module, model.module)
+    return model.module if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) else model
+
+
+def device_of(model: Model) -> torch.device | None:
+    module = owner(model)
+    return next((t.device for group in (module.parameters(), module.buffers()) for t in group), None)
+
+
+def to_model(inputs: T, model: Model) -> T:
+    """Inputs on the model's device, with floats in its dtype if it has just one."""
+    device, dtypes = device_of(model), {p.dtype for p in owner(model).parameters() if p.is_floating_point()}
+
+    def convert(tensor: Tensor) -> Tensor:
+        if not tensor.is_floating_point() or len(dtypes) != 1 or tensor.dtype in dtypes:
+            return tensor.to(device)
+        # Timestamps and the like would lose whole units, so their float64 is taken to be on purpose.
+        if tensor.dtype == torch.float64 and (tensor.abs().nan_to_num(0, 0) > 2**24).any():
+            return tensor.to(device)
+        return tensor.to(device, next(iter(dtypes)))
+
+    return map_tensors(cast(T, plain(inputs)), convert)
+
+
+def parameter_names(function: Callable[..., object]) -> list[str]:
+    """The names that a function's or a module's arguments get, up to any ``*args``."""
+    names = []
+    with suppress(ValueError):  # a built-in has no signature
+        for parameter in inspect.signature(getattr(function, "forward", function)).parameters.values():
+            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+                break
+            names.append(parameter.name)
+    return names
+
+
+def argument_names(model: Model, inputs: object) -> list[str]:
+    """For each tensor in ``inputs``, the positional parameter that :func:`call` passes it as, or ``""``."""
+    args, _ = _arguments(model, inputs)
+    parameters = dict(enumerate(parameter_names(model)))
+    names = [parameters.get(position, "") for position, item in enumerate(args) for _ in tensors_in(item)]
+    return names or [""] * len(tensors_in(inputs))
+
+
+def call(model: Model, inputs: object, forward: Forward | None = None) -> object:
+    """``model(x)``, ``model(*xs)`` or ``model(**named)``, unless ``forward`` says how."""
+    if forward is not None:
+        return forward(model, inputs)
+    if isinstance(model, nn.Module) and not _has_forward(model):
+        raise TypeError(f"{type(model).__name__} has no `forward` method. {_REMEDY}")
+    args, kwargs = _arguments(model, inputs)
+    try:
+        return model(*args, **kwargs)
+    except TypeError as error:
+        try:
+            inspect.signature(getattr(model, "forward", model)).bind(*args, **kwargs)
+        except TypeError:
+            raise TypeError(f"The model does not take {describe(inputs)} ({error}). {_REMEDY}") from error
+        raise
+
+
+def _has_forward(module: nn.Module) -> bool:
+    # A LightningModule's own `forward` only passes the call on to torch's, which raises.
+    name = getattr(module.forward, "__qualname__", "")
+    return name not in (nn.Module.forward.__qualname__, "LightningModule.forward")
+
+
+def _arguments(model: Model, inputs: object) -> tuple[tuple[object, ...], dict[str, object]]:
+    if isinstance(inputs, Mapping):
+        kwargs = dict(inputs)
+        if "special_tokens_mask" in kwargs and "special_tokens_mask" not in parameter_names(model):
+            del kwargs["special_tokens_mask"]  # the tokenizer's note to us
+        return (), kwargs
+    if isinstance(inputs, tuple | list) and not is_bare(inputs):
+        return tuple(inputs), {}
+    return (inputs,), {}

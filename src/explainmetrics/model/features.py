@@ -1,0 +1,122 @@
+"""What each of a model's input tensors is to it: a feature, a mask, or nothing."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from explainmetrics.core.types import FeatureNames
+from explainmetrics.model.links import CASTING, COPYING, PERMUTING, RESHAPING
+from explainmetrics.model.padding import LENGTH_NAMES, MaskUse, Trust
+from explainmetrics.model.trace import EXITS, Node, Step, ancestors, is_mask_name, reachable, results
+
+# "structure" is a mask, a length or the like: it says where the features are. "shared" has no row per sample.
+Role = Literal["feature", "structure", "shared", "unread"]
+
+_STRUCTURE_NAMES = ("token_type_ids", "position_ids", "decoder_position_ids", "cache_position", *LENGTH_NAMES)
+_REARRANGING = (*RESHAPING, *PERMUTING, *CASTING, *COPYING, "getitem")
+
+
+@dataclass(frozen=True)
+class InputRole:
+    """One input tensor.
+
+    Attributes:
+        position: Its place among the batch's input tensors.
+        names: Its key in the batch, and the arguments that it is passed as.
+        is_ids: Whether it indexes an embedding.
+        padding_idx: That embedding's, if it has one.
+    """
+
+    position: int
+    what: str
+    names: frozenset[str]
+    role: Role
+    is_float: bool
+    is_ids: bool
+    padding_idx: int | None
+
+
+def find_roles(
+    tensors: Sequence[Tensor],
+    nodes: Sequence[Node],
+    keys: Sequence[str],
+    outputs: Sequence[Node],
+    masks: Sequence[MaskUse],
+    module: nn.Module,
+    size: int,
+) -> list[InputRole]:
+    gated = {node for use in masks if use.trust is Trust.GATE for node in ancestors(use.nodes[1])}
+    used = [_reaches(node, outputs, through_structure=True) for node in nodes]
+    # The trace cannot see into TorchScript or foreign code, so there it cannot call an input unread.
+    blind = not any(used) or any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
+    roles = []
+    for position, (tensor, node) in enumerate(zip(tensors, nodes, strict=True)):
+        lookups = list(_lookups(node))
+        is_flags = node in gated and not lookups and (tensor.dtype == torch.bool or tensor.ndim == 1)
+        role: Role = "feature"
+        if len(nodes) > 1 and (_is_structure(node) or is_flags):
+            role = "structure"
+        elif size not in node.shape[:2]:
+            role = "shared"
+        elif not used[position] and not blind:
+            role = "unread"
+        elif used[position] and len(nodes) > 1 and not _reaches(node, outputs, through_structure=False):
+            role = "structure"
+        indices = {step.argument(2, "padding_idx") if step.name == "embedding" else None for step in lookups}
+        padding_idx = indices.pop() if len(indices) == 1 else None
+        roles.append(
+            InputRole(
+                position,
+                f"input {keys[position]!r}" if keys[position] else f"input {position}",
+                frozenset(node.names),
+                role,
+                is_float=tensor.is_floating_point(),
+                is_ids=bool(lookups) or "input_ids" in node.names,
+                padding_idx=padding_idx if isinstance(padding_idx, int) else None,
+            )
+        )
+    return roles
+
+
+def pick_features(roles: Sequence[InputRole], chosen: FeatureNames | None) -> list[InputRole]:
+    """The inputs that the user chose, or else all that are features."""
+    if chosen is None:
+        return [role for role in roles if role.role == "feature"]
+    picked = []
+    for name in [chosen] if isinstance(chosen, str | int) else chosen:
+        found = [role for role in roles if role.what == f"input {name!r}" or role.position == name]
+        found = found or [role for role in roles if name in role.names]
+        if len(found) != 1:
+            known = ", ".join(role.what for role in roles)
+            raise ValueError(f"`features` holds {name!r}, which is not the name or position of one of: {known}.")
+        picked.append(found[0])
+    return picked
+
+
+def _is_structure(node: Node) -> bool:
+    return any(is_mask_name(name) or name in _STRUCTURE_NAMES for name in node.names)
+
+
+def _reaches(start: Node, outputs: Sequence[Node], *, through_structure: bool) -> bool:
+    def onwards(node: Node) -> list[Node]:
+        return [result for result in results(node) if through_structure or not _is_structure(result)]
+
+    for node in reachable([start], onwards):
+        if node in outputs or any(step.name in EXITS for step in node.readers):
+            return True
+    return False
+
+
+def _lookups(start: Node) -> Iterator[Step]:
+    """The embeddings that a tensor indexes with its own values."""
+
+    def onwards(node: Node) -> list[Node]:
+        return [result for result in results(node) if result.writer and result.writer.name in _REARRANGING]
+
+    for node in reachable([start], onwards):
+        for step in node.readers:
+            if step.name in ("embedding", "embedding_bag") and step.inputs[0] is node:
+                yield step

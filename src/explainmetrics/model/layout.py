@@ -1,0 +1,115 @@
+"""Where a tensor's channels, padding and special tokens are."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from explainmetrics.core.maps import channel_axis, per_input
+from explainmetrics.core.types import Axis, ChannelDim
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The meaning of the axes of one tensor, whose samples are on its first.
+
+    Attributes:
+        what: The tensor in words, for errors.
+        averaged: What ``channel_dim="auto"`` stands for. ``"auto"`` leaves it to the shape, as for bare maps.
+        channels: The axis that the model treats as channels, which a time series has without being averaged.
+        padding: Masks that are true at real positions. The first that fits counts, and one must.
+        special: Masks that are true at special tokens.
+    """
+
+    what: str
+    shape: tuple[int, ...]
+    averaged: Axis | Literal["unknown"] = "auto"
+    channels: int | None = None
+    padding: tuple[Tensor, ...] = ()
+    special: tuple[Tensor, ...] = ()
+
+    def channel_axis(self, channel_dim: Axis) -> int | None:
+        """The axis to average over: the user's, or else the model's."""
+        chosen = self.averaged if channel_dim == "auto" else channel_dim
+        if chosen == "unknown":
+            raise ValueError(
+                f"No operation shows which axis of {self.what}, of shape {self.shape}, holds the channels. "
+                "Pass `channel_dim=-1` for (B, T, E), or `channel_dim=1` for (B, C, ...)."
+            )
+        return channel_axis(self.shape, chosen)
+
+    def mask(self, channel_dim: Axis, *, keep_special: bool = True) -> Tensor | None:
+        """True at the positions that count, in the tensor's shape less the averaged axis; None if all do."""
+        special = () if keep_special else self.special
+        if not self.padding and not special:
+            return None
+        axis = self.channel_axis(channel_dim)
+        real = self._first_that_fits(self.padding, "padding mask", axis) if self.padding else torch.tensor(True)
+        for tokens in special:
+            real = real & ~self._first_that_fits([tokens], "mask of special tokens", axis)
+        real = real.expand(self.shape)
+        return real if axis is None else real.select(axis, 0)
+
+    def fits(self, mask: Tensor) -> bool:
+        return self._place(mask, None) is not None
+
+    def of_attributions(self, shape: tuple[int, ...]) -> "Layout":
+        """The layout of attributions for this tensor, which an explainer may have pooled or resized."""
+        adapted = replace(self, what="the attributions", shape=shape)
+        if len(shape) == len(self.shape):
+            axis = self.averaged if isinstance(self.averaged, int) else self.channels
+            if shape == self.shape or (axis is not None and shape[axis] in (1, self.shape[axis])):
+                return adapted
+        if len(self.shape) == 2 and shape[:-1] == self.shape:  # token ids, explained at their embeddings
+            return replace(adapted, averaged=2, channels=2)
+        if isinstance(self.averaged, int) and shape == self.shape[: self.averaged] + self.shape[self.averaged + 1 :]:
+            return replace(adapted, averaged=None, channels=None)
+        return replace(adapted, averaged="auto", channels=None)
+
+    def _first_that_fits(self, masks: Sequence[Tensor], what: str, axis: int | None) -> Tensor:
+        for mask in masks:
+            if (placed := self._place(mask, axis)) is not None:
+                return placed
+        raise ValueError(
+            f"The {what} has shape {tuple(masks[0].shape)}, which does not fit {self.what}, of shape {self.shape}, "
+            "in exactly one way. Pass `mask=lambda inputs: ...` to mark its real positions, or set `channel_dim`."
+        )
+
+    def _place(self, mask: Tensor, averaged: int | None) -> Tensor | None:
+        """``mask`` in a shape that broadcasts to the tensor's, if its axes match one run of the positions'."""
+        if mask.shape[:1] != self.shape[:1]:
+            return None
+        if averaged is None and mask.shape == self.shape:
+            return mask
+        channels = self.channels if averaged is None else averaged
+        sizes = [size for size in mask.shape[1:] if size != 1]
+        positions = [axis for axis, size in enumerate(self.shape) if axis not in (0, channels) and size != 1]
+        runs = [positions[start : start + len(sizes)] for start in range(len(positions) + 1 - len(sizes))]
+        matching = [run for run in runs if [self.shape[axis] for axis in run] == sizes]
+        if len(matching) != 1:
+            return None
+        return mask.reshape([size if axis in (0, *matching[0]) else 1 for axis, size in enumerate(self.shape)])
+
+
+def channel_axes(layouts: Sequence[Layout], channel_dim: ChannelDim) -> tuple[int | None, ...]:
+    asked = per_input(channel_dim, len(layouts))
+    return tuple(layout.channel_axis(axis) for layout, axis in zip(layouts, asked, strict=True))
+
+
+def masks_of(
+    layouts: Sequence[Layout], channel_dim: ChannelDim, *, keep_special: bool
+) -> tuple[Tensor | None, ...] | None:
+    """A mask for each layout, or None if none of them has one."""
+    asked = per_input(channel_dim, len(layouts))
+    masks = tuple(layout.mask(axis, keep_special=keep_special) for layout, axis in zip(layouts, asked, strict=True))
+    return None if all(mask is None for mask in masks) else masks
+
+
+def check_special_tokens(layouts: Sequence[Layout]) -> None:
+    if not any(layout.special for layout in layouts):
+        raise ValueError(
+            f"`ignore_special_tokens` is set, but nothing marks any in {layouts[0].what}. "
+            "Tokenize with `return_special_tokens_mask=True`, and keep that entry in the batch."
+        )

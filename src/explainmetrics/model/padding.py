@@ -1,0 +1,222 @@
+"""The padding masks that a model itself uses, under torch's and Hugging Face's names and conventions."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from enum import IntEnum
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from explainmetrics.model.calling import parameter_names
+from explainmetrics.model.links import CASTING
+from explainmetrics.model.trace import Node, Step, Trace
+
+LENGTH_NAMES = ("lengths", "input_lengths", "src_lengths", "seq_lengths", "seq_lens")
+_ARGUMENTS = ("attention_mask", "pixel_mask", "key_padding_mask", "src_key_padding_mask", "attn_mask", *LENGTH_NAMES)
+_STREAM_NAMES = ("input_ids", "inputs_embeds", "hidden_states")
+_OTHER_STREAM_NAMES = ("encoder_hidden_states", "key_value_states")
+_BLOCKED = -100  # an attention bias this low is a mask
+
+
+class Trust(IntEnum):
+    """The kinds of mask, from the one that says most directly what the model ignores."""
+
+    KEY_PADDING = 0  # torch's attention, and packed sequences
+    PER_TOKEN = 1  # `attention_mask`, `pixel_mask`, lengths
+    PAIRWISE = 2  # which query may attend to which key
+    PADDING_INDEX = 3
+    GATE = 4  # flags that activations are multiplied or filled by
+    ABSENT = 5  # an argument that was None, and may be a mask in another batch
+
+
+class MaskKey(NamedTuple):
+    """A place in a pass: an argument of a module or of the batch (no module), or a bare operation."""
+
+    module: nn.Module | None
+    name: str
+    is_operation: bool
+    call: int = 0
+
+
+class MaskUse(NamedTuple):
+    """One place where a mask was used.
+
+    Attributes:
+        read: Gives it as booleans that are true at real positions; several, if its length is open.
+        nodes: In a traced pass, the tensor that it marks, and then the mask itself.
+    """
+
+    trust: Trust
+    read: Callable[[], list[Tensor]]
+    nodes: list[Node]
+
+
+class MaskWatcher:
+    """Collects the masks of one forward pass, from modules' arguments and, given a trace, from bare operations."""
+
+    def __init__(self, trace: Trace | None) -> None:
+        self.uses: dict[MaskKey, MaskUse] = {}
+        self._trace = trace
+        self._counts: Counter[MaskKey] = Counter()
+
+    @contextmanager
+    def attached(self, modules: Iterable[nn.Module]) -> Iterator[None]:
+        with ExitStack() as stack:
+            for module in modules:
+                if not isinstance(module, torch.jit.ScriptModule):
+                    stack.enter_context(module.register_forward_pre_hook(self._hook, with_kwargs=True))
+            yield
+
+    def _hook(self, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
+        self.see_call(module, dict(zip(parameter_names(module), args, strict=False)) | kwargs)
+
+    def see_call(self, module: nn.Module | None, arguments: Mapping[str, object]) -> None:
+        tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
+        if self._trace is not None:
+            for name, tensor in tensors.items():
+                self._trace.name(tensor, name)
+        for name, trust, read, marked in _argument_masks(module, arguments, tensors):
+            nodes = [self._trace.node(tensor) for tensor in marked] if self._trace else []
+            self._add(MaskKey(module, name, is_operation=False), MaskUse(trust, read, nodes))
+
+    def see_operations(self) -> None:
+        """Call after a traced pass."""
+        if self._trace is not None:
+            for step in self._trace.steps:
+                if use := _operation_mask(step, self._trace):
+                    self._add(MaskKey(None, step.name, is_operation=True), use)
+
+    def _add(self, key: MaskKey, use: MaskUse) -> None:
+        self.uses[key._replace(call=self._counts[key])] = use
+        self._counts[key] += 1
+
+
+def real_positions(mask: Tensor, *, blocked: float = -1) -> Tensor:
+    """A Hugging Face mask as booleans: it is 0/1, or else additive, with ``blocked`` or less at padding."""
+    if mask.dtype == torch.bool:
+        return mask
+    additive = (mask < 0).any()
+    if mask.is_floating_point():  # without padding, an additive mask has no negative entry, but no 1 either
+        additive = additive | ~(mask == 1).any()
+    return torch.where(additive, mask > blocked, mask != 0)
+
+
+def _argument_masks(
+    module: nn.Module | None, arguments: Mapping[str, object], tensors: Mapping[str, Tensor]
+) -> Iterator[tuple[str, Trust, Callable[[], list[Tensor]], list[Tensor]]]:
+    """Each mask among a call's arguments: its name, its kind, its reader, and the marked tensor and itself."""
+    if isinstance(module, nn.Embedding) and module.padding_idx is not None and tensors:
+        ids, padding_idx = next(iter(tensors.values())), module.padding_idx
+        if ids.ndim > 1:
+            yield "padding_idx", Trust.PADDING_INDEX, lambda: [ids != padding_idx], [ids]
+    for name, value in arguments.items():
+        if name not in _ARGUMENTS or (stream := _marked_tensor(name, tensors)) is None:
+            continue
+        per_token = isinstance(value, Tensor) and value.ndim == 2
+        if name == "attention_mask" and not per_token and tensors.keys() & _OTHER_STREAM_NAMES:
+            continue  # in cross-attention, it may be either sequence's
+        if value is None:
+            yield name, Trust.ABSENT, list, [stream]
+        elif isinstance(value, Tensor) and (trust := _trust(name, value, module)) is not None:
+            yield name, trust, partial(_read_argument, name, value, stream, module), [stream, value]
+
+
+def _trust(name: str, mask: Tensor, module: nn.Module | None) -> Trust | None:
+    if name in LENGTH_NAMES:
+        return Trust.PER_TOKEN if mask.ndim == 1 and not mask.is_floating_point() else None
+    if name == "attn_mask":  # with two axes, it is the same for every sample
+        return Trust.PAIRWISE if isinstance(module, nn.MultiheadAttention) and mask.ndim == 3 else None
+    if mask.ndim < 2:
+        return None
+    if name.endswith("key_padding_mask"):
+        return Trust.KEY_PADDING if isinstance(module, nn.MultiheadAttention) else Trust.PER_TOKEN
+    return Trust.PER_TOKEN if mask.ndim == 2 or name == "pixel_mask" else Trust.PAIRWISE
+
+
+def _read_argument(name: str, mask: Tensor, stream: Tensor, module: nn.Module | None) -> list[Tensor]:
+    if name in LENGTH_NAMES:
+        return _up_to(mask, stream.shape[1:])
+    if name in ("attention_mask", "pixel_mask"):
+        if mask.ndim == 2 or name == "pixel_mask":
+            return [real_positions(mask)]
+        return [_attended(real_positions(mask, blocked=_BLOCKED))]
+    allowed = mask > _BLOCKED if mask.is_floating_point() else mask == 0  # torch's masks are true at padding
+    if isinstance(module, nn.MultiheadAttention) and name == "attn_mask":
+        return [_attended(allowed.unflatten(0, (-1, module.num_heads)))]
+    return [allowed]
+
+
+def _marked_tensor(name: str, tensors: Mapping[str, Tensor]) -> Tensor | None:
+    """The argument whose positions the mask ``name`` marks."""
+    usual = {"pixel_mask": ("pixel_values",), "attention_mask": _STREAM_NAMES}.get(name, ("key", "src"))
+    if found := [tensors[key] for key in usual if key in tensors]:
+        return found[0]
+    others = [tensor for key, tensor in tensors.items() if key not in _ARGUMENTS and tensor.ndim > 1]
+    if name in tensors:
+        others.sort(key=lambda other: other.shape[:2] != tensors[name].shape)
+    return others[0] if others else tensors.get(name)
+
+
+def _operation_mask(step: Step, trace: Trace) -> MaskUse | None:
+    if step.name == "pack_padded_sequence":
+        stream, lengths = step.inputs[:2]
+        if lengths.writer is not None and lengths.writer.name == "sort":  # `enforce_sorted=False`
+            lengths = lengths.writer.inputs[0]
+            stream = stream.writer.inputs[0] if stream.writer else stream
+        if lengths not in trace.values:
+            return None
+        counts, padded = trace.values[lengths], stream.shape[1 if step.argument(2, "batch_first") else 0]
+        lengths.names.add("lengths")
+        # Unpacking pads only to the longest sequence.
+        return MaskUse(Trust.KEY_PADDING, lambda: _up_to(counts, [padded, int(counts.max())]), [stream, lengths])
+    if step.name == "scaled_dot_product_attention":
+        mask = step.argument(3, "attn_mask")
+        if mask is None:
+            return MaskUse(Trust.ABSENT, list, [step.inputs[1]])
+        if not isinstance(mask, Node) or mask not in trace.values or len(mask.shape) < 3:
+            return None
+        given = trace.values[mask]
+        allowed = given if given.dtype == torch.bool else given > _BLOCKED
+        return MaskUse(Trust.PAIRWISE, lambda: [_attended(allowed)], [step.inputs[1], mask])
+    return _gate(step, trace)
+
+
+def _gate(step: Step, trace: Trace) -> MaskUse | None:
+    """Masking by hand, as in ``hidden * mask[..., None]`` or ``scores.masked_fill(mask == 0, -inf)``."""
+    if step.name not in ("mul", "masked_fill", "where", "add"):
+        return None
+    activations = [node for node in step.inputs if not node.is_discrete and not node.is_weight]
+    gates = [node for node in step.inputs if node in trace.values and node.is_discrete and len(node.shape) > 1]
+    if len(activations) != 1 or not gates or gates[0].is_weight:
+        return None
+    gate = gates[0]
+    while (writer := gate.writer) and writer.inputs and writer.name in (*CASTING, "expand", "expand_as", "repeat"):
+        gate = writer.inputs[0]  # the flags before they were spread over the channels
+    in_attention = any(reader.name == "softmax" for reader in step.outputs[0].readers)
+    values = trace.values.get(gate, trace.values[gates[0]])
+    one_per_position = sum(size != 1 for size in values.shape[1:]) == 1 and values.shape != step.outputs[0].shape
+    if values.ndim < 2 or (not in_attention and (step.name == "add" or not one_per_position)):
+        return None
+
+    def read() -> list[Tensor]:
+        if step.name == "add":
+            real = values > _BLOCKED
+        elif step.name == "masked_fill" or (step.name == "where" and step.argument(2, "other") is activations[0]):
+            real = values == 0
+        else:
+            real = values != 0
+        return [real.flatten(1) if one_per_position or real.ndim == 2 else _attended(real)]
+
+    return MaskUse(Trust.GATE, read, [activations[0], gate])
+
+
+def _attended(allowed: Tensor) -> Tensor:
+    """The keys that some query attends to, from ``(B, ..., keys)``."""
+    return allowed.flatten(1, -2).any(1)
+
+
+def _up_to(lengths: Tensor, padded_lengths: Iterable[int]) -> list[Tensor]:
+    return [torch.arange(padded, device=lengths.device) < lengths[:, None] for padded in padded_lengths]

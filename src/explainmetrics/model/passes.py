@@ -1,0 +1,114 @@
+"""One forward pass as its users see it: scores, activations, layouts and gradients, all samples first."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from explainmetrics.core.batch import Batch
+from explainmetrics.core.nested import tensors_in
+from explainmetrics.model.evidence import Evidence, Site, SiteKey
+from explainmetrics.model.layout import Layout
+from explainmetrics.model.outputs import OutputName, find_output
+from explainmetrics.model.padding import Trust, real_positions
+from explainmetrics.model.recording import Recording
+from explainmetrics.model.targets import Scores
+
+
+@dataclass
+class Pass:
+    """A batch, and what the model made of it. Without a ``recording``, it has only the inputs' layouts."""
+
+    batch: Batch
+    evidence: Evidence
+    recording: Recording | None
+    target: OutputName
+
+    @cached_property
+    def scores(self) -> Scores:
+        if self.recording is None:  # enough to resolve labels and indices
+            outputs: object = torch.zeros(self.size, self.evidence.width or 1, device=self._inputs[0].device)
+        else:
+            outputs = self.recording.outputs
+        return Scores(find_output(outputs, self.target, self.batch.size), self.evidence.scale)
+
+    @cached_property
+    def size(self) -> int:
+        """The number of samples, which the inputs' first axis need not show."""
+        has_scores = self.recording is not None and self.recording.outputs is not None and self.evidence.width
+        if has_scores:
+            return len(self.scores.table)
+        return self.batch.size or next((len(x) for x in self._inputs if x.ndim), self.evidence.size)
+
+    @cached_property
+    def _inputs(self) -> list[Tensor]:
+        return tensors_in(self.batch.inputs)
+
+    def values(self, key: SiteKey) -> Tensor:
+        """A layer's output, or an input."""
+        if isinstance(key, int):
+            return self._inputs[key].movedim(self.sample_axis(key), 0)
+        assert self.recording is not None
+        return self.recording.taps.activations[key].movedim(self.sample_axis(key), 0)
+
+    def sample_axis(self, key: SiteKey) -> int:
+        return self.evidence.sites[key].sample_axis(self._shape(key), self.size)
+
+    def layouts(self, keys: Sequence[SiteKey]) -> list[Layout]:
+        """The layouts of some layers' outputs, or of the inputs that are explained together."""
+        layouts = [self._layout(key) for key in keys]
+        stated = self.batch.mask
+        if stated is None:
+            return layouts
+        if len(stated) == 1 and isinstance(keys[0], str):
+            stated = tuple(stated[0] if self.evidence.sites[key].has_positions else None for key in keys)
+        elif len(stated) == 1 and stated[0] is not None and len(keys) > 1:
+            fitting = [layout.fits(stated[0]) for layout in layouts]
+            if sum(fitting) == 1:
+                stated = tuple(stated[0] if fits else None for fits in fitting)
+        if len(stated) != len(keys):
+            raise ValueError(
+                f"Cannot tell what `mask` marks among: {', '.join(layout.what for layout in layouts)}. "
+                "Have it return a tuple with a mask, or None, for each."
+            )
+        pairs = zip(layouts, stated, strict=True)
+        return [replace(layout, padding=() if mask is None else (real_positions(mask),)) for layout, mask in pairs]
+
+    def _shape(self, key: SiteKey) -> tuple[int, ...]:
+        if isinstance(key, int):
+            return tuple(self._inputs[key].shape)
+        assert self.recording is not None
+        return self.recording.taps.shapes[key]
+
+    def _layout(self, key: SiteKey) -> Layout:
+        site, samples = self.evidence.sites[key], self.sample_axis(key)
+        order = [samples, *(axis for axis in range(site.ndim) if axis != samples)]
+        shape = tuple(self._shape(key)[axis] for axis in order)
+        averaged = order.index(site.averaged) if isinstance(site.averaged, int) else site.averaged
+        channels = None if site.channels is None else order.index(site.channels)
+        layout = Layout(site.what, shape, averaged, channels)
+        if not site.has_positions:
+            return layout
+        return replace(layout, padding=self._padding(site), special=self._special(site, layout))
+
+    def _padding(self, site: Site) -> tuple[Tensor, ...]:
+        uses = self.recording.masks if self.recording else {}
+        found = [(uses[source.key], source.sample_axis) for source in site.masks if source.key in uses]
+        masks = [mask.movedim(axis, 0) for use, axis in found for mask in use.read()]
+        is_named = any(use.trust <= Trust.PAIRWISE for use, _ in found)
+        if self.batch.attention_mask is not None and not is_named and (site.is_tokens or site.ndim == 3):
+            masks.insert(0, real_positions(self.batch.attention_mask))
+        return tuple(mask for mask in masks if len(mask) == self.size)
+
+    def _special(self, site: Site, layout: Layout) -> tuple[Tensor, ...]:
+        found = []
+        if site.is_tokens and self.batch.special_tokens_mask is not None:
+            found.append(self.batch.special_tokens_mask != 0)
+        if any(site.learned):
+            (length,) = (size for axis, size in enumerate(layout.shape) if axis not in (0, layout.channels))
+            position = torch.arange(length, device=self._inputs[0].device if self._inputs else None)
+            first, last = site.learned
+            found.append(((position < first) | (position >= length - last)).expand(self.size, -1))
+        return tuple(found)

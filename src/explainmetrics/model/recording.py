@@ -1,0 +1,79 @@
+"""One forward pass with our hooks attached, before anything is made of what they saw."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+
+from torch import Tensor, nn
+
+from explainmetrics.core.nested import fresh, tensors_in, with_tensors
+from explainmetrics.model.padding import MaskKey, MaskUse, MaskWatcher
+from explainmetrics.model.taps import Taps
+from explainmetrics.model.trace import Node, Trace
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """What to record.
+
+    Attributes:
+        layers: The layers to tap, by name.
+        keep: Whether to copy their outputs.
+        grad: Whether to make their outputs differentiable.
+        variables: The positions of the input tensors to make differentiable.
+        watched: The modules whose arguments may hold masks.
+        trace: Where to record every operation, if anywhere.
+        may_stop: Given the masks and the layers' shapes so far, whether the pass can end after the last tapped layer.
+    """
+
+    layers: Mapping[str, nn.Module] = field(default_factory=dict)
+    keep: bool = False
+    grad: bool = False
+    variables: Sequence[int] = ()
+    watched: Iterable[nn.Module] = ()
+    trace: Trace | None = None
+    may_stop: Callable[[Mapping[MaskKey, MaskUse], Mapping[str, tuple[int, ...]]], bool] | None = None
+
+
+@dataclass(frozen=True)
+class Recording:
+    """What was recorded. ``inputs`` has every input tensor, with the differentiable copies in their places."""
+
+    outputs: object
+    inputs: list[Tensor]
+    input_nodes: list[Node]
+    taps: Taps
+    masks: Mapping[MaskKey, MaskUse]
+    trace: Trace | None
+
+
+@contextmanager
+def record(call: Callable[[object], object], inputs: object, names: Sequence[str], hooks: Hooks) -> Iterator[Recording]:
+    """Call the model on copies of ``inputs``, whose tensors have ``names``. Take gradients inside the block."""
+    trace, tensors = hooks.trace, tensors_in(inputs)
+    for position in hooks.variables:
+        tensors[position] = fresh(tensors[position]).requires_grad_()
+    # The model may work in place, which a variable does not allow.
+    copies = [x.clone() if position in hooks.variables else fresh(x) for position, x in enumerate(tensors)]
+    inputs = with_tensors(inputs, dict(enumerate(copies)))
+    nodes = [trace.node(copy) for copy in copies] if trace else []
+    taps, watcher = Taps(hooks.layers, trace, grad=hooks.grad, keep=hooks.keep), MaskWatcher(trace)
+    watcher.see_call(None, _by_name(names, copies))
+
+    def forward() -> object:
+        with watcher.attached(hooks.watched), trace or nullcontext():
+            return call(inputs)
+
+    may_stop = hooks.may_stop
+    with taps.attached():
+        outputs = taps.run(forward, may_stop and (lambda: may_stop(watcher.uses, taps.shapes)))
+        watcher.see_operations()
+        yield Recording(outputs, tensors, nodes, taps, watcher.uses, trace)
+
+
+def _by_name(names: Sequence[str], tensors: Sequence[Tensor]) -> dict[str, Tensor]:
+    """Two towers' inputs may have the same keys. The first keeps them; the second is seen inside the model."""
+    named: dict[str, Tensor] = {}
+    for position, (name, tensor) in enumerate(zip(names, tensors, strict=True)):
+        named[f"{position}_{name}" if not name or name in named else name] = tensor
+    return named

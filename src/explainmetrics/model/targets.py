@@ -1,0 +1,155 @@
+"""From a target and labels to the outputs that are followed. Every metric and explainer resolves them here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from explainmetrics.core.checks import as_index
+from explainmetrics.core.labels import IGNORED, check_labels, membership, one_class_each, read_labels
+from explainmetrics.core.types import TargetRule
+from explainmetrics.model.endings import Scale
+from explainmetrics.model.outputs import Output, check_column
+
+
+class Selection(NamedTuple):
+    """The ``(B, n_targets)`` outputs to differentiate, and for each of them the samples that count."""
+
+    table: Tensor
+    members: Tensor
+
+
+@dataclass(frozen=True)
+class Scores:
+    """A model's ``(B, n_outputs)`` table. A single output is class 1's score against class 0."""
+
+    output: Output
+    scale: Scale
+
+    @property
+    def table(self) -> Tensor:
+        return self.output.table
+
+    @property
+    def is_single(self) -> bool:
+        return self.table.shape[1] == 1
+
+    def per_class(self) -> Tensor:
+        """The table with a column for each class."""
+        return torch.cat([opposite(self.table, self.scale), self.table], dim=1) if self.is_single else self.table
+
+    def at_index(self, index: int) -> Tensor:
+        """The class whose score is output ``index``, for each sample."""
+        column = check_column(index, self.table.shape[1])
+        return torch.full((len(self.table),), 1 if self.is_single else column, device=self.table.device)
+
+    def predicted(self) -> Tensor:
+        if self.is_single and self.scale == "log_probability":
+            return (self.table[:, 0].exp() > 0.5).long()
+        return self.per_class().argmax(1)
+
+    def labelled(self, labels: object, remedy: str) -> Tensor:
+        """Each sample's one class, which is negative for a sample without a label."""
+        try:
+            read = read_labels(labels, len(self.table))
+        except ValueError as error:
+            raise ValueError(f"{error} {remedy}") from None
+        check_labels(read, max(2, self.table.shape[1]))
+        return one_class_each(read, remedy).to(self.table.device)
+
+    def of_classes(self, classes: Sequence[int], labels: Tensor | None) -> Selection:
+        """Each class's score, for the samples of that class, or without labels for all."""
+        if self.is_single and labels is None:
+            raise ValueError("Without labels, a single output has no classes. Pass `targets=None`.")
+        table = self.per_class()
+        if max(classes) >= table.shape[1]:
+            raise ValueError(f"`targets` holds {max(classes)}, out of range for {table.shape[1]} classes.")
+        return self._select(table[:, list(classes)], classes, labels, table.shape[1])
+
+    def of_target(self, labels: Tensor | None) -> Selection:
+        """The output that the bound target names, for the samples that the labels mark."""
+        column, concept, width = self.output.column, self.output.concept, self.table.shape[1]
+        table = self.table[:, column, None]
+        are_indices = labels is not None and labels.ndim == 1
+        if self.is_single or (are_indices and len(concept) == 1):
+            return self._select(table, [1], labels, 2)
+        if are_indices and len(concept) < width:
+            raise ValueError(
+                "With this `target`, class indices could mean its states or the output's columns. "
+                "Pass `labels` as a 0/1 matrix shaped like the output."
+            )
+        return self._select(table, [column], labels, width)
+
+    def _select(self, table: Tensor, classes: Sequence[int], labels: Tensor | None, num_classes: int) -> Selection:
+        if labels is None:
+            return Selection(table, torch.ones_like(table, dtype=torch.bool))
+        if len(labels) != len(table):
+            raise ValueError(f"Got {len(labels)} `labels` for {len(table)} samples: give one each.")
+        check_labels(labels, num_classes)
+        return Selection(table, membership(labels, classes).to(table.device))
+
+
+def opposite(scores: Tensor, scale: Scale) -> Tensor:
+    """Class 0's score from a single output. For a log-probability, only its gradient's direction is class 0's."""
+    return 1 - scores if scale == "probability" else -scores
+
+
+def check_target_rule(target: TargetRule) -> None:
+    if target not in ("label", "prediction") and as_index(target) is None:
+        raise ValueError(f"`target` must be 'label', 'prediction' or an output's index, got {target!r}.")
+
+
+class ClassChooser:
+    """Picks the class to explain in each batch of one run.
+
+    A single output is a binary score if its labels are 0 and 1, and is otherwise explained as it is, which is
+    class 1. ``signs_matter`` says whether any metric could tell the two classes' attributions apart.
+    """
+
+    def __init__(self, target: TargetRule, *, signs_matter: bool = True) -> None:
+        self.target, self.signs_matter = target, signs_matter
+        self._chose_class_zero = self._is_regression = False
+
+    def choose(self, scores: Scores, labels: object) -> Tensor:
+        if not isinstance(self.target, str):
+            return scores.at_index(int(self.target))
+        if scores.is_single and not self._is_binary(scores, labels):
+            return scores.at_index(0)
+        if self.target == "prediction":
+            classes = scores.predicted()
+        elif labels is None:
+            raise ValueError(
+                'The batch has no labels to explain. Pass `target="prediction"`, or `unpack` to find them.'
+            )
+        else:
+            classes = scores.labelled(labels, 'Pass `target="prediction"` or an output\'s index.')
+        if scores.is_single and self.signs_matter and not self._chose_class_zero:
+            self._chose_class_zero = bool((classes != 1).any())
+        return classes
+
+    def _is_binary(self, scores: Scores, labels: object) -> bool:
+        if self.target == "prediction" and scores.scale != "logit":
+            return True
+        if labels is None or self._is_regression:
+            return False
+        if _are_binary(labels):
+            return True
+        if self._chose_class_zero:
+            raise ValueError(
+                "The model has one output, and earlier batches had only the labels 0 and 1, so those were explained "
+                "as two classes. This batch has other labels. For regression, pass `target=0`."
+            )
+        self._is_regression = True
+        return False
+
+
+def _are_binary(labels: object) -> bool:
+    try:
+        read = read_labels(labels)
+    except (TypeError, ValueError):  # fractions, or something else that only the user's loss understands
+        return False
+    if read.ndim == 2:
+        return read.shape[1] == 2
+    return bool(((read == 0) | (read == 1) | (read == IGNORED)).all())
