@@ -86,3 +86,8 @@ def describe(value: object) -> str:
     if isinstance(value, Mapping):
         return f"a mapping with keys {list(value)}"
     return f"a {type(value).__name__}" + (f" of {len(value)}" if isinstance(value, Sequence) else "")
+
+
+def wide_device(tensor: Tensor) -> torch.device:
+    """Where to compute with this tensor in 64 bits: MPS has no float64, and cannot add int64 by index."""
+    return torch.device("cpu") if tensor.is_mps else tensor.device

@@ -14,7 +14,7 @@ from explainmetrics.core.types import Attributions, Axis, ChannelDim, Flags
 
 _MAX_CHANNELS = 4
 # Elements scored at once: what a CPU's cache holds, or enough to keep an accelerator busy.
-_CPU_BLOCK, _DEVICE_BLOCK = 2**19, 2**24
+_CPU_BLOCK, _DEVICE_BLOCK = 2**20, 2**24
 
 
 class Block(NamedTuple):
@@ -80,11 +80,12 @@ class Maps:
             if math.prod(part.values.shape[1:]):
                 x = part.values[rows].to(self.dtype)
                 x = x.reshape(*x.shape[:2], -1)
-                parts.append(x if real is None else x.where(real[:, None], 0))
+                x = x if real is None else x.where(real[:, None], 0)
+                parts.append(x if signed else x.abs())
         # Scaled before the channels are added, so that nothing overflows or vanishes.
-        peak = torch.stack([row_peak(x) for x in parts]).amax(0)
+        peak = torch.stack([row_peak(x) if signed else x.detach().amax((1, 2)) for x in parts]).amax(0)
         scale = unit_scale(peak)[:, None, None]
-        sums = [row_sum(x * scale if signed else x.abs() * scale) for x in parts]
+        sums = [row_sum(x * scale if signed else x.mul_(scale)) for x in parts]
         values = sums[0]
         if len(parts) > 1:
             values = torch.cat([total / x.shape[1] for total, x in zip(sums, parts, strict=True)], dim=1)

@@ -13,13 +13,13 @@ def row_sum(values: Tensor) -> Tensor:
     ``torch.sum`` picks its order from the batch's shape and the thread count, which changes the last
     bits. This order is fixed, ignores trailing zeros, and keeps float32 accurate on long rows.
     """
+    is_copy = False
     while (size := values.shape[1]) > 1:
         half = 1 << ((size - 1).bit_length() - 1)
-        if size == 2 * half:
-            values = values[:, :half] + values[:, half:]
-        else:
-            rest, values = values[:, half:], values[:, :half].clone()
-            values[:, : size - half] += rest
+        rest = values[:, half:]
+        values = values[:, :half] if is_copy else values[:, :half].clone()
+        values[:, : size - half].add_(rest)
+        is_copy = not values.requires_grad
     return values[:, 0]
 
 

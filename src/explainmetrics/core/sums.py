@@ -10,23 +10,23 @@ from fractions import Fraction
 import torch
 from torch import Tensor
 
+from explainmetrics.core.checks import wide_device
+
 DIGITS = 9
 _BITS = 32
 _UNIT = Fraction(1, 2**149)
 
 
 def exact_sum(values: Tensor) -> Tensor:
-    """The ``(..., DIGITS)`` sums over the first axis of finite ``values``, without waiting for their device."""
-    bits = values.float().contiguous().view(torch.int32).long()
-    exponent = (bits >> 23) & 0xFF
-    significand = (bits & 0x7FFFFF) | (exponent.clamp(max=1) << 23)
-    shift = (exponent - 1).clamp(min=0)
-    shifted = (significand * bits.sign()) << (shift % _BITS)
-    # Each value spans two neighbouring digits. A comparison picks them, as MPS cannot scatter int64.
-    lowest = (shift // _BITS)[..., None] == torch.arange(DIGITS, device=values.device)
-    low = (lowest * (shifted & (2**_BITS - 1))[..., None]).sum(0)
-    high = (lowest * (shifted >> _BITS)[..., None]).sum(0)
-    return torch.add(low, high.roll(1, -1))
+    """The ``(..., DIGITS)`` sums over the first axis of finite ``values``."""
+    bits = values.to(wide_device(values), torch.float32).view(torch.int32).long()
+    shift = ((bits >> 23) & 0xFF).sub_(1).clamp_(min=0)
+    significand = (bits & 0x7FFFFFFF).sub_(shift << 23).mul_(bits.sign())
+    shifted, place = significand << (shift & (_BITS - 1)), shift >> 5
+    # Each value spans two neighbouring digits.
+    digits = bits.new_zeros(DIGITS, *values.shape[1:])
+    digits.scatter_add_(0, place, shifted & (2**_BITS - 1)).scatter_add_(0, place + 1, shifted >> _BITS)
+    return digits.movedim(0, -1).to(values.device)
 
 
 def from_digits(digits: Sequence[int]) -> Fraction:

@@ -53,7 +53,7 @@ def _sparseness_on_cpu(maps: Maps, reduction: Reduction, batch_size: int | None)
     check_choice("reduction", reduction, get_args(Reduction))
     scores, finite = gini_on_cpu(maps, batch_size)
     unsure = np.flatnonzero(~finite)  # invalid, or merely huge: torch rescales them, and can tell
-    for piece in row_slices(len(unsure), 2**19 // maps.elements, batch_size):
+    for piece in row_slices(len(unsure), 2**20 // maps.elements, batch_size):
         scores[unsure[piece]] = score_rows(_gini, maps, torch.from_numpy(unsure[piece])).numpy()
     # Still in NumPy: a torch reduction would wake its threads, which then spin through the next call.
     result = scores if reduction == "none" else scores.mean() if reduction == "mean" else scores.sum()
@@ -100,7 +100,7 @@ def complexity(
 def _entropy(block: Block) -> Tensor:
     total = row_sum(block.values)
     shares = block.values / total.where(total > 0, 1)[:, None]
-    entropy = row_sum(shares * shares.clamp(min=torch.finfo(shares.dtype).tiny).log()).abs()
+    entropy = row_sum(shares.clamp(min=torch.finfo(shares.dtype).tiny).log_().mul_(shares)).abs()
     return entropy.where(total > 0, block.count.to(total.dtype).log())
 
 

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from explainmetrics.core.checks import wide_device
 from explainmetrics.core.rows import per_row, row_peak
 from explainmetrics.model.links import CASTING, COPYING, PERMUTING, RESHAPING
 from explainmetrics.model.trace import SQUASHING, Node, Step, Trace, reachable
@@ -87,7 +88,7 @@ class ExactSlope:
     def _backward(self, rounded: tuple[Tensor, ...], incoming: tuple[Tensor | None, ...]) -> tuple[Tensor, ...]:
         if incoming[0] is None:
             return rounded
-        device = torch.device("cpu") if self._logits.is_mps else self._logits.device  # MPS has no float64
+        device = wide_device(self._logits)
         logits, upstream = self._logits.to(device).double(), incoming[0].to(device).double()
         slope = _slope(self._name, logits, upstream, self._axis)
         rows = len(logits) if logits.ndim else 1

@@ -6,6 +6,8 @@ from itertools import accumulate, product
 import torch
 from torch import Tensor
 
+from explainmetrics.core.checks import wide_device
+
 _ROWS, _COLUMNS = 2048, 2048  # the tile that is widened at once
 
 GramCache = dict[tuple[int, int], Tensor]  # the products of two blocks, by their numbers
@@ -20,7 +22,7 @@ class ExampleMatrix:
 
     def __init__(self, blocks: Sequence[Tensor], numbers: Sequence[int], origin: Tensor) -> None:
         self.blocks, self.numbers = list(blocks), list(numbers)
-        self.device = torch.device("cpu") if origin.is_mps else origin.device  # MPS has no float64
+        self.device = wide_device(origin)
         self.origin = origin.to(self.device).double()
         self.rows, self.columns = sum(map(len, blocks)), len(origin)
 
