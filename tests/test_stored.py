@@ -1,4 +1,4 @@
-"""Files in tests/stored were written once, in format 1, and are never regenerated: users have such files."""
+"""Files in tests/stored were written once, in the format that their names give, and are never regenerated."""
 
 from pathlib import Path
 
@@ -27,6 +27,13 @@ def test_metric_states():
     }
     torch.nn.ModuleDict(metrics).load_state_dict(torch.load(STORED / "metrics_v1.pt", weights_only=True))
     assert [metric.compute().tolist() for metric in metrics.values()] == [0.5, [0.25, 0.75], 1.5, [1, 0.5]]
+    assert metrics["deletion"].curve().tolist() == [4, 1, 0]
+
+
+def test_metric_states_in_format_2():
+    metrics = {"mean": em.Sparseness(), "deletion": em.Deletion(steps=2), "tcav": em.TCAVScore(None, torch.eye(2))}
+    torch.nn.ModuleDict(metrics).load_state_dict(torch.load(STORED / "metrics_v2.pt", weights_only=True))
+    assert [metric.compute().tolist() for metric in metrics.values()] == [0.5, 1.5, [1, 0.5]]
     assert metrics["deletion"].curve().tolist() == [4, 1, 0]
 
 
