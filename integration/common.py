@@ -81,8 +81,9 @@ def first_two(batch):
 
 
 def callbacks(**options):
+    options = {"batch_size": 5, **options}
     metrics = {"sparseness": em.Sparseness(), "mass": em.RelevanceMassAccuracy(), "deletion": em.Deletion(steps=3)}
-    tcav = TCAVCallback("net.1", CONCEPTS, NEGATIVES, targets=range(3), unpack=first_two, batch_size=5, **options)
+    tcav = TCAVCallback("net.1", CONCEPTS, NEGATIVES, targets=range(3), unpack=first_two, **options)
     return [AttributionCallback(metrics, **options), tcav]
 
 

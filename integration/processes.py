@@ -8,8 +8,14 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+import pytest
+import torch.utils.backend_registration
 
 ROOT = Path(__file__).parents[1]
+NEEDS_STAND_IN = pytest.mark.skipif(
+    not hasattr(torch.utils.backend_registration, "_setup_privateuseone_for_python_backend"),
+    reason="this torch takes no backend written in Python",
+)
 
 
 def free_port():

@@ -4,6 +4,7 @@ Each scenario checks itself on every rank, then leaves a file to show that it ra
 """
 
 import copy
+import random
 import sys
 import warnings
 from pathlib import Path
@@ -26,7 +27,15 @@ from tests.cases import CASES, CAVS, INPUTS, MAPS, MODEL, SIZE
 
 
 def validate(ours, data, model=None, **options):
-    return common.validate(ours, model, data, **SETTINGS | options)
+    return common.validate(ours, model, data, **settings() | options)
+
+
+def settings():
+    return hosts.trainer_options(devices=WORLD) if ACCELERATOR == "strict" else SETTINGS
+
+
+def own_device():
+    return torch.device(ACCELERATOR, None if ACCELERATOR == "cpu" else dist.get_rank() * (ACCELERATOR == "cuda"))
 
 
 def assert_same_everywhere(value):
@@ -48,6 +57,8 @@ class Check(L.Callback):
         self.rows, self.name = rows, name
 
     def on_validation_end(self, run, model):
+        if run.sanity_checking:
+            return
         attribution, tcav = run.callbacks[:2]
         with torch.inference_mode(False), torch.enable_grad():
             assert logged(run) == close(expected(model, self.rows), TOLERANCE)
@@ -64,8 +75,9 @@ def exact():
 
 def padding():
     for rows in (slice(1), slice(2), slice(13)):  # fewer samples than ranks; a whole batch of padding
+        model = Model().to(own_device())  # moving it in inference mode would make inference tensors of its weights
         with torch.inference_mode():  # Lightning leaves it off under gloo, and NCCL users get it
-            validate([*callbacks(), Check(rows, "rows")], loader(rows, batch_size=3), model=MODEL_OUTSIDE)
+            validate([*callbacks(), Check(rows, "rows")], loader(rows, batch_size=3), model)
     shuffled = DistributedSampler(range(23), shuffle=True)
     for sampler, rows in ((shuffled, slice(None)), (BACKWARDS, BACKWARDS)):
         validate([*callbacks(), Check(rows, "sampler")], loader(sampler=sampler))
@@ -113,6 +125,61 @@ def iterable():
     validate([*callbacks(), Check(slice(None), "shards")], DataLoader(Shards(), batch_size=4), Direct())
 
 
+def idle_rank_in_fit():
+    """DDP broadcasts the model's buffers at the first validation batch, which the last rank never gets."""
+
+    class AllButTheLast(IterableDataset):
+        def __iter__(self):
+            rows = range(dist.get_rank(), 23, WORLD - 1) if dist.get_rank() < WORLD - 1 else ()
+            return ((X[i], Y[i], REGIONS[i]) for i in rows)
+
+    run = common.trainer([*callbacks(), Check(slice(None), "idle")], **SETTINGS)
+    run.fit(Model(), loader(), DataLoader(AllButTheLast(), batch_size=4))
+    assert run.current_epoch == 2
+
+
+def empty_loader():
+    class Lopsided(Model):
+        def val_dataloader(self):
+            return loader(slice(8 * (self.global_rank == 0)))
+
+    model = Lopsided()
+    model.allow_zero_length_dataloader_with_multiple_devices = True
+    common.trainer(callbacks(), **SETTINGS, use_distributed_sampler=False).fit(model, loader())
+
+
+class Augmented(TensorDataset):
+    def __getitem__(self, index):
+        return self.tensors[0][index] + torch.randn(1, 6, 6) + random.random()
+
+
+def augmented_examples():
+    def examples(x, workers):
+        return DataLoader(Augmented(x), batch_size=4, num_workers=workers)
+
+    tcav = TCAVCallback("net.1", {"a": examples(CONCEPTS["busy"], 1)}, examples(NEGATIVES, 1), targets=[0])
+    validate([tcav], common.pairs())
+    sets = {"a": examples(CONCEPTS["busy"], 0)}, examples(NEGATIVES, 0)
+    alone = em.run_tcav(Model(), "net.1", *sets, (X, Y), targets=[0], progress=False)
+    torch.testing.assert_close(tcav.report.cavs["net.1"].vectors, alone.cavs["net.1"].vectors)
+    assert tcav.report.rows[0].score == close(alone.rows[0].score)
+
+
+def foreign_sampler():
+    for padding in (0, -23 % WORLD):
+        mine = [*range(23), *range(padding)][dist.get_rank() :: WORLD]
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            validate(callbacks()[:1], loader(sampler=mine), use_distributed_sampler=False)
+        assert any("counted twice" in str(w.message) for w in caught) == bool(padding)
+
+
+def left_on_the_cpu():
+    metric = em.Sparseness()
+    metric.update(MAPS[dist.get_rank() :: WORLD].to(own_device()))
+    assert metric.compute().item() == close(CASES["Sparseness"].reference(MAPS))
+
+
 def concepts_are_shared_out():
     model, rows = Model(), []
     model.net[0].register_forward_pre_hook(lambda _, args: rows.append(len(args[0]) * (not torch.is_grad_enabled())))
@@ -124,7 +191,7 @@ def concepts_are_shared_out():
 
     broken = TCAVCallback("net.1", {"a": X[:4, :, :2], "b": X[:4]}, targets=[0])  # fails on rank 0 alone
     with pytest.raises(RuntimeError, match="Kernel size"):
-        common.trainer([broken], **SETTINGS).validate(Model(), common.pairs(), verbose=False)
+        common.trainer([broken], **settings()).validate(Model(), common.pairs(), verbose=False)
 
 
 def training():
@@ -176,7 +243,7 @@ def fsdp2():
 
 def metrics():
     """The contract suite's several-process half: uneven ranks, and then a rank with nothing."""
-    rank, device = dist.get_rank(), torch.device(SETTINGS["accelerator"])
+    rank, device = dist.get_rank(), own_device()
     for cuts in ([3, 10, 12][: WORLD - 1], [0, 20, SIZE][: WORLD - 1]):
         mine = torch.arange(SIZE).tensor_split(cuts)[rank]
         for case in CASES.values():
@@ -246,12 +313,15 @@ def plain_loops():
 
 STRATEGY, DEVICES, NODES, ACCELERATOR, *SCENARIOS = sys.argv[1:]
 SETTINGS = {"strategy": STRATEGY, "devices": int(DEVICES), "num_nodes": int(NODES), "accelerator": ACCELERATOR}
-WORLD, TOLERANCE = int(DEVICES) * int(NODES), 1e-6 if ACCELERATOR == "cpu" else 0.02
+WORLD, TOLERANCE = int(DEVICES) * int(NODES), 0.02 if ACCELERATOR == "cuda" else 1e-6
 BACKWARDS = [20, 20, *range(11, 0, -1)]  # a repeat on purpose, which must count twice
-MODEL_OUTSIDE = Model()  # built outside inference mode
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    if ACCELERATOR == "strict":
+        from integration.stand_in import hosts
+
+        hosts.nccl_rules()
     for scenario in SCENARIOS:
         globals()[scenario]()
         if dist.is_initialized():

@@ -5,10 +5,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from integration.processes import ROOT, free_port, run_python, torchrun
+from integration.processes import NEEDS_STAND_IN, ROOT, free_port, run_python, torchrun
 
 SCRIPT = ROOT / "integration" / "ranks.py"
 CORE = ["exact", "padding", "iterable", "concepts_are_shared_out"]
+ANY_RANKS = ["augmented_examples", "foreign_sampler", "idle_rank_in_fit"]
 FSDP2 = ["fsdp2"] if hasattr(torch.cpu.Stream, "record_event") else []  # older torch has it on GPUs alone
 
 
@@ -18,7 +19,7 @@ def assert_ran(scenarios, ranks):
 
 @pytest.mark.parametrize(
     ("ranks", "scenarios"),
-    [(1, ["exact"]), (2, [*CORE, "metrics", "training", "self_log", "plain_loops", *FSDP2]), (4, CORE)],
+    [(1, ["exact"]), (2, [*CORE, "metrics", "training", "self_log", "plain_loops", *ANY_RANKS, *FSDP2]), (4, CORE)],
 )
 def test_ddp(ranks, scenarios):
     run_python([SCRIPT, "ddp", ranks, 1, "cpu", *scenarios])
@@ -26,7 +27,7 @@ def test_ddp(ranks, scenarios):
 
 
 def test_torchrun():
-    scenarios = [*CORE, "metrics", "training", "self_log", *FSDP2]
+    scenarios = [*CORE, "metrics", "training", "self_log", *ANY_RANKS, *FSDP2]
     run_python([*torchrun(3, free_port()), SCRIPT, "ddp", 3, 1, "cpu", *scenarios])
     assert_ran(scenarios, 3)
 
@@ -42,9 +43,20 @@ def test_two_nodes():
     assert_ran(CORE, 4)
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_nccl():
-    ranks = torch.cuda.device_count()
-    scenarios = ["exact", "self_log", *(["padding", "iterable", "concepts_are_shared_out"] if 1 < ranks < 5 else [])]
-    run_python([SCRIPT, "ddp", ranks, 1, "cuda", *(scenarios if 12 % ranks == 0 else scenarios[:1])])
-    assert_ran(scenarios[:1], ranks)
+@pytest.mark.parametrize(
+    "device",
+    [
+        pytest.param("strict", marks=NEEDS_STAND_IN),
+        pytest.param("cuda", marks=pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")),
+    ],
+)
+def test_two_ranks_under_nccls_rules(device):
+    scenarios = [*CORE, "metrics", "self_log", "left_on_the_cpu"]
+    run_python([SCRIPT, "ddp", 2, 1, device, *scenarios])
+    assert_ran(scenarios, 2)
+
+
+def test_a_rank_with_empty_loaders_fails_at_once():
+    with pytest.raises(AssertionError, match="rank 1 has only empty loaders") as caught:
+        run_python([SCRIPT, "ddp", 2, 1, "cpu", "empty_loader"])
+    assert "['timeout']" not in str(caught.value)

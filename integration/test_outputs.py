@@ -41,6 +41,8 @@ SOFTMAXES = {
     "exp of log": lambda z: z.log_softmax(1).exp(),
     "log of clamped": lambda z: z.softmax(1).clamp(min=1e-30).log(),
     "in a dict": lambda z: {"probabilities": torch.softmax(z[:, :, None], 1).squeeze(2).double(), "z": z[None]},
+    "pooled": lambda z: torch.stack([z, z], 2).softmax(1).max(2).values,
+    "renormalised": lambda z: z.softmax(1) * 0.5 / (z.softmax(1) * 0.5).sum(1, keepdim=True),
     "ensemble": lambda z: torch.stack([z.softmax(1), (z + 1).softmax(1)]).mean(0),
 }
 SIGMOIDS = {
@@ -48,7 +50,7 @@ SIGMOIDS = {
     "squeezed": lambda z: torch.sigmoid(z).squeeze(1),
     "in place": lambda z: z.sigmoid_(),
     "log": nn.LogSigmoid(),
-    "both classes": lambda z: torch.cat([1 - z.sigmoid(), z.sigmoid()], 1),
+    "both classes": lambda z: torch.hstack([1 - z.sigmoid(), z.sigmoid()]),
     "one of two": lambda z: torch.cat([0 * z, z], 1).softmax(1)[:, 1],
 }
 ENDINGS = [pytest.param(THREE, end, id=name) for name, end in SOFTMAXES.items()]
@@ -68,7 +70,19 @@ def test_a_scripted_softmax():
     torch.testing.assert_close(fn.insertion(scripted, MAPS, X, Y), fn.insertion(nn.Sequential(BODY, THREE), MAPS, X, Y))
 
 
-@pytest.mark.parametrize("end", [lambda z: z.tanh() / 2 + 0.5, lambda z: z * z.sigmoid(), lambda z: z.softmax(1) + z])
+@pytest.mark.parametrize(
+    "end",
+    [
+        lambda z: z.tanh() / 2 + 0.5,
+        lambda z: z * z.sigmoid(),
+        lambda z: z.softmax(1) + z,
+        lambda z: z.log_softmax(1) / 2,
+        lambda z: z.log_softmax(1) + z.flip(1).log_softmax(1),
+        lambda z: z.log_softmax(1) + torch.tensor([1.0, 2, 0]),
+        lambda z: (z.sigmoid() / (1 - z.sigmoid())).log(),
+        lambda z: 30 * z.sigmoid() - 15,
+    ],
+)
 def test_neither_values_from_0_to_1_nor_an_inner_sigmoid_make_probabilities(end):
     model = Ends(THREE, end)
     torch.testing.assert_close(fn.perturbation_curves(model, MAPS, X, Y)[:, 0], model(X).softmax(1)[range(20), Y])
@@ -121,6 +135,20 @@ def test_every_explainer_gets_through_a_saturated_softmax(explainer):
     assert validate([SparsenessCallback(explainer)], Wrapped(model), data()) == close(wanted, 1e-4)
 
 
+def test_second_derivatives_and_batched_gradients_pass_through_the_ending():
+    def curvature(model, inputs, target):
+        (first,) = torch.autograd.grad(model(inputs).gather(1, target[:, None]).sum(), inputs, create_graph=True)
+        return torch.autograd.grad(first.sum(), inputs)[0]
+
+    def batched(model, inputs, target):
+        return torch.autograd.functional.jacobian(lambda x: model(x).sum(0), inputs, vectorize=True)[0]
+
+    model = Ends(THREE, nn.Softmax(1), gain=1)
+    for explainer in (curvature, batched):
+        wanted = {"val/sparseness": gini(explainer(model, X.clone().requires_grad_(), Y))}
+        assert validate([SparsenessCallback(explainer)], Wrapped(model), data()) == close(wanted, 1e-5)
+
+
 def test_the_ending_itself_can_be_the_layer():
     model = nn.Sequential(BODY, THREE, nn.Softmax(1))
     found = em.layer_gradients(model, ["1", "2"], X, 1)
@@ -168,13 +196,22 @@ def test_a_regression_output_is_explained_as_it_is():
         callback = AttributionCallback({"d": em.Deletion(activation=None)}, "input_x_gradient", **options)
         return validate([callback], Wrapped(model), data(labels))
 
+    def pointing(labels, **options):
+        callback = AttributionCallback(
+            {"p": em.PointingGame()}, "input_x_gradient", unpack=lambda b: (*b, b[0] > 0), **options
+        )
+        return validate([callback], Wrapped(model), data(labels))
+
     model = Ends(ONE, nn.Identity())
     maps = InputXGradient(model).attribute(X.clone().requires_grad_())
     wanted = close({"val/d": fn.deletion(model, maps, X, activation=None).item()})
     counts = torch.tensor([0.0] * 14 + [3.0] * 6)
-    assert run(counts.flip(0)) == run(counts, target=0) == wanted
+    assert run(counts) == run(Y) == wanted
+    assert (
+        pointing(counts.flip(0)) == pointing(counts, target=0) == close({"val/p": fn.pointing_game(maps, X > 0).item()})
+    )
     with pytest.raises(ValueError, match="For regression, pass `target=0`"):
-        run(counts)
+        pointing(counts)
     assert validate([SparsenessCallback("input_x_gradient")], Wrapped(model), data(counts)) == close(
         {"val/sparseness": gini(maps)}
     )

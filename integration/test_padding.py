@@ -54,6 +54,11 @@ def packed(net, x, counts):
     return net.rnn(nn.utils.rnn.pack_padded_sequence(x, counts, True, enforce_sorted=False))[1][0]
 
 
+def sorted_by_hand(net, x, counts):
+    counts, order = counts.sort(descending=True)
+    return net.rnn(nn.utils.rnn.pack_padded_sequence(x[order], counts.tolist(), True))[1][0][order.argsort()]
+
+
 def attend(x, mask):
     return nn.functional.scaled_dot_product_attention(*[x[:, None]] * 3, mask[:, None, None])[:, 0, 0]
 
@@ -70,6 +75,13 @@ CONVENTIONS = {
     "product": (lambda net, x, m: (x.sin() * m[..., None]).sum(1) / m.sum(1, keepdim=True), REAL.long()),
     "expanded product": (lambda net, x, m: (x.sin() * m.unsqueeze(-1).expand(x.size()).float()).sum(1), REAL),
     "where": (lambda net, x, m: torch.where(m[..., None], 0, x.sin()).sum(1), ~REAL),
+    "where, as a method": (lambda net, x, m: torch.zeros(()).where(~m[..., None], x.sin()).sum(1), REAL),
+    "scaled scores": (
+        lambda net, x, m: (((x @ x.mT).masked_fill(m[:, None], -1e9) / 3).float().softmax(-1) @ x)[:, 0],
+        ~REAL,
+    ),
+    "from values": (lambda net, x, m: (x.sin() * (m.abs() != 0)[..., None]).sum(1), REAL * 0.3),
+    "sorted by hand": (sorted_by_hand, LENGTHS),
     "packed": (packed, LENGTHS),
 }
 
@@ -99,6 +111,40 @@ def test_an_embeddings_padding_index_counts_unless_a_mask_does():
     assert logs(SparsenessCallback(layer="net.embed"), net, ((IDS, nothing), Y)) == per_token(
         gradient_at(net.embed, lambda: net(IDS, nothing)), ~nothing
     )
+
+
+def test_flags_and_tags_that_are_no_padding():
+    everything, tags = torch.ones_like(REAL), nn.Embedding(30, 8, padding_idx=0)
+    for mix, extra in [
+        (lambda net, x, holiday: (x.sin() + x.cos() * holiday[..., None]).sum(1), REAL),
+        (lambda net, x, ids: net.block(x + net.tags(ids)).sum(1), IDS),
+        (lambda net, x, _: net.block(x + net.tags(torch.arange(8).expand(len(x), -1))).sum(1), IDS),
+    ]:
+        net = Text(mix).eval()
+        net.tags = tags
+        for name in ("embed", "block") if extra is IDS else ("embed",):
+            gradient = gradient_at(net.get_submodule(name), lambda net=net, extra=extra: net(IDS + 0, extra))
+            assert logs(SparsenessCallback(layer=f"net.{name}"), net, ((IDS + 0, extra), Y)) == per_token(
+                gradient, everything
+            )
+
+
+def test_a_mask_that_is_used_in_an_unknown_way_is_refused():
+    net = Text(lambda net, x, m: torch.einsum("bte,bt->be", x.sin(), m.float()))
+    batch, options = (
+        {"ids": IDS, "mask": REAL, "labels": Y},
+        {"layer": "net.embed", "forward": lambda m, x: m(*x.values())},
+    )
+    with pytest.raises(ValueError, match=r"uses input 'mask'.*mask=lambda"):
+        logs(SparsenessCallback(**options), net, batch)
+    found = logs(SparsenessCallback(**options, mask=lambda inputs: inputs["mask"]), net, batch)
+    assert found == per_token(gradient_at(net.embed, lambda: net(IDS, REAL)))
+
+
+def test_a_layer_with_sorted_rows_is_refused():
+    net = Text(lambda net, x, n: net.block(x[n.argsort()])[n.argsort().argsort(), 0]).eval()
+    with pytest.raises(ValueError, match="sorted the samples"):
+        em.layer_activations(net, "block", (IDS, LENGTHS))
 
 
 def bert():

@@ -99,7 +99,7 @@ def test_saving(tmp_path):
     loaded = CAVs.load(file)
     assert loaded.names == TCAVScore(None, loaded).names == ["縞", "7"]
     assert all(torch.equal(getattr(loaded, name), getattr(cavs, name)) for name in ("vectors", "bias", "accuracy"))
-    torch.save({**torch.load(file, weights_only=True), "version": 2}, file)
+    torch.save({**torch.load(file, weights_only=True), "version": 3}, file)
     with pytest.raises(ValueError, match="Upgrade explainmetrics"):
         CAVs.load(file)
 

@@ -187,6 +187,30 @@ def test_every_input_that_the_model_uses_needs_attributions():
         at_the_end(maps[1])
 
 
+def test_a_mask_that_a_layer_reads_is_a_feature_and_a_length_is_not():
+    def run(net, image, lesion_mask, count):
+        return net.a(torch.cat([image, lesion_mask], 1))[torch.arange(len(image)), count - 1]
+
+    model, (image, lesion) = Around(run, a=nn.Conv2d(2, 3, 1)), torch.rand(2, 4, 1, 5, 5)
+    inputs = {"image": image, "lesion_mask": lesion, "count": torch.tensor([1, 2, 3, 1])}
+    curves = fn.perturbation_curves(
+        model, (image, lesion), inputs, activation=None, forward=lambda m, x: m(*x.values())
+    )
+    blank = model(image * 0, lesion * 0, inputs["count"])
+    torch.testing.assert_close(curves[:, -1], blank[range(4), model(*inputs.values()).argmax(1)])
+
+
+def test_a_cache_as_long_as_the_batch_does_not_outlive_our_passes():
+    def run(net, x):
+        if getattr(net, "start", None) is None:
+            net.start = torch.zeros(len(x), 4)
+        return net.seen(x) + net.start
+
+    model, x = Around(run), torch.randn(5, 4)
+    torch.testing.assert_close(em.layer_gradients(model, "seen", x), x.cos() * model.out.weight[0])
+    assert not hasattr(model, "start")
+
+
 @pytest.mark.parametrize("last", [False, True])
 def test_an_inputs_channels_come_from_the_convolution_that_reads_it(last):
     model = Around(lambda net, x: net.a((x.movedim(-1, 1) if last else x) * 2 - 1), a=nn.Conv2d(6, 2, 3))

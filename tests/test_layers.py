@@ -129,7 +129,7 @@ def test_refusals(model, layer, message):
         layer_gradients(model, layer, X)
 
 
-def test_a_cache_from_inference_mode_gets_a_hint():
+def test_a_cache_from_inference_mode_outside_the_module_gets_a_hint():
     with torch.inference_mode():
         cache = torch.ones(8)
     with pytest.raises(RuntimeError, match="inference_mode=False"):

@@ -12,8 +12,10 @@ from explainmetrics.callbacks import TCAVCallback
 STORED = Path(__file__).parent / "stored"
 
 
-def test_cavs():
-    cavs = em.CAVs.load(STORED / "cavs_v1.pt")
+@pytest.mark.parametrize(("file", "origin"), [("cavs_v1.pt", (None, None)), ("cavs_v2.pt", ("features", "mean"))])
+def test_cavs(file, origin):
+    cavs = em.CAVs.load(STORED / file)
+    assert (cavs.layer, cavs.pool) == origin
     assert (cavs.names, cavs.bias.tolist(), cavs.accuracy.tolist()) == (["wide"], [-4], [1])
     torch.testing.assert_close(cavs.vectors, torch.tensor([[1.0, 0.0]]))
 

@@ -54,3 +54,29 @@ def main(device):
         run, model = trainer([callback], accelerator=device.type), Idle(net)
         ours = lambda run=run, model=model: run.validate(model, data, verbose=False)  # noqa: E731
         race(f"{work}, ResNet-18, 128 x 3 x 112 x 112", ours, {"hand-written loop": loop}, device, rounds=9)
+    both(net, data, device)
+
+
+def both(net, data, device):
+    """Beside a run whose step also takes both gradients in one pass, which is the least that they can cost."""
+
+    class Plain(Idle):
+        def validation_step(self, batch, batch_idx):
+            self(batch[0])
+
+    class Floor(Plain):
+        def validation_step(self, batch, batch_idx):
+            super().validation_step(batch, batch_idx)
+            with torch.inference_mode(False), torch.enable_grad():
+                x, labels = batch[0].clone().requires_grad_(), batch[1].clone()
+                hidden = self.net[:4](x)
+                torch.autograd.grad(self.net[4:](hidden).gather(1, labels[:, None]).sum(), [x, hidden])
+
+    def run(model, callbacks=()):
+        runner = trainer(list(callbacks), accelerator=device.type)
+        return lambda: runner.validate(model, data, verbose=False)
+
+    net.requires_grad_(False)
+    ours = [SparsenessCallback(), TCAVCallback("net.3", cavs=torch.randn(3, 12_544), targets=range(4))]
+    rivals = {"one shared pass by hand": run(Floor(net)), "validation alone": run(Plain(net))}
+    race("Validation with both callbacks, fixed CAVs", run(Plain(net), ours), rivals, device, rounds=9)

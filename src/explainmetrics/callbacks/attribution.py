@@ -10,11 +10,11 @@ from torchmetrics import Metric
 from explainmetrics.callbacks.base import EvaluationCallback, callbacks_of
 from explainmetrics.callbacks.extremes import Extremes
 from explainmetrics.core.batch import Batch
-from explainmetrics.core.nested import take
 from explainmetrics.core.types import ChannelDim, FeatureNames, Forward, Layer, MaskOf, NanStrategy, TargetRule, Unpack
 from explainmetrics.evaluation.attributions import AttributionEvaluator, AttributionOptions
 from explainmetrics.evaluation.feeding import scalars, wanted
 from explainmetrics.explainers.choose import BUILT_IN, Method, make_explainer
+from explainmetrics.explainers.gradient import TakenGradients
 from explainmetrics.metrics.concentration import Sparseness
 from explainmetrics.metrics.faithfulness import CurveMetric
 from explainmetrics.model.layers import as_list
@@ -39,13 +39,17 @@ class AttributionCallback(EvaluationCallback[AttributionEvaluator]):
             uses, masks aside.
         channel_dim: For the metrics that leave theirs at ``"auto"``. The default is the model's channel axis.
         ignore_special_tokens: Leave a ViT's class token, and what ``special_tokens_mask`` marks, out of the scores.
+        every_n_epochs: In ``fit``, measure only in every n-th epoch. In the others, nothing goes to the loggers,
+            and monitors see NaN.
+        batch_size: The most samples in one of our passes, for a batch whose backward pass does not fit.
         max_batches: Score only this many batches of each loader, on each rank.
         forward: ``forward(pl_module, inputs)``, for a module that is called in another way.
         unpack: ``unpack(batch)`` returns ``(inputs, labels)`` or ``(inputs, labels, regions)``. By default,
             regions are a batch's third item or its ``"regions"`` entry.
         mask: ``mask(inputs)`` marks the real positions. The default is the mask that the model uses.
         attribute_kwargs: Keywords for Captum's ``attribute``, or for your function.
-        log_figures: Send the most and least sparse maps, and any Deletion or Insertion curve, to the loggers.
+        log_figures: Send the most and least sparse maps with their inputs,
+            and any Deletion or Insertion curve, to the loggers.
         prog_bar: Show the logged values in the progress bar.
     """
 
@@ -59,6 +63,8 @@ class AttributionCallback(EvaluationCallback[AttributionEvaluator]):
         features: FeatureNames | None = None,
         channel_dim: ChannelDim = "auto",
         ignore_special_tokens: bool = False,
+        every_n_epochs: int = 1,
+        batch_size: int | None = None,
         max_batches: int | None = None,
         forward: Forward | None = None,
         unpack: Unpack | None = None,
@@ -67,7 +73,14 @@ class AttributionCallback(EvaluationCallback[AttributionEvaluator]):
         log_figures: bool = False,
         prog_bar: bool = False,
     ) -> None:
-        super().__init__([] if layer is None else as_list(layer), max_batches, log_figures, prog_bar)
+        super().__init__(
+            [] if layer is None else as_list(layer),
+            every_n_epochs=every_n_epochs,
+            max_batches=max_batches,
+            batch_size=batch_size,
+            log_figures=log_figures,
+            prog_bar=prog_bar,
+        )
         if len(self._layers) > 1:
             raise ValueError("`layer` must be one layer. Use a callback for each.")
         if not hasattr(metrics, "items") or not metrics:
@@ -103,13 +116,24 @@ class AttributionCallback(EvaluationCallback[AttributionEvaluator]):
         return AttributionEvaluator(self.metrics, self._explainer, self._layers, self._options)
 
     def _update(
-        self, trainer: Trainer, evaluator: AttributionEvaluator, loader: int, batch: Batch, real: slice
+        self,
+        trainer: Trainer,
+        evaluator: AttributionEvaluator,
+        loader: int,
+        batch: Batch,
+        real: slice,
+        taken: TakenGradients | None,
     ) -> None:
-        explained = evaluator.update(batch, loader, real)
+        explained = evaluator.update(batch, loader, real, taken)
         if self.log_figures and not trainer.sanity_checking:
-            counted = explained.counted.cpu()
-            maps, masks = take((explained.explanation.attributions, explained.masks()), counted, len(counted))
-            self._extremes[loader].update(maps, masks, explained.channel_axes())
+            self._extremes[loader].update_explained(explained)
+
+    def _release(self, *, finished: bool) -> None:
+        super()._release(finished=finished)
+        self._extremes = []
+        if not finished:
+            for metric in self.metrics.values():
+                metric.reset()
 
     def _results(self, trainer: Trainer, evaluator: AttributionEvaluator, loader: int) -> Iterator[tuple[str, Tensor]]:
         for name, result in evaluator.compute(loader).items():

@@ -3,24 +3,22 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Generic, Protocol, TypeVar
+from typing import TYPE_CHECKING, Generic
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
 
-from explainmetrics.callbacks.checks import check_keys, check_strategy, loaders_of
+from explainmetrics.callbacks.checks import check_has_batches, check_strategy, loaders_of
 from explainmetrics.callbacks.figures import log_figure
-from explainmetrics.callbacks.runtime import runtime_of
-from explainmetrics.callbacks.sampler import RepeatedSample
+from explainmetrics.callbacks.keys import check_keys, check_skipping, monitors_of
+from explainmetrics.callbacks.run import E, Evaluator, Run, share_passes
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import check_count
-from explainmetrics.core.runtime import Runtime
-from explainmetrics.core.torch_private import sync_buffers
+from explainmetrics.core.faults import raise_first
 from explainmetrics.core.types import Layer
+from explainmetrics.explainers.gradient import TakenGradients
 from explainmetrics.model.layers import find_layers, layer_names
-from explainmetrics.model.modes import is_sharded
 from explainmetrics.plots.canvas import pyplot
 
 if TYPE_CHECKING:
@@ -32,44 +30,26 @@ else:
     from pytorch_lightning import Callback as StandaloneCallback
 
 
-class Evaluator(Protocol):
-    def read(self, batch: object) -> Batch: ...
-    def start(self, model: nn.Module, runtime: Runtime, sources: int, first: Batch | None) -> None: ...
-    def update(self, batch: Batch, source: int, real: slice) -> object: ...
-    def compute(self, source: int) -> object: ...
-
-
-E = TypeVar("E", bound=Evaluator)
-
-
-class Run(Generic[E]):
-    """One validation or test run: its evaluator, and how far it is through each loader."""
-
-    def __init__(self, evaluator: E, loaders: Sequence[object]) -> None:
-        self.evaluator = evaluator
-        self.repeats = [RepeatedSample(loader) for loader in loaders]
-        self.batches_seen = [0] * len(loaders)
-        self._has_started = False
-
-    def ensure_started(self, trainer: Trainer, pl_module: LightningModule, first: Batch | None) -> None:
-        """At the first batch and no sooner: other epoch-start hooks may swap in averaged weights."""
-        if self._has_started:
-            return
-        self._has_started = True
-        # Each rank has its own BatchNorm statistics until DDP's next forward, which comes after ours.
-        if isinstance(trainer.model, DistributedDataParallel):
-            sync_buffers(trainer.model)
-        self.evaluator.start(pl_module, runtime_of(trainer, pl_module), len(self.repeats), first)
-
-
 class EvaluationCallback(Callback, StandaloneCallback, ABC, Generic[E]):
     """Drives an evaluator over each validation or test run, for Trainers of either Lightning package."""
 
-    def __init__(self, layers: Sequence[Layer], max_batches: int | None, log_figures: bool, prog_bar: bool) -> None:
+    def __init__(
+        self,
+        layers: Sequence[Layer],
+        *,
+        every_n_epochs: int,
+        max_batches: int | None,
+        batch_size: int | None,
+        log_figures: bool,
+        prog_bar: bool,
+    ) -> None:
+        self.every_n_epochs = check_count("every_n_epochs", every_n_epochs)
         self.max_batches = None if max_batches is None else check_count("max_batches", max_batches)
+        self.batch_size = None if batch_size is None else check_count("batch_size", batch_size)
         self.log_figures, self.prog_bar = log_figures, prog_bar
         self._layers = layers
         self._run: Run[E] | None = None
+        self._logged: set[str] = set()
         if log_figures:
             pyplot()  # a missing extra should not show only after the first epoch
 
@@ -87,59 +67,100 @@ class EvaluationCallback(Callback, StandaloneCallback, ABC, Generic[E]):
     def _figures(self, trainer: Trainer, evaluator: E, loader: int) -> Iterator[tuple[str, "Figure"]]:
         """Called on every rank; only rank 0 may yield."""
 
-    def _update(self, trainer: Trainer, evaluator: E, loader: int, batch: Batch, real: slice) -> None:
+    def _update(
+        self, trainer: Trainer, evaluator: E, loader: int, batch: Batch, real: slice, taken: TakenGradients | None
+    ) -> None:
         """``real`` selects the rows that the sampler did not repeat."""
-        evaluator.update(batch, loader, real)
+        evaluator.update(batch, loader, real, taken)
+
+    def _release(self, *, finished: bool) -> None:
+        """Let go of the run, which holds the model, its loaders and perhaps gigabytes of activations."""
+        if self._run is not None:
+            self._run.group = []  # it refers to the run itself
+        self._run = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        if stage != "predict":
-            check_strategy(type(self).__name__, trainer)
-            # Names outlive the wrapping of modules, and serve for another instance of the model.
-            self._layers = layer_names(pl_module, self._layers)
-            check_keys([key for callback in callbacks_of(trainer) for key in callback.log_keys(pl_module)])
+        if stage == "predict":
+            return
+        check_strategy(type(self).__name__, trainer)
+        # Names outlive the wrapping of modules, and serve for another instance of the model.
+        self._layers = layer_names(pl_module, self._layers)
+        check_keys([key for callback in callbacks_of(trainer) for key in callback.log_keys(pl_module)], trainer)
+        if stage == "fit" and self.every_n_epochs > 1:
+            check_skipping(trainer, self.log_keys(pl_module))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._layers:  # now, and not after a first epoch without a sanity check
             find_layers(pl_module, self._layers)
 
+    def on_sanity_check_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        check_has_batches(type(self).__name__, trainer, pl_module)
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        check_has_batches(type(self).__name__, trainer, pl_module)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        check_has_batches(type(self).__name__, trainer, pl_module)
+
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._run is not None:
+            self._release(finished=False)
+
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        loaders = loaders_of(type(self).__name__, trainer, pl_module)
-        self._run = Run(self._new_evaluator(len(loaders)), loaders)
+        in_training = trainer.state.fn == "fit" and not trainer.sanity_checking
+        self._run = None
+        if not in_training or (trainer.current_epoch + 1) % self.every_n_epochs == 0:
+            loaders = loaders_of(type(self).__name__, trainer, pl_module)
+            self._run = Run(self._new_evaluator(len(loaders)), loaders, self.max_batches, self.batch_size)
+        if self is callbacks_of(trainer)[-1]:
+            share_passes(_runs_of(trainer), trainer, pl_module)
 
     # Before the step, which may change the batch or fill the model's caches with inference tensors.
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         run = self._run
-        assert run is not None
+        if run is None:
+            return
         # Counted here: after a resume within a run, `batch_idx` goes on while the loader starts again.
         number = run.batches_seen[dataloader_idx]
         run.batches_seen[dataloader_idx] += 1
-        if self.max_batches is not None and number >= self.max_batches:
-            return
-        with torch.inference_mode(False), torch.no_grad():
-            read = run.evaluator.read(batch)
-            run.ensure_started(trainer, pl_module, read)
-            real = run.repeats[dataloader_idx].real_rows(number, read.size)
-            if read.size is None or len(range(read.size)[real]) or is_sharded(pl_module):
-                self._update(trainer, run.evaluator, dataloader_idx, read, real)
+        if run.takes(number):
+            with torch.inference_mode(False), torch.no_grad():
+                read = run.evaluator.read(batch)
+                run.ensure_started(trainer, pl_module, read)
+                for piece, real, taken in run.pieces(read, dataloader_idx, number):
+                    self._update(trainer, run.evaluator, dataloader_idx, piece, real, taken)
+        run.end_batch(dataloader_idx)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         run = self._run
-        assert run is not None
+        if run is None:
+            self._withdraw_values(trainer, pl_module)
+            return
         with torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The ``compute`` method")  # a rank may rightly have no sample
-            for callback in callbacks_of(trainer):  # a rank without batches joins the others' collectives, in order
-                if callback._run is not None:
-                    callback._run.ensure_started(trainer, pl_module, None)
-            for loader in range(len(run.repeats)):
+            for other in _runs_of(trainer):  # a rank without batches joins the others' collectives, in their order
+                other.ensure_started(trainer, pl_module, None)
+            if run.shared is not None:
+                raise_first(run.shared.faults)
+            for loader, repeats in enumerate(run.repeats):
+                repeats.check_total(trainer.world_size)
                 self._log(trainer, pl_module, run, loader)
-        self._run = None
+        self._release(finished=True)
+
+    def _withdraw_values(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """After a skipped run, a monitor must find its key, and must not take the last value for these weights'."""
+        monitored = {key for _, key in monitors_of(trainer, self.log_keys(pl_module))}
+        nan = torch.full((), torch.nan, device=pl_module.device)
+        trainer.callback_metrics.update(dict.fromkeys(monitored | self._logged, nan))
 
     def _log(self, trainer: Trainer, pl_module: LightningModule, run: Run[E], loader: int) -> None:
         stage = "test" if trainer.testing else "val"
         suffix = f"/dataloader_idx_{loader}" if len(run.repeats) > 1 else ""
         for key, value in self._results(trainer, run.evaluator, loader):
+            if not trainer.testing:
+                self._logged.add(f"{stage}/{key}{suffix}")
             pl_module.log(
                 f"{stage}/{key}{suffix}",
                 torch.as_tensor(value, dtype=torch.float32, device=pl_module.device),
@@ -167,3 +188,7 @@ class EvaluationCallback(Callback, StandaloneCallback, ABC, Generic[E]):
 def callbacks_of(trainer: Trainer) -> list[EvaluationCallback[Evaluator]]:
     """The Trainer's callbacks that are ours, in its order."""
     return [c for c in trainer.callbacks if isinstance(c, EvaluationCallback)]  # type: ignore[attr-defined]
+
+
+def _runs_of(trainer: Trainer) -> list[Run[Evaluator]]:
+    return [callback._run for callback in callbacks_of(trainer) if callback._run is not None]

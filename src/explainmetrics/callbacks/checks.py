@@ -44,10 +44,12 @@ def loaders_of(callback: str, trainer: Trainer, pl_module: LightningModule) -> l
     return list(CombinedLoader(trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders).flattened)
 
 
-def check_keys(keys: list[str]) -> None:
-    """Lightning would average two values that are logged under one key."""
-    if len(set(keys)) < len(keys):
-        raise ValueError(
-            f"Two values would be logged under the key 'val/{max(keys, key=keys.count)}'. "
-            "Give each callback, or each of its metrics, a `name` of its own."
+def check_has_batches(callback: str, trainer: Trainer, pl_module: LightningModule) -> None:
+    """Lightning calls no validation hook on a rank whose loaders are empty, and the other ranks would wait for it."""
+    owners = (pl_module, getattr(trainer, "datamodule", None))
+    allowed = any(getattr(owner, "allow_zero_length_dataloader_with_multiple_devices", False) for owner in owners)
+    if allowed and trainer.world_size > 1 and trainer.num_val_batches and not any(trainer.num_val_batches):
+        raise RuntimeError(
+            f"{callback} needs every rank in each validation run, and rank {trainer.global_rank} has only empty "
+            "loaders. Give each rank a batch, as DistributedSampler does."
         )

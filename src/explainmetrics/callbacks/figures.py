@@ -1,11 +1,12 @@
 """Sending figures to the Trainer's loggers."""
 
-from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import quote
 
+import fsspec
 from lightning.pytorch import Trainer
 
+from explainmetrics.callbacks.keys import is_a
 from explainmetrics.callbacks.lightning_private import logged_step
 from explainmetrics.plots.canvas import pyplot
 
@@ -14,14 +15,25 @@ if TYPE_CHECKING:
 
 
 def log_figure(trainer: Trainer, key: str, figure: "Figure") -> None:
-    """To TensorBoard, or as a PNG file in the folder of a logger that takes no figures."""
+    """Into each logger's own run, or as a PNG file in the folder of a logger that takes no figures."""
     step = logged_step(trainer)
-    for logger in [] if trainer.fast_dev_run else trainer.loggers:  # type: ignore[attr-defined]
-        experiment = getattr(logger, "experiment", None)
-        if experiment is not None and hasattr(experiment, "add_figure"):
-            experiment.add_figure(key, figure, step, close=False)
-        else:
-            folder = Path(logger.log_dir or logger.save_dir or trainer.default_root_dir, "figures")
-            folder.mkdir(parents=True, exist_ok=True)
-            figure.savefig(folder / f"{quote(key.replace('/', '-'), safe='')}-step={step}.png")
-    pyplot().close(figure)
+    file = f"figures/{quote(key.replace('/', '-'), safe='')}-step={step}.png"
+    loggers: list[Any] = [] if trainer.fast_dev_run else trainer.loggers  # type: ignore[attr-defined]
+    try:
+        for logger in loggers:
+            if is_a(logger, "MLFlowLogger"):
+                logger.experiment.log_figure(logger.run_id, figure, file.replace("%", "_"))
+            elif is_a(logger, "WandbLogger"):
+                logger.log_image(key, [figure], step)
+            elif is_a(logger, "CometLogger"):
+                logger.experiment.log_figure(figure_name=key, figure=figure, step=step)
+            elif hasattr(getattr(logger, "experiment", None), "add_figure"):  # TensorBoard
+                logger.experiment.add_figure(key, figure, step, close=False)
+            else:
+                folder = (
+                    logger.log_dir or f"{logger.save_dir or trainer.default_root_dir}/{logger.name}/{logger.version}"
+                )
+                with fsspec.open(f"{folder}/{file}", "wb") as stream:
+                    figure.savefig(stream, format="png")
+    finally:
+        pyplot().close(figure)

@@ -1,10 +1,13 @@
 """Finding the sample that ``DistributedSampler`` repeats to give every rank the same number."""
 
 import warnings
+from collections.abc import Sized
 
 from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
 from lightning_fabric.utilities.distributed import DistributedSamplerWrapper as StandaloneWrapper
 from torch.utils.data import BatchSampler, DistributedSampler
+
+from explainmetrics.core.runtime import gather_objects
 
 # Samplers known to put the padding last in a rank's stream.
 _KNOWN = (DistributedSampler.__iter__, DistributedSamplerWrapper.__iter__, StandaloneWrapper.__iter__)
@@ -15,8 +18,10 @@ class RepeatedSample:
 
     def __init__(self, loader: object) -> None:
         self._batch, self._rows = -1, 0
+        self._loader, self._drawn = loader, 0
         batches = getattr(loader, "batch_sampler", None)
         sampler = getattr(loader if batches is None else batches, "sampler", None)
+        self._is_foreign = not isinstance(sampler, DistributedSampler)
         if not isinstance(sampler, DistributedSampler):
             return
         real = len(sampler.dataset)  # type: ignore[arg-type]
@@ -33,6 +38,7 @@ class RepeatedSample:
 
     def real_rows(self, batch_number: int, rows: int | None) -> slice:
         """The rows of a batch that are not the repeat."""
+        self._drawn += 1 if getattr(self._loader, "batch_sampler", None) is None else rows or 0
         if batch_number != self._batch:
             return slice(None)
         if not self._rows:
@@ -42,10 +48,18 @@ class RepeatedSample:
             return slice(None)
         return slice(-1)
 
+    def check_total(self, world_size: int) -> None:
+        """Call on every rank, after the run. Another sampler's padding shows only in how much the ranks have drawn."""
+        dataset = getattr(self._loader, "dataset", None)
+        if self._is_foreign and isinstance(dataset, Sized) and world_size > 1:
+            drawn = sum(gather_objects(self._drawn, world_size))
+            if len(dataset) < drawn < world_size * len(dataset):  # unshared, every rank would draw them all
+                _warn(f"the ranks drew {drawn} of {len(dataset)}, through a sampler that is no DistributedSampler")
+
 
 def _warn(reason: str) -> None:
     warnings.warn(
-        f"DistributedSampler repeats a sample on this rank, and it is counted twice because {reason}. "
+        f"A sample that pads a rank's share is counted twice, because {reason}. "
         "Use the stock sampler, or a dataset whose size the number of ranks divides.",
         stacklevel=2,
     )

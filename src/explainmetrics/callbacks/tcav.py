@@ -37,11 +37,15 @@ class TCAVCallback(EvaluationCallback[TCAVEvaluator]):
         cavs: Fixed vectors or their file, to score in place of ``concepts``.
         targets: Class indices, or a mapping of name to index. ``None`` is for a single output.
         name: Replaces ``tcav`` in the keys and goes before ``cav_accuracy``, to tell two callbacks apart.
+        every_n_epochs: In ``fit``, measure only in every n-th epoch. In the others, nothing goes to the loggers,
+            and monitors see NaN.
+        batch_size: The most samples in one of our passes. By default, evaluated batches stay whole, and examples
+            that are not in a ``DataLoader`` go in batches of 32.
         max_batches: Score only this many batches of each loader, on each rank.
         log_figures: Send the report's plot to the Trainer's loggers.
         prog_bar: Show the logged values in the progress bar.
 
-    :func:`~explainmetrics.run_tcav` describes the options of the method, from ``solver`` to ``nan_strategy``.
+    :func:`~explainmetrics.run_tcav` describes the options of the method, from ``solver`` to ``check_cavs``.
 
     Attributes:
         reports: The last run's report for each loader. Checkpoints keep their rows and notes.
@@ -66,9 +70,11 @@ class TCAVCallback(EvaluationCallback[TCAVEvaluator]):
         mask: MaskOf | None = None,
         channel_dim: int | Literal["auto"] = "auto",
         ignore_special_tokens: bool = False,
-        batch_size: int = 32,
+        batch_size: int | None = None,
         nan_strategy: NanStrategy = "propagate",
+        check_cavs: bool = True,
         name: str = "tcav",
+        every_n_epochs: int = 1,
         max_batches: int | None = None,
         log_figures: bool = False,
         prog_bar: bool = False,
@@ -87,11 +93,19 @@ class TCAVCallback(EvaluationCallback[TCAVEvaluator]):
             mask=mask,
             forward=forward,
             unpack=unpack,
-            batch_size=batch_size,
+            batch_size=32 if batch_size is None else batch_size,
             nan_strategy=nan_strategy,
             seed=seed,
+            check_cavs=check_cavs,
         )
-        super().__init__(self._study.layers, max_batches, log_figures, prog_bar)
+        super().__init__(
+            self._study.layers,
+            every_n_epochs=every_n_epochs,
+            max_batches=max_batches,
+            batch_size=batch_size,
+            log_figures=log_figures,
+            prog_bar=prog_bar,
+        )
         self.name = name
         self.reports: list[TCAVReport] = []
 
@@ -135,6 +149,10 @@ class TCAVCallback(EvaluationCallback[TCAVEvaluator]):
 
     def log_keys(self, pl_module: LightningModule) -> list[str]:
         return [key for key, _, _ in self._entries(layer_names(pl_module, self._layers))]
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        super().on_fit_start(trainer, pl_module)
+        self._study.check_origins(pl_module, self._layers)
 
     def _new_evaluator(self, loaders: int) -> TCAVEvaluator:
         return TCAVEvaluator(self._study, self._layers)

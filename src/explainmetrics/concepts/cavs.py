@@ -1,20 +1,17 @@
 """Concept activation vectors, and their file format."""
 
-from dataclasses import dataclass
-from typing import IO, Any
+from dataclasses import dataclass, fields, replace
 
 import torch
 from torch import Tensor
 
-from explainmetrics.core.types import FilePath
+from explainmetrics.core import files
 
-FORMAT_VERSION = 1
-
-File = FilePath | IO[bytes]
+FORMAT_VERSION = 2
 
 
 def check_version(stored: object, what: str, current: int) -> None:
-    if not isinstance(stored, dict) or "version" not in stored:
+    if not isinstance(stored, dict) or not isinstance(stored.get("version"), int):
         raise ValueError(f"This is not {what} saved by explainmetrics.")
     if stored["version"] > current:
         raise ValueError(
@@ -32,30 +29,41 @@ class CAVs:
         bias: ``(n_concepts,)``; ``activations @ vectors.T + bias`` is positive on the concept's side.
         accuracy: ``(n_concepts,)``, balanced, on examples that the fit did not see.
         names: The concepts' names.
+        layer: The layer that a study fitted them at. ``None`` if they were fitted on bare activations.
+        pool: That study's ``pool``.
     """
 
     vectors: Tensor
     bias: Tensor
     accuracy: Tensor
     names: list[str]
+    layer: str | None = None
+    pool: str | None = None
 
     def __len__(self) -> int:
         return len(self.names)
 
     def to(self, device: torch.device | str) -> "CAVs":
-        return CAVs(self.vectors.to(device), self.bias.to(device), self.accuracy.to(device), self.names)
+        return replace(
+            self, vectors=self.vectors.to(device), bias=self.bias.to(device), accuracy=self.accuracy.to(device)
+        )
 
-    def save(self, file: File) -> None:
-        """Write a file that ``torch.load(file, weights_only=True)`` opens on any device."""
+    def save(self, file: files.File) -> None:
+        """Write a file that ``torch.load(file, weights_only=True)`` opens on any device.
+
+        If writing fails, a file that was at that path stays as it was.
+        """
         names = [str(name) for name in self.names]
-        torch.save({"version": FORMAT_VERSION, **vars(self.to("cpu")), "names": names}, file)
+        files.save({"version": FORMAT_VERSION, **vars(self.to("cpu")), "names": names}, file)
 
     @classmethod
-    def load(cls, file: File) -> "CAVs":
-        """Read what :meth:`save` wrote, onto the CPU."""
-        return cls.from_dict(torch.load(file, map_location="cpu", weights_only=True))
+    def load(cls, file: files.File) -> "CAVs":
+        """Read what :meth:`save` wrote, in this or any earlier release, onto the CPU."""
+        return cls.from_dict(files.load(file, "a CAV file"))
 
     @classmethod
-    def from_dict(cls, stored: dict[str, Any]) -> "CAVs":
+    def from_dict(cls, stored: object) -> "CAVs":
         check_version(stored, "a CAV file", FORMAT_VERSION)
-        return cls(stored["vectors"], stored["bias"], stored["accuracy"], stored["names"])
+        if not isinstance(stored, dict) or not stored.keys() >= {"vectors", "bias", "accuracy", "names"}:
+            raise ValueError("This is not a CAV file saved by explainmetrics.")
+        return cls(**{field.name: stored.get(field.name) for field in fields(cls)})  # type: ignore[arg-type]

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from functools import cache
 from numbers import Integral
 
 import numpy as np
@@ -88,6 +89,7 @@ def describe(value: object) -> str:
     return f"a {type(value).__name__}" + (f" of {len(value)}" if isinstance(value, Sequence) else "")
 
 
-def wide_device(tensor: Tensor) -> torch.device:
-    """Where to compute with this tensor in 64 bits: MPS has no float64, and cannot add int64 by index."""
-    return torch.device("cpu") if tensor.is_mps else tensor.device
+@cache
+def wide_device(device: torch.device) -> torch.device:
+    """Where to compute in 64 bits for ``device``: MPS has no float64, and cannot add int64 by index."""
+    return torch.device("cpu") if torch.empty(0, device=device).is_mps else device

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from explainmetrics.core.batch import is_bare, read_batch
 from explainmetrics.core.checks import as_tensor, describe
+from explainmetrics.core.loaders import private_copy
 from explainmetrics.core.nested import count_rows, is_array, is_numbers, plain, take
 from explainmetrics.core.types import Data
 
@@ -32,14 +33,14 @@ def split(inputs: object, step: int, what: str) -> tuple[list[object], int]:
 def batches_of(data: Data, step: int, *, unpacks: bool) -> Iterable[object]:
     """``unpacks`` says that the user has an ``unpack``, which is then left to read the rows of a mapping."""
     if isinstance(data, Dataset):
-        return DataLoader(data, batch_size=step)
+        return DataLoader(private_copy(data), batch_size=step)
     if isinstance(data, Mapping) and unpacks:
         return split(plain(data), step, "`data`")[0]
     if is_bare(data) or isinstance(data, Mapping) or _is_pair(data):
         return _pieces(data, step)
     if not isinstance(data, Iterable):
         raise TypeError(f"`data` must be a DataLoader or an (inputs, labels) pair, got {type(data).__name__}.")
-    return data
+    return private_copy(data)
 
 
 def _pieces(data: object, step: int) -> list[Piece]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from explainmetrics.core.checks import as_index, as_tensor, check_count, float_dtype
+from explainmetrics.core.faults import put_off
 from explainmetrics.core.rows import row_count, row_peak, row_sum, unit_scale
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Attributions, Axis, ChannelDim, Flags
@@ -65,6 +66,7 @@ class Maps:
         self.size, self.device, self.dtype = len(tensors[0]), tensors[0].device, float_dtype(*tensors)
         self.widths = [math.prod(part.shape) for part in self.parts]
         self.elements = sum(math.prod(x.shape[1:]) for x in tensors)
+        self._unreadable: Tensor | None = None  # the samples whose mask or region is neither boolean nor 0/1
         self.mask = None if mask is None else self._flags(mask, "mask", missing=True)
         self.regions = None if regions is None else self._flags(regions, "regions", missing=False)
 
@@ -93,7 +95,10 @@ class Maps:
         regions = None if self.regions is None else self.regions[rows]
         if regions is not None and mask is not None:
             regions = regions & mask
-        return Block(values, mask, count, peak.isfinite() & (count > 0), regions)
+        valid = peak.isfinite() & (count > 0)
+        return Block(
+            values, mask, count, valid if self._unreadable is None else valid & ~self._unreadable[rows], regions
+        )
 
     def restrict(self, mask: Flags | None) -> None:
         """Leave out the features at which ``mask`` is false, too."""
@@ -103,6 +108,19 @@ class Maps:
 
     def blank(self) -> Tensor:
         return torch.full((self.size,), torch.nan, dtype=self.dtype, device=self.device)
+
+    def _as_bool(self, flags: Tensor, name: str) -> Tensor:
+        if flags.dtype == torch.bool:
+            return flags
+        on = flags.bool()
+        wrong, message = flags != on, f"`{name}` must be boolean or 0/1. Say which values count, as in `{name} > 0`."
+        if "cpu" in (flags.device.type, self.device.type):
+            if wrong.numpy(force=True).any():
+                raise ValueError(message)
+        else:  # raising would wait for the device, so the sample scores NaN, and a metric raises in `compute`
+            put_off(wrong, message)
+            self._unreadable = wrong.any(1) if self._unreadable is None else self._unreadable | wrong.any(1)
+        return on
 
     def _flags(self, value: Flags, name: str, *, missing: bool) -> Tensor:
         """A flag per feature, as ``(B, n)`` booleans."""
@@ -122,7 +140,7 @@ class Maps:
                     f"`{name}` has shape {tuple(tensor.shape)}, but the maps have shape {shape} after channel "
                     "averaging. Match that shape, or name the axis to average with `channel_dim`."
                 )
-            flags.append(_as_bool(tensor.reshape(self.size, width), name).to(self.device))
+            flags.append(self._as_bool(tensor.reshape(self.size, width), name).to(self.device))
         return flags[0] if len(flags) == 1 else torch.cat(flags, dim=1)
 
 
@@ -154,18 +172,6 @@ def row_slices(size: int, rows_that_fit: int, batch_size: int | None) -> Iterato
 
 def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape[1:] if size != 1]
-
-
-def _as_bool(flags: Tensor, name: str) -> Tensor:
-    if flags.dtype == torch.bool:
-        return flags
-    on = flags.bool()
-    wrong = flags != on
-    if flags.device.type != "cpu":  # raising would wait for the device, so the sample scores NaN instead
-        return on & ~wrong.any(1, keepdim=True)
-    if wrong.numpy().any():
-        raise ValueError(f"`{name}` must be boolean or 0/1. Say which values count, as in `{name} > 0`.")
-    return on
 
 
 def check_channel_dim(channel_dim: object) -> None:

@@ -1,12 +1,12 @@
 """Refusing work that would end in an out-of-memory kill."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 import torch
 
-# A container's limit is what ends the process, and the machine's free memory does not show it.
-_CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+_PROCESS_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def free_bytes(device: torch.device, processes: int = 1) -> float:
@@ -14,9 +14,23 @@ def free_bytes(device: torch.device, processes: int = 1) -> float:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    limits = [text for path in _CGROUP_LIMITS if path.exists() and (text := path.read_text().strip()).isdigit()]
-    own = psutil.Process().memory_info().rss
-    return float(min([psutil.virtual_memory().available / processes, *(int(x) / processes - own for x in limits)]))
+    memory = psutil.Process().memory_info()
+    own = memory.rss - getattr(memory, "shared", 0)  # the pages of mapped files are given up on demand
+    by_limits = [limit / processes - own for limit in _group_limits()]
+    return float(min([psutil.virtual_memory().available / processes, *by_limits]))
+
+
+def _group_limits() -> Iterator[int]:
+    """A container, SLURM or systemd ends the process at the limit of its control group, or of any group above it."""
+    for line in _PROCESS_GROUPS.read_text().splitlines() if _PROCESS_GROUPS.exists() else ():
+        _, controllers, name = line.split(":", 2)
+        if controllers and "memory" not in controllers.split(","):
+            continue
+        root, file = (_GROUPS / "memory", "memory.limit_in_bytes") if controllers else (_GROUPS, "memory.max")
+        group = Path(name.lstrip("/"))
+        for path in (root / folder / file for folder in (group, *group.parents)):
+            if path.exists() and (text := path.read_text().strip()).isdigit():
+                yield int(text)
 
 
 def check_fits(needed: float, free: float, what: str) -> None:

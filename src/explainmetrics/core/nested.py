@@ -96,9 +96,13 @@ def _lengths(value: object) -> set[int | None]:
 def take(value: T, rows: Tensor | slice, size: int) -> T:
     """Some rows of each tensor or list that has ``size`` of them."""
     if (is_texts(value) or is_numbers(value)) and len(value) == size:
-        return cast(T, [value[row] for row in torch.arange(size)[rows].tolist()])
+        return cast(T, [value[row] for row in _rows_of(torch.arange(size), rows).tolist()])
     if isinstance(value, dict):
         return cast(T, {key: take(item, rows, size) for key, item in value.items()})
     if isinstance(value, list | tuple) and not hasattr(value, "_fields"):
         return cast(T, type(value)(take(item, rows, size) for item in value))
-    return map_tensors(value, lambda tensor: tensor[rows] if tensor.shape[:1] == (size,) else tensor)
+    return map_tensors(value, lambda tensor: _rows_of(tensor, rows) if tensor.shape[:1] == (size,) else tensor)
+
+
+def _rows_of(tensor: Tensor, rows: Tensor | slice) -> Tensor:
+    return tensor[rows if isinstance(rows, slice) else rows.to(tensor.device)]

@@ -19,7 +19,7 @@ _UNIT = Fraction(1, 2**149)
 
 def exact_sum(values: Tensor) -> Tensor:
     """The ``(..., DIGITS)`` sums over the first axis of finite ``values``."""
-    bits = values.to(wide_device(values), torch.float32).view(torch.int32).long()
+    bits = values.to(wide_device(values.device), torch.float32).view(torch.int32).long()
     shift = ((bits >> 23) & 0xFF).sub_(1).clamp_(min=0)
     significand = (bits & 0x7FFFFFFF).sub_(shift << 23).mul_(bits.sign())
     shifted, place = significand << (shift & (_BITS - 1)), shift >> 5

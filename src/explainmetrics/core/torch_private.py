@@ -1,10 +1,11 @@
 """Every private name of torch that the package uses. None has a public twin."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from functools import wraps
 from typing import ParamSpec, TypeVar
 
+from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.nn.parallel import DistributedDataParallel
 
@@ -27,6 +28,16 @@ def uncompiled(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def sync_buffers(model: DistributedDataParallel) -> None:
-    """Broadcast rank 0's buffers now, if the wrapper's next forward pass would."""
+    """Broadcast rank 0's buffers now, in place of the wrapper's next forward pass, which an idle rank never makes."""
     if model.will_sync_module_buffers():
         model._sync_buffers()
+        model.require_forward_param_sync = False  # as that pass would leave it
+
+
+def buffer_slots(module: nn.Module) -> MutableMapping[str, Tensor | None]:
+    """Assigning through the module runs hooks and checks that take longer than a small model's pass."""
+    return module._buffers
+
+
+def parameter_slots(module: nn.Module) -> MutableMapping[str, nn.Parameter | None]:
+    return module._parameters

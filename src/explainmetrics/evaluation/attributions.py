@@ -8,11 +8,13 @@ from torch import nn
 from torchmetrics import Metric
 
 from explainmetrics.core.batch import Batch, read_batch
+from explainmetrics.core.faults import Faults, collecting, raise_first
 from explainmetrics.core.maps import check_channel_dim
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import ChannelDim, FeatureNames, Forward, Layer, MaskOf, TargetRule, Unpack
-from explainmetrics.evaluation.feeding import feed, reads_sign, wanted
-from explainmetrics.explainers.base import ExplainedBatch, Explainer
+from explainmetrics.evaluation.feeding import expects_regression, feed, reads_sign, wanted
+from explainmetrics.explainers.base import ExplainedBatch, Explainer, Explanation
+from explainmetrics.explainers.gradient import GradientExplainer, GradientRequest, TakenGradients
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.layout import check_special_tokens
 from explainmetrics.model.targets import ClassChooser, check_target_rule
@@ -43,8 +45,29 @@ class AttributionEvaluator:
     ) -> None:
         self._explainer, self._layers, self._options = explainer, layers, options
         self._wanted = {name: wanted(name, metric) for name, metric in metrics.items()}
-        self._chooser = ClassChooser(options.target, signs_matter=any(map(reads_sign, metrics.values())))
+        self._chooser = ClassChooser(
+            options.target,
+            signs_matter=any(map(reads_sign, metrics.values())),
+            is_regression=any(map(expects_regression, metrics.values())),
+        )
+        self._faults: Faults = {}
         self.metrics = [dict(metrics)]
+
+    @property
+    def request(self) -> GradientRequest | None:
+        """The gradients that it can take from a pass that others share."""
+        if not isinstance(self._explainer, GradientExplainer):
+            return None
+        options = self._options
+        return GradientRequest(
+            self._layers,
+            options.features,
+            self._explainer.times_input,
+            self._chooser,
+            options.forward,
+            options.unpack,
+            options.mask,
+        )
 
     def read(self, batch: object) -> Batch:
         needed = [name for name, names in self._wanted.items() if "regions" in names]
@@ -61,17 +84,18 @@ class AttributionEvaluator:
         if not layers and own_layer is not None and own_layer in model.modules():
             layers = [own_layer]
         self._runtime = runtime
-        self._model = BoundModel(model, layers or None, forward=self._options.forward, precision=runtime.precision)
+        self.model = BoundModel(model, layers or None, forward=self._options.forward, precision=runtime.precision)
         for metric in self.metrics[0].values():
             metric.to(runtime.device).reset()
         self.metrics += [{name: metric.clone() for name, metric in self.metrics[0].items()} for _ in range(sources - 1)]
 
-    def update(self, batch: Batch, source: int = 0, real: slice = slice(None)) -> ExplainedBatch:
-        """Explain a batch once, and give its ``real`` rows to every metric."""
-        options, model, inputs = self._options, self._model, batch
-        if not self._explainer.scales_gradients and self._runtime.unscaled_precision is not None:
-            model, inputs = model.at_precision(self._runtime.unscaled_precision), model.prepare(batch)
-        explanation = self._explainer.explain(model, inputs, self._chooser, options.features)
+    def update(
+        self, batch: Batch, source: int = 0, real: slice = slice(None), taken: TakenGradients | None = None
+    ) -> ExplainedBatch:
+        """Explain a batch once, from the gradients ``taken`` if there are any, and score its ``real`` rows."""
+        options = self._options
+        with collecting(self._faults):
+            explanation = self._explain(batch, taken)
         if options.ignore_special_tokens:
             check_special_tokens(explanation.layouts)
         counted = torch.zeros_like(explanation.classes, dtype=torch.bool)
@@ -80,7 +104,7 @@ class AttributionEvaluator:
             batch,
             explanation,
             counted,
-            self._model,
+            self.model,
             self._explainer,
             options.features,
             options.channel_dim,
@@ -92,4 +116,14 @@ class AttributionEvaluator:
 
     def compute(self, source: int = 0) -> dict[str, object]:
         """Each metric's result over every rank."""
-        return {name: metric.compute() for name, metric in self.metrics[source].items()}
+        results = {name: metric.compute() for name, metric in self.metrics[source].items()}
+        raise_first(self._faults)
+        return results
+
+    def _explain(self, batch: Batch, taken: TakenGradients | None) -> Explanation:
+        explainer, model, request = self._explainer, self.model, self.request
+        if taken is not None and request is not None and isinstance(explainer, GradientExplainer):
+            return explainer.from_gradients(taken, request)
+        if not explainer.scales_gradients and self._runtime.unscaled_precision is not None:
+            model, batch = model.at_precision(self._runtime.unscaled_precision), model.prepare(batch)
+        return explainer.explain(model, batch, self._chooser, self._options.features)

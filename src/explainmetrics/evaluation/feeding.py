@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterator, Mapping
+from contextlib import nullcontext
 from typing import Protocol, runtime_checkable
 
 import torch
@@ -12,9 +13,8 @@ from explainmetrics.core.batch import Batch
 from explainmetrics.core.nested import fresh, take
 from explainmetrics.core.types import ChannelDim
 from explainmetrics.explainers.base import ExplainedBatch
-from explainmetrics.metrics.per_sample import SampleMetric, found_channels
+from explainmetrics.metrics.per_sample import BatchNotes, SampleMetric, noting
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.modes import measuring
 
 OFFERED = ("inputs", "labels", "target", "regions", "mask", "model")
 
@@ -52,6 +52,10 @@ def reads_sign(metric: Metric) -> bool:
     return not ours or any(inner.reads_sign for inner in ours)
 
 
+def expects_regression(metric: Metric) -> bool:
+    return any(inner.expects_regression for inner in _ours(metric))
+
+
 def feed(metric: Metric, names: set[str], explained: ExplainedBatch) -> None:
     """Update ``metric`` with the samples that count. ``names`` are those that it wants."""
     if isinstance(metric, ReadsExplainedBatch):
@@ -60,6 +64,11 @@ def feed(metric: Metric, names: set[str], explained: ExplainedBatch) -> None:
     ours = _ours(metric)
     own = ours[0].channel_dim if ours else "auto"
     attributions, arguments = _single_or_tuple(explained.explanation.attributions), _arguments(explained, names, own)
+    channel_dim: ChannelDim = explained.channel_axes(own) if ours else "auto"
+    if type(metric).__module__.startswith("explainmetrics."):
+        with noting(BatchNotes(channel_dim, explained.counted)):
+            metric.update(attributions, **arguments)
+        return
     counted = explained.counted.cpu()
     if not counted.any():
         if "model" not in names:
@@ -67,14 +76,15 @@ def feed(metric: Metric, names: set[str], explained: ExplainedBatch) -> None:
         metric = metric.clone()  # nothing counts, but a sharded model's other ranks expect the passes
     elif not counted.all():
         attributions, arguments = take((attributions, arguments), counted, len(counted))
-    with found_channels(explained.channel_axes(own) if ours else "auto"):
-        if type(metric).__module__.startswith("explainmetrics."):
-            metric.update(attributions, **arguments)
-            return
-        # The user's metric may write to what it gets, draw random numbers or run the model.
-        model = {"model": _LiveModel(explained.model, explained.batch)} if "model" in names else {}
-        with measuring(explained.model.module, grad=False):
-            metric.update(fresh(attributions), **fresh(arguments), **model)
+    declared = inspect.signature(metric.update).parameters  # some wrappers take nothing but tensors
+    arguments = {name: value for name, value in arguments.items() if value is not None or name in declared}
+    # The user's metric may write to what it gets, draw random numbers or run the model.
+    model = {"model": _LiveModel(explained.model, explained.batch)} if "model" in names else {}
+    with (
+        noting(BatchNotes(channel_dim)),
+        explained.model.at_precision(nullcontext).measuring(grad=False, spared=metric),
+    ):
+        metric.update(fresh(attributions), **fresh(arguments), **model)
 
 
 def scalars(name: str, value: object) -> Iterator[tuple[str, Tensor]]:

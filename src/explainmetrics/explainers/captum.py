@@ -114,7 +114,10 @@ def _call(
     if others:  # as extra arguments, so that Captum repeats them along with the features
         options = {"additional_forward_args": tuple(others.values()), **options}
     tensors = tuple(features.values())
-    return method.attribute(tensors[0] if len(tensors) == 1 else tensors, target=target, **options)
+    takes = inspect.signature(method.attribute).parameters
+    if "target" in takes or any(parameter.kind is parameter.VAR_KEYWORD for parameter in takes.values()):
+        options = {"target": target, **options}  # LayerActivation and the neuron methods follow no output
+    return method.attribute(tensors[0] if len(tensors) == 1 else tensors, **options)
 
 
 def _check_samples_first(model: BoundModel, found: Pass, inputs: Sequence[InputRole]) -> None:

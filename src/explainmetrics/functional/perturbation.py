@@ -157,7 +157,7 @@ def _maps(
     """The maps, with only the features that may be removed: no padding, and no special token."""
     layouts = [layout.of_attributions(tuple(x.shape)) for layout, x in zip(inputs, attributions, strict=True)]
     if mask is not None:
-        layouts = [replace(layout, padding=()) for layout in layouts]
+        layouts = [layout.with_padding(None) for layout in layouts]
     maps = Maps(tuple(attributions), mask, channel_axes(layouts, channel_dim))
     maps.restrict(masks_of(layouts, channel_dim, keep_special=False))
     return maps

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from explainmetrics.core.batch import Batch
-from explainmetrics.core.checks import as_tensor, check_count, float_dtype
+from explainmetrics.core.checks import as_tensor, check_count, float_dtype, wide_device
 from explainmetrics.core.labels import check_labels, membership, one_class_each, read_labels
 from explainmetrics.core.rows import per_row, row_peak, unit_scale
 from explainmetrics.core.torch_private import uncompiled
@@ -47,6 +47,7 @@ class SignCounts(NamedTuple):
 
     @classmethod
     def of(cls, classes: Tensor, sensitivities: Tensor, num_classes: int) -> "SignCounts":
+        classes, sensitivities = (x.to(wide_device(sensitivities.device)) for x in (classes, sensitivities))
         finite = sensitivities.isfinite().all(1)
 
         def per_class(flags: Tensor) -> Tensor:
@@ -222,5 +223,6 @@ def project(gradients: Tensor, vectors: Tensor) -> Tensor:
 
 def count_signs(passes: Sequence[ClassGradients], cavs: Tensor, num_classes: int) -> SignCounts:
     cavs = rescale(cavs)
-    classes = torch.cat([one.classes.to(one.gradients.device) for one in passes])
+    classes = torch.cat([one.classes for one in passes])
+    classes = classes.where(classes < num_classes, -1)  # the check of the labels may have been put off
     return SignCounts.of(classes, torch.cat([project(rescale(one.gradients), cavs) for one in passes]), num_classes)

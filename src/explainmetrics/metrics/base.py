@@ -7,13 +7,16 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import wraps
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any, cast, get_args
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torchmetrics import Metric
+from torchmetrics.utilities.distributed import gather_all_tensors
 
 from explainmetrics.core.checks import check_choice
+from explainmetrics.core.faults import Faults, collecting, raise_first
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import NanStrategy
 from explainmetrics.metrics.formats import FORMAT_1_NAMES, State, from_format_1
@@ -36,6 +39,8 @@ class GuardedMetric(Metric):
         # With a cache, a rank that got no new batch skips the sync, and the others wait for ever.
         super().__init__(**{"compute_with_cache": False, **kwargs})
         self.nan_strategy = nan_strategy
+        self._faults: Faults = {}
+        self._input_device = torch.device("cpu")
         self._add_identity()
 
     def _add_identity(self) -> None:
@@ -44,6 +49,10 @@ class GuardedMetric(Metric):
 
     def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
+        self._input_device = torch.device("cpu")
+        self._device = cast(
+            Tensor, self.identity
+        ).device  # `map_location` moves the tensors, and not this note of where they are
         self._add_identity()
 
     @property
@@ -68,7 +77,10 @@ class GuardedMetric(Metric):
         @wraps(update)
         def guarded(*args: object, **kwargs: object) -> None:
             try:
-                with torch.no_grad():  # `forward` turns gradients on, and a state must hold no graph
+                with (
+                    self._collecting(),
+                    torch.no_grad(),
+                ):  # `forward` turns gradients on, and a state must hold no graph
                     update(*args, **kwargs)
             except BaseException:
                 self._update_count -= 1
@@ -79,13 +91,60 @@ class GuardedMetric(Metric):
     @contextmanager
     def updating(self) -> Iterator[None]:
         """Count the block as a call of ``update``, for a method that adds a batch in another form."""
-        yield
+        with self._collecting():
+            yield
         self._update_count += 1
         self._computed = None
+
+    @contextmanager
+    def _collecting(self) -> Iterator[None]:
+        faults = dict(self._faults)
+        with collecting(faults):
+            yield
+        self._faults = faults
+
+    def _wrap_compute(self, compute: Callable[..., object]) -> Callable[..., object]:
+        synced = super()._wrap_compute(compute)
+
+        @wraps(compute)
+        def checked(*args: object, **kwargs: object) -> object:
+            value = synced(*args, **kwargs)
+            raise_first(self._faults)  # only now, so that no rank is left waiting and the state is unsynced
+            return value
+
+        return checked
+
+    def reset(self) -> None:
+        super().reset()
+        self._faults = {}
+
+    def _here(self, tensor: Tensor) -> Tensor:
+        """``tensor`` on this metric's device."""
+        if tensor.device.type not in ("cpu", "mps"):
+            self._input_device = tensor.device
+        return tensor.to(self.device)
+
+    def _sync_dist(
+        self, dist_sync_fn: Callable[..., list[Tensor]] = gather_all_tensors, process_group: Any = None
+    ) -> None:
+        """NCCL takes no CPU tensor, so a metric that was left on the CPU sends its state from the accelerator."""
+        device = self._input_device if self.device.type == "cpu" else self.device
+        if (
+            device.type == "cpu"
+            and dist.is_initialized()
+            and dist.get_backend(process_group or self.process_group) == "nccl"
+        ):
+            device = torch.device("cuda")
+
+        def gather(tensor: Tensor, group: object) -> list[Tensor]:
+            return [part.to(tensor.device) for part in dist_sync_fn(tensor.to(device).contiguous(), group=group)]
+
+        super()._sync_dist(gather, process_group)
 
     @uncompiled
     def forward(self, *args: object, **kwargs: object) -> Tensor:
         """Add a batch and return its value. A refused batch changes nothing."""
+        raise_first(self._faults)
         # torchmetrics resets the state and turns sync off first, and undoes neither after an error.
         before = {name: list(value) if type(value) is list else value for name, value in vars(self).items()}
         try:
@@ -104,6 +163,7 @@ class GuardedMetric(Metric):
             for name in self._settings:
                 if not _same(getattr(self, name), getattr(incoming_state, name)):
                     raise ValueError(f"Cannot merge metrics that differ in `{name}`.")
+            raise_first(getattr(incoming_state, "_faults", {}))
             count, incoming_state = incoming_state.update_count, incoming_state.metric_state
         incoming_state = self._migrated(incoming_state, "")
         if missing := self.metric_state.keys() - incoming_state.keys():

@@ -59,6 +59,10 @@ class CurveMetric(SampleMetric):
         return self._model.get()
 
     @property
+    def expects_regression(self) -> bool:
+        return self.activation is None
+
+    @property
     def _curve_options(self) -> CurveOptions:
         return CurveOptions(
             self._insert, self.steps, self.baseline, self.activation, self.channel_dim, self.batch_size, self.features
@@ -85,7 +89,7 @@ class CurveMetric(SampleMetric):
             raise ValueError(f"Outside a callback, a model is needed: `{type(self).__name__}(model)`.")
         bound = self._model.bind(model, self._forward.get() or forward)
         curves = run_curves(bound, bound.prepare(Batch.of(inputs, labels)), attributions, mask, self._curve_options)
-        self._record_curves(curves if keep is None else curves[keep])
+        self._record_curves(curves if keep is None else curves[keep.to(curves.device)])
 
     def update_explained(self, explained: ExplainedBatch) -> None:
         """Add a batch that an evaluator has explained, following the explained classes."""
@@ -106,7 +110,7 @@ class CurveMetric(SampleMetric):
             self._record_curves(curves[explained.counted.to(curves.device)])
 
     def _record_curves(self, curves: Tensor) -> None:
-        curves = curves.float().to(self.device)
+        curves = self._here(curves.float())
         areas = area(curves)
         self.record(areas)
         finite = areas.isfinite()

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, TypedDict, get_args
+from typing import Any, NamedTuple, TypedDict, get_args
 
 import torch
 from torch import Tensor
@@ -17,17 +17,30 @@ from explainmetrics.core.sums import DIGITS, exact_sum, from_digits
 from explainmetrics.core.types import ChannelDim, NanStrategy, Reduction
 from explainmetrics.metrics.base import GuardedMetric
 
-_FOUND_CHANNELS: ContextVar[ChannelDim] = ContextVar("found_channels", default="auto")
+
+class BatchNotes(NamedTuple):
+    """What an evaluator knows of the batch in an ``update``. No argument could get it through the wrappers.
+
+    Attributes:
+        channel_dim: What ``"auto"`` means.
+        counted: The rows to record. Taking them out beforehand would wait for the device.
+    """
+
+    channel_dim: ChannelDim = "auto"
+    counted: Tensor | None = None
+
+
+_NO_NOTES = BatchNotes()
+_NOTES: ContextVar[BatchNotes] = ContextVar("notes", default=_NO_NOTES)
 
 
 @contextmanager
-def found_channels(channel_dim: ChannelDim) -> Iterator[None]:
-    """Say what ``channel_dim="auto"`` means in this block's updates. No argument could get through the wrappers."""
-    token = _FOUND_CHANNELS.set(channel_dim)
+def noting(notes: BatchNotes) -> Iterator[None]:
+    token = _NOTES.set(notes)
     try:
         yield
     finally:
-        _FOUND_CHANNELS.reset(token)
+        _NOTES.reset(token)
 
 
 class ScoreOptions(TypedDict):
@@ -83,11 +96,16 @@ class SampleMetric(GuardedMetric):
         return True
 
     @property
+    def expects_regression(self) -> bool:
+        """Whether its settings say that a single output is a quantity, whatever the labels."""
+        return False
+
+    @property
     def options(self) -> ScoreOptions:
         """The keywords that make a functional twin return a score per sample with these settings."""
         own = self.channel_dim
         is_open = "auto" in own if isinstance(own, tuple) else own == "auto"
-        found = _FOUND_CHANNELS.get()
+        found = _NOTES.get().channel_dim
         channel_dim = found if is_open and found != "auto" else own
         return {"channel_dim": channel_dim, "batch_size": self.batch_size, "reduction": "none"}
 
@@ -95,15 +113,18 @@ class SampleMetric(GuardedMetric):
         """Add ``(B,)`` scores, NaN where a sample has none."""
         if scores.ndim != 1:
             raise ValueError(f"Expected a score per sample, of shape (B,), got {tuple(scores.shape)}.")
-        scores = scores.detach().float().to(self.device)
+        scores, counted = self._here(scores.detach().float()), _NOTES.get().counted
         if self.reduction == "none":
-            self.scores.append(scores)
+            self.scores.append(scores if counted is None else scores[counted.to(self.device)])
             return
-        scored = (scores.abs() < torch.inf).sum()
+        finite = scores.abs() < torch.inf
+        scored, invalid = finite, ~finite
+        if counted is not None:
+            scored, invalid = scored & counted.to(self.device), invalid & counted.to(self.device)
         # Out of place: after a reset in inference mode, the old tensors are read-only.
-        self.total = self.total + exact_sum(scores.nan_to_num(0, 0, 0))
-        self.num_scored = self.num_scored + scored
-        self.num_nan = self.num_nan + (len(scores) - scored)
+        self.total = self.total + exact_sum(scores.where(scored, 0))
+        self.num_scored = self.num_scored + scored.sum()
+        self.num_nan = self.num_nan + invalid.sum()
 
     def compute(self) -> Tensor:
         """The mean, the sum or all of the scores so far, over every rank."""

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from explainmetrics.core.checks import as_tensor, check_count
+from explainmetrics.core.checks import as_tensor, check_count, distinct
 from explainmetrics.core.types import ArrayLike, Labels, NanStrategy, Target
 from explainmetrics.functional.tcav import (
     CAVsLike,
@@ -52,7 +52,7 @@ class SignCounter(GuardedMetric):
         return SignCounts(self.positives, self.num_scored, self.num_nan)
 
     def _count(self, counts: SignCounts) -> None:
-        self.positives = self.positives + counts.positives.to(self.device)
+        self.positives = self.positives + self._here(counts.positives)
         self.num_scored = self.num_scored + counts.num_scored.to(self.device)
         self.num_nan = self.num_nan + counts.num_nan.to(self.device)
 
@@ -176,6 +176,24 @@ class TCAVScore(SignCounter):
             )
         scores = self.sign_counts.shares(ignore_nan=ignore)
         return scores if self.num_classes else scores[0]
+
+    def by_name(self, prefix: str = "", *, reset: bool = False) -> dict[str, Tensor]:
+        """The current scores for ``log_dict``, as ``{prefix}{concept}`` or ``{prefix}{class}/{concept}``.
+
+        Call it on every rank, like ``compute``. ``reset`` then clears the state, for the next epoch.
+
+        Example:
+            >>> metric = TCAVScore(None, torch.eye(2))
+            >>> metric.update(gradients=torch.tensor([[4.0, -1.0]]))
+            >>> metric.by_name("val/tcav/", reset=True)
+            {'val/tcav/0': tensor(1.), 'val/tcav/1': tensor(0.)}
+        """
+        groups = [f"{index}/" for index in range(self.num_classes)] if self.num_classes else [""]
+        keys = distinct(f"{prefix}{group}{name}" for group in groups for name in self.names)
+        scores = dict(zip(keys, self.compute().reshape(-1), strict=True))
+        if reset:
+            self.reset()
+        return scores
 
     def plot(self, val: Tensor | Sequence[Tensor] | None = None, ax: "Axes | None" = None) -> Plot:
         """Plot scores as bars, per-class scores as a heat map, or a list of either as a history."""

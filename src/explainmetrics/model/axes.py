@@ -4,8 +4,17 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from explainmetrics.core.types import Axis
-from explainmetrics.model.links import ATTENTION, RECURRENT, NodeAxis, axis_links, channel_axis_of, earlier_axes
-from explainmetrics.model.trace import Node, Step, Trace, reachable
+from explainmetrics.model.links import (
+    ATTENTION,
+    CASTING,
+    COPYING,
+    RECURRENT,
+    NodeAxis,
+    axis_links,
+    channel_axis_of,
+    earlier_axes,
+)
+from explainmetrics.model.trace import Node, Step, Trace, reachable, sources
 
 # A tensor, and for each of its axes the one of the tensor in question that it stands for.
 _View = tuple[Node, frozenset[tuple[int, int]]]
@@ -66,11 +75,11 @@ def _verdicts(node: Node, *, backwards: bool) -> Iterator[_Verdict]:
     for other, axes in reachable([(node, itself)], onwards):
         for step in steps(other):
             axis = channel_axis_of(step, other)
-            if axis is not None and other is (step.outputs[0] if backwards else _main_input(step)):
+            if axis is not None and other is (step.outputs[0] if backwards else main_input(step)):
                 yield _Verdict(step.name, dict(axes).get(axis), other.shape[axis])
 
 
-def _main_input(step: Step) -> Node | None:
+def main_input(step: Step) -> Node | None:
     """The operand that has the operation's channels, unlike a bias, a mask or an embedding's ids."""
     if step.name == "embedding":
         return None
@@ -109,3 +118,37 @@ def learned_positions(node: Node, axis: int) -> list[bool]:
             chosen: slice = index[other_axis]
             return learned_positions(step.inputs[0], other_axis)[chosen]
     return [False] * length
+
+
+def sorting_steps(node: Node) -> Iterator[Step]:
+    """The steps, latest first, that have put a tensor's samples in sorted order and have not been undone."""
+    while True:
+        steps = (other.writer for other in reachable([node], sources) if other.writer and not other.is_weight)
+        step = next((step for step in steps if _sorted_by(step) is not None), None)
+        if step is None or not _sorted_by(step):
+            return
+        yield step
+        node = step.inputs[0]
+
+
+def _sorted_by(step: Step) -> bool | None:
+    """True if ``step`` orders rows by the result of a sort, False if by its inverse, and None if it does neither."""
+    if step.name not in ("getitem", "index_select") or len(step.inputs) != 2:
+        return None
+    values, index = step.inputs
+    if len(index.shape) != 1 or index.shape[0] not in values.shape[:2] or not (made := _before_casts(index).writer):
+        return None
+    if made.name in ("scatter", "setitem"):  # one way to invert an order
+        return False if any(map(_is_order, made.inputs)) else None
+    return not _is_order(made.inputs[0]) if _is_order(index) else None
+
+
+def _is_order(node: Node) -> bool:
+    node = _before_casts(node)
+    return node.writer is not None and node.writer.name in ("sort", "argsort") and node is node.writer.outputs[-1]
+
+
+def _before_casts(node: Node) -> Node:
+    while node.writer and node.writer.inputs and node.writer.name in (*CASTING, *COPYING):
+        node = node.writer.inputs[0]
+    return node

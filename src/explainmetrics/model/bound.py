@@ -14,17 +14,18 @@ from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import unannotated
 from explainmetrics.core.nested import count_rows, map_tensors, tensors_in
 from explainmetrics.core.runtime import Precision
-from explainmetrics.core.types import Forward, Layers, Model
+from explainmetrics.core.types import Forward, Layer, Layers, Model
 from explainmetrics.model.calling import argument_names, call, owner, to_model, unwrap
 from explainmetrics.model.endings import ExactSlope, Scale, exact_slopes, find_ending
 from explainmetrics.model.evidence import Evidence, SiteKey
 from explainmetrics.model.gradients import Differentiator, Variable
-from explainmetrics.model.layers import find_layers
+from explainmetrics.model.layers import find_layers, layer_names
 from explainmetrics.model.modes import differentiable_embeddings, is_sharded, measuring, own_weight_gradients
 from explainmetrics.model.outputs import OutputName, find_output
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.probing import Probe
 from explainmetrics.model.recording import Hooks, record
+from explainmetrics.model.state import StateGuard
 from explainmetrics.model.targets import Scores, opposite
 from explainmetrics.model.trace import Trace
 
@@ -57,8 +58,12 @@ class BoundModel:
         self.module = owner(self.model)
         self.layers = {} if layer is None else find_layers(self.module, layer)
         self.is_sharded = is_sharded(self.module)
+        self._guard = StateGuard(self.module, watch_weights=not self.is_sharded)  # FSDP itself rewrites them
         self._target, self._usual_size = target, usual_size
         self._evidence: dict[tuple[object, ...], Evidence] = {}
+
+    def names_of(self, layers: Sequence[Layer]) -> list[str]:
+        return layer_names(self.module, layers)
 
     def at_precision(self, precision: Precision) -> "BoundModel":
         """The same model, sharing what is learned about it."""
@@ -78,16 +83,26 @@ class BoundModel:
             known = self._evidence[_structure(batch)] = self._probe(batch).run(batch, self._usual_size)
         return known
 
-    def pieces(self, batch: Batch, real: slice = slice(None)) -> Iterator[tuple[Batch, slice]]:
-        """The batch in sizes that the model takes, each with its share of the leading rows that are ``real``."""
+    def pieces(
+        self, batch: Batch, real: slice = slice(None), limit: int | None = None
+    ) -> Iterator[tuple[Batch, slice]]:
+        """The batch in pieces of at most ``limit`` rows, each with its share of the leading rows that are ``real``."""
+        size = batch.size
+        if size is None or limit is None or size <= limit or self.evidence(batch).batching != "any":
+            yield batch, real
+            return
+        for start in range(0, size, limit):
+            yield batch.rows(slice(start, start + limit), size), slice(max(0, len(range(size)[real]) - start))
+
+    def fitted_pieces(self, batch: Batch, real: slice = slice(None)) -> Iterator[tuple[Batch, slice]]:
+        """The same for a model with a fixed batch size. Repeats, which are not real, fill the last piece."""
         evidence, size = self.evidence(batch), batch.size
         if size is None or size == evidence.size or evidence.batching != "fixed":
             yield batch, real
             return
-        num_real = len(range(size)[real])
         for start in range(0, size, evidence.size):
-            rows = start + torch.arange(evidence.size) % min(evidence.size, size - start)  # repeats fill the last
-            yield batch.rows(rows, size), slice(max(0, num_real - start))
+            rows = start + torch.arange(evidence.size) % min(evidence.size, size - start)
+            yield batch.rows(rows, size), slice(max(0, len(range(size)[real]) - start))
 
     def run(self, batch: Batch, sites: Sequence[SiteKey] | None = None) -> Pass:
         """A whole pass without gradients, which notes the masks of ``sites``: by default, of every input.
@@ -148,9 +163,9 @@ class BoundModel:
             yield found, Differentiator(variables, slopes, self.is_sharded)
 
     @contextmanager
-    def measuring(self, *, grad: bool) -> Iterator[None]:
-        """The modes and the precision of a pass."""
-        with self.precision(), measuring(self.module, grad=grad):
+    def measuring(self, *, grad: bool, spared: nn.Module | None = None) -> Iterator[None]:
+        """The modes and the precision of a pass. Whatever it writes into the model is undone, except in ``spared``."""
+        with self.precision(), measuring(self.module, self._guard.undoing(spared), grad=grad):
             yield
 
     def scores(self, inputs: object, scale: Scale) -> Scores:
@@ -203,7 +218,7 @@ class BoundModel:
         return [key or name for key, name in zip(batch.names, argument_names(self.model, batch.inputs), strict=True)]
 
     def _probe(self, batch: Batch) -> Probe:
-        return Probe(self._call, self.module, self.layers, self.precision, self._target, self._names(batch))
+        return Probe(self._call, self.module, self.measuring, self.layers, self._target, self._names(batch))
 
     def _hooks(self, evidence: Evidence, sites: Sequence[SiteKey]) -> Hooks:
         """No more than it takes to find the sites' masks again."""

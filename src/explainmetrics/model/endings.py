@@ -1,15 +1,14 @@
 """Whether a model returns logits or probabilities, and exact gradients through a saturated last step."""
 
-from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from explainmetrics.core.checks import wide_device
-from explainmetrics.core.rows import per_row, row_peak
+from explainmetrics.core.rows import per_row
 from explainmetrics.model.links import CASTING, COPYING, PERMUTING, RESHAPING
-from explainmetrics.model.trace import SQUASHING, Node, Step, Trace, reachable
+from explainmetrics.model.trace import SQUASHING, Node, Step, Trace, reachable, sources
 
 Scale = Literal["logit", "probability", "log_probability"]
 
@@ -17,9 +16,19 @@ _SCALES: dict[str, Scale] = {
     **dict.fromkeys(("softmax", "sigmoid", "exp"), "probability"),
     **dict.fromkeys(("log_softmax", "log_sigmoid", "log"), "log_probability"),
 }
-_REARRANGING = (*RESHAPING, *PERMUTING, *CASTING, *COPYING, "getitem", "select", "slice", "cat", "stack", "gather")
-# Probabilities that are clamped, complemented, or averaged over an ensemble are still no logits.
-_ARITHMETIC = ("clamp", "clamp_min", "add", "sub", "mul", "div", "mean", "sum", "amax", "exp", "log")
+_JOINING = ("cat", "stack", "hstack", "vstack", "column_stack", "chunk", "split", "unbind")
+_PICKING = ("getitem", "select", "slice", "narrow", "gather", "index_select", "max", "amax", "nan_to_num")
+_KEEPING = (*RESHAPING, *PERMUTING, *CASTING, *COPYING, *_JOINING, *_PICKING, "clamp", "clamp_min")
+# An ensemble, a mixture or a pool of probabilities is one too.
+_MIXING = (
+    "add",
+    "mul",
+    "mean",
+    "sum",
+    "einsum",
+    "matmul",
+    *(f"{kind}_pool{n}d" for kind in ("avg", "max", "adaptive_avg") for n in (1, 2, 3)),
+)
 _LARGEST_GAP = 300  # between logits; float64 holds exp(-2 * gap) with room to spare
 
 
@@ -32,20 +41,47 @@ class Ending(NamedTuple):
 
 
 def find_ending(scores: Node, module: nn.Module) -> Ending:
-    def operands(node: Node) -> Iterator[Node]:
-        if node.writer is not None and node.writer.name in (*_REARRANGING, *_ARITHMETIC):
-            yield from (source for source in node.writer.inputs if not source.is_discrete)
+    scales: tuple[Scale, ...] = ("probability", "log_probability")
+    for scale in scales:
+        claims = list(reachable([(scores, scale)], lambda claim: _grounds(*claim) or ()))
+        if all(_grounds(*claim) is not None for claim in claims):
+            steps = [node.writer for node, _ in claims if node.writer]
+            squashing = tuple(step for step in steps if step.name in SQUASHING)
+            return Ending(scale, squashing, is_tapped=any(step.name == "tap" for step in steps))
+    *_, origin = reachable(
+        [scores], lambda node: sources(node)[:1] if node.writer and node.writer.name in _KEEPING else ()
+    )
+    return Ending(_scripted_scale(module) if origin.writer is None else "logit")
 
-    steps = []
-    for node in reachable([scores], operands):
-        if node.writer is None:
-            return Ending() if node.is_weight else Ending(_scripted_scale(module))
-        if node.writer.name not in SQUASHING and not any(operands(node)):
-            return Ending()
-        steps.append(node.writer)
-    scale = next(_SCALES[step.name] for step in steps if step.name in _SCALES)
-    squashing = tuple(step for step in steps if step.name in SQUASHING)
-    return Ending(scale, squashing, any(step.name == "tap" for step in steps))
+
+def _grounds(node: Node, scale: Scale) -> list[tuple[Node, Scale]] | None:
+    """What its operands must be for ``node`` to be on ``scale``; None if it cannot be."""
+    step = node.writer
+    if step is None:
+        return None
+    if step.name in SQUASHING:
+        return [] if _SCALES[step.name] == scale else None
+    operands = [source for source in step.inputs if not source.is_discrete]
+    if not operands:
+        return None
+    if step.name in ("exp", "log") and _SCALES[step.name] == scale:
+        return [(operands[0], "probability" if step.name == "log" else "log_probability")]
+    if step.name in _KEEPING or (scale == "probability" and _keeps_probabilities(step)):
+        return [(operand, scale) for operand in operands]
+    return None
+
+
+def _keeps_probabilities(step: Step) -> bool:
+    """True for ``(p + q) / 2``, ``1 - p`` and ``p / p.sum()``, but not for ``30 * p - 15`` or ``p / (1 - p)``."""
+    number = next((x for x in step.args[:2] if isinstance(x, int | float)), None)
+    if step.name == "sub":
+        return number == 1
+    if step.name == "div":
+        divisor = step.inputs[-1].writer
+        return number >= 1 if number is not None else divisor is not None and divisor.name == "sum"
+    if step.name in ("add", "mul") and number is not None:
+        return 0 <= number <= (1 if step.name == "mul" else 1e-3)
+    return step.name in _MIXING
 
 
 def _scripted_scale(module: nn.Module) -> Scale:
@@ -57,7 +93,7 @@ def _scripted_scale(module: nn.Module) -> Scale:
         return "logit"
     graph = outermost[-1].inlined_graph  # its nodes live only as long as it does
     operation = next(graph.outputs()).node()
-    while (name := operation.kind().removeprefix("aten::").rstrip("_")) in _REARRANGING:
+    while (name := operation.kind().removeprefix("aten::").rstrip("_")) in _KEEPING:
         operation = next(operation.inputs()).node()
     return _SCALES[name] if name in SQUASHING else "logit"
 
@@ -70,7 +106,7 @@ class ExactSlope:
     """
 
     def __init__(self, step: Step, trace: Trace) -> None:
-        self._name, self._logits = step.name, trace.operands[step].detach()
+        self._name, self._logits = step.name, trace.operands[step]
         axis = step.argument(1, "dim")
         self._axis = axis if isinstance(axis, int) else (0 if self._logits.ndim in (0, 1, 3) else 1)
         self._smallest = 1e-250 if self._logits.dtype == torch.float64 else 1e-25
@@ -88,12 +124,13 @@ class ExactSlope:
     def _backward(self, rounded: tuple[Tensor, ...], incoming: tuple[Tensor | None, ...]) -> tuple[Tensor, ...]:
         if incoming[0] is None:
             return rounded
-        device = wide_device(self._logits)
+        device = wide_device(self._logits.device)
         logits, upstream = self._logits.to(device).double(), incoming[0].to(device).double()
         slope = _slope(self._name, logits, upstream, self._axis)
         rows = len(logits) if logits.ndim else 1
-        gain = (row_peak(slope.reshape(rows, -1)) / row_peak(upstream.reshape(rows, -1))).nan_to_num(1)
-        gain = gain.where(gain > 0, 1)
+        with torch.no_grad():  # the slope itself stays differentiable, for second derivatives
+            gain = slope.reshape(rows, -1).abs().amax(1) / upstream.reshape(rows, -1).abs().amax(1)
+            gain = gain.where((gain > 0) & (gain < torch.inf), 1)
         shrinkage = gain / gain.clamp(min=self._floor)
         if self._floor == 1:
             self.shrinkage = shrinkage.clamp(min=self._smallest)

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from explainmetrics.core.types import FeatureNames
-from explainmetrics.model.links import CASTING, COPYING, PERMUTING, RESHAPING
+from explainmetrics.model.axes import main_input
+from explainmetrics.model.links import REARRANGING, channel_axis_of
 from explainmetrics.model.padding import LENGTH_NAMES, MaskUse, Trust
 from explainmetrics.model.trace import EXITS, Node, Step, ancestors, is_mask_name, reachable, results
 
@@ -16,7 +17,7 @@ from explainmetrics.model.trace import EXITS, Node, Step, ancestors, is_mask_nam
 Role = Literal["feature", "structure", "shared", "unread"]
 
 _STRUCTURE_NAMES = ("token_type_ids", "position_ids", "decoder_position_ids", "cache_position", *LENGTH_NAMES)
-_REARRANGING = (*RESHAPING, *PERMUTING, *CASTING, *COPYING, "getitem")
+_INDEXING = ("getitem", "gather", "index_select", "pack_padded_sequence")
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,7 @@ def find_roles(
         lookups = list(_lookups(node))
         is_flags = node in gated and not lookups and (tensor.dtype == torch.bool or tensor.ndim == 1)
         role: Role = "feature"
-        if len(nodes) > 1 and (_is_structure(node) or is_flags):
+        if len(nodes) > 1 and (_is_structure(node) or is_flags or _only_indexes(node, outputs)):
             role = "structure"
         elif size not in node.shape[:2]:
             role = "shared"
@@ -97,7 +98,38 @@ def pick_features(roles: Sequence[InputRole], chosen: FeatureNames | None) -> li
 
 
 def _is_structure(node: Node) -> bool:
-    return any(is_mask_name(name) or name in _STRUCTURE_NAMES for name in node.names)
+    if not node.names.isdisjoint(_STRUCTURE_NAMES):
+        return True
+    return any(map(is_mask_name, node.names)) and not _is_read_as_data(node)
+
+
+def _is_read_as_data(start: Node) -> bool:
+    """Such as a lesion's mask that a convolution takes as one more channel."""
+
+    def onwards(node: Node) -> list[Node]:
+        return [x for x in results(node) if x.writer and x.writer.name in (*REARRANGING, "cat", "stack")]
+
+    return any(
+        channel_axis_of(step, node) is not None and main_input(step) is node
+        for node in reachable([start], onwards)
+        for step in node.readers
+    )
+
+
+def _only_indexes(start: Node, outputs: Sequence[Node]) -> bool:
+    """Whether an integer per sample only picks, sorts or packs activations, as a sequence's length does."""
+
+    def indexes(step: Step, node: Node) -> bool:
+        return step.name in _INDEXING and step.inputs[0] is not node and not step.inputs[0].is_weight
+
+    def onwards(node: Node) -> list[Node]:
+        return [result for step in node.readers if not indexes(step, node) for result in step.outputs]
+
+    if len(start.shape) != 1 or not start.is_discrete:
+        return False
+    reached = list(reachable([start], onwards))
+    is_used = any(indexes(step, node) or step.name == "tolist" for node in reached for step in node.readers)
+    return is_used and not any(node in outputs for node in reached)
 
 
 def _reaches(start: Node, outputs: Sequence[Node], *, through_structure: bool) -> bool:
@@ -114,7 +146,7 @@ def _lookups(start: Node) -> Iterator[Step]:
     """The embeddings that a tensor indexes with its own values."""
 
     def onwards(node: Node) -> list[Node]:
-        return [result for result in results(node) if result.writer and result.writer.name in _REARRANGING]
+        return [result for result in results(node) if result.writer and result.writer.name in REARRANGING]
 
     for node in reachable([start], onwards):
         for step in node.readers:

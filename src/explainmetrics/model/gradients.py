@@ -41,7 +41,7 @@ class Differentiator:
         for scale in _FP16_SCALES[1:]:
             finite = torch.stack([g.isfinite().reshape(len(g), -1).all(1).to(chosen.device) for g in gradients])
             overflowed = ~finite.all(0) & chosen.detach().isfinite()
-            if not self._on_any_rank(overflowed.any()):
+            if not self._largest_on_any_rank(overflowed.any()):
                 break
             pairs = zip(self._backward(chosen, scale, True), gradients, strict=True)
             gradients = [new.where(per_row(overflowed, new), old) for new, old in pairs]
@@ -52,12 +52,13 @@ class Differentiator:
 
         Yields each pass's target per sample (-1 for a sample that sits it out) and its gradients.
         """
-        left, again = selection.members, True
-        while again:
+        left, passes = selection.members, selection.passes
+        if passes is None:
+            passes = self._largest_on_any_rank(left.sum(1).max())
+        for number in reversed(range(max(1, passes))):
             active, columns = left.any(1), left.byte().argmax(1)
             left = left.scatter(1, columns[:, None], False)
-            again = self._on_any_rank(left.any())
-            yield columns.where(active, -1), self.of_columns(selection.table, columns, again=again)
+            yield columns.where(active, -1), self.of_columns(selection.table, columns, again=number > 0)
 
     def _backward(self, chosen: Tensor, scale: float, keep_graph: bool) -> list[Tensor]:
         gradients = backward(chosen, [v.tensor for v in self.variables], torch.full_like(chosen, scale), keep_graph)
@@ -84,12 +85,12 @@ class Differentiator:
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         return torch.float16 in (autocast, chosen.dtype, *(variable.tensor.dtype for variable in self.variables))
 
-    def _on_any_rank(self, flag: Tensor) -> bool:
+    def _largest_on_any_rank(self, value: Tensor) -> int:
         """The ranks of a sharded model must all repeat a pass, or none."""
-        count = flag.int()
+        count = value.int()
         if self.sharded:
-            torch.distributed.all_reduce(count)
-        return bool(count)
+            torch.distributed.all_reduce(count, torch.distributed.ReduceOp.MAX)
+        return int(count)
 
 
 def backward(outputs: Tensor, tensors: Sequence[Tensor], seed: Tensor, keep_graph: bool) -> Sequence[Tensor | None]:

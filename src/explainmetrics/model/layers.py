@@ -45,5 +45,18 @@ def layer_names(model: nn.Module, layers: Sequence[Layer]) -> list[str]:
     return [layer if isinstance(layer, str) else next(iter(find_layers(model, layer))) for layer in layers]
 
 
+def is_same_layer(model: nn.Module, name: str, recorded: str) -> bool:
+    """Whether a name from an earlier run means the layer ``name``, though a wrapper may have come or gone since."""
+    modules = {_short(path): module for path, module in model.named_modules(remove_duplicate=False)}
+    name, recorded = _short(name), _short(recorded)
+    if recorded in modules:
+        return modules[recorded] is modules[name]
+    if recorded.endswith(f".{name}"):
+        return True
+    # The outermost match: under a wrapper "net", layer "1" is "net.1" and not "net.0.1".
+    depths = [path.count(".") for path in modules if path.endswith(f".{recorded}")]
+    return name.endswith(f".{recorded}") and name.count(".") == min(depths)
+
+
 def _short(path: str) -> str:
     return ".".join(part for part in path.split(".") if part not in _WRAPPERS)

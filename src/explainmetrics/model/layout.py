@@ -21,6 +21,7 @@ class Layout:
         channels: The axis that the model treats as channels, which a time series has without being averaged.
         padding: Masks that are true at real positions. The first that fits counts, and one must.
         special: Masks that are true at special tokens.
+        unknown_mask: An input that seems to mark the padding, in a way that the model does not show.
     """
 
     what: str
@@ -29,6 +30,11 @@ class Layout:
     channels: int | None = None
     padding: tuple[Tensor, ...] = ()
     special: tuple[Tensor, ...] = ()
+    unknown_mask: str | None = None
+
+    def with_padding(self, mask: Tensor | None) -> "Layout":
+        """The user's word in place of the model's."""
+        return replace(self, padding=() if mask is None else (mask,), unknown_mask=None)
 
     def channel_axis(self, channel_dim: Axis) -> int | None:
         """The axis to average over: the user's, or else the model's."""
@@ -42,6 +48,11 @@ class Layout:
 
     def mask(self, channel_dim: Axis, *, keep_special: bool = True) -> Tensor | None:
         """True at the positions that count, in the tensor's shape less the averaged axis; None if all do."""
+        if self.unknown_mask is not None and not self.padding:
+            raise ValueError(
+                f"The model uses {self.unknown_mask}, but does not show which of its values mark padding in "
+                f"{self.what}. Pass `mask=lambda inputs: ...`, true at the real positions."
+            )
         special = () if keep_special else self.special
         if not self.padding and not special:
             return None

@@ -13,6 +13,7 @@ RESHAPING = ("view", "reshape", "view_as", "reshape_as", "flatten", "unflatten",
 PERMUTING = ("permute", "transpose", "swapaxes", "swapdims", "movedim", "moveaxis", "t", "T", "mT")
 CASTING = ("to", "type", "type_as", "float", "double", "half", "bfloat16", "long", "int", "bool", "cpu", "cuda")
 COPYING = ("clone", "contiguous", "detach", "data", "as_tensor", "dropout", "tap")
+REARRANGING = (*RESHAPING, *PERMUTING, *CASTING, *COPYING, "getitem")
 
 _SELECTING = ("getitem", "select", "unbind")
 _REDUCING = ("mean", "sum", "amax", "amin", "max", "min", "logsumexp", "any", "all")

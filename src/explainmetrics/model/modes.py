@@ -1,12 +1,12 @@
 """Running a model for a measurement, and leaving it and the process as they were."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
 
-from explainmetrics.core.randomness import keep_random_state
+from explainmetrics.core.randomness import PROCESS_LOCK, keep_random_state
 from explainmetrics.model.calling import device_of
 
 
@@ -29,13 +29,14 @@ def override(objects: Iterable[object], attribute: str, value: object) -> Iterat
 
 
 @contextmanager
-def measuring(module: nn.Module, *, grad: bool) -> Iterator[None]:
+def measuring(module: nn.Module, undoing: AbstractContextManager[None], *, grad: bool) -> Iterator[None]:
     """Eval mode, eager execution and the given grad mode, whatever the caller's modes are.
 
-    Weights need no gradient here, so the graph starts at the first tensor that asks for one.
+    ``undoing`` takes back what the passes write into the model. Weights need no gradient here, so the graph starts
+    at the first tensor that asks for one.
     """
-    modules, weights = list(module.modules()), list(module.parameters())
-    with ExitStack() as stack:
+    with PROCESS_LOCK, ExitStack() as stack:
+        modules, weights = list(module.modules()), list(module.parameters())
         # Also without grad: a cache that the model fills now must be usable by a later backward pass.
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(grad))
@@ -44,20 +45,22 @@ def measuring(module: nn.Module, *, grad: bool) -> Iterator[None]:
         # Attention's fused path hands its layers nested tensors.
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
-        # Lazy weights are drawn in this pass instead of the user's first one, so those draws must stand.
-        if not any(map(nn.parameter.is_lazy, weights)):
-            stack.enter_context(keep_random_state(device_of(module)))
         # Not `eval()`: overrides of `train` have side effects, such as merging LoRA weights.
         stack.enter_context(override([m for m in modules if hasattr(m, "training")], "training", False))
-        # Quantisation observers learn in eval mode too, so they get copies of their statistics.
-        for part in (part for m in modules if hasattr(m, "observer_enabled") for part in m.modules()):
-            for name, buffer in list(part.named_buffers(recurse=False)):
-                stack.enter_context(override([part], name, buffer.clone()))
+        # Some backward passes have no deterministic kernel, and must not end a run that never takes them.
+        if grad and torch.are_deterministic_algorithms_enabled():
+            warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
+            stack.callback(torch.use_deterministic_algorithms, True, warn_only=warn_only)
+            torch.use_deterministic_algorithms(True, warn_only=True)
         if grad and not is_sharded(module):  # FSDP records once which weights train
             ordinary = [p for p in weights if nn.parameter.is_lazy(p) or not p.is_inference()]
             stack.enter_context(override(ordinary, "requires_grad", False))
         if grad and any(isinstance(m, nn.RNNBase) for m in modules):  # cuDNN has no backward in eval mode
             stack.enter_context(override([torch.backends.cudnn], "enabled", False))
+        # Lazy weights are drawn in this pass instead of the user's first one, so those draws must stand.
+        if not any(map(nn.parameter.is_lazy, weights)):
+            stack.enter_context(keep_random_state(device_of(module)))
+        stack.enter_context(undoing)
         try:
             yield
         except RuntimeError as error:

@@ -10,9 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from explainmetrics.model.axes import sorting_steps
 from explainmetrics.model.calling import parameter_names
 from explainmetrics.model.links import CASTING
-from explainmetrics.model.trace import Node, Step, Trace
+from explainmetrics.model.trace import Node, Step, Trace, ancestors, is_mask_name, reachable
 
 LENGTH_NAMES = ("lengths", "input_lengths", "src_lengths", "seq_lengths", "seq_lens")
 _ARGUMENTS = ("attention_mask", "pixel_mask", "key_padding_mask", "src_key_padding_mask", "attn_mask", *LENGTH_NAMES)
@@ -47,11 +48,13 @@ class MaskUse(NamedTuple):
     Attributes:
         read: Gives it as booleans that are true at real positions; several, if its length is open.
         nodes: In a traced pass, the tensor that it marks, and then the mask itself.
+        gate: The step, for flags that are a mask only if no path goes round them.
     """
 
     trust: Trust
     read: Callable[[], list[Tensor]]
     nodes: list[Node]
+    gate: Step | None = None
 
 
 class MaskWatcher:
@@ -163,13 +166,13 @@ def _marked_tensor(name: str, tensors: Mapping[str, Tensor]) -> Tensor | None:
 def _operation_mask(step: Step, trace: Trace) -> MaskUse | None:
     if step.name == "pack_padded_sequence":
         stream, lengths = step.inputs[:2]
-        if lengths.writer is not None and lengths.writer.name == "sort":  # `enforce_sorted=False`
-            lengths = lengths.writer.inputs[0]
-            stream = stream.writer.inputs[0] if stream.writer else stream
         if lengths not in trace.values:
             return None
         counts, padded = trace.values[lengths], stream.shape[1 if step.argument(2, "batch_first") else 0]
-        lengths.names.add("lengths")
+        for sorting in sorting_steps(stream):  # back into the batch's order
+            if sorting.inputs[1] not in trace.values:
+                return None
+            stream, counts = sorting.inputs[0], counts[trace.values[sorting.inputs[1]].argsort().to(counts.device)]
         # Unpacking pads only to the longest sequence.
         return MaskUse(Trust.KEY_PADDING, lambda: _up_to(counts, [padded, int(counts.max())]), [stream, lengths])
     if step.name == "scaled_dot_product_attention":
@@ -195,9 +198,12 @@ def _gate(step: Step, trace: Trace) -> MaskUse | None:
     gate = gates[0]
     while (writer := gate.writer) and writer.inputs and writer.name in (*CASTING, "expand", "expand_as", "repeat"):
         gate = writer.inputs[0]  # the flags before they were spread over the channels
-    in_attention = any(reader.name == "softmax" for reader in step.outputs[0].readers)
+    in_attention = _feeds_softmax(step.outputs[0])
     values = trace.values.get(gate, trace.values[gates[0]])
-    one_per_position = sum(size != 1 for size in values.shape[1:]) == 1 and values.shape != step.outputs[0].shape
+    is_named = any(is_mask_name(name) for node in ancestors(gate) for name in node.names)
+    one_per_position = sum(size != 1 for size in values.shape[1:]) == 1 and (
+        values.shape != step.outputs[0].shape or is_named
+    )
     if values.ndim < 2 or (not in_attention and (step.name == "add" or not one_per_position)):
         return None
 
@@ -210,7 +216,15 @@ def _gate(step: Step, trace: Trace) -> MaskUse | None:
             real = values != 0
         return [real.flatten(1) if one_per_position or real.ndim == 2 else _attended(real)]
 
-    return MaskUse(Trust.GATE, read, [activations[0], gate])
+    return MaskUse(Trust.GATE, read, [activations[0], gate], None if in_attention else step)
+
+
+def _feeds_softmax(node: Node) -> bool:
+    def scaled(node: Node) -> list[Node]:
+        steps = [step for step in node.readers if step.name in (*CASTING, "mul", "div") and len(step.inputs) == 1]
+        return [step.outputs[0] for step in steps]
+
+    return any(step.name == "softmax" for other in reachable([node], scaled) for step in other.readers)
 
 
 def _attended(allowed: Tensor) -> Tensor:

@@ -74,7 +74,7 @@ class Pass:
                 "Have it return a tuple with a mask, or None, for each."
             )
         pairs = zip(layouts, stated, strict=True)
-        return [replace(layout, padding=() if mask is None else (real_positions(mask),)) for layout, mask in pairs]
+        return [layout.with_padding(None if mask is None else real_positions(mask)) for layout, mask in pairs]
 
     def _shape(self, key: SiteKey) -> tuple[int, ...]:
         if isinstance(key, int):
@@ -91,12 +91,17 @@ class Pass:
         layout = Layout(site.what, shape, averaged, channels)
         if not site.has_positions:
             return layout
-        return replace(layout, padding=self._padding(site), special=self._special(site, layout))
+        return replace(
+            layout, padding=self._padding(site), unknown_mask=site.unknown_mask, special=self._special(site, layout)
+        )
 
     def _padding(self, site: Site) -> tuple[Tensor, ...]:
         uses = self.recording.masks if self.recording else {}
         found = [(uses[source.key], source.sample_axis) for source in site.masks if source.key in uses]
         masks = [mask.movedim(axis, 0) for use, axis in found for mask in use.read()]
+        if masks and found[0][0].trust is Trust.PADDING_INDEX:  # of several embeddings, all must see padding
+            indexed = [use.read()[0].movedim(axis, 0) for use, axis in found if use.trust is Trust.PADDING_INDEX]
+            masks[0] = torch.stack([mask for mask in indexed if mask.shape == masks[0].shape]).any(0)
         is_named = any(use.trust <= Trust.PAIRWISE for use, _ in found)
         if self.batch.attention_mask is not None and not is_named and (site.is_tokens or site.ndim == 3):
             masks.insert(0, real_positions(self.batch.attention_mask))

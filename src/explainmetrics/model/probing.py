@@ -1,7 +1,7 @@
 """Finding out what a model does, from a traced pass over two samples."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -9,11 +9,11 @@ from torch import Tensor, nn
 
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.nested import tensors_in
-from explainmetrics.core.runtime import Precision
 from explainmetrics.model.endings import exact_slopes, find_ending
-from explainmetrics.model.evidence import Evidence, SiteKey, read_evidence
-from explainmetrics.model.modes import differentiable_embeddings, measuring
+from explainmetrics.model.evidence import Evidence, SiteKey
+from explainmetrics.model.modes import differentiable_embeddings
 from explainmetrics.model.outputs import Output, OutputName, find_output
+from explainmetrics.model.reading import read_evidence
 from explainmetrics.model.recording import Hooks, Recording, record
 from explainmetrics.model.samples import SampleAxes, find_sample_axes
 from explainmetrics.model.trace import Trace, ancestors
@@ -28,8 +28,8 @@ class Probe:
 
     call: Callable[[object], object]
     module: nn.Module
+    measuring: Callable[..., AbstractContextManager[None]]
     layers: Mapping[str, nn.Module]
-    precision: Precision
     target: OutputName
     names: Sequence[str]
 
@@ -65,8 +65,7 @@ class Probe:
         hooks = Hooks(self.layers, grad=grad, variables=variables, watched=self.module.modules(), trace=trace)
         embedded: list[Tensor] = []
         with (
-            self.precision(),
-            measuring(self.module, grad=grad),
+            self.measuring(grad=grad),
             differentiable_embeddings(self.module, embedded.append) if depth == "inputs" else nullcontext(),
             record(self.call, batch.inputs, self.names, hooks) as recording,
         ):

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from explainmetrics.core.checks import as_index
-from explainmetrics.core.labels import IGNORED, check_labels, membership, one_class_each, read_labels
+from explainmetrics.core.checks import as_index, as_tensor
+from explainmetrics.core.labels import IGNORED, check_labels, indices_on, membership, one_class_each, read_labels
 from explainmetrics.core.types import TargetRule
 from explainmetrics.model.endings import Scale
 from explainmetrics.model.outputs import Output, check_column
@@ -19,6 +19,7 @@ class Selection(NamedTuple):
 
     table: Tensor
     members: Tensor
+    passes: int | None = None  # the most targets that any sample counts for, if that is known
 
 
 @dataclass(frozen=True)
@@ -57,7 +58,8 @@ class Scores:
         except ValueError as error:
             raise ValueError(f"{error} {remedy}") from None
         check_labels(read, max(2, self.table.shape[1]))
-        return one_class_each(read, remedy).to(self.table.device)
+        classes = one_class_each(read, remedy).to(self.table.device)
+        return classes.where(classes < max(2, self.table.shape[1]), IGNORED)  # that check may have been put off
 
     def of_classes(self, classes: Sequence[int], labels: Tensor | None) -> Selection:
         """Each class's score, for the samples of that class, or without labels for all."""
@@ -66,7 +68,7 @@ class Scores:
         table = self.per_class()
         if max(classes) >= table.shape[1]:
             raise ValueError(f"`targets` holds {max(classes)}, out of range for {table.shape[1]} classes.")
-        return self._select(table[:, list(classes)], classes, labels, table.shape[1])
+        return self._select(table[:, indices_on(table.device, tuple(classes))], classes, labels, table.shape[1])
 
     def of_target(self, labels: Tensor | None) -> Selection:
         """The output that the bound target names, for the samples that the labels mark."""
@@ -84,11 +86,11 @@ class Scores:
 
     def _select(self, table: Tensor, classes: Sequence[int], labels: Tensor | None, num_classes: int) -> Selection:
         if labels is None:
-            return Selection(table, torch.ones_like(table, dtype=torch.bool))
+            return Selection(table, torch.ones_like(table, dtype=torch.bool), table.shape[1])
         if len(labels) != len(table):
             raise ValueError(f"Got {len(labels)} `labels` for {len(table)} samples: give one each.")
         check_labels(labels, num_classes)
-        return Selection(table, membership(labels, classes).to(table.device))
+        return Selection(table, membership(labels, classes).to(table.device), 1 if labels.ndim == 1 else None)
 
 
 def opposite(scores: Tensor, scale: Scale) -> Tensor:
@@ -108,13 +110,16 @@ class ClassChooser:
     class 1. ``signs_matter`` says whether any metric could tell the two classes' attributions apart.
     """
 
-    def __init__(self, target: TargetRule, *, signs_matter: bool = True) -> None:
+    def __init__(self, target: TargetRule, *, signs_matter: bool, is_regression: bool) -> None:
         self.target, self.signs_matter = target, signs_matter
-        self._chose_class_zero = self._is_regression = False
+        self.rule = target, is_regression  # two choosers with the same rule pick the same classes
+        self._chose_class_zero, self._is_regression = False, is_regression
 
     def choose(self, scores: Scores, labels: object) -> Tensor:
         if not isinstance(self.target, str):
             return scores.at_index(int(self.target))
+        if scores.is_single and not self.signs_matter:  # either class will do, and asking would wait for the device
+            return scores.at_index(0).masked_fill(self._unlabelled(scores, labels), IGNORED)
         if scores.is_single and not self._is_binary(scores, labels):
             return scores.at_index(0)
         if self.target == "prediction":
@@ -125,14 +130,23 @@ class ClassChooser:
             )
         else:
             classes = scores.labelled(labels, 'Pass `target="prediction"` or an output\'s index.')
-        if scores.is_single and self.signs_matter and not self._chose_class_zero:
+        if scores.is_single and not self._chose_class_zero:
             self._chose_class_zero = bool((classes != 1).any())
         return classes
 
+    def _unlabelled(self, scores: Scores, labels: object) -> Tensor:
+        """The samples labelled -100, if all others are labelled 0 or 1."""
+        if self.target != "label" or not isinstance(labels, Tensor) or labels.numel() != len(scores.table):
+            return scores.table.new_zeros((), dtype=torch.bool)
+        labels = labels.flatten().to(scores.table.device)
+        return (labels == IGNORED) & _is_class(labels).all()
+
     def _is_binary(self, scores: Scores, labels: object) -> bool:
+        if self._is_regression:
+            return False
         if self.target == "prediction" and scores.scale != "logit":
             return True
-        if labels is None or self._is_regression:
+        if labels is None:
             return False
         if _are_binary(labels):
             return True
@@ -147,9 +161,11 @@ class ClassChooser:
 
 def _are_binary(labels: object) -> bool:
     try:
-        read = read_labels(labels)
-    except (TypeError, ValueError):  # fractions, or something else that only the user's loss understands
+        values = as_tensor(labels, "labels")
+    except TypeError:  # something that only the user's loss understands
         return False
-    if read.ndim == 2:
-        return read.shape[1] == 2
-    return bool(((read == 0) | (read == 1) | (read == IGNORED)).all())
+    return values.shape[1:] in ((), (1,), (2,)) and bool(_is_class(values).all())
+
+
+def _is_class(labels: Tensor) -> Tensor:
+    return (labels == 0) | (labels == 1) | (labels == IGNORED)

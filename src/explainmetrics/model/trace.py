@@ -38,13 +38,15 @@ class Node:
 
     Attributes:
         is_weight: Made of parameters and buffers alone.
-        is_discrete: Made of integers, flags and constants alone, whatever its dtype.
+        is_learned: Made with the help of any.
+        is_discrete: Made of integers, flags and constants alone, whatever its dtype. A comparison of inputs is a flag.
         names: The names of the arguments that it was passed as, at any depth.
     """
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     is_weight: bool
+    is_learned: bool
     is_discrete: bool
     writer: "Step | None" = None
     readers: list["Step"] = field(default_factory=list)
@@ -120,10 +122,12 @@ class Trace(TorchFunctionMode):
         kwargs = kwargs or {}
         if self._paused:
             return func(*args, **kwargs)
-        name, operand = _plain_name(func), unannotated(args[0] if args else kwargs.get("input"))
+        name, operand = plain_name(func), unannotated(args[0] if args else kwargs.get("input"))
         if name in SQUASHING and isinstance(operand, Tensor) and func.__name__.endswith("_"):
             operand = operand.clone()  # it is about to be overwritten
         result = func(*args, **kwargs)
+        if name == "where" and func is not torch.where and len(args) > 1:  # the method has its condition second
+            args = (args[1], args[0], *args[2:])
         outputs = list(_flatten(args[0] if name == "setitem" else unannotated(result), Tensor))
         if outputs or name in EXITS:
             step = self.record(name, args, kwargs, outputs)
@@ -144,7 +148,8 @@ class Trace(TorchFunctionMode):
             node.readers.append(step)
         is_weight = bool(inputs) and all(node.is_weight for node in inputs)
         for tensor in outputs:
-            is_discrete = all(node.is_discrete for node in inputs)
+            is_flags = tensor.dtype == torch.bool and not any(node.is_learned for node in inputs)
+            is_discrete = is_flags or all(node.is_discrete for node in inputs)
             step.outputs.append(self._add(tensor, is_weight, is_discrete, step))
         self.steps.append(step)
         return step
@@ -159,7 +164,8 @@ class Trace(TorchFunctionMode):
         shapeless = nn.parameter.is_lazy(tensor) or tensor.is_nested
         shape = () if shapeless else tuple(tensor.shape)
         strides = () if shapeless or tensor.layout != torch.strided else tensor.stride()
-        self._nodes[tensor] = node = Node(shape, strides, is_weight, is_discrete, writer)
+        is_learned = is_weight or (writer is not None and any(source.is_learned for source in writer.inputs))
+        self._nodes[tensor] = node = Node(shape, strides, is_weight, is_learned, is_discrete, writer)
         if is_discrete:
             self.values[node] = tensor
         return node
@@ -193,10 +199,10 @@ def ancestors(node: Node) -> set[Node]:
     return set(reachable([node], sources))
 
 
-def _plain_name(func: Callable[..., object]) -> str:
+def plain_name(func: Callable[..., object]) -> str:
     """One name for an operation's function, method, operator, property and in-place form."""
     name = getattr(func, "__name__", "")
-    if name == "__get__":
+    if name in ("__get__", "__set__"):
         name = getattr(getattr(func, "__self__", None), "__name__", "")
     name = name.split(".")[0].strip("_").removeprefix("special_")
     return _SYNONYMS.get(name, name)

@@ -1,12 +1,11 @@
 """Pictures of attribution maps and their curves."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
-from explainmetrics.plots.canvas import BLUE, Plot, axes, pyplot
+from explainmetrics.plots.canvas import Plot, axes
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -37,18 +36,3 @@ def plot_perturbation(curve: NDArray[np.floating], label: str, probability: bool
         ax.set(ylabel="Target probability", ylim=(0, 1.02))
     ax.legend()
     return figure, ax
-
-
-def plot_extremes(ranked: Sequence[tuple[float, NDArray[np.floating]]], count: int) -> Plot:
-    """The last and the first ``count`` of some (score, map) pairs in ascending order."""
-    count = min(count, len(ranked))
-    figure, grid = pyplot().subplots(2, count, figsize=(2 * count + 0.5, 4.4), layout="constrained", squeeze=False)
-    for row, title, maps in zip(grid, ("Most sparse", "Least sparse"), (ranked[::-1], ranked), strict=True):
-        for ax, (score, values) in zip(row, maps, strict=False):
-            if values.ndim == 2:
-                ax.imshow(values, cmap="magma", vmin=0)
-            else:
-                ax.stairs(np.nan_to_num(values.ravel()), fill=True, color=BLUE)
-            ax.set(title=f"Gini {score:.3f}", xticks=[], yticks=[])
-        row[0].set_ylabel(title)
-    return figure, grid

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from contextlib import AbstractContextManager
 from itertools import count
 from typing import cast
 from zlib import crc32
@@ -17,11 +16,14 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from explainmetrics.concepts.examples.seeding import PlannedBatch, seeded_loader
 from explainmetrics.concepts.fitting.contrasts import check_size
+from explainmetrics.core import files
 from explainmetrics.core.batch import Batch, is_bare, read_batch
 from explainmetrics.core.checks import describe
 from explainmetrics.core.data import split
-from explainmetrics.core.randomness import keep_random_state
+from explainmetrics.core.loaders import private_copy
+from explainmetrics.core.randomness import device_state, keep_random_state
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Examples, MaskOf, Unpack
 
@@ -33,12 +35,12 @@ class ExampleSet:
 
     Attributes:
         what: The set in words, for errors.
-        size: The number of examples, and ``num_batches`` that of batches; None for a stream.
+        size: The number of examples, and ``num_batches`` that of batches; None where it is not known in advance.
     """
 
     def __init__(self, what: str, source: Examples, step: int) -> None:
         if isinstance(source, str | os.PathLike):
-            source = torch.load(source, map_location="cpu", weights_only=True)
+            source = cast(Examples, files.load(source, f"the examples of {what[0].lower()}{what[1:]}"))
         self.what = what
         self.size: int | None = None
         self.num_batches: int | None = None
@@ -51,10 +53,11 @@ class ExampleSet:
             self._source, self.num_batches = pieces, len(pieces)
         else:
             self._source = _as_batches(source, step, what)
-        if isinstance(self._source, DataLoader) and (indices := _indices(self._source)) is not None:
-            step = getattr(self._source.batch_sampler, "batch_size", step)
+        if isinstance(self._source, DataLoader) and (indices := _indices(private_copy(self._source))) is not None:
+            batches = self._source.batch_sampler
+            step = 1 if batches is None else getattr(batches, "batch_size", step)
             self._plan = [indices[start : start + step] for start in range(0, len(indices), step)]
-            self.size, self.num_batches = len(indices), len(self._plan)
+            self.size, self.num_batches = None if batches is None else len(indices), len(self._plan)
         if self.size is not None:
             check_size(what, self.size)
 
@@ -64,29 +67,45 @@ class ExampleSet:
         dataset = getattr(self._source, "dataset", None)
         return self.size or (len(dataset) if isinstance(dataset, Sized) else 0)
 
-    def batches(self, first: int, step: int, seed: int, read: Callable[[object], Batch]) -> Iterator[tuple[int, Batch]]:
+    def batches(
+        self, first: int, step: int, seed: int, read: Callable[[object], Batch], device: torch.device
+    ) -> Iterator[tuple[int, Batch]]:
         """Every ``step``-th batch from ``first``, numbered. A stream's others are drawn and dropped.
 
         Random augmentations depend on the seed, the set and the batch, and on nothing else.
         """
+        # Seeding a device disturbs cuDNN, so that is left until something is seen to draw there.
+        done, drawn = -1, self._draw(first, step, seed, read, None)
+        while True:
+            with keep_random_state(device):
+                before, item = device_state(device), next(drawn, None)
+                if not torch.equal(device_state(device), before):
+                    break
+            if item is None:
+                return
+            done = item[0]
+            yield item
+        yield from (item for item in self._draw(first, step, seed, read, device) if item[0] > done)
 
-        def seeded(number: int) -> AbstractContextManager[None]:
-            return keep_random_state(None, crc32(repr((seed, self.what, number)).encode()))
+    def _draw(
+        self, first: int, step: int, seed: int, read: Callable[[object], Batch], device: torch.device | None
+    ) -> Iterator[tuple[int, Batch]]:
+        def seed_of(*key: int) -> int:
+            return crc32(repr((seed, self.what, *key)).encode())
 
-        numbers, source = count(), self._source
+        numbers, source = count(), private_copy(self._source)
         if self._plan is not None and isinstance(source, DataLoader):
-            options = ("collate_fn", "num_workers", "worker_init_fn", "multiprocessing_context")
-            same = {name: getattr(source, name) for name in options}
-            numbers = count(first, step)
-            source = DataLoader(source.dataset, batch_sampler=self._plan[first::step], **same)
-        with seeded(-1):
+            plan = [PlannedBatch(seed_of(number), indices) for number, indices in enumerate(self._plan)]
+            numbers, source = count(first, step), seeded_loader(source, plan[first::step], device)
+        with keep_random_state(device, seed_of(-1)):
             iterator = iter(source)
         for number in numbers:
-            with seeded(number):
+            with keep_random_state(device, seed_of(number)):
                 if (drawn := next(iterator, None)) is None:
                     return
-                batch = read(drawn) if number % step == first else None
-            if batch is not None:
+            if number % step == first:
+                with keep_random_state(device, seed_of(number, 1)):  # for the user's hooks
+                    batch = read(drawn)
                 yield number, batch
 
     def read(self, batch: object, runtime: Runtime, unpack: Unpack | None, mask: MaskOf | None) -> Batch:
@@ -123,9 +142,10 @@ def _as_batches(source: object, step: int, what: str) -> Iterable[object]:
 def _indices(loader: DataLoader[object]) -> list[int] | None:
     """Every example that a loader can draw, once and in order; None if it can only be streamed."""
     stock = type(loader).__iter__ is DataLoader.__iter__
-    if not stock or isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
+    if not stock or isinstance(loader.dataset, IterableDataset):
         return None
-    sampler = getattr(loader.batch_sampler, "sampler", None)
+    batches = loader.batch_sampler
+    sampler = loader.sampler if batches is None else getattr(batches, "sampler", None)
     if isinstance(sampler, WeightedRandomSampler):
         return sampler.weights.nonzero()[:, 0].tolist()
     if isinstance(sampler, DistributedSampler | RandomSampler):
@@ -133,5 +153,5 @@ def _indices(loader: DataLoader[object]) -> list[int] | None:
         if isinstance(sampler, DistributedSampler) or sampler.num_samples >= size:
             return list(range(size))
     with keep_random_state(None, 0):  # a sampler that draws must draw the same on every rank
-        drawn = [i for batch in loader.batch_sampler for i in batch] if sampler is None else sampler
+        drawn = [i for batch in batches or () for i in batch] if sampler is None else sampler
         return sorted(set(map(int, drawn)))

@@ -22,7 +22,7 @@ class ExampleMatrix:
 
     def __init__(self, blocks: Sequence[Tensor], numbers: Sequence[int], origin: Tensor) -> None:
         self.blocks, self.numbers = list(blocks), list(numbers)
-        self.device = wide_device(origin)
+        self.device = wide_device(origin.device)
         self.origin = origin.to(self.device).double()
         self.rows, self.columns = sum(map(len, blocks)), len(origin)
 

@@ -9,14 +9,15 @@ from torch import Tensor
 from explainmetrics.concepts.examples.activations import check_shape
 from explainmetrics.concepts.fitting.contrasts import collect_cavs, contrast_sets, fit_contrasts, origin_of
 from explainmetrics.concepts.fitting.solvers import Solver
+from explainmetrics.core.checks import wide_device
 from explainmetrics.functional.tcav import check_features, project, rescale
 
 
 class FixedDirections:
     """One CAV per concept, given by the user."""
 
-    def __init__(self, vectors: Tensor) -> None:
-        self._vectors = rescale(vectors)
+    def __init__(self, vectors: Tensor, device: torch.device) -> None:
+        self._vectors = rescale(vectors).to(device, vectors.dtype if wide_device(device) == device else torch.float32)
         self._lengths: Tensor = self._vectors.flatten(1).norm(dim=1)
         self.valid = torch.ones(len(vectors), 1, dtype=torch.bool)
         self.width = 0  # no test, so no mean gradient is needed
@@ -51,6 +52,7 @@ class FittedDirections:
         self.fits = fit_contrasts(self.contrasts, solver, seed, resamples=runs, shuffles=shuffles)
         self.cavs = collect_cavs(list(concepts), self.fits).to("cpu")
         self.valid = torch.stack([fit.runs[:, 0].isfinite().cpu() & (fit.flaw is None) for fit in self.fits])
+        self._valid_columns = self.valid.flatten().to(self._blocks[0].device)
         self.width = math.prod(self._shape)
         # The coefficients sum to zero, so centring changes no CAV, and it keeps float32 products accurate.
         origin = origin_of(self.contrasts)
@@ -63,7 +65,7 @@ class FittedDirections:
         dual = [number for number, fit in enumerate(self.fits) if fit.dual]
         onto = self.onto_examples(gradients, dual)
         columns = [project(onto.get(number, gradients), fit.runs) for number, fit in enumerate(self.fits)]
-        return torch.cat(columns, dim=1).where(self.valid.flatten().to(gradients.device), 0)
+        return torch.cat(columns, dim=1).where(self._valid_columns.to(gradients.device), 0)
 
     def onto_examples(self, vectors: Tensor, concepts: Sequence[int]) -> dict[int, Tensor]:
         """Dot products with each of these concepts' examples and negatives. A shared set is multiplied once."""

@@ -14,12 +14,14 @@ from explainmetrics.concepts.study.report import TCAVReport
 from explainmetrics.concepts.study.summary import summarise
 from explainmetrics.concepts.study.sums import GradientSums
 from explainmetrics.core.batch import Batch, read_batch
-from explainmetrics.core.checks import describe
-from explainmetrics.core.labels import check_labels, membership, read_labels
+from explainmetrics.core.checks import describe, wide_device
+from explainmetrics.core.faults import Faults, collecting, raise_first
+from explainmetrics.core.labels import check_labels, indices_on, membership, read_labels
 from explainmetrics.core.nested import is_numbers, is_texts
-from explainmetrics.core.randomness import keep_random_state
+from explainmetrics.core.rows import per_row
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Layer
+from explainmetrics.explainers.gradient import GradientRequest, TakenGradients
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.features import InputRole
 from explainmetrics.model.layout import Layout
@@ -33,6 +35,13 @@ class TCAVEvaluator:
     def __init__(self, study: StudyOptions, layers: Sequence[Layer]) -> None:
         self._study, self._given_layers = study, layers
         self._has_run = False
+        self._faults: Faults = {}
+
+    @property
+    def request(self) -> GradientRequest:
+        """The gradients that it can take from a pass that others share."""
+        study = self._study
+        return GradientRequest(self._given_layers, forward=study.forward, unpack=study.unpack, mask=study.mask)
 
     def read(self, batch: object) -> Batch:
         return read_batch(batch, self._study.unpack, self._study.mask)
@@ -40,47 +49,50 @@ class TCAVEvaluator:
     def start(self, model: nn.Module, runtime: Runtime, sources: int, first: Batch | None) -> None:
         """Fit the CAVs. ``first`` is this rank's first batch, if it has one."""
         study, self._runtime = self._study, runtime
-        self._model = BoundModel(
+        self.model = BoundModel(
             model,
             self._given_layers,
             forward=study.forward,
             precision=runtime.precision,
             usual_size=None if first is None else first.size,
         )
-        self._layers = list(self._model.layers)
+        self._layers = list(self.model.layers)
         if len(self._layers) < len(study.layers):
             raise ValueError(f"`layer` names a layer twice: {self._layers}. List each once.")
+        study.check_origins(self.model.module, self._layers)
         with torch.inference_mode(False), torch.no_grad():
-            fixed = [FixedDirections(cavs.vectors.to(runtime.device)) for cavs in study.fixed]
+            fixed = [FixedDirections(cavs.vectors, runtime.device) for cavs in study.fixed]
             directions: Sequence[Directions] = fixed or self._fit(is_idle=first is None)
             self._directions = dict(zip(self._layers, directions, strict=True))
             self._sums = [self._empty_sums() for _ in range(sources)]
 
-    def update(self, batch: Batch, source: int = 0, real: slice = slice(None)) -> None:
-        """Score a batch's ``real`` rows, in one forward and one backward pass if none has several targets."""
+    def update(
+        self, batch: Batch, source: int = 0, real: slice = slice(None), taken: TakenGradients | None = None
+    ) -> None:
+        """Score a batch's ``real`` rows, in one forward and one backward pass if none has several targets.
+
+        Gradients that were ``taken`` for the samples' labels spare those passes.
+        """
         if batch.size == 0:
             return
-        evidence, labels = self._model.evidence(batch), None
-        if self._study.classes is not None and batch.labels is not None:
-            labels = read_labels(batch.labels, None if evidence.batching == "whole" else batch.size)
-        elif self._study.classes is not None and self._study.unpack is None:
-            _check_unlabelled(batch, evidence.roles)
-        batch = replace(batch, labels=labels)
-        if labels is not None and evidence.width and evidence.batching == "any" and not self._model.is_sharded:
-            check_labels(labels, max(2, evidence.width))  # also those of the rows that are skipped
-            rows, count = self._rows_in_targets(labels, real)
-            if not count and self._has_run:  # a first batch runs anyway, to show that the set-up makes sense
+        with collecting(self._faults):
+            batch = self._with_read_labels(batch, self.model if taken is None else taken.model)
+            if taken is not None and (batch.labels is not None or self._study.classes is None):
+                self._score_taken(batch, real, taken, self._sums[source])
                 return
-            batch, real = batch.rows(rows, len(labels)), slice(count)
-        self._has_run = True
-        for piece, counted in self._model.pieces(batch, real):
-            self._score(piece, counted, self._sums[source])
+            batch, real = self._without_other_classes(batch, real)
+            if real == slice(0) and self._has_run and not self.model.is_sharded:
+                return  # a first batch runs anyway, to show that the set-up makes sense
+            self._has_run = True
+            for piece, counted in self.model.fitted_pieces(batch, real):
+                self._score(piece, counted, self._sums[source])
 
     def compute(self, source: int = 0) -> TCAVReport:
         with torch.inference_mode(False):
             if self._runtime.world_size > 1:
                 for sums in self._sums[source].values():
                     sums.sync()
+            raise_first(self._faults)
             return summarise(self._study, self._directions, self._sums[source])
 
     def _fit(self, *, is_idle: bool) -> list[FittedDirections]:
@@ -89,7 +101,7 @@ class TCAVEvaluator:
         copies = 2 if runtime.world_size == 1 else 4 + 2 * runtime.world_size
         # Then come each concept's CAV, and the working copies of a batch's gradients.
         spare_rows = 2 * copies * len(study.targets) + 2 * len(names) + 6 * study.batch_size
-        if self._model.is_sharded:  # it needs every rank in every pass
+        if self.model.is_sharded:  # it needs every rank in every pass
             runtime = replace(runtime, rank=0, world_size=1)
         sets = collect(study.sets, self._activate, runtime, is_idle=is_idle, spare_rows=spare_rows)
         shuffles = study.num_runs if study.test == "ttest" else 0
@@ -105,12 +117,11 @@ class TCAVEvaluator:
         study = self._study
 
         def read(batch: object) -> Batch:
-            with keep_random_state(self._runtime.device):  # the user's hooks may draw on the device
-                return self._model.prepare(examples.read(batch, self._runtime, study.unpack, study.mask))
+            return self.model.prepare(examples.read(batch, self._runtime, study.unpack, study.mask))
 
-        for number, batch in examples.batches(first, step, study.seed, read):
+        for number, batch in examples.batches(first, step, study.seed, read, self._runtime.device):
             try:
-                pieces = [self._pooled_activations(piece, real) for piece, real in self._model.pieces(batch)]
+                pieces = [self._pooled_activations(piece, real) for piece, real in self.model.fitted_pieces(batch)]
             except (TypeError, LookupError) as error:
                 raise TypeError(
                     f"{examples.what} reached the model as {describe(batch.inputs)}, and failed: {error}. "
@@ -122,7 +133,7 @@ class TCAVEvaluator:
 
     def _pooled_activations(self, batch: Batch, real: slice) -> Activations:
         pooling = self._study.pooling
-        found = self._model.activations(batch, masks=pooling.pool is not None, stop_early=True)
+        found = self.model.activations(batch, masks=pooling.pool is not None, stop_early=True)
         layouts = self._layouts(found)
         return {layer: pooling.activations(found.values(layer), layouts.get(layer))[real] for layer in self._layers}
 
@@ -132,23 +143,63 @@ class TCAVEvaluator:
         return dict(zip(self._layers, found.layouts(self._layers), strict=True))
 
     def _empty_sums(self) -> dict[str, GradientSums]:
-        targets, device = len(self._study.targets), self._runtime.device
+        targets, device = len(self._study.targets), wide_device(self._runtime.device)
         return {layer: GradientSums(targets, found).to(device) for layer, found in self._directions.items()}
 
-    def _rows_in_targets(self, labels: Tensor, real: slice) -> tuple[Tensor, int]:
-        """The real rows of any target, and their number. Others follow, since many models squeeze a lone row."""
-        wanted = _only(membership(labels, self._study.classes or []).any(1).cpu(), real)
+    def _with_read_labels(self, batch: Batch, model: BoundModel) -> Batch:
+        if self._study.classes is None:
+            return replace(batch, labels=None)
+        evidence = model.evidence(batch)
+        if batch.labels is not None:
+            return replace(
+                batch, labels=read_labels(batch.labels, None if evidence.batching == "whole" else batch.size)
+            )
+        if self._study.unpack is None:
+            _check_unlabelled(batch, evidence.roles)
+        return batch
+
+    def _without_other_classes(self, batch: Batch, real: slice) -> tuple[Batch, slice]:
+        """The real rows of any target come first. Others may follow, since many models squeeze a lone row."""
+        labels, evidence = batch.labels, self.model.evidence(batch)
+        if not isinstance(labels, Tensor) or not evidence.width or evidence.batching != "any" or self.model.is_sharded:
+            return batch, real
+        check_labels(labels, max(2, evidence.width))  # also those of the rows that are skipped
+        wanted = _only(membership(labels, self._study.classes or []).any(1), real)
         count = int(wanted.sum())
-        return wanted.byte().argsort(descending=True, stable=True)[: max(2, count)], count
+        return batch.rows(wanted.byte().argsort(descending=True, stable=True)[: max(2, count)], len(labels)), slice(
+            count
+        )
 
     def _score(self, batch: Batch, real: slice, sums: Mapping[str, GradientSums]) -> None:
-        with self._model.differentiate(batch, self._layers) as (found, differentiator):
-            table, members = self._select(found.scores, batch)
+        with self.model.differentiate(batch, self._layers) as (found, differentiator):
+            selection = self._select(found.scores, batch)
             layouts = self._layouts(found)
-            for targets, gradients in differentiator.of_selection(Selection(table, _only(members, real))):
-                for layer, gradient in zip(self._layers, gradients, strict=True):
-                    pooled = self._study.pooling.gradients(gradient, layouts.get(layer))
-                    sums[layer].update(layer, self._directions[layer], targets, pooled)
+            for targets, gradients in differentiator.of_selection(
+                selection._replace(members=_only(selection.members, real))
+            ):
+                self._add(targets, gradients, layouts, sums)
+
+    def _score_taken(self, batch: Batch, real: slice, taken: TakenGradients, sums: Mapping[str, GradientSums]) -> None:
+        scores = taken.found.scores
+        members = _only(self._select(scores, batch).members, real)
+        targets = members.byte().argmax(1).where(members.any(1), -1)
+        gradients = [taken.gradients[layer] for layer in self._layers]
+        if scores.is_single:  # its two classes have opposite gradients, and either may have been taken
+            wanted = indices_on(targets.device, tuple(self._study.classes or [1]))[targets.clamp(min=0)]
+            sign = torch.where(wanted == taken.classes.clamp(min=0), 1, -1)
+            gradients = [gradient * per_row(sign, gradient) for gradient in gradients]
+        self._add(targets, gradients, self._layouts(taken.found), sums)
+
+    def _add(
+        self,
+        targets: Tensor,
+        gradients: Sequence[Tensor],
+        layouts: Mapping[str, Layout],
+        sums: Mapping[str, GradientSums],
+    ) -> None:
+        for layer, gradient in zip(self._layers, gradients, strict=True):
+            pooled = self._study.pooling.gradients(gradient, layouts.get(layer))
+            sums[layer].update(layer, self._directions[layer], targets, pooled)
 
     def _select(self, scores: Scores, batch: Batch) -> Selection:
         if self._study.classes is not None:

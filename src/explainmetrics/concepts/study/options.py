@@ -1,21 +1,21 @@
 """What a TCAV study is asked to do: its examples, targets and options, checked once."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple, get_args
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from explainmetrics.concepts.cavs import CAVs
 from explainmetrics.concepts.examples.pooling import Pooling
 from explainmetrics.concepts.examples.sets import ExampleSet
 from explainmetrics.concepts.fitting.fit import concept_names
 from explainmetrics.concepts.fitting.solvers import Solver, check_solver
+from explainmetrics.core import files
 from explainmetrics.core.checks import as_index, check_choice, check_count, distinct
 from explainmetrics.core.types import Examples, FilePath, Forward, Layer, Layers, MaskOf, NanStrategy, Unpack
 from explainmetrics.functional.tcav import CAVsLike, cav_names, read_cavs
-from explainmetrics.model.layers import as_list
+from explainmetrics.model.layers import as_list, find_layers, is_same_layer
 
 Test = Literal["permutation", "ttest"]
 # Class indices, or names with their indices.
@@ -25,8 +25,12 @@ GivenCAVs = FilePath | CAVsLike | Mapping[str, FilePath | CAVsLike]
 
 
 class FixedCAVs(NamedTuple):
+    """``layer`` and ``pool`` are those that they were fitted with, if that is known and is to be checked."""
+
     names: list[str]
     vectors: Tensor
+    layer: str | None = None
+    pool: str | None = None
 
 
 class StudyOptions:
@@ -57,6 +61,7 @@ class StudyOptions:
         batch_size: int,
         nan_strategy: NanStrategy,
         seed: int,
+        check_cavs: bool,
     ) -> None:
         check_solver(solver)
         check_choice("test", test, get_args(Test))
@@ -72,7 +77,7 @@ class StudyOptions:
         self.batch_size, self.seed = check_count("batch_size", batch_size), check_count("seed", seed, 0)
         self.targets, self.classes = _read_targets(targets)
         self.sets: list[ExampleSet] = []
-        self.fixed = [] if cavs is None else [_read_fixed(given) for given in _per_layer(cavs, self.layers)]
+        self.fixed = [] if cavs is None else [_read_fixed(given, check_cavs) for given in _per_layer(cavs, self.layers)]
         self.names = [fixed.names for fixed in self.fixed]
         if concepts is not None:
             names = concept_names(concepts, relative=negatives is None)
@@ -81,6 +86,18 @@ class StudyOptions:
                 self.sets.append(ExampleSet(f"Concept {name!r}", source, self.batch_size))
         if negatives is not None:
             self.sets.append(ExampleSet("`negatives`", negatives, self.batch_size))
+
+    def check_origins(self, model: nn.Module, layers: Sequence[Layer]) -> None:
+        """Fixed CAVs mean nothing at another layer or with another pooling, though their shape may fit."""
+        for fixed, layer in zip(self.fixed, find_layers(model, layers), strict=False):
+            if fixed.layer is not None and (
+                fixed.pool != self.pooling.pool or not is_same_layer(model, layer, fixed.layer)
+            ):
+                raise ValueError(
+                    f"These `cavs` were fitted at layer {fixed.layer!r} with `pool={fixed.pool!r}`, and are to be "
+                    f"scored at layer {layer!r} with `pool={self.pooling.pool!r}`. Use their own layer and pooling, "
+                    "or pass `check_cavs=False` if you mean it."
+                )
 
 
 def _read_targets(targets: Targets | None) -> tuple[list[int | str], list[int] | None]:
@@ -108,10 +125,11 @@ def _per_layer(cavs: GivenCAVs, layers: list[Layer]) -> list[FilePath | CAVsLike
     return [by_layer[layer] for layer in layers]
 
 
-def _read_fixed(given: FilePath | CAVsLike) -> FixedCAVs:
+def _read_fixed(given: FilePath | CAVsLike, check: bool) -> FixedCAVs:
     if isinstance(given, str | os.PathLike):
-        stored = torch.load(given, map_location="cpu", weights_only=True)
+        stored = files.load(given, "a CAV file")
         cavs: CAVsLike = stored if isinstance(stored, Tensor) else CAVs.from_dict(stored)
     else:
         cavs = given
-    return FixedCAVs(distinct(cav_names(cavs)), read_cavs(cavs).clone())
+    fixed = FixedCAVs(distinct(cav_names(cavs)), read_cavs(cavs).clone())
+    return fixed._replace(layer=cavs.layer, pool=cavs.pool) if check and isinstance(cavs, CAVs) else fixed

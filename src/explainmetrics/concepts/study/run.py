@@ -45,6 +45,7 @@ def run_tcav(
     ignore_special_tokens: bool = False,
     batch_size: int = 32,
     nan_strategy: NanStrategy = "propagate",
+    check_cavs: bool = True,
     progress: bool = True,
 ) -> TCAVReport:
     """Fit CAVs, score them on ``data``, and test each score against chance, in this process alone.
@@ -78,6 +79,7 @@ def run_tcav(
         ignore_special_tokens: Leave a ViT's class token, and what ``special_tokens_mask`` marks, out of the pool.
         batch_size: For examples and data that are not in a ``DataLoader``.
         nan_strategy: ``"ignore"`` leaves out samples with a non-finite output or gradient.
+        check_cavs: Refuse ``cavs`` that were fitted at another layer, or with another ``pool``.
         progress: Show progress bars.
     """
     study = StudyOptions(
@@ -97,6 +99,7 @@ def run_tcav(
         batch_size=batch_size,
         nan_strategy=nan_strategy,
         seed=seed,
+        check_cavs=check_cavs,
     )
     evaluator = TCAVEvaluator(study, study.layers)
     runtime = Runtime(device_of(model) or torch.device("cpu"), progress=progress)

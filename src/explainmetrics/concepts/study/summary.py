@@ -28,7 +28,7 @@ def summarise(
         notes += _target_notes(study, layer, sums[layer])
         if isinstance(found, FittedDirections):
             notes += _concept_notes(study, layer, found)
-            cavs[layer] = found.cavs
+            cavs[layer] = replace(found.cavs, layer=layer, pool=study.pooling.pool)
     adjusted = holm(np.array([row.p_value for row in rows])).tolist()
     rows = [replace(row, p_adjusted=p, significant=p <= study.alpha) for row, p in zip(rows, adjusted, strict=True)]
     return TCAVReport(rows, list(dict.fromkeys(notes)), cavs)
@@ -73,7 +73,7 @@ def _test(study: StudyOptions, found: FittedDirections, sums: GradientSums, scor
     effects, p_values = np.full((2, *scores.shape[:2]), np.nan)
     sound = [number for number, fit in enumerate(found.fits) if fit.flaw is None]
     # A sum serves for the mean: neither the statistic nor the effect depends on the direction's length.
-    gradients = sums.direction.to(found.fits[0].vector.dtype) / DIRECTION_UNIT
+    gradients = sums.direction.to(found.fits[0].vector) / DIRECTION_UNIT
     by_sizes: dict[tuple[int, int], dict[int, Array]] = defaultdict(dict)
     for c, projections in found.onto_examples(gradients, sound).items():
         values, size = projections.cpu().double().numpy().T, int(found.contrasts[c].positive.sum())

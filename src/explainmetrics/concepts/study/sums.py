@@ -34,18 +34,19 @@ class GradientSums(SignCounter):
 
     def update(self, layer: str, directions: Directions, targets: Tensor, gradients: Tensor) -> None:
         """``targets`` is -1 for a sample that does not count."""
-        targets, gradients = targets.to(self.device), gradients.to(self.device)
         peak = row_peak(gradients)
         scale = unit_scale(peak)[:, None]
         scaled = gradients.flatten(1) * scale
         along = directions.sensitivities(layer, scaled.view(gradients.shape)).where(peak.isfinite()[:, None], torch.nan)
         self._count(SignCounts.of(targets, along, len(self.num_scored)))
-        counted = ((targets >= 0) & along.isfinite().all(1)).nonzero()[:, 0]
-        self.num_moving.index_add_(0, targets[counted], (peak[counted] > 0).long())
-        self.sensitivity.index_add_(0, targets[counted], (along / scale).float()[counted])
+        # The other samples add zeros, since picking the counted ones would wait for the device.
+        counted = (targets >= 0) & along.isfinite().all(1)
+        rows = targets.clamp(min=0).to(self.device)
+        self.num_moving.index_add_(0, rows, (counted & (peak > 0)).to(self.device).long())
+        self.sensitivity.index_add_(0, rows, (along / scale).float().where(counted[:, None], 0).to(self.device))
         if directions.width:
-            unit = torch.nn.functional.normalize(scaled[counted])
-            self.direction.index_add_(0, targets[counted], unit.mul_(DIRECTION_UNIT).round_().long())
+            unit = torch.nn.functional.normalize(scaled).masked_fill_(~counted[:, None], 0).to(self.device)
+            self.direction.index_add_(0, rows, unit.mul_(DIRECTION_UNIT).round_().long())
 
     def compute(self) -> None:
         """The study syncs the states and reads them itself."""

@@ -1,0 +1,63 @@
+"""Log keys that the Trainer, a logger or a monitor would mishandle."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import PurePosixPath
+
+from lightning.pytorch import Trainer
+
+_MLFLOW_DELETES = re.compile(r"[^a-zA-Z0-9_/. -]")  # what Lightning's MLflow logger takes out of a key
+_MLFLOW_ROOM = 250 - len("test/") - len("/dataloader_idx_00")
+
+
+def is_a(item: object, class_name: str) -> bool:
+    """By name, which is the same in both Lightning packages."""
+    return any(kind.__name__ == class_name for kind in type(item).__mro__)
+
+
+def check_keys(keys: Sequence[str], trainer: Trainer) -> None:
+    """``keys`` are those of all our callbacks, without the stage and the loader."""
+    if len(set(keys)) < len(keys):  # Lightning would average the two values
+        raise ValueError(
+            f"Two values would be logged under the key 'val/{max(keys, key=keys.count)}'. "
+            "Give each callback, or each of its metrics, a `name` of its own."
+        )
+    if any(is_a(logger, "MLFlowLogger") for logger in trainer.loggers):
+        for fault in _mlflow_faults(keys):
+            raise ValueError(
+                f"MLflow cannot log {fault}. Rename the concept, class or metric: MLflow keeps only ASCII letters, "
+                "digits, spaces and `_-.`, and takes a `/` for a folder."
+            )
+
+
+def _mlflow_faults(keys: Sequence[str]) -> Iterator[str]:
+    series: dict[str, str] = {}
+    for key in keys:
+        kept = _MLFLOW_DELETES.sub("", key)
+        if any(part in ("", ".", "..") for part in kept.split("/")):
+            yield f"'val/{key}', of which it would keep 'val/{kept}'"
+        if len(kept) > _MLFLOW_ROOM:
+            yield f"'val/{key}', which is longer than {_MLFLOW_ROOM} characters"
+        if series.setdefault(kept, key) != key:
+            yield f"'val/{key}' and 'val/{series[kept]}' apart, since both become 'val/{kept}'"
+    for kept, key in series.items():
+        for folder in map(str, PurePosixPath(kept).parents):
+            if folder in series:
+                yield f"both 'val/{series[folder]}' and 'val/{key}', which makes a folder of it"
+
+
+def monitors_of(trainer: Trainer, keys: Sequence[str]) -> Iterator[tuple[object, str]]:
+    """The callbacks and learning-rate schedulers that follow one of ``keys``, each with its whole key."""
+    for watcher in (*trainer.callbacks, *trainer.lr_scheduler_configs):  # type: ignore[attr-defined]
+        monitor = getattr(watcher, "monitor", None)
+        if isinstance(monitor, str) and any(f"{monitor}/".startswith(f"val/{key}/") for key in keys):
+            yield watcher, monitor
+
+
+def check_skipping(trainer: Trainer, keys: Sequence[str]) -> None:
+    for watcher, monitor in monitors_of(trainer, keys):
+        if getattr(watcher, "check_finite", False):
+            raise ValueError(
+                f"With `every_n_epochs`, {monitor!r} is NaN in the epochs between, at which EarlyStopping would stop. "
+                "Give it `check_finite=False`, and a `patience` that counts those epochs too."
+            )

@@ -1,0 +1,55 @@
+"""Reading and writing the files that ``torch.save`` makes."""
+
+import os
+import pickle
+import shutil
+import struct
+import uuid
+from pathlib import Path
+from typing import IO
+
+import torch
+
+from explainmetrics.core.types import FilePath
+
+File = FilePath | IO[bytes]
+
+
+def load(file: File, what: str) -> object:
+    """The tensors and plain values in a file that should hold ``what``, on the CPU. No code in it is run."""
+    if isinstance(file, str | os.PathLike):
+        with open(file, "rb") as stream:
+            return load(stream, what)
+    start = file.tell()
+    beginning = file.read(2)
+    file.seek(start)
+    try:
+        return torch.load(file, map_location="cpu", weights_only=True)
+    except (EOFError, LookupError, OSError, RuntimeError, ValueError, pickle.UnpicklingError, struct.error) as error:
+        cause = "it was not saved by torch, or it holds objects other than tensors"
+        if not beginning:
+            cause = "it is empty"
+        elif beginning == b"PK" and not isinstance(error, pickle.UnpicklingError):  # torch writes zip archives
+            cause = "it is cut short or damaged, or is another program's archive"
+        raise ValueError(
+            f"Cannot read {getattr(file, 'name', 'the file')} as {what}: {cause}. Save it again."
+        ) from error
+
+
+def save(value: object, file: File) -> None:
+    """A path holds either its old contents or all of the new ones, whatever happens."""
+    if not isinstance(file, str | os.PathLike):
+        torch.save(value, file)
+        return
+    path = Path(file).resolve()
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        with partial.open("wb") as stream:
+            torch.save(value, stream)
+            stream.flush()
+            os.fsync(stream.fileno())
+        if path.exists():
+            shutil.copymode(path, partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

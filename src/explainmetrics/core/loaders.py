@@ -1,0 +1,41 @@
+"""Iterating the user's loaders without moving them, since training may be in the middle of the same one."""
+
+from copy import copy
+from typing import TypeVar
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+T = TypeVar("T")
+
+
+def private_copy(source: T) -> T:
+    """A loader or stream over the same data, with workers, generators and a position of its own."""
+    if isinstance(source, IterableDataset):
+        return copy(source)
+    if not isinstance(source, DataLoader):
+        return source
+    loader = copy(source)
+    # Lightning seeds the workers of the loaders that it runs by rank, and all ranks must draw alike.
+    by_rank = getattr(getattr(source.worker_init_fn, "func", None), "__name__", "") == "pl_worker_init_function"
+    vars(loader).update(  # a DataLoader refuses these assignments
+        dataset=private_copy(source.dataset),
+        sampler=_private_sampler(source.sampler),
+        batch_sampler=_private_sampler(source.batch_sampler),
+        generator=None,
+        persistent_workers=False,
+        worker_init_fn=None if by_rank else source.worker_init_fn,
+    )
+    return loader
+
+
+def _private_sampler(sampler: T) -> T:
+    if not hasattr(sampler, "__dict__"):  # None, or plain indices
+        return sampler
+    sampler = copy(sampler)
+    for name, value in vars(sampler).items():
+        if isinstance(value, torch.Generator):
+            vars(sampler)[name] = torch.Generator(value.device).manual_seed(0)
+        elif name == "sampler":
+            vars(sampler)[name] = _private_sampler(value)
+    return sampler

@@ -1,0 +1,102 @@
+"""From a traced pass to the evidence."""
+
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
+from typing import Literal
+
+from torch import nn
+
+from explainmetrics.core.nested import tensors_in
+from explainmetrics.core.types import Axis
+from explainmetrics.model.axes import (
+    find_channels,
+    find_image_channels,
+    learned_positions,
+    sequence_axes,
+    sorting_steps,
+)
+from explainmetrics.model.endings import find_ending
+from explainmetrics.model.evidence import Evidence, Site, SiteKey
+from explainmetrics.model.features import InputRole, find_roles
+from explainmetrics.model.links import lineage
+from explainmetrics.model.outputs import Output
+from explainmetrics.model.recording import Recording
+from explainmetrics.model.samples import SampleAxes, axes_of_length
+from explainmetrics.model.site_masks import MaskMatcher, without_bypassed_gates
+from explainmetrics.model.trace import Node, Trace, ancestors
+
+
+def read_evidence(
+    recording: Recording,
+    output: Output | None,
+    module: nn.Module,
+    names: Sequence[str],
+    size: int,
+    sample_axes: Mapping[SiteKey, SampleAxes],
+) -> Evidence:
+    """``sample_axes`` has what a backward pass showed. The other tensors go by which axes have ``size`` rows."""
+    trace = recording.trace
+    assert trace is not None
+    outputs = [trace.node(x) for x in (tensors_in(recording.outputs) if output is None else [output.source])]
+    inputs = recording.input_nodes
+    uses = without_bypassed_gates(recording.masks, inputs, outputs)
+    roles = find_roles(recording.inputs, inputs, names, outputs, list(uses.values()), module, size)
+    token_inputs = {node for role, node in zip(roles, inputs, strict=True) if role.is_ids}
+    reader = _SiteReader(trace, MaskMatcher(trace, uses, inputs, roles, size), token_inputs, size)
+    sites: dict[SiteKey, Site] = {}
+    for name, node in recording.taps.nodes.items():
+        sites[name] = reader.layer(name, node, sample_axes.get(name))
+    for role, node in zip(roles, inputs, strict=True):
+        sites[role.position] = reader.input(role, node, sample_axes.get(role.position))
+    if output is None:
+        return Evidence(size, None, "logit", roles, sites)
+    return Evidence(size, output.table.shape[1], find_ending(outputs[0], module).scale, roles, sites)
+
+
+class _SiteReader:
+    """Reads each site's facts from one traced pass."""
+
+    def __init__(self, trace: Trace, masks: MaskMatcher, token_inputs: set[Node], size: int) -> None:
+        self._masks, self._token_inputs, self._size = masks, token_inputs, size
+        self._sequence_axes = sequence_axes(trace)
+
+    def layer(self, name: str, node: Node, samples: SampleAxes | None) -> Site:
+        samples = samples or axes_of_length(node.shape, self._size)
+        channels = find_channels(node)
+        if [channels] == samples.axes:
+            channels = None
+        averaged: Axis | Literal["unknown"] = None
+        if len(node.shape) > 2:
+            averaged = "unknown" if channels is None else channels
+        return self._site(f"the output of layer {name!r}", node, samples, averaged, channels)
+
+    def input(self, role: InputRole, node: Node, samples: SampleAxes | None) -> Site:
+        samples = samples or axes_of_length(node.shape[:1], self._size)
+        averaged = len(node.shape) - 1 if "inputs_embeds" in role.names else find_image_channels(node)
+        channels = averaged if isinstance(averaged, int) else None
+        if channels is None and len(node.shape) == 3:
+            channels = find_channels(node)
+        return self._site(role.what, node, samples, averaged, channels)
+
+    def _site(
+        self, what: str, node: Node, samples: SampleAxes, averaged: Axis | Literal["unknown"], channels: int | None
+    ) -> Site:
+        known_samples = samples.axes if len(samples.axes) == 1 else []
+        positions = [axis for axis in range(len(node.shape)) if axis != channels and axis not in known_samples]
+        learned = learned_positions(node, positions[0]) if len(positions) == 1 else []
+        first, last = (len(list(takewhile(bool, flags))) for flags in (learned, learned[::-1]))
+        masks = self._masks.sources_for(node, positions)
+        return Site(
+            what,
+            len(node.shape),
+            samples.axes,
+            is_sorted=any(step.inputs[1].shape == (self._size,) for step in sorting_steps(node)),
+            runs_along_samples=not lineage(node, known_samples).isdisjoint(self._sequence_axes),
+            averaged=averaged,
+            channels=channels,
+            has_positions=bool(positions),
+            masks=masks,
+            unknown_mask=None if masks else self._masks.unrecognised(node, positions),
+            learned=(0, 0) if all(learned) else (first, last),
+            is_tokens=not ancestors(node).isdisjoint(self._token_inputs),
+        )
