@@ -53,7 +53,7 @@ def main(device):
     ]:
         run, model = trainer([callback], accelerator=device.type), Idle(net)
         ours = lambda run=run, model=model: run.validate(model, data, verbose=False)  # noqa: E731
-        race(f"{work}, ResNet-18, 128 x 3 x 112 x 112", ours, {"hand-written loop": loop}, device, rounds=9)
+        race(f"{work}, ResNet-18, 128 x 3 x 112 x 112", ours, {"hand-written loop": loop}, device, rounds=11)
     both(net, data, device)
 
 

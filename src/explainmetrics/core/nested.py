@@ -15,6 +15,8 @@ T = TypeVar("T")
 
 
 def map_tensors(value: T, function: Callable[[Tensor], Tensor]) -> T:
+    if isinstance(value, Tensor):
+        return cast(T, function(value))
     return cast(T, apply_to_collection(value, Tensor, function, allow_frozen=True))
 
 

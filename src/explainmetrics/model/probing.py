@@ -15,7 +15,7 @@ from explainmetrics.model.modes import differentiable_embeddings
 from explainmetrics.model.outputs import Output, OutputName, find_output
 from explainmetrics.model.reading import read_evidence
 from explainmetrics.model.recording import Hooks, Recording, record
-from explainmetrics.model.samples import SampleAxes, find_sample_axes
+from explainmetrics.model.samples import SampleAxes, find_sample_axes, is_plainly_per_sample
 from explainmetrics.model.trace import Trace, ancestors
 
 # From where the probe differentiates. A model may hand its inputs to NumPy, or allow no gradient at all.
@@ -70,6 +70,9 @@ class Probe:
             record(self.call, batch.inputs, self.names, hooks) as recording,
         ):
             output, size = self._output_and_size(recording, batch)
+            layers = recording.taps.nodes.values()
+            if layers and all(len(node.shape) > 3 and is_plainly_per_sample(node) for node in layers):
+                variables = []  # in a CNN, the way back to the inputs would be half of the probe's time
             tensors: dict[SiteKey, Tensor] = {position: recording.inputs[position] for position in variables}
             tensors.update(recording.taps.zeros.items())
             # Embeddings of the inputs stand in for token ids, which have no gradient.

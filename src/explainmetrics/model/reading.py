@@ -91,7 +91,7 @@ class _SiteReader:
             len(node.shape),
             samples.axes,
             is_sorted=any(step.inputs[1].shape == (self._size,) for step in sorting_steps(node)),
-            runs_along_samples=not lineage(node, known_samples).isdisjoint(self._sequence_axes),
+            runs_along_samples=bool(self._sequence_axes and lineage(node, known_samples) & self._sequence_axes),
             averaged=averaged,
             channels=channels,
             has_positions=bool(positions),

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from explainmetrics.model.gradients import backward
+from explainmetrics.model.trace import Node, ancestors
 
 _ROUNDING = 1e-4  # of a sample's own gradient; subtracting a batch's maximum before a softmax leaks this little
+_PER_SAMPLE = ("conv2d", "conv3d", "max_pool2d", "avg_pool2d", "relu", "gelu", "silu", "dropout", "tap")
 
 
 class SampleAxes(NamedTuple):
@@ -41,3 +43,15 @@ def find_sample_axes(table: Tensor, tensors: Sequence[Tensor]) -> list[SampleAxe
 def _stays_within(gradient: Tensor, axis: int, half: Tensor) -> bool:
     peaks = gradient.movedim(axis, 0).reshape(len(half), -1).float().nan_to_num(0, 0, 0).abs().amax(1)
     return bool(peaks.masked_fill(half.to(peaks.device), 0).max() <= _ROUNDING * peaks.max())
+
+
+def is_plainly_per_sample(node: Node) -> bool:
+    """Whether a tensor comes only from operations that cannot mix samples, which spares a backward pass."""
+    for step in {other.writer for other in ancestors(node) if other.writer and not other.is_weight}:
+        uses_running_statistics = step.name == "batch_norm" and not step.argument(5, "training")
+        is_elementwise = (
+            step.name in ("add", "mul") and len({len(x.shape) for x in step.inputs if not x.is_weight}) == 1
+        )
+        if not (step.name in _PER_SAMPLE or uses_running_statistics or is_elementwise):
+            return False
+    return True

@@ -58,6 +58,8 @@ class MaskMatcher:
 
     def sources_for(self, node: Node, positions: list[int]) -> list[MaskSource]:
         """The masks of the sequence that this tensor's positions run along, and not another tower's or stack's."""
+        if not self._masks:
+            return []
         related, upstream = {other for other, _ in lineage(node, positions)}, ancestors(node)
         found = [(source, use) for source, use in self._masks if not related.isdisjoint(use.nodes)]
         origins = [*self._inputs, *(step.inputs[0] for step in self._lookups)]

@@ -6,7 +6,6 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.torch_private import buffer_slots, parameter_slots
@@ -53,23 +52,21 @@ class _ModuleState:
     def __init__(self, module: nn.Module, copies: dict[Tensor, Tensor]) -> None:
         self._module, self._attributes = module, dict(vars(module))
         self._parameters, self._buffers = dict(parameter_slots(module).items()), dict(buffer_slots(module).items())
-        self._had_tensors = False
-        for slots, values in ((buffer_slots(module), self._buffers), (vars(module), self._attributes)):
-            for name, value in values.items():
-                if isinstance(value, Tensor):
-                    self._had_tensors = True
-                    # A copy of a cache from inference mode can also pass gradients, which the original cannot.
-                    if not value.requires_grad and (value.numel() <= _COPIED_UP_TO or value.is_inference()):
-                        slots[name] = copies[value] = copies[value] if value in copies else value.clone()
+        self._plain = {name: value for name, value in self._attributes.items() if isinstance(value, Tensor)}
+        for slots, tensors in ((buffer_slots(module), self._buffers), (vars(module), self._plain)):
+            for name, tensor in tensors.items():
+                if tensor is not None and _is_copied(tensor):
+                    slots[name] = copies[tensor] = copies[tensor] if tensor in copies else tensor.clone()
 
     def weights(self) -> list[Tensor]:
         return [x for x in (*self._parameters.values(), *self._buffers.values()) if x is not None]
 
     def holds_tensors(self) -> bool:
         """Whether it had a tensor that is no parameter, or has gained one, or has swapped a parameter."""
-        if self._had_tensors or self._buffers or self._swapped_parameters():
+        if self._plain or self._buffers or self._swapped_parameters():
             return True
-        return any(tensors_in(value) for name, value in vars(self._module).items() if self._is_new(name, value))
+        attributes = vars(self._module).items()
+        return any(tensors_in(x) for name, x in attributes if x is not None and self._attributes.get(name) is None)
 
     def restore(self) -> None:
         attributes = vars(self._module)
@@ -81,9 +78,6 @@ class _ModuleState:
         for name in self._swapped_parameters():
             parameter_slots(self._module)[name] = self._parameters[name]
 
-    def _is_new(self, name: str, value: object) -> bool:
-        return value is not None and self._attributes.get(name) is None
-
     def _swapped_parameters(self) -> list[str]:
         slots = parameter_slots(self._module)
         # FSDP swaps its shards, which are no plain Parameters, for whole weights and back.
@@ -91,6 +85,11 @@ class _ModuleState:
         return [
             name for name in plain if slots[name] is not self._parameters[name] and type(slots[name]) is nn.Parameter
         ]
+
+
+def _is_copied(tensor: Tensor) -> bool:
+    # A copy of a cache from inference mode can also pass gradients, which the original cannot.
+    return not tensor.requires_grad and (tensor.numel() <= _COPIED_UP_TO or tensor.is_inference())
 
 
 def _is_lazy(module: nn.Module) -> bool:
@@ -107,9 +106,8 @@ class _WeightWrites(TorchFunctionMode):
     def __init__(self, weights: Sequence[Tensor]) -> None:
         super().__init__()
         self.saved: list[tuple[Tensor, Tensor, Tensor]] = []  # each weight, its memory, and the values in that
-        self._weight_of = WeakTensorKeyDictionary()
-        for weight in weights:
-            self._weight_of[weight] = weight
+        # By id, with each weight or view beside it to keep that id taken. A weak dictionary is several times slower.
+        self._weight_of = {id(weight): (weight, weight) for weight in weights}
 
     def __torch_function__(
         self,
@@ -119,13 +117,15 @@ class _WeightWrites(TorchFunctionMode):
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
         kwargs = kwargs or {}
+        if not any(id(x) in self._weight_of for x in (*args[:2], *kwargs.values())):
+            return func(*args, **kwargs)
         weight = self._weight_behind(_written_operand(func, args, kwargs))
         if weight is not None and not any(weight is saved for saved, _, _ in self.saved):
             self.saved.append((weight, weight.data, weight.data.clone()))
         result = func(*args, **kwargs)
         weight = self._weight_behind(args[0]) if args else None
         if weight is not None and isinstance(result, Tensor) and plain_name(func) in _VIEWING:
-            self._weight_of[result] = weight
+            self._weight_of[id(result)] = weight, result
         return result
 
     def undo(self) -> None:
@@ -134,8 +134,7 @@ class _WeightWrites(TorchFunctionMode):
                 weight.data = memory.copy_(values)
 
     def _weight_behind(self, value: object) -> Tensor | None:
-        weight: Tensor | None = self._weight_of.get(value) if isinstance(value, Tensor) else None
-        return weight
+        return self._weight_of[id(value)][0] if id(value) in self._weight_of else None
 
 
 def _written_operand(func: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> object:

@@ -166,6 +166,8 @@ class TCAVEvaluator:
         check_labels(labels, max(2, evidence.width))  # also those of the rows that are skipped
         wanted = _only(membership(labels, self._study.classes or []).any(1), real)
         count = int(wanted.sum())
+        if count == len(labels):
+            return batch, real
         return batch.rows(wanted.byte().argsort(descending=True, stable=True)[: max(2, count)], len(labels)), slice(
             count
         )
