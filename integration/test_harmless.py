@@ -128,7 +128,8 @@ WRITES = {
 
 
 @pytest.mark.parametrize("write", WRITES.values(), ids=WRITES)
-def test_a_model_that_writes_to_itself_trains_the_same(write):
+@pytest.mark.parametrize("chosen", [slice(None), slice(1, None)], ids=["shared", "a study alone"])
+def test_a_model_that_writes_to_itself_trains_the_same(write, chosen):
     class Idle(Model):
         def validation_step(self, batch, batch_idx):  # so that only our passes could write
             pass
@@ -139,7 +140,39 @@ def test_a_model_that_writes_to_itself_trains_the_same(write):
         built.net.insert(7, Writes(write))
         return built
 
-    torch.testing.assert_close(trained_state(callbacks(), model()), trained_state([], model()), rtol=0, atol=0)
+    torch.testing.assert_close(trained_state(callbacks()[chosen], model()), trained_state([], model()), rtol=0, atol=0)
+
+
+def test_a_flag_goes_back_along_with_the_tensors_that_it_describes():
+    class SetsUp(Model):
+        ready, shape, offsets = False, None, torch.empty(0)
+
+        def forward(self, x):
+            if not self.ready:
+                self.net[1].running_mean.fill_(0.3)
+                self.ready = True
+            if self.shape != x.shape[1:]:
+                self.shape, self.offsets = x.shape[1:], torch.arange(3.0)
+            return self.net(x) + self.offsets
+
+    torch.testing.assert_close(trained_state(callbacks(), SetsUp()), trained_state([], SetsUp()), rtol=0, atol=0)
+
+
+def test_a_stream_that_does_not_pickle_whole():
+    class Delegating(IterableDataset):
+        def __init__(self):
+            self.file = list(NEGATIVES)
+
+        def __getattr__(self, name):
+            return getattr(self.file, name)
+
+        def __getstate__(self):
+            return {"file": None}
+
+        def __iter__(self):
+            return iter(self.file)
+
+    assert validate([TCAVCallback("net.1", CONCEPTS, Delegating(), targets=[0, 2])]) == close(validate([study()]))
 
 
 def test_a_metric_that_is_also_part_of_the_module_keeps_its_state():
@@ -222,6 +255,14 @@ def study(**options):
         ),
         (lambda: [SparsenessCallback(), study(unpack=lambda batch: batch[:2])], 1),
         (lambda: [SparsenessCallback(), study(targets=range(3), unpack=lambda batch: (batch[0] * 2, batch[1]))], 2),
+        (
+            lambda: [
+                study(targets=range(3), unpack=lambda b: (b[0], (2 - b[1]).tolist())),
+                SparsenessCallback(unpack=lambda b: (b[0], b[1].tolist())),
+            ],
+            2,
+        ),
+        (lambda: [study(unpack=lambda batch: (batch[0], None)), SparsenessCallback()], 2),
         (lambda: [SparsenessCallback(target="prediction"), study(targets=range(3))], 2),
         (lambda: [SparsenessCallback(max_batches=1), study(targets=range(3))], 1),
     ],
@@ -255,6 +296,28 @@ def test_batch_size_splits_our_passes(together):
         found |= validate(group, model, data)
     assert found == close(expected(Model()))
     assert max(rows) == 3
+
+
+def test_pieces_suit_a_model_that_squeezes_and_keep_no_graph():
+    def call(net, x):
+        hidden = net[:-1](x)
+        assert not any(reference() for reference in earlier)
+        earlier.append(weakref.ref(hidden))
+        return net[-1](hidden.squeeze())[:, :3]
+
+    earlier, data = [], DataLoader(PAIRS, batch_size=10)
+    ours = [SparsenessCallback(batch_size=3), TCAVCallback("net.1", cavs=torch.eye(80)[:2], targets=[0], batch_size=3)]
+    found = validate(ours, Wrapped(Model().net, call), data, precision="16-true")
+    assert found["val/sparseness"] == close(expected(Model())["val/sparseness"], 0.01)
+
+
+def test_splitting_does_not_make_counts_look_like_classes():
+    def run(**options):
+        return validate([AttributionCallback({"d": em.Deletion()}, "input_x_gradient", **options)], model, data)
+
+    model, data = Model(), DataLoader(TensorDataset(X, torch.arange(23) // 6), batch_size=23)
+    model.net[7] = nn.Linear(16, 1)
+    assert run(batch_size=4) == close(run())
 
 
 def test_a_skipped_epoch_credits_no_value_to_its_weights():

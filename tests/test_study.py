@@ -2,6 +2,7 @@ import copy
 import json
 import math
 import random
+from collections.abc import Mapping
 from dataclasses import astuple
 
 import numpy as np
@@ -140,6 +141,23 @@ def test_examples_in_any_container(wrap):
 )
 def test_data_in_any_container(data):
     assert_same(study(data=data), study())
+
+
+def test_a_batch_in_a_container_that_cannot_be_rebuilt():
+    class Record(Mapping):
+        def __init__(self, x, y):
+            self.entries = {"x": x, "y": y}
+
+        def __getitem__(self, key):
+            return self.entries[key]
+
+        def __iter__(self):
+            return iter(self.entries)
+
+        def __len__(self):
+            return 2
+
+    assert_same(study(data=[Record(X, Y)], unpack=lambda batch: (batch["x"], batch["y"])), study())
 
 
 def test_without_labels_every_sample_counts_for_every_target():

@@ -127,7 +127,7 @@ class EvaluationCallback(Callback, StandaloneCallback, ABC, Generic[E]):
         run.batches_seen[dataloader_idx] += 1
         if run.takes(number):
             with torch.inference_mode(False), torch.no_grad():
-                read = run.evaluator.read(batch)
+                read = run.read(batch, number)
                 run.ensure_started(trainer, pl_module, read)
                 for piece, real, taken in run.pieces(read, dataloader_idx, number):
                     self._update(trainer, run.evaluator, dataloader_idx, piece, real, taken)

@@ -9,7 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from explainmetrics.callbacks.runtime import runtime_of
 from explainmetrics.callbacks.sampler import RepeatedSample
-from explainmetrics.callbacks.sharing import SharedPass
+from explainmetrics.callbacks.sharing import SharedPass, Sharer
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.torch_private import sync_buffers
@@ -37,7 +37,7 @@ class Run(Generic[E]):
     """An evaluator, and how far it is through each loader.
 
     Attributes:
-        group: The runs of other callbacks that take the same gradients, and this one.
+        group: The runs of other callbacks that take the same gradients, and this one, at ``seat``.
     """
 
     def __init__(
@@ -48,6 +48,7 @@ class Run(Generic[E]):
         self.batches_seen = [0] * len(loaders)
         self.group: list[Run[Evaluator]] = []
         self.shared: SharedPass | None = None
+        self.seat = 0
         self._has_started = False
 
     def ensure_started(self, trainer: Trainer, pl_module: LightningModule, first: Batch | None) -> None:
@@ -63,15 +64,19 @@ class Run(Generic[E]):
     def takes(self, batch_number: int) -> bool:
         return self.max_batches is None or batch_number < self.max_batches
 
+    def read(self, batch: object, number: int) -> Batch:
+        if self.shared and all(run.takes(number) for run in self.group):
+            return self.shared.read(self.seat, batch)
+        return self.evaluator.read(batch)
+
     def pieces(self, batch: Batch, loader: int, number: int) -> Iterator[tuple[Batch, slice, TakenGradients | None]]:
         """A batch in pieces of ``batch_size``, each with its real rows and, if they are shared, its gradients."""
-        request, size = self.evaluator.request, batch.size
-        real = self.repeats[loader].real_rows(number, size)
-        shared = self.shared if all(run.takes(number) for run in self.group) else None
+        real = self.repeats[loader].real_rows(number, batch.size)
+        shared = self.shared if self.shared and self.shared.serves(self.seat) else None
         model = (shared or self.evaluator).model
         for index, (piece, rows) in enumerate(model.pieces(batch, real, self.batch_size)):
             if piece.size is None or len(range(piece.size)[rows]) or model.is_sharded:
-                yield piece, rows, shared.gradients(request, batch, piece, index) if shared and request else None
+                yield piece, rows, None if shared is None else shared.gradients(piece, index)
 
     def end_batch(self, loader: int) -> None:
         if self.shared and len({run.batches_seen[loader] for run in self.group}) == 1:  # all have had their turn
@@ -86,9 +91,9 @@ def share_passes(runs: Sequence[Run[Evaluator]], trainer: Trainer, pl_module: Li
             rule = ("label", False) if request.chooser is None else request.chooser.rule
             groups.setdefault((rule, request.forward, request.mask, run.batch_size), []).append(run)
     for group in groups.values():
-        requests = [request for run in group if (request := run.evaluator.request) is not None]
+        sharers = [Sharer(request, run.evaluator.read) for run in group if (request := run.evaluator.request)]
         # Studies alone share nothing: each skips the samples outside its targets, and takes any kind of labels.
-        if len(group) > 1 and any(request.chooser for request in requests):
-            shared = SharedPass(requests, pl_module, runtime_of(trainer, pl_module))
-            for run in group:
-                run.group, run.shared = group, shared
+        if len(group) > 1 and any(sharer.request.chooser for sharer in sharers):
+            shared = SharedPass(sharers, pl_module, runtime_of(trainer, pl_module))
+            for seat, run in enumerate(group):
+                run.group, run.shared, run.seat = group, shared, seat

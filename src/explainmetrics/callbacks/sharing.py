@@ -1,6 +1,8 @@
 """One forward and backward pass for all the callbacks that need the same gradients."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from torch import nn
 
@@ -12,31 +14,51 @@ from explainmetrics.explainers.gradient import GradientRequest, TakenGradients, 
 from explainmetrics.model.bound import BoundModel
 
 
+class Sharer(NamedTuple):
+    request: GradientRequest
+    read: Callable[[object], Batch]
+
+
 class SharedPass:
-    """Takes a batch's gradients at everything that some requests name, and keeps them for the next that asks."""
+    """Takes a batch's gradients at everything that its sharers need, and keeps them until all have had them."""
 
-    def __init__(self, requests: Sequence[GradientRequest], model: nn.Module, runtime: Runtime) -> None:
-        layers = [layer for request in requests for layer in request.layers]
-        first = requests[0]
-        self._requests = requests
-        self.model = BoundModel(model, layers or None, forward=first.forward, precision=runtime.precision)
-        # The one that has the most to tell apart; the others are content with either class of a single output.
-        self._chooser = max((r.chooser for r in requests if r.chooser), key=lambda chooser: chooser.signs_matter)
+    def __init__(self, sharers: Sequence[Sharer], model: nn.Module, runtime: Runtime) -> None:
+        layers = [layer for sharer in sharers for layer in sharer.request.layers]
+        self.model = BoundModel(model, layers or None, forward=sharers[0].request.forward, precision=runtime.precision)
         self.faults: Faults = {}
-        self._kept: dict[int, tuple[GradientRequest, Batch, TakenGradients]] = {}
+        self._sharers = sharers
+        # The one with the most to tell apart picks the classes. The others take either class of a single output.
+        choosers = {seat: sharer.request.chooser for seat, sharer in enumerate(sharers) if sharer.request.chooser}
+        self._leader, self._chooser = max(choosers.items(), key=lambda item: item[1].signs_matter)
+        self._readings: list[Batch] = []
+        self._alike: list[int] = []
+        self._kept: dict[int, TakenGradients] = {}
 
-    def gradients(self, request: GradientRequest, whole: Batch, piece: Batch, number: int) -> TakenGradients | None:
-        """For piece ``number`` of the current batch; None if this request reads that batch in another way."""
+    def read(self, seat: int, batch: object) -> Batch:
+        """The batch as the sharer at ``seat`` reads it. The first call reads it for all, to see who agrees."""
+        if not self._readings:
+            self._readings = [sharer.read(batch) for sharer in self._sharers]
+            self._alike = [seat for seat in range(len(self._sharers)) if self._reads_like_leader(seat)]
+        reading, lead = self._readings[seat], self._readings[self._leader]
+        return replace(reading, inputs=lead.inputs, labels=lead.labels) if self.serves(seat) else reading
+
+    def serves(self, seat: int) -> bool:
+        return seat in self._alike and len(self._alike) > 1
+
+    def gradients(self, piece: Batch, number: int) -> TakenGradients:
+        """For piece ``number`` of the current batch."""
         if number not in self._kept:
+            requests = [self._sharers[seat].request for seat in self._alike]
             with collecting(self.faults):
-                self._kept[number] = request, whole, take_gradients(self.model, piece, self._requests, self._chooser)
-        first, first_whole, taken = self._kept[number]
-        return taken if first.unpack == request.unpack or _same_tensors(first_whole, whole) else None
+                self._kept[number] = take_gradients(self.model, piece, requests, self._chooser)
+        return self._kept[number]
 
     def end_batch(self) -> None:
-        self._kept.clear()
+        self._readings, self._alike, self._kept = [], [], {}
 
-
-def _same_tensors(a: Batch, b: Batch) -> bool:
-    ours, theirs = ([id(tensor) for tensor in tensors_in((x.inputs, x.labels))] for x in (a, b))
-    return ours == theirs and bool(tensors_in(a.inputs)) and a.names == b.names
+    def _reads_like_leader(self, seat: int) -> bool:
+        if self._sharers[seat].request.unpack == self._sharers[self._leader].request.unpack:
+            return True
+        ours, lead = self._readings[seat], self._readings[self._leader]
+        tensors = [[id(tensor) for tensor in tensors_in(batch.inputs)] for batch in (ours, lead)]
+        return bool(tensors[0]) and tensors[0] == tensors[1] and ours.names == lead.names and ours.labels is lead.labels

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from explainmetrics.core.checks import as_tensor, describe
-from explainmetrics.core.nested import count_rows, is_array, is_texts, plain, take, tensor_keys, tensors_in
+from explainmetrics.core.nested import count_rows, is_array, is_texts, keyed_tensors, plain, take, tensors_in
 from explainmetrics.core.types import MaskOf, Unpack
 
 _LABEL_KEYS = ("labels", "label")
@@ -23,6 +23,7 @@ class Batch:
         mask: What the user's ``mask`` function returned: one mask, or one for each feature.
         attention_mask: The batch's entry of that name, if the model is not given it.
         special_tokens_mask: The batch's entry of that name.
+        all_labels: In a piece of a batch, the labels of the whole.
     """
 
     inputs: object
@@ -32,12 +33,13 @@ class Batch:
     mask: tuple[Tensor | None, ...] | None = None
     attention_mask: Tensor | None = None
     special_tokens_mask: Tensor | None = None
+    all_labels: object = None
 
     @classmethod
     def of(cls, inputs: object, labels: object = None) -> "Batch":
         inputs = plain(inputs)
         special = _entry("special_tokens_mask", inputs)
-        return cls(inputs, tuple(tensor_keys(inputs)), labels, special_tokens_mask=special)
+        return cls(inputs, tuple(key for key, _ in keyed_tensors(inputs)), labels, special_tokens_mask=special)
 
     @property
     def size(self) -> int | None:
@@ -65,7 +67,7 @@ def read_batch(
     inputs, labels, found_regions, *_ = *_split(batch, unpack, regions), None, None
     read = Batch.of(inputs, labels)
     # `unpack` may have taken the inputs out from under their keys.
-    keys = {id(tensor): key for tensor, key in zip(tensors_in(batch), tensor_keys(batch), strict=True)}
+    keys = {id(tensor): key for key, tensor in keyed_tensors(batch)}
     pairs = zip(read.names, tensors_in(read.inputs), strict=True)
     names = tuple(name or keys.get(id(tensor), "") for name, tensor in pairs)
     return replace(
@@ -99,11 +101,7 @@ def _split(batch: object, unpack: Unpack | None, regions: bool) -> Sequence[obje
 
 
 def _entry(key: str, *containers: object) -> Tensor | None:
-    for container in containers:
-        for name, tensor in zip(tensor_keys(container), tensors_in(container), strict=True):
-            if name == key:
-                return tensor
-    return None
+    return next((tensor for name, tensor in keyed_tensors(containers) if name == key), None)
 
 
 def _masks(given: object) -> tuple[Tensor | None, ...]:

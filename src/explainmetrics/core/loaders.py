@@ -1,6 +1,5 @@
 """Iterating the user's loaders without moving them, since training may be in the middle of the same one."""
 
-from copy import copy
 from typing import TypeVar
 
 import torch
@@ -12,10 +11,12 @@ T = TypeVar("T")
 def private_copy(source: T) -> T:
     """A loader or stream over the same data, with workers, generators and a position of its own."""
     if isinstance(source, IterableDataset):
-        return copy(source)
+        return _twin(source)
     if not isinstance(source, DataLoader):
         return source
-    loader = copy(source)
+    loader = _twin(source)
+    if loader is source:
+        return source
     # Lightning seeds the workers of the loaders that it runs by rank, and all ranks must draw alike.
     by_rank = getattr(getattr(source.worker_init_fn, "func", None), "__name__", "") == "pl_worker_init_function"
     vars(loader).update(  # a DataLoader refuses these assignments
@@ -30,12 +31,26 @@ def private_copy(source: T) -> T:
 
 
 def _private_sampler(sampler: T) -> T:
-    if not hasattr(sampler, "__dict__"):  # None, or plain indices
+    original, sampler = sampler, _twin(sampler)
+    if sampler is original:  # None, or plain indices
         return sampler
-    sampler = copy(sampler)
     for name, value in vars(sampler).items():
         if isinstance(value, torch.Generator):
             vars(sampler)[name] = torch.Generator(value.device).manual_seed(0)
         elif name == "sampler":
             vars(sampler)[name] = _private_sampler(value)
     return sampler
+
+
+def _twin(item: T) -> T:
+    """An object with the same attributes; ``item`` itself if it holds more, or would close shared files at its end.
+
+    ``copy.copy`` goes through pickling's methods, in which datasets drop their open files.
+    """
+    kind = type(item)
+    has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
+    if kind.__new__ is not object.__new__ or has_slots or hasattr(kind, "__del__") or not hasattr(item, "__dict__"):
+        return item
+    twin = object.__new__(kind)
+    vars(twin).update(vars(item))
+    return twin

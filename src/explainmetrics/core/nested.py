@@ -1,6 +1,8 @@
 """The tensors inside a model's inputs or outputs, however they are nested."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import fields, is_dataclass
+from itertools import count
 from numbers import Number
 from typing import TypeGuard, TypeVar, cast
 
@@ -22,29 +24,27 @@ def map_tensors(value: T, function: Callable[[Tensor], Tensor]) -> T:
 
 def tensors_in(value: object) -> list[Tensor]:
     """The tensors in a fixed order, in which their positions are counted."""
-    found: list[Tensor] = []
-
-    def collect(tensor: Tensor) -> Tensor:
-        found.append(tensor)
-        return tensor
-
-    map_tensors(value, collect)
-    return found
+    return [tensor for _, tensor in keyed_tensors(value)]
 
 
-def tensor_keys(value: object, key: str = "") -> list[str]:
-    """For each tensor, the nearest key that it stands under, or ``""``."""
-    if isinstance(value, Mapping):
-        return [found for name, item in value.items() for found in tensor_keys(item, str(name))]
-    if isinstance(value, list | tuple):
-        return [found for item in value for found in tensor_keys(item, key)]
-    return [key] * len(tensors_in(value))
+def keyed_tensors(value: object, key: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Each tensor with the nearest key that it stands under, or ``""``. No container is rebuilt for this."""
+    if isinstance(value, Tensor):
+        yield key, value
+    elif isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from keyed_tensors(item, str(name))
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from keyed_tensors(item, key)
+    elif is_dataclass(value) and not isinstance(value, type):
+        yield from keyed_tensors({field.name: getattr(value, field.name) for field in fields(value) if field.init})
 
 
 def with_tensors(value: T, replacements: Mapping[int, Tensor]) -> T:
     """A copy of ``value`` with the tensors at some positions exchanged."""
-    tensors = (replacements.get(position, tensor) for position, tensor in enumerate(tensors_in(value)))
-    return map_tensors(value, lambda _: next(tensors))
+    positions = count()
+    return map_tensors(value, lambda tensor: replacements.get(next(positions), tensor))
 
 
 def fresh(value: T) -> T:

@@ -17,6 +17,7 @@ from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.calling import to_model
 from explainmetrics.model.features import InputRole
 from explainmetrics.model.layout import Layout
+from explainmetrics.model.lending import as_callee, lent
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.targets import ClassChooser
 
@@ -50,8 +51,8 @@ class ForeignExplainer(ABC):
         found = model.outline(batch, sites, scores=chooser.target == "prediction")
         layouts = found.layouts(sites) if sites else []
         found.evidence.check_independent()
-        classes = chooser.choose(found.scores, batch.labels)
-        with model.lent():
+        classes = chooser.choose(found.scores, batch)
+        with lent(model):
             attributions = self._attribute(model, found, inputs, classes.clamp(min=0), chooser.signs_matter)
         return Explanation(attributions, _match(attributions, layouts), classes, found.scores.is_single)
 
@@ -78,7 +79,7 @@ def on_users_model(
     """Run code that calls the model itself. A single output's class 0 takes a second call, with that output turned."""
 
     def run(target: Tensor | None, *, class_zero: bool = False) -> tuple[Tensor, ...]:
-        with model.as_callee(found.scores.scale, class_zero=class_zero) as callee:
+        with as_callee(model, found.scores.scale, class_zero=class_zero) as callee:
             return read_result(attribute(callee, variable_copies(found.batch, inputs), target), found.size)
 
     if not found.scores.is_single:

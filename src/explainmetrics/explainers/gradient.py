@@ -51,7 +51,7 @@ def take_gradients(
     sites = list(dict.fromkeys(site for request in requests for site in request.sites(model, batch)))
     keep = any(request.needs_values and request.layers for request in requests)
     with model.differentiate(batch, sites, keep=keep) as (found, differentiator):
-        classes = chooser.choose(found.scores, batch.labels)
+        classes = chooser.choose(found.scores, batch)
         gradients = differentiator.of_columns(found.scores.per_class(), classes.clamp(min=0))
     return TakenGradients(model, found, classes, dict(zip(sites, gradients, strict=True)))
 

@@ -15,12 +15,12 @@ class LiveCAVs:
         self._tensor = cav_tensor(cavs)
         self.names = cav_names(cavs)
         # Moving or casting a module replaces its buffers, after which the tensor itself would never change again.
-        module, self._name = _find_buffer(self._tensor)
+        module, self._name = _find_owner(self._tensor)
         self._owner = Handle(module)
 
     def get(self) -> Tensor:
         owner = self._owner.get()
-        return owner.get_buffer(self._name) if isinstance(owner, nn.Module) else self._tensor
+        return self._tensor if owner is None else cav_tensor(getattr(owner, self._name))
 
     def __deepcopy__(self, memo: dict[int, object]) -> "LiveCAVs":
         """A clone of the metric follows the same CAVs, unless their module is copied along with it."""
@@ -32,8 +32,8 @@ class LiveCAVs:
         return {**vars(self), "_tensor": self.get().detach()}
 
 
-def _find_buffer(tensor: Tensor) -> tuple[nn.Module | None, str]:
-    """The module that holds ``tensor`` as a buffer, and its name there.
+def _find_owner(tensor: Tensor) -> tuple[nn.Module | None, str]:
+    """The module that holds ``tensor`` as a buffer or a parameter, and its name there.
 
     A tensor does not know its module, but the garbage collector knows what refers to it: the module's dict of
     buffers, to which the module refers directly or through its ``__dict__``.
@@ -42,8 +42,8 @@ def _find_buffer(tensor: Tensor) -> tuple[nn.Module | None, str]:
     for _ in range(3):
         referrers = gc.get_referrers(*holders)
         for module in (item for item in referrers if issubclass(type(item), nn.Module)):
-            for name, buffer in module.named_buffers(recurse=False):
-                if buffer is tensor:
+            for name, held in (*module.named_buffers(recurse=False), *module.named_parameters(recurse=False)):
+                if held is tensor:
                     return module, name
         holders = [item for item in referrers if issubclass(type(item), dict)]
         if not holders:

@@ -4,15 +4,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import copy
 from dataclasses import replace
-from functools import partial
-from typing import cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from explainmetrics.core.batch import Batch
-from explainmetrics.core.checks import unannotated
-from explainmetrics.core.nested import count_rows, map_tensors, tensors_in
+from explainmetrics.core.nested import count_rows, tensors_in
 from explainmetrics.core.runtime import Precision
 from explainmetrics.core.types import Forward, Layer, Layers, Model
 from explainmetrics.model.calling import argument_names, call, owner, to_model, unwrap
@@ -20,13 +17,13 @@ from explainmetrics.model.endings import ExactSlope, Scale, exact_slopes, find_e
 from explainmetrics.model.evidence import Evidence, SiteKey
 from explainmetrics.model.gradients import Differentiator, Variable
 from explainmetrics.model.layers import find_layers, layer_names
-from explainmetrics.model.modes import differentiable_embeddings, is_sharded, measuring, own_weight_gradients
+from explainmetrics.model.modes import is_sharded, measuring
 from explainmetrics.model.outputs import OutputName, find_output
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.probing import Probe
 from explainmetrics.model.recording import Hooks, record
 from explainmetrics.model.state import StateGuard
-from explainmetrics.model.targets import Scores, opposite
+from explainmetrics.model.targets import Scores
 from explainmetrics.model.trace import Trace
 
 
@@ -58,7 +55,7 @@ class BoundModel:
         self.module = owner(self.model)
         self.layers = {} if layer is None else find_layers(self.module, layer)
         self.is_sharded = is_sharded(self.module)
-        self._guard = StateGuard(self.module, watch_weights=not self.is_sharded)  # FSDP itself rewrites them
+        self._guard = StateGuard(self.module, weights=not self.is_sharded)  # FSDP itself rewrites them
         self._target, self._usual_size = target, usual_size
         self._evidence: dict[tuple[object, ...], Evidence] = {}
 
@@ -81,6 +78,7 @@ class BoundModel:
         # One sample cannot show whether samples interact, so a larger batch is probed again.
         if known is None or not known.has_seen_gradients or (known.size == 1 and (batch.size or 1) > 1):
             known = self._evidence[_structure(batch)] = self._probe(batch).run(batch, self._usual_size)
+            self._guard.note_whole_pass()
         return known
 
     def pieces(
@@ -92,7 +90,11 @@ class BoundModel:
             yield batch, real
             return
         for start in range(0, size, limit):
-            yield batch.rows(slice(start, start + limit), size), slice(max(0, len(range(size)[real]) - start))
+            rows: torch.Tensor | slice = slice(start, start + limit)
+            if start == size - 1 and limit > 1:  # many models squeeze a lone row, so it gets a repeat for company
+                rows = torch.tensor([start, start])
+            piece = replace(batch.rows(rows, size), all_labels=batch.labels)
+            yield piece, slice(max(0, len(range(size)[real]) - start))
 
     def fitted_pieces(self, batch: Batch, real: slice = slice(None)) -> Iterator[tuple[Batch, slice]]:
         """The same for a model with a fixed batch size. Repeats, which are not real, fill the last piece."""
@@ -117,7 +119,8 @@ class BoundModel:
         with self.measuring(grad=False), record(self._call, batch.inputs, self._names(batch), hooks) as recording:
             if evidence is None:
                 evidence = self._evidence[_structure(batch)] = self._probe(batch).read(recording, batch)
-            return Pass(batch, evidence, recording, self._target)
+        self._guard.note_whole_pass()
+        return Pass(batch, evidence, recording, self._target)
 
     def outline(self, batch: Batch, sites: Sequence[SiteKey], *, scores: bool) -> Pass:
         """Like :meth:`run`, but without running the model if neither ``scores`` nor the layouts need it."""
@@ -161,6 +164,7 @@ class BoundModel:
                 if len(ending.steps) == len(slopes) == 1 and not ending.is_tapped:
                     slopes[0].normalise(found.size)
             yield found, Differentiator(variables, slopes, self.is_sharded)
+        found.drop_graph()
 
     @contextmanager
     def measuring(self, *, grad: bool, spared: nn.Module | None = None) -> Iterator[None]:
@@ -177,37 +181,6 @@ class BoundModel:
         if trace is not None:
             exact_slopes(find_ending(trace.node(output.source), self.module), trace)
         return Scores(output, scale)
-
-    @contextmanager
-    def lent(self) -> Iterator[None]:
-        """The modes for code of others, which takes gradients in its own way."""
-        with self.measuring(grad=True), own_weight_gradients(self.module), differentiable_embeddings(self.module):
-            yield
-
-    @contextmanager
-    def as_callee(self, scale: Scale, *, class_zero: bool) -> Iterator[Model]:
-        """The user's own model, with exact gradients and, if asked, class 0's score for its single output."""
-        callee = self.model if self.forward is None else partial(self.forward, self.model)
-        if scale == "logit" and not class_zero:
-            yield callee
-            return
-        trace = None if scale == "logit" else Trace(self.module)
-
-        def finish(outputs: object) -> object:
-            source = find_output(outputs, self._target).source
-            if trace is not None:
-                exact_slopes(find_ending(trace.node(source), self.module), trace)
-                trace.forget()
-            if not class_zero:
-                return outputs
-            return map_tensors(unannotated(outputs), lambda x: opposite(x, scale) if x is source else x)
-
-        with trace or nullcontext():
-            if isinstance(callee, nn.Module) and not isinstance(callee, torch.jit.ScriptModule):
-                with callee.register_forward_hook(lambda module, args, outputs: cast(Tensor, finish(outputs))):
-                    yield callee
-            else:
-                yield lambda *args, **kwargs: finish(callee(*args, **kwargs))
 
     def _call(self, inputs: object) -> object:
         return call(self.model, inputs, self.forward)

@@ -124,7 +124,7 @@ def _argument_masks(
         if value is None:
             yield name, Trust.ABSENT, list, [stream]
         elif isinstance(value, Tensor) and (trust := _trust(name, value, module)) is not None:
-            yield name, trust, partial(_read_argument, name, value, stream, module), [stream, value]
+            yield name, trust, partial(_read_argument, name, value, stream.shape, module), [stream, value]
 
 
 def _trust(name: str, mask: Tensor, module: nn.Module | None) -> Trust | None:
@@ -139,9 +139,9 @@ def _trust(name: str, mask: Tensor, module: nn.Module | None) -> Trust | None:
     return Trust.PER_TOKEN if mask.ndim == 2 or name == "pixel_mask" else Trust.PAIRWISE
 
 
-def _read_argument(name: str, mask: Tensor, stream: Tensor, module: nn.Module | None) -> list[Tensor]:
+def _read_argument(name: str, mask: Tensor, marked: torch.Size, module: nn.Module | None) -> list[Tensor]:
     if name in LENGTH_NAMES:
-        return _up_to(mask, stream.shape[1:])
+        return _up_to(mask, marked[1:])
     if name in ("attention_mask", "pixel_mask"):
         if mask.ndim == 2 or name == "pixel_mask":
             return [real_positions(mask)]

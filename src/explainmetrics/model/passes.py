@@ -46,6 +46,17 @@ class Pass:
     def _inputs(self) -> list[Tensor]:
         return tensors_in(self.batch.inputs)
 
+    def drop_graph(self) -> None:
+        """Keep the values, and let go of what a backward pass would need."""
+        assert self.recording is not None
+        output = self.scores.output
+        self.scores = replace(
+            self.scores, output=output._replace(source=output.source.detach(), table=output.table.detach())
+        )
+        if self.recording.trace is not None:
+            self.recording.trace.forget()
+        self.recording = replace(self.recording, outputs=self.scores.table)
+
     def values(self, key: SiteKey) -> Tensor:
         """A layer's output, or an input."""
         if isinstance(key, int):

@@ -29,6 +29,8 @@ def without_bypassed_gates(
 
 
 class MaskMatcher:
+    """The masks of one traced pass that have a row per sample."""
+
     def __init__(
         self,
         trace: Trace,

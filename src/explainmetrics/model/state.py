@@ -1,7 +1,8 @@
 """Undoing what a forward pass writes into its model, as some do even in eval mode."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from contextlib import contextmanager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -20,11 +21,15 @@ _ASSIGNING = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__",
 class StateGuard:
     """Gives a model copies of its small buffers, and puts back any weight that it writes.
 
-    Watching for such writes costs a little on every operation, so it stops once a pass has made none.
+    Watching for writes costs a little on every operation, so it ends if a whole pass has made none.
     """
 
-    def __init__(self, module: nn.Module, *, watch_weights: bool) -> None:
-        self._module, self._watches = module, watch_weights
+    def __init__(self, module: nn.Module, *, weights: bool) -> None:
+        self._module, self._guards_weights = module, weights
+        self._watches, self._has_written = weights, False
+
+    def note_whole_pass(self) -> None:
+        self._watches = self._watches and self._has_written
 
     @contextmanager
     def undoing(self, spared: nn.Module | None = None) -> Iterator[None]:
@@ -32,59 +37,59 @@ class StateGuard:
         copies: dict[Tensor, Tensor] = {}
         left_out = set() if spared is None else {id(part) for part in spared.modules()}  # a metric has no stable hash
         parts = [part for part in self._module.modules() if id(part) not in left_out and not _is_lazy(part)]
-        modules = [_ModuleState(part, copies) for part in parts]
-        writes = _WeightWrites([x for state in modules for x in state.weights()] if self._watches else [])
+        modules = [_ModuleState(part, copies, with_weights=self._guards_weights) for part in parts]
+        writes = _WeightWrites([x for state in modules for x in state.tensors.values()] if self._watches else [])
         try:
             with writes if self._watches else nullcontext():
                 yield
-            self._watches = bool(writes.saved)
         finally:
+            self._has_written |= bool(writes.saved)
             writes.undo()
+            # A flag such as `initialised`, in whichever module, must go back along with the tensors that it describes.
+            changed = bool(writes.saved) or any(state.has_other_tensors() for state in modules)
             for state in modules:
-                # A flag such as `initialised` must go back along with the tensors that it describes.
-                if writes.saved or state.holds_tensors():
-                    state.restore()
+                state.restore(attributes=changed)
 
 
 class _ModuleState:
     """One module's own parameters, buffers and plain attributes. ``copies`` keeps a shared tensor's copy shared."""
 
-    def __init__(self, module: nn.Module, copies: dict[Tensor, Tensor]) -> None:
+    def __init__(self, module: nn.Module, copies: dict[Tensor, Tensor], *, with_weights: bool) -> None:
         self._module, self._attributes = module, dict(vars(module))
-        self._parameters, self._buffers = dict(parameter_slots(module).items()), dict(buffer_slots(module).items())
-        self._plain = {name: value for name, value in self._attributes.items() if isinstance(value, Tensor)}
-        for slots, tensors in ((buffer_slots(module), self._buffers), (vars(module), self._plain)):
+        plain = {name: x for name, x in self._attributes.items() if isinstance(x, Tensor)}
+        self._originals: list[tuple[MutableMapping[str, Any], Mapping[str, Tensor | None]]] = [
+            (buffer_slots(module), dict(buffer_slots(module).items())),
+            (vars(module), plain),
+        ]
+        for slots, tensors in self._originals:
             for name, tensor in tensors.items():
                 if tensor is not None and _is_copied(tensor):
                     slots[name] = copies[tensor] = copies[tensor] if tensor in copies else tensor.clone()
+        if with_weights:
+            self._originals.append((parameter_slots(module), dict(parameter_slots(module).items())))
+        self.tensors = self._current()
 
-    def weights(self) -> list[Tensor]:
-        return [x for x in (*self._parameters.values(), *self._buffers.values()) if x is not None]
-
-    def holds_tensors(self) -> bool:
-        """Whether it had a tensor that is no parameter, or has gained one, or has swapped a parameter."""
-        if self._plain or self._buffers or self._swapped_parameters():
+    def has_other_tensors(self) -> bool:
+        """Whether a tensor was assigned since the start."""
+        current = self._current()
+        if current.keys() != self.tensors.keys() or any(x is not self.tensors[name] for name, x in current.items()):
             return True
         attributes = vars(self._module).items()
         return any(tensors_in(x) for name, x in attributes if x is not None and self._attributes.get(name) is None)
 
-    def restore(self) -> None:
-        attributes = vars(self._module)
-        for name in [name for name, value in attributes.items() if name not in self._attributes and tensors_in(value)]:
-            del attributes[name]
-        attributes.update(self._attributes)
-        for name, buffer in self._buffers.items():
-            buffer_slots(self._module)[name] = buffer
-        for name in self._swapped_parameters():
-            parameter_slots(self._module)[name] = self._parameters[name]
+    def restore(self, *, attributes: bool) -> None:
+        for slots, tensors in self._originals:
+            for name, tensor in tensors.items():
+                if name in slots:
+                    slots[name] = tensor
+        if attributes:
+            for name in vars(self._module).keys() - self._attributes.keys():
+                del vars(self._module)[name]
+            vars(self._module).update(self._attributes)
 
-    def _swapped_parameters(self) -> list[str]:
-        slots = parameter_slots(self._module)
-        # FSDP swaps its shards, which are no plain Parameters, for whole weights and back.
-        plain = [name for name, weight in self._parameters.items() if type(weight) is nn.Parameter and name in slots]
-        return [
-            name for name in plain if slots[name] is not self._parameters[name] and type(slots[name]) is nn.Parameter
-        ]
+    def _current(self) -> dict[str, Tensor]:
+        held = ((name, slots[name]) for slots, tensors in self._originals for name in tensors if name in slots)
+        return {name: value for name, value in held if isinstance(value, Tensor)}
 
 
 def _is_copied(tensor: Tensor) -> bool:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import as_index, as_tensor
 from explainmetrics.core.labels import IGNORED, check_labels, indices_on, membership, one_class_each, read_labels
 from explainmetrics.core.types import TargetRule
@@ -115,12 +116,13 @@ class ClassChooser:
         self.rule = target, is_regression  # two choosers with the same rule pick the same classes
         self._chose_class_zero, self._is_regression = False, is_regression
 
-    def choose(self, scores: Scores, labels: object) -> Tensor:
+    def choose(self, scores: Scores, batch: Batch) -> Tensor:
+        labels = batch.labels
         if not isinstance(self.target, str):
             return scores.at_index(int(self.target))
         if scores.is_single and not self.signs_matter:  # either class will do, and asking would wait for the device
             return scores.at_index(0).masked_fill(self._unlabelled(scores, labels), IGNORED)
-        if scores.is_single and not self._is_binary(scores, labels):
+        if scores.is_single and not self._is_binary(scores, labels if batch.all_labels is None else batch.all_labels):
             return scores.at_index(0)
         if self.target == "prediction":
             classes = scores.predicted()
