@@ -124,6 +124,7 @@ def expected(model, rows=slice(None), stage="val", suffix=""):
     for row in report.rows:
         values[f"tcav/net.1/{row.target}/{row.concept}"] = row.score
         values[f"tcav_p/net.1/{row.target}/{row.concept}"] = row.p_adjusted
+        values[f"tcav_specific/net.1/{row.target}/{row.concept}"] = float(row.specific)
         values[f"cav_accuracy/net.1/{row.concept}"] = row.accuracy
     return {f"{stage}/{key}{suffix}": value for key, value in values.items()}
 

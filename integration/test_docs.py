@@ -33,7 +33,7 @@ def test_snippets(page):
 
 def test_the_demo_finds_its_shortcut():
     output = run_python([ROOT / "docs/examples/quickstart.py"])
-    found = re.findall(r"features +(\w+) +(mark \d|control) +(\S+) .* (yes|no)", output)
+    found = re.findall(r"features +(\w+) +(mark \d|control) +(\S+) .* (yes|no) *$", output, re.M)
     assert {
         (target, concept) for target, concept, score, verdict in found if verdict == "yes" and float(score) > 0.5
     } == {("three", "mark 3"), ("seven", "mark 7")}

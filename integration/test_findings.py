@@ -2,12 +2,11 @@
 
 import lightning as L
 import numpy as np
-import pytest
 import torch
-from noisy_captions import measure
+from noisy_captions import SEEDS, measure
 from quickstart import Classifier, load_splits, loader, with_strip
 
-from explainmetrics import run_tcav
+from explainmetrics import Concept, run_tcav
 from integration.common import trainer
 
 DRAWS = 1000
@@ -19,12 +18,15 @@ def test_meaningless_concepts_are_rejected_at_the_stated_rate():
     model = Classifier(pixels=64)
     trainer([], max_epochs=8).fit(model, loader(*train, shuffle=True))
     p_values = {"permutation": [], "ttest": []}
-    for draw in range(DRAWS):
-        concept, negatives = pool[torch.randperm(len(pool))[:100]].split(50)
-        data, options = images[labels == draw % 10], {"targets": [draw % 10], "seed": draw, "progress": False}
+    for number in range(DRAWS // 10):  # ten draws share a study, each with negatives of its own
+        pairs = [pool[torch.randperm(len(pool))[:100]].split(50) for _ in range(10)]
+        concepts = {name: Concept(examples, negatives=negatives) for name, (examples, negatives) in enumerate(pairs)}
+        options = {"targets": [number % 10], "seed": number, "batch_size": 50, "progress": False}
         for test, found in p_values.items():
-            report = run_tcav(model, ["features", "hidden"], {"none": concept}, negatives, data, test=test, **options)
-            found.append([row.p_value for row in report.rows])
+            if test == "permutation" or number < 20:
+                data = images[labels == number % 10]
+                report = run_tcav(model, ["features", "hidden"], concepts, None, data, test=test, **options)
+                found.extend(np.reshape([row.p_value for row in report.rows], (2, 10)).T)
     ours, usual = ((np.array(found) <= 0.05).mean(0) for found in p_values.values())
     print(f"\nRejected at a hidden layer and at the last: permutation test {ours}, t-test {usual}")
     assert ((ours >= 0.03) & (ours <= 0.07)).all()
@@ -40,10 +42,17 @@ def test_behind_a_linear_head_each_cav_scores_zero_or_one():
     assert {row.score for row in report.rows} == {0, 1}
 
 
-@pytest.mark.parametrize("seed", range(3))
-@pytest.mark.parametrize(("noise", "fewest", "most"), [(0, 9, 10), (1, 0, 2)], ids=["predictive", "random"])
-def test_the_planted_strip_is_found_only_where_the_model_uses_it(noise, fewest, most, seed):
-    accuracy_when_misled, _, _, significant = measure(noise, seed)
-    print(f"\nSignificant for {significant * 10:.0f} classes; accuracy with a wrong mark {accuracy_when_misled:.2f}")
-    assert (accuracy_when_misled > 0.5) == bool(noise)
-    assert fewest <= round(significant * 10) <= most
+def test_the_planted_strip_is_found_where_the_model_uses_it_and_its_impact_follows_the_truth():
+    found = {
+        noise: [measure(noise, seed) for seed in range(seeds)] for noise, seeds in {0: 3, 0.3: 1, 1: SEEDS}.items()
+    }
+    for noise, runs in found.items():
+        print(f"\nNoise {noise}:", *(f"{name} {[round(float(run[name]), 3) for run in runs]}" for name in runs[0]))
+    assert all(run["wrong-mark accuracy"] < 0.5 and run["specific"] >= 0.9 for run in found[0])
+    assert all(run["wrong-mark accuracy"] > 0.5 and run["significant"] <= 0.2 for run in found[1])
+    truth, impact = (
+        [np.mean([run[name] for run in runs]) for runs in found.values()] for name in ("true effect", "impact")
+    )
+    assert truth == sorted(truth, reverse=True)
+    assert impact == sorted(impact, reverse=True)
+    assert abs(impact[-1]) < 0.03

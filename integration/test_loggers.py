@@ -76,7 +76,7 @@ def test_a_wandb_run_gets_any_name_and_the_figures():
         summary = dict(logger.experiment.summary)
     finally:
         logger.experiment.finish()
-    assert len(found) == 3 * len(names)
+    assert len(found) == 4 * len(names)
     assert {key: summary[key] for key in found} == close(found)
     (figure,) = Path("wandb").glob("offline-run-*/files/media/images/**/*.png")
     assert plt.imread(figure).std() > 0.05

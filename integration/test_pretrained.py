@@ -43,6 +43,23 @@ def test_resnet():
     assert found[f"val/tcav_p/net.{layer}/tabby/fur"] == close(fur.p_adjusted)
 
 
+def test_a_random_head_finds_stripes_significant_but_not_specific():
+    net = AutoModelForImageClassification.from_pretrained("microsoft/resnet-18")
+    net.classifier[1] = nn.Linear(512, 300)
+    photographs = [skimage.data.astronaut(), skimage.data.coffee(), skimage.data.rocket(), skimage.data.chelsea()]
+    negatives, data = (torch.cat([crops(x, count, 150) for x in photographs]) for count in (10, 1))
+    angles, frequencies = torch.rand(2, 40, 1, 1, 1) * torch.tensor([3.14, 0.4]).view(2, 1, 1, 1, 1)
+    waves = (frequencies + 0.2) * (angles.cos() * torch.arange(112) + angles.sin() * torch.arange(112)[:, None])
+    stripes = waves.sin().sign() * torch.randn(40, 3, 1, 1) + 0.3 * torch.randn(40, 3, 1, 1)
+    labelled = data.repeat(75, 1, 1, 1)[..., ::4, ::4], torch.arange(300)  # behind a linear head, any input will do
+    options = {"targets": range(300), "pool": "mean", "num_runs": 1}
+    rows = run_tcav(net, "resnet.encoder.stages.3", {"stripes": stripes}, negatives, labelled, **options).rows
+    significant, specific = (sum(getattr(row, name) for row in rows) / 300 for name in ("significant", "specific"))
+    print(f"\nStripes under a random head: {significant:.0%} of classes significant, {specific:.1%} specific")
+    assert significant > 0.25
+    assert 0 < specific <= 0.08
+
+
 @pytest.mark.parametrize("pool", ["mean", "first"])
 def test_distilbert(pool):
     name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

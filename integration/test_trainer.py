@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import lightning as L
+import numpy as np
 import pytest
 import pytorch_lightning as PL
 import torch
@@ -12,6 +13,7 @@ from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelChec
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.utilities import CombinedLoader
+from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -215,6 +217,45 @@ def test_the_cli_builds_callbacks_from_yaml(tmp_path, monkeypatch):
     assert found == close(wanted)
 
 
+def grey_tensor(image):
+    return torch.tensor(np.array(image))[None, ..., 0] / 32 - 4
+
+
+def test_the_cli_reads_folders_of_images(tmp_path, monkeypatch):
+    pixels = {name: ((x + 4) * 32).clamp(0, 255).byte() for name, x in {**CONCEPTS, "random": NEGATIVES}.items()}
+    for name, images in pixels.items():
+        (folder := tmp_path / ("concepts" if name in CONCEPTS else "") / name).mkdir(parents=True)
+        for number, image in enumerate(images):
+            Image.fromarray(image[0].numpy()).save(folder / f"{number:02}.png")
+    arguments = {"layer": "net.1", "concepts": "concepts", "negatives": "random", "targets": [0, 1]}
+    arguments |= {"transform": f"{__name__}.grey_tensor", "log_rows": [[1, "busy"]]}
+    callback = {"class_path": "explainmetrics.callbacks.TCAVCallback", "init_args": arguments}
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump({"trainer": {"callbacks": [callback], "accelerator": "cpu"}}))
+    monkeypatch.setattr(sys, "argv", ["train.py", "--config", "config.yaml"])
+    cli = LightningCLI(Model, run=False)
+    (found,) = cli.trainer.validate(cli.model, pairs(), verbose=False)
+    bright, busy, negatives = (images / 32 - 4 for images in pixels.values())
+    row = em.run_tcav(Model(), "net.1", {"bright": bright, "busy": busy}, negatives, (X, Y), targets=[0, 1]).rows[3]
+    wanted = {"tcav": row.score, "tcav_p": row.p_adjusted, "tcav_specific": float(row.specific)}
+    wanted = {f"val/{key}/net.1/1/busy": value for key, value in wanted.items()}
+    assert found == close({**wanted, "val/cav_accuracy/net.1/busy": row.accuracy})
+
+
+def test_a_summary_in_place_of_the_rows_and_the_impact():
+    options = {"targets": range(3), "impact": True}
+    rows = em.run_tcav(Model(), "net.1", CONCEPTS, NEGATIVES, (X, Y), **options).rows
+    counts = {name: sum(getattr(row, name) for row in rows) for name in ("significant", "specific")}
+    assert counts["significant"]
+    summary = TCAVCallback("net.1", CONCEPTS, NEGATIVES, log_rows="summary", **options)
+    assert validate([summary]) == {f"val/tcav_summary/net.1/{name}": count for name, count in counts.items()}
+    found = validate([SparsenessCallback(), TCAVCallback("net.1", CONCEPTS, NEGATIVES, **options)])
+    assert [found[f"val/tcav_impact/net.1/{row.target}/{row.concept}"] for row in rows] == close(
+        [x.impact for x in rows]
+    )
+    with pytest.raises(ValueError, match="pairs of one of the targets"):
+        TCAVCallback("net.1", CONCEPTS, NEGATIVES, log_rows=[(0, "dull")], **options)
+
+
 def test_concept_batches_get_the_same_hooks_as_validation_batches():
     class Scaling(Model):
         def on_after_batch_transfer(self, batch, dataloader_idx):
@@ -250,7 +291,7 @@ def test_a_dead_layer_logs_nan_and_training_goes_on():
     nn.init.constant_(model.net[1].bias, -1e3)
     with pytest.warns(UserWarning, match="dead layer"):
         found = validate([TCAVCallback("net.2", CONCEPTS, NEGATIVES, targets=[0])], model)
-    assert list(found.values()) == close([torch.nan] * 6)
+    assert list(found.values()) == close([torch.nan, torch.nan, 0, torch.nan] * 2)
 
 
 @pytest.mark.parametrize("name", ["FSDPStrategy", "DeepSpeedStrategy", "XLAStrategy"])

@@ -147,3 +147,15 @@ def test_a_large_feature_or_a_rare_side_does_not_hide_a_difference():
     rare = torch.arange(len(x)) < 5
     assert fit_cavs_from_labels(x[:, :1], ~rare).vectors.tolist() == [[1]]
     assert fit_cavs({"a": x[:5, [0, 0, 1]]}, x[5:50, [0, 0, 1]]).vectors[0, 0] < -0.7
+
+
+@pytest.mark.parametrize("kind", ["plain", "rare", "large", "separable"])
+def test_logistic_on_many_examples_reaches_the_optimum(kind):
+    x = torch.randn(6000, 64).double()
+    y = torch.rand(6000) < (x[:, :4].sum(1) * (1000 if kind == "separable" else 1)).sigmoid()
+    if kind == "rare":
+        x[:, 32:] *= 30 * (torch.rand(6000, 32) < 0.002)
+    x = (x[:, :20] @ torch.randn(20, 64).double()) * 100 if kind == "large" else x
+    best = LogisticRegression(solver="newton-cholesky", tol=1e-12, max_iter=500).fit(x.numpy(), y.numpy()).coef_[0]
+    found = fit_cavs_from_labels(x, y, solver="logistic").vectors[0].numpy()
+    assert np.linalg.norm(found - best / np.linalg.norm(best)) < 2e-3

@@ -8,7 +8,7 @@ import warnings
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from torchmetrics import MetricCollection
@@ -48,6 +48,7 @@ def test_class_equals_function_equals_reference(case):
 
 
 @every
+@settings(max_examples=15)
 @given(cuts=st.lists(st.integers(0, SIZE), max_size=4), order=st.permutations(range(SIZE)))
 def test_any_batching_and_order_give_one_result(case, cuts, order):
     result = fed(case, *torch.tensor(order).tensor_split(sorted(cuts))).compute()

@@ -143,7 +143,9 @@ def test_a_study_on_a_model_with_a_fixed_batch_size(batch_size):
     options = {"targets": [0, 2], "batch_size": batch_size, "progress": False}
     fixed = em.run_tcav(free, *study, forward=lambda net, x: net(x.view(8, -1)) + torch.zeros(8, 3), **options)
     for found, wanted in zip(fixed.to_dicts(), em.run_tcav(free, *study, **options).to_dicts(), strict=True):
-        assert found == {key: pytest.approx(x, 1e-5) if isinstance(x, float) else x for key, x in wanted.items()}
+        assert found == {
+            key: pytest.approx(x, 1e-5, nan_ok=True) if isinstance(x, float) else x for key, x in wanted.items()
+        }
 
 
 @pytest.mark.parametrize("entry", [torch.arange(6) % 3, (torch.arange(6) % 3).float(), torch.eye(3).repeat(2, 1)])

@@ -46,7 +46,7 @@ def test_callback_state():
     assert callback.report.rows == [em.TCAVRow("0", "cat", "wide", 0.75, 0.1, 2.0, 0.9, 1.5, 0.001, 0.002, True, 40)]
     assert callback.report.notes == ["A note."]
     with pytest.raises(ValueError, match="Upgrade explainmetrics"):
-        callback.load_state_dict({"version": 2})
+        callback.load_state_dict({"version": 3})
 
 
 def test_a_trainers_checkpoint():
@@ -71,3 +71,11 @@ def test_a_trainers_checkpoint():
     assert (model.deletion.compute(), model.deletion.curve().tolist()) == (-1.625, [-2.5, -2, 0])
     assert model.tcav.compute().tolist() == [[1, 0.5], [0, 1]]
     assert (model.deletion.num_nan, model.deletion.num_nan_curves, model.tcav.num_nan.tolist()) == (1, 1, [0, 1])
+
+
+def test_callback_state_in_format_2():
+    states = torch.load(STORED / "callbacks_v2.pt", weights_only=True)
+    callback = TCAVCallback("0", {"wide": torch.ones(2, 2)}, torch.ones(2, 2), targets={"cat": 0})
+    callback.load_state_dict(states[callback.state_key])
+    (row,) = callback.report.rows
+    assert (row.score, row.alignment, row.specific, row.impact) == (0.75, 0.6, True, 0.25)

@@ -22,7 +22,7 @@ from torch.utils.data import (
 )
 
 from explainmetrics import fit_cavs, layer_activations, run_tcav
-from explainmetrics.concepts.fitting.contrasts import _plan
+from explainmetrics.concepts.fitting.sampling import Sampling, plan_fits
 from tests import reference
 
 with torch.random.fork_rng([]):
@@ -50,7 +50,7 @@ def test_every_figure_against_a_plain_implementation(solver, depth):
     below, above = NET[: depth + 1], NET[depth + 1 :]
     examples, positive = below(torch.cat([CONCEPTS["up"], NEGATIVES])).detach().double().numpy(), np.arange(40) < 15
     gradients, cavs = reference.gradients(above, below(X[Y == 2]).detach(), 2).numpy(), []
-    for counts in _plan(positive, 0, 5, 0)[0][-5:].astype(int):
+    for counts in plan_fits(Sampling.independent(positive), 0, 5, 0).weights[-5:].astype(int):
         assert (counts[:15].sum(), counts[15:].sum(), counts.max() > 1) == (15, 25, True)
         x, y = examples.repeat(counts, axis=0), positive.repeat(counts)
         logistic = LogisticRegression(solver="newton-cholesky", tol=1e-12)
@@ -276,7 +276,7 @@ def test_too_few_examples_to_reject_are_pointed_out():
     [
         ({"concepts": {"a": X[:0]}}, "'a' has 0 examples"),
         ({"concepts": {"a": Stream(X[:1])}}, "'a' has 1 examples"),
-        ({"concepts": {"a": (X, Y)}}, "a Dataset or a DataLoader"),
+        ({"concepts": {"a": iter(X)}}, "a Dataset or a DataLoader"),
         ({"concepts": {"a": X[:, None].repeat(1, 2, 1)}}, 'pool="mean"'),
         ({"concepts": {"a": TensorDataset(X, Y, Y)}}, "set `unpack`"),
         ({"targets": None}, r"targets=range\(3\)"),

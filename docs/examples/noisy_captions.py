@@ -16,7 +16,7 @@ from quickstart import Classifier, load_splits, loader, quieten, with_strip
 from explainmetrics.callbacks import TCAVCallback
 
 NOISES, SEEDS, EPOCHS = (0.0, 0.1, 0.3, 0.6, 1.0), 5, 12
-COLUMNS = ("wrong-mark accuracy", "TCAV score", "effect", "significant")
+COLUMNS = ("wrong-mark accuracy", "TCAV score", "effect", "significant", "specific", "true effect", "impact")
 
 
 def measure(noise, seed):
@@ -33,7 +33,7 @@ def measure(noise, seed):
 
     examples = pool[torch.randperm(len(pool))].split(50)
     concepts = {str(k): with_strip(examples[k], k) for k in range(10)}
-    tcav = TCAVCallback("features", concepts, with_strip(torch.cat(examples[10:])), targets=range(10))
+    tcav = TCAVCallback("features", concepts, with_strip(torch.cat(examples[10:])), targets=range(10), impact=True)
     trainer = L.Trainer(
         max_epochs=EPOCHS,
         check_val_every_n_epoch=EPOCHS,
@@ -49,8 +49,16 @@ def measure(noise, seed):
     trainer.fit(model, marked(train, train_labels), marked(val, val_labels))
     wrong = (val_labels + torch.randint_like(val_labels, 1, 10)) % 10
     accuracy = (model(with_strip(val, wrong)).argmax(1) == val_labels).float().mean()
-    own = [(row.score, row.effect, row.significant) for row in tcav.report.rows if row.concept == str(row.target)]
-    return [float(accuracy), *np.mean(own, axis=0)]
+    own = [row for row in tcav.report.rows if row.concept == str(row.target)]
+    score, effect, significant, specific, impact = np.mean(
+        [(row.score, row.effect, row.significant, row.specific, row.impact) for row in own], axis=0
+    )
+    # What really hangs on the mark: the fall in the class's probability when it is exchanged for a wrong one.
+    right, misled = (
+        model(with_strip(val, marks)).softmax(1).gather(1, val_labels[:, None]) for marks in (val_labels, wrong)
+    )
+    truth = (right - misled).mean().item()
+    return dict(zip(COLUMNS, (float(accuracy), score, effect, significant, specific, truth, impact), strict=True))
 
 
 def main():
@@ -59,7 +67,7 @@ def main():
     print("noise", *COLUMNS, sep="  ")
     results = []
     for noise in NOISES:
-        results.append([measure(noise, seed) for seed in range(SEEDS)])
+        results.append([list(measure(noise, seed).values()) for seed in range(SEEDS)])
         means = np.mean(results[-1], axis=0)
         print(f"{noise:5}", *(f"{x:{len(name)}.2f}" for x, name in zip(means, COLUMNS, strict=True)), sep="  ")
     figure, axes = plt.subplots(1, 3, figsize=(10, 3.2), layout="constrained")

@@ -48,6 +48,17 @@ def wide_study(runs, device):
     return f"10 concepts x 800,000 features ({held:.0f} MiB of activations), {runs} runs", lambda: run(800_000, runs)
 
 
+def large_study(size, device):
+    """The model is tiny, so that nearly all of the time and memory are the study's own."""
+    classes, concepts, examples = size
+    net = nn.Sequential(nn.Linear(64, 512), nn.Tanh(), nn.Linear(512, classes)).to(device)
+    sets = {name: torch.randn(examples, 64) + 0.3 * torch.randn(64) for name in range(concepts)}
+    negatives, data = torch.randn(examples, 64), (torch.randn(5 * classes, 64), torch.arange(5 * classes) % classes)
+    options = {"targets": range(classes), "batch_size": 250, "progress": False}
+    name = f"{classes:,} classes x {concepts} concepts x {examples:,} examples"
+    return name, lambda: em.run_tcav(net, "1", sets, negatives, data, **options)
+
+
 def measure(job, size, device):
     """The job's name, the peak bytes that it adds, and its seconds."""
     name, work = job(size, device)
@@ -71,6 +82,7 @@ def measure(job, size, device):
 def main(device):
     jobs = [(one_update, (1024, 3, 224, 224)), (one_update, (128, 1_048_576))]
     jobs += [(validation, 5_000), (validation, 50_000), (wide_study, 1), (wide_study, 20)]
+    jobs += [(large_study, size) for size in [(100, 50, 50), (1000, 50, 50), (10, 2, 5_000), (10, 2, 50_000)]]
     for job, size in jobs:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), quieten) as pool:
             name, peak, seconds = pool.submit(measure, job, size, device).result()

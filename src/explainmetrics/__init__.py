@@ -1,6 +1,7 @@
 """torchmetrics for explanations. The Lightning callbacks are in ``explainmetrics.callbacks``."""
 
 from explainmetrics.concepts.cavs import CAVs
+from explainmetrics.concepts.concept import Concept, concepts_from_labels
 from explainmetrics.concepts.fitting.fit import fit_cavs, fit_cavs_from_labels
 from explainmetrics.concepts.study.report import TCAVReport, TCAVRow
 from explainmetrics.concepts.study.run import run_tcav
@@ -16,6 +17,7 @@ __version__ = "0.1.0"
 __all__ = [
     "CAVs",
     "Complexity",
+    "Concept",
     "Deletion",
     "Insertion",
     "PointingGame",
@@ -26,6 +28,7 @@ __all__ = [
     "TCAVReport",
     "TCAVRow",
     "TCAVScore",
+    "concepts_from_labels",
     "fit_cavs",
     "fit_cavs_from_labels",
     "layer_activations",

@@ -7,36 +7,43 @@ from typing import TYPE_CHECKING, Any, Literal
 from lightning.pytorch import LightningModule, Trainer
 
 from explainmetrics.callbacks.base import EvaluationCallback
+from explainmetrics.callbacks.tcav_keys import LoggedRows, check_logged_rows, entries
 from explainmetrics.concepts.cavs import check_version
-from explainmetrics.concepts.examples.pooling import Pool, Pooling
+from explainmetrics.concepts.concept import Concept
+from explainmetrics.concepts.examples.comparisons import Concepts
+from explainmetrics.concepts.examples.images import Transform
 from explainmetrics.concepts.fitting.solvers import Solver
 from explainmetrics.concepts.study.evaluator import TCAVEvaluator
 from explainmetrics.concepts.study.options import GivenCAVs, StudyOptions, Test
-from explainmetrics.concepts.study.report import TCAVReport, TCAVRow
+from explainmetrics.concepts.study.report import MOST_BARS, TCAVReport, TCAVRow
 from explainmetrics.core.types import Examples, Forward, Layers, MaskOf, NanStrategy, Unpack
 from explainmetrics.model.layers import layer_names
+from explainmetrics.model.pooling import Pool, Pooling
+from explainmetrics.model.targets import Activation
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-STATE_VERSION = 1
-_MAX_BARS = 40  # a larger report is drawn as a heat map
+STATE_VERSION = 2  # format 1 lacks the rows' last three fields, which have defaults
 
 
 class TCAVCallback(EvaluationCallback[TCAVEvaluator]):
     """Runs the study of :func:`~explainmetrics.run_tcav` on the current weights, at every validation or test run.
 
     It logs ``val/tcav/{layer}/{target}/{concept}``. With ``concepts`` it refits the CAVs each time, and
-    also logs ``val/tcav_p/{layer}/{target}/{concept}`` and ``val/cav_accuracy/{layer}/{concept}``.
+    also logs the same under ``val/tcav_p`` and ``val/tcav_specific``, and ``val/cav_accuracy/{layer}/{concept}``.
 
     Args:
         layer: A submodule's name, the submodule, or a list of them.
-        concepts: Name to examples: a tensor of model inputs, a dict of tensors, a ``Dataset``, a
-            ``DataLoader``, or the path of a saved tensor.
+        concepts: A folder with a sub-folder of images per concept, or a mapping of name to examples. Those are a
+            tensor of model inputs, a tuple or dict of tensors, a ``Dataset``, a ``DataLoader``, a folder or list of
+            images, a ``.pt`` or ``.npy`` file, or a :class:`~explainmetrics.Concept`.
         negatives: Examples that differ from a concept's only by the concept.
         cavs: Fixed vectors or their file, to score in place of ``concepts``.
         targets: Class indices, or a mapping of name to index. ``None`` is for a single output.
         name: Replaces ``tcav`` in the keys and goes before ``cav_accuracy``, to tell two callbacks apart.
+        log_rows: ``"all"``; ``"summary"`` for only the numbers of significant and of specific rows; or the
+            ``(target, concept)`` pairs to log. The report always has every row.
         every_n_epochs: In ``fit``, measure only in every n-th epoch. In the others, nothing goes to the loggers,
             and monitors see NaN.
         batch_size: The most samples in one of our passes. By default, evaluated batches stay whole, and examples
@@ -45,7 +52,7 @@ class TCAVCallback(EvaluationCallback[TCAVEvaluator]):
         log_figures: Send the report's plot to the Trainer's loggers.
         prog_bar: Show the logged values in the progress bar.
 
-    :func:`~explainmetrics.run_tcav` describes the options of the method, from ``solver`` to ``check_cavs``.
+    :func:`~explainmetrics.run_tcav` describes the options of the method, from ``solver`` to ``activation``.
 
     Attributes:
         reports: The last run's report for each loader. Checkpoints keep their rows and notes.
@@ -54,8 +61,8 @@ class TCAVCallback(EvaluationCallback[TCAVEvaluator]):
     def __init__(
         self,
         layer: Layers,
-        concepts: Mapping[str, Examples] | None = None,
-        negatives: Examples | None = None,
+        concepts: Concepts | None = None,
+        negatives: Examples | Concept | None = None,
         *,
         cavs: GivenCAVs | None = None,
         targets: Sequence[int] | Mapping[str, int] | int | None = None,
@@ -73,7 +80,12 @@ class TCAVCallback(EvaluationCallback[TCAVEvaluator]):
         batch_size: int | None = None,
         nan_strategy: NanStrategy = "propagate",
         check_cavs: bool = True,
+        check_scale: bool = True,
+        transform: Transform | None = None,
+        impact: bool = False,
+        activation: Activation = "auto",
         name: str = "tcav",
+        log_rows: LoggedRows = "all",
         every_n_epochs: int = 1,
         max_batches: int | None = None,
         log_figures: bool = False,
@@ -97,6 +109,10 @@ class TCAVCallback(EvaluationCallback[TCAVEvaluator]):
             nan_strategy=nan_strategy,
             seed=seed,
             check_cavs=check_cavs,
+            check_scale=check_scale,
+            transform=transform,
+            impact=impact,
+            activation=activation,
         )
         super().__init__(
             self._study.layers,
@@ -106,7 +122,8 @@ class TCAVCallback(EvaluationCallback[TCAVEvaluator]):
             log_figures=log_figures,
             prog_bar=prog_bar,
         )
-        self.name = name
+        check_logged_rows(log_rows, self._study)
+        self.name, self.log_rows = name, log_rows
         self.reports: list[TCAVReport] = []
 
     @property
@@ -133,22 +150,10 @@ class TCAVCallback(EvaluationCallback[TCAVEvaluator]):
             TCAVReport([TCAVRow(**row) for row in report["rows"]], report["notes"]) for report in state_dict["reports"]
         ]
 
-    def _entries(self, layers: Sequence[object]) -> Iterator[tuple[str, int, str]]:
-        """Each key, with the report's row and field that it logs."""
-        study, row = self._study, 0
-        accuracy = "cav_accuracy" if self.name == "tcav" else f"{self.name}_cav_accuracy"
-        for layer, concepts in zip(layers, study.names, strict=True):
-            for number, target in enumerate(study.targets):
-                for concept in concepts:
-                    yield f"{self.name}/{layer}/{target}/{concept}", row, "score"
-                    if study.sets:
-                        yield f"{self.name}_p/{layer}/{target}/{concept}", row, "p_adjusted"
-                    if study.sets and number == 0:
-                        yield f"{accuracy}/{layer}/{concept}", row, "accuracy"
-                    row += 1
-
     def log_keys(self, pl_module: LightningModule) -> list[str]:
-        return [key for key, _, _ in self._entries(layer_names(pl_module, self._layers))]
+        return [
+            entry.key for entry in entries(self.name, layer_names(pl_module, self._layers), self._study, self.log_rows)
+        ]
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_fit_start(trainer, pl_module)
@@ -162,10 +167,12 @@ class TCAVCallback(EvaluationCallback[TCAVEvaluator]):
         if not trainer.sanity_checking:  # its few batches miss most classes
             self.reports = [*self.reports[:loader], report]
             if report.notes and trainer.is_global_zero:
-                warnings.warn(" ".join(report.notes), stacklevel=2)
-        return ((key, getattr(report.rows[row], field)) for key, row, field in self._entries(self._layers))
+                warnings.warn(" ".join(report.notes[:10]), stacklevel=2)
+        return (
+            (entry.key, entry.value(report)) for entry in entries(self.name, self._layers, self._study, self.log_rows)
+        )
 
     def _figures(self, trainer: Trainer, evaluator: TCAVEvaluator, loader: int) -> Iterator[tuple[str, "Figure"]]:
         if trainer.is_global_zero:
             report = self.reports[loader]
-            yield f"{self.name}_scores", report.plot("bars" if len(report.rows) <= _MAX_BARS else "heatmap")[0]
+            yield f"{self.name}_scores", report.plot("bars" if len(report.rows) <= MOST_BARS else "heatmap")[0]

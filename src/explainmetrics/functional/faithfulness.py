@@ -20,8 +20,9 @@ from explainmetrics.core.types import (
     Reduction,
 )
 from explainmetrics.functional._scoring import reduce
-from explainmetrics.functional.perturbation import Activation, Baseline, CurveOptions, run_curves
+from explainmetrics.functional.perturbation import Baseline, CurveOptions, run_curves
 from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.targets import Activation
 
 
 class CurveKeywords(TypedDict, total=False):

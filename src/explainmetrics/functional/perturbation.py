@@ -2,27 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal, get_args
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from explainmetrics.core.batch import Batch
-from explainmetrics.core.checks import as_tensor, check_choice, check_count, float_dtype
+from explainmetrics.core.checks import as_tensor, check_count, float_dtype
 from explainmetrics.core.maps import Block, InputMaps, Maps, ranked, read_attributions, row_slices
 from explainmetrics.core.nested import fresh, take, tensors_in, with_tensors
-from explainmetrics.core.rows import row_sum
 from explainmetrics.core.types import ArrayLike, Attributions, ChannelDim, FeatureNames, Flags
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.endings import Scale
 from explainmetrics.model.features import InputRole, pick_features
 from explainmetrics.model.layout import Layout, channel_axes, masks_of
 from explainmetrics.model.passes import Pass
-from explainmetrics.model.targets import Scores, opposite
+from explainmetrics.model.targets import Activation, Scores, check_activation, class_values
 
-ActivationName = Literal["auto", "softmax", "sigmoid", "probability"]
-Activation = ActivationName | None
 Fill = float | ArrayLike | Callable[[Tensor], Tensor] | None
 Baseline = Fill | tuple[Fill, ...]
 
@@ -42,7 +38,7 @@ class CurveOptions:
     features: FeatureNames | None
 
     def __post_init__(self) -> None:
-        check_choice("activation", self.activation, (*get_args(ActivationName), None))
+        check_activation(self.activation)
         check_count("steps", self.steps)
 
 
@@ -218,17 +214,5 @@ def _classes_to_follow(intact: Pass, activation: Activation) -> Tensor:
 
 def _follow(tables: Tensor, classes: Tensor, scale: Scale, activation: Activation) -> Tensor:
     """The class's value at each step, from ``(b, n_outputs, steps + 1)`` outputs."""
-    if activation == "auto":
-        tables = tables.exp() if scale == "log_probability" else tables
-        activation = "softmax" if scale == "logit" else "probability"
-    if tables.shape[1] == 1:
-        scale = scale if activation is None else "probability" if activation == "probability" else "logit"
-        tables = torch.cat([opposite(tables, scale), tables], dim=1)
-        activation = "sigmoid" if activation == "softmax" else activation
-    chosen = tables[torch.arange(len(tables), device=tables.device), classes.clamp(min=0)]
-    # Spelled out, because the fused kernels' last bits depend on a row's place in the batch.
-    if activation == "softmax":
-        chosen = 1 / row_sum((tables - chosen[:, None]).exp())
-    elif activation == "sigmoid":
-        chosen = 1 / (1 + (-chosen).exp())
-    return chosen.where(classes[:, None] >= 0, torch.nan)
+    rows = torch.arange(len(tables), device=tables.device)
+    return class_values(tables, scale, activation)[rows, classes.clamp(min=0)].where(classes[:, None] >= 0, torch.nan)

@@ -13,10 +13,11 @@ from explainmetrics.core.sums import DIGITS, exact_sum, from_digits
 from explainmetrics.core.types import Attributions, FeatureNames, Flags, Forward, Inputs, Labels, Model
 from explainmetrics.explainers.base import ExplainedBatch
 from explainmetrics.functional.faithfulness import area
-from explainmetrics.functional.perturbation import Activation, Baseline, CurveOptions, run_curves
+from explainmetrics.functional.perturbation import Baseline, CurveOptions, run_curves
 from explainmetrics.metrics.per_sample import SampleMetric
 from explainmetrics.model.calling import unwrap
 from explainmetrics.model.handle import Handle
+from explainmetrics.model.targets import Activation
 from explainmetrics.plots.canvas import Plot
 from explainmetrics.plots.curves import plot_perturbation
 

@@ -1,32 +1,63 @@
 """A layer's activations and gradients in one call."""
 
 from collections.abc import Mapping
-from typing import overload
+from contextlib import nullcontext
+from typing import Literal, overload
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from explainmetrics.core.batch import Batch, read_batch
+from explainmetrics.core.loaders import private_copy
+from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.rows import per_row
 from explainmetrics.core.torch_private import uncompiled
-from explainmetrics.core.types import Forward, Inputs, Labels, Layer, Layers, Target
+from explainmetrics.core.types import Forward, Inputs, Labels, Layer, Layers, MaskOf, Target, Unpack
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.outputs import check_target
+from explainmetrics.model.pooling import Pool, Pooling
 
 LayerList = list[str] | list[nn.Module] | list[Layer]
 
 
 @overload
-def layer_activations(model: nn.Module, layer: Layer, inputs: Inputs, *, forward: Forward | None = None) -> Tensor: ...
+def layer_activations(
+    model: nn.Module,
+    layer: Layer,
+    inputs: Inputs | DataLoader[object],
+    *,
+    forward: Forward | None = None,
+    pool: Pool = None,
+    unpack: Unpack | None = None,
+    mask: MaskOf | None = None,
+    channel_dim: int | Literal["auto"] = "auto",
+) -> Tensor: ...
 @overload
 def layer_activations(
-    model: nn.Module, layer: LayerList, inputs: Inputs, *, forward: Forward | None = None
+    model: nn.Module,
+    layer: LayerList,
+    inputs: Inputs | DataLoader[object],
+    *,
+    forward: Forward | None = None,
+    pool: Pool = None,
+    unpack: Unpack | None = None,
+    mask: MaskOf | None = None,
+    channel_dim: int | Literal["auto"] = "auto",
 ) -> dict[str, Tensor]: ...
 @uncompiled
 def layer_activations(
-    model: nn.Module, layer: Layers, inputs: Inputs, *, forward: Forward | None = None
+    model: nn.Module,
+    layer: Layers,
+    inputs: Inputs | DataLoader[object],
+    *,
+    forward: Forward | None = None,
+    pool: Pool = None,
+    unpack: Unpack | None = None,
+    mask: MaskOf | None = None,
+    channel_dim: int | Literal["auto"] = "auto",
 ) -> Tensor | dict[str, Tensor]:
-    """The output of ``layer`` for one batch, in eval mode, with the samples on the first axis.
+    """The output of ``layer``, in eval mode, with the samples on the first axis.
 
     A layer whose rows are not samples, but windows or nodes, is refused.
 
@@ -34,17 +65,32 @@ def layer_activations(
         model: Any torch module. Its modes, hooks and gradients are left as they were.
         layer: A name or a module. A list of them gives a dict, by name. Where a layer returns a tuple
             or a mapping, its first float tensor is taken.
-        inputs: A tensor, or a tuple or dict of the model's arguments.
+        inputs: A tensor, a tuple or dict of the model's arguments, or a ``DataLoader``, whose order is kept.
         forward: ``forward(model, inputs)``, for a model that is called in another way.
+        pool: ``"mean"``, ``"first"`` or ``"last"`` give ``(N, channels)``, over the real positions.
+        unpack: ``unpack(batch)`` returns ``(inputs, labels)``, for a loader's batches of another structure.
+        mask: ``mask(inputs)`` marks the real positions. The default is the model's own mask.
+        channel_dim: The axis that ``pool`` keeps, if the model does not show it.
 
     Example:
         >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
         >>> layer_activations(model, "1", torch.ones(5, 4)).shape
         torch.Size([5, 8])
     """
-    bound = BoundModel(model, layer, forward=forward)
-    found = bound.activations(bound.prepare(_batch(inputs)), masks=False, stop_early=False)
-    return _as_asked({name: found.values(name) for name in bound.layers}, layer)
+    bound, pooling = BoundModel(model, layer, forward=forward), Pooling(pool, channel_dim, ignore_special_tokens=False)
+    if isinstance(inputs, DataLoader):
+        batches = (read_batch(batch, unpack, mask) for batch in private_copy(inputs))
+    else:
+        batches = (read_batch(batch, None, mask) for batch in [inputs if isinstance(inputs, Mapping) else (inputs,)])
+    pieces: dict[str, list[Tensor]] = {name: [] for name in bound.layers}
+    # Iterating a loader draws from the random state. Lazy weights must keep their own draws.
+    with keep_random_state(None) if isinstance(inputs, DataLoader) else nullcontext():
+        for batch in batches:
+            found = bound.activations(bound.prepare(batch), masks=pool is not None, stop_early=False)
+            for name, values in pieces.items():
+                layout = None if pool is None else found.layouts([name])[0]
+                values.append(pooling.activations(found.values(name), layout) if layout else found.values(name))
+    return _as_asked({name: _joined(name, values) for name, values in pieces.items()}, layer)
 
 
 @overload
@@ -86,6 +132,16 @@ def layer_gradients(
         gradients = differentiator.of_columns(scores.per_class(), classes.clamp(min=0))
     gradients = [gradient.where(per_row(classes >= 0, gradient), torch.nan) for gradient in gradients]
     return _as_asked(dict(zip(bound.layers, gradients, strict=True)), layer)
+
+
+def _joined(name: str, batches: list[Tensor]) -> Tensor:
+    shapes = {tuple(batch.shape[1:]) for batch in batches}
+    if len(shapes) != 1:
+        raise ValueError(
+            f"The loader's batches give layer {name!r} the shapes {sorted(shapes)}, and need exactly one. "
+            'Use inputs of one size, or `pool="mean"`.'
+        )
+    return batches[0] if len(batches) == 1 else torch.cat(batches)
 
 
 def _batch(inputs: Inputs) -> Batch:

@@ -1,6 +1,6 @@
 """A model together with how to call it and what has been learned about it. All passes go through here."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import copy
 from dataclasses import replace
@@ -121,6 +121,12 @@ class BoundModel:
                 evidence = self._evidence[_structure(batch)] = self._probe(batch).read(recording, batch)
         self._guard.note_whole_pass()
         return Pass(batch, evidence, recording, self._target)
+
+    def shifted(self, batch: Batch, shifts: Mapping[str, torch.Tensor]) -> Scores:
+        """The scores when something is added to some layers' outputs."""
+        evidence, hooks = self.evidence(batch), Hooks(self.layers, shifts=shifts)
+        with self.measuring(grad=False), record(self._call, batch.inputs, self._names(batch), hooks) as recording:
+            return Pass(batch, evidence, recording, self._target).scores
 
     def outline(self, batch: Batch, sites: Sequence[SiteKey], *, scores: bool) -> Pass:
         """Like :meth:`run`, but without running the model if neither ``scores`` nor the layouts need it."""

@@ -19,6 +19,7 @@ class Hooks:
     Attributes:
         layers: The layers to tap, by name.
         keep: Whether to copy their outputs.
+        shifts: What to add to some of their outputs.
         grad: Whether to make their outputs differentiable.
         variables: The positions of the input tensors to make differentiable.
         watched: The modules whose arguments may hold masks.
@@ -28,6 +29,7 @@ class Hooks:
 
     layers: Mapping[str, nn.Module] = field(default_factory=dict)
     keep: bool = False
+    shifts: Mapping[str, Tensor] = field(default_factory=dict)
     grad: bool = False
     variables: Sequence[int] = ()
     watched: Iterable[nn.Module] = ()
@@ -57,7 +59,7 @@ def record(call: Callable[[object], object], inputs: object, names: Sequence[str
     copies = [x.clone() if position in hooks.variables else fresh(x) for position, x in enumerate(tensors)]
     inputs = with_tensors(inputs, dict(enumerate(copies)))
     nodes = [trace.node(copy) for copy in copies] if trace else []
-    taps, watcher = Taps(hooks.layers, trace, grad=hooks.grad, keep=hooks.keep), MaskWatcher(trace)
+    taps, watcher = Taps(hooks.layers, trace, grad=hooks.grad, keep=hooks.keep, shifts=hooks.shifts), MaskWatcher(trace)
     watcher.see_call(None, _by_name(names, copies))
 
     def forward() -> object:

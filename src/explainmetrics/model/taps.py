@@ -28,12 +28,21 @@ class Taps:
         nodes: The outputs in the trace, if there is one.
     """
 
-    def __init__(self, layers: Mapping[str, nn.Module], trace: Trace | None, *, grad: bool, keep: bool) -> None:
+    def __init__(
+        self,
+        layers: Mapping[str, nn.Module],
+        trace: Trace | None,
+        *,
+        grad: bool,
+        keep: bool,
+        shifts: Mapping[str, Tensor],
+    ) -> None:
         self.activations: dict[str, Tensor] = {}
         self.zeros: dict[str, Tensor] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.nodes: dict[str, Node] = {}
         self._layers, self._trace, self._grad, self._keep = layers, trace, grad, keep
+        self._shifts = shifts
         self._calls = dict.fromkeys(layers, 0)
         self._may_stop: Callable[[], bool] | None = None
 
@@ -74,6 +83,8 @@ class Taps:
                 self._note(name, value)
             if self._may_stop is not None and all(self._calls.values()) and self._may_stop():
                 raise _SeenEnough
+            if name in self._shifts:
+                return with_tensors(output, {position: value + self._shifts[name].to(value.dtype)})
             if not self._grad:
                 return None
             # Inside a frozen backbone's `no_grad` block, the rest of the block must be recorded too.

@@ -2,17 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
 from explainmetrics.core.batch import Batch
-from explainmetrics.core.checks import as_index, as_tensor
+from explainmetrics.core.checks import as_index, as_tensor, check_choice
 from explainmetrics.core.labels import IGNORED, check_labels, indices_on, membership, one_class_each, read_labels
+from explainmetrics.core.rows import row_sum
 from explainmetrics.core.types import TargetRule
 from explainmetrics.model.endings import Scale
 from explainmetrics.model.outputs import Output, check_column
+
+ActivationName = Literal["auto", "softmax", "sigmoid", "probability"]
+Activation = ActivationName | None
 
 
 class Selection(NamedTuple):
@@ -97,6 +101,27 @@ class Scores:
 def opposite(scores: Tensor, scale: Scale) -> Tensor:
     """Class 0's score from a single output. For a log-probability, only its gradient's direction is class 0's."""
     return 1 - scores if scale == "probability" else -scores
+
+
+def class_values(tables: Tensor, scale: Scale, activation: Activation) -> Tensor:
+    """Each class's probability, or with no ``activation`` its raw score, from ``(B, n_outputs, ...)`` outputs."""
+    if activation == "auto":
+        tables = tables.exp() if scale == "log_probability" else tables
+        activation = "softmax" if scale == "logit" else "probability"
+    if tables.shape[1] == 1:
+        if activation is not None:
+            scale = "probability" if activation == "probability" else "logit"
+        tables = torch.cat([opposite(tables, scale), tables], dim=1)
+        activation = "sigmoid" if activation == "softmax" else activation
+    # Spelled out, because the fused kernels' last bits depend on a row's place in the batch.
+    if activation == "softmax":
+        weights = (tables - tables.amax(1, keepdim=True)).exp()
+        return weights / row_sum(weights)[:, None]
+    return 1 / (1 + (-tables).exp()) if activation == "sigmoid" else tables
+
+
+def check_activation(activation: Activation) -> None:
+    check_choice("activation", activation, (*get_args(ActivationName), None))
 
 
 def check_target_rule(target: TargetRule) -> None:

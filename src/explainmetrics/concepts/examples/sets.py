@@ -3,9 +3,11 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from itertools import count
+from pathlib import Path
 from typing import cast
 from zlib import crc32
 
+import numpy as np
 import torch
 from torch.utils.data import (
     DataLoader,
@@ -16,6 +18,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from explainmetrics.concepts.examples.images import Images, Transform, images_in
 from explainmetrics.concepts.examples.seeding import PlannedBatch, seeded_loader
 from explainmetrics.concepts.fitting.contrasts import check_size
 from explainmetrics.core import files
@@ -23,9 +26,10 @@ from explainmetrics.core.batch import Batch, is_bare, read_batch
 from explainmetrics.core.checks import describe
 from explainmetrics.core.data import split
 from explainmetrics.core.loaders import private_copy
+from explainmetrics.core.nested import is_array, plain
 from explainmetrics.core.randomness import device_state, keep_random_state
 from explainmetrics.core.runtime import Runtime
-from explainmetrics.core.types import Examples, MaskOf, Unpack
+from explainmetrics.core.types import Examples, FilePath, MaskOf, Unpack
 
 
 class ExampleSet:
@@ -38,18 +42,27 @@ class ExampleSet:
         size: The number of examples, and ``num_batches`` that of batches; None where it is not known in advance.
     """
 
-    def __init__(self, what: str, source: Examples, step: int) -> None:
-        if isinstance(source, str | os.PathLike):
-            source = cast(Examples, files.load(source, f"the examples of {what[0].lower()}{what[1:]}"))
+    def __init__(self, what: str, source: Examples, step: int, transform: Transform | None = None) -> None:
         self.what = what
         self.size: int | None = None
         self.num_batches: int | None = None
-        # Tensors, dicts of them and texts are model inputs. Anything else yields batches, perhaps labelled.
-        self._is_inputs = is_bare(source) or isinstance(source, Mapping)
         self._source: Iterable[object]
         self._plan: list[list[int]] | None = None
-        if self._is_inputs:
-            pieces, self.size = split(read_batch(source).inputs, step, what)
+        images = images_in(source)
+        if images is None and isinstance(source, str | os.PathLike):
+            source = _load(source, what)
+        # Images, tensors, and tuples or dicts of them are model inputs. Anything else yields batches, perhaps labelled.
+        is_tuple = isinstance(source, tuple) and all(map(is_array, source))
+        self._is_inputs = images is not None or is_bare(source) or is_tuple or isinstance(source, Mapping)
+        if images is not None:
+            check_size(what, len(images))
+            if transform is None:
+                raise ValueError(
+                    f"{what} is images. Pass the `transform` that makes a PIL image a tensor like the evaluated inputs."
+                )
+            self._source = DataLoader(Images(images, transform), batch_size=step)
+        elif self._is_inputs:
+            pieces, self.size = split(plain(source) if is_tuple else read_batch(source).inputs, step, what)
             self._source, self.num_batches = pieces, len(pieces)
         else:
             self._source = _as_batches(source, step, what)
@@ -127,6 +140,12 @@ class ExampleSet:
             ) from error
 
 
+def _load(path: FilePath, what: str) -> Examples:
+    if Path(path).suffix.lower() == ".npy":
+        return cast(Examples, np.load(path, mmap_mode="r"))
+    return cast(Examples, files.load(path, f"the examples of {what[0].lower()}{what[1:]}"))
+
+
 def _as_batches(source: object, step: int, what: str) -> Iterable[object]:
     if not isinstance(source, tuple | Iterator):
         if isinstance(source, Dataset) or hasattr(source, "__getitem__"):
@@ -134,8 +153,8 @@ def _as_batches(source: object, step: int, what: str) -> Iterable[object]:
         if isinstance(source, Iterable):
             return source
     raise TypeError(
-        f"{what} must be a tensor of model inputs, a dict of tensors, a Dataset or a DataLoader; "
-        f"got {describe(source)}. Give a model's several inputs as a dict, by argument name."
+        f"{what} must be a tensor of model inputs, a tuple or dict of tensors, images, a Dataset or a "
+        f"DataLoader; got {describe(source)}."
     )
 
 

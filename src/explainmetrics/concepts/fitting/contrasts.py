@@ -1,30 +1,29 @@
 """A concept against its negatives: which examples each fit sees, and what comes of the fits."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from explainmetrics.concepts.cavs import CAVs
 from explainmetrics.concepts.fitting.matrix import ExampleMatrix
+from explainmetrics.concepts.fitting.sampling import Floats, Sampling, plan_fits
 from explainmetrics.concepts.fitting.solvers import Problem, Solution, Solver, solve
 
 MIN_EXAMPLES = 2  # one to fit on and one to hold out
-_FOLDS = 5
-_ENOUGH_HELD_OUT = 1000  # per side; beyond it, further folds only cost time
+_PLANNED_AT_ONCE = 2**22  # weights; a table's many columns each have one for every row and fit
 
 
 class Contrast(NamedTuple):
-    """Rows of ``(n, d)`` blocks, which contrasts may share, and which rows show the concept."""
+    """Rows of ``(n, d)`` blocks, which contrasts may share, and what each row is to the concept."""
 
     name: str
     blocks: list[Tensor]
     numbers: list[int]  # a shared block has the same number in each contrast
-    positive: NDArray[np.bool_]
+    sampling: Sampling
     flaw: str | None  # why it can have no CAV
 
 
@@ -72,25 +71,44 @@ def find_flaw(concept: Sequence[FeatureSums], negatives: Sequence[FeatureSums]) 
     return None
 
 
-def contrast_sets(concepts: Mapping[str, Tensor], negatives: Tensor | None) -> list[Contrast]:
-    """Each concept against the negatives or, without them, against the other concepts."""
-    names, blocks = list(concepts), [*concepts.values(), *([] if negatives is None else [negatives])]
+def make_contrasts(
+    names: Sequence[str], numbers: Sequence[list[int]], samplings: Sequence[Sampling], blocks: Sequence[Tensor]
+) -> list[Contrast]:
+    """``numbers`` picks each concept's blocks: its own and then its negatives', or one that holds both."""
     sums = [FeatureSums.of(block) for block in blocks]
     contrasts = []
-    for own, name in enumerate(names):
-        others = [len(names)]
-        if negatives is None:  # sorted, so that the order in which concepts are listed changes nothing
-            others = [names.index(other) for other in sorted(names) if other != name]
-        numbers = [own, *others]
-        positive = np.arange(sum(len(blocks[number]) for number in numbers)) < len(blocks[own])
-        flaw = find_flaw([sums[own]], [sums[number] for number in others])
-        contrasts.append(Contrast(name, [blocks[number] for number in numbers], numbers, positive, flaw))
+    for name, used, sampling in zip(names, numbers, samplings, strict=True):
+        flaw = (
+            find_flaw([sums[used[0]]], [sums[n] for n in used[1:]])
+            if used[1:]
+            else _table_flaw(blocks[used[0]], sums[used[0]], sampling)
+        )
+        contrasts.append(Contrast(name, [blocks[number] for number in used], used, sampling, flaw))
     return contrasts
 
 
+def _table_flaw(block: Tensor, whole: FeatureSums, sampling: Sampling) -> str | None:
+    weights = sampling.balance()
+    if not weights.any():
+        return "no stratum has examples both with and without it"
+    sides = [weights * (sampling.sides == side) for side in (1, -1)]
+    matrix = ExampleMatrix([block], [0], block[0])
+    means = [matrix.blend(torch.from_numpy(side / side.sum())).to(block) for side in sides]
+    return find_flaw(*([FeatureSums(mean, 1, whole.peak)] for mean in means))
+
+
 def origin_of(contrasts: Sequence[Contrast]) -> Tensor:
-    """One negative example, the same in any order of the concepts."""
-    return min(contrasts, key=lambda contrast: contrast.name).blocks[-1][0].clone()
+    """One finite negative example, the same in any order of the concepts."""
+    return min(contrasts, key=lambda contrast: (contrast.flaw is not None, contrast.name)).blocks[-1][0].clone()
+
+
+def mean_difference(contrast: Contrast, origin: Tensor) -> Tensor:
+    """The concept's mean less its negatives' mean, within strata."""
+    if contrast.flaw is not None:
+        return torch.full_like(origin, torch.nan)
+    weights, positive = contrast.sampling.balance(), contrast.sampling.sides > 0
+    coefficients = np.where(positive, weights / weights[positive].sum(), -weights / weights[~positive].sum())
+    return ExampleMatrix(contrast.blocks, contrast.numbers, origin).blend(torch.from_numpy(coefficients)).to(origin)
 
 
 def fit_contrasts(
@@ -99,12 +117,18 @@ def fit_contrasts(
     """Fit all examples, the folds, ``resamples`` bootstrap runs and ``shuffles`` runs on random labels."""
     origin, extra = origin_of(contrasts), resamples + shuffles
     sound = [index for index, contrast in enumerate(contrasts) if contrast.flaw is None]
-    problems = []
-    for index in sound:
-        matrix = ExampleMatrix(contrasts[index].blocks, contrasts[index].numbers, origin)
-        plan = _plan(contrasts[index].positive, seed, resamples, shuffles)
-        problems.append(Problem(matrix, *(torch.from_numpy(part).to(matrix.device) for part in plan)))
-    fits = {sound[i]: _read(problems[i], solution, origin, extra) for i, solution in solve(problems, solver, seed)}
+    together = max(1, _PLANNED_AT_ONCE // ((extra + 6) * max(len(c.sampling.sides) for c in contrasts)))
+    fits = {}
+    for chosen in (sound[start : start + together] for start in range(0, len(sound), together)):
+        plans = [plan_fits(contrasts[index].sampling, seed, resamples, shuffles) for index in chosen]
+        problems = []
+        for index, plan in zip(chosen, plans, strict=True):
+            matrix = ExampleMatrix(contrasts[index].blocks, contrasts[index].numbers, origin)
+            problems.append(
+                Problem(matrix, *(torch.from_numpy(x).to(matrix.device) for x in (plan.weights, plan.signs)))
+            )
+        for i, solution in solve(problems, solver, seed):
+            fits[chosen[i]] = _read(problems[i], solution, plans[i].held_out, origin)
     nothing = torch.full_like(origin, torch.nan)
     return [
         fits.get(index) or Fit(nothing, math.nan, math.nan, nothing.expand(extra, -1), False, contrast.flaw)
@@ -112,37 +136,18 @@ def fit_contrasts(
     ]
 
 
-def _plan(positive: NDArray[np.bool_], seed: int, resamples: int, shuffles: int) -> tuple[NDArray[np.float64], ...]:
-    """Weights and signs of the fits. They depend on the seed and the sets' sizes, never on other concepts."""
-    sides = [np.flatnonzero(positive), np.flatnonzero(~positive)]
-    smaller = min(map(len, sides))
-    folds = min(_FOLDS, smaller)
-    used = min(folds, math.ceil(_ENOUGH_HELD_OUT * folds / smaller))
-    weights = np.ones((1 + used + resamples + shuffles, len(positive)))
-    for number, side in enumerate(sides):
-        generator = np.random.default_rng([seed, number])
-        weights[1 : 1 + used, side] = generator.permutation(len(side)) % folds != np.arange(used)[:, None]
-        draws = generator.multinomial(len(side), np.full(len(side), 1 / len(side)), resamples)
-        weights[1 + used : 1 + used + resamples, side] = draws
-    signs = np.tile(np.where(positive, 1.0, -1.0), (len(weights), 1))
-    shuffled = signs[len(signs) - shuffles :]
-    np.random.default_rng([seed, 2]).permuted(shuffled, axis=1, out=shuffled)
-    return weights, signs
-
-
-def _read(problem: Problem, solution: Solution, like: Tensor, extra: int) -> Fit:
-    first_run, whole = len(problem.weights) - extra, solution.coefficients[0]
+def _read(problem: Problem, solution: Solution, held_out: Floats, like: Tensor) -> Fit:
+    first_run, whole = 1 + len(held_out), solution.coefficients[0]
     vector = problem.matrix.blend(whole) if solution.dual else whole
     length = vector.norm()  # a norm from the Gram matrix has half the digits
     bias = float((solution.bias[0] - vector @ problem.matrix.origin) / length)
-    held_out, positive = problem.weights[1:first_run] == 0, problem.signs[0] > 0
-    right = held_out & ((solution.margins[1:first_run] > 0) == positive)
-    accuracy = sum(int(right[:, side].sum()) / int(held_out[:, side].sum()) for side in (positive, ~positive)) / 2
-    flaw = (
-        None
-        if math.isfinite(bias)
-        else "the solver found no direction (an estimator's penalty is too strong, or the activations need rescaling)"
-    )
+    positive = problem.signs[0].numpy(force=True) > 0
+    right = held_out * ((solution.margins[1:first_run].numpy(force=True) > 0) == positive)
+    with np.errstate(invalid="ignore"):
+        accuracy = float(sum(right[:, side].sum() / held_out[:, side].sum() for side in (positive, ~positive)) / 2)
+    flaw = None
+    if not math.isfinite(bias):
+        flaw = "the solver found no direction (an estimator's penalty is too strong, or the activations need rescaling)"
     runs = solution.coefficients[first_run:].to(like.dtype, copy=True).to(like.device)
     vector = (vector / length).to(like.dtype).to(like.device)
     return Fit(vector, bias, math.nan if flaw else accuracy, runs, solution.dual, flaw)

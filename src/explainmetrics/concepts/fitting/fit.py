@@ -2,19 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from explainmetrics.concepts.cavs import CAVs
-from explainmetrics.concepts.fitting.contrasts import (
-    Contrast,
-    FeatureSums,
-    check_size,
-    collect_cavs,
-    contrast_sets,
-    find_flaw,
-    fit_contrasts,
-)
+from explainmetrics.concepts.concept import read_table
+from explainmetrics.concepts.fitting.contrasts import Contrast, check_size, collect_cavs, fit_contrasts, make_contrasts
+from explainmetrics.concepts.fitting.sampling import Sampling
 from explainmetrics.concepts.fitting.solvers import Solver, check_solver
 from explainmetrics.core.checks import as_tensor, check_count, distinct, float_dtype
 from explainmetrics.core.types import ArrayLike
@@ -38,12 +33,18 @@ def fit_cavs(
         >>> cavs.vectors, cavs.bias, cavs.accuracy
         (tensor([[1., 0.]]), tensor([-5.]), tensor([1.]))
     """
-    names = concept_names(concepts, relative=negatives is None)
+    names = concept_names(concepts)
     given = {f"Concept {name!r}": value for name, value in zip(names, concepts.values(), strict=True)}
     blocks = _blocks(given if negatives is None else {**given, "`negatives`": negatives})
-    return _fit(
-        contrast_sets(dict(zip(names, blocks, strict=False)), None if negatives is None else blocks[-1]), solver, seed
-    )
+    numbers = [[own, len(names)] for own in range(len(names))]
+    if negatives is None:
+        check_has_others(len(names) - 1)
+        order = sorted(range(len(names)), key=names.__getitem__)  # so that the order of the concepts changes nothing
+        numbers = [[own, *(other for other in order if other != own)] for own in range(len(names))]
+    samplings = []
+    for used in numbers:
+        samplings.append(Sampling.independent(np.arange(sum(len(blocks[n]) for n in used)) < len(blocks[used[0]])))
+    return _fit(make_contrasts(names, numbers, samplings, blocks), solver, seed)
 
 
 def fit_cavs_from_labels(
@@ -54,44 +55,36 @@ def fit_cavs_from_labels(
     solver: Solver = "pattern",
     seed: int = 0,
 ) -> CAVs:
-    """A CAV for each column of ``labels``, ``(N, n_concepts)`` of 0/1, against the rows without it.
+    """A CAV for each column of ``labels``, ``(N, n_concepts)``, against the rows without it.
 
     Args:
         activations: ``(N, *features)``.
-        labels: Which concepts each row shows.
-        names: The concepts' names, by default ``"0"``, ``"1"``, and so on.
+        labels: Which concepts each row shows, as 0/1 or -1/+1, with NaN for unknown.
+        names: The concepts' names, by default a DataFrame's column names, or else ``"0"``, ``"1"``, and so on.
         solver: ``"pattern"``, ``"logistic"`` or a scikit-learn linear estimator, as for :func:`fit_cavs`.
         seed: Picks the folds for ``accuracy``.
     """
     (block,) = _blocks({"`activations`": activations})
-    table = as_tensor(labels, "labels").detach().cpu()
-    table = table[:, None] if table.ndim == 1 else table
-    if table.ndim != 2 or len(table) != len(block) or not table.numel():
-        raise ValueError(f"Expected `labels` of shape ({len(block)}, n_concepts), got {tuple(table.shape)}.")
-    if (table != table.bool()).any():
-        raise ValueError("`labels` must be 0 or 1. Threshold soft labels, and one-hot encode class indices.")
-    names = [names] if isinstance(names, str) else names
-    names = distinct(range(table.shape[1]) if names is None else names)
-    if len(names) != table.shape[1]:
-        raise ValueError(f"Got {len(names)} `names` for {table.shape[1]} columns of `labels`: give one each.")
-    contrasts = []
-    for name, positive in zip(names, table.bool().T, strict=True):
-        check_size(f"Concept {name!r}", int(positive.sum()))
-        check_size(f"The set without concept {name!r}", int((~positive).sum()))
-        # In pieces, so that neither side is copied whole.
-        sides = (
-            [FeatureSums.of(block[rows]) for rows in side.nonzero()[:, 0].split(1024)] for side in (positive, ~positive)
-        )
-        contrasts.append(Contrast(name, [block], [0], positive.numpy(), find_flaw(*sides)))
-    return _fit(contrasts, solver, seed)
+    table = read_table(labels, names, "labels")
+    if len(table.sides) != len(block):
+        raise ValueError(f"Expected `labels` of shape ({len(block)}, n_concepts), got {table.sides.shape}.")
+    samplings = []
+    for name, sides in zip(table.names, table.sides.T, strict=True):
+        check_size(f"Concept {name!r}", int((sides > 0).sum()))
+        check_size(f"The set without concept {name!r}", int((sides < 0).sum()))
+        samplings.append(Sampling.independent(sides > 0)._replace(sides=sides))
+    return _fit(make_contrasts(table.names, [[0]] * len(samplings), samplings, [block]), solver, seed)
 
 
-def concept_names(concepts: object, *, relative: bool) -> list[str]:
+def concept_names(concepts: object) -> list[str]:
     if not isinstance(concepts, Mapping) or not concepts:
         raise ValueError("`concepts` must map at least one name to its examples, as in `{'striped': examples}`.")
-    if relative and len(concepts) < 2:
-        raise ValueError("Without `negatives`, concepts are set against each other: give them, or a second concept.")
     return distinct(concepts)
+
+
+def check_has_others(count: int) -> None:
+    if not count:
+        raise ValueError("Without `negatives`, concepts are set against each other: give them, or a second concept.")
 
 
 def _blocks(sets: Mapping[str, ArrayLike]) -> list[Tensor]:

@@ -4,6 +4,7 @@ The objective is scikit-learn's with C=1: ``|w|^2 / 2 + sum(weight * log(1 + exp
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from explainmetrics.concepts.fitting.matrix import ExampleMatrix
 
 _MAX_ITERATIONS = 200
 _TOLERANCE = 1e-5  # on the squared relative error of w, before a last step that squares it again
+_ROWS_PER_FEATURE, _MANY_FEATURES = 16, 64
 # Separable sets need long steps, since a unit step widens the margin by only about 1.
 _STEP_SIZES = (1.0, 1.25, 1.6, 2.0, 2.5, 3.2, 4.0, 5.0, 0.5, 0.25, 2**-4, 2**-7, 2**-12)
 
@@ -46,16 +48,27 @@ def solve_dual(gram: Tensor, weights: Tensor, signs: Tensor) -> tuple[Tensor, Te
 
 def solve_primal(matrix: ExampleMatrix, weights: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
     """For ``(k, n)`` fits: ``w`` and the bias."""
+    sample, start = _ROWS_PER_FEATURE * matrix.columns, weights.new_zeros(len(weights), matrix.columns)
+    exact = partial(_primal_step, matrix, matrix.moments)
+    if matrix.rows < 4 * sample or matrix.columns < _MANY_FEATURES:
+        return _newton(exact, start, weights, signs)
+    # The Hessian is nearly all of the work. One from a sample takes a few more steps to the same optimum.
+    sampled = partial(_primal_step, matrix, partial(matrix.sampled_moments, size=sample))
+    w, bias = _newton(sampled, start, weights, signs, iterations=20)
+    if (failed := w[:, 0].isnan()).any():  # the sample misses rare features
+        w[failed], bias[failed] = _newton(exact, start[failed], weights[failed], signs[failed])
+    return w, bias
 
-    def direction(w: Tensor, slope: Tensor, curvature: Tensor) -> _Step:
-        system = matrix.moments(curvature)
-        system.diagonal(0, -2, -1)[:, :-1].add_(1)
-        gradient = torch.cat([w + matrix.combine(slope), slope.sum(-1, keepdim=True)], dim=1)
-        solved = _solve(system, -gradient[..., None])[..., 0]
-        change = solved[:, :-1]
-        return _Step(change, solved[:, -1], matrix.apply(change), (w * change).sum(-1), change.square().sum(-1))
 
-    return _newton(direction, weights.new_zeros(len(weights), matrix.columns), weights, signs)
+def _primal_step(
+    matrix: ExampleMatrix, moments: Callable[[Tensor], Tensor], w: Tensor, slope: Tensor, curvature: Tensor
+) -> _Step:
+    system = moments(curvature)
+    system.diagonal(0, -2, -1)[:, :-1].add_(1)
+    gradient = torch.cat([w + matrix.combine(slope), slope.sum(-1, keepdim=True)], dim=1)
+    solved = _solve(system, -gradient[..., None])[..., 0]
+    change = solved[:, :-1]
+    return _Step(change, solved[:, -1], matrix.apply(change), (w * change).sum(-1), change.square().sum(-1))
 
 
 def solve_low_rank(gram: Tensor, weights: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
@@ -79,14 +92,18 @@ def _solve(system: Tensor, right: Tensor) -> Tensor:
 
 
 def _newton(
-    direction: Callable[[Tensor, Tensor, Tensor], _Step], theta: Tensor, weights: Tensor, signs: Tensor
+    direction: Callable[[Tensor, Tensor, Tensor], _Step],
+    theta: Tensor,
+    weights: Tensor,
+    signs: Tensor,
+    iterations: int = _MAX_ITERATIONS,
 ) -> tuple[Tensor, Tensor]:
     """Each fit stops on its own, so none depends on its neighbours. One that never does is NaN."""
     bias = ((weights * (signs > 0)).sum(-1) / (weights * (signs < 0)).sum(-1)).log()
     scores = bias[..., None].expand_as(weights)
     square, active = torch.zeros_like(bias), torch.ones_like(bias, dtype=torch.bool)
     sizes = bias.new_tensor(_STEP_SIZES)
-    for _ in range(_MAX_ITERATIONS):
+    for _ in range(iterations):
         wrong = weights * torch.sigmoid(-signs * scores)
         slope = -signs * wrong
         step = direction(theta, slope, wrong * torch.sigmoid(signs * scores))

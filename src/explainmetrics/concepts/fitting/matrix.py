@@ -72,6 +72,23 @@ class ExampleMatrix:
                 total.addmm_(tile.T, tile * row[:, None])
         return result
 
+    def sampled_moments(self, weights: Tensor, size: int) -> Tensor:
+        """An estimate of :meth:`moments`, from ``size`` rows that are spaced evenly by weight."""
+        result = weights.new_empty(len(weights), self.columns + 1, self.columns + 1)
+        starts = list(accumulate(map(len, self.blocks), initial=0))
+        sample = weights.new_ones(size, self.columns + 1)
+        for total, running in zip(result, weights.cumsum(1), strict=True):
+            share = running[-1] / size
+            rows = torch.searchsorted(running, (torch.arange(size, device=self.device) + 0.5) * share)
+            spans = zip(self.blocks, starts, starts[1:], strict=False)
+            picked = [block[(rows[(rows >= a) & (rows < b)] - a).to(block.device)] for block, a, b in spans]
+            torch.sub(torch.cat(picked).to(self.device), self.origin, out=sample[:, :-1])
+            half = self.columns // 2  # the result is symmetric, which spares a quarter of the products
+            total[:half], total[half:, half:] = sample[:, :half].T @ sample, sample[:, half:].T @ sample[:, half:]
+            total[half:, :half] = total[:half, half:].T
+            total *= share
+        return result
+
     def gram(self, cache: GramCache) -> Tensor:
         """``X @ X.T``. Matrices with one origin share ``cache``, so the negatives' part is computed once."""
         keys, sizes = self.numbers, list(map(len, self.blocks))

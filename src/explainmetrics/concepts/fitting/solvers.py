@@ -139,11 +139,14 @@ def _estimate(problem: Problem, template: LinearEstimator, seed: int) -> tuple[T
     """Fit copies of a scikit-learn estimator, on the activations as they are."""
     examples = np.concatenate([block.numpy(force=True) for block in problem.matrix.blocks])
     vectors, biases = [], []
-    for weights, signs in zip(problem.weights.long().cpu(), problem.signs.long().cpu(), strict=True):
+    for weights, signs in zip(problem.weights.cpu(), problem.signs.long().cpu(), strict=True):
         estimator = deepcopy(template)
-        rows = torch.repeat_interleave(weights).numpy()
+        # Repeats serve for whole weights, which any estimator takes. Strata need fractions.
+        is_whole = torch.equal(weights, weights.round())
+        rows = torch.repeat_interleave(weights.long() if is_whole else (weights > 0).long()).numpy()
+        options = {} if is_whole else {"sample_weight": weights.numpy()[rows]}
         with keep_random_state(None, seed % 2**32):
-            estimator.fit(examples[rows], signs.numpy()[rows])
+            estimator.fit(examples[rows], signs.numpy()[rows], **options)
         if not hasattr(estimator, "coef_"):
             raise TypeError(
                 f"`solver` {type(template).__name__} has no `coef_` after fitting. Pass a linear estimator, "

@@ -1,13 +1,21 @@
 """The CAVs that one layer's gradients are scored against."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from explainmetrics.concepts.examples.activations import check_shape
-from explainmetrics.concepts.fitting.contrasts import collect_cavs, contrast_sets, fit_contrasts, origin_of
+from explainmetrics.concepts.examples.comparisons import ConceptSets
+from explainmetrics.concepts.fitting.contrasts import (
+    collect_cavs,
+    fit_contrasts,
+    make_contrasts,
+    mean_difference,
+    origin_of,
+)
 from explainmetrics.concepts.fitting.solvers import Solver
 from explainmetrics.core.checks import wide_device
 from explainmetrics.functional.tcav import check_features, project, rescale
@@ -33,29 +41,23 @@ class FittedDirections:
     Attributes:
         valid: ``(concepts, runs)``, true for each run that found a CAV.
         width: The number of features.
+        differences: ``(concepts, width)``, each concept's mean less its negatives'.
     """
 
     def __init__(
-        self,
-        concepts: Mapping[str, Tensor],
-        negatives: Tensor | None,
-        solver: Solver,
-        seed: int,
-        runs: int,
-        shuffles: int,
+        self, concepts: ConceptSets, activations: Sequence[Tensor], solver: Solver, seed: int, runs: int, shuffles: int
     ) -> None:
-        self._shape = next(iter(concepts.values())).shape[1:]
-        flat = {name: block.flatten(1) for name, block in concepts.items()}
-        flat_negatives = None if negatives is None else negatives.flatten(1)
-        self._blocks = [*flat.values(), *([] if flat_negatives is None else [flat_negatives])]
-        self.contrasts = contrast_sets(flat, flat_negatives)
+        self._shape, self._blocks = activations[0].shape[1:], [block.flatten(1) for block in activations]
+        numbers = [[member.number for member in comparison.members] for comparison in concepts.comparisons]
+        self.contrasts = make_contrasts(concepts.names, numbers, concepts.samplings(self._blocks), self._blocks)
         self.fits = fit_contrasts(self.contrasts, solver, seed, resamples=runs, shuffles=shuffles)
-        self.cavs = collect_cavs(list(concepts), self.fits).to("cpu")
+        self.cavs = collect_cavs(concepts.names, self.fits).to("cpu")
         self.valid = torch.stack([fit.runs[:, 0].isfinite().cpu() & (fit.flaw is None) for fit in self.fits])
         self._valid_columns = self.valid.flatten().to(self._blocks[0].device)
         self.width = math.prod(self._shape)
         # The coefficients sum to zero, so centring changes no CAV, and it keeps float32 products accurate.
         origin = origin_of(self.contrasts)
+        self.differences = torch.stack([mean_difference(contrast, origin) for contrast in self.contrasts])
         for block in self._blocks:
             block -= origin
 
@@ -63,15 +65,20 @@ class FittedDirections:
         """``(B, concepts * runs)``; 0 for a run without a CAV."""
         check_shape(layer, "The data", gradients.shape[1:], "The concept examples", self._shape)
         dual = [number for number, fit in enumerate(self.fits) if fit.dual]
-        onto = self.onto_examples(gradients, dual)
+        onto = dict(self.onto_examples(gradients, dual))
         columns = [project(onto.get(number, gradients), fit.runs) for number, fit in enumerate(self.fits)]
         return torch.cat(columns, dim=1).where(self._valid_columns.to(gradients.device), 0)
 
-    def onto_examples(self, vectors: Tensor, concepts: Sequence[int]) -> dict[int, Tensor]:
+    def onto_examples(self, vectors: Tensor, concepts: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
         """Dot products with each of these concepts' examples and negatives. A shared set is multiplied once."""
-        needed = {number for concept in concepts for number in self.contrasts[concept].numbers}
-        products = {number: project(vectors, self._blocks[number]) for number in needed}
-        return {c: torch.cat([products[number] for number in self.contrasts[c].numbers], dim=1) for c in concepts}
+        uses = Counter(number for concept in concepts for number in self.contrasts[concept].numbers)
+        shared = {number: project(vectors, self._blocks[number]) for number, count in uses.items() if count > 1}
+        for concept in concepts:
+            numbers = self.contrasts[concept].numbers
+            yield (
+                concept,
+                torch.cat([shared[n] if n in shared else project(vectors, self._blocks[n]) for n in numbers], dim=1),
+            )
 
 
 Directions = FixedDirections | FittedDirections

@@ -2,13 +2,17 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from explainmetrics.concepts.examples.activations import Activations, collect
+from explainmetrics.concepts.examples.comparisons import ConceptSets
+from explainmetrics.concepts.examples.scale import Peaks, check_scale, peaks
 from explainmetrics.concepts.examples.sets import ExampleSet
 from explainmetrics.concepts.study.directions import Directions, FittedDirections, FixedDirections
+from explainmetrics.concepts.study.impact import drops
 from explainmetrics.concepts.study.options import StudyOptions
 from explainmetrics.concepts.study.report import TCAVReport
 from explainmetrics.concepts.study.summary import summarise
@@ -62,7 +66,7 @@ class TCAVEvaluator:
         study.check_origins(self.model.module, self._layers)
         with torch.inference_mode(False), torch.no_grad():
             fixed = [FixedDirections(cavs.vectors, runtime.device) for cavs in study.fixed]
-            directions: Sequence[Directions] = fixed or self._fit(is_idle=first is None)
+            directions: Sequence[Directions] = fixed if study.concepts is None else self._fit(study.concepts, first)
             self._directions = dict(zip(self._layers, directions, strict=True))
             self._sums = [self._empty_sums() for _ in range(sources)]
 
@@ -95,30 +99,35 @@ class TCAVEvaluator:
             raise_first(self._faults)
             return summarise(self._study, self._directions, self._sums[source])
 
-    def _fit(self, *, is_idle: bool) -> list[FittedDirections]:
-        study, names, runtime = self._study, self._study.names[0], self._runtime
+    def _fit(self, concepts: ConceptSets, first: Batch | None) -> list[FittedDirections]:
+        study, runtime = self._study, self._runtime
         # Each target's summed gradient is int64, with a default, and copies from every rank when it syncs.
         copies = 2 if runtime.world_size == 1 else 4 + 2 * runtime.world_size
-        # Then come each concept's CAV, and the working copies of a batch's gradients.
-        spare_rows = 2 * copies * len(study.targets) + 2 * len(names) + 6 * study.batch_size
+        # Then come each concept's CAV and difference of means, and the working copies of a batch's gradients.
+        spare_rows = 2 * copies * len(study.targets) + 3 * len(concepts.names) + 6 * study.batch_size
         if self.model.is_sharded:  # it needs every rank in every pass
             runtime = replace(runtime, rank=0, world_size=1)
-        sets = collect(study.sets, self._activate, runtime, is_idle=is_idle, spare_rows=spare_rows)
+        like = first if study.check_scale and first is not None and first.size != 0 else None
+        sets = collect(
+            concepts.sets, partial(self._activate, like), runtime, is_idle=first is None, spare_rows=spare_rows
+        )
         shuffles = study.num_runs if study.test == "ttest" else 0
         fitted = []
         for layer in self._layers:
             blocks = [activations.pop(layer) for activations in sets]
-            negatives = blocks.pop() if len(blocks) > len(names) else None
-            concepts = dict(zip(names, blocks, strict=True))
-            fitted.append(FittedDirections(concepts, negatives, study.solver, study.seed, study.num_runs, shuffles))
+            fitted.append(FittedDirections(concepts, blocks, study.solver, study.seed, study.num_runs, shuffles))
         return fitted
 
-    def _activate(self, examples: ExampleSet, first: int, step: int) -> Iterator[tuple[int, Activations]]:
+    def _activate(
+        self, like: Batch | None, examples: ExampleSet, first: int, step: int
+    ) -> Iterator[tuple[int, Activations]]:
+        """``like`` is an evaluated batch, whose scale the examples must have."""
         study = self._study
 
         def read(batch: object) -> Batch:
             return self.model.prepare(examples.read(batch, self._runtime, study.unpack, study.mask))
 
+        seen: list[Peaks] = []
         for number, batch in examples.batches(first, step, study.seed, read, self._runtime.device):
             try:
                 pieces = [self._pooled_activations(piece, real) for piece, real in self.model.fitted_pieces(batch)]
@@ -129,7 +138,11 @@ class TCAVEvaluator:
                 ) from error
             if len(pieces) > 1:
                 pieces = [{layer: torch.cat([piece[layer] for piece in pieces]) for layer in self._layers}]
+            if like is not None:
+                seen.append(peaks(self.model, batch))
             yield number, pieces[0]
+        if like is not None:
+            check_scale(examples.what, seen, peaks(self.model, like))
 
     def _pooled_activations(self, batch: Batch, real: slice) -> Activations:
         pooling = self._study.pooling
@@ -168,9 +181,8 @@ class TCAVEvaluator:
         count = int(wanted.sum())
         if count == len(labels):
             return batch, real
-        return batch.rows(wanted.byte().argsort(descending=True, stable=True)[: max(2, count)], len(labels)), slice(
-            count
-        )
+        rows = wanted.byte().argsort(descending=True, stable=True)[: max(2, count)]
+        return batch.rows(rows, len(labels)), slice(count)
 
     def _score(self, batch: Batch, real: slice, sums: Mapping[str, GradientSums]) -> None:
         with self.model.differentiate(batch, self._layers) as (found, differentiator):
@@ -180,6 +192,7 @@ class TCAVEvaluator:
                 selection._replace(members=_only(selection.members, real))
             ):
                 self._add(targets, gradients, layouts, sums)
+        self._add_impact(found, _only(selection.members, real), sums)
 
     def _score_taken(self, batch: Batch, real: slice, taken: TakenGradients, sums: Mapping[str, GradientSums]) -> None:
         scores = taken.found.scores
@@ -191,6 +204,15 @@ class TCAVEvaluator:
             sign = torch.where(wanted == taken.classes.clamp(min=0), 1, -1)
             gradients = [gradient * per_row(sign, gradient) for gradient in gradients]
         self._add(targets, gradients, self._layouts(taken.found), sums)
+        self._add_impact(taken.found, members, sums)
+
+    def _add_impact(self, intact: Pass, members: Tensor, sums: Mapping[str, GradientSums]) -> None:
+        study = self._study
+        for layer, directions in self._directions.items():
+            if study.impact and isinstance(directions, FittedDirections):
+                classes = indices_on(members.device, tuple(study.classes or [1]))
+                falls = drops(self.model, intact, layer, directions.differences, study.pooling, study.activation)
+                sums[layer].add_drops(torch.stack([fall[:, classes] for fall in falls]), members)
 
     def _add(
         self,

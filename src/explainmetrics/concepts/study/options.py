@@ -7,21 +7,23 @@ from typing import Literal, NamedTuple, get_args
 from torch import Tensor, nn
 
 from explainmetrics.concepts.cavs import CAVs
-from explainmetrics.concepts.examples.pooling import Pooling
-from explainmetrics.concepts.examples.sets import ExampleSet
-from explainmetrics.concepts.fitting.fit import concept_names
+from explainmetrics.concepts.concept import Concept
+from explainmetrics.concepts.examples.comparisons import Concepts, ConceptSets
+from explainmetrics.concepts.examples.images import Transform
 from explainmetrics.concepts.fitting.solvers import Solver, check_solver
 from explainmetrics.core import files
 from explainmetrics.core.checks import as_index, check_choice, check_count, distinct
 from explainmetrics.core.types import Examples, FilePath, Forward, Layer, Layers, MaskOf, NanStrategy, Unpack
 from explainmetrics.functional.tcav import CAVsLike, cav_names, read_cavs
 from explainmetrics.model.layers import as_list, find_layers, is_same_layer
+from explainmetrics.model.pooling import Pooling
+from explainmetrics.model.targets import Activation, check_activation
 
 Test = Literal["permutation", "ttest"]
 # Class indices, or names with their indices.
 Targets = int | Mapping[str, int] | Iterable[int]
 # Vectors or their file, for one layer or by layer.
-GivenCAVs = FilePath | CAVsLike | Mapping[str, FilePath | CAVsLike]
+GivenCAVs = Mapping[str, FilePath | CAVsLike] | FilePath | CAVsLike
 
 
 class FixedCAVs(NamedTuple):
@@ -38,15 +40,15 @@ class StudyOptions:
 
     Attributes:
         targets: The targets' names. ``classes`` has their indices, or is None for a single output.
-        sets: The examples of each concept, and then the negatives. Empty if there are ``fixed`` CAVs for each layer.
+        concepts: The examples and their comparisons; None if there are ``fixed`` CAVs for each layer.
         names: The concepts' names, for each layer.
     """
 
     def __init__(
         self,
         layer: Layers,
-        concepts: Mapping[str, Examples] | None,
-        negatives: Examples | None,
+        concepts: Concepts | None,
+        negatives: Examples | Concept | None,
         *,
         cavs: GivenCAVs | None,
         targets: Targets | None,
@@ -62,8 +64,17 @@ class StudyOptions:
         nan_strategy: NanStrategy,
         seed: int,
         check_cavs: bool,
+        check_scale: bool,
+        transform: Transform | None,
+        impact: bool,
+        activation: Activation,
     ) -> None:
         check_solver(solver)
+        check_activation(activation)
+        if impact and concepts is None:
+            raise ValueError(
+                "`impact` subtracts the difference of two sets' means, so it needs `concepts`, not `cavs`."
+            )
         check_choice("test", test, get_args(Test))
         check_choice("nan_strategy", nan_strategy, get_args(NanStrategy))
         if not 0 < alpha < 1:
@@ -76,16 +87,14 @@ class StudyOptions:
         self.num_runs = check_count("num_runs", num_runs, 2 if test == "ttest" else 1)
         self.batch_size, self.seed = check_count("batch_size", batch_size), check_count("seed", seed, 0)
         self.targets, self.classes = _read_targets(targets)
-        self.sets: list[ExampleSet] = []
+        self.impact, self.check_scale = impact, check_scale
+        # A lone output without classes is a regression's.
+        self.activation = None if activation == "auto" and self.classes is None else activation
         self.fixed = [] if cavs is None else [_read_fixed(given, check_cavs) for given in _per_layer(cavs, self.layers)]
-        self.names = [fixed.names for fixed in self.fixed]
-        if concepts is not None:
-            names = concept_names(concepts, relative=negatives is None)
-            self.names = [names] * len(self.layers)
-            for name, source in zip(names, concepts.values(), strict=True):
-                self.sets.append(ExampleSet(f"Concept {name!r}", source, self.batch_size))
-        if negatives is not None:
-            self.sets.append(ExampleSet("`negatives`", negatives, self.batch_size))
+        self.concepts = None if concepts is None else ConceptSets(concepts, negatives, self.batch_size, transform)
+        self.names = (
+            [x.names for x in self.fixed] if self.concepts is None else [self.concepts.names] * len(self.layers)
+        )
 
     def check_origins(self, model: nn.Module, layers: Sequence[Layer]) -> None:
         """Fixed CAVs mean nothing at another layer or with another pooling, though their shape may fit."""

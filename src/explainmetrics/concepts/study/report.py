@@ -3,7 +3,7 @@
 import math
 import unicodedata
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -32,6 +32,9 @@ class TCAVRow:
         p_adjusted: The same after Holm's correction over the report.
         significant: Whether ``p_adjusted`` is at most ``alpha``.
         num_samples: The evaluated samples of this target.
+        alignment: The cosine between the target's mean gradient and the difference of the two sets' means.
+        specific: Whether the row is significant, and more aligned than a random direction is at level ``alpha``.
+        impact: With ``impact=True``, the mean fall in the target's probability when that difference is subtracted.
     """
 
     layer: str
@@ -46,14 +49,31 @@ class TCAVRow:
     p_adjusted: float
     significant: bool
     num_samples: int
+    alignment: float = math.nan
+    specific: bool = False
+    impact: float = math.nan
+
+    def __eq__(self, other: object) -> bool:
+        """A figure that is NaN in both rows is the same."""
+        if not isinstance(other, TCAVRow):
+            return NotImplemented
+        return all(
+            a == b or (a != a and b != b) for a, b in zip(vars(self).values(), vars(other).values(), strict=True)
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.layer, self.target, self.concept))
 
 
+_MOST_PRINTED, MOST_BARS, _MOST_CELLS = 100, 40, 40  # rows; rows; and a heat map's rows and columns
 _FORMATS = {
     "score": ".3f",
     "score_std": ".3f",
     "magnitude": "+.3g",
     "accuracy": ".2f",
     "effect": "+.2f",
+    "alignment": "+.2f",
+    "impact": "+.3f",
     "p_adjusted": ".2g",
     "num_samples": "d",
 }
@@ -75,40 +95,87 @@ class TCAVReport:
 
     def to_dicts(self) -> list[dict[str, str | int | float]]:
         """The rows as plain dicts, for ``pandas.DataFrame``, ``csv`` or ``json``."""
-        return [asdict(row) for row in self.rows]
+        return [dict(vars(row)) for row in self.rows]
+
+    def strongest(self, count: int) -> list[TCAVRow]:
+        """The specific rows, then the significant ones, then the others, each by the size of their alignment."""
+        return sorted(self.rows, key=_strength, reverse=True)[:count]
 
     def __repr__(self) -> str:
-        table = [["layer", "target", "concept", *_FORMATS, "significant"]]
-        for row in self.rows:
-            numbers = [(getattr(row, name), spec) for name, spec in _FORMATS.items()]
-            verdict = "-" if math.isnan(row.p_adjusted) else "yes" if row.significant else "no"
+        shown = self.rows if len(self.rows) <= _MOST_PRINTED else self.strongest(_MOST_PRINTED // 2)
+        has_impact = any(not math.isnan(row.impact) for row in shown)
+        formats = {name: spec for name, spec in _FORMATS.items() if name != "impact" or has_impact}
+        table = [["layer", "target", "concept", *formats, "significant", "specific"]]
+        for row in shown:
+            numbers = [(getattr(row, name), spec) for name, spec in formats.items()]
             cells = ["-" if math.isnan(value) else format(value, spec) for value, spec in numbers]
-            table.append([row.layer, str(row.target), row.concept, *cells, verdict])
+            verdicts = [
+                _verdict(row.significant, row.p_adjusted),
+                _verdict(row.specific, row.p_adjusted + row.alignment),
+            ]
+            table.append([row.layer, str(row.target), row.concept, *cells, *verdicts])
         widths = [max(map(_width, column)) for column in zip(*table, strict=True)]
         lines = []
         for cells in table:
             gaps = [" " * (width - _width(cell)) for cell, width in zip(cells, widths, strict=True)]
             lines.append("  ".join(c + g if i < 3 else g + c for i, (c, g) in enumerate(zip(cells, gaps, strict=True))))
-        return "\n".join([lines[0], "-" * _width(lines[0]), *lines[1:], *(f"Note: {note}" for note in self.notes)])
+        lines.insert(1, "-" * _width(lines[0]))
+        if len(shown) < len(self.rows):
+            significant, specific = (
+                sum(getattr(row, name) for row in self.rows) for name in ("significant", "specific")
+            )
+            lines.append(
+                f"These are the strongest {len(shown)} of {len(self.rows):,} rows, of which {significant:,} are "
+                f"significant and {specific:,} specific. `rows` has them all."
+            )
+        lines += [f"Note: {note}" for note in self.notes[:10]]
+        if len(self.notes) > 10:
+            lines.append(f"`notes` has {len(self.notes) - 10:,} more.")
+        return "\n".join(lines)
 
     def plot(self, kind: Literal["bars", "heatmap"] = "bars", ax: "Axes | None" = None) -> Plot:
-        """Bars with their spread, or a class by concept heat map. Non-significant scores are grey."""
+        """Bars with their spread, or a class by concept heat map. A large report shows its strongest rows.
+
+        Scores that are not significant are grey, and those that are significant but not specific are hatched.
+        """
         check_choice("kind", kind, ("bars", "heatmap"))
-        scores, spread = np.array([[row.score, row.score_std] for row in self.rows]).T
-        chance = np.array([not row.significant and not math.isnan(row.p_adjusted) for row in self.rows])
-        groups = _group_names(self.rows)
+        rows = self._for_heatmap() if kind == "heatmap" else self.rows
+        if kind == "bars" and len(rows) > MOST_BARS:
+            rows = self.strongest(MOST_BARS)
+        scores, spread = np.array([[row.score, row.score_std] for row in rows]).T
+        chance = np.array([not row.significant and not math.isnan(row.p_adjusted) for row in rows])
+        general = np.array([row.significant and not row.specific and not math.isnan(row.alignment) for row in rows])
+        groups = _group_names(rows)
         if kind == "bars":
             several = len({(row.layer, row.target) for row in self.rows}) > 1
-            names = [
-                f"{g}: {row.concept}" if several else row.concept for g, row in zip(groups, self.rows, strict=True)
-            ]
-            return plot_bars(scores, names, spread, chance, ax)
+            names = [f"{g}: {row.concept}" if several else row.concept for g, row in zip(groups, rows, strict=True)]
+            return plot_bars(scores, names, spread, chance, general, ax)
         # Layers with fixed CAVs may each have other concepts.
-        lines, concepts = list(dict.fromkeys(groups)), list(dict.fromkeys(row.concept for row in self.rows))
-        cells = [lines.index(group) for group in groups], [concepts.index(row.concept) for row in self.rows]
-        grid, grey = np.full((len(lines), len(concepts)), np.nan), np.zeros((len(lines), len(concepts)), bool)
-        grid[cells], grey[cells] = scores, chance
-        return plot_heatmap(grid, lines, concepts, grey, ax)
+        lines, concepts = list(dict.fromkeys(groups)), list(dict.fromkeys(row.concept for row in rows))
+        cells = [lines.index(group) for group in groups], [concepts.index(row.concept) for row in rows]
+        grid = np.full((len(lines), len(concepts)), np.nan)
+        grey, hatched = np.zeros((2, *grid.shape), bool)
+        grid[cells], grey[cells], hatched[cells] = scores, chance, general
+        return plot_heatmap(grid, lines, concepts, grey, hatched, ax)
+
+    def _for_heatmap(self) -> list[TCAVRow]:
+        """The rows of those targets and concepts that have the strongest rows."""
+        ranked = self.strongest(len(self.rows))
+        targets = set(list(dict.fromkeys((row.layer, row.target) for row in ranked))[:_MOST_CELLS])
+        concepts = set(list(dict.fromkeys(row.concept for row in ranked))[:_MOST_CELLS])
+        return [row for row in self.rows if (row.layer, row.target) in targets and row.concept in concepts]
+
+
+def _strength(row: TCAVRow) -> tuple[bool, bool, float]:
+    measures = row.alignment, row.score - 0.5  # fixed CAVs have only the second
+    size = next((abs(x) for x in measures if not math.isnan(x)), -1.0)
+    return row.specific, row.significant, size
+
+
+def _verdict(holds: bool, evidence: float) -> str:
+    if math.isnan(evidence):
+        return "-"
+    return "yes" if holds else "no"
 
 
 def _group_names(rows: Sequence[TCAVRow]) -> list[str]:

@@ -1,7 +1,6 @@
 """The whole TCAV method in one call."""
 
 import warnings
-from collections.abc import Mapping
 from dataclasses import replace
 from itertools import chain, islice
 from typing import Literal
@@ -10,7 +9,9 @@ import torch
 from torch import nn
 from tqdm.auto import tqdm
 
-from explainmetrics.concepts.examples.pooling import Pool, Pooling
+from explainmetrics.concepts.concept import Concept
+from explainmetrics.concepts.examples.comparisons import Concepts
+from explainmetrics.concepts.examples.images import Transform
 from explainmetrics.concepts.fitting.solvers import Solver
 from explainmetrics.concepts.study.evaluator import TCAVEvaluator
 from explainmetrics.concepts.study.options import GivenCAVs, StudyOptions, Targets, Test
@@ -21,13 +22,15 @@ from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Data, Examples, Forward, Layers, MaskOf, NanStrategy, Unpack
 from explainmetrics.model.calling import device_of, to_model
+from explainmetrics.model.pooling import Pool, Pooling
+from explainmetrics.model.targets import Activation
 
 
 def run_tcav(
     model: nn.Module,
     layer: Layers,
-    concepts: Mapping[str, Examples] | None,
-    negatives: Examples | None,
+    concepts: Concepts | None,
+    negatives: Examples | Concept | None,
     data: Data,
     *,
     targets: Targets | None = None,
@@ -46,6 +49,10 @@ def run_tcav(
     batch_size: int = 32,
     nan_strategy: NanStrategy = "propagate",
     check_cavs: bool = True,
+    check_scale: bool = True,
+    transform: Transform | None = None,
+    impact: bool = False,
+    activation: Activation = "auto",
     progress: bool = True,
 ) -> TCAVReport:
     """Fit CAVs, score them on ``data``, and test each score against chance, in this process alone.
@@ -56,8 +63,9 @@ def run_tcav(
     Args:
         model: Any torch module.
         layer: A name, a module, or a list of them.
-        concepts: Name to examples: a tensor of model inputs, a dict of tensors, a ``Dataset``, a
-            ``DataLoader``, or the path of a saved tensor.
+        concepts: A folder with a sub-folder of images per concept, or a mapping of name to examples. Those are a
+            tensor of model inputs, a tuple or dict of tensors, a ``Dataset``, a ``DataLoader``, a folder or list of
+            images, a ``.pt`` or ``.npy`` file, or a :class:`~explainmetrics.Concept`.
         negatives: Examples that differ from a concept's only by the concept. ``None`` sets each concept
             against the others (relative TCAV).
         data: The samples to score: a ``DataLoader``, a ``Dataset`` or an ``(inputs, labels)`` pair. A sample
@@ -80,6 +88,11 @@ def run_tcav(
         batch_size: For examples and data that are not in a ``DataLoader``.
         nan_strategy: ``"ignore"`` leaves out samples with a non-finite output or gradient.
         check_cavs: Refuse ``cavs`` that were fitted at another layer, or with another ``pool``.
+        check_scale: Refuse examples whose values are 20 times as large or as small as the evaluated inputs'.
+        transform: Makes a tensor, like an evaluated input, of each PIL image among the examples.
+        impact: Also estimate each row's ``impact``, which takes a forward pass per concept, layer and batch.
+        activation: What ``impact`` follows: ``"auto"`` for the class's probability, ``"sigmoid"`` for multi-label
+            logits, or ``None`` for the raw outputs of a regression.
         progress: Show progress bars.
     """
     study = StudyOptions(
@@ -100,6 +113,10 @@ def run_tcav(
         nan_strategy=nan_strategy,
         seed=seed,
         check_cavs=check_cavs,
+        check_scale=check_scale,
+        transform=transform,
+        impact=impact,
+        activation=activation,
     )
     evaluator = TCAVEvaluator(study, study.layers)
     runtime = Runtime(device_of(model) or torch.device("cpu"), progress=progress)
@@ -117,5 +134,5 @@ def run_tcav(
             evaluator.update(batch)
     report = evaluator.compute()
     if report.notes:
-        warnings.warn(" ".join(report.notes), stacklevel=2)
+        warnings.warn(" ".join(report.notes[:10]), stacklevel=2)
     return report

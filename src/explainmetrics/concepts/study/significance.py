@@ -1,66 +1,58 @@
-"""Whether a concept's score is more than chance."""
+"""Whether a concept's score is more than chance, and whether a class singles the concept out."""
 
 import math
 import warnings
 
 import numpy as np
-from numpy.typing import NDArray
-from scipy import stats
+from scipy import sparse, stats
 
-Array = NDArray[np.float64]
-
-_DRAWS = 9_999
-_FEW_HITS = 50  # with fewer, a p-value is small enough to matter after correction, and gets more draws
-_CHUNK_ELEMENTS = 2**17
-_CONCEPTS_ALLOWED_FOR = 64  # so that adding a concept changes no other concept's number of draws
+from explainmetrics.concepts.fitting.sampling import Sampling
+from explainmetrics.concepts.study.permutations import Units, within_strata
+from explainmetrics.concepts.study.tails import Array
 
 
-def draws_needed(tests_per_concept: int, concepts: int, alpha: float) -> int:
-    """Enough draws that Holm's correction can still reject, with a factor of 2 to spare."""
-    return max(_DRAWS, math.ceil(2 * tests_per_concept * max(concepts, _CONCEPTS_ALLOWED_FOR) / alpha))
+def units_of(values: Array, sampling: Sampling) -> Units | None:
+    """The independent pieces of evidence in the examples' ``(n, columns)`` values; None if there are too few."""
+    rows = np.flatnonzero(sampling.balance())
+    positive = sampling.sides[rows] > 0
+    groups, strata = (np.unique(ids[rows], return_inverse=True)[1] for ids in (sampling.groups, sampling.strata))
+    values, sizes = values[rows], np.bincount(groups)
+    by_group = sparse.csr_array((np.ones(len(rows)), (groups, np.arange(len(rows)))))
+    first = np.unique(groups, return_index=True)[1]
+    if (positive == positive[first][groups]).all() and (strata == strata[first][groups]).all():
+        units = Units(by_group @ values / sizes[:, None], positive[first], strata[first])
+    else:
+        # A source on both sides, or in several strata, cannot change sides. The sign of its whole evidence can.
+        surprise = within_strata(positive[:, None].astype(np.float64), strata)
+        evidence = by_group @ (surprise * within_strata(values, strata))
+        pairs = np.arange(2 * len(sizes))
+        units = Units(np.concatenate([evidence, -evidence]), pairs < len(sizes), pairs % len(sizes))
+    return units if min(units.positive.sum(), (~units.positive).sum()) > 1 else None
 
 
-def effect_size(values: Array, size: int) -> Array:
-    """Cohen's d of the first ``size`` rows against the rest, for each column."""
-    groups = values[:size], values[size:]
-    difference = groups[0].mean(0) - groups[1].mean(0)
-    spread = np.sqrt(sum(len(group) * group.var(0) for group in groups) / (len(values) - 2))
+def smallest_p_value(units: Units) -> float:
+    sizes, chosen = np.bincount(units.strata), np.bincount(units.strata, units.positive).astype(int)
+    # Beyond 32 on a side, there are more arrangements than any correction needs.
+    counts = [math.comb(n, min(k, n - k, 32)) for n, k in zip(sizes[:64].tolist(), chosen[:64].tolist(), strict=True)]
+    return (2 if (2 * chosen == sizes).all() else 1) / math.prod(counts)
+
+
+def effect_size(values: Array, sampling: Sampling) -> Array:
+    """Cohen's d of the concept's examples against the others in their strata, for each column."""
+    weights = sampling.balance()
+    rows = np.flatnonzero(weights)
+    values = values[rows] - values[rows[0]]
+    cells = np.unique(2 * sampling.strata[rows] + (sampling.sides[rows] > 0), return_inverse=True)[1]
+    sides = [sampling.sides[rows] == side for side in (1, -1)]
+    ours, theirs = (np.average(values[side], 0, weights[rows][side]) for side in sides)
     with np.errstate(divide="ignore", invalid="ignore"):
-        return np.where(difference == 0, 0.0, difference / spread)
+        spread = np.sqrt(np.square(within_strata(values, cells)).sum(0) / (len(rows) - cells.max() - 1))
+        return np.where(ours == theirs, 0.0, (ours - theirs) / spread)
 
 
-def permutation_test(values: Array, size: int, seed: int, draws: int = _DRAWS) -> Array:
-    """Two-sided p-values of Welch's statistic, first ``size`` rows against the rest, for each column.
-
-    All columns share the permutations, which makes each batch of draws one matrix product.
-    """
-    centred = values - values.mean(0)
-    spread = centred.std(0)
-    values = centred / np.where(spread > 0, spread, 1)
-    first = (np.arange(len(values)) < size).astype(np.float64)
-    observed = _welch_squared(first[None], values, size)[0] * (1 - 1e-9)  # ties count despite rounding
-    generator = np.random.default_rng([seed, 3])
-    hits, made = np.zeros(values.shape[1]), np.zeros(values.shape[1])
-    for total in (_DRAWS, draws - _DRAWS):
-        columns = np.flatnonzero(hits < _FEW_HITS)
-        step = max(1, _CHUNK_ELEMENTS // max(len(values), len(columns)))
-        for start in range(0, total if len(columns) else 0, step):
-            # The rows with the smallest random keys are a random group, and cheaper to find than a shuffle.
-            keys = generator.random((min(step, total - start), len(values)))
-            groups = (keys <= np.partition(keys, size - 1)[:, size - 1, None]).astype(np.float64)
-            hits[columns] += (_welch_squared(groups, values[:, columns], size) >= observed[columns]).sum(0)
-        made[columns] += total
-    return np.asarray((1 + hits) / (1 + made))
-
-
-def _welch_squared(groups: Array, values: Array, size: int) -> Array:
-    squares, rest = values**2, len(values) - size
-    total, total_squares = groups @ values, groups @ squares
-    other, other_squares = values.sum(0) - total, squares.sum(0) - total_squares
-    variance = (total_squares - total**2 / size) / (size * (size - 1))
-    variance += (other_squares - other**2 / rest) / (rest * (rest - 1))
-    statistic: Array = (total / size - other / rest) ** 2 / np.maximum(variance, 1e-12)
-    return np.where(statistic < 1e-20, 0, statistic)
+def chance_alignment(features: int, alpha: float) -> float:
+    """The size of cosine that a random direction exceeds with probability ``alpha``."""
+    return math.sqrt(stats.beta.isf(alpha, 0.5, (features - 1) / 2)) if features > 1 else math.inf
 
 
 def t_test(scores: Array, random_scores: Array) -> float:

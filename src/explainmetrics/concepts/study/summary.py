@@ -1,6 +1,5 @@
 """From a study's sums to its report."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -8,86 +7,107 @@ from itertools import product
 
 import numpy as np
 import torch
+from torch.nn.functional import normalize
 
 from explainmetrics.concepts.study.directions import Directions, FittedDirections
 from explainmetrics.concepts.study.options import StudyOptions
+from explainmetrics.concepts.study.permutations import Units, permutation_test
 from explainmetrics.concepts.study.report import TCAVReport, TCAVRow
-from explainmetrics.concepts.study.significance import Array, draws_needed, effect_size, holm, permutation_test, t_test
+from explainmetrics.concepts.study.significance import (
+    chance_alignment,
+    effect_size,
+    holm,
+    smallest_p_value,
+    t_test,
+    units_of,
+)
 from explainmetrics.concepts.study.sums import DIRECTION_UNIT, GradientSums
-from explainmetrics.functional.tcav import SignCounts
+from explainmetrics.concepts.study.tails import Array
+from explainmetrics.functional.tcav import SignCounts, project, rescale
+
+Columns = dict[str, Array]
+
+_TESTED_AT_ONCE = 2**23  # projections
 
 
 def summarise(
     study: StudyOptions, directions: Mapping[str, Directions], sums: Mapping[str, GradientSums]
 ) -> TCAVReport:
-    rows: list[TCAVRow] = []
+    layers: list[Columns] = []
     notes: list[str] = []
     cavs = {}
-    for names, (layer, found) in zip(study.names, directions.items(), strict=True):
-        rows += _layer_rows(study, layer, names, found, sums[layer])
+    for layer, found in directions.items():
+        layers.append(_scores(study, found, sums[layer]))
         notes += _target_notes(study, layer, sums[layer])
         if isinstance(found, FittedDirections):
             notes += _concept_notes(study, layer, found)
             cavs[layer] = replace(found.cavs, layer=layer, pool=study.pooling.pool)
-    adjusted = holm(np.array([row.p_value for row in rows])).tolist()
-    rows = [replace(row, p_adjusted=p, significant=p <= study.alpha) for row, p in zip(rows, adjusted, strict=True)]
+    adjusted = iter(holm(np.concatenate([columns["p_value"].ravel() for columns in layers])).tolist())
+    rows = []
+    for (layer, found), names, columns in zip(directions.items(), study.names, layers, strict=True):
+        by_chance = chance_alignment(found.width, study.alpha)
+        figures = zip(*(column.ravel().tolist() for column in columns.values()), strict=True)
+        for (target, concept), values in zip(product(study.targets, names), figures, strict=True):
+            named, p = dict(zip(columns, values, strict=True)), next(adjusted)
+            verdicts = {
+                "significant": p <= study.alpha,
+                "specific": p <= study.alpha and abs(named["alignment"]) > by_chance,
+            }
+            rows.append(TCAVRow(layer, target, concept, p_adjusted=p, **named, **verdicts))
     return TCAVReport(rows, list(dict.fromkeys(notes)), cavs)
 
 
-def _layer_rows(
-    study: StudyOptions, layer: str, names: list[str], found: Directions, sums: GradientSums
-) -> list[TCAVRow]:
+def _scores(study: StudyOptions, found: Directions, sums: GradientSums) -> Columns:
+    """One layer's columns of the report, each ``(targets, concepts)``, less those that need the other layers."""
     ignore, shape = study.nan_strategy == "ignore", (len(study.targets), *found.valid.shape)
     counts = SignCounts(*(count.cpu() for count in sums.sign_counts))
     has_score = found.valid & (sums.num_moving.cpu() > 0)[:, None, None]
-    scores = counts.shares(ignore_nan=ignore, dtype=torch.float64).reshape(shape).where(has_score, torch.nan).numpy()
-    magnitudes = (sums.sensitivity.cpu().double() / counts.num_scored[:, None]).reshape(shape).numpy()
-    samples = (counts.num_scored if ignore else counts.num_scored + counts.num_nan).tolist()
-    effects, p_values = np.full((2, *shape[:2]), np.nan)
-    accuracies = [math.nan] * len(names)
+    scores = counts.shares(ignore_nan=ignore, dtype=torch.float64).reshape(shape).where(has_score, torch.nan)
+    magnitudes = (sums.sensitivity.cpu().double() / counts.num_scored[:, None]).reshape(shape)
+    runs = scores[..., : study.num_runs]
+    score, blank = runs.nanmean(2), np.full(shape[:2], np.nan)
+    columns = dict.fromkeys(("score_std", "effect", "p_value", "alignment", "impact"), blank)
+    columns["score"] = score.numpy()
+    columns["magnitude"] = magnitudes[..., : study.num_runs].where(runs.isfinite(), torch.nan).nanmean(2).numpy()
+    accuracy = blank
     if isinstance(found, FittedDirections):
-        effects, p_values = _test(study, found, sums, scores)
-        accuracies = [fit.accuracy for fit in found.fits]
-    rows = []
-    blank = dict.fromkeys(("score", "score_std", "magnitude", "effect", "p_value", "p_adjusted"), math.nan)
-    for (t, target), (c, concept) in product(enumerate(study.targets), enumerate(names)):
-        row = TCAVRow(
-            layer, target, concept, **blank, accuracy=accuracies[c], significant=False, num_samples=samples[t]
-        )
-        runs = np.flatnonzero(np.isfinite(scores[t, c, : study.num_runs]))
-        if len(runs):
-            row = replace(
-                row,
-                score=float(scores[t, c, runs].mean()),
-                score_std=float(scores[t, c, runs].std()) if study.sets else math.nan,
-                magnitude=float(magnitudes[t, c, runs].mean()),
-                effect=float(effects[t, c]),
-                p_value=float(p_values[t, c]),
-            )
-        rows.append(row)
-    return rows
+        columns["score_std"] = (runs - score[..., None]).square().nanmean(2).sqrt().numpy()
+        columns |= _test(study, found, sums, scores.numpy())
+        accuracy = np.broadcast_to([fit.accuracy for fit in found.fits], shape[:2])
+    if study.impact:
+        columns["impact"] = (sums.drop.cpu().double() / counts.num_scored[:, None]).numpy()
+    samples = (counts.num_scored if ignore else counts.num_scored + counts.num_nan).numpy()
+    measured = {name: np.where(score.isfinite(), column, np.nan) for name, column in columns.items()}
+    return {**measured, "accuracy": accuracy, "num_samples": np.broadcast_to(samples[:, None], shape[:2])}
 
 
-def _test(study: StudyOptions, found: FittedDirections, sums: GradientSums, scores: Array) -> tuple[Array, Array]:
-    """Effects and raw p-values, as ``(targets, concepts)``."""
+def _test(study: StudyOptions, found: FittedDirections, sums: GradientSums, scores: Array) -> Columns:
+    """Effects, alignments and raw p-values."""
     effects, p_values = np.full((2, *scores.shape[:2]), np.nan)
+    # A sum serves for the mean: none of these depends on the direction's length.
+    gradients = sums.direction.to(found.differences) / DIRECTION_UNIT
+    alignments = project(normalize(gradients, eps=1e-30), normalize(rescale(found.differences), eps=1e-30))
     sound = [number for number, fit in enumerate(found.fits) if fit.flaw is None]
-    # A sum serves for the mean: neither the statistic nor the effect depends on the direction's length.
-    gradients = sums.direction.to(found.fits[0].vector) / DIRECTION_UNIT
-    by_sizes: dict[tuple[int, int], dict[int, Array]] = defaultdict(dict)
-    for c, projections in found.onto_examples(gradients, sound).items():
-        values, size = projections.cpu().double().numpy().T, int(found.contrasts[c].positive.sum())
-        effects[:, c] = effect_size(values, size)
-        by_sizes[size, len(values)][c] = values
-    if study.test == "ttest":
-        for c in sound:
+    alike: dict[bytes, dict[int, Units]] = defaultdict(dict)
+    for c, projections in found.onto_examples(gradients, sound):
+        values, sampling = projections.cpu().double().numpy().T, found.contrasts[c].sampling
+        effects[:, c] = effect_size(values, sampling)
+        if study.test == "ttest":
             p_values[:, c] = [t_test(*np.split(runs, 2)) for runs in scores[:, c]]
-        return effects, p_values
-    draws = draws_needed(len(study.layers) * len(study.targets), len(sound), study.alpha)
-    for (size, _), group in by_sizes.items():  # concepts of equal sizes share their permutations
-        found_p = permutation_test(np.hstack(list(group.values())), size, study.seed, draws)
-        p_values[:, list(group)] = found_p.reshape(len(group), -1).T
-    return effects, p_values
+        elif (units := units_of(values, sampling)) is not None:
+            alike[units.positive.tobytes() + units.strata.tobytes()][c] = units
+        if sum(units.values.size for group in alike.values() for units in group.values()) > _TESTED_AT_ONCE:
+            _permute(alike, study.seed, p_values)
+    _permute(alike, study.seed, p_values)
+    return {"effect": effects, "alignment": alignments.cpu().double().numpy(), "p_value": p_values}
+
+
+def _permute(alike: dict[bytes, dict[int, Units]], seed: int, p_values: Array) -> None:
+    """Empty ``alike`` into the p-values. Concepts with the same arrangement of units share their draws."""
+    while alike:
+        _, group = alike.popitem()
+        joined = next(iter(group.values()))._replace(values=np.hstack([units.values for units in group.values()]))
+        p_values[:, list(group)] = permutation_test(joined, seed).reshape(len(group), -1).T
 
 
 def _target_notes(study: StudyOptions, layer: str, sums: GradientSums) -> Iterator[str]:
@@ -110,11 +130,15 @@ def _target_notes(study: StudyOptions, layer: str, sums: GradientSums) -> Iterat
 def _concept_notes(study: StudyOptions, layer: str, found: FittedDirections) -> Iterator[str]:
     tests = len(study.targets) * sum(map(len, study.names))
     for contrast, fit in zip(found.contrasts, found.fits, strict=True):
-        examples, size = len(contrast.positive), int(contrast.positive.sum())
-        splits = math.comb(examples, min(size, examples - size, 32)) / (2 if 2 * size == examples else 1)
         if fit.flaw:
             yield f"Concept {contrast.name!r} has no score at layer {layer!r}: {fit.flaw}."
         elif failed := int(fit.runs[: study.num_runs, 0].isnan().sum()):
             yield f"Concept {contrast.name!r} found no CAV at layer {layer!r} in {failed} of {study.num_runs} runs."
-        elif study.test == "permutation" and splits * study.alpha < tests:
-            yield f"Concept {contrast.name!r} has too few examples to be found significant: add more."
+        elif study.test == "permutation":
+            units = units_of(np.zeros((len(contrast.sampling.sides), 1)), contrast.sampling)
+            if units is None or smallest_p_value(units) * tests > study.alpha:
+                yield (
+                    f"Concept {contrast.name!r} has too few examples to be found significant at layer {layer!r}, "
+                    "counting a group or near-duplicates as one: add more. If examples that are much alike are "
+                    "independent, say so with `groups=range(n)`."
+                )

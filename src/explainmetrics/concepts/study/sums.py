@@ -18,11 +18,13 @@ class GradientSums(SignCounter):
         num_moving: The scored samples whose gradient is not zero.
         sensitivity: The sum of the sensitivities along each CAV.
         direction: The sum of the gradients at unit length, in fixed point.
+        drop: The sum of the falls in the output when each concept is subtracted.
     """
 
     num_moving: Tensor
     sensitivity: Tensor
     direction: Tensor
+    drop: Tensor
 
     def __init__(self, targets: int, directions: Directions) -> None:
         super().__init__()
@@ -30,6 +32,7 @@ class GradientSums(SignCounter):
         self._add_counts(targets, columns)
         self.add_state("num_moving", torch.zeros(targets, dtype=torch.long), "sum")
         self.add_state("sensitivity", torch.zeros(targets, columns, dtype=torch.float32), "sum")
+        self.add_state("drop", torch.zeros(targets, len(directions.valid), dtype=torch.float32), "sum")
         self.add_state("direction", torch.zeros(targets, max(1, directions.width), dtype=torch.long), "sum")
 
     def update(self, layer: str, directions: Directions, targets: Tensor, gradients: Tensor) -> None:
@@ -47,6 +50,10 @@ class GradientSums(SignCounter):
         if directions.width:
             unit = torch.nn.functional.normalize(scaled).masked_fill_(~counted[:, None], 0).to(self.device)
             self.direction.index_add_(0, rows, unit.mul_(DIRECTION_UNIT).round_().long())
+
+    def add_drops(self, drops: Tensor, members: Tensor) -> None:
+        """``(concepts, B, targets)`` falls, and the ``(B, targets)`` samples that count."""
+        self.drop += drops.nan_to_num(0, 0, 0).where(members, 0).sum(1).T.to(self.device)
 
     def compute(self) -> None:
         """The study syncs the states and reads them itself."""

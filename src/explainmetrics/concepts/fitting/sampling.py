@@ -1,0 +1,71 @@
+"""Which of a concept's examples and negatives belong together, and which of them each fit sees."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ids = NDArray[np.intp]
+Floats = NDArray[np.float64]
+
+_FOLDS = 5
+_ENOUGH_HELD_OUT = 1000  # per side; beyond it, further folds only cost time
+
+
+class Sampling(NamedTuple):
+    """A value per example.
+
+    Attributes:
+        sides: 1 if it shows the concept, -1 if it does not, and 0 if that is unknown.
+        groups: Its source. Folds, resamples and permutations move whole sources.
+        strata: It is compared only with examples of the same stratum.
+    """
+
+    sides: Ids
+    groups: Ids
+    strata: Ids
+
+    @classmethod
+    def independent(cls, positive: NDArray[np.bool_]) -> "Sampling":
+        return cls(np.where(positive, 1, -1), np.arange(len(positive)), np.zeros(len(positive), np.intp))
+
+    def balance(self, counts: Floats | None = None) -> Floats:
+        """Weights for examples that are used ``counts`` times, with which no stratum tells the sides apart."""
+        counts = np.abs(self.sides) * (1.0 if counts is None else counts)
+        if not self.strata.any():
+            return counts
+        ours, theirs = (np.bincount(self.strata, counts * (self.sides == side))[self.strata] for side in (1, -1))
+        return 2 * counts * np.where(self.sides > 0, theirs, ours) / np.maximum(ours + theirs, 1)  # type: ignore[no-any-return]
+
+
+class Plan(NamedTuple):
+    """``(fits, n)`` weights and signs: first of all examples, then of the folds, the resamples and the shuffles."""
+
+    weights: Floats
+    signs: Floats
+    held_out: Floats  # (folds, n): each held-out example's weight in the accuracy
+
+
+def plan_fits(sampling: Sampling, seed: int, resamples: int, shuffles: int) -> Plan:
+    """It depends on the seed and on this concept's own sets, never on other concepts."""
+    groups = np.unique(sampling.groups, return_inverse=True)[1]
+    shows, lacks = (np.bincount(groups, sampling.sides == side) > 0 for side in (1, -1))
+    if min(shows.sum(), lacks.sum()) < 2:  # one source cannot be both fitted and held out
+        return plan_fits(sampling._replace(groups=np.arange(len(groups))), seed, resamples, shuffles)
+    folds = min(_FOLDS, int(shows.sum()), int(lacks.sum()))
+    smaller = min((sampling.sides == side).sum() for side in (1, -1))
+    used = min(folds, math.ceil(_ENOUGH_HELD_OUT * folds / smaller))
+    counts = np.ones((1 + used + resamples + shuffles, len(shows)))
+    for stream, kind in ((0, shows & ~lacks), (1, lacks & ~shows), (4, shows & lacks)):
+        if len(members := np.flatnonzero(kind)):
+            generator = np.random.default_rng([seed, stream])
+            counts[1 : 1 + used, members] = generator.permutation(len(members)) % folds != np.arange(used)[:, None]
+            draws = generator.multinomial(len(members), np.full(len(members), 1 / len(members)), resamples)
+            counts[1 + used : 1 + used + resamples, members] = draws
+    weights = np.stack([sampling.balance(row[groups]) for row in counts])
+    signs = np.tile(np.where(sampling.sides > 0, 1.0, -1.0), (len(weights), 1))
+    known = np.flatnonzero(sampling.sides)
+    shuffled = signs[len(signs) - shuffles :]
+    shuffled[:, known] = np.random.default_rng([seed, 2]).permuted(shuffled[:, known], axis=1)
+    return Plan(weights, signs, weights[0] * (counts[1 : 1 + used, groups] == 0))
