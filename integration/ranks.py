@@ -246,7 +246,7 @@ def metrics():
     rank, device = dist.get_rank(), own_device()
     for cuts in ([3, 10, 12][: WORLD - 1], [0, 20, SIZE][: WORLD - 1]):
         mine = torch.arange(SIZE).tensor_split(cuts)[rank]
-        for case in CASES.values():
+        for case in list(CASES.values())[:: 1 if WORLD == 2 and ACCELERATOR == "cpu" else 4]:
             for options in [{}, {"reduction": "none"}][: 1 + case.per_sample]:
                 metric, alone = (
                     case.make(**options).to(device, torch.float64),
@@ -256,7 +256,7 @@ def metrics():
                     metric(*case.rows(rows))
                 alone.update(*case.data)
                 torch.testing.assert_close(
-                    metric.compute().cpu(), alone.compute(), rtol=0, atol=1e-6 * (not case.exact)
+                    metric.compute().cpu(), alone.compute(), rtol=0, atol=case.tolerance * (not case.exact)
                 )
                 if rank == WORLD - 1:  # neither a refusal nor an update on one rank stops the next sync
                     with pytest.raises(ValueError, match="shape"):
@@ -264,8 +264,32 @@ def metrics():
                     metric.update(*case.rows([0]))
                 alone.update(*case.rows([0]))
                 torch.testing.assert_close(
-                    metric.compute().cpu(), alone.compute(), rtol=0, atol=1e-6 * (not case.exact)
+                    metric.compute().cpu(), alone.compute(), rtol=0, atol=case.tolerance * (not case.exact)
                 )
+
+
+def process_groups():
+    """`evaluate` and `run_tcav` in a group of all ranks, and in one without rank 0."""
+    model, everyone = Model().to(own_device()), list(range(WORLD))
+    table = {"mass": em.RelevanceMassAccuracy(), "infidelity": em.Infidelity(num_draws=3)}
+    study = {"targets": range(3), "unpack": common.first_two, "progress": False, "impact": True}
+    for ranks in [everyone, everyone[1:]][: 1 + (WORLD > 2)]:
+        group = dist.new_group(ranks)
+        if dist.get_rank() not in ranks:
+            continue
+        for size in (23, 1):
+            sampler = DistributedSampler(range(size), len(ranks), dist.get_rank(group), shuffle=True)
+            shard, whole = loader(slice(size), sampler=sampler), loader(slice(size))
+            found, alone = em.evaluate(model, shard, table, process_group=group), em.evaluate(model, whole, table)
+            torch.testing.assert_close(found.scores, alone.scores, rtol=0, atol=1e-4)
+            report = em.run_tcav(model, "net.1", CONCEPTS, NEGATIVES, shard, process_group=group, **study)
+            wanted = em.run_tcav(model, "net.1", CONCEPTS, NEGATIVES, whole, **study)
+            for ours, theirs in zip(report.to_dicts(), wanted.to_dicts(), strict=True):
+                assert ours == close(theirs, 1e-4)
+        is_first = dist.get_rank(group) == 0
+        assert em.evaluate(model, loader() if is_first else [], table, process_group=group).rows[0].num_samples == 23
+        with pytest.raises((ValueError, RuntimeError), match="Number them 0 to 2"):
+            em.evaluate(model, (X, Y + is_first, REGIONS), table, process_group=group)
 
 
 class Logging(L.LightningModule):

@@ -9,7 +9,7 @@ from integration.processes import NEEDS_STAND_IN, ROOT, free_port, run_python, t
 
 SCRIPT = ROOT / "integration" / "ranks.py"
 CORE = ["exact", "padding", "iterable", "concepts_are_shared_out"]
-ANY_RANKS = ["augmented_examples", "foreign_sampler", "idle_rank_in_fit"]
+ANY_RANKS = ["augmented_examples", "foreign_sampler", "idle_rank_in_fit", "process_groups"]
 FSDP2 = ["fsdp2"] if hasattr(torch.cpu.Stream, "record_event") else []  # older torch has it on GPUs alone
 
 
@@ -51,7 +51,7 @@ def test_two_nodes():
     ],
 )
 def test_two_ranks_under_nccls_rules(device):
-    scenarios = [*CORE, "metrics", "self_log", "left_on_the_cpu"]
+    scenarios = [*CORE, "metrics", "self_log", "left_on_the_cpu", "process_groups"]
     run_python([SCRIPT, "ddp", 2, 1, device, *scenarios])
     assert_ran(scenarios, 2)
 

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import adversarial_training
+import compare_explainers
 import matplotlib.pyplot as plt
 import noisy_captions
 import pytest
@@ -58,3 +59,11 @@ def test_the_papers_examples_draw_their_figures(example, monkeypatch):
     example.main()
     plt.close("all")
     assert torch.tensor(plt.imread(f"{example.__name__}.png")).std() > 0.05
+
+
+def test_the_comparison_of_explainers_prefers_grad_cam_to_the_controls():
+    result = compare_explainers.main(count=4)
+    plt.close("all")
+    gains = {row.explainer: row.mean for row in result.rows if row.metric == "relevance gain"}
+    assert gains["grad_cam"] > max(gains["random"], gains["edges"])
+    assert torch.tensor(plt.imread("explainers.png")).std() > 0.05

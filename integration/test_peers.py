@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import quantus
 import torch
-from captum.attr import IntegratedGradients
+from captum.attr import IntegratedGradients, LayerGradCam, NoiseTunnel, Saliency
 from captum.concept import TCAV, Concept
+from captum.metrics import infidelity, sensitivity_max
 from torch import nn
 from torch.utils.data import DataLoader
 from torch_concepts import AnnotatedTensor, Annotations
@@ -107,3 +108,73 @@ def test_where_quantus_differs():
     regions[0, 0, 0] = 1
     assert list(theirs(quantus.PointingGame(**QUIET), maps, regions)) == [1, 1]
     np.testing.assert_allclose(fn.pointing_game(maps, regions, reduction="none"), [1 / 6, np.nan])
+
+
+def shown(run):
+    """What a function of ours gives for the test model, and the changed batches that it shows that model."""
+    net, seen = Model().net.eval(), []
+    with net.register_forward_pre_hook(lambda _, args: seen.append(args[0].detach().clone())):
+        scores = run(net)
+    return net, scores, [x for x in seen if x.shape == X.shape and not torch.equal(x, X)]
+
+
+@pytest.mark.parametrize("noise", [None, 0.5])
+def test_infidelity_equals_captums(noise):
+    maps = em.explain(Model().net, X, "input_x_gradient" if noise is None else "saliency", target=Y)
+    maps = maps if noise is None else em.layer_gradients(nn.Sequential(nn.Identity(), Model().net), "0", X, Y)
+    net, ours, seen = shown(lambda net: fn.infidelity(net, maps, X, Y, noise=noise, reduction="none"))
+    changed = torch.stack(seen, 1).flatten(0, 1)
+
+    def perturb(inputs):
+        return (inputs != changed).float() if noise is None else inputs - changed, changed
+
+    theirs = infidelity(net, perturb, X, maps, target=Y, n_perturb_samples=30, normalize=True)
+    falls = torch.stack([(net(X) - net(x)).gather(1, Y[:, None])[:, 0] for x in seen])
+    torch.testing.assert_close(ours, theirs / falls.square().mean(0), atol=1e-5, rtol=0)
+
+
+def test_max_sensitivity_equals_captums():
+    net, ours, seen = shown(lambda net: fn.max_sensitivity(net, "saliency", X, Y, reduction="none"))
+    changed = torch.stack(seen, 1)
+    assert 0.0199 < (changed - X[:, None]).abs().max() <= 0.020001
+    theirs = sensitivity_max(Saliency(net).attribute, X, lambda inputs: changed.flatten(0, 1), target=Y)
+    torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
+
+
+def test_faithfulness_correlation_equals_quantus(monkeypatch):
+    maps = torch.randn_like(X) + em.explain(Model().net, X, "input_x_gradient", target=Y)
+    net, ours, seen = shown(lambda net: fn.faithfulness_correlation(net, maps, X, Y, share=0.25, reduction="none"))
+    subsets = iter([row.flatten().nonzero()[:, 0].numpy() for x in seen for row in x != X])
+    monkeypatch.setattr(np.random, "choice", lambda *args, **kwargs: next(subsets))
+    peer = quantus.FaithfulnessCorrelation(nr_runs=30, subset_size=9, perturb_baseline=0.0, normalise=False, **QUIET)
+    theirs = peer(net, X.numpy(), Y.numpy(), maps.numpy(), channel_first=True, softmax=False)
+    np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
+@pytest.mark.parametrize("shape", [(3, 30, 41), (1, 9, 9)])
+@pytest.mark.parametrize("blur", [1, 7])
+def test_imputation_equals_quantus(shape, blur):
+    images = torch.rand(3, *shape)
+    maps = nn.functional.avg_pool2d(torch.rand(3, 1, *shape[1:]), blur, 1, blur // 2)[:, 0]
+    removed = maps > torch.stack([x.quantile(q) for x, q in zip(maps, (0.02, 0.5, 0.9), strict=True)])[:, None, None]
+    for ours, image, holes in zip(fn.impute(images, removed), images, removed, strict=True):
+        theirs = quantus.noisy_linear_imputation(image.numpy(), holes.flatten().nonzero()[:, 0].numpy(), noise=0)
+        np.testing.assert_allclose(ours, theirs.reshape(shape), atol=5e-4)
+
+
+def test_the_named_explainers_are_captums():
+    net = Model().net.eval()
+    torch.testing.assert_close(
+        em.explain(net, X, "integrated_gradients", target=Y),
+        IntegratedGradients(net).attribute(X, target=Y),
+        check_dtype=False,
+    )
+    for layer, module in ((None, net[2]), ("0", net[0])):
+        coarse = LayerGradCam(net, module).attribute(X, Y, relu_attributions=True)
+        wanted = LayerGradCam.interpolate(coarse, (6, 6), "bilinear")
+        torch.testing.assert_close(em.explain(net, X, "grad_cam", target=Y, layer=layer), wanted)
+    smooth = NoiseTunnel(Saliency(net)).attribute(X[:4], target=Y[:4], nt_samples=400, stdevs=0.6)
+    assert (
+        torch.cosine_similarity(em.explain(net, X[:4], "smoothgrad", target=Y[:4]).flatten(), smooth.flatten(), 0)
+        > 0.98
+    )

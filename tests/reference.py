@@ -65,3 +65,47 @@ def gradients(head, embeddings, targets):
 
 def tcav(head, embeddings, cavs, targets):
     return (gradients(head, embeddings, targets).flatten(1) @ cavs.flatten(1).double().T > 0).double().mean(0)
+
+
+def probability(model, inputs, label):
+    with torch.no_grad():
+        return float(model(inputs[None].float()).double().softmax(1)[0, label])
+
+
+def without(x, inputs, k, *, highest=True, keep=False):
+    """One flat sample less its k highest or lowest features, or with only those."""
+    order = np.argsort(np.asarray(x, dtype=np.float64))
+    taken = torch.zeros(len(order), dtype=torch.bool)
+    taken[(order[::-1] if highest else order)[:k].tolist()] = True
+    return inputs * (taken == keep)
+
+
+def relevance_gain(model, x, inputs, label, steps):
+    counts = [len(x) * step // steps for step in range(steps + 1)]
+    least, most = ([probability(model, without(x, inputs, k, highest=h), label) for k in counts] for h in (False, True))
+    return area(np.subtract(least, most))
+
+
+def eraser(model, x, inputs, label, keep):
+    counts = [max(1, len(x) * percent // 100) for percent in (1, 5, 10, 20, 50)]
+    return probability(model, inputs, label) - np.mean(
+        [probability(model, without(x, inputs, k, keep=keep), label) for k in counts]
+    )
+
+
+def faded(model, x, inputs, label):
+    """The probabilities before and after."""
+    weights = (x.abs() - x.abs().min()) / (x.abs().max() - x.abs().min())
+    return probability(model, inputs, label), probability(model, inputs * weights, label)
+
+
+def changes(model, x, inputs, label, perturbed):
+    """For the perturbed copies of one flat sample: the attributions of what they lack, and the fall in the logit."""
+    with torch.no_grad():
+        falls = model(inputs[None])[0, label].double() - model(perturbed)[:, label].double()
+    return ((perturbed != inputs).double() @ x.double()).numpy(), falls.numpy()
+
+
+def infidelity(predicted, observed):
+    scale = max(0, predicted @ observed / (predicted @ predicted))
+    return np.mean((scale * predicted - observed) ** 2) / np.mean(observed**2)

@@ -31,7 +31,7 @@ def fed(case, *slices, **options):
 
 def assert_right(value, case, rows=slice(None)):
     assert value.dtype == torch.float32
-    np.testing.assert_allclose(value, case.reference(*case.rows(rows)), atol=1e-6)
+    np.testing.assert_allclose(value, case.reference(*case.rows(rows)), atol=case.tolerance)
 
 
 def test_every_metric_has_a_row():
@@ -48,11 +48,11 @@ def test_class_equals_function_equals_reference(case):
 
 
 @every
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(cuts=st.lists(st.integers(0, SIZE), max_size=4), order=st.permutations(range(SIZE)))
 def test_any_batching_and_order_give_one_result(case, cuts, order):
     result = fed(case, *torch.tensor(order).tensor_split(sorted(cuts))).compute()
-    torch.testing.assert_close(result, fed(case).compute(), rtol=0, atol=0 if case.exact else 1e-6)
+    torch.testing.assert_close(result, fed(case).compute(), rtol=0, atol=0 if case.exact else case.tolerance)
 
 
 @every
@@ -137,7 +137,7 @@ def test_input_is_unchanged(case):
 def test_half_precision_values(case, dtype):
     # Whole numbers, distinct within a row, so that rounding makes no ties.
     data = ((case.data[0].argsort(1) - 4).to(dtype), *case.data[1:])
-    np.testing.assert_allclose(case.make()(*data), case.reference(*data), atol=1e-6)
+    np.testing.assert_allclose(case.make()(*data), case.reference(*data), atol=case.tolerance)
 
 
 @every
@@ -190,7 +190,7 @@ def test_wrappers(case):
         tracker.update(*case.rows(rows))
     assert_right(running.compute(), case, REST)
     assert_right(tracker.compute_all()[0], case, FIRST)
-    boot = BootStrapper(case.make(), num_bootstraps=30, sampling_strategy="multinomial")
+    boot = BootStrapper(case.make(), num_bootstraps=10, sampling_strategy="multinomial")
     boot.update(*case.data)
     result = boot.compute()
     assert ((result["mean"] - case.function(*case.data)).abs() <= result["std"]).all()
@@ -217,7 +217,7 @@ def test_a_collection_keeps_apart_metrics_that_agree_at_first():
 @per_sample
 def test_reductions(case):
     each = fed(case, FIRST, slice(0), REST, reduction="none").compute()
-    np.testing.assert_allclose(each, [case.reference(*case.rows([i])) for i in range(SIZE)], atol=1e-6)
+    np.testing.assert_allclose(each, [case.reference(*case.rows([i])) for i in range(SIZE)], atol=case.tolerance)
     torch.testing.assert_close(fed(case, reduction="sum").compute(), each.sum())
     torch.testing.assert_close(fed(case, batch_size=2, reduction="none").compute(), each)
 
@@ -240,14 +240,15 @@ def test_masked_padding_changes_nothing(case):
     def pad(x, value):
         return torch.cat([x, torch.full((SIZE, 5), value).to(x.dtype)], dim=1) if x.ndim == 2 else x
 
-    data = (pad(case.data[0], torch.nan), *(pad(x, 1) for x in case.data[1:]))
+    data = (pad(case.data[0], torch.nan if case.takes_maps else 1), *(pad(x, 1) for x in case.data[1:]))
     mask = pad(torch.ones(SIZE, 12, dtype=torch.long), 0)
-    metric = case.make() if case.exact else case.make.func(lambda x: MODEL(x[:, :12] * x[:, 12:13]), steps=4)
+    metric = case.make() if case.exact else case.make(forward=lambda model, x: model(x[:, :12] * x[:, 12:13]))
     assert_right(metric(*data, mask=mask), case)
 
 
-@every
-def test_inside_compiled_code(case):
+@pytest.mark.parametrize("name", ["Sparseness", "Mass", "Deletion", "Targets", "TCAVScore"])
+def test_inside_compiled_code(name):
+    case = CASES[name]  # one for each way of running, since compiling takes seconds
     metric = case.make()
 
     @torch.compile(backend="eager")

@@ -4,10 +4,12 @@ import logging
 import statistics
 import time
 import warnings
+from collections import defaultdict
 
 import torch
 
 SHAPES = [(64, 224, 224), (4096, 784), (100_000, 32), (8, 1_048_576), (64, 3, 224, 224), (64, 224, 224, 3)]
+RACES = defaultdict(list)  # for each work and rival, our time and the ratio in each run
 
 
 def quieten():
@@ -16,21 +18,29 @@ def quieten():
     logging.disable(logging.WARNING)
 
 
-def race(work, ours, rivals, device, rounds=15):
-    """Print median times, each rival's as a multiple of ours. The first round warms up and is dropped."""
+def race(work, ours, rivals, device, rounds=5, warm=True):
+    """Print median times, each rival's as a multiple of ours. With ``warm``, a first round is made and dropped."""
     calls = {"explainmetrics": ours, **rivals}
     times = {name: [] for name in calls}
-    for _ in range(1 + rounds):
+    for _ in range(warm + rounds):
         for name, call in calls.items():
             start = time.perf_counter()
             call()
             if device.type == "cuda":
                 torch.cuda.synchronize()
             times[name].append(time.perf_counter() - start)
-    own, *others = (statistics.median(seconds[1:]) for seconds in times.values())
+    own, *others = (statistics.median(seconds[warm:]) for seconds in times.values())
     print(f"{work}: {_show(own)}")
     for name, seconds in zip(rivals, others, strict=True):
         print(f"    {name:34}{_show(seconds):>10}{seconds / own:9.2f}x ours", flush=True)
+        RACES[work, name].append((own, seconds / own))
+
+
+def print_ranges():
+    print("\nOver all runs: our median time, and the range of each ratio")
+    for (work, rival), runs in RACES.items():
+        seconds, ratios = zip(*runs, strict=True)
+        print(f"{work} | {_show(statistics.median(seconds))} | {rival} | {min(ratios):.2f}x to {max(ratios):.2f}x")
 
 
 def _show(seconds):

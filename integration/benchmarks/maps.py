@@ -6,7 +6,7 @@ import torch
 
 import explainmetrics as em
 from explainmetrics import functional as fn
-from integration.benchmarks.harness import SHAPES, agree, label, race, resnet
+from integration.benchmarks.harness import SHAPES, agree, label, race
 
 QUIET = {"disable_warnings": True, "return_aggregate": False}
 
@@ -46,7 +46,7 @@ def sparseness(shape, device):
     race(f"Sparseness, {label(shape)}", lambda: fn.sparseness(x), rivals, device)
     agree(ours, call_quantus(peer, pixels(magnitudes)))
     full = {"Quantus, full call": lambda: call_quantus(peer, pixels(np.abs(array)))}
-    race("  the same", lambda: fn.sparseness(x), full, device, rounds=3)
+    race(f"Sparseness, {label(shape)}", lambda: fn.sparseness(x), full, device, rounds=1, warm=False)
 
 
 def class_overhead(device):
@@ -67,30 +67,7 @@ def other_metric(function, peer, device):
         "Quantus, formula only": lambda: peer.evaluate_batch(x_batch=batches["a_batch"], **batches),
     }
     agree(function(*data, reduction="none"), rivals["Quantus, full call"](), 2e-4)
-    race(f"{function.__name__}, {label(x.shape)}", lambda: function(*data), rivals, device, rounds=5)
-
-
-def faithfulness(device):
-    model, x = resnet(device), torch.randn(16, 3, 112, 112, device=device)
-    maps, labels = torch.randn_like(x), torch.arange(16, device=device)
-
-    @torch.no_grad()
-    def passes():
-        for _ in range(11):
-            model(x)
-
-    for function in (fn.deletion, fn.insertion):
-        work = f"{function.__name__}, ResNet-18, {label(x.shape)}, 10 steps"
-        race(work, lambda f=function: f(model, maps, x, labels), {"11 bare forward passes": passes}, device, rounds=5)
-
-    # Quantus takes single elements, which equal pixels only in one channel.
-    grey = torch.nn.Sequential(torch.nn.Conv2d(1, 3, 1), model).eval().to(device)
-    x, maps = x[:, :1].contiguous(), maps[:, :1].contiguous()
-    peer = quantus.PixelFlipping(features_in_step=112 * 14, perturb_baseline=0.0, normalise=False, **QUIET)
-    arrays = [tensor.cpu().numpy() for tensor in (x, labels, maps)]
-    flipping = {"Quantus PixelFlipping": lambda: np.array(peer(grey, *arrays, channel_first=True, device=str(device)))}
-    agree(fn.perturbation_curves(grey, maps, x, labels, steps=8)[:, 1:], flipping["Quantus PixelFlipping"]())
-    race("deletion, one channel, 8 steps", lambda: fn.deletion(grey, maps, x, labels, steps=8), flipping, device, 5)
+    race(f"{function.__name__}, {label(x.shape)}", lambda: function(*data), rivals, device, rounds=1)
 
 
 def main(device):
@@ -101,4 +78,3 @@ def main(device):
     other_metric(fn.pointing_game, quantus.PointingGame(**QUIET), device)
     other_metric(fn.relevance_mass_accuracy, quantus.RelevanceMassAccuracy(**QUIET), device)
     other_metric(fn.relevance_rank_accuracy, quantus.RelevanceRankAccuracy(**QUIET), device)
-    faithfulness(device)

@@ -41,6 +41,13 @@ def faithfulness(device):
         agree(function(*arguments), peer(explanations))
         rival = {"Xplique": lambda peer=peer: peer(explanations)}
         race(f"{function.__name__}, small CNN, {label(x.shape)}", lambda f=function: f(*arguments), rival, device, 5)
+    averages = {fn.average_drop: "Drop", fn.average_increase: "Increase", fn.average_gain: "Gain"}
+    for function, name in averages.items():
+        kind = getattr(xplique, f"Average{name}Metric")
+        peer = kind(twin, inputs, np.eye(10, dtype=np.float32)[labels], activation="softmax")
+        agree(function(*arguments), peer(explanations))
+        rival = {"Xplique": lambda peer=peer: peer(explanations)}
+        race(f"{function.__name__}, small CNN, {label(x.shape)}", lambda f=function: f(*arguments), rival, device, 9)
 
 
 def main(device):

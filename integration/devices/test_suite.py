@@ -238,3 +238,25 @@ def test_padded_text():
     net, ids = Text(), torch.randint(1, 9, (6, 5)).tril()
     data = DataLoader([{"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": Y[:6]}], batch_size=None)
     assert run(**trainer_options()) == close(run(), 1e-5)
+
+
+def test_a_table_with_every_kind_of_explainer_and_baseline():
+    metrics = {
+        "road": em.RelevanceGain(baseline="impute", steps=[0.3, 0.6]),
+        "patches": em.Infidelity(segments=2, num_draws=3),
+        "noise": em.Infidelity(noise=0.1, num_draws=3),
+        "boxes": em.PointingGame(tolerance=1),
+        "sensitivity": em.MaxSensitivity(num_draws=1),
+        "weights": em.ParameterRandomisation(),
+    }
+    explainers = ["saliency", ("integrated_gradients", {"n_steps": 2}), "grad_cam"]
+    data = X[:6], Y[:6], torch.tensor([[1, 1, 3, 4]] * 6)
+    found, wanted = (em.evaluate(model, data, metrics, explainers) for model in (Model().to(DEVICE), Model()))
+    torch.testing.assert_close(found.scores, wanted.scores, rtol=0, atol=1e-3, equal_nan=True)
+
+
+def test_an_explainer_that_draws_on_the_device_follows_the_seed():
+    model = Model().to(DEVICE)
+    first, again, other = (em.explain(model, X[:4], "smoothgrad", seed=seed, batch_size=2) for seed in (0, 0, 1))
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)

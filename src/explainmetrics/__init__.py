@@ -5,30 +5,69 @@ from explainmetrics.concepts.concept import Concept, concepts_from_labels
 from explainmetrics.concepts.fitting.fit import fit_cavs, fit_cavs_from_labels
 from explainmetrics.concepts.study.report import TCAVReport, TCAVRow
 from explainmetrics.concepts.study.run import run_tcav
+from explainmetrics.evaluation.comparing import evaluate
+from explainmetrics.evaluation.explaining import explain
+from explainmetrics.evaluation.result import Evaluation, EvaluationRow
 from explainmetrics.metrics.concentration import Complexity, Sparseness
-from explainmetrics.metrics.faithfulness import Deletion, Insertion
-from explainmetrics.metrics.localisation import PointingGame, RelevanceMassAccuracy, RelevanceRankAccuracy
+from explainmetrics.metrics.faithfulness import (
+    AverageDrop,
+    AverageGain,
+    AverageIncrease,
+    Comprehensiveness,
+    Deletion,
+    FaithfulnessCorrelation,
+    Infidelity,
+    Insertion,
+    RelevanceGain,
+    Sufficiency,
+)
+from explainmetrics.metrics.localisation import (
+    PointingGame,
+    RegionAUROC,
+    RegionAveragePrecision,
+    RelevanceMassAccuracy,
+    RelevanceRankAccuracy,
+)
 from explainmetrics.metrics.per_sample import SampleMetric
+from explainmetrics.metrics.randomisation import ParameterRandomisation, TargetRandomisation
+from explainmetrics.metrics.robustness import MaxSensitivity
 from explainmetrics.metrics.tcav import TCAVScore
 from explainmetrics.model.access import layer_activations, layer_gradients
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "AverageDrop",
+    "AverageGain",
+    "AverageIncrease",
     "CAVs",
     "Complexity",
+    "Comprehensiveness",
     "Concept",
     "Deletion",
+    "Evaluation",
+    "EvaluationRow",
+    "FaithfulnessCorrelation",
+    "Infidelity",
     "Insertion",
+    "MaxSensitivity",
+    "ParameterRandomisation",
     "PointingGame",
+    "RegionAUROC",
+    "RegionAveragePrecision",
+    "RelevanceGain",
     "RelevanceMassAccuracy",
     "RelevanceRankAccuracy",
     "SampleMetric",
     "Sparseness",
+    "Sufficiency",
     "TCAVReport",
     "TCAVRow",
     "TCAVScore",
+    "TargetRandomisation",
     "concepts_from_labels",
+    "evaluate",
+    "explain",
     "fit_cavs",
     "fit_cavs_from_labels",
     "layer_activations",

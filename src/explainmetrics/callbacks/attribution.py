@@ -13,10 +13,10 @@ from explainmetrics.core.batch import Batch
 from explainmetrics.core.types import ChannelDim, FeatureNames, Forward, Layer, MaskOf, NanStrategy, TargetRule, Unpack
 from explainmetrics.evaluation.attributions import AttributionEvaluator, AttributionOptions
 from explainmetrics.evaluation.feeding import scalars, wanted
-from explainmetrics.explainers.choose import BUILT_IN, Method, make_explainer
+from explainmetrics.explainers.choose import Method, make_explainer
 from explainmetrics.explainers.gradient import TakenGradients
 from explainmetrics.metrics.concentration import Sparseness
-from explainmetrics.metrics.faithfulness import CurveMetric
+from explainmetrics.metrics.curves import CurveMetric
 from explainmetrics.model.layers import as_list
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class AttributionCallback(EvaluationCallback[AttributionEvaluator]):
         metrics: Name to metric, yours included. ``update`` gets the attributions first, then whichever of
             ``inputs``, ``labels``, ``target``, ``regions``, ``mask`` and ``model`` it names. After a run,
             these objects hold the first loader's state.
-        explainer: ``"saliency"`` (the gradient's magnitude), ``"input_x_gradient"``, a Captum attribution
+        explainer: One of the names that :func:`~explainmetrics.explain` lists, a Captum attribution
             class or a ``functools.partial`` of one, or a function ``(model, inputs, target)``.
         target: The output to explain: ``"label"``, ``"prediction"`` or an index. A single output with 0/1
             labels is explained as two classes, and any other as it is.
@@ -48,6 +48,7 @@ class AttributionCallback(EvaluationCallback[AttributionEvaluator]):
             regions are a batch's third item or its ``"regions"`` entry.
         mask: ``mask(inputs)`` marks the real positions. The default is the mask that the model uses.
         attribute_kwargs: Keywords for Captum's ``attribute``, or for your function.
+        seed: Fixes the draws of the explainer, and of the metrics that have no seed of their own.
         log_figures: Send the most and least sparse maps with their inputs,
             and any Deletion or Insertion curve, to the loggers.
         prog_bar: Show the logged values in the progress bar.
@@ -70,6 +71,7 @@ class AttributionCallback(EvaluationCallback[AttributionEvaluator]):
         unpack: Unpack | None = None,
         mask: MaskOf | None = None,
         attribute_kwargs: Mapping[str, Any] | None = None,
+        seed: int = 0,
         log_figures: bool = False,
         prog_bar: bool = False,
     ) -> None:
@@ -93,7 +95,9 @@ class AttributionCallback(EvaluationCallback[AttributionEvaluator]):
                     f"Metric {name!r} keeps a score per sample, which cannot be logged. Use `reduction='mean'`."
                 )
         self._explainer = make_explainer(explainer, attribute_kwargs or {})
-        self._options = AttributionOptions(target, features, channel_dim, ignore_special_tokens, forward, unpack, mask)
+        self._options = AttributionOptions(
+            target, features, channel_dim, ignore_special_tokens, forward, unpack, mask, seed
+        )
         self._extremes: list[Extremes] = []
 
     def log_keys(self, pl_module: LightningModule) -> list[str]:
@@ -108,7 +112,7 @@ class AttributionCallback(EvaluationCallback[AttributionEvaluator]):
         if trainer.precision == "16-true" and not self._explainer.scales_gradients and stage != "predict":
             raise RuntimeError(
                 'With `precision="16-true"`, this explainer\'s gradients can underflow to zero. '
-                f'Use one of {BUILT_IN}, which scale them, or `precision="16-mixed"`.'
+                'Use "saliency" or "input_x_gradient", which scale them, or `precision="16-mixed"`.'
             )
 
     def _new_evaluator(self, loaders: int) -> AttributionEvaluator:
@@ -155,7 +159,7 @@ class SparsenessCallback(AttributionCallback):
     """Logs the mean Gini index of the model's explanations as ``val/{name}``.
 
     Args:
-        explainer: ``"saliency"``, ``"input_x_gradient"``, a Captum class, or a function ``(model, inputs, target)``.
+        explainer: A name such as ``"saliency"``, a Captum class, or a function ``(model, inputs, target)``.
         name: The key's last part.
         nan_strategy: ``"ignore"`` leaves out the samples without a score, which otherwise make the mean NaN.
         kwargs: The options of :class:`AttributionCallback`, such as ``target``, ``layer`` and ``unpack``.

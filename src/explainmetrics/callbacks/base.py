@@ -13,6 +13,7 @@ from explainmetrics.callbacks.checks import check_has_batches, check_strategy, l
 from explainmetrics.callbacks.figures import log_figure
 from explainmetrics.callbacks.keys import check_keys, check_skipping, monitors_of
 from explainmetrics.callbacks.run import E, Evaluator, Run, share_passes
+from explainmetrics.callbacks.runtime import runtime_of
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import check_count
 from explainmetrics.core.faults import raise_first
@@ -145,7 +146,7 @@ class EvaluationCallback(Callback, StandaloneCallback, ABC, Generic[E]):
             if run.shared is not None:
                 raise_first(run.shared.faults)
             for loader, repeats in enumerate(run.repeats):
-                repeats.check_total(trainer.world_size)
+                repeats.check_total(runtime_of(trainer, pl_module))
                 self._log(trainer, pl_module, run, loader)
         self._release(finished=True)
 

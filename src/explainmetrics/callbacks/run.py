@@ -8,10 +8,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from explainmetrics.callbacks.runtime import runtime_of
-from explainmetrics.callbacks.sampler import RepeatedSample
 from explainmetrics.callbacks.sharing import SharedPass, Sharer
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.runtime import Runtime
+from explainmetrics.core.sampler import RepeatedSample
 from explainmetrics.core.torch_private import sync_buffers
 from explainmetrics.explainers.gradient import GradientRequest, TakenGradients
 from explainmetrics.model.bound import BoundModel

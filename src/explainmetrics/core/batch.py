@@ -8,6 +8,7 @@ from torch import Tensor
 
 from explainmetrics.core.checks import as_tensor, describe
 from explainmetrics.core.nested import count_rows, is_array, is_texts, keyed_tensors, plain, take, tensors_in
+from explainmetrics.core.regions import stacked_boxes
 from explainmetrics.core.types import MaskOf, Unpack
 
 _LABEL_KEYS = ("labels", "label")
@@ -50,6 +51,10 @@ class Batch:
         """Some of the batch's ``size`` samples."""
         return replace(self, **{name: take(value, rows, size) for name, value in vars(self).items() if name != "names"})
 
+    def masked(self, mask: object) -> "Batch":
+        """The batch with a mask of the user's, or without one."""
+        return replace(self, mask=None if mask is None else _masks(mask))
+
     def resized(self, new_size: int, size: int) -> "Batch":
         """The first ``new_size`` samples, starting again at the first if there are too few."""
         return self.rows(torch.arange(new_size) % size, size)
@@ -73,7 +78,7 @@ def read_batch(
     return replace(
         read,
         names=names,
-        regions=plain(found_regions),
+        regions=plain(stacked_boxes(found_regions)),
         mask=None if mask is None else _masks(mask(read.inputs)),
         attention_mask=None if "attention_mask" in names else _entry("attention_mask", batch),
         special_tokens_mask=_entry("special_tokens_mask", read.inputs, batch),

@@ -1,16 +1,20 @@
 """The samples to evaluate, in any container, as batches."""
 
 from collections.abc import Iterable, Mapping
+from itertools import islice
+from operator import length_hint
 from typing import NamedTuple
 
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
+from tqdm.auto import tqdm
 
-from explainmetrics.core.batch import is_bare, read_batch
+from explainmetrics.core.batch import Batch, is_bare, read_batch
 from explainmetrics.core.checks import as_tensor, describe
 from explainmetrics.core.loaders import private_copy
 from explainmetrics.core.nested import count_rows, is_array, is_numbers, plain, take
-from explainmetrics.core.types import Data
+from explainmetrics.core.runtime import Runtime
+from explainmetrics.core.types import Data, MaskOf, Unpack
 
 
 class Piece(NamedTuple):
@@ -18,6 +22,21 @@ class Piece(NamedTuple):
 
     inputs: object
     labels: Tensor | None
+    regions: object = None
+
+
+def read_item(item: object, unpack: Unpack | None, mask: MaskOf | None, *, regions: bool = False) -> Batch:
+    """Read a batch of the user's, or one that :func:`batches_of` has cut."""
+    if isinstance(item, Piece):
+        return read_batch(item, None, mask, regions=True)
+    return read_batch(item, unpack, mask, regions=regions)
+
+
+def with_progress(batches: Iterable[object], title: str, runtime: Runtime, most: int | None = None) -> Iterable[object]:
+    length = length_hint(batches) or None
+    total = length if most is None else min(most, length or most)
+    bar: Iterable[object] = tqdm(islice(batches, most), title, total, leave=False, disable=not runtime.progress)
+    return bar
 
 
 def split(inputs: object, step: int, what: str) -> tuple[list[object], int]:
@@ -30,13 +49,17 @@ def split(inputs: object, step: int, what: str) -> tuple[list[object], int]:
     return [take(inputs, slice(start, start + step), size) for start in range(0, size, step)], size
 
 
-def batches_of(data: Data, step: int, *, unpacks: bool) -> Iterable[object]:
-    """``unpacks`` says that the user has an ``unpack``, which is then left to read the rows of a mapping."""
+def batches_of(data: Data, step: int, *, unpacks: bool, regions: bool = False) -> Iterable[object]:
+    """``unpacks`` says that the user has an ``unpack``, which is then left to read the rows of a mapping.
+
+    With ``regions``, a tuple of three is inputs, labels and regions, and not three batches.
+    """
     if isinstance(data, Dataset):
         return DataLoader(private_copy(data), batch_size=step)
     if isinstance(data, Mapping) and unpacks:
         return split(plain(data), step, "`data`")[0]
-    if is_bare(data) or isinstance(data, Mapping) or _is_pair(data):
+    is_triple = regions and isinstance(data, tuple) and len(data) == 3 and _is_pair(data[:2])
+    if is_bare(data) or isinstance(data, Mapping) or _is_pair(data) or is_triple:
         return _pieces(data, step)
     if not isinstance(data, Iterable):
         raise TypeError(f"`data` must be a DataLoader or an (inputs, labels) pair, got {type(data).__name__}.")
@@ -44,17 +67,20 @@ def batches_of(data: Data, step: int, *, unpacks: bool) -> Iterable[object]:
 
 
 def _pieces(data: object, step: int) -> list[Piece]:
-    whole = read_batch(data)
+    whole = read_batch(data, regions=True)
     pieces, size = split(whole.inputs, step, "`data`")
+    if whole.regions is not None and count_rows(whole.regions) != size:
+        raise ValueError(f"`data` has {size} inputs, and its regions are {describe(whole.regions)}: give one each.")
+    regions = [take(whole.regions, slice(start, start + step), size) for start in range(0, size, step)]
     if whole.labels is None:
-        return [Piece(piece, None) for piece in pieces]
+        return [Piece(piece, None, flags) for piece, flags in zip(pieces, regions, strict=True)]
     inputs, labels = whole.inputs, as_tensor(whole.labels, "labels")
     alike = isinstance(inputs, Tensor) and inputs.shape[1:] == labels.shape[1:] and inputs.shape[1:].numel() > 1
     if alike and (labels != labels.bool()).any():
         raise ValueError("`data` looks like two batches of inputs, not inputs and labels. Join them with `torch.cat`.")
     if labels.shape[:1] != (size,):
         raise ValueError(f"`data` has {size} inputs, and labels of shape {tuple(labels.shape)}: give one each.")
-    return [Piece(*pair) for pair in zip(pieces, labels.split(step), strict=False)]
+    return [Piece(*parts) for parts in zip(pieces, labels.split(step), regions, strict=False)]
 
 
 def _is_pair(data: object) -> bool:

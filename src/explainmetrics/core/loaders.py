@@ -3,7 +3,7 @@
 from typing import TypeVar
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
 
 T = TypeVar("T")
 
@@ -54,3 +54,15 @@ def _twin(item: T) -> T:
     twin = object.__new__(kind)
     vars(twin).update(vars(item))
     return twin
+
+
+def unshuffled(source: T) -> T:
+    """A private copy of a loader with ``shuffle=True`` in the dataset's order, so that results can be matched to it."""
+    batches = getattr(source, "batch_sampler", None)
+    sampler = getattr(batches, "sampler", None)
+    if type(sampler) is RandomSampler and not sampler.replacement and len(sampler) == len(sampler.data_source):
+        source = private_copy(source)
+        own: object = getattr(source, "batch_sampler", None)
+        if own is not batches:
+            vars(own)["sampler"] = SequentialSampler(sampler.data_source)
+    return source

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 
 def row_sum(values: Tensor) -> Tensor:
@@ -50,3 +51,25 @@ def row_sort(values: Tensor) -> Tensor:
 def per_row(values: Tensor, like: Tensor) -> Tensor:
     """``(B,)`` values in a shape that broadcasts over the rows of ``like``."""
     return values.to(like.device).reshape(-1, *[1] * (like.ndim - 1))
+
+
+def row_ranks(values: Tensor) -> Tensor:
+    """Each value's rank in its row, from 1. Ties get their mean rank."""
+    ordered, order = values.sort(1)
+    places = torch.arange(1, values.shape[1] + 1, device=values.device).expand_as(order)
+    differs = ordered[:, 1:] != ordered[:, :-1]
+    first = places.where(pad(differs, (1, 0), value=True), 0).cummax(1).values
+    last = places.where(pad(differs, (0, 1), value=True), values.shape[1]).flip(1).cummin(1).values.flip(1)
+    return torch.empty_like(values).scatter_(1, order, (first + last).to(values.dtype) / 2)
+
+
+def row_cosine(first: Tensor, second: Tensor, *, centred: bool = False) -> Tensor:
+    """The cosine of each pair of rows, which is Pearson's correlation if ``centred``; 0 if either has no length."""
+    rows = []
+    for values in (first, second):
+        if centred:  # less its first value first, so that a constant row becomes exactly 0
+            values = values - values[:, :1]
+            values = values - row_sum(values)[:, None] / values.shape[1]
+        rows.append(values * unit_scale(row_peak(values))[:, None])
+    squares = row_sum(rows[0].square()) * row_sum(rows[1].square())
+    return (row_sum(rows[0] * rows[1]) / squares.where(squares != 0, 1).sqrt()).clamp(-1, 1)

@@ -2,22 +2,26 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor
 from torchmetrics import Metric
 
-from explainmetrics.core.batch import Batch, read_batch
+from explainmetrics.core.batch import Batch
+from explainmetrics.core.checks import check_count
+from explainmetrics.core.data import read_item
 from explainmetrics.core.faults import Faults, collecting, raise_first
 from explainmetrics.core.maps import check_channel_dim
 from explainmetrics.core.runtime import Runtime
-from explainmetrics.core.types import ChannelDim, FeatureNames, Forward, Layer, MaskOf, TargetRule, Unpack
+from explainmetrics.core.types import ChannelDim, FeatureNames, Forward, Layer, MaskOf, Memo, Model, TargetRule, Unpack
 from explainmetrics.evaluation.feeding import expects_regression, feed, reads_sign, wanted
-from explainmetrics.explainers.base import ExplainedBatch, Explainer, Explanation
-from explainmetrics.explainers.gradient import GradientExplainer, GradientRequest, TakenGradients
+from explainmetrics.explainers.base import ExplainedBatch, Explainer, Explanation, model_for
+from explainmetrics.explainers.choose import explained_layer
+from explainmetrics.explainers.gradient import GradientExplainer, GradientRequest, TakenGradients, take_gradients
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.layout import check_special_tokens
-from explainmetrics.model.targets import ClassChooser, check_target_rule
+from explainmetrics.model.targets import ClassChooser, FixedClasses, check_target_rule
 
 
 @dataclass(frozen=True)
@@ -31,10 +35,19 @@ class AttributionOptions:
     forward: Forward | None
     unpack: Unpack | None
     mask: MaskOf | None
+    seed: int
 
     def __post_init__(self) -> None:
         check_target_rule(self.target)
         check_channel_dim(self.channel_dim)
+        check_count("seed", self.seed, 0)
+
+
+class Known(NamedTuple):
+    """What other explainers' evaluators have found for a batch: its classes, and the results of passes."""
+
+    classes: Tensor | None
+    results: Memo
 
 
 class AttributionEvaluator:
@@ -71,7 +84,7 @@ class AttributionEvaluator:
 
     def read(self, batch: object) -> Batch:
         needed = [name for name, names in self._wanted.items() if "regions" in names]
-        read = read_batch(batch, self._options.unpack, self._options.mask, regions=bool(needed))
+        read = read_item(batch, self._options.unpack, self._options.mask, regions=bool(needed))
         if needed and read.regions is None:
             raise ValueError(
                 f"Metric {needed[0]!r} needs `regions`, and the batch has none. Add them as its third item or "
@@ -79,23 +92,36 @@ class AttributionEvaluator:
             )
         return read
 
-    def start(self, model: nn.Module, runtime: Runtime, sources: int, first: Batch | None) -> None:
-        layers, own_layer = self._layers, self._explainer.own_layer
-        if not layers and own_layer is not None and own_layer in model.modules():
-            layers = [own_layer]
+    def start(
+        self, model: Model, runtime: Runtime, sources: int, first: Batch | None, bound: list[BoundModel] | None = None
+    ) -> None:
+        """``bound`` collects the bound models of several evaluators, so that those at one layer probe it once."""
+        layer = explained_layer(self._explainer, model, next(iter(self._layers), None))
         self._runtime = runtime
-        self.model = BoundModel(model, layers or None, forward=self._options.forward, precision=runtime.precision)
+        self.model = BoundModel(model, layer, forward=self._options.forward, precision=runtime.precision)
+        if bound is not None:
+            bound.append(self.model)
+            self.model = next(other for other in bound if other.layers == self.model.layers)
         for metric in self.metrics[0].values():
             metric.to(runtime.device).reset()
         self.metrics += [{name: metric.clone() for name, metric in self.metrics[0].items()} for _ in range(sources - 1)]
 
+    def take_gradients(self, batch: Batch, requests: Sequence[GradientRequest], known: Known) -> TakenGradients:
+        with collecting(self._faults):
+            return take_gradients(self.model, batch, requests, self._chooser_given(known))
+
     def update(
-        self, batch: Batch, source: int = 0, real: slice = slice(None), taken: TakenGradients | None = None
+        self,
+        batch: Batch,
+        source: int = 0,
+        real: slice = slice(None),
+        taken: TakenGradients | None = None,
+        known: Known | None = None,
     ) -> ExplainedBatch:
         """Explain a batch once, from the gradients ``taken`` if there are any, and score its ``real`` rows."""
-        options = self._options
+        options, known = self._options, known or Known(None, {})
         with collecting(self._faults):
-            explanation = self._explain(batch, taken)
+            explanation = self._explain(batch, taken, self._chooser_given(known))
         if options.ignore_special_tokens:
             check_special_tokens(explanation.layouts)
         counted = torch.zeros_like(explanation.classes, dtype=torch.bool)
@@ -109,21 +135,33 @@ class AttributionEvaluator:
             options.features,
             options.channel_dim,
             keep_special=not options.ignore_special_tokens,
+            seed=options.seed,
+            unscaled_precision=self._runtime.unscaled_precision,
+            of_batch=known.results,
         )
-        for name, metric in self.metrics[source].items():
-            feed(metric, self._wanted[name], explained)
+        with collecting(self._faults):
+            for name, metric in self.metrics[source].items():
+                feed(metric, self._wanted[name], explained)
         return explained
 
     def compute(self, source: int = 0) -> dict[str, object]:
         """Each metric's result over every rank."""
         results = {name: metric.compute() for name, metric in self.metrics[source].items()}
-        raise_first(self._faults)
+        self.raise_faults()
         return results
 
-    def _explain(self, batch: Batch, taken: TakenGradients | None) -> Explanation:
-        explainer, model, request = self._explainer, self.model, self.request
+    def raise_faults(self) -> None:
+        raise_first(self._faults)
+
+    def _chooser_given(self, known: Known) -> ClassChooser:
+        if known.classes is None:
+            return self._chooser
+        return FixedClasses(known.classes, signs_matter=self._chooser.signs_matter)
+
+    def _explain(self, batch: Batch, taken: TakenGradients | None, chooser: ClassChooser) -> Explanation:
+        explainer, request = self._explainer, self.request
         if taken is not None and request is not None and isinstance(explainer, GradientExplainer):
             return explainer.from_gradients(taken, request)
-        if not explainer.scales_gradients and self._runtime.unscaled_precision is not None:
-            model, batch = model.at_precision(self._runtime.unscaled_precision), model.prepare(batch)
-        return explainer.explain(model, batch, self._chooser, self._options.features)
+        model = model_for(explainer, self.model, self._runtime.unscaled_precision)
+        batch = batch if model is self.model else model.prepare(batch)
+        return explainer.explain(model, batch, chooser, self._options.features, self._options.seed)

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from torchmetrics import Metric
 
 from explainmetrics.core.batch import Batch
-from explainmetrics.core.nested import fresh, take
+from explainmetrics.core.nested import fresh, take, tensors_in
+from explainmetrics.core.regions import are_boxes, filled_boxes
 from explainmetrics.core.types import ChannelDim
-from explainmetrics.explainers.base import ExplainedBatch
+from explainmetrics.explainers.base import ExplainedBatch, explained_inputs
 from explainmetrics.metrics.per_sample import BatchNotes, SampleMetric, noting
 from explainmetrics.model.bound import BoundModel
 
@@ -63,7 +64,10 @@ def feed(metric: Metric, names: set[str], explained: ExplainedBatch) -> None:
         return
     ours = _ours(metric)
     own = ours[0].channel_dim if ours else "auto"
-    attributions, arguments = _single_or_tuple(explained.explanation.attributions), _arguments(explained, names, own)
+    attributions, arguments = (
+        _single_or_tuple(explained.explanation.attributions),
+        _arguments(explained, names, own, bool(ours)),
+    )
     channel_dim: ChannelDim = explained.channel_axes(own) if ours else "auto"
     if type(metric).__module__.startswith("explainmetrics."):
         with noting(BatchNotes(channel_dim, explained.counted)):
@@ -116,7 +120,7 @@ def _ours(metric: Metric) -> list[SampleMetric]:
     return [inner for inner in metric.modules() if isinstance(inner, SampleMetric)]
 
 
-def _arguments(explained: ExplainedBatch, names: set[str], channel_dim: ChannelDim) -> dict[str, object]:
+def _arguments(explained: ExplainedBatch, names: set[str], channel_dim: ChannelDim, is_ours: bool) -> dict[str, object]:
     batch, (_, _, classes, is_single) = explained.batch, explained.explanation
     offered = {
         "inputs": batch.inputs,
@@ -124,10 +128,24 @@ def _arguments(explained: ExplainedBatch, names: set[str], channel_dim: ChannelD
         "regions": batch.regions,
         "target": torch.zeros_like(classes) if is_single else classes,
     }
+    if "regions" in names and is_ours:
+        offered["regions"] = _on_the_image(explained)
     if "mask" in names:
         masks = explained.masks(channel_dim)
         offered["mask"] = masks and _single_or_tuple(masks)
     return {name: value for name, value in offered.items() if name in names}
+
+
+def _on_the_image(explained: ExplainedBatch) -> object:
+    """Boxes are in the input's pixels, which a layer's maps do not show."""
+    regions, roles = explained.batch.regions, explained_inputs(explained.model, explained.batch, explained.features)
+    if not isinstance(regions, Tensor) or len(roles) != 1:
+        return regions
+    shape = tensors_in(explained.batch.inputs)[roles[0].position].shape
+    channels = explained.model.evidence(explained.batch).sites[roles[0].position].channels
+    size = [length for axis, length in enumerate(shape) if axis not in (0, channels)]
+    is_coarse_mask = regions.shape[1:] == explained.explanation.attributions[0].shape[-2:]
+    return filled_boxes(regions, size) if are_boxes(regions, size) and not is_coarse_mask else regions
 
 
 def _single_or_tuple(items: tuple[Tensor | None, ...]) -> object:

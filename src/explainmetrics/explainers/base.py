@@ -1,19 +1,21 @@
 """The explainers' protocol, and the explained batch that metrics read."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from torch import Tensor, nn
 
 from explainmetrics.core.batch import Batch
+from explainmetrics.core.draws import seed_of
 from explainmetrics.core.nested import tensors_in
-from explainmetrics.core.types import ChannelDim, FeatureNames
+from explainmetrics.core.runtime import Precision
+from explainmetrics.core.types import ChannelDim, FeatureNames, Memo
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.evidence import SiteKey
 from explainmetrics.model.features import InputRole, pick_features
 from explainmetrics.model.layout import Layout, channel_axes, masks_of
-from explainmetrics.model.targets import ClassChooser
+from explainmetrics.model.targets import ClassChooser, FixedClasses
 
 _NO_FLOATS = (
     "The inputs hold no float tensor with a row per sample to differentiate. Explain token ids or integer "
@@ -48,8 +50,9 @@ class Explainer(Protocol):
         """The layer that it explains without being told to."""
 
     def explain(
-        self, model: BoundModel, batch: Batch, chooser: ClassChooser, features: FeatureNames | None
-    ) -> Explanation: ...
+        self, model: BoundModel, batch: Batch, chooser: ClassChooser, features: FeatureNames | None, seed: int
+    ) -> Explanation:
+        """Any random draws follow ``seed``."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +63,8 @@ class ExplainedBatch:
         counted: True for the samples to score, which leaves out a sampler's repeats and samples without a label.
         channel_dim: The user's choice, for metrics that make none of their own.
         keep_special: Whether special tokens count as features.
+        unscaled_precision: The runtime's, for explainers whose gradients we cannot scale.
+        of_batch: Results that metrics share for this batch, and ``of_attributions`` those for these attributions.
     """
 
     batch: Batch
@@ -69,7 +74,18 @@ class ExplainedBatch:
     explainer: Explainer
     features: FeatureNames | None
     channel_dim: ChannelDim
-    keep_special: bool
+    keep_special: bool = True
+    seed: int = 0
+    unscaled_precision: Precision | None = None
+    of_batch: Memo = field(default_factory=dict)
+    of_attributions: Memo = field(default_factory=dict)
+
+    def explain_again(self, purpose: object, batch: Batch | None = None, classes: Tensor | None = None) -> Explanation:
+        """With other inputs or other classes, or both the same. A random explainer draws anew for each ``purpose``."""
+        chooser = FixedClasses(self.explanation.classes if classes is None else classes)
+        model = model_for(self.explainer, self.model, self.unscaled_precision)
+        changed = model.prepare(batch or self.batch)
+        return self.explainer.explain(model, changed, chooser, self.features, seed_of(self.seed, purpose))
 
     def channel_axes(self, own: ChannelDim = "auto") -> tuple[int | None, ...]:
         """The axis to average in each tensor of attributions, for a metric whose ``channel_dim`` is ``own``."""
@@ -79,6 +95,10 @@ class ExplainedBatch:
         """The features that count, shaped like the attributions after that averaging."""
         channel_dim = self.channel_dim if own == "auto" else own
         return masks_of(self.explanation.layouts, channel_dim, keep_special=self.keep_special)
+
+
+def model_for(explainer: Explainer, model: BoundModel, unscaled_precision: Precision | None) -> BoundModel:
+    return model if explainer.scales_gradients or unscaled_precision is None else model.at_precision(unscaled_precision)
 
 
 def explained_inputs(model: BoundModel, batch: Batch, features: FeatureNames | None) -> list[InputRole]:

@@ -39,14 +39,14 @@ class CaptumClass(ForeignExplainer):
         self._settings = {name: value for name, value in given.keywords.items() if name in takes}
         super().__init__({name: value for name, value in given.keywords.items() if name not in takes} | dict(options))
         self._takes_layer = "layer" in takes
-        self._perturbs = any(base.__name__ == "PerturbationAttribution" for base in inspect.getmro(self._class))  # type: ignore[arg-type]
+        self._perturbs = any(base.__name__ == "PerturbationAttribution" for base in getattr(self._class, "__mro__", ()))
 
     @property
     def own_layer(self) -> nn.Module | None:
         layer = self._settings.get("layer")
         return layer if isinstance(layer, nn.Module) else None
 
-    def _attribute(
+    def attribute(
         self, model: BoundModel, found: Pass, inputs: Sequence[InputRole], classes: Tensor, signs_matter: bool
     ) -> tuple[Tensor, ...]:
         settings = dict(self._settings)
@@ -74,7 +74,7 @@ class CaptumObject(ForeignExplainer):
         layer = getattr(self._method, "layer", None)
         return layer if isinstance(layer, nn.Module) else None
 
-    def _attribute(
+    def attribute(
         self, model: BoundModel, found: Pass, inputs: Sequence[InputRole], classes: Tensor, signs_matter: bool
     ) -> tuple[Tensor, ...]:
         def attribute(callee: Model, copies: object, target: Tensor | None) -> object:

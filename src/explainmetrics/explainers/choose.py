@@ -2,17 +2,28 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Literal, cast
+from typing import Literal, cast, get_args
 
+from explainmetrics.core.types import Layer, Model
 from explainmetrics.explainers.base import Explainer
 from explainmetrics.explainers.captum import CaptumClass, CaptumMethod, CaptumObject
+from explainmetrics.explainers.controls import EdgeExplainer, RandomExplainer
 from explainmetrics.explainers.foreign import FunctionExplainer
 from explainmetrics.explainers.gradient import GradientExplainer
+from explainmetrics.explainers.named import NAMED
+from explainmetrics.model.calling import owner
 
+Name = Literal["saliency", "input_x_gradient", "random", "edges", "integrated_gradients", "smoothgrad", "grad_cam"]
 # A name, a Captum class or a ``partial`` of one, or a function ``(model, inputs, target)``.
-Method = Literal["saliency", "input_x_gradient"] | type[object] | Callable[..., object]
+Method = Name | type[object] | Callable[..., object]
 
-BUILT_IN = ("saliency", "input_x_gradient")
+_OURS: dict[str, Callable[[], Explainer]] = {
+    "saliency": partial(GradientExplainer, times_input=False),
+    "input_x_gradient": partial(GradientExplainer, times_input=True),
+    "random": RandomExplainer,
+    "edges": EdgeExplainer,
+}
+BUILT_IN = tuple(_OURS)
 
 
 def make_explainer(method: Method, options: Mapping[str, object]) -> Explainer:
@@ -21,7 +32,9 @@ def make_explainer(method: Method, options: Mapping[str, object]) -> Explainer:
     if isinstance(method, str) and method in BUILT_IN:
         if options:
             raise ValueError(f"{method!r} takes no `attribute_kwargs`. Pass a Captum class as `explainer`.")
-        return GradientExplainer(times_input=method == "input_x_gradient")
+        return _OURS[method]()
+    if isinstance(method, str) and method in NAMED:
+        return NAMED[method](options)
     inner = method.func if isinstance(method, partial) else method
     if isinstance(inner, type) and hasattr(inner, "attribute"):
         return CaptumClass(cast(Callable[..., CaptumMethod], method), options)
@@ -30,6 +43,16 @@ def make_explainer(method: Method, options: Mapping[str, object]) -> Explainer:
     if callable(method):
         return FunctionExplainer(method, options)
     raise ValueError(
-        f"`explainer` must be one of {BUILT_IN}, a Captum attribution class, or a function "
+        f"`explainer` must be one of {get_args(Name)}, a Captum attribution class, or a function "
         f"(model, inputs, target) -> attributions; got {method!r}."
     )
+
+
+def explained_layer(explainer: Explainer, model: Model, layer: Layer | None) -> Layer | None:
+    """The user's layer, or else the one that their explainer was built on."""
+    if layer is not None:
+        if not isinstance(layer, Layer):
+            raise TypeError(f"`layer` must be one layer's name or module, got {layer!r}.")
+        return layer
+    own = explainer.own_layer
+    return own if own is not None and own in owner(model).modules() else None

@@ -3,13 +3,16 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import as_tensor
+from explainmetrics.core.draws import fingerprints, seed_of
 from explainmetrics.core.nested import fresh, tensors_in
+from explainmetrics.core.randomness import device_state, keep_random_state
 from explainmetrics.core.rows import per_row
 from explainmetrics.core.types import FeatureNames, Model
 from explainmetrics.explainers.base import Explanation, explained_inputs, explained_sites
@@ -31,30 +34,45 @@ class ForeignExplainer(ABC):
     scales_gradients = False
 
     def __init__(self, options: Mapping[str, object]) -> None:
-        self._options = dict(options)
+        self._options, self._draws_on_device = dict(options), False
 
     @property
     def own_layer(self) -> nn.Module | None:
         return None
 
     @abstractmethod
-    def _attribute(
+    def attribute(
         self, model: BoundModel, found: Pass, inputs: Sequence[InputRole], classes: Tensor, signs_matter: bool
     ) -> tuple[Tensor, ...]:
         """The attributions for these classes. It is called while the model is lent."""
 
     def explain(
-        self, model: BoundModel, batch: Batch, chooser: ClassChooser, features: FeatureNames | None
+        self, model: BoundModel, batch: Batch, chooser: ClassChooser, features: FeatureNames | None, seed: int
     ) -> Explanation:
         inputs = explained_inputs(model, batch, features)
         sites = explained_sites(model, inputs)
-        found = model.outline(batch, sites, scores=chooser.target == "prediction")
+        found = model.outline(batch, sites, scores=chooser.needs_scores)
         layouts = found.layouts(sites) if sites else []
         found.evidence.check_independent()
         classes = chooser.choose(found.scores, batch)
+        attribute = partial(self.attribute, model, found, inputs, classes.clamp(min=0), chooser.signs_matter)
         with lent(model):
-            attributions = self._attribute(model, found, inputs, classes.clamp(min=0), chooser.signs_matter)
+            attributions = self._seeded(attribute, found, seed)
         return Explanation(attributions, _match(attributions, layouts), classes, found.scores.is_single)
+
+    def _seeded(self, attribute: Callable[[], tuple[Tensor, ...]], found: Pass, seed: int) -> tuple[Tensor, ...]:
+        """The global generators are put back after each batch, so without this, every batch would draw the same."""
+        contents = [fingerprints(x.reshape(1, -1)).item() for x in tensors_in(found.batch.inputs)]
+        seed, device = seed_of(seed, contents), found.scores.table.device
+        if not self._draws_on_device:  # seeding a device disturbs cuDNN, so that waits until it is seen to be needed
+            before = device_state(device)
+            with keep_random_state(None, seed):
+                attributions = attribute()
+            if torch.equal(device_state(device), before):
+                return attributions
+            self._draws_on_device = True
+        with keep_random_state(device, seed):
+            return attribute()
 
 
 class FunctionExplainer(ForeignExplainer):
@@ -64,7 +82,7 @@ class FunctionExplainer(ForeignExplainer):
         super().__init__(options)
         self._function = function
 
-    def _attribute(
+    def attribute(
         self, model: BoundModel, found: Pass, inputs: Sequence[InputRole], classes: Tensor, signs_matter: bool
     ) -> tuple[Tensor, ...]:
         def attribute(callee: Model, copies: object, target: Tensor | None) -> object:

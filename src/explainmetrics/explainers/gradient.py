@@ -65,7 +65,7 @@ class GradientExplainer:
     own_layer = None
 
     def explain(
-        self, model: BoundModel, batch: Batch, chooser: ClassChooser, features: FeatureNames | None
+        self, model: BoundModel, batch: Batch, chooser: ClassChooser, features: FeatureNames | None, seed: int
     ) -> Explanation:
         request = GradientRequest(list(model.layers), features, self.times_input)
         return self.from_gradients(take_gradients(model, batch, [request], chooser), request)

@@ -3,22 +3,57 @@
 from explainmetrics.core.maps import Block
 from explainmetrics.functional._scoring import score_maps
 from explainmetrics.functional.concentration import complexity, lorenz_curve, sparseness
-from explainmetrics.functional.faithfulness import deletion, insertion, perturbation_curves
-from explainmetrics.functional.localisation import pointing_game, relevance_mass_accuracy, relevance_rank_accuracy
+from explainmetrics.functional.faithfulness import (
+    average_drop,
+    average_gain,
+    average_increase,
+    comprehensiveness,
+    deletion,
+    faithfulness_correlation,
+    infidelity,
+    insertion,
+    perturbation_curves,
+    relevance_gain,
+    sufficiency,
+)
+from explainmetrics.functional.imputation import impute
+from explainmetrics.functional.localisation import (
+    pointing_game,
+    region_auroc,
+    region_average_precision,
+    relevance_mass_accuracy,
+    relevance_rank_accuracy,
+)
+from explainmetrics.functional.randomisation import parameter_randomisation, target_randomisation
+from explainmetrics.functional.robustness import max_sensitivity
 from explainmetrics.functional.tcav import concept_sensitivity, tcav_score
 
 __all__ = [
     "Block",
+    "average_drop",
+    "average_gain",
+    "average_increase",
     "complexity",
+    "comprehensiveness",
     "concept_sensitivity",
     "deletion",
+    "faithfulness_correlation",
+    "impute",
+    "infidelity",
     "insertion",
     "lorenz_curve",
+    "max_sensitivity",
+    "parameter_randomisation",
     "perturbation_curves",
     "pointing_game",
+    "region_auroc",
+    "region_average_precision",
+    "relevance_gain",
     "relevance_mass_accuracy",
     "relevance_rank_accuracy",
     "score_maps",
     "sparseness",
+    "sufficiency",
+    "target_randomisation",
     "tcav_score",
 ]

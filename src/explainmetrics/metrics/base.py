@@ -15,8 +15,9 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from explainmetrics.core.checks import check_choice
+from explainmetrics.core.checks import as_tensor, check_choice
 from explainmetrics.core.faults import Faults, collecting, raise_first
+from explainmetrics.core.nested import is_array
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import NanStrategy
 from explainmetrics.metrics.formats import FORMAT_1_NAMES, State, from_format_1
@@ -209,6 +210,6 @@ class GuardedMetric(Metric):
 def _same(a: object, b: object) -> bool:
     if isinstance(a, tuple) and isinstance(b, tuple):
         return len(a) == len(b) and all(map(_same, a, b))
-    if isinstance(a, Tensor) and isinstance(b, Tensor):
-        return torch.equal(a.cpu().double(), b.cpu().double())
+    if is_array(a) and is_array(b):
+        return torch.equal(*(as_tensor(x, "a setting").cpu().double() for x in (a, b)))
     return type(a) is type(b) and bool(a == b)

@@ -1,158 +1,32 @@
-"""Metrics of whether maps are true to the model."""
+"""Metrics of whether maps are true to the model. Each takes attributions ``(B, ...)`` and the inputs they explain."""
 
-import math
-from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-import torch
 from torch import Tensor
 
-from explainmetrics.core.batch import Batch
-from explainmetrics.core.checks import as_tensor
-from explainmetrics.core.sums import DIGITS, exact_sum, from_digits
-from explainmetrics.core.types import Attributions, FeatureNames, Flags, Forward, Inputs, Labels, Model
-from explainmetrics.explainers.base import ExplainedBatch
-from explainmetrics.functional.faithfulness import area
-from explainmetrics.functional.perturbation import Baseline, CurveOptions, run_curves
-from explainmetrics.metrics.per_sample import SampleMetric
-from explainmetrics.model.calling import unwrap
-from explainmetrics.model.handle import Handle
+from explainmetrics.core.types import Model
+from explainmetrics.functional.agreement import check_draws, correlation_with_changes, unexplained_changes
+from explainmetrics.functional.curves import ERASER_SHARES, Steps, area_between_orders, mean_fall
+from explainmetrics.functional.experiment import Experiment
+from explainmetrics.functional.fading import has_risen, relative_drop, relative_gain
+from explainmetrics.metrics.curves import CurveMetric
+from explainmetrics.metrics.removal import RemovalMetric, SteppedMetric
 from explainmetrics.model.targets import Activation
-from explainmetrics.plots.canvas import Plot
-from explainmetrics.plots.curves import plot_perturbation
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-
-class CurveMetric(SampleMetric):
-    """The base of :class:`Deletion` and :class:`Insertion`, which keeps the mean curve."""
-
-    _insert: bool
-    _settings = ("channel_dim", "steps", "baseline", "activation", "features")
-    _nan_causes = "NaN or inf in the attributions or the model's output, no label, or no real feature"
-    curve_total: Tensor
-    num_curves: Tensor
-    num_nan_curves: Tensor
-
-    def __init__(
-        self,
-        model: Model | None = None,
-        *,
-        steps: int = 10,
-        baseline: Baseline = None,
-        activation: Activation = "auto",
-        forward: Forward | None = None,
-        features: FeatureNames | None = None,
-        **kwargs: Any,
-    ) -> None:
-        super().__init__(**kwargs)
-        self.steps, self.activation, self.features = steps, activation, features
-        is_values = not (baseline is None or callable(baseline) or isinstance(baseline, tuple))
-        self.baseline = as_tensor(baseline, "baseline").detach() if is_values else baseline
-        self._model, self._forward = Handle(model), Handle(forward)
-        self.add_state("curve_total", torch.zeros(self._curve_options.steps + 1, DIGITS, dtype=torch.long), "sum")
-        self.add_state("num_curves", torch.tensor(0), "sum")
-        self.add_state("num_nan_curves", torch.tensor(0), "sum")
-
-    @property
-    def model(self) -> Model | None:
-        return self._model.get()
-
-    @property
-    def expects_regression(self) -> bool:
-        return self.activation is None
-
-    @property
-    def _curve_options(self) -> CurveOptions:
-        return CurveOptions(
-            self._insert, self.steps, self.baseline, self.activation, self.channel_dim, self.batch_size, self.features
-        )
-
-    def update(
-        self,
-        attributions: Attributions,
-        inputs: Inputs,
-        labels: Labels | None = None,
-        mask: Flags | None = None,
-        *,
-        model: Model | None = None,
-        forward: Forward | None = None,
-        keep: Tensor | None = None,
-    ) -> None:
-        """Add a batch: attributions shaped like the ``inputs``, and the class to follow for each sample.
-
-        ``model`` and ``forward`` serve where the metric has none. ``keep`` marks the samples to count; the
-        others still go through the model, so that the ranks of a sharded model stay in step.
-        """
-        model = model if self.model is None else self.model
-        if model is None:
-            raise ValueError(f"Outside a callback, a model is needed: `{type(self).__name__}(model)`.")
-        bound = self._model.bind(model, self._forward.get() or forward)
-        curves = run_curves(bound, bound.prepare(Batch.of(inputs, labels)), attributions, mask, self._curve_options)
-        self._record_curves(curves if keep is None else curves[keep.to(curves.device)])
-
-    def update_explained(self, explained: ExplainedBatch) -> None:
-        """Add a batch that an evaluator has explained, following the explained classes."""
-        model, own_forward = explained.model, self._forward.get()
-        if self.model is not None and unwrap(self.model) is not model.model:
-            model = self._model.bind(self.model, own_forward).at_precision(model.precision)
-        elif own_forward is not None:
-            model = self._model.bind(model.model, own_forward).at_precision(model.precision)
-        options = replace(
-            self._curve_options,
-            channel_dim=explained.channel_axes(self.channel_dim),
-            features=explained.features if self.features is None else self.features,
-        )
-        attributions, _, classes, _ = explained.explanation
-        with self.updating():
-            mask = explained.masks(self.channel_dim)
-            curves = run_curves(model, model.prepare(explained.batch), attributions, mask, options, classes)
-            self._record_curves(curves[explained.counted.to(curves.device)])
-
-    def _record_curves(self, curves: Tensor) -> None:
-        curves = self._here(curves.float())
-        areas = area(curves)
-        self.record(areas)
-        finite = areas.isfinite()
-        self.curve_total = self.curve_total + exact_sum(curves.where(finite[:, None], 0))
-        self.num_curves = self.num_curves + finite.sum()
-        self.num_nan_curves = self.num_nan_curves + (~finite).sum()
-
-    def curve(self) -> Tensor:
-        """The mean curve, ``(steps + 1,)``, over every rank: call it on all of them, like ``compute``."""
-        with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
-            sums, count, invalid = self.curve_total.tolist(), int(self.num_curves), int(self.num_nan_curves)
-        if not count or (invalid and self.nan_strategy == "propagate"):
-            return self._result([math.nan] * len(sums))
-        return self._result([float(from_digits(digits) / count) for digits in sums])
-
-    def plot_curve(self, curve: Tensor | None = None, ax: "Axes | None" = None) -> Plot:
-        """Plot a mean curve, by default the current one. Pass one ``ax`` to two metrics to compare them."""
-        curve = self.curve() if curve is None else curve
-        label = f"{type(self).__name__}, area {float(area(curve[None])):.3f}"
-        return plot_perturbation(curve.numpy(force=True), label, self.activation is not None, ax)
 
 
 class Deletion(CurveMetric):
     """The area under the target's probability as features are removed (Petsiuk et al., 2018). Lower is better.
 
-    After step j, the ``floor(n * j / steps)`` pixels or tokens with the highest attributions hold the baseline.
-    The area is the trapezoid rule's, over a width of 1.
+    At the share s, the ``floor(n * s)`` features with the highest attributions hold the baseline. The area is the
+    trapezoid rule's, over a width of 1.
 
     Args:
-        model: A module or function, which stays out of the metric's ``state_dict``. Leave it out in a
-            callback, which supplies the live module.
-        steps: The number of equal shares in which the features are taken.
-        baseline: What a removed feature holds: a number, a tensor, or a function of the inputs. The default is 0,
-            and for token ids their embedding's ``padding_idx``.
-        activation: ``"auto"`` gives probabilities whether or not the model ends in a softmax or sigmoid.
-            :func:`~explainmetrics.functional.perturbation_curves` lists the other choices.
-        forward: ``forward(model, inputs)``, for a model that is called in another way.
-        features: The names or positions of the inputs that the attributions belong to.
-        kwargs: ``batch_size``, ``channel_dim``, ``reduction`` and ``nan_strategy``, for :class:`SampleMetric`.
+        model: A module or function. Leave it out for :func:`~explainmetrics.evaluate` and the callback.
+        steps: The number of equal shares in which the features are taken, or the shares themselves.
+        kwargs: ``baseline``, ``segments`` and the other options of :class:`RemovalMetric`.
 
     Example:
+        >>> import torch
         >>> metric = Deletion(lambda x: x.sum(1), steps=2, activation=None)
         >>> metric(torch.tensor([[0.9, 0.1]]), torch.tensor([[3.0, 1.0]])), metric.curve()
         (tensor(1.5000), tensor([4., 1., 0.]))
@@ -165,22 +39,16 @@ class Deletion(CurveMetric):
 class Insertion(CurveMetric):
     """The area under the target's probability as features are restored (Petsiuk et al., 2018). Higher is better.
 
-    After step j, all but the ``floor(n * j / steps)`` pixels or tokens with the highest attributions hold the
-    baseline. The area is the trapezoid rule's, over a width of 1.
+    At the share s, all but the ``floor(n * s)`` features with the highest attributions hold the baseline. The area is
+    the trapezoid rule's, over a width of 1.
 
     Args:
-        model: A module or function, which stays out of the metric's ``state_dict``. Leave it out in a
-            callback, which supplies the live module.
-        steps: The number of equal shares in which the features are taken.
-        baseline: What a removed feature holds: a number, a tensor, or a function of the inputs. The default is 0,
-            and for token ids their embedding's ``padding_idx``.
-        activation: ``"auto"`` gives probabilities whether or not the model ends in a softmax or sigmoid.
-            :func:`~explainmetrics.functional.perturbation_curves` lists the other choices.
-        forward: ``forward(model, inputs)``, for a model that is called in another way.
-        features: The names or positions of the inputs that the attributions belong to.
-        kwargs: ``batch_size``, ``channel_dim``, ``reduction`` and ``nan_strategy``, for :class:`SampleMetric`.
+        model: A module or function. Leave it out for :func:`~explainmetrics.evaluate` and the callback.
+        steps: The number of equal shares in which the features are taken, or the shares themselves.
+        kwargs: ``baseline``, ``segments`` and the other options of :class:`RemovalMetric`.
 
     Example:
+        >>> import torch
         >>> metric = Insertion(lambda x: x.sum(1), steps=2, activation=None)
         >>> metric(torch.tensor([[0.9, 0.1]]), torch.tensor([[3.0, 1.0]])), metric.curve()
         (tensor(2.5000), tensor([0., 3., 4.]))
@@ -188,3 +56,230 @@ class Insertion(CurveMetric):
 
     _insert = True
     higher_is_better = True
+
+
+class RelevanceGain(SteppedMetric):
+    """How much better it is to remove the weakest features first (Blücher et al., 2024). Higher is better.
+
+    It is the area under the target's probability as the lowest attributions are removed, less that for the highest.
+    A random map expects 0, whatever the model and the baseline.
+
+    Args:
+        model: A module or function. Leave it out for :func:`~explainmetrics.evaluate` and the callback.
+        steps: The number of equal shares in which the features are taken, or the shares themselves.
+        kwargs: ``baseline``, ``segments`` and the other options of :class:`RemovalMetric`.
+
+    Example:
+        >>> import torch
+        >>> inputs = torch.tensor([[3.0, 1.0]])
+        >>> RelevanceGain(lambda x: x.sum(1), steps=2, activation=None)(inputs, inputs)
+        tensor(1.)
+    """
+
+    higher_is_better = True
+
+    def _measure(self, experiment: Experiment) -> Tensor:
+        return area_between_orders(experiment, self.steps)
+
+
+class _Eraser(SteppedMetric):
+    def __init__(self, model: Model | None = None, *, steps: Steps = ERASER_SHARES, **kwargs: Any) -> None:
+        super().__init__(model, steps=steps, **kwargs)
+
+
+class Comprehensiveness(_Eraser):
+    """How much the prediction needs its best features (DeYoung et al., 2020). Higher is better.
+
+    It is the mean of ``p(x) - p(x without its top k)``, where k is 1, 5, 10, 20 and 50% of the features.
+
+    Args:
+        model: A module or function. Leave it out for :func:`~explainmetrics.evaluate` and the callback.
+        steps: The shares of the features to average over. Each is at least one feature.
+        kwargs: ``baseline``, ``segments`` and the other options of :class:`RemovalMetric`.
+
+    Example:
+        >>> import torch
+        >>> inputs = torch.tensor([[3.0, 1.0]])
+        >>> Comprehensiveness(lambda x: x.sum(1), activation=None)(inputs, inputs)
+        tensor(3.)
+    """
+
+    higher_is_better = True
+
+    def _measure(self, experiment: Experiment) -> Tensor:
+        return mean_fall(experiment, self.steps, keep_top=False)
+
+
+class Sufficiency(_Eraser):
+    """How far the best features fall short of the whole input (DeYoung et al., 2020). Lower is better.
+
+    It is the mean of ``p(x) - p(only its top k)``, where k is 1, 5, 10, 20 and 50% of the features.
+
+    Args:
+        model: A module or function. Leave it out for :func:`~explainmetrics.evaluate` and the callback.
+        steps: The shares of the features to average over. Each is at least one feature.
+        kwargs: ``baseline``, ``segments`` and the other options of :class:`RemovalMetric`.
+
+    Example:
+        >>> import torch
+        >>> inputs = torch.tensor([[3.0, 1.0]])
+        >>> Sufficiency(lambda x: x.sum(1), activation=None)(inputs, inputs)
+        tensor(1.)
+    """
+
+    higher_is_better = False
+
+    def _measure(self, experiment: Experiment) -> Tensor:
+        return mean_fall(experiment, self.steps, keep_top=True)
+
+
+class _Sampled(RemovalMetric):
+    _settings = (*RemovalMetric._settings, "num_draws", "share")
+
+    def __init__(
+        self,
+        model: Model | None = None,
+        *,
+        num_draws: int = 30,
+        share: float = 0.2,
+        activation: Activation = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(model, activation=activation, **kwargs)
+        check_draws(num_draws, share)
+        self.num_draws, self.share = num_draws, share
+
+    @property
+    def expects_regression(self) -> bool:
+        return False  # raw outputs are its default, also for classes
+
+
+class FaithfulnessCorrelation(_Sampled):
+    """Whether attributions add up to what their features are worth (Bhatt et al., 2020). Higher is better.
+
+    Over random subsets S, it is Pearson's correlation of the sum of the attributions on S with ``f(x) - f(x without
+    S)``, where f is the target's raw output. It is 0 if either does not vary.
+
+    Args:
+        model: A module or function. Leave it out for :func:`~explainmetrics.evaluate` and the callback.
+        num_draws: The number of random perturbations, each of which takes a pass.
+        share: The share of the features that each one removes.
+        kwargs: ``baseline``, ``segments`` and the other options of :class:`RemovalMetric`.
+
+    Example:
+        >>> import torch
+        >>> inputs = torch.arange(10.0)[None]
+        >>> FaithfulnessCorrelation(lambda x: x.sum(1))(inputs, inputs)
+        tensor(1.)
+    """
+
+    higher_is_better = True
+    plot_lower_bound, plot_upper_bound = -1.0, 1.0
+
+    def _measure(self, experiment: Experiment) -> Tensor:
+        return correlation_with_changes(experiment, self.num_draws, self.share)
+
+
+class Infidelity(_Sampled):
+    """How badly attributions predict random changes of the output (Yeh et al., 2019). Lower is better.
+
+    For each draw, d is the fall in the target's raw output when a random subset is removed, and s is the sum of its
+    attributions. The score is ``mean((b * s - d)**2) / mean(d**2)`` at the best scale ``b >= 0``, from 0 to 1.
+
+    Args:
+        model: A module or function. Leave it out for :func:`~explainmetrics.evaluate` and the callback.
+        num_draws: The number of random perturbations, each of which takes a pass.
+        share: The share of the features that each one removes.
+        noise: For attributions that are gradients: subtract uniform noise I up to this size, with ``s = sum(I * a)``.
+        kwargs: ``baseline``, ``segments`` and the other options of :class:`RemovalMetric`.
+
+    Example:
+        >>> import torch
+        >>> inputs = torch.arange(10.0)[None]
+        >>> Infidelity(lambda x: x.sum(1))(-inputs, inputs)
+        tensor(1.)
+    """
+
+    _settings = (*_Sampled._settings, "noise")
+    higher_is_better = False
+    plot_lower_bound, plot_upper_bound = 0.0, 1.0
+
+    def __init__(self, model: Model | None = None, *, noise: float | None = None, **kwargs: Any) -> None:
+        super().__init__(model, **kwargs)
+        check_draws(self.num_draws, self.share, noise)
+        self.noise = noise
+
+    def _measure(self, experiment: Experiment) -> Tensor:
+        return unexplained_changes(experiment, self.num_draws, self.share, self.noise)
+
+
+class AverageDrop(RemovalMetric):
+    """The confidence that is lost outside the map (Chattopadhay et al., 2018). Lower is better.
+
+    The map's magnitudes are scaled to run from 0 to 1, and fade each feature towards the baseline. If the target's
+    probability is p before and q after, the score is ``max(p - q, 0) / p``.
+
+    Args:
+        model: A module or function. Leave it out for :func:`~explainmetrics.evaluate` and the callback.
+        kwargs: ``baseline``, ``segments`` and the other options of :class:`RemovalMetric`.
+
+    Example:
+        >>> import torch
+        >>> inputs = torch.tensor([[0.25, 0.5]])
+        >>> AverageDrop(lambda x: x.sum(1), activation="probability")(inputs, inputs)
+        tensor(0.3333)
+    """
+
+    higher_is_better = False
+    plot_lower_bound, plot_upper_bound = 0.0, 1.0
+
+    def _measure(self, experiment: Experiment) -> Tensor:
+        return relative_drop(experiment)
+
+
+class AverageIncrease(RemovalMetric):
+    """How often keeping only the map raises the confidence (Chattopadhay et al., 2018). Higher is better.
+
+    The map's magnitudes are scaled to run from 0 to 1, and fade each feature towards the baseline. If the target's
+    probability is p before and q after, the score is 1 if ``q > p``, and else 0.
+
+    Args:
+        model: A module or function. Leave it out for :func:`~explainmetrics.evaluate` and the callback.
+        kwargs: ``baseline``, ``segments`` and the other options of :class:`RemovalMetric`.
+
+    Example:
+        >>> import torch
+        >>> inputs = torch.tensor([[0.25, 0.5]])
+        >>> AverageIncrease(lambda x: x[:, 1] - x[:, 0])(inputs, inputs)
+        tensor(1.)
+    """
+
+    higher_is_better = True
+    plot_lower_bound, plot_upper_bound = 0.0, 1.0
+
+    def _measure(self, experiment: Experiment) -> Tensor:
+        return has_risen(experiment)
+
+
+class AverageGain(RemovalMetric):
+    """The confidence that is gained by keeping only the map (Zhang et al., 2024). Higher is better.
+
+    The map's magnitudes are scaled to run from 0 to 1, and fade each feature towards the baseline. If the target's
+    probability is p before and q after, the score is ``max(q - p, 0) / (1 - p)``.
+
+    Args:
+        model: A module or function. Leave it out for :func:`~explainmetrics.evaluate` and the callback.
+        kwargs: ``baseline``, ``segments`` and the other options of :class:`RemovalMetric`.
+
+    Example:
+        >>> import torch
+        >>> inputs = torch.tensor([[0.25, 0.5]])
+        >>> AverageGain(lambda x: 0.8 - 0.8 * x[:, 0], activation="probability")(inputs, inputs)
+        tensor(0.5000)
+    """
+
+    higher_is_better = True
+    plot_lower_bound, plot_upper_bound = 0.0, 1.0
+
+    def _measure(self, experiment: Experiment) -> Tensor:
+        return relative_gain(experiment)

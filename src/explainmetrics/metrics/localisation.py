@@ -6,7 +6,14 @@ from typing import Any
 from torch import Tensor
 
 from explainmetrics.core.types import Attributions, Flags
-from explainmetrics.functional import pointing_game, relevance_mass_accuracy, relevance_rank_accuracy
+from explainmetrics.functional import (
+    pointing_game,
+    region_auroc,
+    region_average_precision,
+    relevance_mass_accuracy,
+    relevance_rank_accuracy,
+)
+from explainmetrics.functional.localisation import check_tolerance
 from explainmetrics.metrics.per_sample import SampleMetric
 
 
@@ -19,7 +26,7 @@ class _Localisation(SampleMetric):
 
 class _Ranking(_Localisation):
     _function: Callable[..., Tensor]
-    _settings = ("channel_dim", "absolute")
+    _settings: tuple[str, ...] = ("channel_dim", "absolute")
 
     def __init__(self, batch_size: int | None = None, *, absolute: bool = False, **kwargs: Any) -> None:
         super().__init__(batch_size, **kwargs)
@@ -38,10 +45,11 @@ class PointingGame(_Ranking):
     """How often a map's maximum lies in the true region (Zhang et al., 2018).
 
     A sample scores 1 or 0, and with tied maxima the share of them that lie inside.
-    Maps are ``(B, ...)``, and regions have their shape after channel averaging.
+    Maps are ``(B, ...)``, and regions are masks of their positions, or boxes.
 
     Args:
         absolute: Rank features by magnitude, not by signed value.
+        tolerance: A maximum within this distance of the region is a hit too. The paper allows 15 pixels.
         batch_size: The most rows scored at once.
         channel_dim: The axis to average over, ``None`` for none, or ``"auto"`` to find it.
         reduction: ``"mean"``, ``"sum"``, or ``"none"`` to keep every score.
@@ -52,14 +60,26 @@ class PointingGame(_Ranking):
         tensor(0.5000)
     """
 
-    _function = staticmethod(pointing_game)
+    _settings = (*_Ranking._settings, "tolerance")
+
+    def __init__(self, batch_size: int | None = None, *, tolerance: float = 0, **kwargs: Any) -> None:
+        super().__init__(batch_size, **kwargs)
+        self.tolerance = float(check_tolerance(tolerance))
+
+    def update(self, attributions: Attributions, regions: Flags, mask: Flags | None = None) -> None:
+        """Add a batch of maps and their true ``regions``. ``mask`` is true at real features."""
+        self.record(
+            pointing_game(
+                attributions, regions, mask=mask, absolute=self.absolute, tolerance=self.tolerance, **self.options
+            )
+        )
 
 
 class RelevanceMassAccuracy(_Localisation):
     """The share of a map's magnitude that lies in the true region (Arras et al., 2022).
 
     It is ``sum(|x| in the region) / sum(|x|)``.
-    Maps are ``(B, ...)``, and regions have their shape after channel averaging.
+    Maps are ``(B, ...)``, and regions are masks of their positions, or boxes.
 
     Args:
         batch_size: The most rows scored at once.
@@ -84,7 +104,7 @@ class RelevanceMassAccuracy(_Localisation):
 class RelevanceRankAccuracy(_Ranking):
     """The share of a map's top K features that lie in the true region of size K (Arras et al., 2022).
 
-    Ties count by their expected value. Maps are ``(B, ...)``, and regions have their shape after channel averaging.
+    Ties count by their expected value. Maps are ``(B, ...)``, and regions are masks of their positions, or boxes.
 
     Args:
         absolute: Rank features by magnitude, not by signed value.
@@ -99,3 +119,45 @@ class RelevanceRankAccuracy(_Ranking):
     """
 
     _function = staticmethod(relevance_rank_accuracy)
+
+
+class RegionAUROC(_Ranking):
+    """The area under the ROC curve of a map as a detector of its true region (Fawcett, 2006).
+
+    It is the chance that a feature inside outranks one outside, with a tie as a half, so a flat map scores 0.5.
+    Maps are ``(B, ...)``. A region that is empty or holds every feature scores NaN.
+
+    Args:
+        absolute: Rank features by magnitude, not by signed value.
+        batch_size: The most rows scored at once.
+        channel_dim: The axis to average over, ``None`` for none, or ``"auto"`` to find it.
+        reduction: ``"mean"``, ``"sum"``, or ``"none"`` to keep every score.
+        nan_strategy: ``"ignore"`` leaves out the samples without a score, which otherwise make the result NaN.
+
+    Example:
+        >>> RegionAUROC()([[3.0, 2.0, 1.0]], [[0, 1, 1]])
+        tensor(0.)
+    """
+
+    _function = staticmethod(region_auroc)
+
+
+class RegionAveragePrecision(_Ranking):
+    """The area under the precision-recall curve of a map as a detector of its region (Everingham et al., 2010).
+
+    It is ``sum((R[k] - R[k - 1]) * P[k])`` over the map's distinct values, as in scikit-learn, so a flat map scores
+    the region's share. Maps are ``(B, ...)``.
+
+    Args:
+        absolute: Rank features by magnitude, not by signed value.
+        batch_size: The most rows scored at once.
+        channel_dim: The axis to average over, ``None`` for none, or ``"auto"`` to find it.
+        reduction: ``"mean"``, ``"sum"``, or ``"none"`` to keep every score.
+        nan_strategy: ``"ignore"`` leaves out the samples without a score, which otherwise make the result NaN.
+
+    Example:
+        >>> RegionAveragePrecision()([[3.0, 2.0, 1.0]], [[0, 1, 1]])
+        tensor(0.5833)
+    """
+
+    _function = staticmethod(region_average_precision)

@@ -5,13 +5,16 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from copy import deepcopy
 from typing import Any, NamedTuple, TypedDict, get_args
 
 import torch
 from torch import Tensor
 from torchmetrics.utilities import dim_zero_cat
+from typing_extensions import Self
 
 from explainmetrics.core.checks import check_choice, check_count
+from explainmetrics.core.faults import raise_first
 from explainmetrics.core.maps import check_channel_dim
 from explainmetrics.core.sums import DIGITS, exact_sum, from_digits
 from explainmetrics.core.types import ChannelDim, NanStrategy, Reduction
@@ -125,6 +128,19 @@ class SampleMetric(GuardedMetric):
         self.total = self.total + exact_sum(scores.where(scored, 0))
         self.num_scored = self.num_scored + scored.sum()
         self.num_nan = self.num_nan + invalid.sum()
+
+    def keeping_scores(self) -> Self:
+        """An empty copy that keeps every score, for :meth:`local_scores`."""
+        other = deepcopy(self)
+        other.reduction = "none"
+        other.add_state("scores", [], "cat")
+        other.reset()
+        return other
+
+    def local_scores(self) -> Tensor:
+        """This rank's scores as they were recorded."""
+        raise_first(self._faults)
+        return dim_zero_cat(self.scores) if len(self.scores) else self._result([])
 
     def compute(self) -> Tensor:
         """The mean, the sum or all of the scores so far, over every rank."""

@@ -1,6 +1,6 @@
 """A model together with how to call it and what has been learned about it. All passes go through here."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import copy
 from dataclasses import replace
@@ -12,7 +12,7 @@ from explainmetrics.core.batch import Batch
 from explainmetrics.core.nested import count_rows, tensors_in
 from explainmetrics.core.runtime import Precision
 from explainmetrics.core.types import Forward, Layer, Layers, Model
-from explainmetrics.model.calling import argument_names, call, owner, to_model, unwrap
+from explainmetrics.model.calling import argument_names, call, owner, to_device, unwrap
 from explainmetrics.model.endings import ExactSlope, Scale, exact_slopes, find_ending
 from explainmetrics.model.evidence import Evidence, SiteKey
 from explainmetrics.model.gradients import Differentiator, Variable
@@ -58,6 +58,7 @@ class BoundModel:
         self._guard = StateGuard(self.module, weights=not self.is_sharded)  # FSDP itself rewrites them
         self._target, self._usual_size = target, usual_size
         self._evidence: dict[tuple[object, ...], Evidence] = {}
+        self._variants: dict[str, BoundModel] = {}
 
     def names_of(self, layers: Sequence[Layer]) -> list[str]:
         return layer_names(self.module, layers)
@@ -68,9 +69,15 @@ class BoundModel:
         other.precision = precision
         return other
 
+    def variant(self, purpose: str, find_layer: Callable[[], Layer]) -> "BoundModel":
+        """The same model bound to another layer, which is looked for once."""
+        if purpose not in self._variants:
+            self._variants[purpose] = BoundModel(self.model, find_layer(), forward=self.forward)
+        return self._variants[purpose].at_precision(self.precision)
+
     def prepare(self, batch: Batch) -> Batch:
-        """The batch with its inputs on the model's device and in its dtype."""
-        return replace(batch, inputs=to_model(batch.inputs, self.module))
+        """The batch on the model's device, with its inputs in the model's dtype."""
+        return to_device(batch, self.module)
 
     def evidence(self, batch: Batch) -> Evidence:
         """What the model does with batches like this one."""

@@ -3,13 +3,14 @@
 import inspect
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import lru_cache
 from typing import TypeVar, cast
 
 import torch
 from torch import Tensor, nn
 
-from explainmetrics.core.batch import is_bare
+from explainmetrics.core.batch import Batch, is_bare
 from explainmetrics.core.checks import describe
 from explainmetrics.core.nested import map_tensors, plain, tensors_in
 from explainmetrics.core.types import Forward, Model
@@ -50,6 +51,14 @@ def to_model(inputs: T, model: Model) -> T:
         return tensor.to(device, next(iter(dtypes)))
 
     return map_tensors(cast(T, plain(inputs)), convert)
+
+
+def to_device(batch: Batch, model: Model) -> Batch:
+    """The batch with its inputs as :func:`to_model` gives them, and its masks and regions beside them."""
+    device = device_of(model)
+    beside = ("regions", "mask", "attention_mask", "special_tokens_mask")
+    moved = {name: map_tensors(getattr(batch, name), lambda tensor: tensor.to(device)) for name in beside}
+    return replace(batch, inputs=to_model(batch.inputs, model), **moved)
 
 
 def parameter_names(function: Callable[..., object]) -> list[str]:

@@ -2,7 +2,7 @@
 
 from copy import deepcopy
 
-from explainmetrics.core.types import Forward, Model
+from explainmetrics.core.types import Forward, Layer, Model
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.calling import owner
 from explainmetrics.model.outputs import OutputName
@@ -30,11 +30,13 @@ class Handle:
         self._memo = None
         return self._model
 
-    def bind(self, model: Model, forward: Forward | None = None, target: OutputName = 0) -> BoundModel:
+    def bind(
+        self, model: Model, forward: Forward | None = None, target: OutputName = 0, layer: Layer | None = None
+    ) -> BoundModel:
         """The same bound model for as long as the arguments stay the same, so that it is probed only once."""
-        arguments = (model, forward, target)
+        arguments = (model, forward, target, layer)
         if self._bound is None or self._bound[0] != arguments:
-            self._bound = arguments, BoundModel(model, forward=forward, target=target)
+            self._bound = arguments, BoundModel(model, layer, forward=forward, target=target)
         return self._bound[1]
 
     def __deepcopy__(self, memo: dict[int, object]) -> "Handle":

@@ -141,6 +141,11 @@ class ClassChooser:
         self.rule = target, is_regression  # two choosers with the same rule pick the same classes
         self._chose_class_zero, self._is_regression = False, is_regression
 
+    @property
+    def needs_scores(self) -> bool:
+        """Whether the choice takes the outputs' values, and not only their shape."""
+        return self.target == "prediction"
+
     def choose(self, scores: Scores, batch: Batch) -> Tensor:
         labels = batch.labels
         if not isinstance(self.target, str):
@@ -184,6 +189,17 @@ class ClassChooser:
             )
         self._is_regression = True
         return False
+
+
+class FixedClasses(ClassChooser):
+    """The classes that were chosen for this batch before."""
+
+    def __init__(self, classes: Tensor, *, signs_matter: bool = True) -> None:
+        super().__init__("label", signs_matter=signs_matter, is_regression=False)
+        self._classes = classes
+
+    def choose(self, scores: Scores, batch: Batch) -> Tensor:
+        return self._classes
 
 
 def _are_binary(labels: object) -> bool:

@@ -1,5 +1,6 @@
 """Pictures of attribution maps and their curves."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -26,12 +27,13 @@ def plot_lorenz(curves: NDArray[np.floating], scores: NDArray[np.floating], ax: 
     return figure, ax
 
 
-def plot_perturbation(curve: NDArray[np.floating], label: str, probability: bool, ax: "Axes | None" = None) -> Plot:
+def plot_perturbation(
+    shares: Sequence[float], curve: NDArray[np.floating], label: str, probability: bool, ax: "Axes | None" = None
+) -> Plot:
     figure, ax = axes(ax)
-    shares = np.linspace(0, 1, len(curve))
     (line,) = ax.plot(shares, curve, marker="o", markersize=4, label=label)
     ax.fill_between(shares, curve, color=line.get_color(), alpha=0.15)
-    ax.set(xlabel="Share of features removed or restored", ylabel="Target output", xlim=(0, 1))
+    ax.set(xlabel="Share of features removed or restored", ylabel="Target output", xlim=(0, shares[-1]))
     if probability:
         ax.set(ylabel="Target probability", ylim=(0, 1.02))
     ax.legend()

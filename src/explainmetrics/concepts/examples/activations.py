@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 from explainmetrics.concepts.examples.sets import ExampleSet
 from explainmetrics.concepts.fitting.contrasts import check_size
 from explainmetrics.core.memory import check_fits, free_bytes
-from explainmetrics.core.runtime import Runtime, gather_objects
+from explainmetrics.core.runtime import Runtime, raising_on_every_rank
 
 Activations = dict[str, Tensor]  # by layer
 # From a set, and the first and the step of its batches to run, to each one's number and activations.
@@ -103,41 +103,28 @@ def _run_shared_out(
     sets: Sequence[ExampleSet], run: Callable[[int, int, int], Batches], runtime: Runtime, is_idle: bool
 ) -> list[Batches]:
     """Whole batches are dealt out in turn, so an example has the same neighbours on any number of ranks."""
-    idle = gather_objects(is_idle, runtime.world_size)
+    idle = runtime.gather(is_idle)
     workers = [rank for rank in range(runtime.world_size) if not idle[rank] or all(idle)]
     mine: list[Batches] = [{} for _ in sets]
-    failure = None
-    if runtime.rank in workers:
-        turn = workers.index(runtime.rank)
-        try:
+    with raising_on_every_rank("The concept examples", runtime):
+        if runtime.rank in workers:
+            turn = workers.index(runtime.rank)
             for number, examples in enumerate(sets):
                 mine[number] = run(number, turn % len(workers), len(workers))
                 turn -= examples.num_batches or 1
-        except Exception as error:  # told to the other ranks first, or they would wait for this one
-            failure = error
-    _raise_on_every_rank(failure, runtime)
     return [_exchange(batches, runtime) for batches in mine]
-
-
-def _raise_on_every_rank(failure: Exception | None, runtime: Runtime) -> None:
-    messages = gather_objects(failure and f"{type(failure).__name__}: {failure}", runtime.world_size)
-    if failure:
-        raise failure
-    for rank, message in enumerate(messages):
-        if message:
-            raise RuntimeError(f"The concept examples failed on rank {rank}. {message}")
 
 
 def _exchange(mine: Batches, runtime: Runtime) -> Batches:
     """Every rank's batches of one set."""
     held = [(number, layer, x.shape, x.dtype) for number, batch in mine.items() for layer, x in batch.items()]
     everyones: Batches = {}
-    for rank, entries in enumerate(gather_objects(held, runtime.world_size)):
+    for rank, entries in enumerate(runtime.gather(held)):
         for number, layer, shape, dtype in entries:
             if rank == runtime.rank:
                 values = mine[number].pop(layer).contiguous()
             else:
                 values = torch.empty(shape, dtype=dtype, device=runtime.device)
-            dist.broadcast(values, rank)
+            dist.broadcast(values, group=runtime.group, group_src=rank)
             everyones.setdefault(number, {})[layer] = values
     return everyones

@@ -17,8 +17,9 @@ from explainmetrics.concepts.study.options import StudyOptions
 from explainmetrics.concepts.study.report import TCAVReport
 from explainmetrics.concepts.study.summary import summarise
 from explainmetrics.concepts.study.sums import GradientSums
-from explainmetrics.core.batch import Batch, read_batch
+from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import describe, wide_device
+from explainmetrics.core.data import read_item
 from explainmetrics.core.faults import Faults, collecting, raise_first
 from explainmetrics.core.labels import check_labels, indices_on, membership, read_labels
 from explainmetrics.core.nested import is_numbers, is_texts
@@ -48,7 +49,7 @@ class TCAVEvaluator:
         return GradientRequest(self._given_layers, forward=study.forward, unpack=study.unpack, mask=study.mask)
 
     def read(self, batch: object) -> Batch:
-        return read_batch(batch, self._study.unpack, self._study.mask)
+        return read_item(batch, self._study.unpack, self._study.mask)
 
     def start(self, model: nn.Module, runtime: Runtime, sources: int, first: Batch | None) -> None:
         """Fit the CAVs. ``first`` is this rank's first batch, if it has one."""
@@ -95,7 +96,7 @@ class TCAVEvaluator:
         with torch.inference_mode(False):
             if self._runtime.world_size > 1:
                 for sums in self._sums[source].values():
-                    sums.sync()
+                    sums.sync(process_group=self._runtime.group)
             raise_first(self._faults)
             return summarise(self._study, self._directions, self._sums[source])
 

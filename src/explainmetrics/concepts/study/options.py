@@ -12,7 +12,7 @@ from explainmetrics.concepts.examples.comparisons import Concepts, ConceptSets
 from explainmetrics.concepts.examples.images import Transform
 from explainmetrics.concepts.fitting.solvers import Solver, check_solver
 from explainmetrics.core import files
-from explainmetrics.core.checks import as_index, check_choice, check_count, distinct
+from explainmetrics.core.checks import as_index, check_alpha, check_choice, check_count, distinct
 from explainmetrics.core.types import Examples, FilePath, Forward, Layer, Layers, MaskOf, NanStrategy, Unpack
 from explainmetrics.functional.tcav import CAVsLike, cav_names, read_cavs
 from explainmetrics.model.layers import as_list, find_layers, is_same_layer
@@ -77,8 +77,7 @@ class StudyOptions:
             )
         check_choice("test", test, get_args(Test))
         check_choice("nan_strategy", nan_strategy, get_args(NanStrategy))
-        if not 0 < alpha < 1:
-            raise ValueError(f"`alpha` must lie between 0 and 1, got {alpha!r}.")
+        check_alpha(alpha)
         if (concepts is None) == (cavs is None) or (cavs is not None and negatives is not None):
             raise ValueError("Pass either `concepts` and their `negatives`, to fit CAVs, or fixed `cavs`.")
         self.layers, self.solver, self.test, self.alpha = as_list(layer), solver, test, alpha

@@ -1,7 +1,6 @@
 """The result of a study."""
 
 import math
-import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
@@ -10,6 +9,7 @@ import numpy as np
 
 from explainmetrics.concepts.cavs import CAVs
 from explainmetrics.core.checks import check_choice
+from explainmetrics.core.tables import format_notes, format_table
 from explainmetrics.plots.canvas import Plot
 from explainmetrics.plots.concepts import plot_bars, plot_heatmap
 
@@ -114,12 +114,7 @@ class TCAVReport:
                 _verdict(row.specific, row.p_adjusted + row.alignment),
             ]
             table.append([row.layer, str(row.target), row.concept, *cells, *verdicts])
-        widths = [max(map(_width, column)) for column in zip(*table, strict=True)]
-        lines = []
-        for cells in table:
-            gaps = [" " * (width - _width(cell)) for cell, width in zip(cells, widths, strict=True)]
-            lines.append("  ".join(c + g if i < 3 else g + c for i, (c, g) in enumerate(zip(cells, gaps, strict=True))))
-        lines.insert(1, "-" * _width(lines[0]))
+        lines = format_table(table, text_columns=3)
         if len(shown) < len(self.rows):
             significant, specific = (
                 sum(getattr(row, name) for row in self.rows) for name in ("significant", "specific")
@@ -128,10 +123,7 @@ class TCAVReport:
                 f"These are the strongest {len(shown)} of {len(self.rows):,} rows, of which {significant:,} are "
                 f"significant and {specific:,} specific. `rows` has them all."
             )
-        lines += [f"Note: {note}" for note in self.notes[:10]]
-        if len(self.notes) > 10:
-            lines.append(f"`notes` has {len(self.notes) - 10:,} more.")
-        return "\n".join(lines)
+        return "\n".join([*lines, *format_notes(self.notes)])
 
     def plot(self, kind: Literal["bars", "heatmap"] = "bars", ax: "Axes | None" = None) -> Plot:
         """Bars with their spread, or a class by concept heat map. A large report shows its strongest rows.
@@ -182,8 +174,3 @@ def _group_names(rows: Sequence[TCAVRow]) -> list[str]:
     layers = len({row.layer for row in rows}) > 1
     targets = [f"class {row.target}" if isinstance(row.target, int) else row.target for row in rows]
     return [f"{row.layer}, {target}" if layers else target for row, target in zip(rows, targets, strict=True)]
-
-
-def _width(text: str) -> int:
-    """Terminal columns: East Asian letters take two, and accents none."""
-    return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)

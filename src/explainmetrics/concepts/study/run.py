@@ -1,13 +1,11 @@
 """The whole TCAV method in one call."""
 
 import warnings
-from dataclasses import replace
 from itertools import chain, islice
 from typing import Literal
 
-import torch
 from torch import nn
-from tqdm.auto import tqdm
+from torch.distributed import ProcessGroup
 
 from explainmetrics.concepts.concept import Concept
 from explainmetrics.concepts.examples.comparisons import Concepts
@@ -16,12 +14,12 @@ from explainmetrics.concepts.fitting.solvers import Solver
 from explainmetrics.concepts.study.evaluator import TCAVEvaluator
 from explainmetrics.concepts.study.options import GivenCAVs, StudyOptions, Targets, Test
 from explainmetrics.concepts.study.report import TCAVReport
-from explainmetrics.core.batch import Batch, read_batch
-from explainmetrics.core.data import Piece, batches_of
+from explainmetrics.core.data import batches_of, with_progress
 from explainmetrics.core.randomness import keep_random_state
-from explainmetrics.core.runtime import Runtime
+from explainmetrics.core.runtime import Runtime, raising_on_every_rank
+from explainmetrics.core.sampler import RepeatedSample
 from explainmetrics.core.types import Data, Examples, Forward, Layers, MaskOf, NanStrategy, Unpack
-from explainmetrics.model.calling import device_of, to_model
+from explainmetrics.model.calling import device_of, to_device
 from explainmetrics.model.pooling import Pool, Pooling
 from explainmetrics.model.targets import Activation
 
@@ -53,9 +51,10 @@ def run_tcav(
     transform: Transform | None = None,
     impact: bool = False,
     activation: Activation = "auto",
+    process_group: ProcessGroup | None = None,
     progress: bool = True,
 ) -> TCAVReport:
-    """Fit CAVs, score them on ``data``, and test each score against chance, in this process alone.
+    """Fit CAVs, score them on ``data``, and test each score against chance.
 
     The model runs in eval mode. Its modes, gradients and hooks, and the global random state, are left
     as they were.
@@ -93,6 +92,7 @@ def run_tcav(
         impact: Also estimate each row's ``impact``, which takes a forward pass per concept, layer and batch.
         activation: What ``impact`` follows: ``"auto"`` for the class's probability, ``"sigmoid"`` for multi-label
             logits, or ``None`` for the raw outputs of a regression.
+        process_group: Each of its ranks passes its shard of ``data`` and all the examples, and gets the whole report.
         progress: Show progress bars.
     """
     study = StudyOptions(
@@ -119,19 +119,18 @@ def run_tcav(
         activation=activation,
     )
     evaluator = TCAVEvaluator(study, study.layers)
-    runtime = Runtime(device_of(model) or torch.device("cpu"), progress=progress)
+    runtime = Runtime.of_group(device_of(model), process_group, progress=progress)
     batches = batches_of(data, study.batch_size, unpacks=unpack is not None)
-
-    def read(batch: object) -> Batch:
-        found = read_batch(batch, None, mask) if isinstance(batch, Piece) else evaluator.read(batch)
-        return replace(found, inputs=to_model(found.inputs, model))
-
+    repeats = RepeatedSample(batches if runtime.world_size > 1 else None)
     with keep_random_state(runtime.device):  # iterating any DataLoader draws from it
-        stream = map(read, tqdm(batches, desc="Gradients", disable=not progress, leave=False))
-        first = list(islice(stream, 1))
+        stream = (to_device(evaluator.read(item), model) for item in with_progress(batches, "Gradients", runtime))
+        with raising_on_every_rank("Reading the data", runtime):
+            first = list(islice(stream, 1))
         evaluator.start(model, runtime, 1, first[0] if first else None)
-        for batch in chain(first, stream):
-            evaluator.update(batch)
+        with raising_on_every_rank("The study", runtime):
+            for number, batch in enumerate(chain(first, stream)):
+                evaluator.update(batch, real=repeats.real_rows(number, batch.size))
+    repeats.check_total(runtime)
     report = evaluator.compute()
     if report.notes:
         warnings.warn(" ".join(report.notes[:10]), stacklevel=2)

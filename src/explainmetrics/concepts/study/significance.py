@@ -65,11 +65,3 @@ def t_test(scores: Array, random_scores: Array) -> float:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Precision loss")  # one constant group is routine at late layers
         return float(stats.ttest_ind(*groups, equal_var=False).pvalue)
-
-
-def holm(p_values: Array) -> Array:
-    """Holm's step-down correction over the p-values that are not NaN."""
-    order = np.argsort(p_values)[: np.isfinite(p_values).sum()]
-    adjusted = np.full(len(p_values), np.nan)
-    adjusted[order] = np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1)).clip(max=1)
-    return adjusted

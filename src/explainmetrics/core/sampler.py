@@ -3,14 +3,13 @@
 import warnings
 from collections.abc import Sized
 
-from lightning.fabric.utilities.distributed import DistributedSamplerWrapper
-from lightning_fabric.utilities.distributed import DistributedSamplerWrapper as StandaloneWrapper
 from torch.utils.data import BatchSampler, DistributedSampler
 
-from explainmetrics.core.runtime import gather_objects
+from explainmetrics.core.runtime import Runtime
 
-# Samplers known to put the padding last in a rank's stream.
-_KNOWN = (DistributedSampler.__iter__, DistributedSamplerWrapper.__iter__, StandaloneWrapper.__iter__)
+# The samplers of torch and of both Lightning packages, which are known to put the padding last in a rank's stream.
+_KNOWN = ("DistributedSampler.__iter__", "DistributedSamplerWrapper.__iter__")
+_LIBRARIES = ("torch", "lightning", "lightning_fabric")
 
 
 class RepeatedSample:
@@ -28,7 +27,7 @@ class RepeatedSample:
         if len(range(sampler.rank, real, sampler.num_replicas)) >= len(sampler):
             return
         stock = batches is None or type(batches).__iter__ is BatchSampler.__iter__
-        if not stock or type(sampler).__iter__ not in _KNOWN or not getattr(loader, "in_order", True):
+        if not stock or not _is_known(sampler) or not getattr(loader, "in_order", True):
             _warn("a custom sampler or `in_order=False` hides where it is")
         elif batches is None:  # each item is a batch already
             self._batch = len(sampler) - 1
@@ -48,13 +47,27 @@ class RepeatedSample:
             return slice(None)
         return slice(-1)
 
-    def check_total(self, world_size: int) -> None:
+    def check_total(self, runtime: Runtime) -> None:
         """Call on every rank, after the run. Another sampler's padding shows only in how much the ranks have drawn."""
         dataset = getattr(self._loader, "dataset", None)
-        if self._is_foreign and isinstance(dataset, Sized) and world_size > 1:
-            drawn = sum(gather_objects(self._drawn, world_size))
-            if len(dataset) < drawn < world_size * len(dataset):  # unshared, every rank would draw them all
+        if self._is_foreign and isinstance(dataset, Sized) and runtime.world_size > 1:
+            drawn = sum(runtime.gather(self._drawn))
+            if len(dataset) < drawn < runtime.world_size * len(dataset):  # unshared, every rank would draw them all
                 _warn(f"the ranks drew {drawn} of {len(dataset)}, through a sampler that is no DistributedSampler")
+
+
+def dataset_indices(loader: object) -> list[int] | None:
+    """The samples that a loader draws, in order, if torch's own ``DistributedSampler`` shows them."""
+    batches = getattr(loader, "batch_sampler", None)
+    sampler = getattr(batches, "sampler", None)
+    if type(batches) is not BatchSampler or type(sampler) is not DistributedSampler:
+        return None
+    return list(sampler) if getattr(loader, "in_order", True) else None
+
+
+def _is_known(sampler: DistributedSampler[object]) -> bool:
+    method = type(sampler).__iter__
+    return method.__qualname__ in _KNOWN and method.__module__.split(".")[0] in _LIBRARIES
 
 
 def _warn(reason: str) -> None:

@@ -1,0 +1,27 @@
+"""Printing a table."""
+
+import unicodedata
+from collections.abc import Sequence
+
+
+def format_table(rows: Sequence[Sequence[str]], text_columns: int) -> list[str]:
+    """Lines for a header and its rows. The first ``text_columns`` are aligned left, and the others right."""
+    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
+    lines = []
+    for row in rows:
+        cells = []
+        for column, (cell, width) in enumerate(zip(row, widths, strict=True)):
+            gap = " " * (width - _width(cell))
+            cells.append(cell + gap if column < text_columns else gap + cell)
+        lines.append("  ".join(cells))
+    return [lines[0], "-" * _width(lines[0]), *lines[1:]]
+
+
+def format_notes(notes: Sequence[str]) -> list[str]:
+    more = [f"`notes` has {len(notes) - 10:,} more."] if len(notes) > 10 else []
+    return [*(f"Note: {note}" for note in notes[:10]), *more]
+
+
+def _width(text: str) -> int:
+    """Terminal columns: East Asian letters take two, and accents none."""
+    return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)

@@ -1,0 +1,133 @@
+"""Several explainers under several metrics, in one call."""
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from explainmetrics.core.checks import check_alpha, check_count
+from explainmetrics.core.data import batches_of, with_progress
+from explainmetrics.core.loaders import unshuffled
+from explainmetrics.core.randomness import keep_random_state
+from explainmetrics.core.runtime import Runtime, raising_on_every_rank
+from explainmetrics.core.sampler import RepeatedSample, dataset_indices
+from explainmetrics.core.torch_private import uncompiled
+from explainmetrics.core.types import ChannelDim, Data, FeatureNames, Forward, Layer, MaskOf, Model, TargetRule, Unpack
+from explainmetrics.evaluation.arguments import Explainers, Metrics, named_entrants, named_metrics
+from explainmetrics.evaluation.attributions import AttributionOptions
+from explainmetrics.evaluation.result import RANDOM, Evaluation, MetricFacts
+from explainmetrics.evaluation.table import Entrant, LocalScores, TableEvaluator
+from explainmetrics.explainers.controls import RandomExplainer
+from explainmetrics.model.calling import device_of, to_device
+
+
+@uncompiled
+def evaluate(
+    model: Model,
+    data: Data,
+    metrics: Metrics,
+    explainers: Explainers = "saliency",
+    *,
+    target: TargetRule = "label",
+    controls: bool = True,
+    alpha: float = 0.05,
+    seed: int = 0,
+    process_group: ProcessGroup | None = None,
+    layer: Layer | None = None,
+    features: FeatureNames | None = None,
+    channel_dim: ChannelDim = "auto",
+    ignore_special_tokens: bool = False,
+    batch_size: int | None = None,
+    max_batches: int | None = None,
+    forward: Forward | None = None,
+    unpack: Unpack | None = None,
+    mask: MaskOf | None = None,
+    attribute_kwargs: Mapping[str, Any] | None = None,
+    progress: bool = True,
+) -> Evaluation:
+    """Score each explainer under each metric, with intervals and a test against a random explainer.
+
+    Each batch is explained once per explainer, and no pass that two metrics or explainers need is made twice. The
+    model, the given metrics and the global random state are left as they were.
+
+    Args:
+        model: A module or function that returns logits or probabilities.
+        data: A ``DataLoader``, a ``Dataset``, bare inputs, or a tuple of inputs, labels and perhaps regions.
+        metrics: Names with their metrics, or a list of metrics, which are named after their classes.
+        explainers: Anything that :func:`explain` takes, a list of those, or names with them. A pair such as
+            ``("grad_cam", {"layer": "stage3"})`` gives one explainer a layer or keywords of its own.
+        target: The output to explain: ``"label"``, ``"prediction"`` or an index.
+        controls: Add the explainer ``"random"``, and ``"edges"`` for images.
+        alpha: One less the intervals' level, and the chance of any false ``beats_random`` in the table.
+        seed: Fixes the draws of the explainers, and of the metrics that have no seed of their own.
+        process_group: Each of its ranks passes its shard of the data, and gets the result for all of it.
+        layer: Attribute at this layer's output. Token models need it.
+        features: The names or positions of the inputs to explain. The default is all that the model uses.
+        channel_dim: For the metrics that leave theirs at ``"auto"``. The default is the model's channel axis.
+        ignore_special_tokens: Leave a ViT's class token, and what ``special_tokens_mask`` marks, out of the scores.
+        batch_size: The most samples in one pass. By default a loader's batches stay whole, and other data goes in 32s.
+        max_batches: Score only this many batches, on each rank.
+        forward: ``forward(model, inputs)``, for a model that is called in another way.
+        unpack: ``unpack(batch)`` returns ``(inputs, labels)`` or ``(inputs, labels, regions)``.
+        mask: ``mask(inputs)`` marks the real positions. The default is the mask that the model uses.
+        attribute_kwargs: Keywords for every explainer that is Captum's or yours.
+        progress: Show a progress bar.
+
+    Example:
+        >>> from explainmetrics import RelevanceGain
+        >>> model, inputs = torch.nn.Linear(20, 3), torch.randn(50, 20)
+        >>> result = evaluate(model, inputs, RelevanceGain(), "input_x_gradient", target="prediction", progress=False)
+        >>> [(row.explainer, row.beats_random) for row in result.rows]
+        [('input_x_gradient', True), ('random', None)]
+    """
+    check_alpha(alpha)
+    named, entrants = named_metrics(metrics), named_entrants(explainers, layer, attribute_kwargs or {})
+    if controls:  # at the explainers' own layer, if they agree on one
+        layers = {entrant.layer for name, entrant in entrants.items() if name != "edges"}
+        entrants.setdefault(RANDOM, Entrant(RandomExplainer(), layers.pop() if len(layers) == 1 else layer))
+    options = AttributionOptions(target, features, channel_dim, ignore_special_tokens, forward, unpack, mask, seed)
+    table = TableEvaluator(entrants, named, options)
+    runtime = Runtime.of_group(device_of(model), process_group, progress=progress)
+    limit = None if batch_size is None else check_count("batch_size", batch_size)
+    most = None if max_batches is None else check_count("max_batches", max_batches)
+    batches = unshuffled(batches_of(data, limit or 32, unpacks=unpack is not None, regions=True))
+    repeats, has_started = RepeatedSample(batches if runtime.world_size > 1 else None), False
+    with keep_random_state(runtime.device), raising_on_every_rank("The evaluation", runtime):
+        for number, item in enumerate(with_progress(batches, "Explaining", runtime, most)):
+            batch = to_device(table.leader.read(item), model)
+            if batch.size == 0:
+                continue
+            if not has_started:
+                table.start(model, runtime, batch, edges_for_images=controls and "edges" not in entrants)
+                has_started = True
+            for piece, real in table.leader.model.pieces(batch, repeats.real_rows(number, batch.size), limit):
+                table.update(piece, real)
+        local = table.compute()
+    repeats.check_total(runtime)
+    everyones = runtime.gather((local, dataset_indices(batches) if runtime.world_size > 1 else None))
+    facts = {
+        name: MetricFacts(x.higher_is_better, x.plot_lower_bound, x.plot_upper_bound, x.nan_strategy == "ignore")
+        for name, x in named.items()
+    }
+    result = Evaluation(*_joined(everyones), facts, alpha)
+    if result.notes:
+        warnings.warn(" ".join(result.notes[:10]), stacklevel=2)
+    return result
+
+
+def _joined(everyones: Sequence[tuple[LocalScores, list[int] | None]]) -> LocalScores:
+    """In the dataset's order if the ranks' sampler shows it, and otherwise rank by rank."""
+    parts = [(part, indices) for part, indices in everyones if len(part.labelled)]
+    if not parts:
+        raise ValueError("`data` holds no sample to evaluate.")
+    order: slice | Tensor = slice(None)
+    if all(indices is not None for _, indices in parts):
+        order = torch.tensor([i for part, indices in parts for i in (indices or [])[: len(part.labelled)]]).argsort()
+    scores = {
+        explainer: {name: torch.cat([part.scores[explainer][name] for part, _ in parts])[order] for name in by_metric}
+        for explainer, by_metric in parts[0][0].scores.items()
+    }
+    return LocalScores(scores, torch.cat([part.labelled for part, _ in parts])[order])

@@ -1,0 +1,71 @@
+"""Attributions for a batch, in one call."""
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from explainmetrics.core.batch import Batch
+from explainmetrics.core.checks import as_index, as_tensor, check_count
+from explainmetrics.core.rows import per_row
+from explainmetrics.core.torch_private import uncompiled
+from explainmetrics.core.types import FeatureNames, Forward, Inputs, Labels, Layer, Model
+from explainmetrics.explainers.choose import Method, explained_layer, make_explainer
+from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.targets import ClassChooser
+
+
+@uncompiled
+def explain(
+    model: Model,
+    inputs: Inputs,
+    explainer: Method = "saliency",
+    *,
+    target: Literal["prediction"] | int | Labels = "prediction",
+    layer: Layer | None = None,
+    forward: Forward | None = None,
+    attribute_kwargs: Mapping[str, Any] | None = None,
+    features: FeatureNames | None = None,
+    batch_size: int = 32,
+    seed: int = 0,
+) -> Tensor | tuple[Tensor, ...]:
+    """Attributions with a row per sample, on the model's device: a tensor, or a tuple for several explained inputs.
+
+    The model runs in eval mode. Its modes, gradients and hooks, and the global random state, are left as they were.
+
+    Args:
+        model: A module or function that returns logits or probabilities.
+        inputs: A tensor, or a tuple or dict of the model's arguments.
+        explainer: ``"saliency"``, ``"input_x_gradient"``, ``"integrated_gradients"``, ``"smoothgrad"``, ``"grad_cam"``,
+            the controls ``"random"`` and ``"edges"``, a Captum class, or a function ``(model, inputs, target)``.
+        target: ``"prediction"``, an output's index, or a class per sample. A sample labelled -100 gets NaN.
+        layer: Attribute at this layer's output. Token models need it.
+        forward: ``forward(model, inputs)``, for a model that is called in another way.
+        attribute_kwargs: Keywords for Captum's ``attribute``, or for your function.
+        features: The names or positions of the inputs to explain. The default is all that the model uses.
+        batch_size: The most samples in one pass.
+        seed: Fixes the explainer's random draws.
+
+    Example:
+        >>> model = torch.nn.Linear(3, 2)
+        >>> torch.equal(explain(model, torch.ones(1, 3), "input_x_gradient", target=1)[0], model.weight[1])
+        True
+    """
+    method = make_explainer(explainer, attribute_kwargs or {})
+    bound = BoundModel(model, explained_layer(method, model, layer), forward=forward)
+    if isinstance(target, str) and target != "prediction":
+        raise ValueError(f"`target` must be 'prediction', an output's index or a class per sample; got {target!r}.")
+    index = as_index(target)
+    labels = None if isinstance(target, str) or index is not None else as_tensor(target, "target")
+    rule = "label" if labels is not None else "prediction" if index is None else index
+    chooser = ClassChooser(rule, signs_matter=True, is_regression=False)  # type: ignore[arg-type]
+    batch = bound.prepare(Batch.of(inputs, labels))
+    if batch.size == 0 or (labels is not None and batch.size not in (None, len(labels))):
+        raise ValueError(f"`inputs` has {batch.size} samples. Give at least one, and one class each in `target`.")
+    pieces = []
+    for piece, real in bound.pieces(batch, limit=check_count("batch_size", batch_size)):
+        attributions, _, classes, _ = method.explain(bound, piece, chooser, features, check_count("seed", seed, 0))
+        pieces.append([x.where(per_row(classes >= 0, x), torch.nan)[real] for x in attributions])
+    joined = tuple(torch.cat(parts) for parts in zip(*pieces, strict=True))
+    return joined[0] if len(joined) == 1 else joined

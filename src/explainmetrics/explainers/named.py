@@ -1,0 +1,133 @@
+"""Captum's methods that have a name here, with defaults that suit any model. No other file imports Captum."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from types import ModuleType
+
+import torch
+from torch import Tensor, nn
+
+from explainmetrics.core.batch import Batch
+from explainmetrics.core.maps import InputMaps
+from explainmetrics.core.regions import enlarged
+from explainmetrics.core.types import FeatureNames
+from explainmetrics.explainers.base import Explanation, explained_inputs
+from explainmetrics.explainers.captum import CaptumClass, CaptumMethod
+from explainmetrics.explainers.foreign import ForeignExplainer
+from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.feature_maps import last_feature_map
+from explainmetrics.model.features import InputRole
+from explainmetrics.model.passes import Pass
+from explainmetrics.model.targets import ClassChooser
+
+
+def _captum() -> ModuleType:
+    try:
+        import captum.attr
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            "This explainer needs Captum, from the `captum` extra: run `pip install captum`."
+        ) from error
+    module: ModuleType = captum.attr
+    return module
+
+
+class _Named(ForeignExplainer):
+    def __init__(self, options: Mapping[str, object]) -> None:
+        _captum()  # a missing extra should not show only after the first epoch
+        super().__init__(options)
+
+    @abstractmethod
+    def method(self, model: BoundModel, found: Pass, inputs: Sequence[InputRole]) -> CaptumClass:
+        """Captum's class, with the keywords for this batch."""
+
+    def attribute(
+        self, model: BoundModel, found: Pass, inputs: Sequence[InputRole], classes: Tensor, signs_matter: bool
+    ) -> tuple[Tensor, ...]:
+        return self.method(model, found, inputs).attribute(model, found, inputs, classes, signs_matter)
+
+
+class IntegratedGradients(_Named):
+    """It takes one step of the whole batch at a time. Token ids start from their padding id."""
+
+    def method(self, model: BoundModel, found: Pass, inputs: Sequence[InputRole]) -> CaptumClass:
+        defaults: dict[str, object] = {"internal_batch_size": found.size}
+        if "baselines" not in self._options and model.layers:
+            defaults["baselines"] = tuple(_start(role, found) for role in inputs)
+        kind = _captum().LayerIntegratedGradients if model.layers else _captum().IntegratedGradients
+        return CaptumClass(kind, defaults | self._options)
+
+
+def _start(role: InputRole, found: Pass) -> Tensor:
+    values, special = found.values(role.position), found.batch.special_tokens_mask
+    if not role.is_ids:
+        return torch.zeros_like(values)
+    if role.padding_idx is None:
+        raise ValueError(
+            f"The model reads {role.what} as token ids, and no `padding_idx` says where Integrated Gradients starts. "
+            "Pass the id to use, as in `attribute_kwargs={'baselines': tokenizer.unk_token_id}`."
+        )
+    start = torch.full_like(values, role.padding_idx)
+    return start if special is None or special.shape != values.shape else values.where(special.to(values) != 0, start)
+
+
+class SmoothGrad(_Named):
+    """The mean saliency over 20 noisy copies. The noise is 15% of a typical sample's range of values."""
+
+    def method(self, model: BoundModel, found: Pass, inputs: Sequence[InputRole]) -> CaptumClass:
+        if model.layers:
+            raise ValueError("The explainer 'smoothgrad' adds noise to float inputs, and takes no `layer`.")
+        spreads = tuple(0.15 * _typical_range(found.values(role.position)) for role in inputs)
+        return CaptumClass(
+            _noisy_saliency, {"nt_samples": 20, "nt_samples_batch_size": 1, "stdevs": spreads} | self._options
+        )
+
+
+def _noisy_saliency(model: nn.Module) -> CaptumMethod:
+    method: CaptumMethod = _captum().NoiseTunnel(_captum().Saliency(model))
+    return method
+
+
+def _typical_range(values: Tensor) -> float:
+    rows = values.reshape(len(values), -1).float()
+    return float((rows.amax(1) - rows.amin(1)).nanmedian())
+
+
+class GradCAM(_Named):
+    """At the given layer or else the last feature map, resized to the input."""
+
+    def method(self, model: BoundModel, found: Pass, inputs: Sequence[InputRole]) -> CaptumClass:
+        (layout,) = found.layouts(list(model.layers))
+        if len(layout.shape) < 3 or layout.channels != 1:
+            raise ValueError(
+                f"Grad-CAM needs a feature map with its channels first, and {layout.what}, of shape {layout.shape}, "
+                "is not seen to be one. Name a convolutional `layer`."
+            )
+        return CaptumClass(_captum().LayerGradCam, {"relu_attributions": True} | self._options)
+
+    def explain(
+        self, model: BoundModel, batch: Batch, chooser: ClassChooser, features: FeatureNames | None, seed: int
+    ) -> Explanation:
+        at_layer = model if model.layers else model.variant("grad_cam", lambda: last_feature_map(model, batch))
+        coarse = super().explain(at_layer, batch, chooser, features, seed)
+        (values,) = coarse.attributions
+        sites = [role.position for role in explained_inputs(model, batch, features)]
+        layouts = model.outline(batch, sites, scores=False).layouts(sites)
+        fitting = [x for x in layouts if len(x.shape) == values.ndim and x.channels is not None]
+        if len(layouts) != 1 or not fitting:
+            raise ValueError(
+                f"Cannot resize Grad-CAM's maps of shape {tuple(values.shape)} to the inputs, which must be one tensor "
+                "with as many axes. Name it in `features`, or pass Captum's `LayerGradCam` for the coarse maps."
+            )
+        (layout,) = fitting
+        assert layout.channels is not None
+        size = [length for axis, length in enumerate(layout.shape) if axis not in (0, layout.channels)]
+        maps = enlarged(InputMaps(values, 1), size, signed=True).movedim(1, layout.channels)
+        return coarse._replace(attributions=(maps,), layouts=[layout.of_attributions(tuple(maps.shape))])
+
+
+NAMED: dict[str, Callable[[Mapping[str, object]], ForeignExplainer]] = {
+    "integrated_gradients": IntegratedGradients,
+    "smoothgrad": SmoothGrad,
+    "grad_cam": GradCAM,
+}

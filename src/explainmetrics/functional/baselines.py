@@ -1,0 +1,66 @@
+"""What a removed feature holds."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from explainmetrics.core.checks import as_tensor
+from explainmetrics.core.draws import seed_of, uniform
+from explainmetrics.core.nested import fresh
+from explainmetrics.core.types import ArrayLike
+from explainmetrics.functional.imputation import impute
+from explainmetrics.model.features import InputRole
+from explainmetrics.model.layout import Layout
+
+Fill = float | ArrayLike | Literal["impute"] | Callable[[Tensor], Tensor] | None
+Baseline = Fill | tuple[Fill, ...]
+_IMPUTATION_NOISE = 0.01
+
+
+def default_fill(role: InputRole, layout: Layout, roles: Sequence[InputRole]) -> int:
+    if role.padding_idx is not None:
+        return role.padding_idx
+    # Codes beside a table's numbers are columns like those. Any other ids are tokens, and 0 is some word.
+    beside_numbers = any(other.is_float for other in roles)
+    if role.is_ids and (not beside_numbers or layout.padding or "input_ids" in role.names):
+        raise ValueError(
+            f"The model reads {role.what} as token ids, and no `padding_idx` says what a removed token becomes. "
+            "Pass the id to use, as in `baseline=tokenizer.mask_token_id`."
+        )
+    return 0
+
+
+def fill_values(baseline: Fill, inputs: Tensor, rows: slice) -> Tensor:
+    """The baseline for some ``rows``. A tensor refers to the whole batch's ``inputs``."""
+    if isinstance(baseline, str):
+        raise ValueError(f"`baseline` must be a number, a tensor, a function or 'impute'; got {baseline!r}.")
+    given = baseline(fresh(inputs[rows])) if callable(baseline) else baseline
+    fill = as_tensor(given, "baseline").to(inputs.device, inputs.dtype)
+    try:
+        return fill.expand_as(inputs[rows]) if callable(baseline) else fill.expand_as(inputs)[rows]
+    except RuntimeError as error:
+        raise ValueError(
+            f"`baseline` of shape {tuple(fill.shape)} does not broadcast to `inputs` of shape "
+            f"{tuple(inputs.shape)}. A value per channel needs a shape such as (3, 1, 1)."
+        ) from error
+
+
+class Imputer:
+    """ROAD's baseline for some images: the neighbours' mean, and a little noise that hides the holes' outline."""
+
+    def __init__(self, images: Tensor, map_shape: tuple[int, ...], keys: Tensor, seed: int) -> None:
+        if images.ndim != 4 or 1 not in map_shape or not images.is_floating_point():
+            raise ValueError(
+                f"`baseline='impute'` fills whole pixels of float images, but got {images.dtype} inputs of shape "
+                f"{tuple(images.shape)}, and maps of shape {map_shape}. Choose another, or set `channel_dim`."
+            )
+        self._images, self._channels = images, 1 + map_shape.index(1)
+        shares = uniform(keys, images.shape, None, seed_of(seed, "impute"))
+        self._noise = (_IMPUTATION_NOISE * math.sqrt(2) * torch.erfinv(2 * shares - 1)).to(images)
+
+    def __call__(self, removed: Tensor) -> Tensor:
+        filled = impute(self._images.movedim(self._channels, 1), removed.squeeze(self._channels))
+        return filled.movedim(1, self._channels) + self._noise

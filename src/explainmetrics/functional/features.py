@@ -1,0 +1,167 @@
+"""The things that can be removed from a batch's inputs, each with its attribution: pixels, tokens, patches or words."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from explainmetrics.core.maps import Block, InputMaps, Maps, ranked
+from explainmetrics.core.regions import enlarged, is_coarser
+from explainmetrics.core.types import ChannelDim, FeatureNames, Flags
+from explainmetrics.model.features import InputRole, pick_features
+from explainmetrics.model.layout import Layout, channel_axes, masks_of
+from explainmetrics.model.passes import Pass
+
+
+class InputsMaps(NamedTuple):
+    """Maps at the size of the inputs that they belong to, masked to what may be removed."""
+
+    roles: list[InputRole]
+    layouts: list[Layout]
+    maps: Maps
+    signed: bool
+
+
+def read_maps(
+    intact: Pass,
+    attributions: Sequence[Tensor],
+    mask: Flags | None,
+    channel_dim: ChannelDim,
+    names: FeatureNames | None,
+    signed: bool,
+) -> InputsMaps:
+    roles = pick_features(intact.evidence.roles, names)
+    if len(roles) != len(attributions):
+        used = ", ".join(role.what for role in roles) or "no tensor with a row per sample"
+        raise ValueError(
+            f"Got attributions for {len(attributions)} inputs, but the model uses {used}. Give a tuple with "
+            "attributions for each, or name the inputs that they belong to in `features`."
+        )
+    positions = [role.position for role in roles]
+    if any(intact.sample_axis(position) for position in positions):
+        raise ValueError("Features are removed from inputs that have the samples first. Transpose in `forward=`.")
+    layouts = intact.layouts(positions)
+    return InputsMaps(roles, layouts, _maps(attributions, layouts, mask, channel_dim, signed), signed)
+
+
+class Features:
+    """The features of some samples, gathered into the units that are removed whole.
+
+    Attributes:
+        roles: The inputs that hold them, with their ``layouts``.
+        shapes: For each input, the shape in which one sample's map broadcasts over its channels.
+        units: A column per unit, with its attribution. Without ``unit_of``, each feature is a unit.
+    """
+
+    def __init__(self, maps: InputsMaps, unit_of: Tensor | None) -> None:
+        self.roles, self.layouts, self._maps, self._unit_of = maps.roles, maps.layouts, maps.maps, unit_of
+        self.shapes = [_line_up(part, layout) for part, layout in zip(self._maps.parts, self.layouts, strict=True)]
+        self._block = self.units = self._maps.block(slice(None), signed=maps.signed)
+        if unit_of is not None:
+            self.units = _gathered(self._block._replace(values=self._summed_over_channels()), unit_of)
+
+    def top(self, counts: Sequence[int]) -> Tensor:
+        """Flags at that many of each sample's highest units."""
+        return self._ranks < self._ranks.new_tensor(counts)[:, None]
+
+    @cached_property
+    def counts(self) -> list[int]:
+        """Each sample's number of units."""
+        return self.units.count.tolist()
+
+    @cached_property
+    def _ranks(self) -> Tensor:
+        """Each unit's place from 0, highest attribution first and padding last."""
+        values, mask = ranked(self.units), self.units.mask
+        # Ties fall in a fixed shuffled order of the real units, so padding does not change how they fall.
+        keys = torch.from_numpy(np.random.default_rng(0).random(values.shape[1]).argsort().argsort()).to(values.device)
+        if mask is None:
+            shuffle = keys.argsort().expand_as(values)
+        else:
+            shuffle = keys[(mask.cumsum(1) - 1).clamp(min=0)].argsort(dim=1)
+        order = shuffle.gather(1, values.gather(1, shuffle).argsort(dim=1, descending=True, stable=True))
+        places = torch.arange(values.shape[1], dtype=torch.int32, device=values.device).expand_as(order)
+        return torch.empty_like(places).scatter_(1, order, places)
+
+    @cached_property
+    def totals(self) -> Tensor:
+        """The sum of the attributions over each unit's elements, up to a factor per sample."""
+        return self._summed_over_channels() if self._unit_of is None else self.units.values
+
+    @cached_property
+    def means(self) -> Tensor:
+        """The mean attribution of each unit's features, up to a factor per sample."""
+        if self._unit_of is None:
+            return self.units.values
+        sizes = _gathered(self._block._replace(values=torch.ones_like(self._block.values)), self._unit_of).values
+        return _gathered(self._block, self._unit_of).values / sizes.clamp(min=1)
+
+    def spread(self, per_unit: Tensor) -> list[Tensor]:
+        """A value per unit as a tensor for each input, which is 0 or false at whatever is never removed."""
+        values, real = per_unit, self._block.mask
+        if self._unit_of is not None:
+            values, real = per_unit.gather(1, self._unit_of.clamp(min=0)), self._unit_of >= 0
+        pieces = (values if real is None else values * real).split(self._maps.widths, dim=1)
+        return [piece.reshape(len(piece), *shape) for piece, shape in zip(pieces, self.shapes, strict=True)]
+
+    def _summed_over_channels(self) -> Tensor:
+        """A block holds the channels' means, where it has several inputs to compare."""
+        pieces = zip(self._block.values.split(self._maps.widths, dim=1), self._maps.parts, strict=True)
+        if len(self._maps.parts) == 1:
+            return self._block.values
+        return torch.cat([piece * part.values.shape[1] for piece, part in pieces], dim=1)
+
+
+def _gathered(block: Block, unit_of: Tensor) -> Block:
+    count = unit_of.amax(1) + 1
+    width = max(1, int(count.max()))
+    totals = block.values.new_zeros(len(unit_of), width)
+    totals.scatter_add_(1, unit_of.clamp(min=0), block.values.where(unit_of >= 0, 0))
+    return Block(totals, torch.arange(width, device=count.device) < count[:, None], count, block.valid & (count > 0))
+
+
+def _maps(
+    attributions: Sequence[Tensor], inputs: Sequence[Layout], mask: Flags | None, channel_dim: ChannelDim, signed: bool
+) -> Maps:
+    """The maps at the inputs' size, with only the features that may be removed: no padding, and no special token."""
+    tensors = list(attributions)
+    layouts = [layout.of_attributions(tuple(x.shape)) for layout, x in zip(inputs, tensors, strict=True)]
+    axes = list(channel_axes(layouts, channel_dim))
+    for number, (part, layout) in enumerate(zip(Maps(tuple(tensors), None, tuple(axes)).parts, inputs, strict=True)):
+        if len(layout.shape) == len(part.shape) + 2 and len(part.shape) > 1 and not _fitting_axes(part, layout):
+            axis = layout.channels or layout.channel_axis("auto") or 1
+            size = layout.shape[1:axis] + layout.shape[axis + 1 :]
+            if is_coarser(part.shape, size):
+                tensors[number], axes[number] = enlarged(part, size, signed=signed).movedim(1, axis), axis
+                layouts[number] = layout.of_attributions(tuple(tensors[number].shape))
+    if mask is not None:
+        layouts = [layout.with_padding(None) for layout in layouts]
+    maps = Maps(tuple(tensors), mask, tuple(axes))
+    maps.restrict(masks_of(layouts, tuple(axes), keep_special=False))
+    return maps
+
+
+def _fitting_axes(part: InputMaps, inputs: Layout) -> list[int]:
+    """The axes that could be the input's channels, in that the map has the shape of the others."""
+    candidates = [axis for axis in (inputs.channels, part.axis, 1, len(inputs.shape) - 1) if axis is not None]
+    if part.axis is not None and part.values.movedim(1, part.axis).shape == inputs.shape:
+        candidates = [part.axis]
+    return [axis for axis in candidates if inputs.shape[1:axis] + inputs.shape[axis + 1 :] == part.shape]
+
+
+def _line_up(part: InputMaps, inputs: Layout) -> tuple[int, ...]:
+    if part.shape == inputs.shape[1:]:
+        return part.shape
+    axis = inputs.channels
+    if axis is not None and part.shape == (*inputs.shape[1:axis], 1, *inputs.shape[axis + 1 :]):
+        return part.shape  # one value for all of a time series' channels
+    fits = _fitting_axes(part, inputs)
+    if fits and (fits[0] in (inputs.channels, part.axis) or len(set(fits)) == 1):
+        return (*part.shape[: fits[0] - 1], 1, *part.shape[fits[0] - 1 :])
+    raise ValueError(
+        f"Cannot line up maps of shape {(len(part.values), *part.shape)} (after channel averaging) with `inputs` of "
+        f"shape {inputs.shape}. Resize the attributions to the inputs' shape, and set `channel_dim`."
+    )

@@ -1,0 +1,144 @@
+"""Comparing an explanation with those that follow a change of the inputs, the weights or the class."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import TypedDict
+
+import torch
+from torch import Tensor
+
+from explainmetrics.core.batch import Batch
+from explainmetrics.core.checks import as_tensor, check_count, float_dtype, wide_device
+from explainmetrics.core.draws import seed_of, uniform
+from explainmetrics.core.maps import Block, Maps, ranked
+from explainmetrics.core.nested import tensors_in, with_tensors
+from explainmetrics.core.rows import row_cosine, row_ranks, row_sum
+from explainmetrics.core.types import ChannelDim, FeatureNames, Flags, Forward, Inputs, Labels, Layer, Reduction
+from explainmetrics.explainers.base import ExplainedBatch, Explainer, Explanation, explained_inputs
+from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.fingerprints import keys_beside
+from explainmetrics.model.targets import ClassChooser
+from explainmetrics.model.weights import random_weights
+
+_SAMPLES_AT_ONCE = 32
+
+
+class ExplainerKeywords(TypedDict, total=False):
+    """:func:`~explainmetrics.functional.max_sensitivity` describes these."""
+
+    layer: Layer | None
+    attribute_kwargs: Mapping[str, object] | None
+    mask: Flags | None
+    channel_dim: ChannelDim
+    batch_size: int | None
+    forward: Forward | None
+    features: FeatureNames | None
+    seed: int
+    reduction: Reduction
+
+
+def explain_and_score(
+    measure: Callable[[ExplainedBatch], Tensor],
+    model: BoundModel,
+    explainer: Explainer,
+    inputs: Inputs,
+    labels: Labels | None,
+    options: ExplainerKeywords,
+) -> Tensor:
+    """``(B,)`` scores, for callers that have no evaluator to explain their batch."""
+    batch = model.prepare(
+        Batch.of(inputs, None if labels is None else as_tensor(labels, "labels")).masked(options.get("mask"))
+    )
+    if isinstance(batch.labels, Tensor) and batch.size not in (None, *batch.labels.shape[:1]):
+        raise ValueError(f"Expected a label for each of {batch.size} samples, got shape {tuple(batch.labels.shape)}.")
+    if batch.size == 0:
+        return torch.empty(0, device=next(iter(tensors_in(batch.inputs)), torch.empty(0)).device)
+    chooser = ClassChooser("prediction" if labels is None else "label", signs_matter=True, is_regression=False)
+    features, seed, scores = options.get("features"), check_count("seed", options.get("seed", 0), 0), []
+    for piece, real in model.pieces(batch, limit=options.get("batch_size") or _SAMPLES_AT_ONCE):
+        explanation = explainer.explain(model, piece, chooser, features, seed)
+        labelled, channel_dim = explanation.classes >= 0, options.get("channel_dim", "auto")
+        found = measure(
+            ExplainedBatch(piece, explanation, labelled, model, explainer, features, channel_dim, seed=seed)
+        )
+        scores.append(found.where(labelled.to(found.device), torch.nan)[real])
+    return torch.cat(scores)
+
+
+def check_noise(num_draws: int, radius: float) -> None:
+    check_count("num_draws", num_draws)
+    if not radius > 0:
+        raise ValueError(f"`radius` must be positive, got {radius!r}.")
+
+
+def largest_change(explained: ExplainedBatch, num_draws: int, radius: float) -> Tensor:
+    model, batch = explained.model, explained.batch
+    positions = [role.position for role in explained_inputs(model, batch, explained.features) if role.is_float]
+    if not positions:
+        raise ValueError(
+            "MaxSensitivity adds noise to float inputs, and the model has none. For text, give it `inputs_embeds`."
+        )
+    sites = [role.position for role in explained_inputs(model, batch, explained.features)]
+    found = model.outline(batch.masked(None) if model.layers else batch, sites, scores=False)
+    keys, layouts = _keys(explained), dict(zip(sites, found.layouts(sites), strict=True))
+    original, changes = _elements(explained.explanation), []
+    for draw in range(num_draws):
+        noisy = {}
+        for position in positions:
+            values, real = found.values(position), layouts[position].mask(None)
+            noise = uniform(keys, values.shape, real, seed_of(explained.seed, "sensitivity", draw, position))
+            noise = noise.sub_(0.5).mul_(2 * radius) if real is None else (noise - 0.5) * (2 * radius) * real
+            noisy[position] = (values + noise.to(values)).movedim(0, found.sample_axis(position))
+        again = explained.explain_again(("sensitivity", draw), replace(batch, inputs=with_tensors(batch.inputs, noisy)))
+        changes.append(_length(_elements(again) - original))
+    largest = torch.stack(changes).amax(0)
+    ratio = (largest / _length(original)).where(largest != 0, 0)
+    return ratio.where(ratio.isfinite(), torch.nan).to(float_dtype(*explained.explanation.attributions))
+
+
+def likeness_under_random_weights(explained: ExplainedBatch) -> Tensor:
+    with random_weights(explained.model, explained.seed):
+        again = explained.explain_again("weights")
+    return _rank_correlation(explained, again)
+
+
+def likeness_to_another_class(explained: ExplainedBatch) -> Tensor:
+    classes, width = explained.explanation.classes, max(2, explained.model.evidence(explained.batch).width or 0)
+    draws = uniform(_keys(explained), (len(classes), 1), None, seed_of(explained.seed, "class"))[:, 0]
+    others = (classes + 1 + (draws.to(classes.device) * (width - 1)).long().clamp(max=width - 2)) % width
+    return _rank_correlation(explained, explained.explain_again("class", classes=others))
+
+
+def _keys(explained: ExplainedBatch) -> Tensor:
+    explains_all_inputs = not explained.model.layers and explained.features is None
+    return keys_beside(explained.model, explained.batch, mask_is_for_inputs=explains_all_inputs)
+
+
+def _elements(explanation: Explanation) -> Tensor:
+    """Each sample's attributions in a row, in float64 so that their squares neither vanish nor overflow."""
+    rows = []
+    for values, layout in zip(explanation.attributions, explanation.layouts, strict=True):
+        real = layout.mask(None)
+        rows.append((values if real is None else values.where(real.to(values.device), 0)).reshape(len(values), -1))
+    return torch.cat([row.to(wide_device(row.device)).double() for row in rows], dim=1)
+
+
+def _length(rows: Tensor) -> Tensor:
+    return row_sum(rows.square()).sqrt()
+
+
+def _rank_correlation(explained: ExplainedBatch, other: Explanation) -> Tensor:
+    """Spearman's, of the magnitudes. Two flat maps are as alike as can be, and one flat map is unlike any other."""
+    first, second = (_magnitudes(explained, x.attributions) for x in (explained.explanation, other))
+    ranks = []
+    for block in (first, second):
+        width = block.values.shape[1]
+        # Padding ranks lowest, so the real features' mean rank is known.
+        centred = row_ranks(ranked(block)) - (2 * width - block.count[:, None] + 1) / 2
+        ranks.append(centred if block.mask is None else centred.where(block.mask, 0))
+    are_flat = ~(ranks[0].any(1) | ranks[1].any(1))
+    return row_cosine(*ranks).masked_fill(are_flat, 1).where(first.valid & second.valid, torch.nan)
+
+
+def _magnitudes(explained: ExplainedBatch, attributions: Sequence[Tensor]) -> Block:
+    return Maps(tuple(attributions), explained.masks(), explained.channel_axes()).block(slice(None))

@@ -1,0 +1,124 @@
+"""The base of the metrics that change a model's inputs according to their attributions."""
+
+from abc import abstractmethod
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor
+
+from explainmetrics.core.batch import Batch
+from explainmetrics.core.checks import as_tensor
+from explainmetrics.core.types import Attributions, Flags, Forward, Inputs, Labels, Model
+from explainmetrics.explainers.base import ExplainedBatch
+from explainmetrics.functional.baselines import Baseline
+from explainmetrics.functional.curves import Steps, shares_of
+from explainmetrics.functional.experiment import Experiment, Settings, Subject, run_experiments
+from explainmetrics.functional.segments import Segments
+from explainmetrics.metrics.running import ModelMetric
+from explainmetrics.model.targets import Activation, check_activation
+
+
+class RemovalMetric(ModelMetric):
+    """The options and the ``update`` that the faithfulness metrics share.
+
+    :func:`~explainmetrics.functional.perturbation_curves` describes each option in full.
+
+    Args:
+        model: A module or function, which stays out of the metric's ``state_dict``.
+        baseline: What a removed feature holds: a number, a tensor, a function of the inputs, or ``"impute"``. The
+            default is 0, and for token ids their embedding's ``padding_idx``.
+        segments: What is removed whole: a patch size, or an id per feature.
+        activation: ``"auto"`` gives probabilities whether or not the model ends in a softmax or sigmoid.
+        kwargs: ``forward``, ``features``, ``seed`` (by default the evaluator's, or 0), and the options of
+            :class:`SampleMetric`.
+    """
+
+    _settings: tuple[str, ...] = (*ModelMetric._settings, "baseline", "segments", "activation")
+
+    def __init__(
+        self,
+        model: Model | None = None,
+        *,
+        baseline: Baseline = None,
+        segments: Segments = None,
+        activation: Activation = "auto",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(model, **kwargs)
+        check_activation(activation)
+        is_values = not (baseline is None or callable(baseline) or isinstance(baseline, tuple | str))
+        self.baseline = as_tensor(baseline, "baseline").detach() if is_values else baseline
+        self.segments, self.activation = segments, activation
+
+    @property
+    def expects_regression(self) -> bool:
+        return self.activation is None
+
+    @abstractmethod
+    def _measure(self, experiment: Experiment) -> Tensor:
+        """A score per sample."""
+
+    def update(
+        self,
+        attributions: Attributions,
+        inputs: Inputs,
+        labels: Labels | None = None,
+        mask: Flags | None = None,
+        *,
+        model: Model | None = None,
+        forward: Forward | None = None,
+        keep: Tensor | None = None,
+    ) -> None:
+        """Add a batch: attributions shaped like the ``inputs``, and the explained class of each sample.
+
+        ``model`` and ``forward`` serve where the metric has none. ``keep`` marks the samples to count; the
+        others still go through the model, so that the ranks of a sharded model stay in step.
+        """
+        bound = self._bound(model, forward)
+        self._add(
+            Subject(bound, bound.prepare(Batch.of(inputs, labels)), attributions, mask), self._own_settings(), keep
+        )
+
+    def update_explained(self, explained: ExplainedBatch) -> None:
+        """Add a batch that an evaluator has explained, following the explained classes."""
+        model, (attributions, _, classes, _) = self._bound_beside(explained), explained.explanation
+        subject = Subject(
+            model, model.prepare(explained.batch), attributions, explained.masks(self.channel_dim), classes
+        )
+        if model is explained.model:
+            subject = replace(subject, of_batch=explained.of_batch, of_attributions=explained.of_attributions)
+        settings = replace(
+            self._own_settings(),
+            channel_dim=explained.channel_axes(self.channel_dim),
+            features=explained.features if self.features is None else self.features,
+            seed=explained.seed if self.seed is None else self.seed,
+        )
+        with self.updating():
+            self._add(subject, settings, explained.counted)
+
+    def _add(self, subject: Subject, settings: Settings, keep: Tensor | None) -> None:
+        scores = run_experiments(subject, settings, self._measure)
+        self.record(scores if keep is None else scores[keep.to(scores.device)])
+
+    def _own_settings(self) -> Settings:
+        return Settings(
+            baseline=self.baseline,
+            segments=self.segments,
+            activation=self.activation,
+            channel_dim=self.channel_dim,
+            features=self.features,
+            batch_size=self.batch_size,
+            seed=self.seed or 0,
+            is_regression=self.expects_regression,
+        )
+
+
+class SteppedMetric(RemovalMetric):
+    """Takes the features in order, in ``steps``."""
+
+    _settings = (*RemovalMetric._settings, "steps")
+
+    def __init__(self, model: Model | None = None, *, steps: Steps = 10, **kwargs: Any) -> None:
+        super().__init__(model, **kwargs)
+        shares_of(steps)
+        self.steps = steps

@@ -1,0 +1,52 @@
+"""Metrics of whether explanations withstand small changes of the input."""
+
+from typing import Any
+
+from torch import Tensor
+
+from explainmetrics.core.types import Model
+from explainmetrics.explainers.base import ExplainedBatch
+from explainmetrics.explainers.choose import Method
+from explainmetrics.functional.reexplaining import check_noise, largest_change
+from explainmetrics.metrics.reexplaining import ExplainerMetric
+
+
+class MaxSensitivity(ExplainerMetric):
+    """How far a little noise can move an explanation (Yeh et al., 2019). Lower is better.
+
+    It is the maximum over random draws d of ``norm(a(x + d) - a(x)) / norm(a(x))``, for the same class. A map that
+    never changes scores a perfect 0, so read it beside a faithfulness metric.
+
+    Args:
+        model: A module or function. Leave it and ``explainer`` out for :func:`~explainmetrics.evaluate`.
+        explainer: A name, a Captum class or a function.
+        num_draws: The number of noisy copies, each of which is explained.
+        radius: The noise is uniform from ``-radius`` to ``radius``, in the inputs' units.
+        kwargs: The options of :class:`ExplainerMetric`.
+
+    Example:
+        >>> import torch
+        >>> MaxSensitivity(torch.nn.Linear(3, 2), "saliency")(torch.ones(4, 3))
+        tensor(0.)
+    """
+
+    _settings = (*ExplainerMetric._settings, "num_draws", "radius")
+    _nan_causes = "NaN or inf attributions, no label, or an all-zero map that noise changes"
+    higher_is_better = False
+    plot_lower_bound = 0.0
+
+    def __init__(
+        self,
+        model: Model | None = None,
+        explainer: Method | None = None,
+        *,
+        num_draws: int = 10,
+        radius: float = 0.02,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(model, explainer, **kwargs)
+        check_noise(num_draws, radius)
+        self.num_draws, self.radius = num_draws, radius
+
+    def _measure(self, explained: ExplainedBatch) -> Tensor:
+        return largest_change(explained, self.num_draws, self.radius)

@@ -1,0 +1,60 @@
+"""Pictures of mean scores with their intervals."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, NamedTuple, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from explainmetrics.plots.canvas import BLUE, GREY, as_text, pyplot, wrap
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+_COLUMNS = 3
+
+
+class Panel(NamedTuple):
+    """For each explainer, a row with its mean and the interval's two ends, and whether it beats the control."""
+
+    title: str
+    figures: NDArray[np.floating]
+    is_better: list[bool | None]
+
+
+def plot_intervals(
+    panels: Sequence[Panel], names: Sequence[str], control: int | None, level: float, ax: "Axes | Sequence[Axes] | None"
+) -> tuple["Figure", list["Axes"]]:
+    if ax is None:
+        columns = min(_COLUMNS, len(panels))
+        rows = math.ceil(len(panels) / columns)
+        size = max(7, 4 * columns), 0.4 + rows * (0.9 + 0.3 * len(names))
+        figure = pyplot().figure(figsize=size, layout="constrained")
+        axes = [figure.add_subplot(rows, columns, number + 1) for number in range(len(panels))]
+        legend = "" if control is None else " The band is the random control, and filled dots beat it."
+        figure.supxlabel(f"Means with {100 * level:g}% intervals.{legend}", fontsize="small")
+    else:
+        axes = np.ravel(np.array(ax, dtype=object)).tolist()
+    if len(axes) != len(panels):
+        raise ValueError(f"Got {len(axes)} axes in `ax` for {len(panels)} metrics: give one each.")
+    for panel, panel_axes in zip(panels, axes, strict=True):
+        _draw(panel_axes, panel, names, control)
+    return cast("Figure", axes[0].figure), axes
+
+
+def _draw(ax: "Axes", panel: Panel, names: Sequence[str], control: int | None) -> None:
+    if control is not None and np.isfinite(panel.figures[control]).all():
+        ax.axvspan(*panel.figures[control, 1:], color=GREY, alpha=0.4, linewidth=0)
+        ax.axvline(panel.figures[control, 0], color="0.4", linestyle="--", linewidth=1)
+    for row, ((mean, low, high), is_better) in enumerate(zip(panel.figures, panel.is_better, strict=True)):
+        colour = "0.4" if row == control else BLUE
+        ax.plot([low, high], [row, row], color=colour)
+        ax.plot(mean, row, "o", color=colour, markerfacecolor=colour if is_better or control is None else "white")
+        if np.isnan(mean):
+            ax.text(0.02, row, "no score", va="center", color="0.4", transform=ax.get_yaxis_transform())
+    ax.set_yticks(range(len(names)), [wrap(name, 22) for name in names])
+    ax.set_ylim(len(names) - 0.5, -0.5)
+    ax.locator_params(axis="x", nbins=5)
+    as_text([ax.set_title(wrap(panel.title, 42), fontsize="medium"), *ax.get_yticklabels()])
