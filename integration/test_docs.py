@@ -61,9 +61,10 @@ def test_the_papers_examples_draw_their_figures(example, monkeypatch):
     assert torch.tensor(plt.imread(f"{example.__name__}.png")).std() > 0.05
 
 
-def test_the_comparison_of_explainers_prefers_grad_cam_to_the_controls():
-    result = compare_explainers.main(count=4)
+def test_the_comparison_of_explainers_shows_up_the_controls():
+    means = {(row.explainer, row.metric): row.mean for row in compare_explainers.main(count=4).rows}
     plt.close("all")
-    gains = {row.explainer: row.mean for row in result.rows if row.metric == "relevance gain"}
-    assert gains["grad_cam"] > max(gains["random"], gains["edges"])
+    assert means["input_x_gradient", "relevance gain"] > means["random", "relevance gain"] + 0.1
+    assert means["edges", "likeness under random weights"] == pytest.approx(1)
+    assert abs(means["saliency", "likeness under random weights"]) < 0.3
     assert torch.tensor(plt.imread("explainers.png")).std() > 0.05

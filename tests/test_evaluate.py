@@ -92,8 +92,10 @@ def test_every_parameter_is_drawn_anew_also_for_an_explainer_that_holds_the_mode
 def test_the_table_holds_what_the_functions_give_in_the_datas_order():
     labels, regions = Y.where(torch.arange(13) != 4, -100), X[:, 0] > 0
     loader = DataLoader(TensorDataset(X, labels, regions), batch_size=6, shuffle=True)
-    result = evaluate(CNN, loader, [kind() for kind in EVERY], ["saliency", "grad_cam"], seed=3, batch_size=5)
-    assert list(result.scores) == ["saliency", "grad_cam", "random", "edges"]
+    result = evaluate(
+        CNN, loader, [kind() for kind in EVERY], ["saliency", "input_x_gradient", "grad_cam"], seed=3, batch_size=5
+    )
+    assert list(result.scores) == ["saliency", "input_x_gradient", "grad_cam", "random", "edges"]
     assert {row.num_samples for row in result.rows} == {12}
     for explainer, scores in result.scores.items():
         maps = em.explain(CNN, X, explainer, target=labels, seed=3)
@@ -138,6 +140,7 @@ def test_passes_are_shared_and_each_batch_is_explained_once():
         return calls.count(9)
 
     assert passes([em.Sparseness(), em.Complexity()], ["saliency", "input_x_gradient"]) == 1
+    assert passes(em.MaxSensitivity(), ["saliency", "input_x_gradient"]) == 1 + 10
     assert passes([em.Deletion(), em.Insertion(), em.RelevanceGain()], exact) == 1 + 1 + 9 + 9
     assert passes([em.AverageDrop(), em.AverageIncrease(), em.AverageGain()], exact) == 2
     assert passes([em.Infidelity(), em.FaithfulnessCorrelation()], [exact, noise]) == 1 + 30

@@ -1,4 +1,4 @@
-"""Check that the peers agree with us, then time them in turns: `tox -e bench -- [--device cuda] [--runs 1] [GROUP...]`."""
+"""Check that the peers agree with us, then time them: `tox -e bench -- [--device cuda] [--runs 1] [GROUP...]`."""
 
 import argparse
 import importlib

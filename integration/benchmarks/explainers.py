@@ -1,5 +1,7 @@
 """The metrics that run a model, beside its bare passes and the peers; imputation; and a whole table."""
 
+from functools import partial
+
 import numpy as np
 import quantus
 import torch
@@ -41,21 +43,21 @@ def model_metrics(device):
         return chosen.float(), inputs * ~chosen
 
     removed = {"perturb_baseline": 0.0, **QUIET}
-    flipping = quantus.PixelFlipping(features_in_step=3 * PIXELS // 4, **removed)
+    flipping = quantus.PixelFlipping(features_in_step=PIXELS // 2, **removed)
     correlation = quantus.FaithfulnessCorrelation(nr_runs=5, subset_size=3 * PIXELS // 5, **removed)
     captum = {"Captum": lambda: infidelity(model, subsets, x, maps, target=labels, n_perturb_samples=5, normalize=True)}
-    for function, options, rivals in [
-        (fn.deletion, {"steps": 4}, forwards(5) | by_quantus(flipping)),
-        (fn.insertion, {"steps": 4}, forwards(5)),
-        (fn.relevance_gain, {"steps": 4}, forwards(8)),
-        (fn.comprehensiveness, {}, forwards(6)),
-        (fn.sufficiency, {}, forwards(6)),
-        (fn.faithfulness_correlation, {"num_draws": 5}, forwards(6) | by_quantus(correlation)),
-        (fn.infidelity, {"num_draws": 5}, forwards(6) | captum),
-        *((function, {}, forwards(2)) for function in (fn.average_drop, fn.average_increase, fn.average_gain)),
+    for kind, options, rivals in [
+        (em.Deletion, {"steps": 6}, forwards(7) | by_quantus(flipping)),
+        (em.Insertion, {"steps": 4}, forwards(5)),
+        (em.RelevanceGain, {"steps": 4}, forwards(8)),
+        (em.Comprehensiveness, {}, forwards(6)),
+        (em.Sufficiency, {}, forwards(6)),
+        (em.FaithfulnessCorrelation, {"num_draws": 5}, forwards(6) | by_quantus(correlation)),
+        (em.Infidelity, {"num_draws": 5}, forwards(6) | captum),
+        *((kind, {}, forwards(2)) for kind in (em.AverageDrop, em.AverageIncrease, em.AverageGain)),
     ]:
-        ours = lambda f=function, options=options: f(model, maps, x, labels, **options)  # noqa: E731
-        race(f"{function.__name__}, ResNet-18, 16 x 3 x 112 x 112", ours, rivals, device, rounds=3)
+        update = partial(kind(model, **options).to(device).update, maps, x, labels)
+        race(f"{kind.__name__}, ResNet-18, 16 x 3 x 112 x 112", update, rivals, device, rounds=2)
 
     model.requires_grad_(False)
     captum = {"Captum": lambda: sensitivity_max(Saliency(model).attribute, x, target=labels, n_perturb_samples=3)}
@@ -69,7 +71,7 @@ def model_metrics(device):
         (em.TargetRandomisation, {}, backwards(2) | by_quantus(logit)),
     ]:
         metric = kind(model, "saliency", **options).to(device)
-        race(f"{kind.__name__}.update, the same", lambda m=metric: m.update(x, labels), rivals, device, rounds=3)
+        race(f"{kind.__name__}, the same", partial(metric.update, x, labels), rivals, device, rounds=2)
 
 
 def imputation(device):
@@ -94,7 +96,7 @@ def table(device):
     metrics = [
         em.Sparseness(),
         em.Complexity(),
-        em.Deletion(steps=8),
+        em.Deletion(steps=12),
         em.FaithfulnessCorrelation(),
         em.MaxSensitivity(),
     ]
@@ -103,7 +105,7 @@ def table(device):
     their_metrics = {
         "sparseness": quantus.Sparseness(**QUIET),
         "complexity": quantus.Complexity(**QUIET),
-        "deletion": quantus.PixelFlipping(features_in_step=3 * PIXELS // 8, **removed),
+        "deletion": quantus.PixelFlipping(features_in_step=PIXELS // 4, **removed),
         "correlation": quantus.FaithfulnessCorrelation(nr_runs=30, subset_size=3 * PIXELS // 5, **removed),
         "sensitivity": quantus.MaxSensitivity(nr_samples=10, lower_bound=0.02, **QUIET),
     }

@@ -59,6 +59,17 @@ def large_study(size, device):
     return name, lambda: em.run_tcav(net, "1", sets, negatives, data, **options)
 
 
+def discovery(samples, device):
+    net = nn.Sequential(nn.Conv2d(3, 128, 3, padding=1), nn.ReLU(), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+    def run(samples):
+        data = (torch.randn(20, 3, 16, 16) for _ in range(samples // 20))
+        em.discover_concepts(net.to(device), "1", data, target=0, progress=False)
+
+    run(20)
+    return f"discover_concepts on {samples:,} samples of 256 positions x 128 channels", lambda: run(samples)
+
+
 def measure(job, size, device):
     """The job's name, the peak bytes that it adds, and its seconds."""
     name, work = job(size, device)
@@ -83,6 +94,7 @@ def main(device):
     jobs = [(one_update, (1024, 3, 224, 224)), (one_update, (128, 1_048_576))]
     jobs += [(validation, 5_000), (validation, 50_000), (wide_study, 1), (wide_study, 20)]
     jobs += [(large_study, size) for size in [(100, 50, 50), (1000, 50, 50), (10, 2, 5_000), (10, 2, 50_000)]]
+    jobs += [(discovery, 200), (discovery, 2000)]
     for job, size in jobs:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), quieten) as pool:
             name, peak, seconds = pool.submit(measure, job, size, device).result()

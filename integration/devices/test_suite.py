@@ -260,3 +260,12 @@ def test_an_explainer_that_draws_on_the_device_follows_the_seed():
     first, again, other = (em.explain(model, X[:4], "smoothgrad", seed=seed, batch_size=2) for seed in (0, 0, 1))
     assert torch.equal(first, again)
     assert not torch.equal(first, other)
+
+
+@pytest.mark.parametrize("layer", ["net.1", "net.2"], ids=["signed", "non-negative"])
+def test_discovery(layer):
+    models = Model().to(DEVICE), Model()
+    found, wanted = (em.discover_concepts(model, layer, (X, Y), target=0, n_concepts=3) for model in models)
+    torch.testing.assert_close(found.importance, wanted.importance, atol=1e-3, rtol=0)
+    assert found.maps(X).device == em.concept_maps(models[0], layer, found.cavs, X).device == DEVICE
+    assert len(found.plot()[1]) == 3

@@ -2,6 +2,9 @@
 
 from explainmetrics.concepts.cavs import CAVs
 from explainmetrics.concepts.concept import Concept, concepts_from_labels
+from explainmetrics.concepts.discovery.discover import discover_concepts
+from explainmetrics.concepts.discovery.found import DiscoveredConcepts
+from explainmetrics.concepts.discovery.maps import concept_maps, plot_concept_maps
 from explainmetrics.concepts.fitting.fit import fit_cavs, fit_cavs_from_labels
 from explainmetrics.concepts.study.report import TCAVReport, TCAVRow
 from explainmetrics.concepts.study.run import run_tcav
@@ -45,6 +48,7 @@ __all__ = [
     "Comprehensiveness",
     "Concept",
     "Deletion",
+    "DiscoveredConcepts",
     "Evaluation",
     "EvaluationRow",
     "FaithfulnessCorrelation",
@@ -65,12 +69,15 @@ __all__ = [
     "TCAVRow",
     "TCAVScore",
     "TargetRandomisation",
+    "concept_maps",
     "concepts_from_labels",
+    "discover_concepts",
     "evaluate",
     "explain",
     "fit_cavs",
     "fit_cavs_from_labels",
     "layer_activations",
     "layer_gradients",
+    "plot_concept_maps",
     "run_tcav",
 ]

@@ -41,6 +41,12 @@ def uniform(keys: Tensor, shape: Sequence[int], real: Tensor | None, seed: int) 
     return whole.float().add_(0.5).mul_(2**-23).view(*shape)
 
 
+def random_halfwords(count: int, seed: int, device: torch.device) -> Tensor:
+    """``(count,)`` int16 over their whole range, which take half as many hashes as any other draws."""
+    counters = torch.arange((count + 1) // 2, dtype=torch.int32, device=device).mul_(_GOLDEN)
+    return _mixed(counters.add_(seed)).view(torch.int16)[:count]
+
+
 def _counters(width: int, real: Tensor | None, device: torch.device) -> Tensor:
     if real is None:
         return torch.arange(1, width + 1, dtype=torch.int32, device=device)[None].mul_(_GOLDEN)

@@ -7,6 +7,7 @@ import psutil
 import torch
 
 _PROCESS_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_POOL = 'Average the positions away with `pool="mean"`, or use a narrower layer or fewer examples.'
 
 
 def free_bytes(device: torch.device, processes: int = 1) -> float:
@@ -33,9 +34,6 @@ def _group_limits() -> Iterator[int]:
                 yield int(text)
 
 
-def check_fits(needed: float, free: float, what: str) -> None:
+def check_fits(needed: float, free: float, what: str, remedy: str = _POOL) -> None:
     if needed > 0.9 * free:
-        raise MemoryError(
-            f"{what} would take {needed / 2**30:,.1f} GiB, and {free / 2**30:,.1f} GiB is free. "
-            'Average the positions away with `pool="mean"`, or use a narrower layer or fewer examples.'
-        )
+        raise MemoryError(f"{what} would take {needed / 2**30:,.1f} GiB, and {free / 2**30:,.1f} GiB is free. {remedy}")

@@ -113,7 +113,7 @@ class Evaluation:
         for metric in self._metrics:
             rows = self._rows_of(metric)
             figures = np.array([[row.mean, row.low, row.high] for row in rows])
-            panels.append(Panel(self._title(metric), figures, [row.beats_random for row in rows]))
+            panels.append(Panel(metric, self._direction(metric), figures, [row.beats_random for row in rows]))
         names = list(self.scores)
         return plot_intervals(panels, names, names.index(RANDOM) if RANDOM in names else None, 1 - self.alpha, ax)
 
@@ -121,8 +121,10 @@ class Evaluation:
         return [row for row in self.rows if row.metric == metric]
 
     def _title(self, metric: str) -> str:
-        better = self._metrics[metric].higher_is_better
-        return metric if better is None else f"{metric} ({'higher' if better else 'lower'} is better)"
+        return f"{metric} ({direction})" if (direction := self._direction(metric)) else metric
+
+    def _direction(self, metric: str) -> str:
+        return {True: "higher is better", False: "lower is better", None: ""}[self._metrics[metric].higher_is_better]
 
     def _counted(self, metric: str, *explainers: str) -> Scores:
         """A row of scores for each explainer, for the samples that count for all of them."""

@@ -12,7 +12,7 @@ from explainmetrics.core.types import Layer, Model
 from explainmetrics.evaluation.attributions import AttributionEvaluator, AttributionOptions, Known
 from explainmetrics.explainers.base import Explainer
 from explainmetrics.explainers.controls import EdgeExplainer, reads_images
-from explainmetrics.explainers.gradient import TakenGradients
+from explainmetrics.explainers.gradient import GradientCache, TakenGradients
 from explainmetrics.metrics.per_sample import SampleMetric
 from explainmetrics.model.bound import BoundModel
 
@@ -60,6 +60,8 @@ class TableEvaluator:
         for evaluator in self._evaluators.values():
             if evaluator.request is not None and evaluator.model not in taken:
                 sharers = [x.request for x in self._evaluators.values() if x.model is evaluator.model and x.request]
+                if len(sharers) > 1:
+                    known.results.setdefault(GradientCache, GradientCache())
                 taken[evaluator.model] = evaluator.take_gradients(batch, sharers, known)
             explained = evaluator.update(batch, 0, real, taken.get(evaluator.model), known)
             known = known._replace(classes=explained.explanation.classes)

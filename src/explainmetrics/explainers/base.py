@@ -7,7 +7,6 @@ from typing import NamedTuple, Protocol
 from torch import Tensor, nn
 
 from explainmetrics.core.batch import Batch
-from explainmetrics.core.draws import seed_of
 from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.runtime import Precision
 from explainmetrics.core.types import ChannelDim, FeatureNames, Memo
@@ -15,7 +14,7 @@ from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.evidence import SiteKey
 from explainmetrics.model.features import InputRole, pick_features
 from explainmetrics.model.layout import Layout, channel_axes, masks_of
-from explainmetrics.model.targets import ClassChooser, FixedClasses
+from explainmetrics.model.targets import ClassChooser
 
 _NO_FLOATS = (
     "The inputs hold no float tensor with a row per sample to differentiate. Explain token ids or integer "
@@ -79,13 +78,6 @@ class ExplainedBatch:
     unscaled_precision: Precision | None = None
     of_batch: Memo = field(default_factory=dict)
     of_attributions: Memo = field(default_factory=dict)
-
-    def explain_again(self, purpose: object, batch: Batch | None = None, classes: Tensor | None = None) -> Explanation:
-        """With other inputs or other classes, or both the same. A random explainer draws anew for each ``purpose``."""
-        chooser = FixedClasses(self.explanation.classes if classes is None else classes)
-        model = model_for(self.explainer, self.model, self.unscaled_precision)
-        changed = model.prepare(batch or self.batch)
-        return self.explainer.explain(model, changed, chooser, self.features, seed_of(self.seed, purpose))
 
     def channel_axes(self, own: ChannelDim = "auto") -> tuple[int | None, ...]:
         """The axis to average in each tensor of attributions, for a metric whose ``channel_dim`` is ``own``."""

@@ -1,6 +1,6 @@
 """Our own explainers, which take one backward pass that others can share."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -13,6 +13,8 @@ from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.evidence import SiteKey
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.targets import ClassChooser
+
+_CACHE_BYTES = 2**29
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,23 @@ def take_gradients(
         classes = chooser.choose(found.scores, batch)
         gradients = differentiator.of_columns(found.scores.per_class(), classes.clamp(min=0))
     return TakenGradients(model, found, classes, dict(zip(sites, gradients, strict=True)))
+
+
+class GradientCache:
+    """Keeps a batch's further gradients for the next explainer that needs them, as far as there is room."""
+
+    def __init__(self) -> None:
+        self._kept: dict[Hashable, TakenGradients] = {}
+        self._room = _CACHE_BYTES
+
+    def get(self, key: Hashable, take: Callable[[], TakenGradients]) -> TakenGradients:
+        if key in self._kept:
+            return self._kept[key]
+        taken = take()
+        self._room -= 2 * sum(gradient.nbytes for gradient in taken.gradients.values())  # it holds the values too
+        if self._room >= 0:
+            self._kept[key] = taken
+        return taken
 
 
 @dataclass(frozen=True)

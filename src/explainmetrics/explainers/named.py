@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from types import ModuleType
 
 import torch
@@ -11,7 +12,7 @@ from explainmetrics.core.batch import Batch
 from explainmetrics.core.maps import InputMaps
 from explainmetrics.core.regions import enlarged
 from explainmetrics.core.types import FeatureNames
-from explainmetrics.explainers.base import Explanation, explained_inputs
+from explainmetrics.explainers.base import Explanation
 from explainmetrics.explainers.captum import CaptumClass, CaptumMethod
 from explainmetrics.explainers.foreign import ForeignExplainer
 from explainmetrics.model.bound import BoundModel
@@ -97,33 +98,37 @@ class GradCAM(_Named):
     """At the given layer or else the last feature map, resized to the input."""
 
     def method(self, model: BoundModel, found: Pass, inputs: Sequence[InputRole]) -> CaptumClass:
-        (layout,) = found.layouts(list(model.layers))
-        if len(layout.shape) < 3 or layout.channels != 1:
+        at_layer = model.variant("grad_cam", lambda: last_feature_map(model, found.batch))
+        ((name, layer),) = at_layer.layers.items()
+        site = at_layer.evidence(found.batch).sites[name]
+        if site.ndim < 3 or site.channels != 1 or 0 not in site.sample_axes:
             raise ValueError(
-                f"Grad-CAM needs a feature map with its channels first, and {layout.what}, of shape {layout.shape}, "
-                "is not seen to be one. Name a convolutional `layer`."
+                f"Grad-CAM needs a feature map with its samples and channels first, and {site.what} is not seen to be "
+                "one. Name a convolutional `layer`."
             )
-        return CaptumClass(_captum().LayerGradCam, {"relu_attributions": True} | self._options)
+        return CaptumClass(partial(_captum().LayerGradCam, layer=layer), {"relu_attributions": True} | self._options)
+
+    def attribute(
+        self, model: BoundModel, found: Pass, inputs: Sequence[InputRole], classes: Tensor, signs_matter: bool
+    ) -> tuple[Tensor, ...]:
+        (coarse,) = super().attribute(model, found, inputs, classes, signs_matter)
+        layout, *others = found.layouts([role.position for role in inputs])
+        if others or len(layout.shape) != coarse.ndim or layout.channels is None:
+            raise ValueError(
+                f"Cannot resize Grad-CAM's maps of shape {tuple(coarse.shape)} to the inputs, which must be one tensor "
+                "with as many axes. Name it in `features`, or pass Captum's `LayerGradCam` for the coarse maps."
+            )
+        size = [length for axis, length in enumerate(layout.shape) if axis not in (0, layout.channels)]
+        return (enlarged(InputMaps(coarse, 1), size, signed=True).movedim(1, layout.channels),)
 
     def explain(
         self, model: BoundModel, batch: Batch, chooser: ClassChooser, features: FeatureNames | None, seed: int
     ) -> Explanation:
-        at_layer = model if model.layers else model.variant("grad_cam", lambda: last_feature_map(model, batch))
-        coarse = super().explain(at_layer, batch, chooser, features, seed)
-        (values,) = coarse.attributions
-        sites = [role.position for role in explained_inputs(model, batch, features)]
-        layouts = model.outline(batch, sites, scores=False).layouts(sites)
-        fitting = [x for x in layouts if len(x.shape) == values.ndim and x.channels is not None]
-        if len(layouts) != 1 or not fitting:
-            raise ValueError(
-                f"Cannot resize Grad-CAM's maps of shape {tuple(values.shape)} to the inputs, which must be one tensor "
-                "with as many axes. Name it in `features`, or pass Captum's `LayerGradCam` for the coarse maps."
-            )
-        (layout,) = fitting
-        assert layout.channels is not None
-        size = [length for axis, length in enumerate(layout.shape) if axis not in (0, layout.channels)]
-        maps = enlarged(InputMaps(values, 1), size, signed=True).movedim(1, layout.channels)
-        return coarse._replace(attributions=(maps,), layouts=[layout.of_attributions(tuple(maps.shape))])
+        """The maps belong to the inputs, so a model that is bound to a layer only lends that layer."""
+        at_inputs = model.variant("inputs", None) if model.layers else model
+        for layer in model.layers:
+            at_inputs.variant("grad_cam", layer)
+        return super().explain(at_inputs, batch, chooser, features, seed)
 
 
 NAMED: dict[str, Callable[[Mapping[str, object]], ForeignExplainer]] = {

@@ -1,6 +1,6 @@
 """Comparing an explanation with those that follow a change of the inputs, the weights or the class."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import TypedDict
 
@@ -14,10 +14,11 @@ from explainmetrics.core.maps import Block, Maps, ranked
 from explainmetrics.core.nested import tensors_in, with_tensors
 from explainmetrics.core.rows import row_cosine, row_ranks, row_sum
 from explainmetrics.core.types import ChannelDim, FeatureNames, Flags, Forward, Inputs, Labels, Layer, Reduction
-from explainmetrics.explainers.base import ExplainedBatch, Explainer, Explanation, explained_inputs
+from explainmetrics.explainers.base import ExplainedBatch, Explainer, Explanation, explained_inputs, model_for
+from explainmetrics.explainers.gradient import GradientCache, GradientExplainer, GradientRequest, take_gradients
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.fingerprints import keys_beside
-from explainmetrics.model.targets import ClassChooser
+from explainmetrics.model.targets import ClassChooser, FixedClasses
 from explainmetrics.model.weights import random_weights
 
 _SAMPLES_AT_ONCE = 32
@@ -89,7 +90,9 @@ def largest_change(explained: ExplainedBatch, num_draws: int, radius: float) -> 
             noise = uniform(keys, values.shape, real, seed_of(explained.seed, "sensitivity", draw, position))
             noise = noise.sub_(0.5).mul_(2 * radius) if real is None else (noise - 0.5) * (2 * radius) * real
             noisy[position] = (values + noise.to(values)).movedim(0, found.sample_axis(position))
-        again = explained.explain_again(("sensitivity", draw), replace(batch, inputs=with_tensors(batch.inputs, noisy)))
+        again = _explain_again(
+            explained, ("noise", radius, draw), replace(batch, inputs=with_tensors(batch.inputs, noisy))
+        )
         changes.append(_length(_elements(again) - original))
     largest = torch.stack(changes).amax(0)
     ratio = (largest / _length(original)).where(largest != 0, 0)
@@ -98,7 +101,7 @@ def largest_change(explained: ExplainedBatch, num_draws: int, radius: float) -> 
 
 def likeness_under_random_weights(explained: ExplainedBatch) -> Tensor:
     with random_weights(explained.model, explained.seed):
-        again = explained.explain_again("weights")
+        again = _explain_again(explained, "weights", explained.batch)
     return _rank_correlation(explained, again)
 
 
@@ -106,7 +109,21 @@ def likeness_to_another_class(explained: ExplainedBatch) -> Tensor:
     classes, width = explained.explanation.classes, max(2, explained.model.evidence(explained.batch).width or 0)
     draws = uniform(_keys(explained), (len(classes), 1), None, seed_of(explained.seed, "class"))[:, 0]
     others = (classes + 1 + (draws.to(classes.device) * (width - 1)).long().clamp(max=width - 2)) % width
-    return _rank_correlation(explained, explained.explain_again("class", classes=others))
+    return _rank_correlation(explained, _explain_again(explained, "class", explained.batch, others))
+
+
+def _explain_again(
+    explained: ExplainedBatch, change: Hashable, batch: Batch, classes: Tensor | None = None
+) -> Explanation:
+    """For the same classes, unless others are given. A random explainer draws anew for each ``change``."""
+    explainer, features, cache = explained.explainer, explained.features, explained.of_batch.get(GradientCache)
+    model = model_for(explainer, explained.model, explained.unscaled_precision)
+    chooser = FixedClasses(explained.explanation.classes if classes is None else classes)
+    if isinstance(explainer, GradientExplainer) and isinstance(cache, GradientCache):
+        request = GradientRequest(list(model.layers), features, needs_values=True)
+        taken = cache.get((model, explained.seed, change), lambda: take_gradients(model, batch, [request], chooser))
+        return explainer.from_gradients(taken, request)
+    return explainer.explain(model, model.prepare(batch), chooser, features, seed_of(explained.seed, change))
 
 
 def _keys(explained: ExplainedBatch) -> Tensor:

@@ -69,10 +69,11 @@ class BoundModel:
         other.precision = precision
         return other
 
-    def variant(self, purpose: str, find_layer: Callable[[], Layer]) -> "BoundModel":
-        """The same model bound to another layer, which is looked for once."""
+    def variant(self, purpose: str, layer: Layer | Callable[[], Layer] | None) -> "BoundModel":
+        """The same model bound to another layer or to none. The first call for a ``purpose`` settles which."""
         if purpose not in self._variants:
-            self._variants[purpose] = BoundModel(self.model, find_layer(), forward=self.forward)
+            found = layer if layer is None or isinstance(layer, Layer) else layer()
+            self._variants[purpose] = BoundModel(self.model, found, forward=self.forward)
         return self._variants[purpose].at_precision(self.precision)
 
     def prepare(self, batch: Batch) -> Batch:

@@ -6,12 +6,12 @@ from contextlib import ExitStack, contextmanager
 import torch
 from torch import nn
 
-from explainmetrics.core.draws import seed_of, uniform
+from explainmetrics.core.draws import random_halfwords, seed_of
 from explainmetrics.core.randomness import PROCESS_LOCK
 from explainmetrics.core.torch_private import parameter_slots
 from explainmetrics.model.bound import BoundModel
 
-_DRAWN_AT_ONCE = 2**18
+_DRAWN_AT_ONCE = 2**19
 
 
 @contextmanager
@@ -43,9 +43,9 @@ def random_weights(model: BoundModel, seed: int) -> Iterator[None]:
 def _drawn_like(weight: nn.Parameter, seed: int) -> nn.Parameter:
     values = weight.float().flatten()
     mean = values.mean()
-    width = (values - mean).square_().mean().mul(12).sqrt()  # of a uniform distribution with that spread
+    variance = (values.norm().square() / len(values) - mean.square()).clamp(min=0)
+    scale = (12 * variance).sqrt() / 2**16  # a uniform distribution's width, per step of an int16
     drawn = torch.empty(weight.shape, dtype=weight.dtype, device=weight.device)
     for number, piece in enumerate(drawn.view(-1).split(_DRAWN_AT_ONCE)):
-        key = torch.full((1,), number, dtype=torch.int32, device=weight.device)
-        piece.copy_(uniform(key, (1, len(piece)), None, seed)[0].sub_(0.5).mul_(width).add_(mean))
+        piece.copy_(random_halfwords(len(piece), seed_of(seed, number), weight.device).float().mul_(scale).add_(mean))
     return nn.Parameter(drawn, requires_grad=False)

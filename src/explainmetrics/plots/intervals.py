@@ -20,6 +20,7 @@ class Panel(NamedTuple):
     """For each explainer, a row with its mean and the interval's two ends, and whether it beats the control."""
 
     title: str
+    direction: str
     figures: NDArray[np.floating]
     is_better: list[bool | None]
 
@@ -30,7 +31,7 @@ def plot_intervals(
     if ax is None:
         columns = min(_COLUMNS, len(panels))
         rows = math.ceil(len(panels) / columns)
-        size = max(7, 4 * columns), 0.4 + rows * (0.9 + 0.3 * len(names))
+        size = max(7, 4 * columns), 0.4 + rows * (1.1 + 0.3 * len(names))
         figure = pyplot().figure(figsize=size, layout="constrained")
         axes = [figure.add_subplot(rows, columns, number + 1) for number in range(len(panels))]
         legend = "" if control is None else " The band is the random control, and filled dots beat it."
@@ -55,6 +56,7 @@ def _draw(ax: "Axes", panel: Panel, names: Sequence[str], control: int | None) -
         if np.isnan(mean):
             ax.text(0.02, row, "no score", va="center", color="0.4", transform=ax.get_yaxis_transform())
     ax.set_yticks(range(len(names)), [wrap(name, 22) for name in names])
+    ax.set_xlabel(panel.direction, fontsize="small")
     ax.set_ylim(len(names) - 0.5, -0.5)
     ax.locator_params(axis="x", nbins=5)
-    as_text([ax.set_title(wrap(panel.title, 42), fontsize="medium"), *ax.get_yticklabels()])
+    as_text([ax.set_title(wrap(panel.title, 32), fontsize="medium"), *ax.get_yticklabels()])

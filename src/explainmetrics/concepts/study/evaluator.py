@@ -11,6 +11,7 @@ from explainmetrics.concepts.examples.activations import Activations, collect
 from explainmetrics.concepts.examples.comparisons import ConceptSets
 from explainmetrics.concepts.examples.scale import Peaks, check_scale, peaks
 from explainmetrics.concepts.examples.sets import ExampleSet
+from explainmetrics.concepts.selection import TargetClasses
 from explainmetrics.concepts.study.directions import Directions, FittedDirections, FixedDirections
 from explainmetrics.concepts.study.impact import drops
 from explainmetrics.concepts.study.options import StudyOptions
@@ -21,17 +22,14 @@ from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import describe, wide_device
 from explainmetrics.core.data import read_item
 from explainmetrics.core.faults import Faults, collecting, raise_first
-from explainmetrics.core.labels import check_labels, indices_on, membership, read_labels
-from explainmetrics.core.nested import is_numbers, is_texts
+from explainmetrics.core.labels import indices_on
 from explainmetrics.core.rows import per_row
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Layer
 from explainmetrics.explainers.gradient import GradientRequest, TakenGradients
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.features import InputRole
 from explainmetrics.model.layout import Layout
 from explainmetrics.model.passes import Pass
-from explainmetrics.model.targets import Scores, Selection
 
 
 class TCAVEvaluator:
@@ -39,6 +37,7 @@ class TCAVEvaluator:
 
     def __init__(self, study: StudyOptions, layers: Sequence[Layer]) -> None:
         self._study, self._given_layers = study, layers
+        self._targets = TargetClasses(study.classes, unpacks=study.unpack is not None)
         self._has_run = False
         self._faults: Faults = {}
 
@@ -81,11 +80,11 @@ class TCAVEvaluator:
         if batch.size == 0:
             return
         with collecting(self._faults):
-            batch = self._with_read_labels(batch, self.model if taken is None else taken.model)
+            batch = self._targets.with_read_labels(batch, self.model if taken is None else taken.model)
             if taken is not None and (batch.labels is not None or self._study.classes is None):
                 self._score_taken(batch, real, taken, self._sums[source])
                 return
-            batch, real = self._without_other_classes(batch, real)
+            batch, real = self._targets.without_others(batch, real, self.model)
             if real == slice(0) and self._has_run and not self.model.is_sharded:
                 return  # a first batch runs anyway, to show that the set-up makes sense
             self._has_run = True
@@ -160,44 +159,17 @@ class TCAVEvaluator:
         targets, device = len(self._study.targets), wide_device(self._runtime.device)
         return {layer: GradientSums(targets, found).to(device) for layer, found in self._directions.items()}
 
-    def _with_read_labels(self, batch: Batch, model: BoundModel) -> Batch:
-        if self._study.classes is None:
-            return replace(batch, labels=None)
-        evidence = model.evidence(batch)
-        if batch.labels is not None:
-            return replace(
-                batch, labels=read_labels(batch.labels, None if evidence.batching == "whole" else batch.size)
-            )
-        if self._study.unpack is None:
-            _check_unlabelled(batch, evidence.roles)
-        return batch
-
-    def _without_other_classes(self, batch: Batch, real: slice) -> tuple[Batch, slice]:
-        """The real rows of any target come first. Others may follow, since many models squeeze a lone row."""
-        labels, evidence = batch.labels, self.model.evidence(batch)
-        if not isinstance(labels, Tensor) or not evidence.width or evidence.batching != "any" or self.model.is_sharded:
-            return batch, real
-        check_labels(labels, max(2, evidence.width))  # also those of the rows that are skipped
-        wanted = _only(membership(labels, self._study.classes or []).any(1), real)
-        count = int(wanted.sum())
-        if count == len(labels):
-            return batch, real
-        rows = wanted.byte().argsort(descending=True, stable=True)[: max(2, count)]
-        return batch.rows(rows, len(labels)), slice(count)
-
     def _score(self, batch: Batch, real: slice, sums: Mapping[str, GradientSums]) -> None:
         with self.model.differentiate(batch, self._layers) as (found, differentiator):
-            selection = self._select(found.scores, batch)
+            selection = self._targets.select(found.scores, batch, real)
             layouts = self._layouts(found)
-            for targets, gradients in differentiator.of_selection(
-                selection._replace(members=_only(selection.members, real))
-            ):
+            for targets, gradients in differentiator.of_selection(selection):
                 self._add(targets, gradients, layouts, sums)
-        self._add_impact(found, _only(selection.members, real), sums)
+        self._add_impact(found, selection.members, sums)
 
     def _score_taken(self, batch: Batch, real: slice, taken: TakenGradients, sums: Mapping[str, GradientSums]) -> None:
         scores = taken.found.scores
-        members = _only(self._select(scores, batch).members, real)
+        members = self._targets.select(scores, batch, real).members
         targets = members.byte().argmax(1).where(members.any(1), -1)
         gradients = [taken.gradients[layer] for layer in self._layers]
         if scores.is_single:  # its two classes have opposite gradients, and either may have been taken
@@ -225,33 +197,3 @@ class TCAVEvaluator:
         for layer, gradient in zip(self._layers, gradients, strict=True):
             pooled = self._study.pooling.gradients(gradient, layouts.get(layer))
             sums[layer].update(layer, self._directions[layer], targets, pooled)
-
-    def _select(self, scores: Scores, batch: Batch) -> Selection:
-        if self._study.classes is not None:
-            return scores.of_classes(self._study.classes, batch.labels if isinstance(batch.labels, Tensor) else None)
-        if not scores.is_single:
-            width = scores.table.shape[1]
-            raise ValueError(
-                f"The model has {width} outputs, and `targets=None` is for a single one. "
-                f"Name the classes to score, as in `targets=range({width})`."
-            )
-        return scores.of_target(None)
-
-
-def _check_unlabelled(batch: Batch, roles: Sequence[InputRole]) -> None:
-    """Labels under a key that we do not know would make every sample count for every target."""
-    unread = [role.what for role in roles if role.role == "unread"]
-    if isinstance(batch.inputs, Mapping) and any(role.role == "feature" for role in roles):
-        unread += [f"entry {key!r}" for key, value in batch.inputs.items() if is_texts(value) or is_numbers(value)]
-    if unread:
-        raise ValueError(
-            f"The batch has no 'labels', and its {unread[0]} may be them, since the model is not seen to use it. "
-            "Pass `unpack=lambda batch: (inputs, labels)`, with `None` for labels to score every sample for "
-            "every target."
-        )
-
-
-def _only(flags: Tensor, rows: slice) -> Tensor:
-    kept = torch.zeros_like(flags)
-    kept[rows] = flags[rows]
-    return kept

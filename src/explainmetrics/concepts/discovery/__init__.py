@@ -1,0 +1,1 @@
+"""Finding concepts that nobody listed, and showing where concepts lie."""

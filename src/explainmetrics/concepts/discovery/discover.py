@@ -1,0 +1,160 @@
+"""Concepts from a layer's own activations, in one call."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from explainmetrics.concepts.cavs import CAVs
+from explainmetrics.concepts.discovery.factorisation import Factors, factorise
+from explainmetrics.concepts.discovery.found import DiscoveredConcepts
+from explainmetrics.concepts.discovery.positions import Positions, Reservoir
+from explainmetrics.concepts.discovery.reading import LayerReader
+from explainmetrics.concepts.selection import TargetClasses
+from explainmetrics.core.checks import check_count
+from explainmetrics.core.randomness import keep_random_state
+from explainmetrics.core.torch_private import uncompiled
+from explainmetrics.core.types import Data, Forward, Layer, MaskOf, Unpack
+from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.calling import device_of
+
+_FEWEST_SAMPLES = 4  # two for each half
+
+
+@uncompiled
+def discover_concepts(
+    model: nn.Module,
+    layer: Layer,
+    data: Data,
+    *,
+    target: int | None,
+    n_concepts: int = 10,
+    seed: int = 0,
+    max_positions: int = 20_000,
+    forward: Forward | None = None,
+    unpack: Unpack | None = None,
+    mask: MaskOf | None = None,
+    channel_dim: int | Literal["auto"] = "auto",
+    ignore_special_tokens: bool = True,
+    batch_size: int = 32,
+    progress: bool = True,
+) -> DiscoveredConcepts:
+    """Find the patterns that make up a layer's activations for one class, and rank them by what they add to its output.
+
+    Each position's activation is written as non-negative amounts of a few directions: by NMF, as in CRAFT (Fel et al.,
+    2023), or by Semi-NMF if the activations are signed. A concept's importance is its amount times the gradient along
+    its direction. Each sample takes one forward and one backward pass, and the model is left as it was.
+
+    Args:
+        model: Any torch module.
+        layer: A name or a module. A block in the later half of the model tends to give concepts that one can name.
+        data: A ``DataLoader``, a ``Dataset`` or an ``(inputs, labels)`` pair. The target's samples are used, and
+            without labels all of them.
+        target: The class's index, or ``None`` for a single output.
+        n_concepts: The number of concepts.
+        seed: Fixes the sample of positions, the factorisation's start and the data's augmentations.
+        max_positions: The most positions to keep and factorise, which bounds the memory.
+        forward: ``forward(model, inputs)``, for a model that is called in another way.
+        unpack: ``unpack(batch)`` returns ``(inputs, labels)``, for batches of another structure.
+        mask: ``mask(inputs)`` marks the real positions. The default is the model's own mask.
+        channel_dim: The layer's channel axis, if the model does not show it.
+        ignore_special_tokens: Leave out a ViT's class token, and what ``special_tokens_mask`` marks.
+        batch_size: For data that is not in a ``DataLoader``.
+        progress: Show a progress bar.
+
+    Example:
+        >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(8 * 4 * 4, 2))
+        >>> found = discover_concepts(model, "1", torch.randn(20, 3, 6, 6), target=1, n_concepts=3, progress=False)
+        >>> found.cavs.names, found.maps(torch.ones(5, 3, 6, 6)).shape
+        (['concept 0', 'concept 1', 'concept 2'], torch.Size([5, 3, 4, 4]))
+    """
+    count, seed = check_count("n_concepts", n_concepts), check_count("seed", seed, 0)
+    classes = TargetClasses(
+        None if target is None else [check_count("target", target, 0)], unpack is not None, "target"
+    )
+    positions = Positions(channel_dim, ignore_special_tokens)
+    reader = LayerReader(model, layer, positions, forward, unpack, mask, check_count("batch_size", batch_size))
+    reservoir, bound = Reservoir(check_count("max_positions", max_positions, 10 * count), seed), reader.bind()
+    (name,) = bound.layers
+    with torch.inference_mode(False), torch.no_grad():
+        with keep_random_state(device_of(model), seed % 2**32):
+            _collect(reader, bound, data, classes, reservoir, count, progress)
+        _check_sample(reservoir, count, name, target)
+        activations = reservoir.activations
+        with torch.autocast(activations.device.type, enabled=False):
+            is_signed = bool(activations.min() < 0)
+            factors = factorise(activations, count, seed, signed=is_signed)
+            halves = [factorise(activations[rows], count, seed, signed=is_signed) for rows in reservoir.halves()]
+            stability = torch.stack([(factors.directions @ half.directions.T).amax(1) for half in halves]).amin(0)
+            importance, explained = _weigh(factors, reservoir, name)
+            order = importance.argsort(descending=True, stable=True)
+            vectors = factors.directions[order]
+            bias = -(vectors @ activations.mean(0))
+    names = [f"concept {number}" for number in range(count)]
+    cavs = CAVs(vectors, bias, torch.full_like(bias, torch.nan), names, name, "mean").to("cpu")
+    factors = Factors(cavs.vectors, factors.centre.cpu())
+    figures = importance[order].cpu(), stability[order].cpu(), explained, reservoir.samples
+    return DiscoveredConcepts(cavs, *figures, factors, reader, classes, data)
+
+
+def _collect(
+    reader: LayerReader,
+    model: BoundModel,
+    data: Data,
+    target: TargetClasses,
+    reservoir: Reservoir,
+    count: int,
+    progress: bool,
+) -> None:
+    (name,) = model.layers
+    for batch, rows in reader.batches(model, data, target, progress=progress):
+        with model.differentiate(batch, [name], keep=True) as (found, differentiator):
+            selection = target.select(found.scores, batch, rows)
+            ((targets, (gradients,)),) = differentiator.of_selection(selection)
+        activations, real = reader.vectors(found)
+        if activations.shape[-1] < count:
+            raise ValueError(
+                f"`n_concepts` is {count}, but layer {name!r} has only {activations.shape[-1]} channels. Ask for fewer "
+                "concepts, or choose a wider `layer`."
+            )
+        counted = (targets >= 0).to(real.device)
+        reservoir.add(activations[counted], reader.vectors(found, gradients)[0][counted], real[counted])
+
+
+def _check_sample(reservoir: Reservoir, count: int, layer: str, target: int | None) -> None:
+    if not reservoir.samples:
+        raise ValueError(
+            f"`data` holds no sample of the `target` {target}. Check its labels, or give inputs without any."
+        )
+    if reservoir.samples < _FEWEST_SAMPLES or min(map(len, reservoir.halves())) < count:
+        raise ValueError(
+            f"There are too few samples of the target: {reservoir.samples}, with {reservoir.positions} positions. Each "
+            f"half of them must give {count} concepts. Give 50 or more, or lower `n_concepts`."
+        )
+    activations, gradients = reservoir.activations, reservoir.gradients
+    if not (activations.isfinite().all() and gradients.isfinite().all()):
+        raise ValueError(
+            f"The activations or gradients at layer {layer!r} hold NaN or inf. Check the inputs and weights."
+        )
+    if (alive := int((activations.amax(0) > activations.amin(0)).sum())) < count:
+        cause = "is dead: its output never changes" if not alive else f"has only {alive} channels that ever change"
+        raise ValueError(f"Layer {layer!r} {cause}, so it cannot hold {count} concepts. Choose another `layer`.")
+    if not gradients.any():
+        raise ValueError(
+            f"The target's gradient is zero at every position of layer {layer!r} that counts, so no concept there "
+            "matters. Choose an earlier `layer`: in a transformer's last block, the head reads only one token."
+        )
+
+
+def _weigh(factors: Factors, reservoir: Reservoir, layer: str) -> tuple[Tensor, float]:
+    """Each concept's importance, and the share of the variance that all of them explain."""
+    activations, directions = reservoir.activations, factors.directions
+    amounts = factors.amounts(activations)
+    if unused := int((~amounts.any(0)).sum()):
+        raise ValueError(
+            f"Layer {layer!r} shows only {len(directions) - unused} patterns in this data. Lower `n_concepts`."
+        )
+    per_position = (amounts * (reservoir.gradients @ directions.T)).mean(0)
+    error = (activations - factors.centre).addmm_(amounts, directions, alpha=-1).norm()
+    explained = 1 - float(error / (activations - activations.mean(0)).norm()) ** 2
+    return per_position * (reservoir.positions / reservoir.samples), explained

@@ -1,0 +1,83 @@
+"""The result of a discovery."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from explainmetrics.concepts.cavs import CAVs
+from explainmetrics.concepts.discovery.factorisation import Factors
+from explainmetrics.concepts.discovery.reading import LayerReader
+from explainmetrics.concepts.discovery.sightings import Tokenizer, find_sightings
+from explainmetrics.concepts.selection import TargetClasses
+from explainmetrics.core.tables import format_table
+from explainmetrics.core.types import Data, Inputs
+from explainmetrics.plots.gallery import Gallery, plot_gallery
+
+_STABLE_FROM = 0.9
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class DiscoveredConcepts:
+    """What :func:`discover_concepts` found, most important first. It prints as a table, and its tensors are on the CPU.
+
+    Attributes:
+        cavs: A pooled CAV per concept, to save or to score. They have no ``accuracy``.
+        importance: ``(n_concepts,)``, what each concept adds to the target's output per sample, to first order.
+        stability: ``(n_concepts,)``, the cosine with the best match in a fit on the worse of two halves of the data.
+        explained: The share of the activations' variance that the concepts reconstruct.
+        num_samples: The number of the target's samples.
+    """
+
+    cavs: CAVs
+    importance: Tensor
+    stability: Tensor
+    explained: float
+    num_samples: int
+    _factors: Factors
+    _reader: LayerReader
+    _target: TargetClasses
+    _data: Data
+
+    @property
+    def stable(self) -> Tensor:
+        """True for the concepts with a stability of at least 0.9. Other samples may well not give the others."""
+        return self.stability >= _STABLE_FROM
+
+    def maps(self, inputs: Inputs) -> Tensor:
+        """How much of each concept each position holds, as ``(B, n_concepts, *positions)``. Padding holds none."""
+        return self._reader.maps_of_inputs(inputs, self._factors.amounts)
+
+    def plot(
+        self,
+        data: Data | None = None,
+        *,
+        count: int | None = None,
+        tokenizer: Tokenizer | None = None,
+        max_samples: int = 500,
+    ) -> Gallery:
+        """Draw a row per concept: the crops or words that show it most, and its map over one sample.
+
+        Args:
+            data: The samples to search, by default those of the discovery. This runs the model on them.
+            count: Draw only the first concepts.
+            tokenizer: A Hugging Face tokenizer, which turns ids into words.
+            max_samples: Search about this many samples of the target.
+
+        Returns:
+            The figure and a grid of axes.
+        """
+        data = self._data if data is None else data
+        sightings = find_sightings(self._reader, self._factors.amounts, data, self._target, tokenizer, max_samples)
+        figures = zip(self.cavs.names, self.importance.tolist(), self.stable.tolist(), strict=True)
+        titles = [f"{name}\nimportance {x:+.2g}" + ("" if stable else "\nunstable") for name, x, stable in figures]
+        return plot_gallery(titles[:count], sightings[:count])
+
+    def __repr__(self) -> str:
+        table = [["concept", "importance", "stability", ""]]
+        columns = self.cavs.names, self.importance.tolist(), self.stability.tolist(), self.stable.tolist()
+        for name, importance, stability, is_stable in zip(*columns, strict=True):
+            table.append([name, f"{importance:+#.3g}", f"{stability:.2f}", "" if is_stable else "unstable"])
+        summary = (
+            f"They explain {self.explained:.0%} of the variance at {self.cavs.layer!r} in {self.num_samples} samples."
+        )
+        return "\n".join([*(line.rstrip() for line in format_table(table, text_columns=1)), summary])

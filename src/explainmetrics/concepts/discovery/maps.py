@@ -1,0 +1,103 @@
+"""Where in an input a CAV's concept lies."""
+
+from typing import Literal
+
+from torch import Tensor, nn
+
+from explainmetrics.concepts.cavs import CAVs
+from explainmetrics.concepts.discovery.positions import Positions
+from explainmetrics.concepts.discovery.reading import Amounts, LayerReader
+from explainmetrics.concepts.discovery.sightings import Tokenizer, find_sightings
+from explainmetrics.concepts.selection import TargetClasses
+from explainmetrics.core.checks import check_count
+from explainmetrics.core.torch_private import uncompiled
+from explainmetrics.core.types import Data, Forward, Inputs, Layer, MaskOf, Unpack
+from explainmetrics.functional.tcav import CAVsLike, cav_names, read_cavs
+from explainmetrics.model.layers import find_layers, is_same_layer
+from explainmetrics.plots.gallery import Gallery, plot_gallery
+
+
+@uncompiled
+def concept_maps(
+    model: nn.Module,
+    layer: Layer,
+    cavs: CAVsLike,
+    inputs: Inputs,
+    *,
+    forward: Forward | None = None,
+    mask: MaskOf | None = None,
+    channel_dim: int | Literal["auto"] = "auto",
+    ignore_special_tokens: bool = False,
+    batch_size: int = 32,
+) -> Tensor:
+    """How far each position of a layer lies on each concept's side, as ``(B, n_concepts, *positions)``.
+
+    It is the position's activation times the CAV, plus the CAV's bias. Padding is 0.
+
+    Args:
+        model: Any torch module, which is left as it was.
+        layer: The layer that the CAVs belong to, as a name or a module.
+        cavs: :class:`CAVs` that were fitted with a ``pool``, or ``(n_concepts, channels)`` vectors.
+        inputs: A tensor, or a tuple or dict of the model's arguments.
+        forward: ``forward(model, inputs)``, for a model that is called in another way.
+        mask: ``mask(inputs)`` marks the real positions. The default is the model's own mask.
+        channel_dim: The layer's channel axis, if the model does not show it.
+        ignore_special_tokens: Treat a ViT's class token, and what ``special_tokens_mask`` marks, as padding.
+        batch_size: The most samples in one pass.
+
+    Example:
+        >>> import torch
+        >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.Flatten(), nn.Linear(8 * 4 * 4, 2))
+        >>> concept_maps(model, "0", torch.eye(8)[:2], torch.ones(5, 3, 6, 6)).shape
+        torch.Size([5, 2, 4, 4])
+    """
+    positions = Positions(channel_dim, ignore_special_tokens)
+    reader = LayerReader(model, layer, positions, forward, None, mask, check_count("batch_size", batch_size))
+    return reader.maps_of_inputs(inputs, _margins(model, layer, cavs))
+
+
+def plot_concept_maps(
+    model: nn.Module,
+    layer: Layer,
+    cavs: CAVsLike,
+    data: Data,
+    *,
+    tokenizer: Tokenizer | None = None,
+    max_samples: int = 500,
+    forward: Forward | None = None,
+    unpack: Unpack | None = None,
+    mask: MaskOf | None = None,
+    channel_dim: int | Literal["auto"] = "auto",
+    batch_size: int = 32,
+) -> Gallery:
+    """Draw a row per CAV: the crops or words of ``data`` that show its concept most, and its map over one sample.
+
+    ``data`` and ``unpack`` are as for :func:`run_tcav`, and about the first ``max_samples`` are searched. A
+    Hugging Face ``tokenizer`` turns ids into words. :func:`concept_maps` describes the other arguments. Returns the
+    figure and a grid of axes.
+    """
+    positions = Positions(channel_dim, ignore_special_tokens=True)
+    reader = LayerReader(model, layer, positions, forward, unpack, mask, check_count("batch_size", batch_size))
+    everything = TargetClasses(None, unpacks=True)
+    sightings = find_sightings(reader, _margins(model, layer, cavs), data, everything, tokenizer, max_samples)
+    return plot_gallery(list(map(str, cav_names(cavs))), sightings)
+
+
+def _margins(model: nn.Module, layer: Layer, cavs: CAVsLike) -> Amounts:
+    vectors, name = read_cavs(cavs).flatten(1), next(iter(find_layers(model, layer)))
+    bias = cavs.bias if isinstance(cavs, CAVs) else vectors.new_zeros(len(vectors))
+    if isinstance(cavs, CAVs) and cavs.layer is not None and not is_same_layer(model, name, cavs.layer):
+        raise ValueError(
+            f"These `cavs` were fitted at layer {cavs.layer!r}, not {name!r}. "
+            "Use that layer, or pass `cavs.vectors` if you mean it."
+        )
+
+    def margins(activations: Tensor) -> Tensor:
+        if activations.shape[1] != vectors.shape[1]:
+            raise ValueError(
+                f"The `cavs` have {vectors.shape[1]} features, and layer {name!r} has {activations.shape[1]} channels. "
+                'A map needs an entry per channel, so fit them with `pool="mean"`.'
+            )
+        return activations @ vectors.to(activations).T + bias.to(activations)
+
+    return margins

@@ -1,0 +1,89 @@
+"""The samples in which each concept shows most, in a form that can be drawn."""
+
+import math
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from explainmetrics.concepts.discovery.reading import Amounts, LayerReader
+from explainmetrics.concepts.selection import TargetClasses
+from explainmetrics.core.labels import membership
+from explainmetrics.core.nested import is_texts
+from explainmetrics.core.randomness import keep_random_state
+from explainmetrics.core.types import Data
+from explainmetrics.model.calling import device_of
+from explainmetrics.model.features import pick_features
+from explainmetrics.model.passes import Pass
+from explainmetrics.plots.gallery import Sighting
+
+_KEPT = 12  # more than are drawn, since words repeat
+
+
+class Tokenizer(Protocol):
+    """What a Hugging Face tokenizer has for naming tokens."""
+
+    def decode(self, token_ids: list[int]) -> str: ...
+
+
+def find_sightings(
+    reader: LayerReader, amounts: Amounts, data: Data, target: TargetClasses, tokenizer: Tokenizer | None, most: int
+) -> list[list[Sighting]]:
+    """For each concept, its strongest sightings among about the first ``most`` samples of the target."""
+    model, seen = reader.bind(), 0
+    best: dict[int, list[Sighting]] = {}
+    with keep_random_state(device_of(model.module), 0):
+        for batch, rows in reader.batches(model, data, target, progress=False):
+            found = model.activations(batch, masks=True, stop_early=True)
+            maps, real = (x.cpu() for x in reader.maps(found, amounts))
+            counts = torch.zeros(len(maps), dtype=torch.bool)
+            counts[rows] = real.reshape(len(real), -1).any(1)[rows]
+            if isinstance(batch.labels, Tensor):
+                counts &= membership(batch.labels, target.classes or []).any(1).cpu()
+            peaks = maps.where(real[:, None], -torch.inf).reshape(*maps.shape[:2], -1).amax(2)
+            for concept, column in enumerate(peaks.T):
+                top = [row for row in column.argsort(descending=True).tolist() if counts[row]][:_KEPT]
+                new = [_sighting(found, row, maps[row, concept], real[row], tokenizer) for row in top]
+                best[concept] = sorted([*best.get(concept, []), *new], key=lambda x: -x.strength)[:_KEPT]
+            if (seen := seen + int(counts.sum())) >= most:
+                break
+    if not seen:
+        raise ValueError("There is no sample to show. If the data was a stream that is used up, pass `data` again.")
+    return list(best.values())
+
+
+def _sighting(found: Pass, row: int, values: Tensor, real: Tensor, tokenizer: Tokenizer | None) -> Sighting:
+    roles, strength = pick_features(found.evidence.roles, None), float(values[real].max())
+    if not roles:
+        kind = "texts" if is_texts(found.batch.inputs) else "no tensor"
+        raise ValueError(
+            f"The inputs are {kind}, which cannot be lined up with the layer. Tokenize them in the loader."
+        )
+    is_text = any(site.is_tokens for key, site in found.evidence.sites.items() if isinstance(key, str))
+    role = next((role for role in roles if role.is_ids == is_text), roles[0])
+    inputs, site = found.values(role.position)[row].cpu(), found.evidence.sites[role.position]
+    if role.is_ids and inputs.shape == values.shape:
+        words = [str(i) if tokenizer is None else tokenizer.decode([i]).strip() for i in inputs[real].tolist()]
+        return Sighting(strength, values[real].numpy(), words)
+    inputs = (inputs if site.channels is None else inputs.movedim(site.channels - 1, 0)).float()
+    if inputs.ndim < 3 or site.channels is None:
+        return Sighting(strength, values[real].numpy(), inputs.reshape(-1, inputs.shape[-1]).numpy().copy())
+    if values.ndim < inputs.ndim - 1:
+        values = values[real].reshape(_grid(int(real.sum()), inputs.shape[1:]))
+    if inputs.ndim == 4:  # of a volume, the slice through the peak
+        depth = int(values.flatten(1).amax(1).argmax())
+        inputs, values = inputs[:, int((depth + 0.5) * inputs.shape[1] / len(values))], values[depth]
+    return Sighting(strength, values.numpy().copy(), inputs.numpy().copy())
+
+
+def _grid(count: int, size: Sequence[int]) -> list[int]:
+    """The rows and columns of ``count`` square patches that cover an image."""
+    side = (math.prod(size) / count) ** (1 / len(size))
+    grid = [1] * len(size) if count == 1 else [round(length / side) for length in size]
+    if math.prod(grid) != count:
+        raise ValueError(
+            f"The layer's {count} positions are no grid of patches on inputs of size {tuple(size)}. If some are class "
+            "tokens, leave them out with `ignore_special_tokens=True` or `mask`."
+        )
+    return grid
