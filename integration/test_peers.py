@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import quantus
+import shap
 import torch
 from captum.attr import IntegratedGradients, LayerGradCam, NoiseTunnel, Saliency
 from captum.concept import TCAV, Concept
@@ -178,3 +179,19 @@ def test_the_named_explainers_are_captums():
         torch.cosine_similarity(em.explain(net, X[:4], "smoothgrad", target=Y[:4]).flatten(), smooth.flatten(), 0)
         > 0.98
     )
+
+
+def test_shap_values_score_as_their_class_or_ask_for_it():
+    rows = INPUTS[:4].double().numpy()
+    explanation = shap.KernelExplainer(lambda x: MODEL(torch.tensor(x).float()).detach().numpy(), 0 * rows[:1])(rows)
+    picked = torch.tensor(explanation.values[..., 1])
+    assert fn.sparseness(explanation[..., 1]) == fn.sparseness(picked)
+    assert fn.deletion(MODEL, explanation[:, :, 1], rows, [1] * 4) == fn.deletion(MODEL, picked, rows, [1] * 4)
+    for refused in [
+        lambda: fn.sparseness(explanation),
+        lambda: fn.sparseness(list(np.moveaxis(explanation.values, -1, 0))),
+        lambda: fn.deletion(MODEL, explanation.values, rows),
+        lambda: em.explain(MODEL, rows, lambda *_: explanation.values),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=r"[Pp]ick the class"):
+            refused()

@@ -8,7 +8,18 @@ import pytest
 import explainmetrics
 
 ROOT = Path(explainmetrics.__file__).parent
-LAYERS = ["callbacks", "evaluation", "concepts", "metrics", "functional", "explainers", "model", "plots", "core"]
+LAYERS = [
+    "callbacks",
+    "evaluation",
+    "concepts",
+    "metrics",
+    "functional",
+    "explainers",
+    "adapters",
+    "model",
+    "plots",
+    "core",
+]
 PEERS = {"captum", "quantus", "sklearn", "torch_concepts", "transformers", "xplique"}
 LIGHTNING = {"lightning", "lightning_fabric", "pytorch_lightning"}
 PRIVATE_CALLS = {"core/torch_private.py", "callbacks/lightning_private.py"}

@@ -1,5 +1,7 @@
 """torchmetrics for explanations. The Lightning callbacks are in ``explainmetrics.callbacks``."""
 
+from explainmetrics.adapters.dense import Segmentation, TokenClassification
+from explainmetrics.adapters.text import NextToken, Tokenized
 from explainmetrics.concepts.cavs import CAVs
 from explainmetrics.concepts.concept import Concept, concepts_from_labels
 from explainmetrics.concepts.discovery.discover import discover_concepts
@@ -37,7 +39,7 @@ from explainmetrics.metrics.robustness import MaxSensitivity
 from explainmetrics.metrics.tcav import TCAVScore
 from explainmetrics.model.access import layer_activations, layer_gradients
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AverageDrop",
@@ -55,6 +57,7 @@ __all__ = [
     "Infidelity",
     "Insertion",
     "MaxSensitivity",
+    "NextToken",
     "ParameterRandomisation",
     "PointingGame",
     "RegionAUROC",
@@ -63,12 +66,15 @@ __all__ = [
     "RelevanceMassAccuracy",
     "RelevanceRankAccuracy",
     "SampleMetric",
+    "Segmentation",
     "Sparseness",
     "Sufficiency",
     "TCAVReport",
     "TCAVRow",
     "TCAVScore",
     "TargetRandomisation",
+    "TokenClassification",
+    "Tokenized",
     "concept_maps",
     "concepts_from_labels",
     "discover_concepts",

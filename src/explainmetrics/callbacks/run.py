@@ -74,7 +74,7 @@ class Run(Generic[E]):
         real = self.repeats[loader].real_rows(number, batch.size)
         shared = self.shared if self.shared and self.shared.serves(self.seat) else None
         model = (shared or self.evaluator).model
-        for index, (piece, rows) in enumerate(model.pieces(batch, real, self.batch_size)):
+        for index, (piece, rows) in enumerate(model.pieces(model.adapt(batch), real, self.batch_size)):
             if piece.size is None or len(range(piece.size)[rows]) or model.is_sharded:
                 yield piece, rows, None if shared is None else shared.gradients(piece, index)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,14 @@ from explainmetrics.core.regions import stacked_boxes
 from explainmetrics.core.types import MaskOf, Unpack
 
 _LABEL_KEYS = ("labels", "label")
+HELD = "held_positions"
+
+
+class Held(NamedTuple):
+    """A model's inputs, and the positions of its output to follow. As an input, those are cut and repeated alike."""
+
+    inputs: object
+    positions: Tensor
 
 
 @dataclass(frozen=True)
@@ -46,6 +55,15 @@ class Batch:
     def size(self) -> int | None:
         """The length of the inputs' first axis, if they agree on one."""
         return count_rows(self.inputs)
+
+    @property
+    def users_inputs(self) -> object:
+        """The inputs as the user's own code expects them."""
+        return self.inputs.inputs if isinstance(self.inputs, Held) else self.inputs
+
+    def like_inputs(self, inputs: object) -> object:
+        """The reverse, for inputs that such code has changed."""
+        return Held(inputs, self.inputs.positions) if isinstance(self.inputs, Held) else inputs
 
     def rows(self, rows: Tensor | slice, size: int) -> "Batch":
         """Some of the batch's ``size`` samples."""

@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +18,7 @@ def unannotated(value: object) -> object:
 
 def as_tensor(value: object, name: str) -> Tensor:
     """A dense real tensor that shares ``value``'s memory where it can, so it must not be written to."""
-    value = unannotated(value)
+    value = _shap_values(value, name) if hasattr(type(value), "base_values") else unannotated(value)
     tensor = value if isinstance(value, Tensor) else _from_array(value, name)
     if tensor.is_complex():
         raise TypeError(f"`{name}` must be real, got {tensor.dtype}. Take `.abs()` or `.real` first.")
@@ -26,13 +27,25 @@ def as_tensor(value: object, name: str) -> Tensor:
     return tensor if tensor.layout == torch.strided else tensor.to_dense()
 
 
+def _shap_values(explanation: Any, name: str) -> object:
+    """The values of a SHAP ``Explanation``, which have one axis more than its data if they are for several outputs."""
+    values, data = np.asarray(explanation.values), explanation.data
+    has_outputs = np.ndim(explanation.base_values) > 1 if data is None else values.ndim > np.ndim(data)
+    if has_outputs and values.shape[-1] > 1:
+        raise ValueError(
+            f"`{name}` holds SHAP values for {values.shape[-1]} classes. Pick the class, as in `explanation[..., 1]`."
+        )
+    return values[..., 0] if has_outputs and data is not None else values
+
+
 def _from_array(value: object, name: str) -> Tensor:
     if isinstance(value, np.ma.MaskedArray):
         raise TypeError(f"`{name}` is a masked array. Pass its `.data`, with `mask=~array.mask`.")
     if isinstance(value, list | tuple) and any(getattr(item, "ndim", 0) for item in value):
         raise TypeError(
             f"`{name}` is a {type(value).__name__} of arrays, which may be samples or a model's several "
-            "inputs. Stack samples with `torch.stack`; give the attributions of several inputs as a tuple."
+            "inputs. Stack samples with `torch.stack`; give the attributions of several inputs as a tuple. If there is "
+            "an array per class, pick the class."
         )
     array = np.asarray(value)
     if array.dtype.kind not in "biufc" or array.shape != tuple(getattr(value, "shape", array.shape)):

@@ -76,7 +76,7 @@ def _pieces(data: object, step: int) -> list[Piece]:
         return [Piece(piece, None, flags) for piece, flags in zip(pieces, regions, strict=True)]
     inputs, labels = whole.inputs, as_tensor(whole.labels, "labels")
     alike = isinstance(inputs, Tensor) and inputs.shape[1:] == labels.shape[1:] and inputs.shape[1:].numel() > 1
-    if alike and (labels != labels.bool()).any():
+    if alike and labels.is_floating_point() and (labels != labels.round()).any():
         raise ValueError("`data` looks like two batches of inputs, not inputs and labels. Join them with `torch.cat`.")
     if labels.shape[:1] != (size,):
         raise ValueError(f"`data` has {size} inputs, and labels of shape {tuple(labels.shape)}: give one each.")

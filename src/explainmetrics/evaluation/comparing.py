@@ -97,13 +97,18 @@ def evaluate(
     repeats, has_started = RepeatedSample(batches if runtime.world_size > 1 else None), False
     with keep_random_state(runtime.device), raising_on_every_rank("The evaluation", runtime):
         for number, item in enumerate(with_progress(batches, "Explaining", runtime, most)):
-            batch = to_device(table.leader.read(item), model)
+            batch = table.leader.read(item)
             if batch.size == 0:
                 continue
             if not has_started:
-                table.start(model, runtime, batch, edges_for_images=controls and "edges" not in entrants)
+                table.start(
+                    model, runtime, to_device(batch, model), edges_for_images=controls and "edges" not in entrants
+                )
                 has_started = True
-            for piece, real in table.leader.model.pieces(batch, repeats.real_rows(number, batch.size), limit):
+            bound = table.leader.model
+            for piece, real in bound.pieces(
+                bound.adapt(bound.prepare(batch)), repeats.real_rows(number, batch.size), limit
+            ):
                 table.update(piece, real)
         local = table.compute()
     repeats.check_total(runtime)

@@ -63,7 +63,7 @@ def explain(
     batch = bound.prepare(Batch.of(inputs, labels))
     if batch.size == 0 or (labels is not None and batch.size not in (None, len(labels))):
         raise ValueError(f"`inputs` has {batch.size} samples. Give at least one, and one class each in `target`.")
-    pieces = []
+    batch, pieces = bound.adapt(batch), []
     for piece, real in bound.pieces(batch, limit=check_count("batch_size", batch_size)):
         attributions, _, classes, _ = method.explain(bound, piece, chooser, features, check_count("seed", seed, 0))
         pieces.append([x.where(per_row(classes >= 0, x), torch.nan)[real] for x in attributions])

@@ -108,11 +108,11 @@ class _LiveModel(nn.Module):
     def __init__(self, model: BoundModel, like: Batch) -> None:
         super().__init__()
         self.module, self.training = model.module, False
-        self._model, self._scale = model, model.evidence(like).scale
+        self._model, self._like, self._scale = model, like, model.evidence(like).scale
 
     def forward(self, inputs: object) -> Tensor:
         with self._model.precision():
-            return self._model.scores(inputs, self._scale).table
+            return self._model.scores(self._like.like_inputs(inputs), self._scale).table
 
 
 def _ours(metric: Metric) -> list[SampleMetric]:
@@ -123,7 +123,7 @@ def _ours(metric: Metric) -> list[SampleMetric]:
 def _arguments(explained: ExplainedBatch, names: set[str], channel_dim: ChannelDim, is_ours: bool) -> dict[str, object]:
     batch, (_, _, classes, is_single) = explained.batch, explained.explanation
     offered = {
-        "inputs": batch.inputs,
+        "inputs": batch.users_inputs,
         "labels": batch.labels,
         "regions": batch.regions,
         "target": torch.zeros_like(classes) if is_single else classes,

@@ -93,6 +93,10 @@ class Evaluation:
         """The rows as plain dicts, for ``pandas.DataFrame``, ``csv`` or ``json``."""
         return [dict(vars(row)) for row in self.rows]
 
+    def means(self) -> dict[str, float]:
+        """Each mean under ``"{explainer}/{metric}"``, for a logger."""
+        return {f"{row.explainer}/{row.metric}": row.mean for row in self.rows}
+
     def __repr__(self) -> str:
         table = [["metric", "explainer", "mean", "low", "high", "samples", "beats_random"]]
         for metric in self._metrics:

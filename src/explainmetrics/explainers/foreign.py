@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from explainmetrics.core.batch import Batch
+from explainmetrics.core.batch import Batch, Held
 from explainmetrics.core.checks import as_tensor
 from explainmetrics.core.draws import fingerprints, seed_of
 from explainmetrics.core.nested import fresh, tensors_in
@@ -58,6 +58,9 @@ class ForeignExplainer(ABC):
         attribute = partial(self.attribute, model, found, inputs, classes.clamp(min=0), chooser.signs_matter)
         with lent(model):
             attributions = self._seeded(attribute, found, seed)
+        for x, role, layout in zip(attributions, inputs, [] if model.layers else layouts, strict=False):
+            if role.is_float:
+                found.scores.check_one_class(x, layout.shape)
         return Explanation(attributions, _match(attributions, layouts), classes, found.scores.is_single)
 
     def _seeded(self, attribute: Callable[[], tuple[Tensor, ...]], found: Pass, seed: int) -> tuple[Tensor, ...]:
@@ -98,7 +101,12 @@ def on_users_model(
 
     def run(target: Tensor | None, *, class_zero: bool = False) -> tuple[Tensor, ...]:
         with as_callee(model, found.scores.scale, class_zero=class_zero) as callee:
-            return read_result(attribute(callee, variable_copies(found.batch, inputs), target), found.size)
+            copies = variable_copies(found.batch, inputs)
+            if isinstance(copies, Held):
+                result = attribute(lambda changed: callee(found.batch.like_inputs(changed)), copies.inputs, target)
+            else:
+                result = attribute(callee, copies, target)
+            return read_result(result, found.size)
 
     if not found.scores.is_single:
         return run(classes)

@@ -62,7 +62,7 @@ def score(
         given.pop(name, None)
     settings = Settings(**given, is_regression=not follows_logits)  # type: ignore[arg-type]
     bound = BoundModel(model, forward=options.get("forward"))
-    subject = Subject(bound, bound.prepare(Batch.of(inputs, labels)), attributions, options.get("mask"))
+    subject = Subject(bound, bound.adapt(bound.prepare(Batch.of(inputs, labels))), attributions, options.get("mask"))
     return reduce(run_experiments(subject, settings, measure, *shape), options.get("reduction", "mean"))
 
 

@@ -44,6 +44,9 @@ def read_maps(
     if any(intact.sample_axis(position) for position in positions):
         raise ValueError("Features are removed from inputs that have the samples first. Transpose in `forward=`.")
     layouts = intact.layouts(positions)
+    for role, layout, x in zip(roles, layouts, attributions, strict=True):
+        if channel_dim == "auto" and role.is_float:
+            intact.scores.check_one_class(x, layout.shape)
     return InputsMaps(roles, layouts, _maps(attributions, layouts, mask, channel_dim, signed), signed)
 
 

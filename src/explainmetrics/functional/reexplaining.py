@@ -56,7 +56,7 @@ def explain_and_score(
         return torch.empty(0, device=next(iter(tensors_in(batch.inputs)), torch.empty(0)).device)
     chooser = ClassChooser("prediction" if labels is None else "label", signs_matter=True, is_regression=False)
     features, seed, scores = options.get("features"), check_count("seed", options.get("seed", 0), 0), []
-    for piece, real in model.pieces(batch, limit=options.get("batch_size") or _SAMPLES_AT_ONCE):
+    for piece, real in model.pieces(model.adapt(batch), limit=options.get("batch_size") or _SAMPLES_AT_ONCE):
         explanation = explainer.explain(model, piece, chooser, features, seed)
         labelled, channel_dim = explanation.classes >= 0, options.get("channel_dim", "auto")
         found = measure(

@@ -143,7 +143,7 @@ class RegionAUROC(_Ranking):
 
 
 class RegionAveragePrecision(_Ranking):
-    """The area under the precision-recall curve of a map as a detector of its region (Everingham et al., 2010).
+    """The area under the precision-recall curve of a map as a detector of its region (Manning et al., 2008).
 
     It is ``sum((R[k] - R[k - 1]) * P[k])`` over the map's distinct values, as in scikit-learn, so a flat map scores
     the region's share. Maps are ``(B, ...)``.

@@ -76,7 +76,9 @@ class RemovalMetric(ModelMetric):
         """
         bound = self._bound(model, forward)
         self._add(
-            Subject(bound, bound.prepare(Batch.of(inputs, labels)), attributions, mask), self._own_settings(), keep
+            Subject(bound, bound.adapt(bound.prepare(Batch.of(inputs, labels))), attributions, mask),
+            self._own_settings(),
+            keep,
         )
 
     def update_explained(self, explained: ExplainedBatch) -> None:

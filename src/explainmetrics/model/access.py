@@ -123,7 +123,7 @@ def layer_gradients(
     is_list = isinstance(target, list) and not any(isinstance(item, str) for item in target)
     per_sample = is_list or getattr(target, "ndim", 0) > 0
     bound = BoundModel(model, layer, forward=forward, target=0 if per_sample else check_target(target))
-    with bound.differentiate(bound.prepare(_batch(inputs)), list(bound.layers)) as (found, differentiator):
+    with bound.differentiate(bound.adapt(bound.prepare(_batch(inputs))), list(bound.layers)) as (found, differentiator):
         scores = found.scores
         if per_sample:
             classes = scores.labelled(target, "Pass one `target` index.")

@@ -12,6 +12,7 @@ from explainmetrics.core.batch import Batch
 from explainmetrics.core.nested import count_rows, tensors_in
 from explainmetrics.core.runtime import Precision
 from explainmetrics.core.types import Forward, Layer, Layers, Model
+from explainmetrics.model.adapter import Adapter
 from explainmetrics.model.calling import argument_names, call, owner, to_device, unwrap
 from explainmetrics.model.endings import ExactSlope, Scale, exact_slopes, find_ending
 from explainmetrics.model.evidence import Evidence, SiteKey
@@ -78,7 +79,13 @@ class BoundModel:
 
     def prepare(self, batch: Batch) -> Batch:
         """The batch on the model's device, with its inputs in the model's dtype."""
-        return to_device(batch, self.module)
+        return to_device(self.forward.convert(batch) if isinstance(self.forward, Adapter) else batch, self.module)
+
+    def adapt(self, batch: Batch) -> Batch:
+        """An evaluated batch as ``forward`` needs it, before it is cut up or its inputs are changed."""
+        if not isinstance(self.forward, Adapter) or batch.size == 0:
+            return batch
+        return self.forward.hold(self.prepare(batch), self)
 
     def evidence(self, batch: Batch) -> Evidence:
         """What the model does with batches like this one."""

@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
+from explainmetrics.core.batch import HELD
 from explainmetrics.core.types import FeatureNames
 from explainmetrics.model.axes import main_input
 from explainmetrics.model.links import REARRANGING, channel_axis_of
@@ -16,7 +17,15 @@ from explainmetrics.model.trace import EXITS, Node, Step, ancestors, is_mask_nam
 # "structure" is a mask, a length or the like: it says where the features are. "shared" has no row per sample.
 Role = Literal["feature", "structure", "shared", "unread"]
 
-_STRUCTURE_NAMES = ("token_type_ids", "position_ids", "decoder_position_ids", "cache_position", *LENGTH_NAMES)
+_STRUCTURE_NAMES = (
+    "token_type_ids",
+    "position_ids",
+    "decoder_position_ids",
+    "cache_position",
+    "word_ids",
+    HELD,
+    *LENGTH_NAMES,
+)
 _INDEXING = ("getitem", "gather", "index_select", "pack_padded_sequence")
 
 

@@ -1,6 +1,6 @@
 """Finding the table of scores, and a named output in it, in what a model returns."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 from torch import Tensor
@@ -66,22 +66,33 @@ def find_output(outputs: object, target: OutputName = 0, size: int | None = None
     return _whole_table(outputs, size)._replace(column=column, concept=concept)
 
 
-def _whole_table(outputs: object, size: int | None) -> Output:
-    """The table in a tensor, in ``.logits``, or alone in a tuple or mapping."""
+def find_tensor(outputs: object, ranks: Collection[int] = range(1, 6)) -> Tensor:
+    """The outputs as they are, under a usual name, or alone among a tuple's or mapping's floats of these ``ranks``."""
     found = outputs
     if isinstance(outputs, Mapping) and "logits" in outputs:
         found = outputs["logits"]
     elif hasattr(outputs, "logits"):
         found = outputs.logits
+    elif isinstance(outputs, Mapping) and outputs.keys() == {"out", "aux"}:  # torchvision's segmentation models
+        found = outputs["out"]
     elif isinstance(outputs, Mapping | tuple | list):
         items = outputs.values() if isinstance(outputs, Mapping) else outputs
-        tables = [x for x in items if isinstance(x, Tensor) and x.is_floating_point() and x.ndim in (1, 2)]
-        found = tables[0] if len(tables) == 1 else None
+        floats = [x for x in items if isinstance(x, Tensor) and x.is_floating_point()]
+        fitting = floats if len(floats) == 1 else [x for x in floats if x.ndim in ranks]
+        found = fitting[0] if len(fitting) == 1 and fitting[0].ndim else None
     if not isinstance(unannotated(found), Tensor):
         raise TypeError(f"Cannot tell which part of the model's output, {describe(outputs)}, to use. {_REMEDY}")
-    source = table = as_tensor(found, "outputs")
+    return as_tensor(found, "outputs")
+
+
+def _whole_table(outputs: object, size: int | None) -> Output:
+    source = table = find_tensor(outputs, (1, 2))
     if source.ndim > 2:
-        raise ValueError(f"Expected outputs of shape (B, n_outputs) or (B,), got {describe(source)}. {_REMEDY}")
+        raise ValueError(
+            f"Expected outputs of shape (B, n_outputs) or (B,), got {describe(source)}, which has positions. Say which "
+            "to follow, with `forward=NextToken()` for a language model, `forward=TokenClassification(index)`, "
+            "`forward=Segmentation(index)`, or a `forward` or `head` of your own that pools them."
+        )
     if source.ndim < 2:
         table = source.reshape(1, -1) if size == 1 else source.reshape(-1, 1)
     return Output(source, table, 0, range(table.shape[1]))

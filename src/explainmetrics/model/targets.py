@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from explainmetrics.core.batch import Batch
+from explainmetrics.core.batch import Batch, Held
 from explainmetrics.core.checks import as_index, as_tensor, check_choice
 from explainmetrics.core.labels import IGNORED, check_labels, indices_on, membership, one_class_each, read_labels
 from explainmetrics.core.rows import row_sum
@@ -45,6 +45,14 @@ class Scores:
     def per_class(self) -> Tensor:
         """The table with a column for each class."""
         return torch.cat([opposite(self.table, self.scale), self.table], dim=1) if self.is_single else self.table
+
+    def check_one_class(self, attributions: Tensor, inputs_shape: tuple[int, ...]) -> None:
+        """SHAP gives every class's attributions at once, which would pass for channels."""
+        if not self.is_single and attributions.shape == (*inputs_shape, self.table.shape[1]):
+            raise ValueError(
+                f"The attributions have shape {tuple(attributions.shape)}, with a last axis for the model's classes. "
+                "Pick the class, as in `values[..., 1]`, or each sample's own with `values[range(len(y)), ..., y]`."
+            )
 
     def at_index(self, index: int) -> Tensor:
         """The class whose score is output ``index``, for each sample."""
@@ -148,6 +156,9 @@ class ClassChooser:
 
     def choose(self, scores: Scores, batch: Batch) -> Tensor:
         labels = batch.labels
+        if isinstance(batch.inputs, Held):  # its labels are the followed class, for the samples that have it
+            held = scores.labelled(labels, "")
+            return held if isinstance(self.target, str) else scores.at_index(self.target).where(held >= 0, IGNORED)
         if not isinstance(self.target, str):
             return scores.at_index(int(self.target))
         if scores.is_single and not self.signs_matter:  # either class will do, and asking would wait for the device

@@ -48,6 +48,7 @@ class LayerReader:
         for item in with_progress(source, "Activations", runtime):
             batch = model.prepare(read_item(item, self.unpack, self.mask))
             if batch.size != 0:
+                batch = batch if target.classes is None else model.adapt(batch)
                 batch, real = target.without_others(target.with_read_labels(batch, model), slice(None), model)
                 if real != slice(0):
                     yield from model.fitted_pieces(batch, real)

@@ -80,6 +80,7 @@ class TCAVEvaluator:
         if batch.size == 0:
             return
         with collecting(self._faults):
+            batch = self.model.adapt(batch)
             batch = self._targets.with_read_labels(batch, self.model if taken is None else taken.model)
             if taken is not None and (batch.labels is not None or self._study.classes is None):
                 self._score_taken(batch, real, taken, self._sums[source])

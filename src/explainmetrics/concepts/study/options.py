@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, get_args
 
 from torch import Tensor, nn
 
+from explainmetrics.adapters.dense import ClassPositions
 from explainmetrics.concepts.cavs import CAVs
 from explainmetrics.concepts.concept import Concept
 from explainmetrics.concepts.examples.comparisons import Concepts, ConceptSets
@@ -85,7 +86,9 @@ class StudyOptions:
         self.mask, self.forward, self.unpack = mask, forward, unpack
         self.num_runs = check_count("num_runs", num_runs, 2 if test == "ttest" else 1)
         self.batch_size, self.seed = check_count("batch_size", batch_size), check_count("seed", seed, 0)
-        self.targets, self.classes = _read_targets(targets)
+        self.targets, self.classes = _read_targets(
+            forward.index if targets is None and isinstance(forward, ClassPositions) else targets
+        )
         self.impact, self.check_scale = impact, check_scale
         # A lone output without classes is a regression's.
         self.activation = None if activation == "auto" and self.classes is None else activation

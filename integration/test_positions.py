@@ -1,0 +1,250 @@
+"""Outputs with positions, through `evaluate`, `run_tcav` and the callbacks, against plain autograd."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+import torch
+from captum.attr import IntegratedGradients
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig, BertForTokenClassification
+
+import explainmetrics as em
+from explainmetrics.callbacks import AttributionCallback, TCAVCallback
+from integration.common import Wrapped, close, validate
+from tests import reference
+
+TEXTS = ["The capital of France is", "She opened the", "One, two, three, four, five,", "Thank you very"]
+CONCEPTS = {"numbers": [f"{n}, {n + 1}, {n + 2}," for n in range(3, 40, 7)]}
+NEGATIVES = ["It was a dark", "We walked to the", "Dogs like to", "In the beginning", "He said that", "My favourite"]
+
+
+def check_everywhere(net, forward, data, layer, concepts, negatives, wanted, *, at=None, targets=None, **options):
+    """The drivers agree with each other and with each sample's ``wanted`` Sparseness, Deletion and pooled gradient."""
+    sparseness, deletion, gradients = wanted
+    metrics = {"sparseness": em.Sparseness(), "deletion": em.Deletion(steps=2, **options)}
+    explaining = {"forward": forward, "target": "prediction"}
+    result = em.evaluate(net, data, metrics, layer=at, progress=False, **explaining)
+    np.testing.assert_allclose(result.scores["saliency"]["sparseness"], sparseness, atol=1e-4)
+    np.testing.assert_allclose(result.scores["saliency"]["deletion"], deletion, atol=1e-4)
+
+    studying = {"forward": forward, "targets": targets, "pool": "mean"}
+    report = em.run_tcav(net, layer, concepts, negatives, data, num_runs=1, progress=False, **studying)
+    fixed = em.run_tcav(net, layer, None, None, data, cavs=report.cavs[layer], progress=False, **studying).rows[0]
+    assert (fixed.num_samples, fixed.magnitude) == close(
+        (len(gradients), (gradients @ report.cavs[layer].vectors[0]).mean().item()), 1e-3
+    )
+
+    ours = [
+        AttributionCallback(metrics, layer=at and f"net.{at}", **explaining),
+        TCAVCallback(f"net.{layer}", concepts, negatives, num_runs=1, **studying),
+    ]
+    logged, row = validate(ours, Wrapped(net), data), report.rows[0]
+    assert (logged["val/sparseness"], logged["val/deletion"]) == close(
+        (np.nanmean(sparseness), np.nanmean(deletion)), 1e-4
+    )
+    assert logged[f"val/tcav_p/net.{layer}/{row.target}/{row.concept}"] == close(row.p_adjusted, 1e-3)
+
+
+def gradients_at(modules, score):
+    kept = []
+    handles = [module.register_forward_hook(lambda _, args, output: kept.append(output)) for module in modules]
+    value = score()
+    for handle in handles:
+        handle.remove()
+    return torch.autograd.grad(value, kept)
+
+
+def text_curve(ids, strengths, removable, baseline, probability):
+    order, points = [i for i in strengths.argsort(descending=True).tolist() if removable[i]], []
+    for count in (0, len(order) // 2, len(order)):
+        points.append(probability(ids.index_fill(1, torch.tensor(order[:count], dtype=torch.long), baseline)).item())
+    return reference.area(np.array(points))
+
+
+@cache
+def gpt():
+    """distilgpt2, and what each prompt gives alone, without padding."""
+    net, tokenizer = (kind.from_pretrained("distilbert/distilgpt2") for kind in (AutoModelForCausalLM, AutoTokenizer))
+    tokenizer.pad_token, rows = tokenizer.eos_token, []
+    for text in TEXTS:
+        ids, modules = tokenizer(text, return_tensors="pt")["input_ids"], [net.transformer.wte, net.transformer.h[3]]
+        token = net(ids).logits[0, -1].argmax()
+        strengths = (
+            gradients_at(modules, lambda ids=ids, token=token: net(ids).logits[0, -1, token])[0][0].abs().mean(1)
+        )
+        six = gradients_at(modules, lambda ids=ids: net(ids).logits[0, -1, 2237])[1][0].sum(0)
+        area = text_curve(
+            ids, strengths, [True] * 99, 11, lambda x, token=token: net(x).logits[0, -1].softmax(0)[token]
+        )
+        rows.append((reference.gini(strengths), area, six))
+    sparseness, deletion, gradients = zip(*rows, strict=True)
+    return net, tokenizer, (sparseness, deletion, torch.stack(gradients))
+
+
+@pytest.mark.filterwarnings("ignore:Concept 'numbers' has too few")
+@pytest.mark.parametrize(("side", "raw"), [("left", True), ("right", False)])
+def test_the_next_token_of_distilgpt2(side, raw):
+    net, tokenizer, wanted = gpt()
+    tokenizer.padding_side = side
+    data = DataLoader([TEXTS if raw else dict(tokenizer(TEXTS, padding=True, return_tensors="pt"))], batch_size=None)
+    forward, options = em.NextToken(em.Tokenized(tokenizer)), {"at": "transformer.wte", "targets": {"six": 2237}}
+    check_everywhere(net, forward, data, "transformer.h.3", CONCEPTS, NEGATIVES, wanted, baseline=11, **options)
+
+
+@pytest.mark.parametrize("positions", ["predicted", "labelled"])
+def test_a_token_classifier(positions):
+    config = BertConfig(
+        vocab_size=30,
+        hidden_size=16,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        intermediate_size=16,
+        num_labels=3,
+        initializer_range=0.4,
+    )
+    net, lengths = BertForTokenClassification(config).eval(), torch.tensor([9, 3, 6, 4, 8, 3])
+    mask = (torch.arange(9) < lengths[:, None]).long()
+    ids, special = torch.randint(1, 30, (6, 9)) * mask, 1 - mask * (torch.arange(9) > 0)
+    labels = torch.randint(3, (6, 9)).where(special == 0, -100)
+    labels[1, 1:3] = 0
+    index, rows, gradients = (
+        1 if positions == "labelled" else net(ids, mask).logits.argmax(2).flatten().mode().values.item(),
+        [],
+        [],
+    )
+    for row, length in enumerate(lengths):
+        alone = ids[row, None, :length]
+        chosen = (labels[row, :length] if positions == "labelled" else net(alone).logits[0].argmax(1)) == index
+        chosen[0] = False
+        if not chosen.any():
+            rows.append((np.nan, np.nan))
+            continue
+
+        def scores(x, chosen=chosen):
+            return net(x).logits[0, chosen].mean(0)
+
+        first, later = gradients_at([net.bert.embeddings, net.bert.encoder.layer[0]], lambda x=alone: scores(x)[index])
+        strengths = first[0].abs().mean(1)
+        area = text_curve(alone, strengths, special[row] == 0, 7, lambda x: scores(x).softmax(0)[index])
+        rows.append((reference.gini(strengths), area))
+        gradients.append(later[0].sum(0))
+    batch = {"input_ids": ids, "attention_mask": mask, "special_tokens_mask": special, "labels": labels}
+    concept, negatives = ({"input_ids": torch.randint(1, high, (20, 5))} for high in (10, 30))
+    wanted, data = (*zip(*rows, strict=True), torch.stack(gradients)), DataLoader([batch], batch_size=None)
+    forward = em.TokenClassification(index, positions)
+    check_everywhere(
+        net,
+        forward,
+        data,
+        "bert.encoder.layer.0",
+        {"low": concept},
+        negatives,
+        wanted,
+        at="bert.embeddings",
+        baseline=7,
+    )
+
+
+class UNet(nn.Module):
+    def __init__(self, classes=3, ending=lambda x: x):
+        super().__init__()
+        self.down = nn.Sequential(nn.Conv2d(1, 4, 3, padding=1), nn.Tanh())
+        self.middle = nn.Sequential(nn.AvgPool2d(2), nn.Conv2d(4, 6, 3, padding=1), nn.Tanh())
+        self.up, self.out, self.ending = nn.ConvTranspose2d(6, 4, 2, 2), nn.Conv2d(8, classes, 1, bias=False), ending
+
+    def forward(self, x):
+        skip = self.down(x)
+        return self.ending(5 * self.out(torch.cat([skip, self.up(self.middle(skip))], 1)))
+
+
+@pytest.mark.parametrize(
+    ("classes", "ending", "positions"),
+    [
+        (3, None, "predicted"),
+        (3, None, "labelled"),
+        (1, None, "predicted"),
+        (1, "sigmoid", "predicted"),
+        (3, "softmax", "labelled"),
+    ],
+)
+def test_a_unet(classes, ending, positions):
+    endings = {None: lambda x: x, "sigmoid": torch.sigmoid, "softmax": lambda x: x.softmax(1)}
+    net, x, labels = UNet(classes, endings[ending]), 2 * torch.randn(5, 1, 8, 8), torch.randint(3, (5, 1, 8, 8))
+    labels[3] = 0
+    rows, gradients, column = [], [], min(1, classes - 1)
+    for image, truth in zip(x[:, None], labels, strict=True):
+        outputs = net(image)[0]
+        predicted = outputs.argmax(0) if classes > 1 else outputs[0] > (0.5 if ending else 0)
+        chosen = (truth[0] if positions == "labelled" else predicted) == 1
+        if not chosen.any():
+            rows.append((np.nan, np.nan))
+            continue
+
+        def scores(flat, chosen=chosen):
+            return net(flat.view(1, 1, 8, 8))[0][:, chosen].mean(1)
+
+        def logits(flat):
+            found = scores(flat)
+            found = torch.cat([1 - found if ending else 0 * found, found]) if classes == 1 else found
+            return (found.log() if ending else found)[None]
+
+        strengths = torch.autograd.functional.jacobian(scores, image.flatten())[column].abs()
+        rows.append(
+            (
+                reference.gini(strengths),
+                reference.area(reference.curve(logits, strengths, image.flatten(), 1, 2, False)),
+            )
+        )
+        gradients.append(gradients_at([net.middle], lambda image=image: scores(image)[column])[0][0].sum((1, 2)))
+    wanted, data = (*zip(*rows, strict=True), torch.stack(gradients)), DataLoader(TensorDataset(x, labels), 3)
+    concept, negatives = torch.randn(2, 20, 1, 8, 8)
+    check_everywhere(net, em.Segmentation(1, positions), data, "middle", {"bright": concept + 1}, negatives, wanted)
+
+
+def test_the_positions_stay_fixed_for_every_explainer_and_on_their_own():
+    net, x, forward = UNet(), torch.randn(4, 1, 8, 8), em.Segmentation(1)
+    chosen = net(x).argmax(1, keepdim=True) == 1
+
+    def scores(images, chosen=chosen):
+        return (net(images) * chosen).sum((2, 3)) / chosen.sum((2, 3))
+
+    wanted = IntegratedGradients(scores).attribute(x, target=1, additional_forward_args=chosen).float()
+    for explainer in (
+        "integrated_gradients",
+        IntegratedGradients,
+        lambda model, x, target: IntegratedGradients(model).attribute(x, target=target, internal_batch_size=4),
+    ):
+        torch.testing.assert_close(em.explain(net, x, explainer, forward=forward).float(), wanted)
+    torch.testing.assert_close(em.Deletion(net, forward=forward)(wanted, x), em.Deletion(scores)(wanted, x, [1] * 4))
+    every = [em.MaxSensitivity(num_draws=1), em.TargetRandomisation(), em.Infidelity(segments=2, num_draws=3)]
+    result = em.evaluate(net, (x, torch.randint(3, (4, 1, 8, 8))), every, "grad_cam", layer="middle", forward=forward)
+    assert all(np.isfinite(row.mean) for row in result.rows)
+    found = em.discover_concepts(net, "middle", x, target=1, n_concepts=2, forward=forward)
+    assert found.maps(x).shape == (4, 2, 4, 4)
+
+
+def test_words_are_removed_whole():
+    net, tokenizer, _ = gpt()
+    seen, texts = [], ["Antidisestablishmentarianism is", "Go unquestioningly"]
+    with net.transformer.wte.register_forward_pre_hook(lambda _, args: seen.append(args[0][0].tolist())):
+        metric, forward = em.Deletion(steps=2, baseline=11, segments="word_ids"), em.NextToken(em.Tokenized(tokenizer))
+        em.evaluate(net, texts, metric, layer="transformer.wte", target="prediction", forward=forward, controls=False)
+    *word, last = tokenizer(texts[0])["input_ids"]
+    assert len(word) > 2
+    assert seen[-2] in ([11] * len(word) + [last], [*word, 11])
+
+
+def test_the_errors_name_the_choices():
+    net, x = UNet(), torch.randn(4, 1, 8, 8)
+    with pytest.raises(ValueError, match=r"NextToken\(\).*TokenClassification\(index\).*Segmentation\(index\)"):
+        em.explain(net, x)
+    for forward, message in [
+        (em.Segmentation(3), "has 3 classes"),
+        (em.Segmentation(1, "labelled"), "a class index for each position"),
+        (em.TokenClassification(1), r"\(B, T, n_classes\)"),
+        (em.NextToken(), r"\(B, T, n_tokens\)"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            em.explain(net, x, forward=forward)

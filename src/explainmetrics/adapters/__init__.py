@@ -1,0 +1,1 @@
+"""Ready-made choices for ``forward``: raw texts, and outputs that have positions."""

@@ -1,0 +1,142 @@
+"""Outputs with a class for each position, as one row of scores per sample."""
+
+import math
+from abc import abstractmethod
+from dataclasses import dataclass, replace
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+from torch.nn.functional import interpolate
+
+from explainmetrics.adapters.text import named_input
+from explainmetrics.core.batch import HELD, Batch, Held
+from explainmetrics.core.checks import as_tensor, check_choice, check_count, describe
+from explainmetrics.core.faults import refuse
+from explainmetrics.core.labels import IGNORED
+from explainmetrics.core.nested import fresh, is_texts
+from explainmetrics.core.types import Forward, Model
+from explainmetrics.model.adapter import Adapter
+from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.calling import device_of, to_model
+from explainmetrics.model.outputs import find_tensor
+
+Where = Literal["predicted", "labelled"]
+_THRESHOLDS = {"logit": 0.0, "probability": 0.5, "log_probability": math.log(0.5)}
+
+
+@dataclass(frozen=True)
+class ClassPositions(Adapter):
+    """Every class's outputs, averaged over the positions of the class ``index``."""
+
+    index: int
+    positions: Where = "predicted"
+    forward: Forward | None = None
+
+    def __post_init__(self) -> None:
+        check_count("index", self.index, 0)
+        check_choice("positions", self.positions, get_args(Where))
+
+    @abstractmethod
+    def _classes_first(self, outputs: Tensor, size: torch.Size | None) -> Tensor:
+        """``(B, n_classes, *positions)``, at this ``size`` if one is given."""
+
+    def _real(self, model: Model, inputs: object) -> Tensor | None:
+        return None
+
+    def __call__(self, model: Model, inputs: object) -> Tensor:
+        if not isinstance(inputs, Held):  # such as concept examples, of which only a layer is read
+            inputs = to_model(self.convert(Batch.of(inputs)).inputs, model) if is_texts(inputs) else inputs
+            return self._classes_first(find_tensor(self._outputs(model, inputs)), None).flatten(2).mean(2)
+        outputs = self._classes_first(find_tensor(self._outputs(model, inputs.inputs)), inputs.positions.shape[1:])
+        if outputs[:, 0].shape != inputs.positions.shape:
+            raise ValueError(
+                f"The positions to follow have shape {tuple(inputs.positions.shape)}, and the outputs have them as "
+                f"{tuple(outputs[:, 0].shape)}. Give a label per position. An explainer function must keep the rows."
+            )
+        weights = inputs.positions.flatten(1).float()
+        with torch.autocast(outputs.device.type, enabled=False):  # float16 cannot add up a large region
+            totals = torch.einsum("bcp,bp->bc", outputs.flatten(2).float(), weights)
+        return totals / weights.sum(1, keepdim=True)
+
+    def hold(self, batch: Batch, model: BoundModel) -> Batch:
+        if isinstance(batch.inputs, Held):
+            return batch
+        width = model.evidence(batch).width or 0
+        if self.index >= max(2, width):
+            raise ValueError(f"`index` is {self.index}, but the model has {max(2, width)} classes, numbered from 0.")
+        flags = self._predicted(batch, model) if self.positions == "predicted" else self._labelled(batch, width)
+        real = self._real(model.model, batch.inputs)
+        flags = flags.to(device_of(model.model))
+        flags = flags if real is None or real.shape != flags.shape else flags & real
+        has_any = flags.flatten(1).any(1)
+        # A sample without the class does not count. It follows all its positions, so that it stays finite.
+        flags = flags | ~has_any.reshape(-1, *[1] * (flags.ndim - 1))
+        labels = torch.where(has_any, self.index, IGNORED)
+        return replace(
+            batch, inputs=Held(batch.inputs, flags), names=(*batch.names, HELD), labels=labels, all_labels=None
+        )
+
+    def _predicted(self, batch: Batch, model: BoundModel) -> Tensor:
+        scale = model.evidence(batch).scale
+        with model.measuring(grad=False):
+            outputs = self._classes_first(find_tensor(self._outputs(model.model, fresh(batch.inputs))), None)
+        classes = outputs[:, 0] > _THRESHOLDS[scale] if outputs.shape[1] == 1 else outputs.argmax(1)
+        return classes == self.index
+
+    def _labelled(self, batch: Batch, width: int) -> Tensor:
+        labels = None if batch.labels is None else as_tensor(batch.labels, "labels")
+        if labels is None or labels.ndim < 2:
+            raise ValueError(
+                f'`positions="labelled"` needs a class index for each position as the labels, got {describe(labels)}.'
+            )
+        refuse(labels != labels.long(), "`labels` must be a class index for each position. Undo any scaling of masks.")
+        return (labels.squeeze(1) if labels.ndim > 2 else labels) == self.index
+
+
+class Segmentation(ClassPositions):
+    """Pass it as ``forward`` to follow one class of a segmentation model, whose outputs are ``(B, n_classes, ...)``.
+
+    The class's score is its mean output over its pixels. Those are found once, for the intact input, and stay the same
+    while features are removed. A sample without any is left out. A single channel is class 1 against class 0.
+
+    Args:
+        index: The class.
+        positions: ``"predicted"``, or ``"labelled"`` for the pixels at which the batch's labels hold ``index``. Outputs
+            that are coarser than the labels are resized.
+        forward: ``forward(model, inputs)``, for a model that is called in another way.
+    """
+
+    def _classes_first(self, outputs: Tensor, size: torch.Size | None) -> Tensor:
+        if outputs.ndim not in (3, 4, 5):
+            raise ValueError(f"`Segmentation` needs outputs of shape (B, n_classes, ...), got {describe(outputs)}.")
+        if size is None or outputs.shape[2:] == size or len(size) != outputs.ndim - 2:
+            return outputs
+        resized: Tensor = interpolate(outputs, size, mode=("linear", "bilinear", "trilinear")[len(size) - 1])
+        return resized
+
+
+class TokenClassification(ClassPositions):
+    """Pass it as ``forward`` to follow one class of a token classifier, whose outputs are ``(B, T, n_classes)``.
+
+    The class's score is its mean logit over its real tokens. Those are found once, for the intact input, and stay the
+    same while tokens are removed. A sample without any is left out.
+
+    Args:
+        index: The class.
+        positions: ``"predicted"``, or ``"labelled"`` for the tokens at which the batch's labels hold ``index``.
+        forward: ``forward(model, inputs)``, or :class:`Tokenized`.
+    """
+
+    def _classes_first(self, outputs: Tensor, size: torch.Size | None) -> Tensor:
+        if outputs.ndim != 3:
+            raise ValueError(
+                f"`TokenClassification` needs outputs of shape (B, T, n_classes), got {describe(outputs)}."
+            )
+        return outputs.transpose(1, 2)
+
+    def _real(self, model: Model, inputs: object) -> Tensor | None:
+        mask, special = (named_input(name, model, inputs) for name in ("attention_mask", "special_tokens_mask"))
+        if special is None:
+            return None if mask is None else mask != 0
+        return special == 0 if mask is None else (special == 0) & (mask != 0)
