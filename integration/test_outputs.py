@@ -62,7 +62,7 @@ ENDINGS += [pytest.param(ONE, end, id=f"sigmoid, {name}") for name, end in SIGMO
 def test_curves_are_those_of_the_logits(last, end, labels):
     wanted = fn.perturbation_curves(Ends(last, nn.Identity()), MAPS, X, labels)
     torch.testing.assert_close(fn.perturbation_curves(Ends(last, end), MAPS, X, labels), wanted)
-    torch.testing.assert_close(em.Deletion(Ends(last, end))(MAPS, X, labels), fn.faithfulness.area(wanted).mean())
+    torch.testing.assert_close(em.Deletion(Ends(last, end))(MAPS, X, labels), torch.trapezoid(wanted, dx=0.1).mean())
 
 
 def test_a_scripted_softmax():

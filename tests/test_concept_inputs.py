@@ -232,3 +232,19 @@ def test_a_large_report_shows_its_strongest_rows():
     assert "of 300 rows" in lines[-1]
     assert report.plot()[1].get_yticklabels()[0].get_text() == "class 77: planted"
     assert report.plot("heatmap")[1].images[0].get_array().shape == (40, 2)
+
+
+def test_rows_are_matched_only_to_examples_with_a_clear_order(folders):
+    paths, table = sorted(folders[1].glob("[0-9]*.png")), np.arange(8) % 2
+    found, wanted = (
+        image_study(concepts_from_labels(x, table), None, transform=to_tensor)
+        for x in (pd.Series(map(str, paths), index=range(5, 13)), clean("random")[:8])
+    )
+    assert_same(found, wanted)
+    with pytest.raises(ValueError, match="list of their paths"):
+        concepts_from_labels(folders[1], table)
+    with pytest.raises(ValueError, match="sampler of its own"):
+        Concept(DataLoader(X, sampler=[2, 0, 1]), groups=[0, 0, 1])
+    Image.fromarray(np.ones((6, 8), np.float32)).save(folders[1] / "float.tif")
+    with pytest.raises(ValueError, match=r"float\.tif.* 32-bit"):
+        image_study(*folders, transform=to_tensor)

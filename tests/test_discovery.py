@@ -108,7 +108,7 @@ def test_a_concept_map_lies_on_the_concept_and_averages_to_the_pooled_margin():
     report = em.run_tcav(NET, "0", {"part": negatives + PARTS[0, :, None, None]}, negatives, X, targets=1, pool="mean")
     cavs, x = report.cavs["0"], torch.rand(9, 24, 5, 6)
     x[:, :, 3, 1] += 3 * PARTS[0]
-    maps = em.concept_maps(NET, "0", cavs, x, batch_size=4)
+    maps = em.concept_maps(NET, "0", report.cavs, x, batch_size=4)
     assert (maps.flatten(1).argmax(1) == 3 * 6 + 1).all()
     torch.testing.assert_close(maps.mean((2, 3)), x.mean((2, 3)) @ cavs.vectors.T + cavs.bias)
     _, ((crop, *_),) = em.plot_concept_maps(NET, "0", cavs, x)

@@ -259,3 +259,42 @@ def test_it_prints_plots_and_exports():
 def test_refusals(changes, message):
     with pytest.raises((TypeError, ValueError), match=message):
         evaluate(**{"model": CNN, "data": (X, Y), "metrics": em.Sparseness(), **changes})
+
+
+@pytest.mark.parametrize("ending", [nn.Identity(), nn.Sigmoid()])
+def test_a_single_output_is_explained_and_followed_for_the_same_class(ending):
+    model = nn.Sequential(nn.Linear(20, 1), ending)
+    maps = em.explain(model, ROWS, "input_x_gradient")
+    table = evaluate(model, ROWS, em.RelevanceGain(), "input_x_gradient", target="prediction").scores
+    torch.testing.assert_close(
+        fn.relevance_gain(model, maps, ROWS, reduction="none"), table["input_x_gradient"]["relevance_gain"]
+    )
+    assert fn.relevance_gain(model, maps, ROWS, reduction="none").min() > 0
+    assert fn.faithfulness_correlation(model, maps, ROWS, reduction="none").min() > 0.95
+
+
+@pytest.mark.parametrize("target", ["label", 0])
+def test_a_regression_that_its_labels_show_is_followed_raw(target):
+    model, data = nn.Linear(20, 1), (ROWS, 50 + torch.randn(60))
+    found, wanted = (
+        evaluate(model, data, em.RelevanceGain(activation=x), "input_x_gradient", target=target) for x in ("auto", None)
+    )
+    assert found.rows == wanted.rows
+    with pytest.raises(ValueError, match="the same `activation`"):
+        evaluate(model, data, [em.Deletion(), em.Insertion(activation=None)])
+
+
+@pytest.mark.parametrize("explainer", ["grad_cam", "smoothgrad", "integrated_gradients"])
+def test_captums_explainers_in_inference_mode_and_half_precision(explainer):
+    wanted = em.explain(CNN, X[:4], explainer)
+    with torch.inference_mode():
+        assert torch.equal(em.explain(CNN, X[:4].clone(), explainer), wanted)
+    halved = em.explain(copy.deepcopy(CNN).bfloat16(), X[:4], explainer)
+    assert torch.cosine_similarity(halved.flatten().double(), wanted.flatten().double(), 0) > 0.95
+
+
+def test_noise_that_rounding_swallows_and_hidden_units_are_refused():
+    with pytest.raises(ValueError, match="lost in the rounding"):
+        fn.max_sensitivity(copy.deepcopy(LINEAR).bfloat16(), "saliency", ROWS + 100)
+    with pytest.raises(ValueError, match="no place among them"):
+        evaluate(nn.Sequential(nn.Linear(20, 20), LINEAR), ROWS, em.Deletion(), layer="0", target=0)

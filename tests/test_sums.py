@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 import explainmetrics as em
 from explainmetrics.core.sums import exact_sum, from_digits, to_digits
+from explainmetrics.functional.curves import area
 
 floats = st.lists(st.floats(width=32, allow_nan=False, allow_infinity=False), max_size=30)
 
@@ -24,7 +25,7 @@ def test_a_metric_keeps_scores_of_any_size(scale):
         metric.update(rows, rows)
     curves = em.functional.perturbation_curves(lambda x: x.sum(1), x, x, activation=None, steps=3)
     torch.testing.assert_close(metric.curve(), curves.double().mean(0).float(), rtol=1e-7, atol=0)
-    assert metric.compute() == em.functional.faithfulness.area(curves).double().mean().float() != 0
+    assert metric.compute() == area(curves, metric.steps).double().mean().float() != 0
 
 
 def test_a_small_score_survives_large_ones_that_cancel():

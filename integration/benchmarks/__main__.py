@@ -16,7 +16,8 @@ if __name__ == "__main__":
     parser.add_argument("--runs", type=int, default=3)
     arguments = parser.parse_args()
     print(f"torch {torch.__version__} on {arguments.device}, {torch.get_num_threads()} threads")
-    for group in arguments.groups * arguments.runs:
+    timed = [group for group in arguments.groups if group != "memory"]  # which has no ratios
+    for group in [*timed * (arguments.runs - 1), *arguments.groups]:
         module = importlib.import_module(f"integration.benchmarks.{group}")
         quieten()
         module.main(arguments.device)

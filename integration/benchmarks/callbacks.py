@@ -53,7 +53,7 @@ def main(device):
     ]:
         run, model = trainer([callback], accelerator=device.type), Idle(net)
         ours = lambda run=run, model=model: run.validate(model, data, verbose=False)  # noqa: E731
-        race(f"{work}, ResNet-18, 128 x 3 x 112 x 112", ours, {"hand-written loop": loop}, device, rounds=11)
+        race(f"{work}, ResNet-18, 128 x 3 x 112 x 112", ours, {"hand-written loop": loop}, device, rounds=4)
     both(net, data, device)
 
 
@@ -79,4 +79,4 @@ def both(net, data, device):
     net.requires_grad_(False)
     ours = [SparsenessCallback(), TCAVCallback("net.3", cavs=torch.randn(3, 12_544), targets=range(4))]
     rivals = {"one shared pass by hand": run(Floor(net)), "validation alone": run(Plain(net))}
-    race("Validation with both callbacks, fixed CAVs", run(Plain(net), ours), rivals, device, rounds=9)
+    race("Validation with both callbacks, fixed CAVs", run(Plain(net), ours), rivals, device, rounds=3)

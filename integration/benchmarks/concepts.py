@@ -29,7 +29,7 @@ def cavs(device):
 
     best = LogisticRegression(tol=1e-10, max_iter=9999).fit(sets[0].astype(float), y).coef_[0]
     agree(ours().vectors[0].cpu().numpy() @ best / np.linalg.norm(best), 1.0)
-    race("39 logistic CAVs, 100 x 12,544 each, with accuracy", ours, {"scikit-learn SGD": sgd}, device, rounds=7)
+    race("39 logistic CAVs, 100 x 12,544 each, with accuracy", ours, {"scikit-learn SGD": sgd}, device, rounds=2)
 
     x = torch.randn(100_000, 512, device=device)
     labels = torch.rand(len(x), device=device) < x[:, :9].sum(1).sigmoid()
@@ -41,7 +41,7 @@ def cavs(device):
     best = exact.fit(*arrays).coef_[0]
     agree(large().vectors[0].cpu().numpy() @ best / np.linalg.norm(best), 1.0)
     rival = {"scikit-learn Newton, no accuracy": lambda: exact.fit(*arrays)}
-    race("1 logistic CAV, 100,000 x 512, with accuracy", large, rival, device, rounds=1)
+    race("1 logistic CAV, 100,000 x 512, with accuracy", large, rival, device, rounds=1, warm=False)
 
 
 def study(device):
@@ -67,8 +67,8 @@ def study(device):
             torch.autograd.grad(model[4:](x.requires_grad_())[:, 340].sum(), x)
 
     rivals = {"the model's passes": lambda: passes(None), "the same, stopped at the layer": lambda: passes(4)}
-    race("Whole study, ResNet-18", ours, rivals, device, rounds=5)
-    race("  the same", ours, {"Captum TCAV": captum}, device, rounds=3)
+    race("Whole study, ResNet-18", ours, rivals, device, rounds=1)
+    race("Whole study, ResNet-18", ours, {"Captum TCAV": captum}, device, rounds=1, warm=False)
 
 
 def main(device):

@@ -1,9 +1,12 @@
 """A concept's examples, with what else is known about them."""
 
+import os
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
 
 from explainmetrics.concepts.fitting.sampling import Ids
 from explainmetrics.core.checks import as_tensor, distinct
@@ -32,6 +35,8 @@ class Concept:
     ) -> None:
         self.examples, self.negatives = examples, negatives
         self.groups = None if groups is None else _as_list(groups, "groups")
+        if groups is not None:
+            _check_order(examples, "groups")
 
 
 class LabelledConcept(Concept):
@@ -55,7 +60,8 @@ def concepts_from_labels(
     Each input runs through the model once, and one correction covers all the attributes.
 
     Args:
-        inputs: A model input for each row of the table, in any form that ``concepts`` takes.
+        inputs: A model input for each row of the table, in any form that ``concepts`` takes but a folder.
+            A ``DataLoader`` gives them in its dataset's order.
         table: ``(N, n_concepts)`` of 0/1 or -1/+1, with NaN for unknown.
         names: The concepts' names. The default is a DataFrame's column names, or else ``"0"``, ``"1"``, and so on.
         groups: Each row's source, such as its person.
@@ -67,6 +73,7 @@ def concepts_from_labels(
         >>> list(concepts_from_labels(torch.ones(4, 9), [[1, -1], [1, 1], [-1, 1], [-1, -1]], names=["old", "bald"]))
         ['old', 'bald']
     """
+    _check_order(inputs, "table")
     read = read_table(table, names, "table")
     size = len(read.sides)
     sources = None if groups is None else _as_list(groups, "groups", size)
@@ -110,6 +117,20 @@ def numbered(keys: Iterable[object]) -> Ids:
     """The same number for equal keys, from 0 in order of appearance."""
     numbers: dict[object, int] = {}
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.intp)
+
+
+def _check_order(examples: Examples, what: str) -> None:
+    """Rows are matched to examples by their place, so that place must be beyond doubt."""
+    if isinstance(examples, str | os.PathLike) and Path(examples).is_dir():
+        raise ValueError(f"A folder's files have no order to match `{what}` with. Pass a list of their paths.")
+    if isinstance(examples, DataLoader) and not isinstance(examples.dataset, IterableDataset):
+        batches = examples.batch_sampler
+        sampler = examples.sampler if batches is None else getattr(batches, "sampler", None)
+        if not isinstance(sampler, SequentialSampler | RandomSampler | DistributedSampler):
+            raise ValueError(
+                f"The loader has a sampler of its own, so `{what}` could be in its order or in the dataset's. "
+                "Pass the dataset, or a `Subset` of it in that order."
+            )
 
 
 def _as_list(keys: Keys, what: str, size: int | None = None) -> list[object]:

@@ -1,5 +1,6 @@
 """The tensors inside a model's inputs or outputs, however they are nested."""
 
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from itertools import count
@@ -64,8 +65,18 @@ def is_numbers(value: object) -> TypeGuard[Sequence[float]]:
     return isinstance(value, list | tuple) and all(isinstance(item, Number) for item in value)
 
 
+def listed(value: T) -> T | list[object]:
+    """A Series or array of texts or paths as a list, and anything else as it is."""
+    if is_array(value) and not isinstance(value, Tensor) and np.ndim(value) == 1:  # type: ignore[arg-type]
+        items: list[object] = np.asarray(value[:1]).tolist()  # type: ignore[index]
+        if items and isinstance(items[0], str | os.PathLike):
+            return list(value)  # type: ignore[call-overload, no-any-return]
+    return value
+
+
 def plain(value: object) -> object:
     """The same structure, with a tokenizer's mappings as dicts, and arrays and tables as tensors."""
+    value = listed(value)
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
     if type(value) is list or type(value) is tuple:

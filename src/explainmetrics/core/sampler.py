@@ -50,10 +50,12 @@ class RepeatedSample:
     def check_total(self, runtime: Runtime) -> None:
         """Call on every rank, after the run. Another sampler's padding shows only in how much the ranks have drawn."""
         dataset = getattr(self._loader, "dataset", None)
-        if self._is_foreign and isinstance(dataset, Sized) and runtime.world_size > 1:
-            drawn = sum(runtime.gather(self._drawn))
-            if len(dataset) < drawn < runtime.world_size * len(dataset):  # unshared, every rank would draw them all
-                _warn(f"the ranks drew {drawn} of {len(dataset)}, through a sampler that is no DistributedSampler")
+        sizes, draws = zip(
+            *runtime.gather((len(dataset) if isinstance(dataset, Sized) else 0, self._drawn)), strict=True
+        )
+        # Ranks with datasets of their own draw all of them, and so do ranks that do not share one out.
+        if self._is_foreign and len(set(sizes)) == 1 and sizes[0] < sum(draws) < sum(sizes):
+            _warn(f"the ranks drew {sum(draws)} of {sizes[0]}, through a sampler that is no DistributedSampler")
 
 
 def dataset_indices(loader: object) -> list[int] | None:

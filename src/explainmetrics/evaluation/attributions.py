@@ -15,13 +15,13 @@ from explainmetrics.core.faults import Faults, collecting, raise_first
 from explainmetrics.core.maps import check_channel_dim
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import ChannelDim, FeatureNames, Forward, Layer, MaskOf, Memo, Model, TargetRule, Unpack
-from explainmetrics.evaluation.feeding import expects_regression, feed, reads_sign, wanted
+from explainmetrics.evaluation.feeding import expects_regression, feed, follows_probabilities, reads_sign, wanted
 from explainmetrics.explainers.base import ExplainedBatch, Explainer, Explanation, model_for
 from explainmetrics.explainers.choose import explained_layer
 from explainmetrics.explainers.gradient import GradientExplainer, GradientRequest, TakenGradients, take_gradients
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.layout import check_special_tokens
-from explainmetrics.model.targets import ClassChooser, FixedClasses, check_target_rule
+from explainmetrics.model.targets import ClassChooser, FixedClasses, check_target_rule, shows_regression
 
 
 @dataclass(frozen=True)
@@ -63,6 +63,7 @@ class AttributionEvaluator:
             signs_matter=any(map(reads_sign, metrics.values())),
             is_regression=any(map(expects_regression, metrics.values())),
         )
+        self._follows_probabilities, self._is_regression = any(map(follows_probabilities, metrics.values())), False
         self._faults: Faults = {}
         self.metrics = [dict(metrics)]
 
@@ -124,6 +125,8 @@ class AttributionEvaluator:
             explanation = self._explain(batch, taken, self._chooser_given(known))
         if options.ignore_special_tokens:
             check_special_tokens(explanation.layouts)
+        if explanation.is_single and self._follows_probabilities:
+            self._note_single_output(batch)
         counted = torch.zeros_like(explanation.classes, dtype=torch.bool)
         counted[real] = explanation.classes[real] >= 0
         explained = ExplainedBatch(
@@ -135,6 +138,7 @@ class AttributionEvaluator:
             options.features,
             options.channel_dim,
             keep_special=not options.ignore_special_tokens,
+            is_regression=self._is_regression,
             seed=options.seed,
             unscaled_precision=self._runtime.unscaled_precision,
             of_batch=known.results,
@@ -152,6 +156,15 @@ class AttributionEvaluator:
 
     def raise_faults(self) -> None:
         raise_first(self._faults)
+
+    def _note_single_output(self, batch: Batch) -> None:
+        if any(map(expects_regression, self.metrics[0].values())):
+            raise ValueError(
+                "The model has one output. `activation=None` makes it a regression, and another metric takes it for a "
+                "class's probability. Give all the metrics the same `activation`."
+            )
+        labels = batch.labels if batch.all_labels is None else batch.all_labels
+        self._is_regression = self._is_regression or shows_regression(self.model.evidence(batch).scale, labels)
 
     def _chooser_given(self, known: Known) -> ClassChooser:
         if known.classes is None:

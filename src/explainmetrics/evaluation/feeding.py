@@ -15,6 +15,7 @@ from explainmetrics.core.regions import are_boxes, filled_boxes
 from explainmetrics.core.types import ChannelDim
 from explainmetrics.explainers.base import ExplainedBatch, explained_inputs
 from explainmetrics.metrics.per_sample import BatchNotes, SampleMetric, noting
+from explainmetrics.metrics.removal import RemovalMetric
 from explainmetrics.model.bound import BoundModel
 
 OFFERED = ("inputs", "labels", "target", "regions", "mask", "model")
@@ -55,6 +56,10 @@ def reads_sign(metric: Metric) -> bool:
 
 def expects_regression(metric: Metric) -> bool:
     return any(inner.expects_regression for inner in _ours(metric))
+
+
+def follows_probabilities(metric: Metric) -> bool:
+    return isinstance(metric, RemovalMetric) and metric.activation is not None
 
 
 def feed(metric: Metric, names: set[str], explained: ExplainedBatch) -> None:

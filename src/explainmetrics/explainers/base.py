@@ -62,6 +62,7 @@ class ExplainedBatch:
         counted: True for the samples to score, which leaves out a sampler's repeats and samples without a label.
         channel_dim: The user's choice, for metrics that make none of their own.
         keep_special: Whether special tokens count as features.
+        is_regression: Whether the labels have shown a single output to be a quantity.
         unscaled_precision: The runtime's, for explainers whose gradients we cannot scale.
         of_batch: Results that metrics share for this batch, and ``of_attributions`` those for these attributions.
     """
@@ -74,6 +75,7 @@ class ExplainedBatch:
     features: FeatureNames | None
     channel_dim: ChannelDim
     keep_special: bool = True
+    is_regression: bool = False
     seed: int = 0
     unscaled_precision: Precision | None = None
     of_batch: Memo = field(default_factory=dict)

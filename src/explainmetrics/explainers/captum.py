@@ -93,7 +93,11 @@ class _Positional(nn.Module):
         self._bound, self._found, self._positions = model, found, positions
 
     def forward(self, *tensors: Tensor) -> Tensor:
-        copies = {position: x.clone() for position, x in zip(self._positions, tensors, strict=True)}
+        originals, copies = tensors_in(self._found.batch.inputs), {}
+        for position, x in zip(self._positions, tensors, strict=True):  # Captum's noise is float32
+            copies[position] = (
+                x.to(originals[position].dtype, copy=True) if originals[position].is_floating_point() else x.clone()
+            )
         inputs = with_tensors(self._found.batch.inputs, copies)
         return self._bound.scores(inputs, self._found.scores.scale).per_class()
 

@@ -55,8 +55,8 @@ class ForeignExplainer(ABC):
         layouts = found.layouts(sites) if sites else []
         found.evidence.check_independent()
         classes = chooser.choose(found.scores, batch)
-        attribute = partial(self.attribute, model, found, inputs, classes.clamp(min=0), chooser.signs_matter)
-        with lent(model):
+        with lent(model):  # whose tensors, unlike those of inference mode, can take part in a backward pass
+            attribute = partial(self.attribute, model, found, inputs, classes.clamp(min=0), chooser.signs_matter)
             attributions = self._seeded(attribute, found, seed)
         for x, role, layout in zip(attributions, inputs, [] if model.layers else layouts, strict=False):
             if role.is_float:

@@ -54,13 +54,14 @@ def score(
     options: RemovalKeywords,
     *shape: int,
     follows_logits: bool = False,
+    is_curve: bool = False,
 ) -> Tensor:
     """``follows_logits`` makes raw outputs the default, which then does not mean that the model is a regression."""
     _check_keywords(options, RemovalKeywords.__optional_keys__)
     given = {"activation": None if follows_logits else "auto", **options}
     for name in ("mask", "forward", "reduction"):
         given.pop(name, None)
-    settings = Settings(**given, is_regression=not follows_logits)  # type: ignore[arg-type]
+    settings = Settings(**given, is_regression=not follows_logits, is_curve=is_curve)  # type: ignore[arg-type]
     bound = BoundModel(model, forward=options.get("forward"))
     subject = Subject(bound, bound.adapt(bound.prepare(Batch.of(inputs, labels))), attributions, options.get("mask"))
     return reduce(run_experiments(subject, settings, measure, *shape), options.get("reduction", "mean"))

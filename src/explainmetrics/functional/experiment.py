@@ -30,6 +30,7 @@ class Settings:
     """The options that every metric which changes the inputs has.
 
     With no ``activation``, a single output is a regression's if ``is_regression``, and otherwise a class's score.
+    Without labels, a lone logit is followed as it is, except in a curve, which follows its predicted class.
     """
 
     baseline: Baseline = None
@@ -40,6 +41,7 @@ class Settings:
     batch_size: int | None = None
     seed: int = 0
     is_regression: bool = False
+    is_curve: bool = False
 
     def __post_init__(self) -> None:
         check_activation(self.activation)
@@ -210,13 +212,18 @@ class Experiment:
 
 
 def _classes_to_follow(intact: Pass, settings: Settings) -> Tensor:
+    """By the rule of ``explain``, whose attributions these may be, unless the settings say more."""
     scores, labels = intact.scores, intact.batch.labels
-    if scores.is_single and settings.activation is None:
-        rule: TargetRule = 0 if labels is None else "label"
-        return ClassChooser(rule, signs_matter=True, is_regression=settings.is_regression).choose(scores, intact.batch)
-    if labels is not None:
-        return scores.labelled(labels, "Pass the explained class as `labels`.")
-    return (Scores(scores.output, "probability") if settings.activation == "probability" else scores).predicted()
+    is_binary = settings.activation in ("probability", "sigmoid") or (settings.is_curve and settings.activation)
+    if scores.is_single and labels is None and is_binary:
+        return (Scores(scores.output, "probability") if settings.activation == "probability" else scores).predicted()
+    if scores.is_single and (labels is None or settings.activation is None):
+        is_regression = settings.is_regression and settings.activation is None
+        rule: TargetRule = "prediction" if labels is None else "label"
+        return ClassChooser(rule, signs_matter=True, is_regression=is_regression).choose(scores, intact.batch)
+    if labels is None:
+        return scores.predicted()
+    return scores.labelled(labels, "Pass the explained class as `labels`, or for a regression `activation=None`.")
 
 
 def _per_input(option: T | tuple[T, ...], inputs: int, name: str) -> Sequence[T]:

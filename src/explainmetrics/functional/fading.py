@@ -24,7 +24,7 @@ def relative_gain(experiment: Experiment) -> Tensor:
 
 def _faded(experiment: Experiment) -> Tensor:
     if experiment.settings.activation is None:
-        raise ValueError("Average drop, increase and gain compare probabilities, so `activation` cannot be None.")
+        raise ValueError("Average drop, increase and gain compare probabilities, so they are not for a regression.")
     return experiment.after("faded", lambda: _faded_inputs(experiment))
 
 

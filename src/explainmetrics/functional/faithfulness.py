@@ -48,7 +48,9 @@ def deletion(
         >>> deletion(lambda x: x.sum(1), inputs, inputs, steps=2, activation=None)  # 4, 1, 0
         tensor(1.5000)
     """
-    return score(partial(curve_area, steps=steps, insert=False), model, attributions, inputs, labels, options)
+    return score(
+        partial(curve_area, steps=steps, insert=False), model, attributions, inputs, labels, options, is_curve=True
+    )
 
 
 def insertion(
@@ -76,7 +78,9 @@ def insertion(
         >>> insertion(lambda x: x.sum(1), inputs, inputs, steps=2, activation=None)  # 0, 3, 4
         tensor(2.5000)
     """
-    return score(partial(curve_area, steps=steps, insert=True), model, attributions, inputs, labels, options)
+    return score(
+        partial(curve_area, steps=steps, insert=True), model, attributions, inputs, labels, options, is_curve=True
+    )
 
 
 def relevance_gain(
@@ -94,7 +98,7 @@ def relevance_gain(
         model: A module or function that returns logits or probabilities. A module is run in eval mode.
         attributions: ``(B, ...)``, shaped like the inputs with or without their channels, or coarser.
         inputs: A tensor, or a tuple or dict of the model's arguments.
-        labels: The explained class of each sample. ``None`` follows the prediction for the intact input.
+        labels: The explained class of each sample. ``None`` follows the prediction, or a lone logit as it is.
         steps: The number of equal shares in which the features are taken, or the shares themselves.
         options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
 
@@ -122,7 +126,7 @@ def comprehensiveness(
         model: A module or function that returns logits or probabilities. A module is run in eval mode.
         attributions: ``(B, ...)``, shaped like the inputs with or without their channels, or coarser.
         inputs: A tensor, or a tuple or dict of the model's arguments.
-        labels: The explained class of each sample. ``None`` follows the prediction for the intact input.
+        labels: The explained class of each sample. ``None`` follows the prediction, or a lone logit as it is.
         steps: The shares of the features to average over. Each is at least one feature.
         options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
 
@@ -150,7 +154,7 @@ def sufficiency(
         model: A module or function that returns logits or probabilities. A module is run in eval mode.
         attributions: ``(B, ...)``, shaped like the inputs with or without their channels, or coarser.
         inputs: A tensor, or a tuple or dict of the model's arguments.
-        labels: The explained class of each sample. ``None`` follows the prediction for the intact input.
+        labels: The explained class of each sample. ``None`` follows the prediction, or a lone logit as it is.
         steps: The shares of the features to average over. Each is at least one feature.
         options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
 
@@ -179,7 +183,7 @@ def faithfulness_correlation(
         model: A module or function that returns logits or probabilities. A module is run in eval mode.
         attributions: ``(B, ...)``, shaped like the inputs with or without their channels, or coarser.
         inputs: A tensor, or a tuple or dict of the model's arguments.
-        labels: The explained class of each sample. ``None`` follows the prediction for the intact input.
+        labels: The explained class of each sample. ``None`` follows the prediction, or a lone logit as it is.
         num_draws: The number of random perturbations, each of which takes a pass.
         share: The share of the features that each one removes.
         options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
@@ -212,7 +216,7 @@ def infidelity(
         model: A module or function that returns logits or probabilities. A module is run in eval mode.
         attributions: ``(B, ...)``, shaped like the inputs with or without their channels, or coarser.
         inputs: A tensor, or a tuple or dict of the model's arguments.
-        labels: The explained class of each sample. ``None`` follows the prediction for the intact input.
+        labels: The explained class of each sample. ``None`` follows the prediction, or a lone logit as it is.
         num_draws: The number of random perturbations, each of which takes a pass.
         share: The share of the features that each one removes.
         noise: For attributions that are gradients: add uniform noise up to this size, and remove nothing.
@@ -242,7 +246,7 @@ def average_drop(
         model: A module or function that returns logits or probabilities. A module is run in eval mode.
         attributions: ``(B, ...)``, shaped like the inputs with or without their channels, or coarser.
         inputs: A tensor, or a tuple or dict of the model's arguments.
-        labels: The explained class of each sample. ``None`` follows the prediction for the intact input.
+        labels: The explained class of each sample. ``None`` follows the prediction, or a lone logit as it is.
         options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
 
     Example:
@@ -267,7 +271,7 @@ def average_increase(
         model: A module or function that returns logits or probabilities. A module is run in eval mode.
         attributions: ``(B, ...)``, shaped like the inputs with or without their channels, or coarser.
         inputs: A tensor, or a tuple or dict of the model's arguments.
-        labels: The explained class of each sample. ``None`` follows the prediction for the intact input.
+        labels: The explained class of each sample. ``None`` follows the prediction, or a lone logit as it is.
         options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
 
     Example:
@@ -292,7 +296,7 @@ def average_gain(
         model: A module or function that returns logits or probabilities. A module is run in eval mode.
         attributions: ``(B, ...)``, shaped like the inputs with or without their channels, or coarser.
         inputs: A tensor, or a tuple or dict of the model's arguments.
-        labels: The explained class of each sample. ``None`` follows the prediction for the intact input.
+        labels: The explained class of each sample. ``None`` follows the prediction, or a lone logit as it is.
         options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
 
     Example:
@@ -368,4 +372,4 @@ def perturbation_curves(
         reduction="none",
     )
     measure = partial(curve, steps=steps, insert=insert)
-    return score(measure, model, attributions, inputs, labels, options, len(shares_of(steps)))
+    return score(measure, model, attributions, inputs, labels, options, len(shares_of(steps)), is_curve=True)

@@ -10,6 +10,7 @@ from torch import Tensor
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import as_tensor, check_count, float_dtype, wide_device
 from explainmetrics.core.draws import seed_of, uniform
+from explainmetrics.core.faults import refuse
 from explainmetrics.core.maps import Block, Maps, ranked
 from explainmetrics.core.nested import tensors_in, with_tensors
 from explainmetrics.core.rows import row_cosine, row_ranks, row_sum
@@ -90,6 +91,8 @@ def largest_change(explained: ExplainedBatch, num_draws: int, radius: float) -> 
             noise = uniform(keys, values.shape, real, seed_of(explained.seed, "sensitivity", draw, position))
             noise = noise.sub_(0.5).mul_(2 * radius) if real is None else (noise - 0.5) * (2 * radius) * real
             noisy[position] = (values + noise.to(values)).movedim(0, found.sample_axis(position))
+        if not draw:
+            _check_moved([(found.values(x), noisy[x].movedim(found.sample_axis(x), 0)) for x in positions], radius)
         again = _explain_again(
             explained, ("noise", radius, draw), replace(batch, inputs=with_tensors(batch.inputs, noisy))
         )
@@ -110,6 +113,14 @@ def likeness_to_another_class(explained: ExplainedBatch) -> Tensor:
     draws = uniform(_keys(explained), (len(classes), 1), None, seed_of(explained.seed, "class"))[:, 0]
     others = (classes + 1 + (draws.to(classes.device) * (width - 1)).long().clamp(max=width - 2)) % width
     return _rank_correlation(explained, _explain_again(explained, "class", explained.batch, others))
+
+
+def _check_moved(pairs: Sequence[tuple[Tensor, Tensor]], radius: float) -> None:
+    refuse(
+        torch.stack([(before == after).all() for before, after in pairs]).all(),
+        f"Noise of {radius} is lost in the rounding of these {pairs[0][0].dtype} inputs, so any explanation would seem "
+        "stable. Raise `radius`, or evaluate in float32.",
+    )
 
 
 def _explain_again(

@@ -1,6 +1,7 @@
 """The base of the metrics that keep a mean curve."""
 
 import math
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -37,7 +38,7 @@ class CurveMetric(SteppedMetric):
         return curve(experiment, self.steps, insert=self._insert)
 
     def _add(self, subject: Subject, settings: Settings, keep: Tensor | None) -> None:
-        curves = run_experiments(subject, settings, self._measure, len(self.curve_total))
+        curves = run_experiments(subject, replace(settings, is_curve=True), self._measure, len(self.curve_total))
         curves = self._here((curves if keep is None else curves[keep.to(curves.device)]).float())
         areas = area(curves, self.steps)
         self.record(areas)

@@ -84,6 +84,7 @@ class RemovalMetric(ModelMetric):
     def update_explained(self, explained: ExplainedBatch) -> None:
         """Add a batch that an evaluator has explained, following the explained classes."""
         model, (attributions, _, classes, _) = self._bound_beside(explained), explained.explanation
+        _check_has_positions(explained)
         subject = Subject(
             model, model.prepare(explained.batch), attributions, explained.masks(self.channel_dim), classes
         )
@@ -91,6 +92,7 @@ class RemovalMetric(ModelMetric):
             subject = replace(subject, of_batch=explained.of_batch, of_attributions=explained.of_attributions)
         settings = replace(
             self._own_settings(),
+            activation=None if explained.is_regression and self.activation == "auto" else self.activation,
             channel_dim=explained.channel_axes(self.channel_dim),
             features=explained.features if self.features is None else self.features,
             seed=explained.seed if self.seed is None else self.seed,
@@ -113,6 +115,17 @@ class RemovalMetric(ModelMetric):
             seed=self.seed or 0,
             is_regression=self.expects_regression,
         )
+
+
+def _check_has_positions(explained: ExplainedBatch) -> None:
+    """A hidden layer may be as wide as the input, without its units being the input's columns."""
+    for name in explained.model.layers:
+        site = explained.model.evidence(explained.batch).sites[name]
+        if site.ndim == 2 and explained.explanation.attributions[0].ndim == 2:
+            raise ValueError(
+                f"Features are removed from the inputs, and the units of {site.what} have no place among them. "
+                "Leave `layer` out, or choose one with positions, such as a feature map or the embeddings."
+            )
 
 
 class SteppedMetric(RemovalMetric):

@@ -213,6 +213,11 @@ class FixedClasses(ClassChooser):
         return self._classes
 
 
+def shows_regression(scores_scale: Scale, labels: object) -> bool:
+    """Whether a single output's labels are quantities."""
+    return scores_scale == "logit" and isinstance(labels, Tensor) and not _are_binary(labels)
+
+
 def _are_binary(labels: object) -> bool:
     try:
         values = as_tensor(labels, "labels")

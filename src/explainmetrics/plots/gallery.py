@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import ndimage
 
 from explainmetrics.plots.canvas import as_text, pyplot, wrap
 
@@ -71,6 +72,9 @@ def _draw_sample(ax: "Axes", sighting: Sighting, *, whole: bool) -> None:
         overlay = np.zeros((*values.shape, 4))
         overlay[..., 3] = 0.7 * (1 - _shares(values))  # the rest is dimmed, so the concept keeps its own colours
         ax.imshow(overlay, extent=shown.get_extent(), interpolation="bilinear")
+        smooth = ndimage.zoom(_shares(values), 8, order=1, mode="nearest", grid_mode=True)
+        if np.ptp(smooth) > 0.5:
+            ax.contour(smooth, [0.5], colors="cyan", linewidths=1, extent=shown.get_extent(), origin="upper")
     else:
         row, column = divmod(int(values.argmax()), values.shape[1])
         ax.set(xlim=_around(column, values.shape[1], image.shape[1]), ylim=_around(row, len(values), len(image))[::-1])

@@ -1,5 +1,6 @@
 """Where in an input a CAV's concept lies."""
 
+from collections.abc import Mapping
 from typing import Literal
 
 from torch import Tensor, nn
@@ -9,7 +10,7 @@ from explainmetrics.concepts.discovery.positions import Positions
 from explainmetrics.concepts.discovery.reading import Amounts, LayerReader
 from explainmetrics.concepts.discovery.sightings import Tokenizer, find_sightings
 from explainmetrics.concepts.selection import TargetClasses
-from explainmetrics.core.checks import check_count
+from explainmetrics.core.checks import check_choice, check_count
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Data, Forward, Inputs, Layer, MaskOf, Unpack
 from explainmetrics.functional.tcav import CAVsLike, cav_names, read_cavs
@@ -21,7 +22,7 @@ from explainmetrics.plots.gallery import Gallery, plot_gallery
 def concept_maps(
     model: nn.Module,
     layer: Layer,
-    cavs: CAVsLike,
+    cavs: CAVsLike | Mapping[str, CAVs],
     inputs: Inputs,
     *,
     forward: Forward | None = None,
@@ -37,7 +38,7 @@ def concept_maps(
     Args:
         model: Any torch module, which is left as it was.
         layer: The layer that the CAVs belong to, as a name or a module.
-        cavs: :class:`CAVs` that were fitted with a ``pool``, or ``(n_concepts, channels)`` vectors.
+        cavs: :class:`CAVs` fitted with a ``pool``, a report's ``cavs``, or ``(n_concepts, channels)`` vectors.
         inputs: A tensor, or a tuple or dict of the model's arguments.
         forward: ``forward(model, inputs)``, for a model that is called in another way.
         mask: ``mask(inputs)`` marks the real positions. The default is the model's own mask.
@@ -53,13 +54,13 @@ def concept_maps(
     """
     positions = Positions(channel_dim, ignore_special_tokens)
     reader = LayerReader(model, layer, positions, forward, None, mask, check_count("batch_size", batch_size))
-    return reader.maps_of_inputs(inputs, _margins(model, layer, cavs))
+    return reader.maps_of_inputs(inputs, _margins(model, layer, _at_layer(model, layer, cavs)))
 
 
 def plot_concept_maps(
     model: nn.Module,
     layer: Layer,
-    cavs: CAVsLike,
+    cavs: CAVsLike | Mapping[str, CAVs],
     data: Data,
     *,
     tokenizer: Tokenizer | None = None,
@@ -78,9 +79,17 @@ def plot_concept_maps(
     """
     positions = Positions(channel_dim, ignore_special_tokens=True)
     reader = LayerReader(model, layer, positions, forward, unpack, mask, check_count("batch_size", batch_size))
-    everything = TargetClasses(None, unpacks=True)
+    cavs, everything = _at_layer(model, layer, cavs), TargetClasses(None, unpacks=True)
     sightings = find_sightings(reader, _margins(model, layer, cavs), data, everything, tokenizer, max_samples)
     return plot_gallery(list(map(str, cav_names(cavs))), sightings)
+
+
+def _at_layer(model: nn.Module, layer: Layer, cavs: CAVsLike | Mapping[str, CAVs]) -> CAVsLike:
+    if not isinstance(cavs, Mapping):
+        return cavs
+    (name,) = find_layers(model, layer)
+    check_choice("layer", name, list(cavs))
+    return cavs[name]
 
 
 def _margins(model: nn.Module, layer: Layer, cavs: CAVsLike) -> Amounts:

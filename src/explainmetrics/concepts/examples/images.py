@@ -93,4 +93,9 @@ def _upright_rgb(image: "FilePath | Image") -> "Image":
     upright = ImageOps.exif_transpose(image)
     if upright.mode.startswith("I;16"):  # `convert` would clip it to white
         upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+    if upright.mode in ("I", "F"):
+        raise ValueError(
+            f"The image {getattr(image, 'filename', image)!r} holds 32-bit values, whose range of colours is unknown. "
+            "Read such images yourself, and pass a tensor or a Dataset."
+        )
     return upright.convert("RGB")

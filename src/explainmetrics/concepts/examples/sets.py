@@ -26,7 +26,7 @@ from explainmetrics.core.batch import Batch, is_bare, read_batch
 from explainmetrics.core.checks import describe
 from explainmetrics.core.data import split
 from explainmetrics.core.loaders import private_copy
-from explainmetrics.core.nested import is_array, plain
+from explainmetrics.core.nested import is_array, listed, plain
 from explainmetrics.core.randomness import device_state, keep_random_state
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Examples, FilePath, MaskOf, Unpack
@@ -48,6 +48,7 @@ class ExampleSet:
         self.num_batches: int | None = None
         self._source: Iterable[object]
         self._plan: list[list[int]] | None = None
+        source = listed(source)
         images = images_in(source)
         if images is None and isinstance(source, str | os.PathLike):
             source = _load(source, what)

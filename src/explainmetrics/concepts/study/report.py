@@ -32,7 +32,7 @@ class TCAVRow:
         p_adjusted: The same after Holm's correction over the report.
         significant: Whether ``p_adjusted`` is at most ``alpha``.
         num_samples: The evaluated samples of this target.
-        alignment: The cosine between the target's mean gradient and the difference of the two sets' means.
+        alignment: The cosine between the target's mean unit-length gradient and the difference of the two sets' means.
         specific: Whether the row is significant, and more aligned than a random direction is at level ``alpha``.
         impact: With ``impact=True``, the mean fall in the target's probability when that difference is subtracted.
     """

@@ -69,7 +69,8 @@ def run_tcav(
             against the others (relative TCAV).
         data: The samples to score: a ``DataLoader``, a ``Dataset`` or an ``(inputs, labels)`` pair. A sample
             counts for its own class; without labels, for every target.
-        targets: Class indices, or a mapping of name to index. ``None`` is for a single output.
+        targets: Class indices, or a mapping of name to index. ``None`` is for a regression's single output. A
+            binary logit has the classes 0 and 1.
         solver: ``"pattern"``, ``"logistic"`` or a scikit-learn linear estimator; see :func:`fit_cavs`.
         num_runs: The number of CAVs per concept, each fitted on a bootstrap resample of both sets.
         test: ``"permutation"``, or ``"ttest"`` for the usual protocol, which rejects far too often.
@@ -91,7 +92,7 @@ def run_tcav(
         transform: Makes a tensor, like an evaluated input, of each PIL image among the examples.
         impact: Also estimate each row's ``impact``, which takes a forward pass per concept, layer and batch.
         activation: What ``impact`` follows: ``"auto"`` for the class's probability, ``"sigmoid"`` for multi-label
-            logits, or ``None`` for the raw outputs of a regression.
+            logits, or ``None`` for raw outputs. With ``targets=None``, ``"auto"`` takes the output as it is.
         process_group: Each of its ranks passes its shard of ``data`` and all the examples, and gets the whole report.
         progress: Show progress bars.
     """
