@@ -94,22 +94,13 @@ def evaluate(
     limit = None if batch_size is None else check_count("batch_size", batch_size)
     most = None if max_batches is None else check_count("max_batches", max_batches)
     batches = unshuffled(batches_of(data, limit or 32, unpacks=unpack is not None, regions=True))
-    repeats, has_started = RepeatedSample(batches if runtime.world_size > 1 else None), False
+    repeats = RepeatedSample(batches if runtime.world_size > 1 else None)
     with keep_random_state(runtime.device), raising_on_every_rank("The evaluation", runtime):
         for number, item in enumerate(with_progress(batches, "Explaining", runtime, most)):
-            batch = table.leader.read(item)
-            if batch.size == 0:
-                continue
-            if not has_started:
-                table.start(
-                    model, runtime, to_device(batch, model), edges_for_images=controls and "edges" not in entrants
-                )
-                has_started = True
-            bound = table.leader.model
-            for piece, real in bound.pieces(
-                bound.adapt(bound.prepare(batch)), repeats.real_rows(number, batch.size), limit
-            ):
-                table.update(piece, real)
+            batch = to_device(table.leader.read(item), model)
+            if batch.size != 0:
+                table.ensure_started(model, runtime, batch, edges_for_images=controls and "edges" not in entrants)
+                table.update(batch, repeats.real_rows(number, batch.size), limit)
         local = table.compute()
     repeats.check_total(runtime)
     everyones = runtime.gather((local, dataset_indices(batches) if runtime.world_size > 1 else None))

@@ -39,6 +39,7 @@ class TableEvaluator:
     ) -> None:
         self._metrics, self._options = metrics, options
         self._evaluators = {name: self._evaluator(entrant) for name, entrant in entrants.items()}
+        self._bound: list[BoundModel] = []
         self._labelled: list[Tensor] = []
 
     @property
@@ -46,15 +47,23 @@ class TableEvaluator:
         """The first explainer's evaluator, which reads the batches and picks the classes for all."""
         return next(iter(self._evaluators.values()))
 
-    def start(self, model: Model, runtime: Runtime, first: Batch | None, *, edges_for_images: bool) -> None:
-        bound: list[BoundModel] = []
+    def ensure_started(self, model: Model, runtime: Runtime, first: Batch, *, edges_for_images: bool) -> None:
+        bound = self._bound
+        if bound:
+            return
         for evaluator in self._evaluators.values():
             evaluator.start(model, runtime, 1, first, bound)
-        if edges_for_images and first is not None and reads_images(bound[0], first, self._options.features):
+        if edges_for_images and reads_images(bound[0], first, self._options.features):
             self._evaluators["edges"] = self._evaluator(Entrant(EdgeExplainer(), None))
             self._evaluators["edges"].start(model, runtime, 1, first, bound)
 
-    def update(self, batch: Batch, real: slice) -> None:
+    def update(self, batch: Batch, real: slice, limit: int | None) -> None:
+        """Score a batch's ``real`` rows, in pieces of at most ``limit``."""
+        model = self.leader.model
+        for piece, rows in model.pieces(model.adapt(batch), real, limit):
+            self._score(piece, rows)
+
+    def _score(self, batch: Batch, real: slice) -> None:
         known = Known(None, {})
         taken: dict[BoundModel, TakenGradients] = {}
         for evaluator in self._evaluators.values():
