@@ -8,7 +8,13 @@ import torch
 from captum.attr import IntegratedGradients
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
-from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig, BertForTokenClassification
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BertConfig,
+    BertForSequenceClassification,
+    BertForTokenClassification,
+)
 
 import explainmetrics as em
 from explainmetrics.callbacks import AttributionCallback, TCAVCallback
@@ -248,3 +254,60 @@ def test_the_errors_name_the_choices():
     ]:
         with pytest.raises(ValueError, match=message):
             em.explain(net, x, forward=forward)
+
+
+def test_outputs_and_padding_that_would_be_misread_are_refused():
+    net, x, labels = UNet(1), torch.randn(4, 1, 8, 8), torch.randint(2, (4, 8, 8))
+    for positions, call in [
+        ("predicted", lambda net, x: net(x)[:, 0]),
+        ("labelled", lambda net, x: net(x).movedim(1, -1)),
+    ]:
+        with pytest.raises(ValueError, match="no grid on"):
+            em.evaluate(net, (x, labels), em.Sparseness(), forward=em.Segmentation(1, positions, call))
+    with pytest.raises(ValueError, match="Name an earlier `layer`"):
+        em.explain(net, x, "grad_cam", forward=em.Segmentation(1))
+    forward, data = em.Segmentation(1, "labelled"), DataLoader(TensorDataset(x, 255 * labels), 4)
+    with pytest.raises(ValueError, match="No sample has a class"):
+        em.evaluate(net, data, em.Sparseness(), forward=forward)
+    with pytest.warns(UserWarning, match="no sample had a class"):
+        validate([AttributionCallback({"sparseness": em.Sparseness()}, forward=forward)], Wrapped(net), data)
+
+    gpt2, tokenizer, _ = gpt()
+    pair, call = (
+        tuple(tokenizer(TEXTS, padding=True, return_tensors="pt").values()),
+        lambda net, x: net(x[0], attention_mask=x[1]),
+    )
+    for adapter in (em.NextToken(call), em.TokenClassification(1, forward=call)):
+        with pytest.raises(ValueError, match="named 'attention_mask'"):
+            em.explain(gpt2, pair, layer="transformer.wte", forward=adapter)
+    with pytest.raises(ValueError, match="goes inside"):
+        em.Tokenized(tokenizer, em.NextToken())
+    with pytest.raises(TypeError, match=r"Tokenized\(tokenizer\)"):
+        em.explain(gpt2, TEXTS, layer="transformer.wte")
+
+
+@pytest.mark.filterwarnings("ignore:Concept 'numbers' has too few")
+def test_texts_in_any_form_score_as_strings_do():
+    tokenizer = AutoTokenizer.from_pretrained("distilbert/distilbert-base-uncased-finetuned-sst-2-english")
+    net = BertForSequenceClassification(
+        BertConfig(
+            hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8, initializer_range=0.4
+        )
+    )
+    forward, labels = em.Tokenized(tokenizer), torch.tensor([0, 1, 1, 0])
+
+    def scores(data):
+        table = em.evaluate(net, data, em.Deletion(steps=2, baseline=103), layer="bert.embeddings", forward=forward)
+        study = em.run_tcav(net, "bert.embeddings", CONCEPTS, NEGATIVES, data, targets=1, pool="mean", forward=forward)
+        return [*table.scores["saliency"]["deletion"].tolist(), study.rows[0].effect]
+
+    def encoded(*columns):
+        return [{**tokenizer(*columns, padding=True, return_tensors="pt"), "labels": labels}]
+
+    wanted = scores((TEXTS, labels))
+    assert (
+        scores([{"sentence": TEXTS, "idx": torch.arange(4), "label": labels}])
+        == close(wanted)
+        == scores(encoded(TEXTS))
+    )
+    assert scores([{"a": TEXTS, "b": TEXTS[::-1], "label": labels}]) == close(scores(encoded(TEXTS, TEXTS[::-1])))

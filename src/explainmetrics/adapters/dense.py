@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
@@ -9,16 +10,18 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from explainmetrics.adapters.text import named_input
+from explainmetrics.adapters.text import check_mask_is_named, named_input
 from explainmetrics.core.batch import HELD, Batch, Held
 from explainmetrics.core.checks import as_tensor, check_choice, check_count, describe
 from explainmetrics.core.faults import refuse
 from explainmetrics.core.labels import IGNORED
-from explainmetrics.core.nested import fresh, is_texts
+from explainmetrics.core.nested import fresh, is_texts, tensors_in
+from explainmetrics.core.rows import per_row
 from explainmetrics.core.types import Forward, Model
 from explainmetrics.model.adapter import Adapter
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.calling import device_of, to_model
+from explainmetrics.model.endings import Scale
 from explainmetrics.model.outputs import find_tensor
 
 Where = Literal["predicted", "labelled"]
@@ -44,17 +47,25 @@ class ClassPositions(Adapter):
     def _real(self, model: Model, inputs: object) -> Tensor | None:
         return None
 
+    @abstractmethod
+    def _check(self, batch: Batch, model: BoundModel, positions: torch.Size) -> None:
+        """Refuse a batch whose ``positions`` would be misread."""
+
     def __call__(self, model: Model, inputs: object) -> Tensor:
-        if not isinstance(inputs, Held):  # such as concept examples, of which only a layer is read
+        if isinstance(inputs, Held):
+            flags = inputs.positions
+            outputs = self._classes_first(find_tensor(self._outputs(model, inputs.inputs)), flags.shape[1:])
+        else:  # a probe, or concept examples, of which only a layer is read
             inputs = to_model(self.convert(Batch.of(inputs)).inputs, model) if is_texts(inputs) else inputs
-            return self._classes_first(find_tensor(self._outputs(model, inputs)), None).flatten(2).mean(2)
-        outputs = self._classes_first(find_tensor(self._outputs(model, inputs.inputs)), inputs.positions.shape[1:])
-        if outputs[:, 0].shape != inputs.positions.shape:
+            outputs = self._classes_first(find_tensor(self._outputs(model, inputs)), None)
+            flags, _ = self._followed(self._predicted(outputs.detach(), "logit"), model, inputs)
+        if outputs[:, 0].shape != flags.shape:
             raise ValueError(
-                f"The positions to follow have shape {tuple(inputs.positions.shape)}, and the outputs have them as "
-                f"{tuple(outputs[:, 0].shape)}. Give a label per position. An explainer function must keep the rows."
+                f"The positions to follow have shape {tuple(flags.shape)}, and the outputs have them as "
+                f"{tuple(outputs[:, 0].shape)}. Labels must be a class index for each of the outputs' positions, "
+                "and an explainer function must call the model on as many rows as it was given."
             )
-        weights = inputs.positions.flatten(1).float()
+        weights = flags.flatten(1).float()
         with torch.autocast(outputs.device.type, enabled=False):  # float16 cannot add up a large region
             totals = torch.einsum("bcp,bp->bc", outputs.flatten(2).float(), weights)
         return totals / weights.sum(1, keepdim=True)
@@ -65,26 +76,30 @@ class ClassPositions(Adapter):
         width = model.evidence(batch).width or 0
         if self.index >= max(2, width):
             raise ValueError(f"`index` is {self.index}, but the model has {max(2, width)} classes, numbered from 0.")
-        flags = self._predicted(batch, model) if self.positions == "predicted" else self._labelled(batch, width)
-        real = self._real(model.model, batch.inputs)
-        flags = flags.to(device_of(model.model))
+        if self.positions == "labelled":
+            flags = self._labelled(batch).to(device_of(model.model))
+        else:
+            with model.measuring(grad=False):
+                outputs = find_tensor(self._outputs(model.model, fresh(batch.inputs)))
+            outputs = self._classes_first(outputs, None)
+            everywhere = _holding(batch, torch.ones_like(outputs[:, 0], dtype=torch.bool))
+            flags = self._predicted(outputs, model.evidence(everywhere).scale)
+        self._check(batch, model, flags.shape[1:])
+        flags, has_any = self._followed(flags, model.model, batch.inputs)
+        return replace(_holding(batch, flags), labels=torch.where(has_any, self.index, IGNORED), all_labels=None)
+
+    def _followed(self, flags: Tensor, model: Model, inputs: object) -> tuple[Tensor, Tensor]:
+        """The real ones among the flagged positions, and which samples have any. The others get all, to stay finite."""
+        real = self._real(model, inputs)
         flags = flags if real is None or real.shape != flags.shape else flags & real
         has_any = flags.flatten(1).any(1)
-        # A sample without the class does not count. It follows all its positions, so that it stays finite.
-        flags = flags | ~has_any.reshape(-1, *[1] * (flags.ndim - 1))
-        labels = torch.where(has_any, self.index, IGNORED)
-        return replace(
-            batch, inputs=Held(batch.inputs, flags), names=(*batch.names, HELD), labels=labels, all_labels=None
-        )
+        return flags | ~per_row(has_any, flags), has_any
 
-    def _predicted(self, batch: Batch, model: BoundModel) -> Tensor:
-        scale = model.evidence(batch).scale
-        with model.measuring(grad=False):
-            outputs = self._classes_first(find_tensor(self._outputs(model.model, fresh(batch.inputs))), None)
+    def _predicted(self, outputs: Tensor, scale: Scale) -> Tensor:
         classes = outputs[:, 0] > _THRESHOLDS[scale] if outputs.shape[1] == 1 else outputs.argmax(1)
         return classes == self.index
 
-    def _labelled(self, batch: Batch, width: int) -> Tensor:
+    def _labelled(self, batch: Batch) -> Tensor:
         labels = None if batch.labels is None else as_tensor(batch.labels, "labels")
         if labels is None or labels.ndim < 2:
             raise ValueError(
@@ -92,6 +107,10 @@ class ClassPositions(Adapter):
             )
         refuse(labels != labels.long(), "`labels` must be a class index for each position. Undo any scaling of masks.")
         return (labels.squeeze(1) if labels.ndim > 2 else labels) == self.index
+
+
+def _holding(batch: Batch, flags: Tensor) -> Batch:
+    return replace(batch, inputs=Held(batch.inputs, flags), names=(*batch.names, HELD))
 
 
 class Segmentation(ClassPositions):
@@ -112,8 +131,26 @@ class Segmentation(ClassPositions):
             raise ValueError(f"`Segmentation` needs outputs of shape (B, n_classes, ...), got {describe(outputs)}.")
         if size is None or outputs.shape[2:] == size or len(size) != outputs.ndim - 2:
             return outputs
+        _check_same_grid(outputs.shape[2:], size)
         resized: Tensor = interpolate(outputs, size, mode=("linear", "bilinear", "trilinear")[len(size) - 1])
         return resized
+
+    def _check(self, batch: Batch, model: BoundModel, positions: torch.Size) -> None:
+        image, site = tensors_in(batch.inputs)[0], model.evidence(batch).sites[0]
+        if site.channels is not None and self.positions == "predicted":
+            _check_same_grid(
+                positions, [size for axis, size in enumerate(image.shape) if axis not in (0, site.channels)]
+            )
+
+
+def _check_same_grid(outputs: Sequence[int], expected: Sequence[int]) -> None:
+    """The outputs may be coarser or cropped, but along all their axes alike."""
+    ratios = [ours / theirs for ours, theirs in zip(outputs, expected, strict=False)]
+    if len(outputs) != len(expected) or max(ratios) > 1.5 * min(ratios):
+        raise ValueError(
+            f"With the classes on axis 1, the outputs have the positions {tuple(outputs)}, which are no grid on "
+            f"{tuple(expected)}. Have `forward` return (B, n_classes, ...), also for a single class."
+        )
 
 
 class TokenClassification(ClassPositions):
@@ -134,6 +171,9 @@ class TokenClassification(ClassPositions):
                 f"`TokenClassification` needs outputs of shape (B, T, n_classes), got {describe(outputs)}."
             )
         return outputs.transpose(1, 2)
+
+    def _check(self, batch: Batch, model: BoundModel, positions: torch.Size) -> None:
+        check_mask_is_named(type(self).__name__, batch, model.model)
 
     def _real(self, model: Model, inputs: object) -> Tensor | None:
         mask, special = (named_input(name, model, inputs) for name in ("attention_mask", "special_tokens_mask"))

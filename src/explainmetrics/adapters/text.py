@@ -12,6 +12,7 @@ from explainmetrics.core.checks import describe
 from explainmetrics.core.nested import is_texts, keyed_tensors
 from explainmetrics.core.types import Forward, Model
 from explainmetrics.model.adapter import Adapter
+from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.calling import argument_names, owner, parameter_names, to_model
 from explainmetrics.model.outputs import find_tensor
 
@@ -23,7 +24,8 @@ class Tokenized(Adapter):
     """Pass it as ``forward``, and any data or concept examples may be lists of strings.
 
     Special tokens are marked, so that they are never removed. With a fast tokenizer, ``segments="word_ids"`` makes a
-    metric remove whole words. Batches that are tokenized already go through as they are.
+    metric remove whole words. Two entries of text in a batch are a sentence pair. Batches that are
+    tokenized already only get their special tokens marked.
 
     Args:
         tokenizer: A Hugging Face tokenizer with a padding token. Texts beyond its ``model_max_length`` are cut.
@@ -33,30 +35,55 @@ class Tokenized(Adapter):
     tokenizer: Callable[..., Any]
     forward: Forward | None = None
 
+    def __post_init__(self) -> None:
+        if isinstance(self.forward, Adapter):
+            raise ValueError("`Tokenized` goes inside the others, as in `NextToken(forward=Tokenized(tokenizer))`.")
+
     def __call__(self, model: Model, inputs: object) -> object:
-        if is_texts(inputs):
-            inputs = to_model(self._encoded(list(inputs)), model)
+        if _texts_in(inputs):
+            inputs = to_model(self.convert(Batch.of(inputs)).inputs, model)
         if isinstance(inputs, Mapping):
             inputs = {key: value for key, value in inputs.items() if key not in _NOTES}
         return self._outputs(model, inputs)
 
     def convert(self, batch: Batch) -> Batch:
-        texts = batch.inputs
-        if isinstance(texts, Mapping) and len(texts) == 1:  # a dataset's one column of text
-            (texts,) = texts.values()
-        if not is_texts(texts) or not texts:
+        inputs = batch.inputs
+        if texts := _texts_in(inputs):
+            read = Batch.of(self._encoded(texts))
+        elif isinstance(inputs, Mapping) and "input_ids" in inputs and "special_tokens_mask" not in inputs:
+            read = Batch.of({**inputs, "special_tokens_mask": self._special(inputs["input_ids"])})
+        else:
             return batch
-        read = Batch.of(self._encoded(list(texts)))
         return replace(batch, inputs=read.inputs, names=read.names, special_tokens_mask=read.special_tokens_mask)
 
-    def _encoded(self, texts: list[str]) -> dict[str, Tensor]:
+    def _encoded(self, columns: list[list[str]]) -> dict[str, Tensor]:
+        if len(columns) > 2:
+            raise ValueError(f"The batch has {len(columns)} entries of text. Pick one, or a pair, with `unpack`.")
         found = self.tokenizer(
-            texts, padding=True, truncation=True, return_tensors="pt", return_special_tokens_mask=True
+            *columns, padding=True, truncation=True, return_tensors="pt", return_special_tokens_mask=True
         )
         if not found.is_fast:
             return dict(found)
-        words = [[-1 if word is None else word for word in found.word_ids(row)] for row in range(len(texts))]
+        words = []
+        for row in range(len(columns[0])):  # the second text of a pair numbers its words from 0 again
+            places = zip(found.word_ids(row), found.sequence_ids(row), strict=True)
+            words.append([-1 if word is None else len(columns) * word + text for word, text in places])
         return {**found, "word_ids": torch.tensor(words)}
+
+    def _special(self, ids: Tensor) -> Tensor:
+        marks = (getattr(self.tokenizer, f"{name}_token_id", None) for name in ("cls", "sep", "bos", "eos", "pad"))
+        return torch.isin(ids, ids.new_tensor([mark for mark in marks if mark is not None])).long()
+
+
+def _texts_in(inputs: object) -> list[list[str]]:
+    """A batch's columns of text, unless it is tokenized already."""
+    if isinstance(inputs, str):
+        return [[inputs]]
+    if isinstance(inputs, Mapping):
+        columns = [] if "input_ids" in inputs else list(inputs.values())
+    else:
+        columns = list(inputs) if isinstance(inputs, tuple | list) and not is_texts(inputs) else [inputs]
+    return [list(column) for column in columns if is_texts(column) and column]
 
 
 @dataclass(frozen=True)
@@ -78,6 +105,10 @@ class NextToken(Adapter):
 
     forward: Forward | None = None
 
+    def hold(self, batch: Batch, model: BoundModel) -> Batch:
+        check_mask_is_named(type(self).__name__, batch, model.model)
+        return batch
+
     def __call__(self, model: Model, inputs: object) -> Tensor:
         inputs = to_model(self.convert(Batch.of(inputs)).inputs, model) if is_texts(inputs) else inputs
         mask = named_input("attention_mask", model, inputs)
@@ -98,6 +129,17 @@ def named_input(name: str, model: Model, inputs: object) -> Tensor | None:
     """The tensor under this key, or the one that the model takes as this argument."""
     pairs = zip(keyed_tensors(inputs), argument_names(model, inputs), strict=True)
     return next((tensor for (key, tensor), argument in pairs if name == (key or argument)), None)
+
+
+def check_mask_is_named(adapter: str, batch: Batch, model: Model) -> None:
+    """Padding that is marked in any other way would be taken for real tokens."""
+    others = [name for name in batch.names if name not in (*_NOTES, "token_type_ids", "position_ids")]
+    may_be_padded = len(others) > 1 or batch.mask is not None or batch.attention_mask is not None
+    if may_be_padded and named_input("attention_mask", model, batch.inputs) is None:
+        raise ValueError(
+            f"`{adapter}` finds the real tokens by the input named 'attention_mask', and there is none. Give "
+            "a dict with that key, as in `unpack=lambda b: ({'input_ids': b[0], 'attention_mask': b[1]}, b[2])`."
+        )
 
 
 def _takes_positions(model: Model) -> bool:

@@ -1,5 +1,6 @@
 """Attribution metrics at every validation run."""
 
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +11,7 @@ from torchmetrics import Metric
 from explainmetrics.callbacks.base import EvaluationCallback, callbacks_of
 from explainmetrics.callbacks.extremes import Extremes
 from explainmetrics.core.batch import Batch
+from explainmetrics.core.runtime import gather_objects
 from explainmetrics.core.types import ChannelDim, FeatureNames, Forward, Layer, MaskOf, NanStrategy, TargetRule, Unpack
 from explainmetrics.evaluation.attributions import AttributionEvaluator, AttributionOptions
 from explainmetrics.evaluation.feeding import scalars, wanted
@@ -140,7 +142,12 @@ class AttributionCallback(EvaluationCallback[AttributionEvaluator]):
                 metric.reset()
 
     def _results(self, trainer: Trainer, evaluator: AttributionEvaluator, loader: int) -> Iterator[tuple[str, Tensor]]:
-        for name, result in evaluator.compute(loader).items():
+        results = evaluator.compute(loader)
+        if not trainer.sanity_checking and not any(gather_objects(evaluator.has_counted(loader), trainer.world_size)):
+            warnings.warn(
+                "The metrics are NaN, since no sample had a class to explain. Check the labels.", stacklevel=2
+            )
+        for name, result in results.items():
             yield from scalars(str(name), result)
 
     def _figures(

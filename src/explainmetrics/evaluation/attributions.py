@@ -64,6 +64,7 @@ class AttributionEvaluator:
             is_regression=any(map(expects_regression, metrics.values())),
         )
         self._follows_probabilities, self._is_regression = any(map(follows_probabilities, metrics.values())), False
+        self._has_counted: dict[int, Tensor] = {}
         self._faults: Faults = {}
         self.metrics = [dict(metrics)]
 
@@ -129,6 +130,7 @@ class AttributionEvaluator:
             self._note_single_output(batch)
         counted = torch.zeros_like(explanation.classes, dtype=torch.bool)
         counted[real] = explanation.classes[real] >= 0
+        self._has_counted[source] = counted.any() | self._has_counted.get(source, False)
         explained = ExplainedBatch(
             batch,
             explanation,
@@ -153,6 +155,10 @@ class AttributionEvaluator:
         results = {name: metric.compute() for name, metric in self.metrics[source].items()}
         self.raise_faults()
         return results
+
+    def has_counted(self, source: int) -> bool:
+        """Whether this rank had any sample with a class to explain."""
+        return bool(self._has_counted.get(source, False))
 
     def raise_faults(self) -> None:
         raise_first(self._faults)

@@ -119,6 +119,11 @@ def _joined(everyones: Sequence[tuple[LocalScores, list[int] | None]]) -> LocalS
     parts = [(part, indices) for part, indices in everyones if len(part.labelled)]
     if not parts:
         raise ValueError("`data` holds no sample to evaluate.")
+    if not any(part.labelled.any() for part, _ in parts):
+        raise ValueError(
+            "No sample has a class to explain: each is labelled -100, or has no position of the class that `forward` "
+            "follows. Check the labels; a mask of 0 and 255 must become 0 and 1."
+        )
     order: slice | Tensor = slice(None)
     if all(indices is not None for _, indices in parts):
         order = torch.tensor([i for part, indices in parts for i in (indices or [])[: len(part.labelled)]]).argsort()

@@ -53,7 +53,7 @@ class TableEvaluator:
             return
         for evaluator in self._evaluators.values():
             evaluator.start(model, runtime, 1, first, bound)
-        if edges_for_images and reads_images(bound[0], first, self._options.features):
+        if edges_for_images and reads_images(bound[0], bound[0].prepare(first), self._options.features):
             self._evaluators["edges"] = self._evaluator(Entrant(EdgeExplainer(), None))
             self._evaluators["edges"].start(model, runtime, 1, first, bound)
 

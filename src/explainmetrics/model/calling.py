@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from explainmetrics.core.batch import Batch, is_bare
 from explainmetrics.core.checks import describe
-from explainmetrics.core.nested import map_tensors, plain, tensors_in
+from explainmetrics.core.nested import is_texts, map_tensors, plain, tensors_in
 from explainmetrics.core.types import Forward, Model
 
 T = TypeVar("T")
@@ -99,7 +99,9 @@ def call(model: Model, inputs: object, forward: Forward | None = None) -> object
     args, kwargs = _arguments(model, inputs)
     try:
         return model(*args, **kwargs)
-    except TypeError as error:
+    except (AttributeError, TypeError) as error:
+        if is_texts(inputs):
+            raise TypeError(f"The model failed on raw texts ({error}). Pass `forward=Tokenized(tokenizer)`.") from error
         try:
             inspect.signature(getattr(model, "forward", model)).bind(*args, **kwargs)
         except TypeError:

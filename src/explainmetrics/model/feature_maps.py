@@ -5,12 +5,14 @@ from contextlib import ExitStack
 
 from torch import Tensor, nn
 
-from explainmetrics.core.batch import Batch
+from explainmetrics.core.batch import Batch, Held
 from explainmetrics.model.bound import BoundModel
 
 
 def last_feature_map(model: BoundModel, batch: Batch) -> nn.Module:
     """The last module whose output has the positions and the channels of the last convolution that has positions."""
+    if isinstance(batch.inputs, Held):
+        raise ValueError("A segmentation's last feature map is its prediction. Name an earlier `layer` for Grad-CAM.")
     outputs: list[tuple[nn.Module, tuple[int, ...]]] = []
 
     def note(part: nn.Module, args: object, output: object) -> None:

@@ -108,7 +108,7 @@ class TCAVEvaluator:
         spare_rows = 2 * copies * len(study.targets) + 3 * len(concepts.names) + 6 * study.batch_size
         if self.model.is_sharded:  # it needs every rank in every pass
             runtime = replace(runtime, rank=0, world_size=1)
-        like = first if study.check_scale and first is not None and first.size != 0 else None
+        like = self.model.prepare(first) if study.check_scale and first is not None and first.size != 0 else None
         sets = collect(
             concepts.sets, partial(self._activate, like), runtime, is_idle=first is None, spare_rows=spare_rows
         )
