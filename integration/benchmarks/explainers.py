@@ -17,8 +17,8 @@ PIXELS = 112 * 112
 
 
 def model_metrics(device):
-    model, x = resnet(device), torch.randn(16, 3, 112, 112, device=device)
-    maps, labels = torch.randn_like(x), torch.arange(16, device=device)
+    model, x = resnet(device), torch.randn(32, 3, 112, 112, device=device)
+    maps, labels = torch.randn_like(x), torch.arange(32, device=device)
     arrays = {"x_batch": x, "y_batch": labels, "a_batch": maps}
     arrays = {name: tensor.cpu().numpy() for name, tensor in arrays.items()} | {"device": str(device)}
 
@@ -57,7 +57,7 @@ def model_metrics(device):
         *((kind, {}, forwards(2)) for kind in (em.AverageDrop, em.AverageIncrease, em.AverageGain)),
     ]:
         update = partial(kind(model, **options).to(device).update, maps, x, labels)
-        race(f"{kind.__name__}, ResNet-18, 16 x 3 x 112 x 112", update, rivals, device, rounds=2)
+        race(f"{kind.__name__}, ResNet-18, 32 x 3 x 112 x 112", update, rivals, device, rounds=2)
 
     model.requires_grad_(False)
     captum = {"Captum": lambda: sensitivity_max(Saliency(model).attribute, x, target=labels, n_perturb_samples=3)}

@@ -5,7 +5,6 @@ import math
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 
 def row_sum(values: Tensor) -> Tensor:
@@ -56,11 +55,8 @@ def per_row(values: Tensor, like: Tensor) -> Tensor:
 def row_ranks(values: Tensor) -> Tensor:
     """Each value's rank in its row, from 1. Ties get their mean rank."""
     ordered, order = values.sort(1)
-    places = torch.arange(1, values.shape[1] + 1, device=values.device).expand_as(order)
-    differs = ordered[:, 1:] != ordered[:, :-1]
-    first = places.where(pad(differs, (1, 0), value=True), 0).cummax(1).values
-    last = places.where(pad(differs, (0, 1), value=True), values.shape[1]).flip(1).cummin(1).values.flip(1)
-    return torch.empty_like(values).scatter_(1, order, (first + last).to(values.dtype) / 2)
+    below, up_to = torch.searchsorted(ordered, ordered), torch.searchsorted(ordered, ordered, right=True)
+    return torch.empty_like(values).scatter_(1, order, (below + up_to + 1).to(values.dtype) / 2)
 
 
 def row_cosine(first: Tensor, second: Tensor, *, centred: bool = False) -> Tensor:
