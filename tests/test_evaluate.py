@@ -273,6 +273,22 @@ def test_a_single_output_is_explained_and_followed_for_the_same_class(ending):
     assert fn.faithfulness_correlation(model, maps, ROWS, reduction="none").min() > 0.95
 
 
+@pytest.mark.parametrize(
+    ("score", "options"), [(fn.deletion, {}), (fn.insertion, {}), (fn.relevance_gain, {"activation": "sigmoid"})]
+)
+def test_a_lone_logits_predicted_class_is_not_scored_with_the_other_classs_maps(score, options):
+    one, two = nn.Linear(20, 1, bias=False), nn.Linear(20, 2, bias=False)
+    two.weight.data = torch.cat([-one.weight.data, one.weight.data]) / 2
+    rows = torch.cat([ROWS, -ROWS])
+    with pytest.raises(ValueError, match=r"one logit.*`labels`"):
+        score(one, em.explain(one, rows, "input_x_gradient"), rows, **options)
+
+    for explainer, labels in [("saliency", None), ("input_x_gradient", two(rows).argmax(1))]:
+        maps = em.explain(one, rows, explainer, target="prediction" if labels is None else labels)
+        wanted = score(two, em.explain(two, rows, explainer), rows)
+        torch.testing.assert_close(score(one, maps, rows, labels, **options), wanted)
+
+
 @pytest.mark.parametrize("target", ["label", 0])
 def test_a_regression_that_its_labels_show_is_followed_raw(target):
     model, data = nn.Linear(20, 1), (ROWS, 50 + torch.randn(60))

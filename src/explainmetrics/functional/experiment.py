@@ -11,6 +11,7 @@ from torch import Tensor
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import as_tensor, check_count, float_dtype, wide_device
 from explainmetrics.core.draws import fingerprints
+from explainmetrics.core.faults import refuse
 from explainmetrics.core.maps import read_attributions, row_slices
 from explainmetrics.core.nested import is_array, take, tensors_in, with_tensors
 from explainmetrics.core.types import Attributions, ChannelDim, FeatureNames, Flags, Memo, TargetRule
@@ -135,6 +136,7 @@ class Experiment:
         if signed not in self._features:
             self._features[signed] = self._once(self._subject.of_attributions, (signed, self._reading), read)
             self.valid = self.valid & self._features[signed].units.valid.to(self.valid.device)
+            self._check_class_is_known(self._features[signed].units.values)
         return self._features[signed]
 
     def without_top(self, counts: Sequence[int]) -> Tensor:
@@ -199,6 +201,17 @@ class Experiment:
                 fill = default_fill(role, layout, features.roles) if given is None else given
                 self._fills.append(fill_values(fill, whole[role.position], self._rows))
         return self._fills
+
+    def _check_class_is_known(self, maps: Tensor) -> None:
+        """Explainers take a lone logit as it is. Its signed maps are then the opposite of class 0's."""
+        scores, labels = self._intact.scores, self._intact.batch.labels
+        if scores.is_single and scores.scale == "logit" and labels is None and self._subject.classes is None:
+            refuse(
+                (self._classes == 0).to(maps.device) & (maps < 0).any(1),
+                "The model has one logit and predicts class 0, but these signed attributions could be either class's. "
+                "Pass the explained classes as `labels`: all ones for attributions of the logit as it is, which is "
+                "what `explain` and Captum give by default. For a regression, pass `activation=None`.",
+            )
 
     def _follow(self, scores: Scores) -> Tensor:
         table = scores.table.to(self._classes.device).double()

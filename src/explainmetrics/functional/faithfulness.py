@@ -337,7 +337,8 @@ def perturbation_curves(
         attributions: ``(B, ...)``, shaped like the inputs, with or without their channels. Coarser maps of
             images are resized. For several inputs, give a tuple with an entry for each that is used, masks aside.
         inputs: A tensor, or a tuple or dict of the model's arguments.
-        labels: The class to follow for each sample. ``None`` follows the prediction for the intact input.
+        labels: The class to follow for each sample. ``None`` follows the prediction for the intact input. Signed maps
+            of a model with one logit need them.
         insert: Start from the baseline and restore features, instead of removing them.
         steps: The number of equal shares in which the features are taken, or the shares themselves.
         baseline: What a removed feature holds: a number, a tensor that broadcasts to the inputs, a function
