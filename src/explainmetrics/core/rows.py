@@ -42,9 +42,7 @@ def unit_scale(peak: Tensor) -> Tensor:
 
 def row_sort(values: Tensor) -> Tensor:
     """Each row in ascending order."""
-    if values.device.type == "cpu" and not values.requires_grad:
-        return torch.from_numpy(np.sort(values.numpy()))  # vectorised, unlike torch's CPU sort
-    return values.sort().values
+    return torch.from_numpy(np.sort(values.numpy())) if _suits_numpy(values) else values.sort().values
 
 
 def per_row(values: Tensor, like: Tensor) -> Tensor:
@@ -54,9 +52,13 @@ def per_row(values: Tensor, like: Tensor) -> Tensor:
 
 def row_ranks(values: Tensor) -> Tensor:
     """Each value's rank in its row, from 1. Ties get their mean rank."""
-    ordered, order = values.sort(1)
-    below, up_to = torch.searchsorted(ordered, ordered), torch.searchsorted(ordered, ordered, right=True)
-    return torch.empty_like(values).scatter_(1, order, (below + up_to + 1).to(values.dtype) / 2)
+    order = torch.from_numpy(np.argsort(values.numpy())) if _suits_numpy(values) else values.argsort(1)
+    ordered = values.gather(1, order)
+    is_new = ordered != ordered.roll(1, dims=1)
+    num_below = (torch.arange(values.shape[1], device=values.device) * is_new).cummax(1).values
+    ones = torch.ones_like(values, dtype=torch.int32)
+    num_tied = torch.zeros_like(ones).scatter_add_(1, num_below, ones).gather(1, num_below)
+    return torch.empty_like(values).scatter_(1, order, (num_tied.to(values.dtype) + 1) / 2 + num_below)
 
 
 def row_cosine(first: Tensor, second: Tensor, *, centred: bool = False) -> Tensor:
@@ -69,3 +71,8 @@ def row_cosine(first: Tensor, second: Tensor, *, centred: bool = False) -> Tenso
         rows.append(values * unit_scale(row_peak(values))[:, None])
     squares = row_sum(rows[0].square()) * row_sum(rows[1].square())
     return (row_sum(rows[0] * rows[1]) / squares.where(squares != 0, 1).sqrt()).clamp(-1, 1)
+
+
+def _suits_numpy(values: Tensor) -> bool:
+    """NumPy's sorts are vectorised, unlike torch's on the CPU."""
+    return values.device.type == "cpu" and not values.requires_grad
