@@ -256,6 +256,15 @@ def test_the_errors_name_the_choices():
             em.explain(net, x, forward=forward)
 
 
+@pytest.mark.parametrize("positions", ["predicted", "labelled"])
+def test_a_choice_inside_a_function_could_not_hold_its_positions_and_is_refused(positions):
+    net, x, road = UNet(1), torch.randn(4, 1, 8, 8), em.Segmentation(1, positions)
+    for model, forward in [(net, lambda net, x: road(net, 2 * x)), (lambda x: road(net, x), None)]:
+        with pytest.raises(ValueError, match=r"itself as `forward`"):
+            em.functional.deletion(model, x, x, forward=forward)
+    assert em.Segmentation(1)(net, x).shape == (4, 1)  # outside a measurement, there is nothing to hold
+
+
 def test_outputs_and_padding_that_would_be_misread_are_refused():
     net, x, labels = UNet(1), torch.randn(4, 1, 8, 8), torch.randint(2, (4, 8, 8))
     for positions, call in [

@@ -52,6 +52,7 @@ class ClassPositions(Adapter):
         """Refuse a batch whose ``positions`` would be misread."""
 
     def __call__(self, model: Model, inputs: object) -> Tensor:
+        self._check_is_outermost()
         if isinstance(inputs, Held):
             flags = inputs.positions
             outputs = self._classes_first(find_tensor(self._outputs(model, inputs.inputs)), flags.shape[1:])

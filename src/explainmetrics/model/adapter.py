@@ -1,6 +1,7 @@
 """A ``forward`` that also has a say in what a batch holds."""
 
 from abc import ABC, abstractmethod
+from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
 from explainmetrics.core.batch import Batch
@@ -9,6 +10,18 @@ from explainmetrics.model.calling import call
 
 if TYPE_CHECKING:
     from explainmetrics.model.bound import BoundModel
+
+# In a measurement's pass, the `forward` that it was given, or else its model.
+_ENTRY: ContextVar[object] = ContextVar("entry")
+
+
+def measured_call(model: Model, inputs: object, forward: Forward | None) -> object:
+    """:func:`call`, in which an adapter can see whether it is the one that holds the batch."""
+    token = _ENTRY.set(model if forward is None else forward)
+    try:
+        return call(model, inputs, forward)
+    finally:
+        _ENTRY.reset(token)
 
 
 class Adapter(ABC):
@@ -27,6 +40,15 @@ class Adapter(ABC):
     def hold(self, batch: Batch, model: "BoundModel") -> Batch:
         """Add to an evaluated batch whatever must stay as it is while its inputs change."""
         return batch
+
+    def _check_is_outermost(self) -> None:
+        """Only a measurement's own ``forward`` is asked to :meth:`hold`."""
+        if _ENTRY.get(self) is not self:
+            name = type(self).__name__
+            raise ValueError(
+                f"Inside another function, `{name}` cannot hold its positions fixed or see the labels. Pass it "
+                f"itself as `forward`, with your own call inside: `{name}(..., forward=lambda model, inputs: ...)`."
+            )
 
     def _outputs(self, model: Model, inputs: object) -> object:
         return call(model, inputs, self.forward)

@@ -12,8 +12,8 @@ from explainmetrics.core.batch import Batch
 from explainmetrics.core.nested import count_rows, tensors_in
 from explainmetrics.core.runtime import Precision
 from explainmetrics.core.types import Forward, Layer, Layers, Model
-from explainmetrics.model.adapter import Adapter
-from explainmetrics.model.calling import argument_names, call, owner, to_device, unwrap
+from explainmetrics.model.adapter import Adapter, measured_call
+from explainmetrics.model.calling import argument_names, owner, to_device, unwrap
 from explainmetrics.model.endings import ExactSlope, Scale, exact_slopes, find_ending
 from explainmetrics.model.evidence import Evidence, SiteKey
 from explainmetrics.model.gradients import Differentiator, Variable
@@ -204,7 +204,7 @@ class BoundModel:
         return Scores(output, scale)
 
     def _call(self, inputs: object) -> object:
-        return call(self.model, inputs, self.forward)
+        return measured_call(self.model, inputs, self.forward)
 
     def _names(self, batch: Batch) -> list[str]:
         if self.forward is not None:
