@@ -314,3 +314,12 @@ def test_noise_that_rounding_swallows_and_hidden_units_are_refused():
         fn.max_sensitivity(copy.deepcopy(LINEAR).bfloat16(), "saliency", ROWS + 100)
     with pytest.raises(ValueError, match="no place among them"):
         evaluate(nn.Sequential(nn.Linear(20, 20), LINEAR), ROWS, em.Deletion(), layer="0", target=0)
+
+
+@pytest.mark.parametrize("sample", [lambda x: (x, 1), lambda x: {"input": x, "label": torch.tensor(1)}])
+def test_a_list_of_single_samples_is_not_taken_for_batches(sample):
+    model, samples = nn.Linear(20, 3), [sample(x) for x in ROWS]
+    with pytest.raises(ValueError, match=r"DataLoader\(data"):
+        evaluate(model, samples, em.Sparseness())
+    found, wanted = (evaluate(model, x, em.Sparseness()) for x in (DataLoader(samples, 32), (ROWS, [1] * len(ROWS))))
+    assert found.rows == wanted.rows

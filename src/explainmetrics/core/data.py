@@ -1,9 +1,10 @@
 """The samples to evaluate, in any container, as batches."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
+from numbers import Number
 from operator import length_hint
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
@@ -63,6 +64,11 @@ def batches_of(data: Data, step: int, *, unpacks: bool, regions: bool = False) -
         return _pieces(data, step)
     if not isinstance(data, Iterable):
         raise TypeError(f"`data` must be a DataLoader or an (inputs, labels) pair, got {type(data).__name__}.")
+    if isinstance(data, list) and data and not unpacks and _is_one_sample(data[0]):
+        raise ValueError(
+            "`data` is a list of batches, but its first has a bare number for a label, as a single sample does. "
+            "Put single samples in a DataLoader, as in `DataLoader(data, batch_size=32)`."
+        )
     return private_copy(data)
 
 
@@ -83,8 +89,15 @@ def _pieces(data: object, step: int) -> list[Piece]:
     return [Piece(*parts) for parts in zip(pieces, labels.split(step), regions, strict=False)]
 
 
+def _is_one_sample(item: object) -> bool:
+    label = read_batch(item).labels if isinstance(item, Mapping) or _has_two_entries(item) else None
+    return isinstance(label, Number) or getattr(label, "ndim", None) == 0
+
+
+def _has_two_entries(value: object) -> TypeGuard[Sequence[object]]:
+    return isinstance(value, tuple | list) and len(value) == 2
+
+
 def _is_pair(data: object) -> bool:
     """``(inputs, labels)``, as opposed to a list of two batches."""
-    if not isinstance(data, tuple | list) or len(data) != 2:
-        return False
-    return data[1] is None or is_numbers(data[1]) or is_array(data[1])
+    return _has_two_entries(data) and (data[1] is None or is_numbers(data[1]) or is_array(data[1]))
