@@ -57,7 +57,7 @@ def model_metrics(device):
         *((kind, {}, forwards(2)) for kind in (em.AverageDrop, em.AverageIncrease, em.AverageGain)),
     ]:
         update = partial(kind(model, **options).to(device).update, maps, x, labels)
-        race(f"{kind.__name__}, ResNet-18, 32 x 3 x 112 x 112", update, rivals, device, rounds=2)
+        race(f"{kind.__name__}, ResNet-18, 32 x 3 x 112 x 112", update, rivals, device)
 
     model.requires_grad_(False)
     captum = {"Captum": lambda: sensitivity_max(Saliency(model).attribute, x, target=labels, n_perturb_samples=3)}
@@ -71,7 +71,7 @@ def model_metrics(device):
         (em.TargetRandomisation, {}, backwards(2) | by_quantus(logit)),
     ]:
         metric = kind(model, "saliency", **options).to(device)
-        race(f"{kind.__name__}, the same", partial(metric.update, x, labels), rivals, device, rounds=2)
+        race(f"{kind.__name__}, the same", partial(metric.update, x, labels), rivals, device)
 
 
 def imputation(device):
