@@ -60,7 +60,9 @@ ENDINGS += [pytest.param(ONE, end, id=f"sigmoid, {name}") for name, end in SIGMO
 @pytest.mark.parametrize(("last", "end"), ENDINGS)
 @pytest.mark.parametrize("labels", [Y, None])
 def test_curves_are_those_of_the_logits(last, end, labels):
-    wanted = fn.perturbation_curves(Ends(last, nn.Identity()), MAPS, X, labels)
+    plain = Ends(last, nn.Identity())
+    predicted = (plain(X)[:, 0] > 0).long() if last is ONE else plain(X).argmax(1)
+    wanted = fn.perturbation_curves(plain, MAPS, X, predicted if labels is None else labels)
     torch.testing.assert_close(fn.perturbation_curves(Ends(last, end), MAPS, X, labels), wanted)
     torch.testing.assert_close(em.Deletion(Ends(last, end))(MAPS, X, labels), torch.trapezoid(wanted, dx=0.1).mean())
 
