@@ -20,9 +20,9 @@ from explainmetrics.core.rows import per_row
 from explainmetrics.core.types import Forward, Model
 from explainmetrics.model.adapter import Adapter
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.calling import device_of, to_model
-from explainmetrics.model.endings import Scale
-from explainmetrics.model.outputs import find_tensor
+from explainmetrics.model.execution.calling import device_of, to_model
+from explainmetrics.model.execution.outputs import find_tensor
+from explainmetrics.model.trace.endings import Scale
 
 Where = Literal["predicted", "labelled"]
 _THRESHOLDS = {"logit": 0.0, "probability": 0.5, "log_probability": math.log(0.5)}
@@ -74,7 +74,7 @@ class ClassPositions(Adapter):
     def hold(self, batch: Batch, model: BoundModel) -> Batch:
         if isinstance(batch.inputs, Held):
             return batch
-        width = model.evidence(batch).width or 0
+        width = model.facts(batch).width or 0
         if self.index >= max(2, width):
             raise ValueError(f"`index` is {self.index}, but the model has {max(2, width)} classes, numbered from 0.")
         if self.positions == "labelled":
@@ -84,7 +84,7 @@ class ClassPositions(Adapter):
                 outputs = find_tensor(self._outputs(model.model, fresh(batch.inputs)))
             outputs = self._classes_first(outputs, None)
             everywhere = _holding(batch, torch.ones_like(outputs[:, 0], dtype=torch.bool))
-            flags = self._predicted(outputs, model.evidence(everywhere).scale)
+            flags = self._predicted(outputs, model.facts(everywhere).scale)
         self._check(batch, model, flags.shape[1:])
         flags, has_any = self._followed(flags, model.model, batch.inputs)
         return replace(_holding(batch, flags), labels=torch.where(has_any, self.index, IGNORED), all_labels=None)
@@ -137,7 +137,7 @@ class Segmentation(ClassPositions):
         return resized
 
     def _check(self, batch: Batch, model: BoundModel, positions: torch.Size) -> None:
-        image, site = tensors_in(batch.inputs)[0], model.evidence(batch).sites[0]
+        image, site = tensors_in(batch.inputs)[0], model.facts(batch).sites[0]
         if site.channels is not None and self.positions == "predicted":
             _check_same_grid(
                 positions, [size for axis, size in enumerate(image.shape) if axis not in (0, site.channels)]

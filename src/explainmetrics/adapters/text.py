@@ -10,11 +10,12 @@ from torch import Tensor
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import describe
 from explainmetrics.core.nested import is_texts, keyed_tensors
+from explainmetrics.core.signatures import parameter_names
 from explainmetrics.core.types import Forward, Model
 from explainmetrics.model.adapter import Adapter
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.calling import argument_names, owner, parameter_names, to_model
-from explainmetrics.model.outputs import find_tensor
+from explainmetrics.model.execution.calling import argument_names, owner, to_model
+from explainmetrics.model.execution.outputs import find_tensor
 
 _NOTES = ("special_tokens_mask", "word_ids")  # for us, and not for the model
 

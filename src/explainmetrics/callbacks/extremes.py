@@ -64,7 +64,7 @@ class Extremes:
 def _first_input(explained: ExplainedBatch) -> Tensor | None:
     for role in explained_inputs(explained.model, explained.batch, explained.features):
         values = tensors_in(explained.batch.inputs)[role.position]
-        site = explained.model.evidence(explained.batch).sites[role.position]
+        site = explained.model.facts(explained.batch).sites[role.position]
         if site.sample_axes != [0] or values.ndim > 5:
             return None
         if values.ndim < 4:

@@ -19,7 +19,7 @@ from explainmetrics.concepts.study.report import MOST_BARS, TCAVReport, TCAVRow
 from explainmetrics.core.types import Examples, Forward, Layers, MaskOf, NanStrategy, Unpack
 from explainmetrics.model.layers import layer_names
 from explainmetrics.model.pooling import Pool, Pooling
-from explainmetrics.model.targets import Activation
+from explainmetrics.model.scores import Activation
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

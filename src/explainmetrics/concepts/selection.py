@@ -10,8 +10,8 @@ from explainmetrics.core.batch import Batch
 from explainmetrics.core.labels import check_labels, membership, read_labels
 from explainmetrics.core.nested import is_numbers, is_texts
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.features import InputRole
-from explainmetrics.model.targets import Scores, Selection
+from explainmetrics.model.facts.input_roles import InputRole
+from explainmetrics.model.scores import Scores, Selection
 
 
 @dataclass(frozen=True)
@@ -30,20 +30,20 @@ class TargetClasses:
     def with_read_labels(self, batch: Batch, model: BoundModel) -> Batch:
         if self.classes is None:
             return replace(batch, labels=None)
-        evidence = model.evidence(batch)
+        facts = model.facts(batch)
         if batch.labels is not None:
-            size = None if evidence.batching == "whole" else batch.size
+            size = None if facts.batching == "whole" else batch.size
             return replace(batch, labels=read_labels(batch.labels, size))
         if not self.unpacks:
-            _check_unlabelled(batch, evidence.roles)
+            _check_unlabelled(batch, facts.roles)
         return batch
 
     def without_others(self, batch: Batch, real: slice, model: BoundModel) -> tuple[Batch, slice]:
         """The real rows of any target come first. Others may follow, since many models squeeze a lone row."""
-        labels, evidence = batch.labels, model.evidence(batch)
-        if not isinstance(labels, Tensor) or not evidence.width or evidence.batching != "any" or model.is_sharded:
+        labels, facts = batch.labels, model.facts(batch)
+        if not isinstance(labels, Tensor) or not facts.width or facts.batching != "any" or model.is_sharded:
             return batch, real
-        check_labels(labels, max(2, evidence.width))  # also those of the rows that are skipped
+        check_labels(labels, max(2, facts.width))  # also those of the rows that are skipped
         wanted = _only(membership(labels, self.classes or []).any(1), real)
         count = int(wanted.sum())
         if count == len(labels):

@@ -21,7 +21,7 @@ from explainmetrics.explainers.choose import explained_layer
 from explainmetrics.explainers.gradient import GradientExplainer, GradientRequest, TakenGradients, take_gradients
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.layout import check_special_tokens
-from explainmetrics.model.targets import ClassChooser, FixedClasses, check_target_rule, shows_regression
+from explainmetrics.model.scores import ClassChooser, FixedClasses, check_target_rule, shows_regression
 
 
 @dataclass(frozen=True)
@@ -170,7 +170,7 @@ class AttributionEvaluator:
                 "class's probability. Give all the metrics the same `activation`."
             )
         labels = batch.labels if batch.all_labels is None else batch.all_labels
-        self._is_regression = self._is_regression or shows_regression(self.model.evidence(batch).scale, labels)
+        self._is_regression = self._is_regression or shows_regression(self.model.facts(batch).scale, labels)
 
     def _chooser_given(self, known: Known) -> ClassChooser:
         if known.classes is None:

@@ -21,7 +21,7 @@ from explainmetrics.evaluation.attributions import AttributionOptions
 from explainmetrics.evaluation.result import RANDOM, Evaluation, MetricFacts
 from explainmetrics.evaluation.table import Entrant, LocalScores, TableEvaluator
 from explainmetrics.explainers.controls import RandomExplainer
-from explainmetrics.model.calling import device_of, to_device
+from explainmetrics.model.execution.calling import device_of, to_device
 
 
 @uncompiled

@@ -13,7 +13,7 @@ from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import FeatureNames, Forward, Inputs, Labels, Layer, Model
 from explainmetrics.explainers.choose import Method, explained_layer, make_explainer
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.targets import ClassChooser
+from explainmetrics.model.scores import ClassChooser
 
 
 @uncompiled

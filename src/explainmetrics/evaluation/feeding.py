@@ -113,7 +113,7 @@ class _LiveModel(nn.Module):
     def __init__(self, model: BoundModel, like: Batch) -> None:
         super().__init__()
         self.module, self.training = model.module, False
-        self._model, self._like, self._scale = model, like, model.evidence(like).scale
+        self._model, self._like, self._scale = model, like, model.facts(like).scale
 
     def forward(self, inputs: object) -> Tensor:
         with self._model.precision():
@@ -147,7 +147,7 @@ def _on_the_image(explained: ExplainedBatch) -> object:
     if not isinstance(regions, Tensor) or len(roles) != 1:
         return regions
     shape = tensors_in(explained.batch.inputs)[roles[0].position].shape
-    channels = explained.model.evidence(explained.batch).sites[roles[0].position].channels
+    channels = explained.model.facts(explained.batch).sites[roles[0].position].channels
     size = [length for axis, length in enumerate(shape) if axis not in (0, channels)]
     is_coarse_mask = regions.shape[1:] == explained.explanation.attributions[0].shape[-2:]
     return filled_boxes(regions, size) if are_boxes(regions, size) and not is_coarse_mask else regions

@@ -11,10 +11,10 @@ from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.runtime import Precision
 from explainmetrics.core.types import ChannelDim, FeatureNames, Memo
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.evidence import SiteKey
-from explainmetrics.model.features import InputRole, pick_features
+from explainmetrics.model.facts.input_roles import InputRole, pick_features
+from explainmetrics.model.facts.model_facts import SiteKey
 from explainmetrics.model.layout import Layout, channel_axes, masks_of
-from explainmetrics.model.targets import ClassChooser
+from explainmetrics.model.scores import ClassChooser
 
 _NO_FLOATS = (
     "The inputs hold no float tensor with a row per sample to differentiate. Explain token ids or integer "
@@ -96,7 +96,7 @@ def model_for(explainer: Explainer, model: BoundModel, unscaled_precision: Preci
 
 
 def explained_inputs(model: BoundModel, batch: Batch, features: FeatureNames | None) -> list[InputRole]:
-    return pick_features(model.evidence(batch).roles, features)
+    return pick_features(model.facts(batch).roles, features)
 
 
 def explained_sites(model: BoundModel, inputs: Sequence[InputRole]) -> list[SiteKey]:

@@ -12,9 +12,9 @@ from explainmetrics.core.types import Model
 from explainmetrics.explainers.base import check_differentiable
 from explainmetrics.explainers.foreign import ForeignExplainer, on_users_model, read_result, variable_copies
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.calling import to_model
-from explainmetrics.model.evidence import SiteKey
-from explainmetrics.model.features import InputRole
+from explainmetrics.model.execution.calling import to_model
+from explainmetrics.model.facts.input_roles import InputRole
+from explainmetrics.model.facts.model_facts import SiteKey
 from explainmetrics.model.passes import Pass
 
 
@@ -131,6 +131,6 @@ def _check_samples_first(model: BoundModel, found: Pass, inputs: Sequence[InputR
     for site in sites:
         if found.sample_axis(site) != 0:
             raise ValueError(
-                f"Captum takes the first axis for the samples, and {found.evidence.sites[site].what} has them on "
+                f"Captum takes the first axis for the samples, and {found.facts.sites[site].what} has them on "
                 "another. Use the explainer 'saliency' or 'input_x_gradient', or another `layer`."
             )

@@ -11,7 +11,7 @@ from explainmetrics.explainers.controls import EdgeExplainer, RandomExplainer
 from explainmetrics.explainers.foreign import FunctionExplainer
 from explainmetrics.explainers.gradient import GradientExplainer
 from explainmetrics.explainers.named import NAMED
-from explainmetrics.model.calling import owner
+from explainmetrics.model.execution.calling import owner
 
 Name = Literal["saliency", "input_x_gradient", "random", "edges", "integrated_gradients", "smoothgrad", "grad_cam"]
 # A name, a Captum class or a ``partial`` of one, or a function ``(model, inputs, target)``.

@@ -11,7 +11,7 @@ from explainmetrics.core.types import FeatureNames
 from explainmetrics.explainers.base import Explanation, explained_inputs, explained_sites
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.fingerprints import keys_beside, sample_keys
-from explainmetrics.model.targets import ClassChooser
+from explainmetrics.model.scores import ClassChooser
 
 
 class RandomExplainer:
@@ -57,7 +57,7 @@ class EdgeExplainer:
 
 
 def reads_images(model: BoundModel, batch: Batch, features: FeatureNames | None) -> bool:
-    sites = [model.evidence(batch).sites[role.position] for role in explained_inputs(model, batch, features)]
+    sites = [model.facts(batch).sites[role.position] for role in explained_inputs(model, batch, features)]
     return bool(sites) and all(site.ndim == 4 and site.channels is not None for site in sites)
 
 

@@ -17,12 +17,12 @@ from explainmetrics.core.rows import per_row
 from explainmetrics.core.types import FeatureNames, Model
 from explainmetrics.explainers.base import Explanation, explained_inputs, explained_sites
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.calling import to_model
-from explainmetrics.model.features import InputRole
+from explainmetrics.model.execution.calling import to_model
+from explainmetrics.model.facts.input_roles import InputRole
 from explainmetrics.model.layout import Layout
 from explainmetrics.model.lending import as_callee, lent
 from explainmetrics.model.passes import Pass
-from explainmetrics.model.targets import ClassChooser
+from explainmetrics.model.scores import ClassChooser
 
 # From the model, the inputs and each sample's output (None for a single one) to attributions.
 Attribute = Callable[[Model, object, Tensor | None], object]
@@ -53,7 +53,7 @@ class ForeignExplainer(ABC):
         sites = explained_sites(model, inputs)
         found = model.outline(batch, sites, scores=chooser.needs_scores)
         layouts = found.layouts(sites) if sites else []
-        found.evidence.check_independent()
+        found.facts.check_independent()
         classes = chooser.choose(found.scores, batch)
         with lent(model):  # whose tensors, unlike those of inference mode, can take part in a backward pass
             attribute = partial(self.attribute, model, found, inputs, classes.clamp(min=0), chooser.signs_matter)

@@ -10,9 +10,9 @@ from explainmetrics.core.batch import Batch
 from explainmetrics.core.types import FeatureNames, Forward, Layer, MaskOf, Unpack
 from explainmetrics.explainers.base import Explanation, check_differentiable, check_has_floats, explained_inputs
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.evidence import SiteKey
+from explainmetrics.model.facts.model_facts import SiteKey
 from explainmetrics.model.passes import Pass
-from explainmetrics.model.targets import ClassChooser
+from explainmetrics.model.scores import ClassChooser
 
 _CACHE_BYTES = 2**29
 

@@ -16,10 +16,10 @@ from explainmetrics.explainers.base import Explanation
 from explainmetrics.explainers.captum import CaptumClass, CaptumMethod
 from explainmetrics.explainers.foreign import ForeignExplainer
 from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.facts.input_roles import InputRole
 from explainmetrics.model.feature_maps import last_feature_map
-from explainmetrics.model.features import InputRole
 from explainmetrics.model.passes import Pass
-from explainmetrics.model.targets import ClassChooser
+from explainmetrics.model.scores import ClassChooser
 
 
 def _captum() -> ModuleType:
@@ -100,7 +100,7 @@ class GradCAM(_Named):
     def method(self, model: BoundModel, found: Pass, inputs: Sequence[InputRole]) -> CaptumClass:
         at_layer = model.variant("grad_cam", lambda: last_feature_map(model, found.batch))
         ((name, layer),) = at_layer.layers.items()
-        site = at_layer.evidence(found.batch).sites[name]
+        site = at_layer.facts(found.batch).sites[name]
         if site.ndim < 3 or site.channels != 1 or 0 not in site.sample_axes:
             raise ValueError(
                 f"Grad-CAM needs a feature map with its samples and channels first, and {site.what} is not seen to be "

@@ -26,7 +26,7 @@ from explainmetrics.functional.experiment import Experiment, Settings, Subject, 
 from explainmetrics.functional.reexplaining import ExplainerKeywords, explain_and_score
 from explainmetrics.functional.segments import Segments
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.targets import Activation
+from explainmetrics.model.scores import Activation
 
 
 class RemovalKeywords(TypedDict, total=False):

@@ -12,7 +12,7 @@ from explainmetrics.core.draws import seed_of, uniform
 from explainmetrics.core.nested import fresh
 from explainmetrics.core.types import ArrayLike
 from explainmetrics.functional.imputation import impute
-from explainmetrics.model.features import InputRole
+from explainmetrics.model.facts.input_roles import InputRole
 from explainmetrics.model.layout import Layout
 
 Fill = float | ArrayLike | Literal["impute"] | Callable[[Tensor], Tensor] | None

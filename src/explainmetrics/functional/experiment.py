@@ -20,7 +20,7 @@ from explainmetrics.functional.features import Features, read_maps
 from explainmetrics.functional.segments import Segments, segment_ids
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.passes import Pass
-from explainmetrics.model.targets import Activation, ClassChooser, Scores, check_activation, class_values
+from explainmetrics.model.scores import Activation, ClassChooser, Scores, check_activation, class_values
 
 T = TypeVar("T")
 _PASS_ELEMENTS = 2**23  # a forward pass holds at most this many elements of inputs or attributions, or one sample

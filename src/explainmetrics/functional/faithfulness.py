@@ -20,7 +20,7 @@ from explainmetrics.functional.curves import (
 )
 from explainmetrics.functional.fading import has_risen, relative_drop, relative_gain
 from explainmetrics.functional.segments import Segments
-from explainmetrics.model.targets import Activation
+from explainmetrics.model.scores import Activation
 
 
 def deletion(

@@ -11,7 +11,7 @@ from torch import Tensor
 from explainmetrics.core.maps import Block, InputMaps, Maps, ranked
 from explainmetrics.core.regions import enlarged, is_coarser
 from explainmetrics.core.types import ChannelDim, FeatureNames, Flags
-from explainmetrics.model.features import InputRole, pick_features
+from explainmetrics.model.facts.input_roles import InputRole, pick_features
 from explainmetrics.model.layout import Layout, channel_axes, masks_of
 from explainmetrics.model.passes import Pass
 
@@ -33,7 +33,7 @@ def read_maps(
     names: FeatureNames | None,
     signed: bool,
 ) -> InputsMaps:
-    roles = pick_features(intact.evidence.roles, names)
+    roles = pick_features(intact.facts.roles, names)
     if len(roles) != len(attributions):
         used = ", ".join(role.what for role in roles) or "no tensor with a row per sample"
         raise ValueError(

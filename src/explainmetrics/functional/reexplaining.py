@@ -19,7 +19,7 @@ from explainmetrics.explainers.base import ExplainedBatch, Explainer, Explanatio
 from explainmetrics.explainers.gradient import GradientCache, GradientExplainer, GradientRequest, take_gradients
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.fingerprints import keys_beside
-from explainmetrics.model.targets import ClassChooser, FixedClasses
+from explainmetrics.model.scores import ClassChooser, FixedClasses
 from explainmetrics.model.weights import random_weights
 
 _SAMPLES_AT_ONCE = 32
@@ -109,7 +109,7 @@ def likeness_under_random_weights(explained: ExplainedBatch) -> Tensor:
 
 
 def likeness_to_another_class(explained: ExplainedBatch) -> Tensor:
-    classes, width = explained.explanation.classes, max(2, explained.model.evidence(explained.batch).width or 0)
+    classes, width = explained.explanation.classes, max(2, explained.model.facts(explained.batch).width or 0)
     draws = uniform(_keys(explained), (len(classes), 1), None, seed_of(explained.seed, "class"))[:, 0]
     others = (classes + 1 + (draws.to(classes.device) * (width - 1)).long().clamp(max=width - 2)) % width
     return _rank_correlation(explained, _explain_again(explained, "class", explained.batch, others))

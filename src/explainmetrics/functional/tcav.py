@@ -13,7 +13,7 @@ from explainmetrics.core.rows import per_row, row_peak, unit_scale
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import ArrayLike, Labels, Target
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.outputs import OutputName, check_target
+from explainmetrics.model.execution.outputs import OutputName, check_target
 
 Head = Callable[[Tensor], object]
 

@@ -11,7 +11,7 @@ from explainmetrics.functional.experiment import Experiment
 from explainmetrics.functional.fading import has_risen, relative_drop, relative_gain
 from explainmetrics.metrics.curves import CurveMetric
 from explainmetrics.metrics.removal import RemovalMetric, SteppedMetric
-from explainmetrics.model.targets import Activation
+from explainmetrics.model.scores import Activation
 
 
 class Deletion(CurveMetric):

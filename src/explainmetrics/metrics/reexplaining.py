@@ -12,7 +12,7 @@ from explainmetrics.explainers.base import ExplainedBatch
 from explainmetrics.explainers.choose import Method, explained_layer, make_explainer
 from explainmetrics.functional.reexplaining import ExplainerKeywords, explain_and_score
 from explainmetrics.metrics.running import ModelMetric
-from explainmetrics.model.calling import owner
+from explainmetrics.model.execution.calling import owner
 from explainmetrics.model.layers import layer_names
 
 

@@ -15,7 +15,7 @@ from explainmetrics.functional.curves import Steps, shares_of
 from explainmetrics.functional.experiment import Experiment, Settings, Subject, run_experiments
 from explainmetrics.functional.segments import Segments
 from explainmetrics.metrics.running import ModelMetric
-from explainmetrics.model.targets import Activation, check_activation
+from explainmetrics.model.scores import Activation, check_activation
 
 
 class RemovalMetric(ModelMetric):
@@ -120,7 +120,7 @@ class RemovalMetric(ModelMetric):
 def _check_has_positions(explained: ExplainedBatch) -> None:
     """A hidden layer may be as wide as the input, without its units being the input's columns."""
     for name in explained.model.layers:
-        site = explained.model.evidence(explained.batch).sites[name]
+        site = explained.model.facts(explained.batch).sites[name]
         if site.ndim == 2 and explained.explanation.attributions[0].ndim == 2:
             raise ValueError(
                 f"Features are removed from the inputs, and the units of {site.what} have no place among them. "

@@ -7,7 +7,7 @@ from explainmetrics.core.types import FeatureNames, Forward, Layer, Model
 from explainmetrics.explainers.base import ExplainedBatch
 from explainmetrics.metrics.per_sample import SampleMetric
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.calling import unwrap
+from explainmetrics.model.execution.calling import unwrap
 from explainmetrics.model.handle import Handle
 
 

@@ -21,8 +21,8 @@ from explainmetrics.functional.tcav import (
 from explainmetrics.metrics.base import GuardedMetric
 from explainmetrics.metrics.formats import State
 from explainmetrics.metrics.live_cavs import LiveCAVs
+from explainmetrics.model.execution.outputs import check_target
 from explainmetrics.model.handle import Handle
-from explainmetrics.model.outputs import check_target
 from explainmetrics.plots.canvas import Plot
 from explainmetrics.plots.concepts import plot_bars, plot_heatmap, plot_history
 

@@ -15,7 +15,7 @@ from explainmetrics.core.rows import per_row
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Forward, Inputs, Labels, Layer, Layers, MaskOf, Target, Unpack
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.outputs import check_target
+from explainmetrics.model.execution.outputs import check_target
 from explainmetrics.model.pooling import Pool, Pooling
 
 LayerList = list[str] | list[nn.Module] | list[Layer]

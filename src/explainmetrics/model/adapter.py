@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.types import Forward, Model
-from explainmetrics.model.calling import call
+from explainmetrics.model.execution.calling import call
 
 if TYPE_CHECKING:
     from explainmetrics.model.bound import BoundModel

@@ -13,19 +13,19 @@ from explainmetrics.core.nested import count_rows, tensors_in
 from explainmetrics.core.runtime import Precision
 from explainmetrics.core.types import Forward, Layer, Layers, Model
 from explainmetrics.model.adapter import Adapter, measured_call
-from explainmetrics.model.calling import argument_names, owner, to_device, unwrap
-from explainmetrics.model.endings import ExactSlope, Scale, exact_slopes, find_ending
-from explainmetrics.model.evidence import Evidence, SiteKey
-from explainmetrics.model.gradients import Differentiator, Variable
+from explainmetrics.model.execution.calling import argument_names, owner, to_device, unwrap
+from explainmetrics.model.execution.gradients import Differentiator, Variable
+from explainmetrics.model.execution.modes import is_sharded, measuring
+from explainmetrics.model.execution.outputs import OutputName, find_output
+from explainmetrics.model.execution.recording import Hooks, record
+from explainmetrics.model.execution.state_guard import StateGuard
+from explainmetrics.model.facts.model_facts import Facts, SiteKey
+from explainmetrics.model.facts.probe import Probe
 from explainmetrics.model.layers import find_layers, layer_names
-from explainmetrics.model.modes import is_sharded, measuring
-from explainmetrics.model.outputs import OutputName, find_output
 from explainmetrics.model.passes import Pass
-from explainmetrics.model.probing import Probe
-from explainmetrics.model.recording import Hooks, record
-from explainmetrics.model.state import StateGuard
-from explainmetrics.model.targets import Scores
-from explainmetrics.model.trace import Trace
+from explainmetrics.model.scores import Scores
+from explainmetrics.model.trace.endings import ExactSlope, Scale, exact_slopes, find_ending
+from explainmetrics.model.trace.graph import Trace
 
 
 class BoundModel:
@@ -58,7 +58,7 @@ class BoundModel:
         self.is_sharded = is_sharded(self.module)
         self._guard = StateGuard(self.module, weights=not self.is_sharded)  # FSDP itself rewrites them
         self._target, self._usual_size = target, usual_size
-        self._evidence: dict[tuple[object, ...], Evidence] = {}
+        self._facts: dict[tuple[object, ...], Facts] = {}
         self._variants: dict[str, BoundModel] = {}
 
     def names_of(self, layers: Sequence[Layer]) -> list[str]:
@@ -87,12 +87,12 @@ class BoundModel:
             return batch
         return self.forward.hold(self.prepare(batch), self)
 
-    def evidence(self, batch: Batch) -> Evidence:
+    def facts(self, batch: Batch) -> Facts:
         """What the model does with batches like this one."""
-        known = self._evidence.get(_structure(batch))
+        known = self._facts.get(_structure(batch))
         # One sample cannot show whether samples interact, so a larger batch is probed again.
         if known is None or not known.has_seen_gradients or (known.size == 1 and (batch.size or 1) > 1):
-            known = self._evidence[_structure(batch)] = self._probe(batch).run(batch, self._usual_size)
+            known = self._facts[_structure(batch)] = self._probe(batch).run(batch, self._usual_size)
             self._guard.note_whole_pass()
         return known
 
@@ -101,7 +101,7 @@ class BoundModel:
     ) -> Iterator[tuple[Batch, slice]]:
         """The batch in pieces of at most ``limit`` rows, each with its share of the leading rows that are ``real``."""
         size = batch.size
-        if size is None or limit is None or size <= limit or self.evidence(batch).batching != "any":
+        if size is None or limit is None or size <= limit or self.facts(batch).batching != "any":
             yield batch, real
             return
         for start in range(0, size, limit):
@@ -113,12 +113,12 @@ class BoundModel:
 
     def fitted_pieces(self, batch: Batch, real: slice = slice(None)) -> Iterator[tuple[Batch, slice]]:
         """The same for a model with a fixed batch size. Repeats, which are not real, fill the last piece."""
-        evidence, size = self.evidence(batch), batch.size
-        if size is None or size == evidence.size or evidence.batching != "fixed":
+        facts, size = self.facts(batch), batch.size
+        if size is None or size == facts.size or facts.batching != "fixed":
             yield batch, real
             return
-        for start in range(0, size, evidence.size):
-            rows = start + torch.arange(evidence.size) % min(evidence.size, size - start)
+        for start in range(0, size, facts.size):
+            rows = start + torch.arange(facts.size) % min(facts.size, size - start)
             yield batch.rows(rows, size), slice(max(0, len(range(size)[real]) - start))
 
     def run(self, batch: Batch, sites: Sequence[SiteKey] | None = None) -> Pass:
@@ -126,58 +126,58 @@ class BoundModel:
 
         If nothing is known about such batches yet, this very pass is traced.
         """
-        evidence = self._evidence.get(_structure(batch))
-        if evidence is None:
+        facts = self._facts.get(_structure(batch))
+        if facts is None:
             hooks = Hooks(self.layers, watched=self.module.modules(), trace=Trace(self.module))
         else:
-            hooks = self._hooks(evidence, [role.position for role in evidence.roles] if sites is None else sites)
+            hooks = self._hooks(facts, [role.position for role in facts.roles] if sites is None else sites)
         with self.measuring(grad=False), record(self._call, batch.inputs, self._names(batch), hooks) as recording:
-            if evidence is None:
-                evidence = self._evidence[_structure(batch)] = self._probe(batch).read(recording, batch)
+            if facts is None:
+                facts = self._facts[_structure(batch)] = self._probe(batch).read(recording, batch)
         self._guard.note_whole_pass()
-        return Pass(batch, evidence, recording, self._target)
+        return Pass(batch, facts, recording, self._target)
 
     def shifted(self, batch: Batch, shifts: Mapping[str, torch.Tensor]) -> Scores:
         """The scores when something is added to some layers' outputs."""
-        evidence, hooks = self.evidence(batch), Hooks(self.layers, shifts=shifts)
+        facts, hooks = self.facts(batch), Hooks(self.layers, shifts=shifts)
         with self.measuring(grad=False), record(self._call, batch.inputs, self._names(batch), hooks) as recording:
-            return Pass(batch, evidence, recording, self._target).scores
+            return Pass(batch, facts, recording, self._target).scores
 
     def outline(self, batch: Batch, sites: Sequence[SiteKey], *, scores: bool) -> Pass:
         """Like :meth:`run`, but without running the model if neither ``scores`` nor the layouts need it."""
-        evidence = self.evidence(batch)
-        known = evidence.width and evidence.batching != "whole" and sites and not self.layers
-        if known and not scores and not evidence.mask_sources(sites):
-            return Pass(batch, evidence, None, self._target)
+        facts = self.facts(batch)
+        known = facts.width and facts.batching != "whole" and sites and not self.layers
+        if known and not scores and not facts.mask_sources(sites):
+            return Pass(batch, facts, None, self._target)
         return self.run(batch, sites)
 
     def activations(self, batch: Batch, *, masks: bool, stop_early: bool) -> Pass:
         """A pass that keeps the layers' outputs and, if asked, their masks. It may skip the rest of the model."""
-        evidence = self.evidence(batch)
-        hooks = replace(self._hooks(evidence, list(self.layers) if masks else []), keep=True)
-        if stop_early and not self.is_sharded and evidence.batching != "whole":
-            hooks = replace(hooks, may_stop=evidence.has_masks if masks else lambda uses, shapes: True)
+        facts = self.facts(batch)
+        hooks = replace(self._hooks(facts, list(self.layers) if masks else []), keep=True)
+        if stop_early and not self.is_sharded and facts.batching != "whole":
+            hooks = replace(hooks, may_stop=facts.has_masks if masks else lambda uses, shapes: True)
         with self.measuring(grad=False), record(self._call, batch.inputs, self._names(batch), hooks) as recording:
-            return Pass(batch, evidence, recording, self._target)
+            return Pass(batch, facts, recording, self._target)
 
     @contextmanager
     def differentiate(
         self, batch: Batch, sites: Sequence[SiteKey], *, keep: bool = False
     ) -> Iterator[tuple[Pass, Differentiator]]:
         """A pass whose gradients at ``sites`` can be taken inside the block. ``keep`` keeps the layers' outputs."""
-        evidence = self.evidence(batch)
-        hooks = self._hooks(evidence, sites)
-        trace = hooks.trace or (None if evidence.scale == "logit" else Trace(self.module))
+        facts = self.facts(batch)
+        hooks = self._hooks(facts, sites)
+        trace = hooks.trace or (None if facts.scale == "logit" else Trace(self.module))
         positions = [site for site in sites if isinstance(site, int)]
         hooks = replace(hooks, grad=True, keep=keep, variables=positions, trace=trace)
         with self.measuring(grad=True), record(self._call, batch.inputs, self._names(batch), hooks) as recording:
-            found = Pass(batch, evidence, recording, self._target)
+            found = Pass(batch, facts, recording, self._target)
             output = found.scores.output
             variables = []
             for site in sites:
                 tensor = recording.inputs[site] if isinstance(site, int) else recording.taps.zeros[site]
-                variables.append(Variable(evidence.sites[site].what, tensor, found.sample_axis(site)))
-            evidence.check_independent()
+                variables.append(Variable(facts.sites[site].what, tensor, found.sample_axis(site)))
+            facts.check_independent()
             slopes: list[ExactSlope] = []
             if trace is not None:
                 ending = find_ending(trace.node(output.source), self.module)
@@ -214,9 +214,9 @@ class BoundModel:
     def _probe(self, batch: Batch) -> Probe:
         return Probe(self._call, self.module, self.measuring, self.layers, self._target, self._names(batch))
 
-    def _hooks(self, evidence: Evidence, sites: Sequence[SiteKey]) -> Hooks:
+    def _hooks(self, facts: Facts, sites: Sequence[SiteKey]) -> Hooks:
         """No more than it takes to find the sites' masks again."""
-        keys = [source.key for source in evidence.mask_sources(sites)]
+        keys = [source.key for source in facts.mask_sources(sites)]
         watched = {key.module for key in keys if key.module is not None}
         in_operations = any(key.is_operation for key in keys)
         return Hooks(self.layers, watched=watched, trace=Trace(self.module) if in_operations else None)

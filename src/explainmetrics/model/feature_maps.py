@@ -18,7 +18,7 @@ def last_feature_map(model: BoundModel, batch: Batch) -> nn.Module:
     def note(part: nn.Module, args: object, output: object) -> None:
         outputs.append((part, tuple(output.shape) if isinstance(output, Tensor) else ()))
 
-    model.evidence(batch)
+    model.facts(batch)
     with ExitStack() as stack:
         for part in model.module.modules():
             if part is not model.module:

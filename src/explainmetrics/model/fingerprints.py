@@ -7,13 +7,13 @@ from explainmetrics.core.batch import Batch
 from explainmetrics.core.draws import fingerprints, seed_of
 from explainmetrics.core.nested import is_texts
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.features import pick_features
+from explainmetrics.model.facts.input_roles import pick_features
 from explainmetrics.model.passes import Pass
 
 
 def sample_keys(found: Pass) -> Tensor:
     """``(B,)`` int32. Padding is left out, for which the pass must have noted the inputs' masks."""
-    positions = [role.position for role in pick_features(found.evidence.roles, None)]
+    positions = [role.position for role in pick_features(found.facts.roles, None)]
     if not positions:
         inputs = found.batch.inputs
         items = inputs if is_texts(inputs) else [(inputs, row) for row in range(found.size)]
@@ -25,5 +25,5 @@ def sample_keys(found: Pass) -> Tensor:
 
 def keys_beside(model: BoundModel, batch: Batch, *, mask_is_for_inputs: bool) -> Tensor:
     """:func:`sample_keys` without a pass at hand. The user's mask may be for a layer, or for only some inputs."""
-    positions = [role.position for role in pick_features(model.evidence(batch).roles, None)]
+    positions = [role.position for role in pick_features(model.facts(batch).roles, None)]
     return sample_keys(model.outline(batch if mask_is_for_inputs else batch.masked(None), positions, scores=False))

@@ -4,8 +4,8 @@ from copy import deepcopy
 
 from explainmetrics.core.types import Forward, Layer, Model
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.calling import owner
-from explainmetrics.model.outputs import OutputName
+from explainmetrics.model.execution.calling import owner
+from explainmetrics.model.execution.outputs import OutputName
 
 
 class Handle:

@@ -11,11 +11,11 @@ from explainmetrics.core.checks import unannotated
 from explainmetrics.core.nested import map_tensors
 from explainmetrics.core.types import Model
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.endings import Scale, exact_slopes, find_ending
-from explainmetrics.model.modes import differentiable_embeddings, own_weight_gradients
-from explainmetrics.model.outputs import find_output
-from explainmetrics.model.targets import opposite
-from explainmetrics.model.trace import Trace
+from explainmetrics.model.execution.modes import differentiable_embeddings, own_weight_gradients
+from explainmetrics.model.execution.outputs import find_output
+from explainmetrics.model.scores import opposite
+from explainmetrics.model.trace.endings import Scale, exact_slopes, find_ending
+from explainmetrics.model.trace.graph import Trace
 
 
 @contextmanager

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.nested import tensors_in
-from explainmetrics.model.evidence import Evidence, Site, SiteKey
+from explainmetrics.model.execution.outputs import OutputName, find_output
+from explainmetrics.model.execution.recording import Recording
+from explainmetrics.model.facts.model_facts import Facts, Site, SiteKey
 from explainmetrics.model.layout import Layout
-from explainmetrics.model.outputs import OutputName, find_output
-from explainmetrics.model.padding import Trust, real_positions
-from explainmetrics.model.recording import Recording
-from explainmetrics.model.targets import Scores
+from explainmetrics.model.scores import Scores
+from explainmetrics.model.trace.masks import Trust, real_positions
 
 
 @dataclass
@@ -22,25 +22,25 @@ class Pass:
     """A batch, and what the model made of it. Without a ``recording``, it has only the inputs' layouts."""
 
     batch: Batch
-    evidence: Evidence
+    facts: Facts
     recording: Recording | None
     target: OutputName
 
     @cached_property
     def scores(self) -> Scores:
         if self.recording is None:  # enough to resolve labels and indices
-            outputs: object = torch.zeros(self.size, self.evidence.width or 1, device=self._inputs[0].device)
+            outputs: object = torch.zeros(self.size, self.facts.width or 1, device=self._inputs[0].device)
         else:
             outputs = self.recording.outputs
-        return Scores(find_output(outputs, self.target, self.batch.size), self.evidence.scale)
+        return Scores(find_output(outputs, self.target, self.batch.size), self.facts.scale)
 
     @cached_property
     def size(self) -> int:
         """The number of samples, which the inputs' first axis need not show."""
-        has_scores = self.recording is not None and self.recording.outputs is not None and self.evidence.width
+        has_scores = self.recording is not None and self.recording.outputs is not None and self.facts.width
         if has_scores:
             return len(self.scores.table)
-        return self.batch.size or next((len(x) for x in self._inputs if x.ndim), self.evidence.size)
+        return self.batch.size or next((len(x) for x in self._inputs if x.ndim), self.facts.size)
 
     @cached_property
     def _inputs(self) -> list[Tensor]:
@@ -65,7 +65,7 @@ class Pass:
         return self.recording.taps.activations[key].movedim(self.sample_axis(key), 0)
 
     def sample_axis(self, key: SiteKey) -> int:
-        return self.evidence.sites[key].sample_axis(self._shape(key), self.size)
+        return self.facts.sites[key].sample_axis(self._shape(key), self.size)
 
     def layouts(self, keys: Sequence[SiteKey]) -> list[Layout]:
         """The layouts of some layers' outputs, or of the inputs that are explained together."""
@@ -74,7 +74,7 @@ class Pass:
         if stated is None:
             return layouts
         if len(stated) == 1 and isinstance(keys[0], str):
-            stated = tuple(stated[0] if self.evidence.sites[key].has_positions else None for key in keys)
+            stated = tuple(stated[0] if self.facts.sites[key].has_positions else None for key in keys)
         elif len(stated) == 1 and stated[0] is not None and len(keys) > 1:
             fitting = [layout.fits(stated[0]) for layout in layouts]
             if sum(fitting) == 1:
@@ -94,7 +94,7 @@ class Pass:
         return self.recording.taps.shapes[key]
 
     def _layout(self, key: SiteKey) -> Layout:
-        site, samples = self.evidence.sites[key], self.sample_axis(key)
+        site, samples = self.facts.sites[key], self.sample_axis(key)
         order = [samples, *(axis for axis in range(site.ndim) if axis != samples)]
         shape = tuple(self._shape(key)[axis] for axis in order)
         averaged = order.index(site.averaged) if isinstance(site.averaged, int) else site.averaged

@@ -16,7 +16,7 @@ from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Data, Forward, Layer, MaskOf, Unpack
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.calling import device_of
+from explainmetrics.model.execution.calling import device_of
 
 _FEWEST_SAMPLES = 4  # two for each half
 

@@ -14,7 +14,7 @@ from explainmetrics.core.loaders import unshuffled
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Data, Forward, Inputs, Layer, MaskOf, Unpack
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.calling import device_of
+from explainmetrics.model.execution.calling import device_of
 from explainmetrics.model.passes import Pass
 
 # From ``(n, channels)`` activations to how much of each concept they hold, ``(n, n_concepts)``.
@@ -55,7 +55,7 @@ class LayerReader:
 
     def vectors(self, found: Pass, values: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The layer's output, or ``values`` of its shape, as ``(B, *positions, channels)``, and the real positions."""
-        (name,) = (key for key in found.evidence.sites if isinstance(key, str))
+        (name,) = (key for key in found.facts.sites if isinstance(key, str))
         (layout,) = found.layouts([name])
         vectors = self.positions.vectors(found.values(name) if values is None else values, layout)
         return vectors, self.positions.real(vectors, layout)

@@ -13,8 +13,8 @@ from explainmetrics.core.labels import membership
 from explainmetrics.core.nested import is_texts
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.types import Data
-from explainmetrics.model.calling import device_of
-from explainmetrics.model.features import pick_features
+from explainmetrics.model.execution.calling import device_of
+from explainmetrics.model.facts.input_roles import pick_features
 from explainmetrics.model.passes import Pass
 from explainmetrics.plots.gallery import Sighting
 
@@ -54,15 +54,15 @@ def find_sightings(
 
 
 def _sighting(found: Pass, row: int, values: Tensor, real: Tensor, tokenizer: Tokenizer | None) -> Sighting:
-    roles, strength = pick_features(found.evidence.roles, None), float(values[real].max())
+    roles, strength = pick_features(found.facts.roles, None), float(values[real].max())
     if not roles:
         kind = "texts" if is_texts(found.batch.inputs) else "no tensor"
         raise ValueError(
             f"The inputs are {kind}, which cannot be lined up with the layer. Tokenize them in the loader."
         )
-    is_text = any(site.is_tokens for key, site in found.evidence.sites.items() if isinstance(key, str))
+    is_text = any(site.is_tokens for key, site in found.facts.sites.items() if isinstance(key, str))
     role = next((role for role in roles if role.is_ids == is_text), roles[0])
-    inputs, site = found.values(role.position)[row].cpu(), found.evidence.sites[role.position]
+    inputs, site = found.values(role.position)[row].cpu(), found.facts.sites[role.position]
     if role.is_ids and inputs.shape == values.shape:
         words = [str(i) if tokenizer is None else tokenizer.decode([i]).strip() for i in inputs[real].tolist()]
         return Sighting(strength, values[real].numpy(), words)

@@ -17,7 +17,7 @@ Peaks = list[Tensor]  # for each input that is a measurement, and not ids: the l
 
 def peaks(model: BoundModel, batch: Batch) -> Peaks:
     tensors = tensors_in(batch.inputs)
-    roles = [role for role in model.evidence(batch).roles if role.role == "feature" and not role.is_ids]
+    roles = [role for role in model.facts(batch).roles if role.role == "feature" and not role.is_ids]
     measured = [tensors[role.position] for role in roles]
     return [row_peak(x.reshape(len(x), -1).float()) for x in measured if x.numel()]
 

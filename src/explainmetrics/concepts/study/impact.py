@@ -9,7 +9,7 @@ from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.layout import Layout
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.pooling import Pooling
-from explainmetrics.model.targets import Activation, class_values
+from explainmetrics.model.scores import Activation, class_values
 
 
 def drops(

@@ -18,7 +18,7 @@ from explainmetrics.core.types import Examples, FilePath, Forward, Layer, Layers
 from explainmetrics.functional.tcav import CAVsLike, cav_names, read_cavs
 from explainmetrics.model.layers import as_list, find_layers, is_same_layer
 from explainmetrics.model.pooling import Pooling
-from explainmetrics.model.targets import Activation, check_activation
+from explainmetrics.model.scores import Activation, check_activation
 
 Test = Literal["permutation", "ttest"]
 # Class indices, or names with their indices.

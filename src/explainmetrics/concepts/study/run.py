@@ -19,9 +19,9 @@ from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Runtime, raising_on_every_rank
 from explainmetrics.core.sampler import RepeatedSample
 from explainmetrics.core.types import Data, Examples, Forward, Layers, MaskOf, NanStrategy, Unpack
-from explainmetrics.model.calling import device_of, to_device
+from explainmetrics.model.execution.calling import device_of, to_device
 from explainmetrics.model.pooling import Pool, Pooling
-from explainmetrics.model.targets import Activation
+from explainmetrics.model.scores import Activation
 
 
 def run_tcav(

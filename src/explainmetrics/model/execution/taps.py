@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from explainmetrics.core.checks import describe
 from explainmetrics.core.nested import tensors_in, with_tensors
-from explainmetrics.model.trace import Node, Trace
+from explainmetrics.model.trace.graph import Node, Trace
 
 
 class _SeenEnough(Exception):

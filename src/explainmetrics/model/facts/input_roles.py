@@ -9,10 +9,10 @@ from torch import Tensor, nn
 
 from explainmetrics.core.batch import HELD
 from explainmetrics.core.types import FeatureNames
-from explainmetrics.model.axes import main_input
-from explainmetrics.model.links import REARRANGING, channel_axis_of
-from explainmetrics.model.padding import LENGTH_NAMES, MaskUse, Trust
-from explainmetrics.model.trace import EXITS, Node, Step, ancestors, is_mask_name, reachable, results
+from explainmetrics.model.trace.axes import main_input
+from explainmetrics.model.trace.graph import EXITS, Node, Step, ancestors, is_mask_name, reachable, results
+from explainmetrics.model.trace.links import REARRANGING, channel_axis_of
+from explainmetrics.model.trace.masks import LENGTH_NAMES, MaskUse, Trust
 
 # "structure" is a mask, a length or the like: it says where the features are. "shared" has no row per sample.
 Role = Literal["feature", "structure", "shared", "unread"]

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.nested import tensors_in
-from explainmetrics.model.endings import exact_slopes, find_ending
-from explainmetrics.model.evidence import Evidence, SiteKey
-from explainmetrics.model.modes import differentiable_embeddings
-from explainmetrics.model.outputs import Output, OutputName, find_output
-from explainmetrics.model.reading import read_evidence
-from explainmetrics.model.recording import Hooks, Recording, record
-from explainmetrics.model.samples import SampleAxes, find_sample_axes, is_plainly_per_sample
-from explainmetrics.model.trace import Trace, ancestors
+from explainmetrics.model.execution.modes import differentiable_embeddings
+from explainmetrics.model.execution.outputs import Output, OutputName, find_output
+from explainmetrics.model.execution.recording import Hooks, Recording, record
+from explainmetrics.model.facts.conclusions import read_facts
+from explainmetrics.model.facts.model_facts import Facts, SiteKey
+from explainmetrics.model.facts.sample_axes import SampleAxes, find_sample_axes, is_plainly_per_sample
+from explainmetrics.model.trace.endings import exact_slopes, find_ending
+from explainmetrics.model.trace.graph import Trace, ancestors
 
 # From where the probe differentiates. A model may hand its inputs to NumPy, or allow no gradient at all.
 Depth = Literal["inputs", "layers", "nowhere"]
@@ -33,24 +33,24 @@ class Probe:
     target: OutputName
     names: Sequence[str]
 
-    def run(self, batch: Batch, usual_size: int | None) -> Evidence:
+    def run(self, batch: Batch, usual_size: int | None) -> Facts:
         """Try a few of the batch's rows, and then, if the model will not have them, a batch of the usual size."""
         size = batch.size
         if size:
             few = 3 if size == 2 else 2  # another number, so that a sample axis shows by following it
             with suppress(Exception):  # an error that is not about the size comes again below
-                if (evidence := self._as_deep_as_possible(batch.resized(few, size))).size == few:
-                    return evidence
+                if (facts := self._as_deep_as_possible(batch.resized(few, size))).size == few:
+                    return facts
             batch = batch.resized(usual_size or size, size)
-        evidence = self._as_deep_as_possible(batch)
-        return replace(evidence, batching="fixed" if evidence.size == batch.size else "whole")
+        facts = self._as_deep_as_possible(batch)
+        return replace(facts, batching="fixed" if facts.size == batch.size else "whole")
 
-    def read(self, recording: Recording, batch: Batch) -> Evidence:
+    def read(self, recording: Recording, batch: Batch) -> Facts:
         """What a traced pass shows without a backward pass."""
         output, size = self._output_and_size(recording, batch)
-        return read_evidence(recording, output, self.module, self.names, size, {})
+        return read_facts(recording, output, self.module, self.names, size, {})
 
-    def _as_deep_as_possible(self, batch: Batch) -> Evidence:
+    def _as_deep_as_possible(self, batch: Batch) -> Facts:
         with suppress(Exception):
             return self._differentiate(batch, "inputs")
         if self.layers:
@@ -58,7 +58,7 @@ class Probe:
                 return self._differentiate(batch, "layers")
         return self._differentiate(batch, "nowhere")
 
-    def _differentiate(self, batch: Batch, depth: Depth) -> Evidence:
+    def _differentiate(self, batch: Batch, depth: Depth) -> Facts:
         trace, grad = Trace(self.module), depth != "nowhere"
         floats = [position for position, x in enumerate(tensors_in(batch.inputs)) if x.is_floating_point()]
         variables = floats if depth == "inputs" else []
@@ -82,10 +82,10 @@ class Probe:
                 exact_slopes(find_ending(trace.node(output.source), self.module), trace)
                 found = find_sample_axes(output.table, [*tensors.values(), *embedded])
         by_site = dict(zip(tensors, found, strict=False))
-        evidence = read_evidence(recording, output, self.module, self.names, size, by_site)
-        features = [role.position for role in evidence.roles if role.role == "feature"]
+        facts = read_facts(recording, output, self.module, self.names, size, by_site)
+        features = [role.position for role in facts.roles if role.role == "feature"]
         checked = [by_site[key] for key in (*self.layers, *features) if key in by_site] + found[len(tensors) :]
-        return replace(evidence, has_seen_gradients=True, interacts=any(axes.interact for axes in checked))
+        return replace(facts, has_seen_gradients=True, interacts=any(axes.interact for axes in checked))
 
     def _output_and_size(self, recording: Recording, batch: Batch) -> tuple[Output | None, int]:
         """The table of scores, if the model returns one with a row per sample, and the number of samples."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from explainmetrics.core.randomness import PROCESS_LOCK, keep_random_state
-from explainmetrics.model.calling import device_of
+from explainmetrics.model.execution.calling import device_of
 
 
 def is_sharded(module: nn.Module) -> bool:

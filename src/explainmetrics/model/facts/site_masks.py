@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 
-from explainmetrics.model.evidence import MaskSource
-from explainmetrics.model.features import InputRole
-from explainmetrics.model.links import REARRANGING, lineage
-from explainmetrics.model.padding import MaskKey, MaskUse, Trust
-from explainmetrics.model.samples import axes_of_length
-from explainmetrics.model.trace import Node, Trace, ancestors, is_mask_name, reachable, results, sources
+from explainmetrics.model.facts.input_roles import InputRole
+from explainmetrics.model.facts.model_facts import MaskSource
+from explainmetrics.model.facts.sample_axes import axes_of_length
+from explainmetrics.model.trace.graph import Node, Trace, ancestors, is_mask_name, reachable, results, sources
+from explainmetrics.model.trace.links import REARRANGING, lineage
+from explainmetrics.model.trace.masks import MaskKey, MaskUse, Trust
 
 _COUNTING = ("arange", "zeros", "ones", "full", "zeros_like", "ones_like", "new_zeros", "new_ones")
 _OTHER_MASKS = {"special_tokens_mask", "global_attention_mask"}

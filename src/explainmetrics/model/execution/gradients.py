@@ -9,8 +9,8 @@ from torch import Tensor
 
 from explainmetrics.core.checks import float_dtype
 from explainmetrics.core.rows import per_row
-from explainmetrics.model.endings import ExactSlope
-from explainmetrics.model.targets import Selection
+from explainmetrics.model.scores import Selection
+from explainmetrics.model.trace.endings import ExactSlope
 
 # float16 flushes small gradients to zero, so they are scaled up, and less for samples that overflow.
 _FP16_SCALES = (2.0**15, 2.0**10, 2.0**5, 1.0, 2.0**-5)

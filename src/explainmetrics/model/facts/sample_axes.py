@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from explainmetrics.model.gradients import backward
-from explainmetrics.model.trace import Node, ancestors
+from explainmetrics.model.execution.gradients import backward
+from explainmetrics.model.trace.graph import Node, ancestors
 
 _ROUNDING = 1e-4  # of a sample's own gradient; subtracting a batch's maximum before a softmax leaks this little
 _PER_SAMPLE = ("conv2d", "conv3d", "max_pool2d", "avg_pool2d", "relu", "gelu", "silu", "dropout", "tap")

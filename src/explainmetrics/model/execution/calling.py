@@ -1,10 +1,8 @@
 """Calling a model on a batch's inputs."""
 
 import inspect
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import lru_cache
 from typing import TypeVar, cast
 
 import torch
@@ -13,6 +11,7 @@ from torch import Tensor, nn
 from explainmetrics.core.batch import Batch, is_bare
 from explainmetrics.core.checks import describe
 from explainmetrics.core.nested import is_texts, map_tensors, plain, tensors_in
+from explainmetrics.core.signatures import parameter_names
 from explainmetrics.core.types import Forward, Model
 
 T = TypeVar("T")
@@ -59,27 +58,6 @@ def to_device(batch: Batch, model: Model) -> Batch:
     beside = ("regions", "mask", "attention_mask", "special_tokens_mask")
     moved = {name: map_tensors(getattr(batch, name), lambda tensor: tensor.to(device)) for name in beside}
     return replace(batch, inputs=to_model(batch.inputs, model), **moved)
-
-
-def parameter_names(function: Callable[..., object]) -> list[str]:
-    """The names that a function's or a module's arguments get, up to any ``*args``."""
-    function = getattr(function, "forward", function)
-    if inspect.ismethod(function):  # most are their class's, and reading a signature takes long
-        return _class_parameter_names(function.__func__)[1:]
-    return _parameter_names(function)
-
-
-def _parameter_names(function: Callable[..., object]) -> list[str]:
-    names = []
-    with suppress(ValueError):  # a built-in has no signature
-        for parameter in inspect.signature(function).parameters.values():
-            if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-                break
-            names.append(parameter.name)
-    return names
-
-
-_class_parameter_names = lru_cache(maxsize=1024)(_parameter_names)
 
 
 def argument_names(model: Model, inputs: object) -> list[str]:

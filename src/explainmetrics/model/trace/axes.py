@@ -4,7 +4,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from explainmetrics.core.types import Axis
-from explainmetrics.model.links import (
+from explainmetrics.model.trace.graph import Node, Step, Trace, reachable, sources
+from explainmetrics.model.trace.links import (
     ATTENTION,
     CASTING,
     COPYING,
@@ -14,7 +15,6 @@ from explainmetrics.model.links import (
     channel_axis_of,
     earlier_axes,
 )
-from explainmetrics.model.trace import Node, Step, Trace, reachable, sources
 
 # A tensor, and for each of its axes the one of the tensor in question that it stands for.
 _View = tuple[Node, frozenset[tuple[int, int]]]

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 
 from explainmetrics.core.nested import fresh, tensors_in, with_tensors
-from explainmetrics.model.padding import MaskKey, MaskUse, MaskWatcher
-from explainmetrics.model.taps import Taps
-from explainmetrics.model.trace import Node, Trace
+from explainmetrics.model.execution.taps import Taps
+from explainmetrics.model.trace.graph import Node, Trace
+from explainmetrics.model.trace.masks import MaskKey, MaskUse, MaskWatcher
 
 
 @dataclass(frozen=True)

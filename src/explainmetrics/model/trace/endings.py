@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from explainmetrics.core.checks import wide_device
 from explainmetrics.core.rows import per_row
-from explainmetrics.model.links import CASTING, COPYING, PERMUTING, RESHAPING
-from explainmetrics.model.trace import SQUASHING, Node, Step, Trace, reachable, sources
+from explainmetrics.model.trace.graph import SQUASHING, Node, Step, Trace, reachable, sources
+from explainmetrics.model.trace.links import CASTING, COPYING, PERMUTING, RESHAPING
 
 Scale = Literal["logit", "probability", "log_probability"]
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 
-from explainmetrics.model.trace import Node, Step, reachable
+from explainmetrics.model.trace.graph import Node, Step, reachable
 
 NodeAxis = tuple[Node, int]
 

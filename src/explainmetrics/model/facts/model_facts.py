@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from explainmetrics.core.types import Axis
-from explainmetrics.model.endings import Scale
-from explainmetrics.model.features import InputRole
-from explainmetrics.model.padding import MaskKey, MaskUse, Trust
+from explainmetrics.model.facts.input_roles import InputRole
+from explainmetrics.model.trace.endings import Scale
+from explainmetrics.model.trace.masks import MaskKey, MaskUse, Trust
 
 # A layer's name, or an input tensor's position.
 SiteKey = str | int
@@ -71,7 +71,7 @@ class Site:
 
 
 @dataclass
-class Evidence:
+class Facts:
     """What a model was seen to do with one kind of batch.
 
     Attributes:

@@ -12,8 +12,8 @@ from explainmetrics.core.checks import as_index, as_tensor, check_choice
 from explainmetrics.core.labels import IGNORED, check_labels, indices_on, membership, one_class_each, read_labels
 from explainmetrics.core.rows import row_sum
 from explainmetrics.core.types import TargetRule
-from explainmetrics.model.endings import Scale
-from explainmetrics.model.outputs import Output, check_column
+from explainmetrics.model.execution.outputs import Output, check_column
+from explainmetrics.model.trace.endings import Scale
 
 ActivationName = Literal["auto", "softmax", "sigmoid", "probability"]
 Activation = ActivationName | None

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from explainmetrics.model.axes import sorting_steps
-from explainmetrics.model.calling import parameter_names
-from explainmetrics.model.links import CASTING
-from explainmetrics.model.trace import Node, Step, Trace, ancestors, is_mask_name, reachable
+from explainmetrics.core.signatures import parameter_names
+from explainmetrics.model.trace.axes import sorting_steps
+from explainmetrics.model.trace.graph import Node, Step, Trace, ancestors, is_mask_name, reachable
+from explainmetrics.model.trace.links import CASTING
 
 LENGTH_NAMES = ("lengths", "input_lengths", "src_lengths", "seq_lengths", "seq_lens")
 _ARGUMENTS = ("attention_mask", "pixel_mask", "key_padding_mask", "src_key_padding_mask", "attn_mask", *LENGTH_NAMES)

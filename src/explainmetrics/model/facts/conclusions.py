@@ -1,4 +1,4 @@
-"""From a traced pass to the evidence."""
+"""From a traced pass to the facts."""
 
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
@@ -8,32 +8,32 @@ from torch import nn
 
 from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.types import Axis
-from explainmetrics.model.axes import (
+from explainmetrics.model.execution.outputs import Output
+from explainmetrics.model.execution.recording import Recording
+from explainmetrics.model.facts.input_roles import InputRole, find_roles
+from explainmetrics.model.facts.model_facts import Facts, Site, SiteKey
+from explainmetrics.model.facts.sample_axes import SampleAxes, axes_of_length
+from explainmetrics.model.facts.site_masks import MaskMatcher, without_bypassed_gates
+from explainmetrics.model.trace.axes import (
     find_channels,
     find_image_channels,
     learned_positions,
     sequence_axes,
     sorting_steps,
 )
-from explainmetrics.model.endings import find_ending
-from explainmetrics.model.evidence import Evidence, Site, SiteKey
-from explainmetrics.model.features import InputRole, find_roles
-from explainmetrics.model.links import lineage
-from explainmetrics.model.outputs import Output
-from explainmetrics.model.recording import Recording
-from explainmetrics.model.samples import SampleAxes, axes_of_length
-from explainmetrics.model.site_masks import MaskMatcher, without_bypassed_gates
-from explainmetrics.model.trace import Node, Trace, ancestors
+from explainmetrics.model.trace.endings import find_ending
+from explainmetrics.model.trace.graph import Node, Trace, ancestors
+from explainmetrics.model.trace.links import lineage
 
 
-def read_evidence(
+def read_facts(
     recording: Recording,
     output: Output | None,
     module: nn.Module,
     names: Sequence[str],
     size: int,
     sample_axes: Mapping[SiteKey, SampleAxes],
-) -> Evidence:
+) -> Facts:
     """``sample_axes`` has what a backward pass showed. The other tensors go by which axes have ``size`` rows."""
     trace = recording.trace
     assert trace is not None
@@ -49,8 +49,8 @@ def read_evidence(
     for role, node in zip(roles, inputs, strict=True):
         sites[role.position] = reader.input(role, node, sample_axes.get(role.position))
     if output is None:
-        return Evidence(size, None, "logit", roles, sites)
-    return Evidence(size, output.table.shape[1], find_ending(outputs[0], module).scale, roles, sites)
+        return Facts(size, None, "logit", roles, sites)
+    return Facts(size, output.table.shape[1], find_ending(outputs[0], module).scale, roles, sites)
 
 
 class _SiteReader:

@@ -10,8 +10,8 @@ from torch.overrides import TorchFunctionMode
 
 from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.torch_private import buffer_slots, parameter_slots
-from explainmetrics.model.links import PERMUTING, RESHAPING
-from explainmetrics.model.trace import plain_name
+from explainmetrics.model.trace.graph import plain_name
+from explainmetrics.model.trace.links import PERMUTING, RESHAPING
 
 _COPIED_UP_TO = 2**20  # elements; larger buffers are treated like weights, and copied only when they are written
 _VIEWING = (*RESHAPING, *PERMUTING, "data", "detach", "getitem", "select", "narrow", "diagonal")

@@ -1,0 +1,1 @@
+"""Learning what a model does with a kind of batch."""
