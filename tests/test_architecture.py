@@ -10,10 +10,11 @@ import explainmetrics
 ROOT = Path(explainmetrics.__file__).parent
 LAYERS = [
     "callbacks",
-    "evaluation",
     "concepts",
+    "evaluation",
     "metrics",
     "functional",
+    "perturbation",
     "explainers",
     "adapters",
     "model",

@@ -7,7 +7,7 @@ from scipy import stats
 from explainmetrics.concepts.fitting.sampling import Sampling
 from explainmetrics.concepts.study import permutations, significance
 from explainmetrics.concepts.study.significance import t_test
-from explainmetrics.core.corrections import holm
+from explainmetrics.evaluation.statistics import holm
 
 
 def permutation_test(values, size, seed):

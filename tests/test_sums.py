@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import explainmetrics as em
-from explainmetrics.core.sums import exact_sum, from_digits, to_digits
-from explainmetrics.functional.curves import area
+from explainmetrics.core.exact_sums import exact_sum, from_digits, to_digits
+from explainmetrics.functional.faithfulness import area
 
 floats = st.lists(st.floats(width=32, allow_nan=False, allow_infinity=False), max_size=30)
 

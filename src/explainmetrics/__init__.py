@@ -4,14 +4,15 @@ from explainmetrics.adapters.dense import Segmentation, TokenClassification
 from explainmetrics.adapters.text import NextToken, Tokenized
 from explainmetrics.concepts.cavs import CAVs
 from explainmetrics.concepts.concept import Concept, concepts_from_labels
+from explainmetrics.concepts.discovery.concept_maps import concept_maps, plot_concept_maps
 from explainmetrics.concepts.discovery.discover import discover_concepts
 from explainmetrics.concepts.discovery.found import DiscoveredConcepts
-from explainmetrics.concepts.discovery.maps import concept_maps, plot_concept_maps
 from explainmetrics.concepts.fitting.fit import fit_cavs, fit_cavs_from_labels
+from explainmetrics.concepts.layer_values import layer_activations, layer_gradients
 from explainmetrics.concepts.study.report import TCAVReport, TCAVRow
-from explainmetrics.concepts.study.run import run_tcav
-from explainmetrics.evaluation.comparing import evaluate
-from explainmetrics.evaluation.explaining import explain
+from explainmetrics.concepts.study.run_tcav import run_tcav
+from explainmetrics.evaluation.evaluate import evaluate
+from explainmetrics.evaluation.explain import explain
 from explainmetrics.evaluation.result import Evaluation, EvaluationRow
 from explainmetrics.metrics.concentration import Complexity, Sparseness
 from explainmetrics.metrics.faithfulness import (
@@ -33,11 +34,10 @@ from explainmetrics.metrics.localisation import (
     RelevanceMassAccuracy,
     RelevanceRankAccuracy,
 )
-from explainmetrics.metrics.per_sample import SampleMetric
 from explainmetrics.metrics.randomisation import ParameterRandomisation, TargetRandomisation
 from explainmetrics.metrics.robustness import MaxSensitivity
+from explainmetrics.metrics.sample_metric import SampleMetric
 from explainmetrics.metrics.tcav import TCAVScore
-from explainmetrics.model.access import layer_activations, layer_gradients
 
 __version__ = "0.2.0"
 

@@ -18,7 +18,7 @@ from explainmetrics.evaluation.feeding import scalars, wanted
 from explainmetrics.explainers.choose import Method, make_explainer
 from explainmetrics.explainers.gradient import TakenGradients
 from explainmetrics.metrics.concentration import Sparseness
-from explainmetrics.metrics.curves import CurveMetric
+from explainmetrics.metrics.removal import CurveMetric
 from explainmetrics.model.layers import as_list
 
 if TYPE_CHECKING:

@@ -9,11 +9,10 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
-from explainmetrics.callbacks.checks import check_has_batches, check_strategy, loaders_of
 from explainmetrics.callbacks.figures import log_figure
 from explainmetrics.callbacks.keys import check_keys, check_skipping, monitors_of
 from explainmetrics.callbacks.run import E, Evaluator, Run, share_passes
-from explainmetrics.callbacks.runtime import runtime_of
+from explainmetrics.callbacks.trainer import check_has_batches, check_strategy, loaders_of, runtime_of
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import check_count
 from explainmetrics.core.faults import raise_first

@@ -7,12 +7,12 @@ from lightning.pytorch import LightningModule, Trainer
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from explainmetrics.callbacks.runtime import runtime_of
 from explainmetrics.callbacks.sharing import SharedPass, Sharer
+from explainmetrics.callbacks.trainer import runtime_of
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.runtime import Runtime
-from explainmetrics.core.sampler import RepeatedSample
 from explainmetrics.core.torch_private import sync_buffers
+from explainmetrics.evaluation.sampler_padding import RepeatedSample
 from explainmetrics.explainers.gradient import GradientRequest, TakenGradients
 from explainmetrics.model.bound import BoundModel
 

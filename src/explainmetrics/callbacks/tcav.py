@@ -13,12 +13,12 @@ from explainmetrics.concepts.concept import Concept
 from explainmetrics.concepts.examples.comparisons import Concepts
 from explainmetrics.concepts.examples.images import Transform
 from explainmetrics.concepts.fitting.solvers import Solver
+from explainmetrics.concepts.pooling import Pool, Pooling
 from explainmetrics.concepts.study.evaluator import TCAVEvaluator
 from explainmetrics.concepts.study.options import GivenCAVs, StudyOptions, Test
 from explainmetrics.concepts.study.report import MOST_BARS, TCAVReport, TCAVRow
 from explainmetrics.core.types import Examples, Forward, Layers, MaskOf, NanStrategy, Unpack
 from explainmetrics.model.layers import layer_names
-from explainmetrics.model.pooling import Pool, Pooling
 from explainmetrics.model.scores import Activation
 
 if TYPE_CHECKING:

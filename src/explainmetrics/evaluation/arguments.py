@@ -11,7 +11,7 @@ from explainmetrics.core.checks import distinct
 from explainmetrics.core.types import Layer
 from explainmetrics.evaluation.table import Entrant
 from explainmetrics.explainers.choose import BUILT_IN, Method, make_explainer
-from explainmetrics.metrics.per_sample import SampleMetric
+from explainmetrics.metrics.sample_metric import SampleMetric
 
 Metrics = Mapping[str, SampleMetric] | Sequence[SampleMetric] | SampleMetric
 # An explainer, alone or with keywords of its own, among which may be its ``layer``.

@@ -10,11 +10,11 @@ from torchmetrics import Metric
 
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import check_count
-from explainmetrics.core.data import read_item
 from explainmetrics.core.faults import Faults, collecting, raise_first
 from explainmetrics.core.maps import check_channel_dim
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import ChannelDim, FeatureNames, Forward, Layer, MaskOf, Memo, Model, TargetRule, Unpack
+from explainmetrics.evaluation.data import read_item
 from explainmetrics.evaluation.feeding import expects_regression, feed, follows_probabilities, reads_sign, wanted
 from explainmetrics.explainers.base import ExplainedBatch, Explainer, Explanation, model_for
 from explainmetrics.explainers.choose import explained_layer

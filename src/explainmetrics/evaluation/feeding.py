@@ -14,8 +14,8 @@ from explainmetrics.core.nested import fresh, take, tensors_in
 from explainmetrics.core.regions import are_boxes, filled_boxes
 from explainmetrics.core.types import ChannelDim
 from explainmetrics.explainers.base import ExplainedBatch, explained_inputs
-from explainmetrics.metrics.per_sample import BatchNotes, SampleMetric, noting
 from explainmetrics.metrics.removal import RemovalMetric
+from explainmetrics.metrics.sample_metric import BatchNotes, SampleMetric, noting
 from explainmetrics.model.bound import BoundModel
 
 OFFERED = ("inputs", "labels", "target", "regions", "mask", "model")

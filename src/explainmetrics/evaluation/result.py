@@ -9,9 +9,8 @@ import numpy as np
 from torch import Tensor
 
 from explainmetrics.core.checks import check_choice
-from explainmetrics.core.corrections import holm
 from explainmetrics.core.tables import format_notes, format_table
-from explainmetrics.evaluation.statistics import Difference, Scores, mean_interval, paired_difference
+from explainmetrics.evaluation.statistics import Difference, Scores, holm, mean_interval, paired_difference
 from explainmetrics.plots.intervals import Panel, plot_intervals
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""Intervals for a mean score, and tests between explainers on the same samples."""
+"""Intervals for a mean score, paired tests, and the correction for their number."""
 
 import math
 from typing import NamedTuple
@@ -49,3 +49,11 @@ def paired_difference(first: Scores, second: Scores, alpha: float) -> Difference
     test = stats.ttest_1samp(differences, 0)
     low, high = test.confidence_interval(1 - alpha)
     return Difference(mean, float(low), float(high), float(test.pvalue))
+
+
+def holm(p_values: NDArray[np.float64]) -> NDArray[np.float64]:
+    """Holm's step-down correction over the p-values that are not NaN."""
+    order = np.argsort(p_values)[: np.isfinite(p_values).sum()]
+    adjusted = np.full(len(p_values), np.nan)
+    adjusted[order] = np.maximum.accumulate(p_values[order] * np.arange(len(order), 0, -1)).clip(max=1)
+    return adjusted

@@ -13,7 +13,7 @@ from explainmetrics.evaluation.attributions import AttributionEvaluator, Attribu
 from explainmetrics.explainers.base import Explainer
 from explainmetrics.explainers.controls import EdgeExplainer, reads_images
 from explainmetrics.explainers.gradient import GradientCache, TakenGradients
-from explainmetrics.metrics.per_sample import SampleMetric
+from explainmetrics.metrics.sample_metric import SampleMetric
 from explainmetrics.model.bound import BoundModel
 
 

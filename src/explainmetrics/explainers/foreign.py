@@ -16,11 +16,11 @@ from explainmetrics.core.randomness import device_state, keep_random_state
 from explainmetrics.core.rows import per_row
 from explainmetrics.core.types import FeatureNames, Model
 from explainmetrics.explainers.base import Explanation, explained_inputs, explained_sites
+from explainmetrics.explainers.borrowed_model import as_callee, lent
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import to_model
 from explainmetrics.model.facts.input_roles import InputRole
 from explainmetrics.model.layout import Layout
-from explainmetrics.model.lending import as_callee, lent
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.scores import ClassChooser
 

@@ -16,7 +16,6 @@ from explainmetrics.functional.faithfulness import (
     relevance_gain,
     sufficiency,
 )
-from explainmetrics.functional.imputation import impute
 from explainmetrics.functional.localisation import (
     pointing_game,
     region_auroc,
@@ -27,6 +26,7 @@ from explainmetrics.functional.localisation import (
 from explainmetrics.functional.randomisation import parameter_randomisation, target_randomisation
 from explainmetrics.functional.robustness import max_sensitivity
 from explainmetrics.functional.tcav import concept_sensitivity, tcav_score
+from explainmetrics.perturbation.imputation import impute
 
 __all__ = [
     "Block",

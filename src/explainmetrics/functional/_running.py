@@ -21,12 +21,12 @@ from explainmetrics.core.types import (
 from explainmetrics.explainers.base import ExplainedBatch
 from explainmetrics.explainers.choose import Method, explained_layer, make_explainer
 from explainmetrics.functional._scoring import reduce
-from explainmetrics.functional.baselines import Baseline
-from explainmetrics.functional.experiment import Experiment, Settings, Subject, run_experiments
-from explainmetrics.functional.reexplaining import ExplainerKeywords, explain_and_score
-from explainmetrics.functional.segments import Segments
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.scores import Activation
+from explainmetrics.perturbation.baselines import Baseline
+from explainmetrics.perturbation.experiment import Experiment, Settings, Subject, run_experiments
+from explainmetrics.perturbation.reexplaining import ExplainerKeywords, explain_and_score
+from explainmetrics.perturbation.segments import Segments
 
 
 class RemovalKeywords(TypedDict, total=False):

@@ -1,26 +1,30 @@
 """Whether a map is true to the model: what happens to the output as the features that it names are changed."""
 
+from collections.abc import Sequence
+from fractions import Fraction
 from functools import partial
+from itertools import pairwise
+from numbers import Real
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
+from explainmetrics.core.checks import check_count
+from explainmetrics.core.draws import random_integers, seed_of, uniform
+from explainmetrics.core.maps import ranked
+from explainmetrics.core.rows import row_cosine, row_sort, row_sum
 from explainmetrics.core.types import Attributions, ChannelDim, FeatureNames, Flags, Forward, Inputs, Labels, Model
 from explainmetrics.functional._running import RemovalKeywords, score
-from explainmetrics.functional.agreement import check_draws, correlation_with_changes, unexplained_changes
-from explainmetrics.functional.baselines import Baseline
-from explainmetrics.functional.curves import (
-    ERASER_SHARES,
-    Steps,
-    area_between_orders,
-    curve,
-    curve_area,
-    mean_fall,
-    shares_of,
-)
-from explainmetrics.functional.fading import has_risen, relative_drop, relative_gain
-from explainmetrics.functional.segments import Segments
 from explainmetrics.model.scores import Activation
+from explainmetrics.perturbation.baselines import Baseline, Imputer
+from explainmetrics.perturbation.experiment import Experiment
+from explainmetrics.perturbation.segments import Segments
+
+# A number of equal shares of the features, or the shares themselves.
+Steps = int | Sequence[float]
+ERASER_SHARES = (0.01, 0.05, 0.1, 0.2, 0.5)
 
 
 def deletion(
@@ -374,3 +378,158 @@ def perturbation_curves(
     )
     measure = partial(curve, steps=steps, insert=insert)
     return score(measure, model, attributions, inputs, labels, options, len(shares_of(steps)), is_curve=True)
+
+
+def shares_of(steps: Steps) -> list[Fraction]:
+    """From 0 upwards, as fractions: in floats, 29% of 100 features would be 28."""
+    if isinstance(steps, Real) or getattr(steps, "ndim", 1) == 0:
+        count = check_count("steps", steps)
+        return [Fraction(step, count) for step in range(count + 1)]
+    shares = [Fraction(float(share)).limit_denominator(10**5) for share in steps]  # type: ignore[union-attr]
+    shares = shares if shares[:1] == [0] else [Fraction(0), *shares]
+    if len(shares) < 2 or shares[-1] > 1 or any(low >= high for low, high in pairwise(shares)):
+        raise ValueError(f"`steps` must be a number of steps, or rising shares between 0 and 1; got {steps!r}.")
+    return shares
+
+
+def curve(experiment: Experiment, steps: Steps, *, insert: bool) -> Tensor:
+    value_at = experiment.only_top if insert else experiment.without_top
+    return torch.stack([value_at(_counts(experiment, share)) for share in shares_of(steps)], dim=1)
+
+
+def area(curves: Tensor, steps: Steps) -> Tensor:
+    """The trapezoid rule, over a width that is scaled to 1."""
+    shares = shares_of(steps)
+    widths = curves.new_tensor([float((high - low) / shares[-1] / 2) for low, high in pairwise(shares)])
+    return row_sum((curves[:, 1:] + curves[:, :-1]) * widths)
+
+
+def curve_area(experiment: Experiment, steps: Steps, *, insert: bool) -> Tensor:
+    return area(curve(experiment, steps, insert=insert), steps)
+
+
+def area_between_orders(experiment: Experiment, steps: Steps) -> Tensor:
+    totals, least_first = experiment.features().counts, []
+    for share in shares_of(steps):
+        kept = [total - removed for total, removed in zip(totals, _counts(experiment, share), strict=True)]
+        least_first.append(experiment.only_top(kept))
+    return area(torch.stack(least_first, dim=1) - curve(experiment, steps, insert=False), steps)
+
+
+def mean_fall(experiment: Experiment, steps: Steps, *, keep_top: bool) -> Tensor:
+    """Each share is at least one feature, so that a short text is not scored on empty sets."""
+    value_at = experiment.only_top if keep_top else experiment.without_top
+    values = [value_at(_counts(experiment, share, least=1)) for share in shares_of(steps)[1:]]
+    return experiment.before - row_sum(torch.stack(values, dim=1)) / len(values)
+
+
+def _counts(experiment: Experiment, share: Fraction, least: int = 0) -> list[int]:
+    top, bottom = share.as_integer_ratio()
+    return [min(total, max(least, total * top // bottom)) for total in experiment.features().counts]
+
+
+class Changes(NamedTuple):
+    """For each sample and draw, the fall in the output that the attributions predict, and the real one."""
+
+    predicted: Tensor
+    observed: Tensor
+
+
+def correlation_with_changes(experiment: Experiment, num_draws: int, share: float) -> Tensor:
+    return row_cosine(*_under_removal(experiment, num_draws, share), centred=True)
+
+
+def unexplained_changes(experiment: Experiment, num_draws: int, share: float, noise: float | None) -> Tensor:
+    """The squared error at the best positive scale, as a share of the changes' squares."""
+    changes = (
+        _under_removal(experiment, num_draws, share) if noise is None else _under_noise(experiment, num_draws, noise)
+    )
+    return 1 - row_cosine(*changes).clamp(min=0).square()
+
+
+def check_draws(num_draws: int, share: float, noise: float | None = None) -> None:
+    check_count("num_draws", num_draws, 3)
+    if not 0 < share < 1:
+        raise ValueError(f"`share` must lie between 0 and 1, got {share!r}.")
+    if noise is not None and not noise > 0:
+        raise ValueError(f"`noise` must be positive or None, got {noise!r}.")
+
+
+def _under_removal(experiment: Experiment, num_draws: int, share: float) -> Changes:
+    """Subsets have one size. If it varied, any positive map would correlate with the change through the size alone."""
+    features = experiment.features()
+    totals, real = features.totals, features.units.mask
+    last = (features.units.count * share).round().long().clamp(min=1)[:, None] - 1
+    predicted, observed = [], []
+    for draw in range(num_draws):
+        seed = seed_of(experiment.settings.seed, "subset", draw)
+        lots = random_integers(experiment.keys.to(totals.device), totals.shape[1], real, seed)
+        lots = lots if real is None else lots.masked_fill_(~real, 2**31 - 1)
+        subset = lots <= row_sort(lots).gather(1, last)
+        predicted.append(row_sum(totals * subset))
+        observed.append(experiment.after(("subset", share, draw), partial(experiment.removed, subset), any_map=True))
+    return _changes(experiment, predicted, observed)
+
+
+def _under_noise(experiment: Experiment, num_draws: int, radius: float) -> Changes:
+    features, originals = experiment.features(), experiment.originals()
+    for role, x, gradient in zip(features.roles, originals, experiment.attributions, strict=True):
+        if not role.is_float or gradient.shape != x.shape:
+            raise ValueError(
+                f"`noise` needs float inputs and attributions of their shape, but {role.what} is {x.dtype} of shape "
+                f"{tuple(x.shape)}, and its attributions have shape {tuple(gradient.shape)}. Leave `noise` out."
+            )
+    masks = experiment.removable()
+    predicted, observed = [], []
+    for draw in range(num_draws):
+        shifts, terms = [], []
+        for number, (mask, gradient) in enumerate(zip(masks, experiment.attributions, strict=True)):
+            seed = seed_of(experiment.settings.seed, "noise", draw, number)
+            shifts.append(uniform(experiment.keys, mask.shape, mask, seed).sub_(0.5).mul_(2 * radius).mul_(mask))
+            terms.append((gradient.to(mask.device).where(mask, 0) * shifts[-1]).flatten(1))
+        predicted.append(row_sum(torch.cat(terms, dim=1)))
+        moved = [x - shift.to(x.dtype) for x, shift in zip(originals, shifts, strict=True)]
+        observed.append(experiment.after(("noise", radius, draw), moved.copy, any_map=True))
+    return _changes(experiment, predicted, observed)
+
+
+def _changes(experiment: Experiment, predicted: list[Tensor], observed: list[Tensor]) -> Changes:
+    falls = experiment.before[:, None] - torch.stack(observed, dim=1)
+    return Changes(torch.stack(predicted, dim=1).to(falls.device).double(), falls)
+
+
+def relative_drop(experiment: Experiment) -> Tensor:
+    before, after = experiment.before, _faded(experiment)
+    return (before - after).clamp(min=0) / before.where(before > 0, 1)
+
+
+def has_risen(experiment: Experiment) -> Tensor:
+    return (_faded(experiment) - experiment.before).clamp(min=0).ceil()
+
+
+def relative_gain(experiment: Experiment) -> Tensor:
+    before, after = experiment.before, _faded(experiment)
+    return (after - before).clamp(min=0) / (1 - before).where(before < 1, 1)
+
+
+def _faded(experiment: Experiment) -> Tensor:
+    if experiment.settings.activation is None:
+        raise ValueError("Average drop, increase and gain compare probabilities, so they are not for a regression.")
+    return experiment.after("faded", lambda: _faded_inputs(experiment))
+
+
+def _faded_inputs(experiment: Experiment) -> list[Tensor]:
+    """The weakest feature becomes the baseline and the strongest stays. A flat map singles out nothing, so all go."""
+    features = experiment.features(signed=False)
+    highest = ranked(features.units._replace(values=features.means)).amax(1, keepdim=True)
+    lowest = -ranked(features.units._replace(values=-features.means)).amax(1, keepdim=True)
+    fading = ((highest - features.means) / (highest - lowest)).where(highest > lowest, 1)
+    changed = []
+    for weights, x, fill in zip(features.spread(fading), experiment.originals(), experiment.fills(), strict=True):
+        if isinstance(fill, Imputer) or not x.is_floating_point():
+            raise ValueError(
+                "Average drop, increase and gain fade float inputs towards a `baseline` of values, so they take "
+                "neither token ids nor 'impute'. Use `Sufficiency`, which removes whole features."
+            )
+        changed.append(torch.lerp(x, fill, weights.to(x)))
+    return changed

@@ -6,7 +6,7 @@ from typing_extensions import Unpack
 from explainmetrics.core.types import Inputs, Labels, Model
 from explainmetrics.explainers.choose import Method
 from explainmetrics.functional._running import score_explainer
-from explainmetrics.functional.reexplaining import (
+from explainmetrics.perturbation.reexplaining import (
     ExplainerKeywords,
     likeness_to_another_class,
     likeness_under_random_weights,

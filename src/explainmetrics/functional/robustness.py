@@ -8,7 +8,7 @@ from typing_extensions import Unpack
 from explainmetrics.core.types import Inputs, Labels, Model
 from explainmetrics.explainers.choose import Method
 from explainmetrics.functional._running import score_explainer
-from explainmetrics.functional.reexplaining import ExplainerKeywords, check_noise, largest_change
+from explainmetrics.perturbation.reexplaining import ExplainerKeywords, check_noise, largest_change
 
 
 def max_sensitivity(

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from explainmetrics.core.types import Attributions, Flags
 from explainmetrics.functional import complexity, lorenz_curve, sparseness
-from explainmetrics.metrics.per_sample import SampleMetric
+from explainmetrics.metrics.sample_metric import SampleMetric
 from explainmetrics.plots.canvas import Plot
 from explainmetrics.plots.curves import plot_lorenz
 

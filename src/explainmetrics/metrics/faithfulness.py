@@ -5,13 +5,21 @@ from typing import Any
 from torch import Tensor
 
 from explainmetrics.core.types import Model
-from explainmetrics.functional.agreement import check_draws, correlation_with_changes, unexplained_changes
-from explainmetrics.functional.curves import ERASER_SHARES, Steps, area_between_orders, mean_fall
-from explainmetrics.functional.experiment import Experiment
-from explainmetrics.functional.fading import has_risen, relative_drop, relative_gain
-from explainmetrics.metrics.curves import CurveMetric
-from explainmetrics.metrics.removal import RemovalMetric, SteppedMetric
+from explainmetrics.functional.faithfulness import (
+    ERASER_SHARES,
+    Steps,
+    area_between_orders,
+    check_draws,
+    correlation_with_changes,
+    has_risen,
+    mean_fall,
+    relative_drop,
+    relative_gain,
+    unexplained_changes,
+)
+from explainmetrics.metrics.removal import CurveMetric, RemovalMetric, SteppedMetric
 from explainmetrics.model.scores import Activation
+from explainmetrics.perturbation.experiment import Experiment
 
 
 class Deletion(CurveMetric):

@@ -6,7 +6,7 @@ from fractions import Fraction
 import torch
 from torch import Tensor
 
-from explainmetrics.core.sums import to_digits
+from explainmetrics.core.exact_sums import to_digits
 
 State = Tensor | list[Tensor]
 

@@ -5,7 +5,7 @@ import gc
 from torch import Tensor, nn
 
 from explainmetrics.functional.tcav import CAVsLike, cav_names, cav_tensor
-from explainmetrics.model.handle import Handle
+from explainmetrics.metrics.model_reference import ModelReference
 
 
 class LiveCAVs:
@@ -16,7 +16,7 @@ class LiveCAVs:
         self.names = cav_names(cavs)
         # Moving or casting a module replaces its buffers, after which the tensor itself would never change again.
         module, self._name = _find_owner(self._tensor)
-        self._owner = Handle(module)
+        self._owner = ModelReference(module)
 
     def get(self) -> Tensor:
         owner = self._owner.get()

@@ -14,7 +14,7 @@ from explainmetrics.functional import (
     relevance_rank_accuracy,
 )
 from explainmetrics.functional.localisation import check_tolerance
-from explainmetrics.metrics.per_sample import SampleMetric
+from explainmetrics.metrics.sample_metric import SampleMetric
 
 
 class _Localisation(SampleMetric):

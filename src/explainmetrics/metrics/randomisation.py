@@ -3,8 +3,8 @@
 from torch import Tensor
 
 from explainmetrics.explainers.base import ExplainedBatch
-from explainmetrics.functional.reexplaining import likeness_to_another_class, likeness_under_random_weights
 from explainmetrics.metrics.reexplaining import ExplainerMetric
+from explainmetrics.perturbation.reexplaining import likeness_to_another_class, likeness_under_random_weights
 
 
 class _Randomisation(ExplainerMetric):

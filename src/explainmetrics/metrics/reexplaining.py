@@ -10,10 +10,10 @@ from torch import Tensor
 from explainmetrics.core.types import Flags, Inputs, Labels, Layer, Model
 from explainmetrics.explainers.base import ExplainedBatch
 from explainmetrics.explainers.choose import Method, explained_layer, make_explainer
-from explainmetrics.functional.reexplaining import ExplainerKeywords, explain_and_score
-from explainmetrics.metrics.running import ModelMetric
+from explainmetrics.metrics.model_metric import ModelMetric
 from explainmetrics.model.execution.calling import owner
 from explainmetrics.model.layers import layer_names
+from explainmetrics.perturbation.reexplaining import ExplainerKeywords, explain_and_score
 
 
 class ExplainerMetric(ModelMetric):

@@ -7,8 +7,8 @@ from torch import Tensor
 from explainmetrics.core.types import Model
 from explainmetrics.explainers.base import ExplainedBatch
 from explainmetrics.explainers.choose import Method
-from explainmetrics.functional.reexplaining import check_noise, largest_change
 from explainmetrics.metrics.reexplaining import ExplainerMetric
+from explainmetrics.perturbation.reexplaining import check_noise, largest_change
 
 
 class MaxSensitivity(ExplainerMetric):

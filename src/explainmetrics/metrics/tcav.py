@@ -21,8 +21,8 @@ from explainmetrics.functional.tcav import (
 from explainmetrics.metrics.base import GuardedMetric
 from explainmetrics.metrics.formats import State
 from explainmetrics.metrics.live_cavs import LiveCAVs
+from explainmetrics.metrics.model_reference import ModelReference
 from explainmetrics.model.execution.outputs import check_target
-from explainmetrics.model.handle import Handle
 from explainmetrics.plots.canvas import Plot
 from explainmetrics.plots.concepts import plot_bars, plot_heatmap, plot_history
 
@@ -98,7 +98,7 @@ class TCAVScore(SignCounter):
         **kwargs: Any,
     ) -> None:
         super().__init__(nan_strategy, **kwargs)
-        self._head, self.target = Handle(head), check_target(target)
+        self._head, self.target = ModelReference(head), check_target(target)
         self.num_classes = None if num_classes is None else check_count("num_classes", num_classes)
         self._cavs: LiveCAVs | None = None
         self.names: list[str] = []

@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from explainmetrics.concepts.cavs import CAVs
 from explainmetrics.concepts.discovery.factorisation import Factors, factorise
 from explainmetrics.concepts.discovery.found import DiscoveredConcepts
+from explainmetrics.concepts.discovery.layer_reader import LayerReader
 from explainmetrics.concepts.discovery.positions import Positions, Reservoir
-from explainmetrics.concepts.discovery.reading import LayerReader
 from explainmetrics.concepts.selection import TargetClasses
 from explainmetrics.core.checks import check_count
 from explainmetrics.core.randomness import keep_random_state

@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from explainmetrics.concepts.discovery.reading import Amounts, LayerReader
+from explainmetrics.concepts.discovery.layer_reader import Amounts, LayerReader
 from explainmetrics.concepts.selection import TargetClasses
 from explainmetrics.core.labels import membership
 from explainmetrics.core.nested import is_texts

@@ -24,12 +24,12 @@ from explainmetrics.concepts.fitting.contrasts import check_size
 from explainmetrics.core import files
 from explainmetrics.core.batch import Batch, is_bare, read_batch
 from explainmetrics.core.checks import describe
-from explainmetrics.core.data import split
-from explainmetrics.core.loaders import private_copy
 from explainmetrics.core.nested import is_array, listed, plain
 from explainmetrics.core.randomness import device_state, keep_random_state
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Examples, FilePath, MaskOf, Unpack
+from explainmetrics.evaluation.data import split
+from explainmetrics.evaluation.loaders import private_copy
 
 
 class ExampleSet:

@@ -13,19 +13,19 @@ from explainmetrics.concepts.examples.scale import Peaks, check_scale, peaks
 from explainmetrics.concepts.examples.sets import ExampleSet
 from explainmetrics.concepts.selection import TargetClasses
 from explainmetrics.concepts.study.directions import Directions, FittedDirections, FixedDirections
+from explainmetrics.concepts.study.gradient_sums import GradientSums
 from explainmetrics.concepts.study.impact import drops
 from explainmetrics.concepts.study.options import StudyOptions
 from explainmetrics.concepts.study.report import TCAVReport
 from explainmetrics.concepts.study.summary import summarise
-from explainmetrics.concepts.study.sums import GradientSums
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import describe, wide_device
-from explainmetrics.core.data import read_item
 from explainmetrics.core.faults import Faults, collecting, raise_first
 from explainmetrics.core.labels import indices_on
 from explainmetrics.core.rows import per_row
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Layer
+from explainmetrics.evaluation.data import read_item
 from explainmetrics.explainers.gradient import GradientRequest, TakenGradients
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.layout import Layout

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from explainmetrics.concepts.pooling import Pooling
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.layout import Layout
 from explainmetrics.model.passes import Pass
-from explainmetrics.model.pooling import Pooling
 from explainmetrics.model.scores import Activation, class_values
 
 

@@ -12,12 +12,12 @@ from explainmetrics.concepts.concept import Concept
 from explainmetrics.concepts.examples.comparisons import Concepts, ConceptSets
 from explainmetrics.concepts.examples.images import Transform
 from explainmetrics.concepts.fitting.solvers import Solver, check_solver
+from explainmetrics.concepts.pooling import Pooling
 from explainmetrics.core import files
 from explainmetrics.core.checks import as_index, check_alpha, check_choice, check_count, distinct
 from explainmetrics.core.types import Examples, FilePath, Forward, Layer, Layers, MaskOf, NanStrategy, Unpack
 from explainmetrics.functional.tcav import CAVsLike, cav_names, read_cavs
 from explainmetrics.model.layers import as_list, find_layers, is_same_layer
-from explainmetrics.model.pooling import Pooling
 from explainmetrics.model.scores import Activation, check_activation
 
 Test = Literal["permutation", "ttest"]

@@ -10,13 +10,13 @@ import torch
 from torch.nn.functional import normalize
 
 from explainmetrics.concepts.study.directions import Directions, FittedDirections
+from explainmetrics.concepts.study.gradient_sums import DIRECTION_UNIT, GradientSums
 from explainmetrics.concepts.study.options import StudyOptions
 from explainmetrics.concepts.study.permutations import Units, permutation_test
 from explainmetrics.concepts.study.report import TCAVReport, TCAVRow
 from explainmetrics.concepts.study.significance import chance_alignment, effect_size, smallest_p_value, t_test, units_of
-from explainmetrics.concepts.study.sums import DIRECTION_UNIT, GradientSums
 from explainmetrics.concepts.study.tails import Array
-from explainmetrics.core.corrections import holm
+from explainmetrics.evaluation.statistics import holm
 from explainmetrics.functional.tcav import SignCounts, project, rescale
 
 Columns = dict[str, Array]

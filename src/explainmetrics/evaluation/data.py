@@ -12,10 +12,10 @@ from tqdm.auto import tqdm
 
 from explainmetrics.core.batch import Batch, is_bare, read_batch
 from explainmetrics.core.checks import as_tensor, describe
-from explainmetrics.core.loaders import private_copy
 from explainmetrics.core.nested import count_rows, is_array, is_numbers, plain, take
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Data, MaskOf, Unpack
+from explainmetrics.evaluation.loaders import private_copy
 
 
 class Piece(NamedTuple):

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
+from explainmetrics.concepts.pooling import Pool, Pooling
 from explainmetrics.core.batch import Batch, read_batch
-from explainmetrics.core.loaders import private_copy
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.rows import per_row
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Forward, Inputs, Labels, Layer, Layers, MaskOf, Target, Unpack
+from explainmetrics.evaluation.loaders import private_copy
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.outputs import check_target
-from explainmetrics.model.pooling import Pool, Pooling
 
 LayerList = list[str] | list[nn.Module] | list[Layer]
 

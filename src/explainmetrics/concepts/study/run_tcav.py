@@ -11,16 +11,16 @@ from explainmetrics.concepts.concept import Concept
 from explainmetrics.concepts.examples.comparisons import Concepts
 from explainmetrics.concepts.examples.images import Transform
 from explainmetrics.concepts.fitting.solvers import Solver
+from explainmetrics.concepts.pooling import Pool, Pooling
 from explainmetrics.concepts.study.evaluator import TCAVEvaluator
 from explainmetrics.concepts.study.options import GivenCAVs, StudyOptions, Targets, Test
 from explainmetrics.concepts.study.report import TCAVReport
-from explainmetrics.core.data import batches_of, with_progress
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Runtime, raising_on_every_rank
-from explainmetrics.core.sampler import RepeatedSample
 from explainmetrics.core.types import Data, Examples, Forward, Layers, MaskOf, NanStrategy, Unpack
+from explainmetrics.evaluation.data import batches_of, with_progress
+from explainmetrics.evaluation.sampler_padding import RepeatedSample
 from explainmetrics.model.execution.calling import device_of, to_device
-from explainmetrics.model.pooling import Pool, Pooling
 from explainmetrics.model.scores import Activation
 
 

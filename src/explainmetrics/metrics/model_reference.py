@@ -8,7 +8,7 @@ from explainmetrics.model.execution.calling import owner
 from explainmetrics.model.execution.outputs import OutputName
 
 
-class Handle:
+class ModelReference:
     """Hides a model from ``state_dict``, ``parameters`` and ``train``.
 
     A copy of the metric keeps pointing at the live model, unless the model was copied along with it.
@@ -39,9 +39,9 @@ class Handle:
             self._bound = arguments, BoundModel(model, layer, forward=forward, target=target)
         return self._bound[1]
 
-    def __deepcopy__(self, memo: dict[int, object]) -> "Handle":
+    def __deepcopy__(self, memo: dict[int, object]) -> "ModelReference":
         model = self.get()
-        return Handle(model, None if model is None else memo)
+        return ModelReference(model, None if model is None else memo)
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Handle, (None,), {"_model": self.get()}
+        return ModelReference, (None,), {"_model": self.get()}

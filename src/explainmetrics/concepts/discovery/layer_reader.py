@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from explainmetrics.concepts.discovery.positions import Positions
 from explainmetrics.concepts.selection import TargetClasses
 from explainmetrics.core.batch import Batch, read_batch
-from explainmetrics.core.data import batches_of, read_item, with_progress
-from explainmetrics.core.loaders import unshuffled
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Data, Forward, Inputs, Layer, MaskOf, Unpack
+from explainmetrics.evaluation.data import batches_of, read_item, with_progress
+from explainmetrics.evaluation.loaders import unshuffled
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import device_of
 from explainmetrics.model.passes import Pass

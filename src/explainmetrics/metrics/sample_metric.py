@@ -14,9 +14,9 @@ from torchmetrics.utilities import dim_zero_cat
 from typing_extensions import Self
 
 from explainmetrics.core.checks import check_choice, check_count
+from explainmetrics.core.exact_sums import DIGITS, exact_sum, from_digits
 from explainmetrics.core.faults import raise_first
 from explainmetrics.core.maps import check_channel_dim
-from explainmetrics.core.sums import DIGITS, exact_sum, from_digits
 from explainmetrics.core.types import ChannelDim, NanStrategy, Reduction
 from explainmetrics.metrics.base import GuardedMetric
 

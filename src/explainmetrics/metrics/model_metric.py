@@ -5,10 +5,10 @@ from typing import Any
 from explainmetrics.core.checks import check_count
 from explainmetrics.core.types import FeatureNames, Forward, Layer, Model
 from explainmetrics.explainers.base import ExplainedBatch
-from explainmetrics.metrics.per_sample import SampleMetric
+from explainmetrics.metrics.model_reference import ModelReference
+from explainmetrics.metrics.sample_metric import SampleMetric
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import unwrap
-from explainmetrics.model.handle import Handle
 
 
 class ModelMetric(SampleMetric):
@@ -28,7 +28,7 @@ class ModelMetric(SampleMetric):
     ) -> None:
         super().__init__(**kwargs)
         self.features, self.seed = features, None if seed is None else check_count("seed", seed, 0)
-        self._model, self._forward = Handle(model), Handle(forward)
+        self._model, self._forward = ModelReference(model), ModelReference(forward)
 
     @property
     def model(self) -> Model | None:

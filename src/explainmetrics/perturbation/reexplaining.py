@@ -20,7 +20,7 @@ from explainmetrics.explainers.gradient import GradientCache, GradientExplainer,
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.fingerprints import keys_beside
 from explainmetrics.model.scores import ClassChooser, FixedClasses
-from explainmetrics.model.weights import random_weights
+from explainmetrics.perturbation.random_weights import random_weights
 
 _SAMPLES_AT_ONCE = 32
 

@@ -15,12 +15,12 @@ from explainmetrics.core.faults import refuse
 from explainmetrics.core.maps import read_attributions, row_slices
 from explainmetrics.core.nested import is_array, take, tensors_in, with_tensors
 from explainmetrics.core.types import Attributions, ChannelDim, FeatureNames, Flags, Memo, TargetRule
-from explainmetrics.functional.baselines import Baseline, Fill, Imputer, default_fill, fill_values
-from explainmetrics.functional.features import Features, read_maps
-from explainmetrics.functional.segments import Segments, segment_ids
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.scores import Activation, ClassChooser, Scores, check_activation, class_values
+from explainmetrics.perturbation.baselines import Baseline, Fill, Imputer, default_fill, fill_values
+from explainmetrics.perturbation.segments import Segments, segment_ids
+from explainmetrics.perturbation.units import Features, read_maps
 
 T = TypeVar("T")
 _PASS_ELEMENTS = 2**23  # a forward pass holds at most this many elements of inputs or attributions, or one sample

@@ -9,16 +9,16 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from explainmetrics.core.checks import check_alpha, check_count
-from explainmetrics.core.data import batches_of, with_progress
-from explainmetrics.core.loaders import unshuffled
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Runtime, raising_on_every_rank
-from explainmetrics.core.sampler import RepeatedSample, dataset_indices
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import ChannelDim, Data, FeatureNames, Forward, Layer, MaskOf, Model, TargetRule, Unpack
 from explainmetrics.evaluation.arguments import Explainers, Metrics, named_entrants, named_metrics
 from explainmetrics.evaluation.attributions import AttributionOptions
+from explainmetrics.evaluation.data import batches_of, with_progress
+from explainmetrics.evaluation.loaders import unshuffled
 from explainmetrics.evaluation.result import RANDOM, Evaluation, MetricFacts
+from explainmetrics.evaluation.sampler_padding import RepeatedSample, dataset_indices
 from explainmetrics.evaluation.table import Entrant, LocalScores, TableEvaluator
 from explainmetrics.explainers.controls import RandomExplainer
 from explainmetrics.model.execution.calling import device_of, to_device

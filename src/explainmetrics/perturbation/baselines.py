@@ -11,9 +11,9 @@ from explainmetrics.core.checks import as_tensor
 from explainmetrics.core.draws import seed_of, uniform
 from explainmetrics.core.nested import fresh
 from explainmetrics.core.types import ArrayLike
-from explainmetrics.functional.imputation import impute
 from explainmetrics.model.facts.input_roles import InputRole
 from explainmetrics.model.layout import Layout
+from explainmetrics.perturbation.imputation import impute
 
 Fill = float | ArrayLike | Literal["impute"] | Callable[[Tensor], Tensor] | None
 Baseline = Fill | tuple[Fill, ...]
