@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,3 +15,11 @@ settings.load_profile("seeded")
 def _seed():
     torch.manual_seed(0)
     np.random.seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _own_folder_and_environment(tmp_path, monkeypatch):
+    """Lightning writes to the working folder and to the environment."""
+    monkeypatch.chdir(tmp_path)
+    with mock.patch.dict(os.environ):
+        yield

@@ -10,7 +10,7 @@ NAME = os.environ.get("TEST_DEVICE", "strict")
 IS_STAND_IN = NAME != "cuda"
 
 if IS_STAND_IN:
-    from integration.stand_in import device, hosts
+    from integration.devices.stand_in import device, hosts
 
     DEVICE = device.DEVICE
     device.RULES.like_mps = NAME == "strict-mps"

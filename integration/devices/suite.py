@@ -1,0 +1,283 @@
+"""The metrics, the study and the callbacks on an accelerator. Two ranks are in ../distributed."""
+
+import copy
+import io
+from functools import partial
+
+import pytest
+import torch
+from captum.attr import Saliency
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import explainmetrics as em
+from explainmetrics import functional as fn
+from explainmetrics.callbacks import AttributionCallback, SparsenessCallback, TCAVCallback
+from integration.devices import chosen
+from integration.devices.chosen import DEVICE, trainer_options, waits
+from tests.support.metric_cases import CASES, CAVS, MAPS, REGIONS
+from tests.support.trainers import (
+    CONCEPTS,
+    NEGATIVES,
+    Model,
+    Wrapped,
+    X,
+    Y,
+    callbacks,
+    close,
+    expected,
+    loader,
+    validate,
+)
+
+every = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+without_mps = pytest.mark.skipif(chosen.NAME == "strict-mps", reason="MPS adds 64-bit numbers on the CPU")
+
+
+def moved(*items):
+    return [copy.deepcopy(x).to(DEVICE) if hasattr(x, "to") else x for x in items]
+
+
+def make(case, **options):
+    if isinstance(case.make, partial):
+        return case.make.func(*moved(*case.make.args), **case.make.keywords, **options)
+    return case.make(**options)
+
+
+@every
+@pytest.mark.parametrize("home", [DEVICE, torch.device("cpu")], ids=["moved", "left on the CPU"])
+def test_the_contract(case, home):
+    metric, other, wanted = make(case).to(home), make(case).to(home), case.function(*case.data)
+    torch.testing.assert_close(metric(*moved(*case.rows(slice(9)))).cpu(), case.function(*case.rows(slice(9))))
+    with pytest.raises(ValueError, match="shape"):
+        metric(*moved(case.data[0][0], *case.data[1:]))
+    with torch.inference_mode():
+        other.update(*moved(*case.rows(slice(9, None))))
+        other.update(*moved(*case.rows(slice(0))))
+    metric.merge_state(other.clone())
+    assert all((state.device, state.dtype) == (home, torch.long) for state in metric.metric_state.values())
+    torch.testing.assert_close(metric.compute().cpu(), wanted)
+    metric.persistent(True)
+    on_cpu = case.make()
+    on_cpu.load_state_dict(metric.state_dict())
+    torch.testing.assert_close(on_cpu.compute(), wanted)
+
+
+def test_a_pickled_metric_loads_without_its_device():
+    metric = em.Sparseness().to(DEVICE)
+    metric.update(*moved(MAPS[:9]))
+    torch.save(metric, file := io.BytesIO())
+    loaded = torch.load(io.BytesIO(file.getvalue()), map_location="cpu", weights_only=False)
+    loaded.update(MAPS[9:])
+    assert loaded.device.type == "cpu"
+    torch.testing.assert_close(loaded.compute(), fn.sparseness(MAPS))
+
+
+@without_mps
+def test_sparseness_is_exact_for_any_batching_and_never_waits():
+    x, mask = moved(torch.randn(9, 3, 60, 61), (torch.rand(9, 60, 61) < 0.9).long())
+    whole, pieces = em.Sparseness().to(DEVICE), em.Sparseness().to(DEVICE)
+    with waits() as found:
+        whole.update(x, mask)
+        for rows in (slice(1), slice(1, None)):
+            pieces.update(x[rows], mask[rows])
+    assert found == []
+    assert whole.compute().item() == pieces.compute().item() == close(fn.sparseness(x.cpu(), mask=mask.cpu()).item())
+
+
+@pytest.mark.parametrize("nan_strategy", ["propagate", "ignore"])
+def test_bad_masks_and_regions_raise_as_on_the_cpu(nan_strategy):
+    maps, regions = moved(MAPS, REGIONS * 255)
+    for metric, arguments in [
+        (em.Sparseness(nan_strategy=nan_strategy), ((maps, maps), (None, regions))),
+        (em.PointingGame(nan_strategy=nan_strategy), (maps, regions)),
+    ]:
+        metric.to(DEVICE).update(*arguments)
+        with pytest.raises(ValueError, match="boolean or 0/1"):
+            metric.compute()
+        metric.reset()
+        with pytest.raises(ValueError, match="boolean or 0/1"):
+            metric(*arguments)
+        assert metric(maps, regions > 0).isfinite()
+    assert fn.sparseness((maps, maps), mask=(None, regions), reduction="none").isnan().all()
+
+
+@pytest.mark.parametrize("solver", ["pattern", "logistic"])
+@pytest.mark.parametrize("features", [8, 500])
+def test_cavs_stay_on_the_device(solver, features):
+    a, b = torch.randn(2, 40, features)
+    found = em.fit_cavs({"a": a.to(DEVICE)}, b.to(DEVICE), solver=solver).vectors
+    assert found.device == DEVICE
+    torch.testing.assert_close(found.cpu(), em.fit_cavs({"a": a}, b, solver=solver).vectors)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"pool": "mean", "solver": "logistic"},
+        {"concepts": None, "negatives": None, "cavs": torch.eye(80).double()[:3]},
+    ],
+)
+def test_the_study(options):
+    options = {"concepts": CONCEPTS, "negatives": NEGATIVES, "data": (X, Y), "targets": [0, 2], **options}
+    found, wanted = (em.run_tcav(model, "net.1", **options) for model in (Model().to(DEVICE), Model()))
+    for ours, theirs in zip(found.rows, wanted.rows, strict=True):
+        assert (ours.score, ours.magnitude, ours.effect) == close((theirs.score, theirs.magnitude, theirs.effect), 1e-4)
+
+
+def test_float64_cavs_in_a_metric():
+    metric = em.TCAVScore(None, CAVS.double()).to(DEVICE)
+    assert torch.equal(metric(gradients=MAPS.to(DEVICE)).cpu(), em.TCAVScore(None, CAVS)(gradients=MAPS))
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("32-true", 1e-4), ("16-mixed", 0.05), ("bf16-mixed", 0.05)])
+def test_callbacks(precision, tolerance):
+    found = validate(callbacks(log_figures=True), data=loader(), **trainer_options(precision))
+    smooth = {key: value for key, value in expected(Model()).items() if "tcav_p" not in key}
+    assert {key: found[key] for key in smooth} == close(smooth, tolerance)
+
+
+def test_an_explainer_that_returns_numpy():
+    def explain(model, inputs, target):
+        return Saliency(model).attribute(inputs, target).numpy(force=True)
+
+    metrics = {"sparseness": em.Sparseness(), "mass": em.RelevanceMassAccuracy(), "deletion": em.Deletion(steps=3)}
+    found = validate([AttributionCallback(metrics, explain)], data=loader(), **trainer_options())
+    assert found == close({key: expected(Model())[key] for key in found}, 1e-4)
+
+
+@pytest.mark.parametrize("make_callbacks", [lambda: [SparsenessCallback()], lambda: callbacks()[1:], callbacks])
+def test_wrong_labels_raise(make_callbacks):
+    data = DataLoader(TensorDataset(X, Y + 1, X[:, 0] > 0), batch_size=4)
+    ours = make_callbacks()
+    if isinstance(ours[0], SparsenessCallback):
+        data = DataLoader(TensorDataset(X, Y + 1), batch_size=4)
+    with pytest.raises(ValueError, match="Number them 0 to 2"):
+        validate(ours, data=data, **trainer_options())
+
+
+class CountWaits:
+    """Wraps callbacks' batch hooks, and notes the waits of each batch."""
+
+    def __init__(self):
+        self.per_batch = []
+
+    def wrap(self, callback):
+        hook = callback.on_validation_batch_start
+
+        def counted(trainer, module, batch, number, *args):
+            with waits() as found:
+                hook(trainer, module, batch, number, *args)
+            self.per_batch += [[]] * (number + 1 - len(self.per_batch))
+            self.per_batch[number] = self.per_batch[number] + found
+
+        callback.on_validation_batch_start = counted
+        return callback
+
+
+def tcav(**options):
+    return TCAVCallback("net.1", CONCEPTS, NEGATIVES, targets=[0, 2], **options)
+
+
+@without_mps
+@pytest.mark.parametrize(
+    ("make_callbacks", "most"),
+    [
+        (lambda: [SparsenessCallback()], 0),
+        (lambda: [SparsenessCallback("input_x_gradient", layer="net.1", target="prediction")], 0),
+        (lambda: [tcav()], 1),
+        (lambda: [tcav(pool="mean")], 1),
+        (lambda: [SparsenessCallback(), tcav()], 0),
+    ],
+)
+def test_waits_per_batch(make_callbacks, most):
+    counter, data = CountWaits(), DataLoader(TensorDataset(X, Y.where(torch.arange(23) != 9, -100)), batch_size=4)
+    validate([counter.wrap(callback) for callback in make_callbacks()], data=data, **trainer_options())
+    assert len(counter.per_batch) == 6
+    assert [found for found in counter.per_batch[1:] if len(found) > most] == []  # the first batch probes and fits
+
+
+def test_augmentations_on_the_device_follow_the_seed():
+    class Noisy(Model):
+        def on_after_batch_transfer(self, batch, dataloader_idx):
+            seen.append(torch.randn_like(batch[0]))
+            return batch[0] + seen[-1], batch[1]
+
+    def cavs(seed, state):
+        seen.clear()
+        torch.manual_seed(state)
+        sets = [TensorDataset(x, torch.zeros(len(x))) for x in (CONCEPTS["bright"], NEGATIVES)]
+        callback = TCAVCallback("net.1", {"a": sets[0]}, sets[1], targets=[0], seed=seed, batch_size=6)
+        validate([callback], Noisy(), **trainer_options())
+        assert len({noise.flatten()[0].item() for noise in seen if len(noise) == 6}) >= 6  # no batch repeats another's
+        return callback.report.cavs["net.1"].vectors
+
+    seen = []
+    assert torch.equal(cavs(seed=0, state=1), cavs(seed=0, state=2))
+    assert not torch.equal(cavs(seed=0, state=1), cavs(seed=1, state=1))
+
+
+@pytest.mark.skipif(not chosen.IS_STAND_IN, reason="only the stand-in records this")
+def test_the_devices_generator_is_not_set_when_nothing_draws_from_it():
+    model = Model().to(DEVICE)
+    chosen.device.RESEEDED.clear()
+    em.run_tcav(model, "net.1", {"a": TensorDataset(X + 1)}, NEGATIVES, (X, Y), targets=[0])
+    assert chosen.device.RESEEDED == []
+
+
+def test_a_recurrent_layer_is_differentiated_in_eval_mode():
+    net, x = nn.Sequential(nn.Identity(), nn.LSTM(4, 3, batch_first=True)), torch.randn(5, 6, 4)
+    how = {"forward": lambda net, x: net(x)[0][:, -1].softmax(1)}
+    on_cpu = em.layer_gradients(net, "0", x, **how)
+    torch.testing.assert_close(em.layer_gradients(net.to(DEVICE), "0", x, **how).cpu(), on_cpu)
+
+
+def test_padded_text():
+    class Text(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.out = nn.Embedding(9, 4, padding_idx=0), nn.Linear(4, 3)
+
+        def forward(self, input_ids, attention_mask):
+            return self.out((self.embed(input_ids).sin() * attention_mask[..., None]).sum(1))
+
+    def run(**options):
+        metrics = {"sparseness": em.Sparseness(), "deletion": em.Deletion()}
+        study = TCAVCallback("net.embed", cavs=torch.eye(4), targets=[0], pool="last")
+        return validate([AttributionCallback(metrics, layer="net.embed"), study], Wrapped(net), data, **options)
+
+    net, ids = Text(), torch.randint(1, 9, (6, 5)).tril()
+    data = DataLoader([{"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": Y[:6]}], batch_size=None)
+    assert run(**trainer_options()) == close(run(), 1e-5)
+
+
+def test_a_table_with_every_kind_of_explainer_and_baseline():
+    metrics = {
+        "road": em.RelevanceGain(baseline="impute", steps=[0.3, 0.6]),
+        "patches": em.Infidelity(segments=2, num_draws=3),
+        "noise": em.Infidelity(noise=0.1, num_draws=3),
+        "boxes": em.PointingGame(tolerance=1),
+        "sensitivity": em.MaxSensitivity(num_draws=1),
+        "weights": em.ParameterRandomisation(),
+    }
+    explainers = ["saliency", ("integrated_gradients", {"n_steps": 2}), "grad_cam"]
+    data = X[:6], Y[:6], torch.tensor([[1, 1, 3, 4]] * 6)
+    found, wanted = (em.evaluate(model, data, metrics, explainers) for model in (Model().to(DEVICE), Model()))
+    torch.testing.assert_close(found.scores, wanted.scores, rtol=0, atol=1e-3, equal_nan=True)
+
+
+def test_an_explainer_that_draws_on_the_device_follows_the_seed():
+    model = Model().to(DEVICE)
+    first, again, other = (em.explain(model, X[:4], "smoothgrad", seed=seed, batch_size=2) for seed in (0, 0, 1))
+    assert torch.equal(first, again)
+    assert not torch.equal(first, other)
+
+
+@pytest.mark.parametrize("layer", ["net.1", "net.2"], ids=["signed", "non-negative"])
+def test_discovery(layer):
+    models = Model().to(DEVICE), Model()
+    found, wanted = (em.discover_concepts(model, layer, (X, Y), target=0, n_concepts=3) for model in models)
+    torch.testing.assert_close(found.importance, wanted.importance, atol=1e-3, rtol=0)
+    assert found.maps(X).device == em.concept_maps(models[0], layer, found.cavs, X).device == DEVICE
+    assert len(found.plot()[1]) == 3

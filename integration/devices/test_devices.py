@@ -1,0 +1,20 @@
+"""Runs suite.py, in a process for each device."""
+
+import pytest
+import torch
+
+from tests.support.processes import NEEDS_STAND_IN, ROOT, run_python
+
+
+@pytest.mark.parametrize(
+    "device",
+    [
+        pytest.param("strict", marks=NEEDS_STAND_IN),
+        pytest.param("strict-mps", marks=NEEDS_STAND_IN),
+        pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")),
+    ],
+)
+def test_on_a_device(device, monkeypatch):
+    monkeypatch.setenv("TEST_DEVICE", device)
+    output = run_python(["-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "integration/devices/suite.py"])
+    assert " passed" in output

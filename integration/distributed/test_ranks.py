@@ -1,0 +1,62 @@
+"""Real processes, which run the scenarios in scenarios.py."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.support.processes import NEEDS_STAND_IN, free_port, run_python, torchrun
+
+SCRIPT = Path(__file__).with_name("scenarios.py")
+CORE = ["exact", "padding", "iterable", "concepts_are_shared_out"]
+ANY_RANKS = ["augmented_examples", "foreign_sampler", "idle_rank_in_fit", "process_groups"]
+FSDP2 = ["fsdp2"] if hasattr(torch.cpu.Stream, "record_event") else []  # older torch has it on GPUs alone
+
+
+def assert_ran(scenarios, ranks):
+    assert all(Path(f"{scenario}.{rank}").exists() for scenario in scenarios for rank in range(ranks))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "scenarios"),
+    [(1, ["exact"]), (2, [*CORE, "metrics", "training", "self_log", "plain_loops", *ANY_RANKS, *FSDP2]), (4, CORE)],
+)
+def test_ddp(ranks, scenarios):
+    run_python([SCRIPT, "ddp", ranks, 1, "cpu", *scenarios])
+    assert_ran(scenarios, ranks)
+
+
+def test_torchrun():
+    scenarios = [*CORE, "metrics", "training", "self_log", *ANY_RANKS, *FSDP2]
+    run_python([*torchrun(3, free_port()), SCRIPT, "ddp", 3, 1, "cpu", *scenarios])
+    assert_ran(scenarios, 3)
+
+
+def test_ddp_spawn():
+    run_python([SCRIPT, "ddp_spawn", 2, 1, "cpu", "exact"])
+    assert_ran(["exact"], 2)
+
+
+def test_two_nodes():
+    port = free_port()
+    run_python(*([*torchrun(2, port, 2, node), SCRIPT, "ddp", 2, 2, "cpu", *CORE] for node in (0, 1)))
+    assert_ran(CORE, 4)
+
+
+@pytest.mark.parametrize(
+    "device",
+    [
+        pytest.param("strict", marks=NEEDS_STAND_IN),
+        pytest.param("cuda", marks=pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")),
+    ],
+)
+def test_two_ranks_under_nccls_rules(device):
+    scenarios = [*CORE, "metrics", "self_log", "left_on_the_cpu", "process_groups"]
+    run_python([SCRIPT, "ddp", 2, 1, device, *scenarios])
+    assert_ran(scenarios, 2)
+
+
+def test_a_rank_with_empty_loaders_fails_at_once():
+    with pytest.raises(AssertionError, match="rank 1 has only empty loaders") as caught:
+        run_python([SCRIPT, "ddp", 2, 1, "cpu", "empty_loader"])
+    assert "['timeout']" not in str(caught.value)

@@ -1,0 +1,212 @@
+import copy
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torchmetrics.wrappers import ClasswiseWrapper
+
+from explainmetrics import CAVs, TCAVScore
+from explainmetrics.functional import concept_sensitivity, tcav_score
+from tests.support import reference
+from tests.support.metric_cases import CAVS, INPUTS, LABELS, MODEL
+
+PER_CLASS = torch.stack([reference.tcav(MODEL, INPUTS[k == LABELS], CAVS, k) for k in range(3)]).float()
+
+
+def named(x):
+    out = MODEL(x)
+    return {"a": out[:, 0], "colour": out[:, 1:], "nested": {"b": out[:, 2:]}}
+
+
+def test_the_sensitivity_is_a_directional_derivative():
+    head, x, cavs = copy.deepcopy(MODEL).double(), INPUTS.double(), CAVS.double()
+    slopes = (head(x[:, None] + 1e-6 * cavs) - head(x[:, None] - 1e-6 * cavs))[..., 2] / 2e-6
+    torch.testing.assert_close(concept_sensitivity(x, head, cavs, 2), slopes)
+
+
+@pytest.mark.parametrize(
+    ("head", "target"),
+    [
+        (MODEL, np.int64(2)),
+        (MODEL, torch.tensor(2)),
+        (MODEL, -1),
+        (lambda x: MODEL(x)[:, 2], 7),
+        (lambda x: {"logits": MODEL(x), "hidden": x}, 2),
+        (lambda x: {"c": MODEL(x)[:, 2]}, "c"),
+        (named, ("colour", 1)),
+        (named, ("nested", "b")),
+    ],
+)
+def test_target_forms(head, target):
+    expected = reference.tcav(MODEL, INPUTS, CAVS, 2).float()
+    torch.testing.assert_close(tcav_score(INPUTS, head, CAVS, target), expected)
+    torch.testing.assert_close(TCAVScore(head, CAVS, target)(INPUTS), expected)
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "message"),
+    [
+        ({"target": True}, TypeError, "must be an integer"),
+        ({"target": "a"}, TypeError, "column index"),
+        ({"target": 3}, ValueError, "use 0 to 2"),
+        ({"target": "colour", "head": named}, ValueError, "categorical"),
+        ({"target": "z", "head": named}, ValueError, "'a', 'colour'"),
+        ({"head": lambda x: (MODEL(x), x)}, TypeError, "just the logits"),
+        ({"head": lambda x: MODEL(x.detach())}, ValueError, "No gradient reaches"),
+        ({"head": lambda x: MODEL(x)[:1]}, ValueError, "one row per sample"),
+        ({"cavs": CAVS[:, :5]}, ValueError, "differ in their features"),
+        ({"cavs": CAVS.view(6, 4, 3), "embeddings": INPUTS.view(-1, 3, 4)}, ValueError, "differ in their features"),
+        ({"cavs": CAVS * 0}, ValueError, "zero or not finite"),
+        ({"cavs": CAVS / 0}, ValueError, "zero or not finite"),
+        ({"embeddings": INPUTS[:0]}, ValueError, "empty batch"),
+        ({"labels": LABELS + 1}, ValueError, "Number them 0 to 2"),
+        ({"labels": LABELS / 2}, ValueError, "soft labels"),
+        ({"num_classes": 3}, ValueError, "pass `labels`"),
+        ({"num_classes": 4, "labels": LABELS}, ValueError, "scores 3 classes"),
+    ],
+)
+def test_refusals(changes, error, message):
+    with pytest.raises(error, match=message):
+        tcav_score(**{"embeddings": INPUTS, "head": MODEL, "cavs": CAVS, **changes})
+
+
+@pytest.mark.parametrize("labels", [LABELS, LABELS[:, None].float(), LABELS.tolist(), torch.eye(3)[LABELS]])
+def test_labels(labels):
+    torch.testing.assert_close(TCAVScore(MODEL, CAVS, -1)(INPUTS, labels), PER_CLASS[2])
+    torch.testing.assert_close(TCAVScore(MODEL, CAVS, num_classes=3)(INPUTS, labels), PER_CLASS)
+    own = reference.gradients(MODEL, INPUTS, LABELS)
+    torch.testing.assert_close(TCAVScore(None, CAVS, 2)(gradients=own, labels=labels), PER_CLASS[2])
+    torch.testing.assert_close(TCAVScore(None, CAVS, num_classes=3)(gradients=own, labels=labels), PER_CLASS)
+
+
+def test_multi_label_and_missing_classes():
+    labels = torch.stack([LABELS < 2, LABELS > 0, LABELS > 5], dim=1)
+    scores = TCAVScore(MODEL, CAVS, num_classes=3)(INPUTS, labels)
+    for k in (0, 1):
+        torch.testing.assert_close(scores[k], reference.tcav(MODEL, INPUTS[labels[:, k]], CAVS, k).float())
+    assert scores[2].isnan().all()
+    ignored = TCAVScore(MODEL, CAVS, num_classes=3)(INPUTS, LABELS.where(LABELS > 0, -100))
+    torch.testing.assert_close(ignored, PER_CLASS.where(torch.arange(3)[:, None] > 0, torch.nan), equal_nan=True)
+
+
+def test_a_single_output_is_the_logit_of_label_one():
+    def head(x):
+        return MODEL(x)[:, 1]
+
+    torch.testing.assert_close(tcav_score(INPUTS, head, CAVS, labels=LABELS == 1), PER_CLASS[1])
+    against = 1 - reference.tcav(MODEL, INPUTS[LABELS != 1], CAVS, 1).float()
+    both = tcav_score(INPUTS, head, CAVS, labels=LABELS == 1, num_classes=2)
+    torch.testing.assert_close(both, torch.stack([against, PER_CLASS[1]]))
+
+
+def test_per_class_scores_take_one_backward_pass():
+    passes = []
+
+    def head(x):
+        x.register_hook(passes.append)
+        return MODEL(x)
+
+    metric = TCAVScore(head, CAVS, num_classes=3)
+    for _ in range(3):
+        metric(INPUTS, LABELS)
+    assert [len(gradient) for gradient in passes] == [2, 2] + [len(INPUTS)] * 3  # the probe comes once, on two rows
+
+
+def test_minus_the_loss_gives_the_original_implementations_score():
+    x, labels = INPUTS.clone().requires_grad_(), torch.ones(len(INPUTS), dtype=torch.long)
+    (gradients,) = torch.autograd.grad(nn.functional.cross_entropy(MODEL(x), labels), x)
+    original = (gradients @ CAVS.T < 0).float().mean(0)
+    ours = tcav_score(INPUTS, lambda x: -nn.functional.cross_entropy(MODEL(x), labels, reduction="none"), CAVS)
+    torch.testing.assert_close(ours, original)
+    assert not torch.allclose(ours, tcav_score(INPUTS, MODEL, CAVS, 1))
+
+
+@given(gradient_power=st.integers(-120, 120), cav_power=st.integers(-120, 120))
+def test_scale_does_not_matter_and_zero_is_not_positive(gradient_power, cav_power):
+    gradients = torch.tensor([[1.0, 1, 1], [1, 1, 0], [0, 0, 0], [0, 0, 1]]) * 2.0**gradient_power
+    assert TCAVScore(None, torch.tensor([[1.0, 2, -3]]) * 2.0**cav_power)(gradients=gradients) == 0.25
+
+
+def test_autocast_does_not_reach_the_dot_product():
+    with torch.autocast("cpu", torch.bfloat16):
+        assert TCAVScore(None, torch.tensor([[1.0, -1.0]]))(gradients=torch.tensor([[1.001, 1.0]])) == 1
+
+
+def test_a_nan_sample_is_not_scored_by_its_finite_gradient():
+    assert tcav_score(torch.tensor([[torch.nan], [1.0]]), nn.Linear(1, 1), torch.ones(1, 1)).isnan()
+
+
+def test_a_module_head_runs_in_eval_mode_and_is_left_alone():
+    head = nn.Sequential(nn.ReLU(inplace=True), nn.BatchNorm1d(12), nn.Dropout().eval(), nn.Linear(12, 2))
+    x, metric = INPUTS.clone(), TCAVScore(head, CAVS)
+    metric.persistent(True)
+    found = metric.eval()(x)
+    assert [m.training for m in head] == [True, True, False, True]
+    assert all(p.grad is None and p.requires_grad for p in head.parameters())
+    assert (list(metric.state_dict()), list(metric.parameters())) == (["positives", "num_scored", "num_nan"], [])
+    assert torch.equal(x, INPUTS)
+    torch.testing.assert_close(found, reference.tcav(lambda x: head.eval()(x.clone()), INPUTS, CAVS, 0).float())
+
+
+def test_a_clone_scores_the_live_head_and_a_copied_model_its_own():
+    head, x = nn.Linear(1, 1), torch.ones(1, 1)
+    parent = nn.ModuleDict({"metric": TCAVScore(nn.Sequential(head), x), "head": head})
+    nn.init.ones_(head.weight)
+    clone, twin = parent["metric"].clone(), copy.deepcopy(parent)
+    nn.init.constant_(head.weight, -1)
+    assert (clone(x), twin["metric"](x)) == (0, 1)
+
+
+def test_shapes():
+    grid = nn.Sequential(nn.Flatten(), MODEL)
+    for cavs in (CAVS, CAVS.view(6, 3, 4)):
+        assert torch.equal(tcav_score(INPUTS.view(-1, 3, 4), grid, cavs), tcav_score(INPUTS, MODEL, CAVS))
+    assert (tcav_score(INPUTS, MODEL, CAVS[:1]).shape, TCAVScore(MODEL, CAVS[:1])(INPUTS).shape) == ((1,), ())
+    wrapper = ClasswiseWrapper(TCAVScore(MODEL, CAVS[:2]), labels=["a", "b"])
+    assert list(wrapper(INPUTS).values()) == tcav_score(INPUTS, MODEL, CAVS[:2]).tolist()
+
+
+class Probe(nn.Module):
+    """Keeps its CAVs in a buffer and fits them in place, as pytorch-concepts' layer does."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("cavs", torch.zeros(6, 12))
+
+
+@pytest.mark.parametrize(
+    "change", [lambda x: x, lambda x: x.double(), copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))]
+)
+def test_cavs_are_read_live_also_after_their_module_is_moved_or_copied(change):
+    probe = Probe()
+    parent = change(nn.ModuleDict({"probe": probe, "metric": TCAVScore(MODEL, probe.cavs, 1)}))
+    with pytest.raises(ValueError, match="Fit them first"):
+        parent["metric"].update(INPUTS)
+    clone = parent["metric"].clone()
+    for cavs in (CAVS, -CAVS.flip(0)):
+        parent["probe"].cavs.copy_(cavs)
+        for metric in (parent["metric"], clone):
+            torch.testing.assert_close(metric(INPUTS), reference.tcav(MODEL, INPUTS, cavs, 1).float())
+
+
+def test_cavs_can_be_assigned():
+    metric = TCAVScore(MODEL, None, 1)
+    metric.persistent(True)
+    with pytest.raises(ValueError, match="no CAVs yet"):
+        metric.update(INPUTS)
+    metric.cavs = CAVs(CAVS[:2], torch.zeros(2), torch.ones(2), ["a", "b"])
+    torch.testing.assert_close(metric(INPUTS), reference.tcav(MODEL, INPUTS, CAVS[:2], 1).float())
+    assert metric.names == ["a", "b"]
+    with pytest.raises(ValueError, match=r"Call `reset\(\)` first"):
+        metric.cavs = CAVS
+    restored = TCAVScore(MODEL, None, 1)
+    restored.load_state_dict(metric.state_dict())
+    assert torch.equal(restored.compute(), metric.compute())
+    metric.reset()
+    metric.cavs = nn.Parameter(CAVS.clone())
+    torch.testing.assert_close(metric(INPUTS), reference.tcav(MODEL, INPUTS, CAVS, 1).float())
+    assert not list(metric.parameters())
