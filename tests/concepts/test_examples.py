@@ -195,7 +195,7 @@ def test_a_rare_large_value_is_no_other_scale():
 
 @pytest.mark.parametrize("pool", [None, "mean"])
 def test_alignment_and_impact_against_a_plain_implementation(pool):
-    row = image_study({"dots": clean("dots") ** 2}, clean("random"), impact=True, pool=pool).rows[1]
+    row = image_study({"dots": clean("dots") ** 2}, clean("random"), impact=True, pool=pool, task="multiclass").rows[1]
     hidden = CNN[:2](IMAGES).detach().requires_grad_()
     difference = (CNN[:2](clean("dots") ** 2).mean(0) - CNN[:2](clean("random")).mean(0)).detach()
     gradient = torch.autograd.grad(CNN[2:](hidden)[:, 1].sum(), hidden)[0][0]  # the same for all, as the head is linear

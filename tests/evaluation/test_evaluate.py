@@ -261,20 +261,25 @@ def test_refusals(changes, message):
         evaluate(**{"model": CNN, "data": (X, Y), "metrics": em.Sparseness(), **changes})
 
 
-@pytest.mark.parametrize("ending", [nn.Identity(), nn.Sigmoid()])
-def test_a_single_output_is_explained_and_followed_for_the_same_class(ending):
-    model = nn.Sequential(nn.Linear(20, 1), ending)
-    maps = em.explain(model, ROWS, "input_x_gradient")
-    table = evaluate(model, ROWS, em.RelevanceGain(), "input_x_gradient", target="prediction").scores
+@pytest.mark.parametrize(("ending", "task"), [(nn.Identity(), "regression"), (nn.Sigmoid(), "auto")])
+def test_a_single_output_is_explained_and_followed_for_the_same_class(ending, task):
+    model, how = nn.Sequential(nn.Linear(20, 1), ending), {"task": task}
+    maps = em.explain(model, ROWS, "input_x_gradient", **how)
+    table = evaluate(model, ROWS, em.RelevanceGain(), "input_x_gradient", target="prediction", **how).scores
     torch.testing.assert_close(
-        fn.relevance_gain(model, maps, ROWS, reduction="none"), table["input_x_gradient"]["relevance_gain"]
+        fn.relevance_gain(model, maps, ROWS, reduction="none", **how), table["input_x_gradient"]["relevance_gain"]
     )
-    assert fn.relevance_gain(model, maps, ROWS, reduction="none").min() > 0
-    assert fn.faithfulness_correlation(model, maps, ROWS, reduction="none").min() > 0.95
+    assert fn.relevance_gain(model, maps, ROWS, reduction="none", **how).min() > 0
+    assert fn.faithfulness_correlation(model, maps, ROWS, reduction="none", **how).min() > 0.95
 
 
 @pytest.mark.parametrize(
-    ("score", "options"), [(fn.deletion, {}), (fn.insertion, {}), (fn.relevance_gain, {"activation": "sigmoid"})]
+    ("score", "options"),
+    [
+        (fn.deletion, {"task": "binary"}),
+        (fn.insertion, {"task": "binary"}),
+        (fn.relevance_gain, {"activation": "sigmoid"}),
+    ],
 )
 def test_a_lone_logits_predicted_class_is_not_scored_with_the_other_classs_maps(score, options):
     one, two = nn.Linear(20, 1, bias=False), nn.Linear(20, 2, bias=False)
@@ -296,8 +301,10 @@ def test_a_regression_that_its_labels_show_is_followed_raw(target):
         evaluate(model, data, em.RelevanceGain(activation=x), "input_x_gradient", target=target) for x in ("auto", None)
     )
     assert found.rows == wanted.rows
-    with pytest.raises(ValueError, match="the same `activation`"):
-        evaluate(model, data, [em.Deletion(), em.Insertion(activation=None)])
+    beside = evaluate(
+        model, data, [em.RelevanceGain(), em.Insertion(activation=None)], "input_x_gradient", target=target
+    )
+    assert beside.rows[0].mean == wanted.rows[0].mean
 
 
 @pytest.mark.parametrize("explainer", ["grad_cam", "smoothgrad", "integrated_gradients"])

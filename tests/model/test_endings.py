@@ -207,12 +207,12 @@ def test_a_regression_output_is_explained_as_it_is():
     model = Ends(ONE, nn.Identity())
     maps = InputXGradient(model).attribute(X.clone().requires_grad_())
     wanted = close({"val/d": fn.deletion(model, maps, X, activation=None).item()})
-    counts = torch.tensor([0.0] * 14 + [3.0] * 6)
-    assert run(counts) == run(Y) == wanted
+    counts = torch.tensor([0.0] * 14 + [2.0, 3.0] * 3)
+    assert run(counts.flip(0)) == run(counts, task="regression") == run(Y, task="regression") == wanted
     assert (
         pointing(counts.flip(0)) == pointing(counts, target=0) == close({"val/p": fn.pointing_game(maps, X > 0).item()})
     )
-    with pytest.raises(ValueError, match="For regression, pass `target=0`"):
+    with pytest.raises(ValueError, match=r"later ones do not fit it.*`task`"):
         pointing(counts)
     assert validate([SparsenessCallback("input_x_gradient")], Wrapped(model), data(counts)) == close(
         {"val/sparseness": gini(maps)}

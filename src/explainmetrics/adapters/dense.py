@@ -35,6 +35,7 @@ class ClassPositions(Adapter):
     index: int
     positions: Where = "predicted"
     forward: Forward | None = None
+    is_classifier = True
 
     def __post_init__(self) -> None:
         check_count("index", self.index, 0)
@@ -44,8 +45,16 @@ class ClassPositions(Adapter):
     def _classes_first(self, outputs: Tensor, size: torch.Size | None) -> Tensor:
         """``(B, n_classes, *positions)``, at this ``size`` if one is given."""
 
+    @abstractmethod
+    def _flags_per_class(self, batch: Batch) -> Tensor | None:
+        """The labels as ``(B, n_classes, *positions)``, if they have a channel for each class."""
+
     def _real(self, model: Model, inputs: object) -> Tensor | None:
         return None
+
+    def label_rows(self, batch: Batch) -> Tensor | None:
+        flags = self._flags_per_class(batch)
+        return None if flags is None else flags.movedim(1, -1).flatten(0, -2)
 
     @abstractmethod
     def _check(self, batch: Batch, model: BoundModel, positions: torch.Size) -> None:
@@ -59,7 +68,7 @@ class ClassPositions(Adapter):
         else:  # a probe, or concept examples, of which only a layer is read
             inputs = to_model(self.convert(Batch.of(inputs)).inputs, model) if is_texts(inputs) else inputs
             outputs = self._classes_first(find_tensor(self._outputs(model, inputs)), None)
-            flags, _ = self._followed(self._predicted(outputs.detach(), "logit"), model, inputs)
+            flags, _ = self._followed(self._predicted(outputs.detach(), "logit", overlap=False), model, inputs)
         if outputs[:, 0].shape != flags.shape:
             raise ValueError(
                 f"The positions to follow have shape {tuple(flags.shape)}, and the outputs have them as "
@@ -84,10 +93,13 @@ class ClassPositions(Adapter):
                 outputs = find_tensor(self._outputs(model.model, fresh(batch.inputs)))
             outputs = self._classes_first(outputs, None)
             everywhere = _holding(batch, torch.ones_like(outputs[:, 0], dtype=torch.bool))
-            flags = self._predicted(outputs, model.facts(everywhere).scale)
+            facts = model.facts(everywhere)
+            task = model.task(facts, batch)
+            task.require(replace(batch, labels=self.label_rows(batch)))
+            flags = self._predicted(outputs, facts.scale, overlap=task.name == "multilabel")
         self._check(batch, model, flags.shape[1:])
         flags, has_any = self._followed(flags, model.model, batch.inputs)
-        return replace(_holding(batch, flags), labels=torch.where(has_any, self.index, IGNORED), all_labels=None)
+        return replace(_holding(batch, flags), labels=torch.where(has_any, self.index, IGNORED))
 
     def _followed(self, flags: Tensor, model: Model, inputs: object) -> tuple[Tensor, Tensor]:
         """The real ones among the flagged positions, and which samples have any. The others get all, to stay finite."""
@@ -96,11 +108,15 @@ class ClassPositions(Adapter):
         has_any = flags.flatten(1).any(1)
         return flags | ~per_row(has_any, flags), has_any
 
-    def _predicted(self, outputs: Tensor, scale: Scale) -> Tensor:
+    def _predicted(self, outputs: Tensor, scale: Scale, *, overlap: bool) -> Tensor:
+        if overlap:
+            return outputs[:, self.index] > _THRESHOLDS[scale]
         classes = outputs[:, 0] > _THRESHOLDS[scale] if outputs.shape[1] == 1 else outputs.argmax(1)
         return classes == self.index
 
     def _labelled(self, batch: Batch) -> Tensor:
+        if (flags := self._flags_per_class(batch)) is not None and self.index < flags.shape[1]:
+            return flags[:, self.index] > 0.5
         labels = None if batch.labels is None else as_tensor(batch.labels, "labels")
         if labels is None or labels.ndim < 2:
             raise ValueError(
@@ -135,6 +151,14 @@ class Segmentation(ClassPositions):
         _check_same_grid(outputs.shape[2:], size)
         resized: Tensor = interpolate(outputs, size, mode=("linear", "bilinear", "trilinear")[len(size) - 1])
         return resized
+
+    def _flags_per_class(self, batch: Batch) -> Tensor | None:
+        images = tensors_in(batch.inputs)
+        if not images or getattr(batch.labels, "ndim", 0) != images[0].ndim or images[0].ndim < 3:
+            return None
+        labels = as_tensor(batch.labels, "labels")
+        has_channels = labels.shape[1] > 1 and labels.shape[2:] == images[0].shape[2:]
+        return labels if has_channels else None
 
     def _check(self, batch: Batch, model: BoundModel, positions: torch.Size) -> None:
         image, site = tensors_in(batch.inputs)[0], model.facts(batch).sites[0]
@@ -172,6 +196,9 @@ class TokenClassification(ClassPositions):
                 f"`TokenClassification` needs outputs of shape (B, T, n_classes), got {describe(outputs)}."
             )
         return outputs.transpose(1, 2)
+
+    def _flags_per_class(self, batch: Batch) -> Tensor | None:
+        return as_tensor(batch.labels, "labels").transpose(1, 2) if getattr(batch.labels, "ndim", 0) == 3 else None
 
     def _check(self, batch: Batch, model: BoundModel, positions: torch.Size) -> None:
         check_mask_is_named(type(self).__name__, batch, model.model)

@@ -105,6 +105,10 @@ class NextToken(Adapter):
     """
 
     forward: Forward | None = None
+    is_classifier = True
+
+    def label_rows(self, batch: Batch) -> None:
+        return None
 
     def hold(self, batch: Batch, model: BoundModel) -> Batch:
         check_mask_is_named(type(self).__name__, batch, model.model)

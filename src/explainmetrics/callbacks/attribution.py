@@ -20,6 +20,7 @@ from explainmetrics.explainers.gradient import TakenGradients
 from explainmetrics.metrics.concentration import Sparseness
 from explainmetrics.metrics.removal import CurveMetric
 from explainmetrics.model.layers import as_list
+from explainmetrics.model.task import TaskOption
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -62,6 +63,7 @@ class AttributionCallback(EvaluationCallback[AttributionEvaluator]):
         explainer: Method = "saliency",
         *,
         target: TargetRule = "label",
+        task: TaskOption = "auto",
         layer: Layer | None = None,
         features: FeatureNames | None = None,
         channel_dim: ChannelDim = "auto",
@@ -98,7 +100,7 @@ class AttributionCallback(EvaluationCallback[AttributionEvaluator]):
                 )
         self._explainer = make_explainer(explainer, attribute_kwargs or {})
         self._options = AttributionOptions(
-            target, features, channel_dim, ignore_special_tokens, forward, unpack, mask, seed
+            target, features, channel_dim, ignore_special_tokens, forward, unpack, mask, seed, task
         )
         self._extremes: list[Extremes] = []
 

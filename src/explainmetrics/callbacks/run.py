@@ -71,6 +71,8 @@ class Run(Generic[E]):
 
     def pieces(self, batch: Batch, loader: int, number: int) -> Iterator[tuple[Batch, slice, TakenGradients | None]]:
         """A batch in pieces of ``batch_size``, each with its real rows and, if they are shared, its gradients."""
+        if self.shared:
+            self.shared.model.clues = self.evaluator.model.clues
         real = self.repeats[loader].real_rows(number, batch.size)
         shared = self.shared if self.shared and self.shared.serves(self.seat) else None
         model = (shared or self.evaluator).model
@@ -88,12 +90,12 @@ def share_passes(runs: Sequence[Run[Evaluator]], trainer: Trainer, pl_module: Li
     groups: dict[object, list[Run[Evaluator]]] = {}
     for run in runs:
         if (request := run.evaluator.request) is not None:
-            rule = ("label", False) if request.chooser is None else request.chooser.rule
+            rule = "label" if request.target is None else request.target
             groups.setdefault((rule, request.forward, request.mask, run.batch_size), []).append(run)
     for group in groups.values():
         sharers = [Sharer(request, run.evaluator.read) for run in group if (request := run.evaluator.request)]
         # Studies alone share nothing: each skips the samples outside its targets, and takes any kind of labels.
-        if len(group) > 1 and any(sharer.request.chooser for sharer in sharers):
+        if len(group) > 1 and any(sharer.request.target is not None for sharer in sharers):
             shared = SharedPass(sharers, pl_module, runtime_of(trainer, pl_module))
             for seat, run in enumerate(group):
                 run.group, run.shared, run.seat = group, shared, seat

@@ -27,9 +27,7 @@ class SharedPass:
         self.model = BoundModel(model, layers or None, forward=sharers[0].request.forward, precision=runtime.precision)
         self.faults: Faults = {}
         self._sharers = sharers
-        # The one with the most to tell apart picks the classes. The others take either class of a single output.
-        choosers = {seat: sharer.request.chooser for seat, sharer in enumerate(sharers) if sharer.request.chooser}
-        self._leader, self._chooser = max(choosers.items(), key=lambda item: item[1].signs_matter)
+        self._leader = next(seat for seat, sharer in enumerate(sharers) if sharer.request.target is not None)
         self._readings: list[Batch] = []
         self._alike: list[int] = []
         self._kept: dict[int, TakenGradients] = {}
@@ -50,7 +48,7 @@ class SharedPass:
         if number not in self._kept:
             requests = [self._sharers[seat].request for seat in self._alike]
             with collecting(self.faults):
-                self._kept[number] = take_gradients(self.model, piece, requests, self._chooser)
+                self._kept[number] = take_gradients(self.model, piece, requests)
         return self._kept[number]
 
     def end_batch(self) -> None:

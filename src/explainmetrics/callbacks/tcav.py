@@ -19,7 +19,7 @@ from explainmetrics.concepts.study.options import GivenCAVs, StudyOptions, Test
 from explainmetrics.concepts.study.report import MOST_BARS, TCAVReport, TCAVRow
 from explainmetrics.core.types import Examples, Forward, Layers, MaskOf, NanStrategy, Unpack
 from explainmetrics.model.layers import layer_names
-from explainmetrics.model.scores import Activation
+from explainmetrics.model.task import Activation, TaskOption
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -84,6 +84,7 @@ class TCAVCallback(EvaluationCallback[TCAVEvaluator]):
         transform: Transform | None = None,
         impact: bool = False,
         activation: Activation = "auto",
+        task: TaskOption = "auto",
         name: str = "tcav",
         log_rows: LoggedRows = "all",
         every_n_epochs: int = 1,
@@ -113,6 +114,7 @@ class TCAVCallback(EvaluationCallback[TCAVEvaluator]):
             transform=transform,
             impact=impact,
             activation=activation,
+            task=task,
         )
         super().__init__(
             self._study.layers,

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Literal, overload
 
 import torch
@@ -10,6 +11,7 @@ from torch.utils.data import DataLoader
 
 from explainmetrics.concepts.pooling import Pool, Pooling
 from explainmetrics.core.batch import Batch, read_batch
+from explainmetrics.core.checks import as_tensor
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.rows import per_row
 from explainmetrics.core.torch_private import uncompiled
@@ -17,6 +19,7 @@ from explainmetrics.core.types import Forward, Inputs, Labels, Layer, Layers, Ma
 from explainmetrics.evaluation.loaders import private_copy
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.outputs import check_target
+from explainmetrics.model.task import Clues, TaskOption
 
 LayerList = list[str] | list[nn.Module] | list[Layer]
 
@@ -95,15 +98,33 @@ def layer_activations(
 
 @overload
 def layer_gradients(
-    model: nn.Module, layer: Layer, inputs: Inputs, target: Target | Labels = 0, *, forward: Forward | None = None
+    model: nn.Module,
+    layer: Layer,
+    inputs: Inputs,
+    target: Target | Labels = 0,
+    *,
+    task: TaskOption = "auto",
+    forward: Forward | None = None,
 ) -> Tensor: ...
 @overload
 def layer_gradients(
-    model: nn.Module, layer: LayerList, inputs: Inputs, target: Target | Labels = 0, *, forward: Forward | None = None
+    model: nn.Module,
+    layer: LayerList,
+    inputs: Inputs,
+    target: Target | Labels = 0,
+    *,
+    task: TaskOption = "auto",
+    forward: Forward | None = None,
 ) -> dict[str, Tensor]: ...
 @uncompiled
 def layer_gradients(
-    model: nn.Module, layer: Layers, inputs: Inputs, target: Target | Labels = 0, *, forward: Forward | None = None
+    model: nn.Module,
+    layer: Layers,
+    inputs: Inputs,
+    target: Target | Labels = 0,
+    *,
+    task: TaskOption = "auto",
+    forward: Forward | None = None,
 ) -> Tensor | dict[str, Tensor]:
     """Each sample's gradient of its ``target`` output at ``layer``, samples first. Works in any grad mode.
 
@@ -113,6 +134,7 @@ def layer_gradients(
         inputs: A tensor, or a tuple or dict of the model's arguments.
         target: An index, a name, a ``(concept, state)`` pair, or a label per sample. With labels, a single
             output is class 1's score, and class 0 takes its opposite. A sample labelled -100 gets NaN.
+        task: ``"binary"`` or ``"regression"``, for a single output whose labels do not show which it is.
         forward: ``forward(model, inputs)``, for a model that is called in another way.
 
     Example:
@@ -122,11 +144,18 @@ def layer_gradients(
     """
     is_list = isinstance(target, list) and not any(isinstance(item, str) for item in target)
     per_sample = is_list or getattr(target, "ndim", 0) > 0
-    bound = BoundModel(model, layer, forward=forward, target=0 if per_sample else check_target(target))
-    with bound.differentiate(bound.adapt(bound.prepare(_batch(inputs))), list(bound.layers)) as (found, differentiator):
+    bound = BoundModel(
+        model, layer, forward=forward, clues=Clues(task), output=0 if per_sample else check_target(target)
+    )
+    batch = bound.prepare(_batch(inputs))
+    if per_sample:
+        batch = replace(batch, labels=as_tensor(target, "target"), target="given")
+        bound.note_labels(batch)
+    with bound.differentiate(bound.adapt(batch), list(bound.layers)) as (found, differentiator):
         scores = found.scores
         if per_sample:
-            classes = scores.labelled(target, "Pass one `target` index.")
+            bound.task(found.facts, batch).require_side(batch)
+            classes = bound.task(found.facts, batch).classes(scores, batch)
         else:
             classes = scores.at_index(scores.output.column)
         gradients = differentiator.of_columns(scores.per_class(), classes.clamp(min=0))

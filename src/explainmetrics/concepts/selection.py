@@ -32,8 +32,11 @@ class TargetClasses:
             return replace(batch, labels=None)
         facts = model.facts(batch)
         if batch.labels is not None:
-            size = None if facts.batching == "whole" else batch.size
-            return replace(batch, labels=read_labels(batch.labels, size))
+            labels, size = (
+                model.task(facts, batch).class_labels(batch),
+                None if facts.batching == "whole" else batch.size,
+            )
+            return replace(batch, labels=None if labels is None else read_labels(labels, size))
         if not self.unpacks:
             _check_unlabelled(batch, facts.roles)
         return batch

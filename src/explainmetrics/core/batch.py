@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,7 +10,7 @@ from torch import Tensor
 from explainmetrics.core.checks import as_tensor, describe
 from explainmetrics.core.nested import count_rows, is_array, is_texts, keyed_tensors, plain, take, tensors_in
 from explainmetrics.core.regions import stacked_boxes
-from explainmetrics.core.types import MaskOf, Unpack
+from explainmetrics.core.types import Labels, MaskOf, TargetRule, Unpack
 
 _LABEL_KEYS = ("labels", "label")
 HELD = "held_positions"
@@ -33,7 +33,8 @@ class Batch:
         mask: What the user's ``mask`` function returned: one mask, or one for each feature.
         attention_mask: The batch's entry of that name, if the model is not given it.
         special_tokens_mask: The batch's entry of that name.
-        all_labels: In a piece of a batch, the labels of the whole.
+        target: The output that each sample follows. ``"given"`` says that the labels name it, whatever the task.
+        classes: Those outputs' classes, once they are chosen and must stay.
     """
 
     inputs: object
@@ -43,13 +44,25 @@ class Batch:
     mask: tuple[Tensor | None, ...] | None = None
     attention_mask: Tensor | None = None
     special_tokens_mask: Tensor | None = None
-    all_labels: object = None
+    target: TargetRule | Literal["given"] = "label"
+    classes: Tensor | None = None
 
     @classmethod
     def of(cls, inputs: object, labels: object = None) -> "Batch":
         inputs = plain(inputs)
         special = _entry("special_tokens_mask", inputs)
         return cls(inputs, tuple(key for key, _ in keyed_tensors(inputs)), labels, special_tokens_mask=special)
+
+    @classmethod
+    def following(cls, inputs: object, labels: Labels | None) -> "Batch":
+        """For a caller who names each sample's class, or else means the predictions."""
+        batch = cls.of(inputs)
+        if labels is None:
+            return replace(batch, target="prediction")
+        classes = as_tensor(labels, "labels")
+        if not classes.ndim or batch.size not in (None, len(classes)):
+            raise ValueError(f"Expected a label for each of {batch.size} samples, got shape {tuple(classes.shape)}.")
+        return replace(batch, labels=classes, target="given")
 
     @property
     def size(self) -> int | None:

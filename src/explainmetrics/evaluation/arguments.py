@@ -10,6 +10,7 @@ from torchmetrics import MetricCollection
 from explainmetrics.core.checks import distinct
 from explainmetrics.core.types import Layer
 from explainmetrics.evaluation.table import Entrant
+from explainmetrics.explainers.base import Explainer
 from explainmetrics.explainers.choose import BUILT_IN, Method, make_explainer
 from explainmetrics.metrics.sample_metric import SampleMetric
 
@@ -48,7 +49,7 @@ def named_entrants(explainers: Explainers, layer: Layer | None, shared: Mapping[
     names = distinct(explainers if isinstance(explainers, Mapping) else (_name_of(method) for method, _ in entries))
     if not entries:
         raise ValueError("`explainers` is empty. Pass a name such as 'saliency', or map names to explainers.")
-    takes_keywords = [method not in BUILT_IN for method, _ in entries]
+    takes_keywords = [method not in BUILT_IN and not isinstance(method, Explainer) for method, _ in entries]
     entrants = {}
     for name, (method, own), takes in zip(names, entries, takes_keywords, strict=True):
         if name == "random" and method != "random":

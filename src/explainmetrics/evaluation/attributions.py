@@ -1,7 +1,7 @@
 """Explaining batches, and scoring the explanations with several metrics."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -15,13 +15,13 @@ from explainmetrics.core.maps import check_channel_dim
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import ChannelDim, FeatureNames, Forward, Layer, MaskOf, Memo, Model, TargetRule, Unpack
 from explainmetrics.evaluation.data import read_item
-from explainmetrics.evaluation.feeding import expects_regression, feed, follows_probabilities, reads_sign, wanted
-from explainmetrics.explainers.base import ExplainedBatch, Explainer, Explanation, model_for
+from explainmetrics.evaluation.feeding import feed, reads_sign, wanted
+from explainmetrics.explainers.base import ExplainedBatch, Explainer, Explanation, Request, model_for
 from explainmetrics.explainers.choose import explained_layer
 from explainmetrics.explainers.gradient import GradientExplainer, GradientRequest, TakenGradients, take_gradients
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.layout import check_special_tokens
-from explainmetrics.model.scores import ClassChooser, FixedClasses, check_target_rule, shows_regression
+from explainmetrics.model.task import Clues, TaskOption, check_target_rule, check_task
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,11 @@ class AttributionOptions:
     unpack: Unpack | None
     mask: MaskOf | None
     seed: int
+    task: TaskOption
 
     def __post_init__(self) -> None:
         check_target_rule(self.target)
+        check_task(self.task)
         check_channel_dim(self.channel_dim)
         check_count("seed", self.seed, 0)
 
@@ -58,12 +60,7 @@ class AttributionEvaluator:
     ) -> None:
         self._explainer, self._layers, self._options = explainer, layers, options
         self._wanted = {name: wanted(name, metric) for name, metric in metrics.items()}
-        self._chooser = ClassChooser(
-            options.target,
-            signs_matter=any(map(reads_sign, metrics.values())),
-            is_regression=any(map(expects_regression, metrics.values())),
-        )
-        self._follows_probabilities, self._is_regression = any(map(follows_probabilities, metrics.values())), False
+        self._reads_sign = any(map(reads_sign, metrics.values()))
         self._has_counted: dict[int, Tensor] = {}
         self._faults: Faults = {}
         self.metrics = [dict(metrics)]
@@ -78,7 +75,7 @@ class AttributionEvaluator:
             self._layers,
             options.features,
             self._explainer.times_input,
-            self._chooser,
+            options.target,
             options.forward,
             options.unpack,
             options.mask,
@@ -92,7 +89,7 @@ class AttributionEvaluator:
                 f"Metric {needed[0]!r} needs `regions`, and the batch has none. Add them as its third item or "
                 "its 'regions' entry, or have `unpack` return `(inputs, labels, regions)`."
             )
-        return read
+        return replace(read, target=self._options.target)
 
     def start(
         self, model: Model, runtime: Runtime, sources: int, first: Batch | None, bound: list[BoundModel] | None = None
@@ -100,7 +97,11 @@ class AttributionEvaluator:
         """``bound`` collects the bound models of several evaluators, so that those at one layer probe it once."""
         layer = explained_layer(self._explainer, model, next(iter(self._layers), None))
         self._runtime = runtime
-        self.model = BoundModel(model, layer, forward=self._options.forward, precision=runtime.precision)
+        self.model = BoundModel(
+            model, layer, forward=self._options.forward, precision=runtime.precision, clues=Clues(self._options.task)
+        )
+        if first is not None:
+            self.model.note_labels(first)
         if bound is not None:
             bound.append(self.model)
             self.model = next(other for other in bound if other.layers == self.model.layers)
@@ -110,7 +111,7 @@ class AttributionEvaluator:
 
     def take_gradients(self, batch: Batch, requests: Sequence[GradientRequest], known: Known) -> TakenGradients:
         with collecting(self._faults):
-            return take_gradients(self.model, batch, requests, self._chooser_given(known))
+            return take_gradients(self.model, replace(batch, classes=known.classes), requests)
 
     def update(
         self,
@@ -123,11 +124,11 @@ class AttributionEvaluator:
         """Explain a batch once, from the gradients ``taken`` if there are any, and score its ``real`` rows."""
         options, known = self._options, known or Known(None, {})
         with collecting(self._faults):
-            explanation = self._explain(batch, taken, self._chooser_given(known))
+            explanation = self._explain(replace(batch, classes=known.classes), taken)
+            asked = Request(self.model if taken is None else taken.model, batch)
+            self._explainer.require_side(asked, reads_sign=self._reads_sign)
         if options.ignore_special_tokens:
             check_special_tokens(explanation.layouts)
-        if explanation.is_single and self._follows_probabilities:
-            self._note_single_output(batch)
         counted = torch.zeros_like(explanation.classes, dtype=torch.bool)
         counted[real] = explanation.classes[real] >= 0
         self._has_counted[source] = counted.any() | self._has_counted.get(source, False)
@@ -140,7 +141,6 @@ class AttributionEvaluator:
             options.features,
             options.channel_dim,
             keep_special=not options.ignore_special_tokens,
-            is_regression=self._is_regression,
             seed=options.seed,
             unscaled_precision=self._runtime.unscaled_precision,
             of_batch=known.results,
@@ -163,24 +163,10 @@ class AttributionEvaluator:
     def raise_faults(self) -> None:
         raise_first(self._faults)
 
-    def _note_single_output(self, batch: Batch) -> None:
-        if any(map(expects_regression, self.metrics[0].values())):
-            raise ValueError(
-                "The model has one output. `activation=None` makes it a regression, and another metric takes it for a "
-                "class's probability. Give all the metrics the same `activation`."
-            )
-        labels = batch.labels if batch.all_labels is None else batch.all_labels
-        self._is_regression = self._is_regression or shows_regression(self.model.facts(batch).scale, labels)
-
-    def _chooser_given(self, known: Known) -> ClassChooser:
-        if known.classes is None:
-            return self._chooser
-        return FixedClasses(known.classes, signs_matter=self._chooser.signs_matter)
-
-    def _explain(self, batch: Batch, taken: TakenGradients | None, chooser: ClassChooser) -> Explanation:
+    def _explain(self, batch: Batch, taken: TakenGradients | None) -> Explanation:
         explainer, request = self._explainer, self.request
         if taken is not None and request is not None and isinstance(explainer, GradientExplainer):
             return explainer.from_gradients(taken, request)
         model = model_for(explainer, self.model, self._runtime.unscaled_precision)
         batch = batch if model is self.model else model.prepare(batch)
-        return explainer.explain(model, batch, chooser, self._options.features, self._options.seed)
+        return explainer.explain(Request(model, batch, self._options.features, self._options.seed))

@@ -22,6 +22,7 @@ from explainmetrics.evaluation.sampler_padding import RepeatedSample, dataset_in
 from explainmetrics.evaluation.table import Entrant, LocalScores, TableEvaluator
 from explainmetrics.explainers.controls import RandomExplainer
 from explainmetrics.model.execution.calling import device_of, to_device
+from explainmetrics.model.task import TaskOption
 
 
 @uncompiled
@@ -32,6 +33,7 @@ def evaluate(
     explainers: Explainers = "saliency",
     *,
     target: TargetRule = "label",
+    task: TaskOption = "auto",
     controls: bool = True,
     alpha: float = 0.05,
     seed: int = 0,
@@ -60,6 +62,8 @@ def evaluate(
         explainers: Anything that :func:`explain` takes, a list of those, or names with them. A pair such as
             ``("grad_cam", {"layer": "stage3"})`` gives one explainer a layer or keywords of its own.
         target: The output to explain: ``"label"``, ``"prediction"`` or an index.
+        task: What the outputs mean: ``"binary"``, ``"multiclass"``, ``"multilabel"`` or ``"regression"``. ``"auto"``
+            takes it from the labels, and asks where they do not show it.
         controls: Add the explainer ``"random"``, and ``"edges"`` for images.
         alpha: One less the intervals' level, and the chance of any false ``beats_random`` in the table.
         seed: Fixes the draws of the explainers, and of the metrics that have no seed of their own.
@@ -88,7 +92,9 @@ def evaluate(
     if controls:  # at the explainers' own layer, if they agree on one
         layers = {entrant.layer for name, entrant in entrants.items() if name != "edges"}
         entrants.setdefault(RANDOM, Entrant(RandomExplainer(), layers.pop() if len(layers) == 1 else layer))
-    options = AttributionOptions(target, features, channel_dim, ignore_special_tokens, forward, unpack, mask, seed)
+    options = AttributionOptions(
+        target, features, channel_dim, ignore_special_tokens, forward, unpack, mask, seed, task
+    )
     table = TableEvaluator(entrants, named, options)
     runtime = Runtime.of_group(device_of(model), process_group, progress=progress)
     limit = None if batch_size is None else check_count("batch_size", batch_size)

@@ -1,6 +1,7 @@
 """Attributions for a batch, in one call."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -11,9 +12,10 @@ from explainmetrics.core.checks import as_index, as_tensor, check_count
 from explainmetrics.core.rows import per_row
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import FeatureNames, Forward, Inputs, Labels, Layer, Model
+from explainmetrics.explainers.base import Request
 from explainmetrics.explainers.choose import Method, explained_layer, make_explainer
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.scores import ClassChooser
+from explainmetrics.model.task import Clues, TaskOption
 
 
 @uncompiled
@@ -23,6 +25,7 @@ def explain(
     explainer: Method = "saliency",
     *,
     target: Literal["prediction"] | int | Labels = "prediction",
+    task: TaskOption = "auto",
     layer: Layer | None = None,
     forward: Forward | None = None,
     attribute_kwargs: Mapping[str, Any] | None = None,
@@ -40,6 +43,8 @@ def explain(
         explainer: ``"saliency"``, ``"input_x_gradient"``, ``"integrated_gradients"``, ``"smoothgrad"``, ``"grad_cam"``,
             the controls ``"random"`` and ``"edges"``, a Captum class, or a function ``(model, inputs, target)``.
         target: ``"prediction"``, an output's index, or a class per sample. A sample labelled -100 gets NaN.
+        task: What the outputs mean. Of a single output, ``"binary"`` explains each sample's class and ``"regression"``
+            the output as it is. So does ``"auto"``, unless ``target`` or a final sigmoid shows two classes.
         layer: Attribute at this layer's output. Token models need it.
         forward: ``forward(model, inputs)``, for a model that is called in another way.
         attribute_kwargs: Keywords for Captum's ``attribute``, or for your function.
@@ -52,20 +57,24 @@ def explain(
         >>> torch.equal(explain(model, torch.ones(1, 3), "input_x_gradient", target=1)[0], model.weight[1])
         True
     """
-    method = make_explainer(explainer, attribute_kwargs or {})
-    bound = BoundModel(model, explained_layer(method, model, layer), forward=forward)
+    method, seed = make_explainer(explainer, attribute_kwargs or {}), check_count("seed", seed, 0)
+    bound = BoundModel(model, explained_layer(method, model, layer), forward=forward, clues=Clues(task))
     if isinstance(target, str) and target != "prediction":
         raise ValueError(f"`target` must be 'prediction', an output's index or a class per sample; got {target!r}.")
     index = as_index(target)
-    labels = None if isinstance(target, str) or index is not None else as_tensor(target, "target")
-    rule = "label" if labels is not None else "prediction" if index is None else index
-    chooser = ClassChooser(rule, signs_matter=True, is_regression=False)  # type: ignore[arg-type]
-    batch = bound.prepare(Batch.of(inputs, labels))
-    if batch.size == 0 or (labels is not None and batch.size not in (None, len(labels))):
-        raise ValueError(f"`inputs` has {batch.size} samples. Give at least one, and one class each in `target`.")
-    batch, pieces = bound.adapt(batch), []
-    for piece, real in bound.pieces(batch, limit=check_count("batch_size", batch_size)):
-        attributions, _, classes, _ = method.explain(bound, piece, chooser, features, check_count("seed", seed, 0))
+    batch = Batch.following(
+        inputs, None if isinstance(target, str) or index is not None else as_tensor(target, "target")
+    )
+    batch = bound.prepare(batch if index is None else replace(batch, target=index))
+    if batch.size == 0:
+        raise ValueError("`inputs` has 0 samples. Give at least one.")
+    bound.note_labels(batch)
+    pieces = []
+    for piece, real in bound.pieces(bound.adapt(batch), limit=check_count("batch_size", batch_size)):
+        request = Request(bound, piece, features, seed)
+        attributions, _, classes = method.explain(request)
+        if piece.labels is not None:  # without any, a single output of an unknown task is explained as it is
+            method.require_side(request, reads_sign=True)
         pieces.append([x.where(per_row(classes >= 0, x), torch.nan)[real] for x in attributions])
     joined = tuple(torch.cat(parts) for parts in zip(*pieces, strict=True))
     return joined[0] if len(joined) == 1 else joined

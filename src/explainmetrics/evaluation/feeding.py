@@ -14,7 +14,6 @@ from explainmetrics.core.nested import fresh, take, tensors_in
 from explainmetrics.core.regions import are_boxes, filled_boxes
 from explainmetrics.core.types import ChannelDim
 from explainmetrics.explainers.base import ExplainedBatch, explained_inputs
-from explainmetrics.metrics.removal import RemovalMetric
 from explainmetrics.metrics.sample_metric import BatchNotes, SampleMetric, noting
 from explainmetrics.model.bound import BoundModel
 
@@ -52,14 +51,6 @@ def wanted(name: str, metric: Metric) -> set[str]:
 def reads_sign(metric: Metric) -> bool:
     ours = _ours(metric)
     return not ours or any(inner.reads_sign for inner in ours)
-
-
-def expects_regression(metric: Metric) -> bool:
-    return any(inner.expects_regression for inner in _ours(metric))
-
-
-def follows_probabilities(metric: Metric) -> bool:
-    return isinstance(metric, RemovalMetric) and metric.activation is not None
 
 
 def feed(metric: Metric, names: set[str], explained: ExplainedBatch) -> None:
@@ -126,7 +117,8 @@ def _ours(metric: Metric) -> list[SampleMetric]:
 
 
 def _arguments(explained: ExplainedBatch, names: set[str], channel_dim: ChannelDim, is_ours: bool) -> dict[str, object]:
-    batch, (_, _, classes, is_single) = explained.batch, explained.explanation
+    batch, classes = explained.batch, explained.explanation.classes
+    is_single = explained.model.facts(batch).width == 1
     offered = {
         "inputs": batch.users_inputs,
         "labels": batch.labels,

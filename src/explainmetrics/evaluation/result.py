@@ -10,7 +10,7 @@ from torch import Tensor
 
 from explainmetrics.core.checks import check_choice
 from explainmetrics.core.tables import format_notes, format_table
-from explainmetrics.evaluation.statistics import Difference, Scores, holm, mean_interval, paired_difference
+from explainmetrics.evaluation.statistics import Difference, Values, holm, mean_interval, paired_difference
 from explainmetrics.plots.intervals import Panel, plot_intervals
 
 if TYPE_CHECKING:
@@ -129,7 +129,7 @@ class Evaluation:
     def _direction(self, metric: str) -> str:
         return {True: "higher is better", False: "lower is better", None: ""}[self._metrics[metric].higher_is_better]
 
-    def _counted(self, metric: str, *explainers: str) -> Scores:
+    def _counted(self, metric: str, *explainers: str) -> Values:
         """A row of scores for each explainer, for the samples that count for all of them."""
         scores = np.stack([self.scores[name][metric].double().numpy()[self._labelled] for name in explainers])
         return scores[:, np.isfinite(scores).all(0)] if self._metrics[metric].ignores_nan else scores

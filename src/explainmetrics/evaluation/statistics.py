@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
 
-Scores = NDArray[np.float64]
+Values = NDArray[np.float64]
 
 
 class Difference(NamedTuple):
@@ -19,7 +19,7 @@ class Difference(NamedTuple):
     p_value: float
 
 
-def mean_interval(scores: Scores, alpha: float) -> tuple[float, float]:
+def mean_interval(scores: Values, alpha: float) -> tuple[float, float]:
     """Student's interval with Hall's correction for skew, or Wilson's for scores that are all hits or misses."""
     size = len(scores)
     if size < 2 or not np.isfinite(scores).all():
@@ -38,7 +38,7 @@ def mean_interval(scores: Scores, alpha: float) -> tuple[float, float]:
     return float(low), float(high)
 
 
-def paired_difference(first: Scores, second: Scores, alpha: float) -> Difference:
+def paired_difference(first: Values, second: Values, alpha: float) -> Difference:
     """The paired t-test, or the sign test where all differences are the same."""
     differences = first - second
     if len(differences) < 2 or not np.isfinite(differences).all():

@@ -10,7 +10,7 @@ from explainmetrics.core.batch import Batch
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Layer, Model
 from explainmetrics.evaluation.attributions import AttributionEvaluator, AttributionOptions, Known
-from explainmetrics.explainers.base import Explainer
+from explainmetrics.explainers.base import Explainer, Request
 from explainmetrics.explainers.controls import EdgeExplainer, reads_images
 from explainmetrics.explainers.gradient import GradientCache, TakenGradients
 from explainmetrics.metrics.sample_metric import SampleMetric
@@ -53,7 +53,7 @@ class TableEvaluator:
             return
         for evaluator in self._evaluators.values():
             evaluator.start(model, runtime, 1, first, bound)
-        if edges_for_images and reads_images(bound[0], bound[0].prepare(first), self._options.features):
+        if edges_for_images and reads_images(Request(bound[0], bound[0].prepare(first), self._options.features)):
             self._evaluators["edges"] = self._evaluator(Entrant(EdgeExplainer(), None))
             self._evaluators["edges"].start(model, runtime, 1, first, bound)
 

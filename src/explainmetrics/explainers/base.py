@@ -1,8 +1,10 @@
-"""The explainers' protocol, and the explained batch that metrics read."""
+"""The explainers' protocol: what an explainer is asked, and what it answers."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 from torch import Tensor, nn
 
@@ -14,7 +16,8 @@ from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.facts.input_roles import InputRole, pick_features
 from explainmetrics.model.facts.model_facts import SiteKey
 from explainmetrics.model.layout import Layout, channel_axes, masks_of
-from explainmetrics.model.scores import ClassChooser
+from explainmetrics.model.passes import Pass
+from explainmetrics.model.task import Task
 
 _NO_FLOATS = (
     "The inputs hold no float tensor with a row per sample to differentiate. Explain token ids or integer "
@@ -28,30 +31,90 @@ class Explanation(NamedTuple):
     Attributes:
         attributions: A tensor for the layer, or for each explained input, with a layout each.
         classes: The class explained for each sample; negative for a sample without a label.
-        is_single: Whether the model has one output, which is class 1's score.
     """
 
     attributions: tuple[Tensor, ...]
     layouts: list[Layout]
     classes: Tensor
-    is_single: bool
 
 
-class Explainer(Protocol):
-    """Explains batches at the bound model's layer, or else at its inputs."""
+@dataclass(frozen=True)
+class Request:
+    """One batch to explain, at the model's layer or else at the inputs that ``features`` picks.
+
+    Attributes:
+        seed: What any random draws must follow.
+    """
+
+    model: BoundModel
+    batch: Batch
+    features: FeatureNames | None = None
+    seed: int = 0
+
+    @cached_property
+    def roles(self) -> list[InputRole]:
+        """The explained inputs."""
+        return pick_features(self.model.facts(self.batch).roles, self.features)
 
     @property
-    def scales_gradients(self) -> bool:
-        """Whether its gradients are safe from float16's underflow."""
+    def sites(self) -> list[SiteKey]:
+        return list(self.model.layers) or [role.position for role in self.roles]
 
     @property
-    def own_layer(self) -> nn.Module | None:
-        """The layer that it explains without being told to."""
+    def task(self) -> Task:
+        return self.model.task(self.model.facts(self.batch), self.batch)
 
-    def explain(
-        self, model: BoundModel, batch: Batch, chooser: ClassChooser, features: FeatureNames | None, seed: int
-    ) -> Explanation:
-        """Any random draws follow ``seed``."""
+    @cached_property
+    def outline(self) -> Pass:
+        """A pass without gradients, or none at all if neither the classes nor the layouts need one."""
+        predicts = self.batch.target == "prediction" and self.batch.classes is None
+        return self.model.outline(self.batch, self.sites, scores=predicts)
+
+    @cached_property
+    def layouts(self) -> list[Layout]:
+        return self.outline.layouts(self.sites) if self.sites else []
+
+    @cached_property
+    def classes(self) -> Tensor:
+        """The class to explain for each sample, which is negative for a sample without one."""
+        return self.model.classes(self.outline)
+
+    def answer(self, *attributions: Tensor) -> Explanation:
+        """The explanation with these attributions, which may be for only some of the inputs."""
+        layouts = self.layouts
+        if len(attributions) == len(layouts):
+            layouts = [layout.of_attributions(tuple(x.shape)) for layout, x in zip(layouts, attributions, strict=True)]
+        elif any(layout.padding for layout in layouts):
+            raise ValueError(
+                f"The explainer returned {len(attributions)} tensors for {', '.join(x.what for x in layouts)}, so "
+                "their padding cannot be placed. Name the inputs that it explains in `features`, or the `layer`."
+            )
+        else:
+            layouts = [Layout("the attributions", tuple(x.shape)) for x in attributions]
+        return Explanation(attributions, layouts, self.classes)
+
+
+class Explainer(ABC):
+    """The base of all explainers. An instance of your own subclass can be passed as ``explainer``.
+
+    Attributes:
+        scales_gradients: Whether its gradients are safe from float16's underflow.
+        own_layer: The layer that it explains without being told to.
+        other_side_changes: What differs in its maps when a single output is turned round.
+    """
+
+    scales_gradients = False
+    own_layer: nn.Module | None = None
+    other_side_changes: Literal["nothing", "signs", "magnitudes"] = "signs"
+
+    @abstractmethod
+    def explain(self, request: Request) -> Explanation:
+        """Usually ``request.answer(attributions)``."""
+
+    def require_side(self, request: Request, *, reads_sign: bool) -> None:
+        """Ask for the task, if these maps could be either class's of a single output and the reader could tell."""
+        if self.other_side_changes == "magnitudes" or (self.other_side_changes == "signs" and reads_sign):
+            request.task.require_side(request.batch)
 
 
 @dataclass(frozen=True)
@@ -62,7 +125,6 @@ class ExplainedBatch:
         counted: True for the samples to score, which leaves out a sampler's repeats and samples without a label.
         channel_dim: The user's choice, for metrics that make none of their own.
         keep_special: Whether special tokens count as features.
-        is_regression: Whether the labels have shown a single output to be a quantity.
         unscaled_precision: The runtime's, for explainers whose gradients we cannot scale.
         of_batch: Results that metrics share for this batch, and ``of_attributions`` those for these attributions.
     """
@@ -75,7 +137,6 @@ class ExplainedBatch:
     features: FeatureNames | None
     channel_dim: ChannelDim
     keep_special: bool = True
-    is_regression: bool = False
     seed: int = 0
     unscaled_precision: Precision | None = None
     of_batch: Memo = field(default_factory=dict)
@@ -97,10 +158,6 @@ def model_for(explainer: Explainer, model: BoundModel, unscaled_precision: Preci
 
 def explained_inputs(model: BoundModel, batch: Batch, features: FeatureNames | None) -> list[InputRole]:
     return pick_features(model.facts(batch).roles, features)
-
-
-def explained_sites(model: BoundModel, inputs: Sequence[InputRole]) -> list[SiteKey]:
-    return list(model.layers) or [role.position for role in inputs]
 
 
 def check_has_floats(batch: Batch) -> None:

@@ -9,10 +9,9 @@ from torch import Tensor, nn
 
 from explainmetrics.core.nested import tensors_in, with_tensors
 from explainmetrics.core.types import Model
-from explainmetrics.explainers.base import check_differentiable
-from explainmetrics.explainers.foreign import ForeignExplainer, on_users_model, read_result, variable_copies
+from explainmetrics.explainers.base import Request, check_differentiable
+from explainmetrics.explainers.foreign import ForeignExplainer, Options, on_users_model, read_result, variable_copies
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.execution.calling import to_model
 from explainmetrics.model.facts.input_roles import InputRole
 from explainmetrics.model.facts.model_facts import SiteKey
 from explainmetrics.model.passes import Pass
@@ -26,7 +25,7 @@ class CaptumMethod(Protocol):
 class CaptumClass(ForeignExplainer):
     """An attribution class, which is built on the live model for each batch."""
 
-    def __init__(self, method: Callable[..., CaptumMethod], options: Mapping[str, object]) -> None:
+    def __init__(self, method: Callable[..., CaptumMethod], options: Options) -> None:
         given = partial(method)
         self._class, self._args = given.func, given.args
         takes = inspect.signature(self._class).parameters
@@ -38,50 +37,36 @@ class CaptumClass(ForeignExplainer):
         # A partial's keywords go to the constructor if it takes them, and otherwise to `attribute`.
         self._settings = {name: value for name, value in given.keywords.items() if name in takes}
         super().__init__({name: value for name, value in given.keywords.items() if name not in takes} | dict(options))
-        self._takes_layer = "layer" in takes
+        self._takes_layer, self.own_layer = "layer" in takes, _as_layer(self._settings.get("layer"))
         self._perturbs = any(base.__name__ == "PerturbationAttribution" for base in getattr(self._class, "__mro__", ()))
 
-    @property
-    def own_layer(self) -> nn.Module | None:
-        layer = self._settings.get("layer")
-        return layer if isinstance(layer, nn.Module) else None
-
-    def attribute(
-        self, model: BoundModel, found: Pass, inputs: Sequence[InputRole], classes: Tensor, signs_matter: bool
-    ) -> tuple[Tensor, ...]:
-        settings = dict(self._settings)
+    def attribute(self, request: Request, options: Options) -> tuple[Tensor, ...]:
+        model, found, inputs, settings = request.model, request.outline, request.roles, dict(self._settings)
         for layer in model.layers.values():
             settings["layer"] = layer
         if self._takes_layer != ("layer" in settings):
             raise ValueError("Use `layer` with, and only with, a Captum layer method such as LayerIntegratedGradients.")
         if not self._takes_layer and not self._perturbs:
             check_differentiable(inputs)
-        _check_samples_first(model, found, inputs)
+        _check_samples_first(request)
         features, others = _split_arguments(variable_copies(found.batch, inputs), inputs)
         method = self._class(_Positional(model, found, [*features, *others]), *self._args, **settings)
-        return read_result(_call(method, features, others, classes, to_model(self._options, model.module)), found.size)
+        return read_result(_call(method, features, others, request.classes.clamp(min=0), options), found.size)
 
 
 class CaptumObject(ForeignExplainer):
     """An explainer that the user has built on their model."""
 
-    def __init__(self, method: CaptumMethod, options: Mapping[str, object]) -> None:
+    def __init__(self, method: CaptumMethod, options: Options) -> None:
         super().__init__(options)
-        self._method = method
+        self._method, self.own_layer = method, _as_layer(getattr(method, "layer", None))
 
-    @property
-    def own_layer(self) -> nn.Module | None:
-        layer = getattr(self._method, "layer", None)
-        return layer if isinstance(layer, nn.Module) else None
-
-    def attribute(
-        self, model: BoundModel, found: Pass, inputs: Sequence[InputRole], classes: Tensor, signs_matter: bool
-    ) -> tuple[Tensor, ...]:
+    def attribute(self, request: Request, options: Options) -> tuple[Tensor, ...]:
         def attribute(callee: Model, copies: object, target: Tensor | None) -> object:
-            return _call(self._method, *_split_arguments(copies, inputs), target, to_model(self._options, model.module))
+            return _call(self._method, *_split_arguments(copies, request.roles), target, options)
 
-        _check_samples_first(model, found, inputs)
-        return on_users_model(attribute, model, found, inputs, classes, signs_matter)
+        _check_samples_first(request)
+        return on_users_model(attribute, request)
 
 
 class _Positional(nn.Module):
@@ -113,7 +98,7 @@ def _call(
     features: Mapping[int, Tensor],
     others: Mapping[int, Tensor],
     target: Tensor | None,
-    options: Mapping[str, object],
+    options: Options,
 ) -> object:
     if others:  # as extra arguments, so that Captum repeats them along with the features
         options = {"additional_forward_args": tuple(others.values()), **options}
@@ -124,7 +109,12 @@ def _call(
     return method.attribute(tensors[0] if len(tensors) == 1 else tensors, **options)
 
 
-def _check_samples_first(model: BoundModel, found: Pass, inputs: Sequence[InputRole]) -> None:
+def _as_layer(given: object) -> nn.Module | None:
+    return given if isinstance(given, nn.Module) else None
+
+
+def _check_samples_first(request: Request) -> None:
+    model, found, inputs = request.model, request.outline, request.roles
     if not inputs:
         raise ValueError("Captum needs the batch's inputs as tensors. Tokenize in the loader, or in `unpack`.")
     sites: list[SiteKey] = [*model.layers, *(role.position for role in inputs)]

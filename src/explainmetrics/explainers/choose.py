@@ -14,8 +14,8 @@ from explainmetrics.explainers.named import NAMED
 from explainmetrics.model.execution.calling import owner
 
 Name = Literal["saliency", "input_x_gradient", "random", "edges", "integrated_gradients", "smoothgrad", "grad_cam"]
-# A name, a Captum class or a ``partial`` of one, or a function ``(model, inputs, target)``.
-Method = Name | type[object] | Callable[..., object]
+# A name, an explainer, a Captum class or a ``partial`` of one, or a function ``(model, inputs, target)``.
+Method = Name | Explainer | type[object] | Callable[..., object]
 
 _OURS: dict[str, Callable[[], Explainer]] = {
     "saliency": partial(GradientExplainer, times_input=False),
@@ -29,6 +29,10 @@ BUILT_IN = tuple(_OURS)
 def make_explainer(method: Method, options: Mapping[str, object]) -> Explainer:
     if {**getattr(method, "keywords", {}), **options}.get("return_convergence_delta"):
         raise ValueError("`return_convergence_delta` would be scored as a feature. Leave it out.")
+    if isinstance(method, Explainer):
+        if options:
+            raise ValueError(f"A {type(method).__name__} takes no `attribute_kwargs`. Set them when you build it.")
+        return method
     if isinstance(method, str) and method in BUILT_IN:
         if options:
             raise ValueError(f"{method!r} takes no `attribute_kwargs`. Pass a Captum class as `explainer`.")

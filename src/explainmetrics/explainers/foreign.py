@@ -1,6 +1,6 @@
 """Explainers that are the code of others: we pick the classes, lend them the model, and read what they return."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -14,54 +14,38 @@ from explainmetrics.core.draws import fingerprints, seed_of
 from explainmetrics.core.nested import fresh, tensors_in
 from explainmetrics.core.randomness import device_state, keep_random_state
 from explainmetrics.core.rows import per_row
-from explainmetrics.core.types import FeatureNames, Model
-from explainmetrics.explainers.base import Explanation, explained_inputs, explained_sites
+from explainmetrics.core.types import Model
+from explainmetrics.explainers.base import Explainer, Explanation, Request
 from explainmetrics.explainers.borrowed_model import as_callee, lent
-from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import to_model
 from explainmetrics.model.facts.input_roles import InputRole
-from explainmetrics.model.layout import Layout
 from explainmetrics.model.passes import Pass
-from explainmetrics.model.scores import ClassChooser
 
 # From the model, the inputs and each sample's output (None for a single one) to attributions.
 Attribute = Callable[[Model, object, Tensor | None], object]
+Options = Mapping[str, object]
 
 
-class ForeignExplainer(ABC):
+class ForeignExplainer(Explainer):
     """``options`` are the user's keywords for their method."""
 
-    scales_gradients = False
-
-    def __init__(self, options: Mapping[str, object]) -> None:
+    def __init__(self, options: Options) -> None:
         self._options, self._draws_on_device = dict(options), False
 
-    @property
-    def own_layer(self) -> nn.Module | None:
-        return None
-
     @abstractmethod
-    def attribute(
-        self, model: BoundModel, found: Pass, inputs: Sequence[InputRole], classes: Tensor, signs_matter: bool
-    ) -> tuple[Tensor, ...]:
-        """The attributions for these classes. It is called while the model is lent."""
+    def attribute(self, request: Request, options: Options) -> tuple[Tensor, ...]:
+        """The attributions for the request's classes. It is called while the model is lent."""
 
-    def explain(
-        self, model: BoundModel, batch: Batch, chooser: ClassChooser, features: FeatureNames | None, seed: int
-    ) -> Explanation:
-        inputs = explained_inputs(model, batch, features)
-        sites = explained_sites(model, inputs)
-        found = model.outline(batch, sites, scores=chooser.needs_scores)
-        layouts = found.layouts(sites) if sites else []
+    def explain(self, request: Request) -> Explanation:
+        found, layouts = request.outline, request.layouts
         found.facts.check_independent()
-        classes = chooser.choose(found.scores, batch)
-        with lent(model):  # whose tensors, unlike those of inference mode, can take part in a backward pass
-            attribute = partial(self.attribute, model, found, inputs, classes.clamp(min=0), chooser.signs_matter)
-            attributions = self._seeded(attribute, found, seed)
-        for x, role, layout in zip(attributions, inputs, [] if model.layers else layouts, strict=False):
+        with lent(request.model):  # whose tensors, unlike those of inference mode, can take part in a backward pass
+            options = to_model(self._options, request.model.module)
+            attributions = self._seeded(partial(self.attribute, request, options), found, request.seed)
+        for x, role, layout in zip(attributions, request.roles, [] if request.model.layers else layouts, strict=False):
             if role.is_float:
                 found.scores.check_one_class(x, layout.shape)
-        return Explanation(attributions, _match(attributions, layouts), classes, found.scores.is_single)
+        return request.answer(*attributions)
 
     def _seeded(self, attribute: Callable[[], tuple[Tensor, ...]], found: Pass, seed: int) -> tuple[Tensor, ...]:
         """The global generators are put back after each batch, so without this, every batch would draw the same."""
@@ -81,37 +65,32 @@ class ForeignExplainer(ABC):
 class FunctionExplainer(ForeignExplainer):
     """The user's ``function(model, inputs, target)``."""
 
-    def __init__(self, function: Callable[..., object], options: Mapping[str, object]) -> None:
+    def __init__(self, function: Callable[..., object], options: Options) -> None:
         super().__init__(options)
         self._function = function
 
-    def attribute(
-        self, model: BoundModel, found: Pass, inputs: Sequence[InputRole], classes: Tensor, signs_matter: bool
-    ) -> tuple[Tensor, ...]:
-        def attribute(callee: Model, copies: object, target: Tensor | None) -> object:
-            return self._function(callee, copies, target, **to_model(self._options, model.module))
-
-        return on_users_model(attribute, model, found, inputs, classes, signs_matter)
+    def attribute(self, request: Request, options: Options) -> tuple[Tensor, ...]:
+        return on_users_model(partial(self._function, **options), request)
 
 
-def on_users_model(
-    attribute: Attribute, model: BoundModel, found: Pass, inputs: Sequence[InputRole], classes: Tensor, signed: bool
-) -> tuple[Tensor, ...]:
+def on_users_model(attribute: Attribute, request: Request) -> tuple[Tensor, ...]:
     """Run code that calls the model itself. A single output's class 0 takes a second call, with that output turned."""
+    model, found, classes = request.model, request.outline, request.classes.clamp(min=0)
 
     def run(target: Tensor | None, *, class_zero: bool = False) -> tuple[Tensor, ...]:
         with as_callee(model, found.scores.scale, class_zero=class_zero) as callee:
-            copies = variable_copies(found.batch, inputs)
+            copies = variable_copies(found.batch, request.roles)
             if isinstance(copies, Held):
                 result = attribute(lambda changed: callee(found.batch.like_inputs(changed)), copies.inputs, target)
             else:
                 result = attribute(callee, copies, target)
             return read_result(result, found.size)
 
-    if not found.scores.is_single:
+    if not request.task.is_single:
         return run(classes)
     for_one = run(None)
-    if not signed or not (model.is_sharded or (classes == 0).any()):
+    may_turn = request.task.has_two_sides or request.batch.classes is not None or isinstance(found.batch.inputs, Held)
+    if not may_turn or not (model.is_sharded or (request.classes == 0).any()):
         return for_one
     with _modules_called(model.module) as called:
         for_zero = run(None, class_zero=True)
@@ -142,18 +121,6 @@ def read_result(result: object, size: int) -> tuple[Tensor, ...]:
                 "Have it return only the attributions, with a row per sample."
             )
     return tensors
-
-
-def _match(attributions: Sequence[Tensor], layouts: Sequence[Layout]) -> list[Layout]:
-    """A layout for each tensor that was returned, though a function may explain only some of the inputs."""
-    if len(attributions) == len(layouts):
-        return [layout.of_attributions(tuple(x.shape)) for layout, x in zip(layouts, attributions, strict=True)]
-    if any(layout.padding for layout in layouts):
-        raise ValueError(
-            f"The explainer returned {len(attributions)} tensors for {', '.join(x.what for x in layouts)}, so their "
-            "padding cannot be placed. Name the inputs that it explains in `features`, or the `layer`."
-        )
-    return [Layout("the attributions", tuple(x.shape)) for x in attributions]
 
 
 @contextmanager

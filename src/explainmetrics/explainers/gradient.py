@@ -7,12 +7,18 @@ from typing import NamedTuple
 from torch import Tensor
 
 from explainmetrics.core.batch import Batch
-from explainmetrics.core.types import FeatureNames, Forward, Layer, MaskOf, Unpack
-from explainmetrics.explainers.base import Explanation, check_differentiable, check_has_floats, explained_inputs
+from explainmetrics.core.types import FeatureNames, Forward, Layer, MaskOf, TargetRule, Unpack
+from explainmetrics.explainers.base import (
+    Explainer,
+    Explanation,
+    Request,
+    check_differentiable,
+    check_has_floats,
+    explained_inputs,
+)
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.facts.model_facts import SiteKey
 from explainmetrics.model.passes import Pass
-from explainmetrics.model.scores import ClassChooser
 
 _CACHE_BYTES = 2**29
 
@@ -24,7 +30,7 @@ class GradientRequest:
     layers: Sequence[Layer]
     features: FeatureNames | None = None
     needs_values: bool = False
-    chooser: ClassChooser | None = None  # a study has none: it needs the labels' classes, for some of the samples
+    target: TargetRule | None = None  # a study has none: it needs the labels' classes, for some of the samples
     forward: Forward | None = None
     unpack: Unpack | None = None
     mask: MaskOf | None = None
@@ -47,13 +53,11 @@ class TakenGradients(NamedTuple):
     gradients: dict[SiteKey, Tensor]
 
 
-def take_gradients(
-    model: BoundModel, batch: Batch, requests: Sequence[GradientRequest], chooser: ClassChooser
-) -> TakenGradients:
+def take_gradients(model: BoundModel, batch: Batch, requests: Sequence[GradientRequest]) -> TakenGradients:
     sites = list(dict.fromkeys(site for request in requests for site in request.sites(model, batch)))
     keep = any(request.needs_values and request.layers for request in requests)
     with model.differentiate(batch, sites, keep=keep) as (found, differentiator):
-        classes = chooser.choose(found.scores, batch)
+        classes = model.classes(found)
         gradients = differentiator.of_columns(found.scores.per_class(), classes.clamp(min=0))
     return TakenGradients(model, found, classes, dict(zip(sites, gradients, strict=True)))
 
@@ -75,19 +79,17 @@ class GradientCache:
         return taken
 
 
-@dataclass(frozen=True)
-class GradientExplainer:
+class GradientExplainer(Explainer):
     """The gradient's magnitude, or the gradient times the input."""
 
-    times_input: bool
     scales_gradients = True
-    own_layer = None
 
-    def explain(
-        self, model: BoundModel, batch: Batch, chooser: ClassChooser, features: FeatureNames | None, seed: int
-    ) -> Explanation:
-        request = GradientRequest(list(model.layers), features, self.times_input)
-        return self.from_gradients(take_gradients(model, batch, [request], chooser), request)
+    def __init__(self, *, times_input: bool) -> None:
+        self.times_input, self.other_side_changes = times_input, "signs" if times_input else "nothing"
+
+    def explain(self, request: Request) -> Explanation:
+        need = GradientRequest(list(request.model.layers), request.features, self.times_input)
+        return self.from_gradients(take_gradients(request.model, request.batch, [need]), need)
 
     def from_gradients(self, taken: TakenGradients, request: GradientRequest) -> Explanation:
         found = taken.found
@@ -96,4 +98,4 @@ class GradientExplainer:
             attributions = tuple(taken.gradients[site] * found.values(site).detach() for site in sites)
         else:
             attributions = tuple(taken.gradients[site].abs() for site in sites)
-        return Explanation(attributions, found.layouts(sites), taken.classes, found.scores.is_single)
+        return Explanation(attributions, found.layouts(sites), taken.classes)

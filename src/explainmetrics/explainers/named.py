@@ -1,9 +1,9 @@
 """Captum's methods that have a name here, with defaults that suit any model. No other file imports Captum."""
 
-from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from types import ModuleType
 
@@ -13,14 +13,12 @@ from torch import Tensor, nn
 from explainmetrics.core.batch import Batch, Held
 from explainmetrics.core.maps import InputMaps
 from explainmetrics.core.regions import enlarged
-from explainmetrics.core.types import FeatureNames
-from explainmetrics.explainers.base import Explanation
+from explainmetrics.explainers.base import Explanation, Request
 from explainmetrics.explainers.captum import CaptumClass, CaptumMethod
-from explainmetrics.explainers.foreign import ForeignExplainer
+from explainmetrics.explainers.foreign import ForeignExplainer, Options
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.facts.input_roles import InputRole
 from explainmetrics.model.passes import Pass
-from explainmetrics.model.scores import ClassChooser
 
 
 def _captum() -> ModuleType:
@@ -35,29 +33,25 @@ def _captum() -> ModuleType:
 
 
 class _Named(ForeignExplainer):
-    def __init__(self, options: Mapping[str, object]) -> None:
+    def __init__(self, options: Options) -> None:
         _captum()  # a missing extra should not show only after the first epoch
         super().__init__(options)
 
-    @abstractmethod
-    def method(self, model: BoundModel, found: Pass, inputs: Sequence[InputRole]) -> CaptumClass:
-        """Captum's class, with the keywords for this batch."""
 
-    def attribute(
-        self, model: BoundModel, found: Pass, inputs: Sequence[InputRole], classes: Tensor, signs_matter: bool
-    ) -> tuple[Tensor, ...]:
-        return self.method(model, found, inputs).attribute(model, found, inputs, classes, signs_matter)
+def _run(kind: Callable[..., CaptumMethod], request: Request, options: Options) -> tuple[Tensor, ...]:
+    return CaptumClass(kind, {}).attribute(request, options)
 
 
 class IntegratedGradients(_Named):
     """It takes one step of the whole batch at a time. Token ids start from their padding id."""
 
-    def method(self, model: BoundModel, found: Pass, inputs: Sequence[InputRole]) -> CaptumClass:
+    def attribute(self, request: Request, options: Options) -> tuple[Tensor, ...]:
+        at_layer, found = bool(request.model.layers), request.outline
         defaults: dict[str, object] = {"internal_batch_size": found.size}
-        if "baselines" not in self._options and model.layers:
-            defaults["baselines"] = tuple(_start(role, found) for role in inputs)
-        kind = _captum().LayerIntegratedGradients if model.layers else _captum().IntegratedGradients
-        return CaptumClass(kind, defaults | self._options)
+        if "baselines" not in options and at_layer:
+            defaults["baselines"] = tuple(_start(role, found) for role in request.roles)
+        kind = _captum().LayerIntegratedGradients if at_layer else _captum().IntegratedGradients
+        return _run(kind, request, {**defaults, **options})
 
 
 def _start(role: InputRole, found: Pass) -> Tensor:
@@ -76,12 +70,14 @@ def _start(role: InputRole, found: Pass) -> Tensor:
 class SmoothGrad(_Named):
     """The mean saliency over 20 noisy copies. The noise is 15% of a typical sample's range of values."""
 
-    def method(self, model: BoundModel, found: Pass, inputs: Sequence[InputRole]) -> CaptumClass:
-        if model.layers:
+    other_side_changes = "nothing"
+
+    def attribute(self, request: Request, options: Options) -> tuple[Tensor, ...]:
+        if request.model.layers:
             raise ValueError("The explainer 'smoothgrad' adds noise to float inputs, and takes no `layer`.")
-        spreads = tuple(0.15 * _typical_range(found.values(role.position)) for role in inputs)
-        return CaptumClass(
-            _noisy_saliency, {"nt_samples": 20, "nt_samples_batch_size": 1, "stdevs": spreads} | self._options
+        spreads = tuple(0.15 * _typical_range(request.outline.values(role.position)) for role in request.roles)
+        return _run(
+            _noisy_saliency, request, {"nt_samples": 20, "nt_samples_batch_size": 1, "stdevs": spreads, **options}
         )
 
 
@@ -98,22 +94,19 @@ def _typical_range(values: Tensor) -> float:
 class GradCAM(_Named):
     """At the given layer or else the last feature map, resized to the input."""
 
-    def method(self, model: BoundModel, found: Pass, inputs: Sequence[InputRole]) -> CaptumClass:
-        at_layer = model.variant("grad_cam", lambda: last_feature_map(model, found.batch))
+    other_side_changes = "magnitudes"
+
+    def attribute(self, request: Request, options: Options) -> tuple[Tensor, ...]:
+        at_layer = request.model.variant("grad_cam", lambda: last_feature_map(request.model, request.batch))
         ((name, layer),) = at_layer.layers.items()
-        site = at_layer.facts(found.batch).sites[name]
+        site = at_layer.facts(request.batch).sites[name]
         if site.ndim < 3 or site.channels != 1 or 0 not in site.sample_axes:
             raise ValueError(
                 f"Grad-CAM needs a feature map with its samples and channels first, and {site.what} is not seen to be "
                 "one. Name a convolutional `layer`."
             )
-        return CaptumClass(partial(_captum().LayerGradCam, layer=layer), {"relu_attributions": True} | self._options)
-
-    def attribute(
-        self, model: BoundModel, found: Pass, inputs: Sequence[InputRole], classes: Tensor, signs_matter: bool
-    ) -> tuple[Tensor, ...]:
-        (coarse,) = super().attribute(model, found, inputs, classes, signs_matter)
-        layout, *others = found.layouts([role.position for role in inputs])
+        (coarse,) = _run(partial(_captum().LayerGradCam, layer=layer), request, {"relu_attributions": True, **options})
+        layout, *others = request.layouts
         if others or len(layout.shape) != coarse.ndim or layout.channels is None:
             raise ValueError(
                 f"Cannot resize Grad-CAM's maps of shape {tuple(coarse.shape)} to the inputs, which must be one tensor "
@@ -122,17 +115,16 @@ class GradCAM(_Named):
         size = [length for axis, length in enumerate(layout.shape) if axis not in (0, layout.channels)]
         return (enlarged(InputMaps(coarse, 1), size, signed=True).movedim(1, layout.channels),)
 
-    def explain(
-        self, model: BoundModel, batch: Batch, chooser: ClassChooser, features: FeatureNames | None, seed: int
-    ) -> Explanation:
+    def explain(self, request: Request) -> Explanation:
         """The maps belong to the inputs, so a model that is bound to a layer only lends that layer."""
+        model = request.model
         at_inputs = model.variant("inputs", None) if model.layers else model
         for layer in model.layers:
             at_inputs.variant("grad_cam", layer)
-        return super().explain(at_inputs, batch, chooser, features, seed)
+        return super().explain(replace(request, model=at_inputs))
 
 
-NAMED: dict[str, Callable[[Mapping[str, object]], ForeignExplainer]] = {
+NAMED: dict[str, Callable[[Options], ForeignExplainer]] = {
     "integrated_gradients": IntegratedGradients,
     "smoothgrad": SmoothGrad,
     "grad_cam": GradCAM,

@@ -22,7 +22,7 @@ from explainmetrics.explainers.base import ExplainedBatch
 from explainmetrics.explainers.choose import Method, explained_layer, make_explainer
 from explainmetrics.functional._scoring import reduce
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.scores import Activation
+from explainmetrics.model.task import Activation, Clues, TaskOption
 from explainmetrics.perturbation.baselines import Baseline
 from explainmetrics.perturbation.experiment import Experiment, Settings, Subject, run_experiments
 from explainmetrics.perturbation.reexplaining import ExplainerKeywords, explain_and_score
@@ -35,6 +35,7 @@ class RemovalKeywords(TypedDict, total=False):
     baseline: Baseline
     segments: Segments
     activation: Activation
+    task: TaskOption
     mask: Flags | None
     channel_dim: ChannelDim
     batch_size: int | None
@@ -54,16 +55,17 @@ def score(
     options: RemovalKeywords,
     *shape: int,
     follows_logits: bool = False,
-    is_curve: bool = False,
 ) -> Tensor:
-    """``follows_logits`` makes raw outputs the default, which then does not mean that the model is a regression."""
+    """``follows_logits`` makes raw outputs the default."""
     _check_keywords(options, RemovalKeywords.__optional_keys__)
     given = {"activation": None if follows_logits else "auto", **options}
-    for name in ("mask", "forward", "reduction"):
+    for name in ("mask", "forward", "reduction", "task"):
         given.pop(name, None)
-    settings = Settings(**given, is_regression=not follows_logits, is_curve=is_curve)  # type: ignore[arg-type]
-    bound = BoundModel(model, forward=options.get("forward"))
-    subject = Subject(bound, bound.adapt(bound.prepare(Batch.of(inputs, labels))), attributions, options.get("mask"))
+    settings = Settings(**given)  # type: ignore[arg-type]
+    clues = Clues(options.get("task", "auto"), is_classifier=settings.activation not in ("auto", None))
+    bound, batch = BoundModel(model, forward=options.get("forward"), clues=clues), Batch.following(inputs, labels)
+    bound.note_labels(batch)
+    subject = Subject(bound, bound.adapt(bound.prepare(batch)), attributions, options.get("mask"))
     return reduce(run_experiments(subject, settings, measure, *shape), options.get("reduction", "mean"))
 
 
@@ -78,7 +80,12 @@ def score_explainer(
 ) -> Tensor:
     _check_keywords(options, ExplainerKeywords.__optional_keys__)
     explainer = make_explainer(method, options.get("attribute_kwargs") or {})
-    bound = BoundModel(model, explained_layer(explainer, model, options.get("layer")), forward=options.get("forward"))
+    bound = BoundModel(
+        model,
+        explained_layer(explainer, model, options.get("layer")),
+        forward=options.get("forward"),
+        clues=Clues(options.get("task", "auto")),
+    )
     return reduce(
         explain_and_score(measure, bound, explainer, inputs, labels, options), options.get("reduction", "mean")
     )

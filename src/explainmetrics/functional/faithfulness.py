@@ -17,7 +17,7 @@ from explainmetrics.core.maps import ranked
 from explainmetrics.core.rows import row_cosine, row_sort, row_sum
 from explainmetrics.core.types import Attributions, ChannelDim, FeatureNames, Flags, Forward, Inputs, Labels, Model
 from explainmetrics.functional._running import RemovalKeywords, score
-from explainmetrics.model.scores import Activation
+from explainmetrics.model.task import Activation, TaskOption
 from explainmetrics.perturbation.baselines import Baseline, Imputer
 from explainmetrics.perturbation.experiment import Experiment
 from explainmetrics.perturbation.segments import Segments
@@ -52,9 +52,7 @@ def deletion(
         >>> deletion(lambda x: x.sum(1), inputs, inputs, steps=2, activation=None)  # 4, 1, 0
         tensor(1.5000)
     """
-    return score(
-        partial(curve_area, steps=steps, insert=False), model, attributions, inputs, labels, options, is_curve=True
-    )
+    return score(partial(curve_area, steps=steps, insert=False), model, attributions, inputs, labels, options)
 
 
 def insertion(
@@ -82,9 +80,7 @@ def insertion(
         >>> insertion(lambda x: x.sum(1), inputs, inputs, steps=2, activation=None)  # 0, 3, 4
         tensor(2.5000)
     """
-    return score(
-        partial(curve_area, steps=steps, insert=True), model, attributions, inputs, labels, options, is_curve=True
-    )
+    return score(partial(curve_area, steps=steps, insert=True), model, attributions, inputs, labels, options)
 
 
 def relevance_gain(
@@ -281,7 +277,7 @@ def average_increase(
     Example:
         >>> import torch
         >>> inputs = torch.tensor([[0.25, 0.5]])
-        >>> average_increase(lambda x: x[:, 1] - x[:, 0], inputs, inputs)
+        >>> average_increase(lambda x: x[:, 1] - x[:, 0], inputs, inputs, labels=[1])
         tensor(1.)
     """
     return score(has_risen, model, attributions, inputs, labels, options)
@@ -323,6 +319,7 @@ def perturbation_curves(
     baseline: Baseline = None,
     segments: Segments = None,
     activation: Activation = "auto",
+    task: TaskOption = "auto",
     mask: Flags | None = None,
     channel_dim: ChannelDim = "auto",
     batch_size: int | None = None,
@@ -368,6 +365,7 @@ def perturbation_curves(
         baseline=baseline,
         segments=segments,
         activation=activation,
+        task=task,
         mask=mask,
         channel_dim=channel_dim,
         batch_size=batch_size,
@@ -377,7 +375,7 @@ def perturbation_curves(
         reduction="none",
     )
     measure = partial(curve, steps=steps, insert=insert)
-    return score(measure, model, attributions, inputs, labels, options, len(shares_of(steps)), is_curve=True)
+    return score(measure, model, attributions, inputs, labels, options, len(shares_of(steps)))
 
 
 def shares_of(steps: Steps) -> list[Fraction]:
@@ -513,7 +511,7 @@ def relative_gain(experiment: Experiment) -> Tensor:
 
 
 def _faded(experiment: Experiment) -> Tensor:
-    if experiment.settings.activation is None:
+    if experiment.activation is None:
         raise ValueError("Average drop, increase and gain compare probabilities, so they are not for a regression.")
     return experiment.after("faded", lambda: _faded_inputs(experiment))
 

@@ -18,7 +18,7 @@ from explainmetrics.functional.faithfulness import (
     unexplained_changes,
 )
 from explainmetrics.metrics.removal import CurveMetric, RemovalMetric, SteppedMetric
-from explainmetrics.model.scores import Activation
+from explainmetrics.model.task import Activation
 from explainmetrics.perturbation.experiment import Experiment
 
 
@@ -157,10 +157,6 @@ class _Sampled(RemovalMetric):
         check_draws(num_draws, share)
         self.num_draws, self.share = num_draws, share
 
-    @property
-    def expects_regression(self) -> bool:
-        return False  # raw outputs are its default, also for classes
-
 
 class FaithfulnessCorrelation(_Sampled):
     """Whether attributions add up to what their features are worth (Bhatt et al., 2020). Higher is better.
@@ -258,7 +254,7 @@ class AverageIncrease(RemovalMetric):
     Example:
         >>> import torch
         >>> inputs = torch.tensor([[0.25, 0.5]])
-        >>> AverageIncrease(lambda x: x[:, 1] - x[:, 0])(inputs, inputs)
+        >>> AverageIncrease(lambda x: x[:, 1] - x[:, 0])(inputs, inputs, labels=[1])
         tensor(1.)
     """
 

@@ -6,6 +6,7 @@ from explainmetrics.core.types import Forward, Layer, Model
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import owner
 from explainmetrics.model.execution.outputs import OutputName
+from explainmetrics.model.task import Clues
 
 
 class ModelReference:
@@ -31,12 +32,17 @@ class ModelReference:
         return self._model
 
     def bind(
-        self, model: Model, forward: Forward | None = None, target: OutputName = 0, layer: Layer | None = None
+        self,
+        model: Model,
+        forward: Forward | None = None,
+        target: OutputName = 0,
+        layer: Layer | None = None,
+        clues: Clues | None = None,
     ) -> BoundModel:
         """The same bound model for as long as the arguments stay the same, so that it is probed only once."""
-        arguments = (model, forward, target, layer)
+        arguments = (model, forward, target, layer, clues)
         if self._bound is None or self._bound[0] != arguments:
-            self._bound = arguments, BoundModel(model, layer, forward=forward, target=target)
+            self._bound = arguments, BoundModel(model, layer, forward=forward, output=target, clues=clues)
         return self._bound[1]
 
     def __deepcopy__(self, memo: dict[int, object]) -> "ModelReference":

@@ -15,7 +15,7 @@ from explainmetrics.core.types import Attributions, Flags, Forward, Inputs, Labe
 from explainmetrics.explainers.base import ExplainedBatch
 from explainmetrics.functional.faithfulness import Steps, area, curve, shares_of
 from explainmetrics.metrics.model_metric import ModelMetric
-from explainmetrics.model.scores import Activation, check_activation
+from explainmetrics.model.task import Activation, Clues, check_activation
 from explainmetrics.perturbation.baselines import Baseline
 from explainmetrics.perturbation.experiment import Experiment, Settings, Subject, run_experiments
 from explainmetrics.perturbation.segments import Segments
@@ -55,9 +55,8 @@ class RemovalMetric(ModelMetric):
         self.baseline = as_tensor(baseline, "baseline").detach() if is_values else baseline
         self.segments, self.activation = segments, activation
 
-    @property
-    def expects_regression(self) -> bool:
-        return self.activation is None
+    def _clues(self) -> Clues:
+        return Clues(self.task, is_classifier=self.activation not in ("auto", None))
 
     @abstractmethod
     def _measure(self, experiment: Experiment) -> Tensor:
@@ -79,17 +78,15 @@ class RemovalMetric(ModelMetric):
         ``model`` and ``forward`` serve where the metric has none. ``keep`` marks the samples to count; the
         others still go through the model, so that the ranks of a sharded model stay in step.
         """
-        bound = self._bound(model, forward)
-        self._add(
-            Subject(bound, bound.adapt(bound.prepare(Batch.of(inputs, labels))), attributions, mask),
-            self._own_settings(),
-            keep,
-        )
+        bound, batch = self._bound(model, forward), Batch.following(inputs, labels)
+        bound.note_labels(batch)
+        self._add(Subject(bound, bound.adapt(bound.prepare(batch)), attributions, mask), self._own_settings(), keep)
 
     def update_explained(self, explained: ExplainedBatch) -> None:
         """Add a batch that an evaluator has explained, following the explained classes."""
-        model, (attributions, _, classes, _) = self._bound_beside(explained), explained.explanation
+        model, (attributions, _, classes) = self._bound_beside(explained), explained.explanation
         _check_has_positions(explained)
+        model.note_labels(explained.batch)
         subject = Subject(
             model, model.prepare(explained.batch), attributions, explained.masks(self.channel_dim), classes
         )
@@ -97,7 +94,6 @@ class RemovalMetric(ModelMetric):
             subject = replace(subject, of_batch=explained.of_batch, of_attributions=explained.of_attributions)
         settings = replace(
             self._own_settings(),
-            activation=None if explained.is_regression and self.activation == "auto" else self.activation,
             channel_dim=explained.channel_axes(self.channel_dim),
             features=explained.features if self.features is None else self.features,
             seed=explained.seed if self.seed is None else self.seed,
@@ -118,7 +114,6 @@ class RemovalMetric(ModelMetric):
             features=self.features,
             batch_size=self.batch_size,
             seed=self.seed or 0,
-            is_regression=self.expects_regression,
         )
 
 
@@ -167,7 +162,7 @@ class CurveMetric(SteppedMetric):
         return curve(experiment, self.steps, insert=self._insert)
 
     def _add(self, subject: Subject, settings: Settings, keep: Tensor | None) -> None:
-        curves = run_experiments(subject, replace(settings, is_curve=True), self._measure, len(self.curve_total))
+        curves = run_experiments(subject, settings, self._measure, len(self.curve_total))
         curves = self._here((curves if keep is None else curves[keep.to(curves.device)]).float())
         areas = area(curves, self.steps)
         self.record(areas)

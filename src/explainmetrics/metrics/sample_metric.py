@@ -99,11 +99,6 @@ class SampleMetric(GuardedMetric):
         return True
 
     @property
-    def expects_regression(self) -> bool:
-        """Whether its settings say that a single output is a quantity, whatever the labels."""
-        return False
-
-    @property
     def options(self) -> ScoreOptions:
         """The keywords that make a functional twin return a score per sample with these settings."""
         own = self.channel_dim

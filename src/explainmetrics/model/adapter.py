@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from contextvars import ContextVar
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.types import Forward, Model
@@ -28,6 +28,7 @@ class Adapter(ABC):
     """``forward`` is how it calls the model in its turn, and may be another adapter."""
 
     forward: Forward | None
+    is_classifier: ClassVar[bool] = False  # whether it takes the outputs for classes, unless the user says otherwise
 
     @abstractmethod
     def __call__(self, model: Model, inputs: object) -> object:
@@ -36,6 +37,10 @@ class Adapter(ABC):
     def convert(self, batch: Batch) -> Batch:
         """Change the inputs' form, in any batch. A second call must change nothing."""
         return self.forward.convert(batch) if isinstance(self.forward, Adapter) else batch
+
+    def label_rows(self, batch: Batch) -> object:
+        """The labels with a row for each row of class scores, to show the task; None if they cannot."""
+        return batch.labels
 
     def hold(self, batch: Batch, model: "BoundModel") -> Batch:
         """Add to an evaluated batch whatever must stay as it is while its inputs change."""

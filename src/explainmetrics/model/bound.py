@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from explainmetrics.core.batch import Batch
+from explainmetrics.core.labels import LabelSummary
 from explainmetrics.core.nested import count_rows, tensors_in
 from explainmetrics.core.runtime import Precision
 from explainmetrics.core.types import Forward, Layer, Layers, Model
@@ -24,6 +25,7 @@ from explainmetrics.model.facts.probe import Probe
 from explainmetrics.model.layers import find_layers, layer_names
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.scores import Scores
+from explainmetrics.model.task import Clues, Task, TaskOption, find_task
 from explainmetrics.model.trace.endings import ExactSlope, Scale, exact_slopes, find_ending
 from explainmetrics.model.trace.graph import Trace
 
@@ -37,8 +39,9 @@ class BoundModel:
         model: A module, or any function.
         layer: The layers whose outputs are read or differentiated.
         forward: ``forward(model, inputs)``, for a model that is called in another way.
+        clues: What is known of the task.
         precision: Wraps each pass.
-        target: The output that matters, where the model returns several by name.
+        output: The output that matters, where the model returns several by name.
         usual_size: The size of the user's own batches, for a model that takes no other.
     """
 
@@ -48,8 +51,9 @@ class BoundModel:
         layer: Layers | None = None,
         *,
         forward: Forward | None = None,
+        clues: Clues | None = None,
         precision: Precision = nullcontext,
-        target: OutputName = 0,
+        output: OutputName = 0,
         usual_size: int | None = None,
     ) -> None:
         self.model, self.forward, self.precision = unwrap(model), forward, precision
@@ -57,7 +61,11 @@ class BoundModel:
         self.layers = {} if layer is None else find_layers(self.module, layer)
         self.is_sharded = is_sharded(self.module)
         self._guard = StateGuard(self.module, weights=not self.is_sharded)  # FSDP itself rewrites them
-        self._target, self._usual_size = target, usual_size
+        self.clues = clues or Clues()
+        if isinstance(forward, Adapter) and forward.is_classifier:
+            self.clues = replace(self.clues, is_classifier=True)
+        self._output, self._usual_size = output, usual_size
+        self._tasks: dict[tuple[object, ...], Task] = {}
         self._facts: dict[tuple[object, ...], Facts] = {}
         self._variants: dict[str, BoundModel] = {}
 
@@ -75,7 +83,31 @@ class BoundModel:
         if purpose not in self._variants:
             found = layer if layer is None or isinstance(layer, Layer) else layer()
             self._variants[purpose] = BoundModel(self.model, found, forward=self.forward)
-        return self._variants[purpose].at_precision(self.precision)
+        other = self._variants[purpose].at_precision(self.precision)
+        other.clues = self.clues
+        return other
+
+    def for_task(self, task: TaskOption) -> "BoundModel":
+        """The same model, with the user's word on its task."""
+        other = copy(self)
+        other.clues = replace(self.clues, stated=task)
+        return other
+
+    def note_labels(self, batch: Batch) -> None:
+        """Take the task from this batch's labels, unless earlier ones have shown it."""
+        if self.clues.labels is None:
+            self.clues = replace(self.clues, labels=summarise_labels(batch, self.forward))
+
+    def task(self, facts: Facts, batch: Batch) -> Task:
+        """What the outputs mean, by the clues and by the ``facts`` for such a batch."""
+        key = self.clues, facts.width, facts.scale, facts.ends_in_sigmoid, batch.target == "prediction"
+        if key not in self._tasks:
+            self._tasks[key] = find_task(self.clues, facts, self.module, batch.target)
+        return self._tasks[key]
+
+    def classes(self, found: Pass) -> torch.Tensor:
+        """The class that each sample of a pass follows, which is negative for a sample without one."""
+        return self.task(found.facts, found.batch).classes(found.scores, found.batch)
 
     def prepare(self, batch: Batch) -> Batch:
         """The batch on the model's device, with its inputs in the model's dtype."""
@@ -108,8 +140,7 @@ class BoundModel:
             rows: torch.Tensor | slice = slice(start, start + limit)
             if start == size - 1 and limit > 1:  # many models squeeze a lone row, so it gets a repeat for company
                 rows = torch.tensor([start, start])
-            piece = replace(batch.rows(rows, size), all_labels=batch.labels)
-            yield piece, slice(max(0, len(range(size)[real]) - start))
+            yield batch.rows(rows, size), slice(max(0, len(range(size)[real]) - start))
 
     def fitted_pieces(self, batch: Batch, real: slice = slice(None)) -> Iterator[tuple[Batch, slice]]:
         """The same for a model with a fixed batch size. Repeats, which are not real, fill the last piece."""
@@ -135,20 +166,20 @@ class BoundModel:
             if facts is None:
                 facts = self._facts[_structure(batch)] = self._probe(batch).read(recording, batch)
         self._guard.note_whole_pass()
-        return Pass(batch, facts, recording, self._target)
+        return Pass(batch, facts, recording, self._output)
 
     def shifted(self, batch: Batch, shifts: Mapping[str, torch.Tensor]) -> Scores:
         """The scores when something is added to some layers' outputs."""
         facts, hooks = self.facts(batch), Hooks(self.layers, shifts=shifts)
         with self.measuring(grad=False), record(self._call, batch.inputs, self._names(batch), hooks) as recording:
-            return Pass(batch, facts, recording, self._target).scores
+            return Pass(batch, facts, recording, self._output).scores
 
     def outline(self, batch: Batch, sites: Sequence[SiteKey], *, scores: bool) -> Pass:
         """Like :meth:`run`, but without running the model if neither ``scores`` nor the layouts need it."""
         facts = self.facts(batch)
         known = facts.width and facts.batching != "whole" and sites and not self.layers
         if known and not scores and not facts.mask_sources(sites):
-            return Pass(batch, facts, None, self._target)
+            return Pass(batch, facts, None, self._output)
         return self.run(batch, sites)
 
     def activations(self, batch: Batch, *, masks: bool, stop_early: bool) -> Pass:
@@ -158,7 +189,7 @@ class BoundModel:
         if stop_early and not self.is_sharded and facts.batching != "whole":
             hooks = replace(hooks, may_stop=facts.has_masks if masks else lambda uses, shapes: True)
         with self.measuring(grad=False), record(self._call, batch.inputs, self._names(batch), hooks) as recording:
-            return Pass(batch, facts, recording, self._target)
+            return Pass(batch, facts, recording, self._output)
 
     @contextmanager
     def differentiate(
@@ -171,7 +202,7 @@ class BoundModel:
         positions = [site for site in sites if isinstance(site, int)]
         hooks = replace(hooks, grad=True, keep=keep, variables=positions, trace=trace)
         with self.measuring(grad=True), record(self._call, batch.inputs, self._names(batch), hooks) as recording:
-            found = Pass(batch, facts, recording, self._target)
+            found = Pass(batch, facts, recording, self._output)
             output = found.scores.output
             variables = []
             for site in sites:
@@ -198,7 +229,7 @@ class BoundModel:
         trace = Trace(self.module) if scale != "logit" and torch.is_grad_enabled() else None
         with trace or nullcontext():
             outputs = self._call(inputs)
-        output = find_output(outputs, self._target, count_rows(inputs))
+        output = find_output(outputs, self._output, count_rows(inputs))
         if trace is not None:
             exact_slopes(find_ending(trace.node(output.source), self.module), trace)
         return Scores(output, scale)
@@ -212,7 +243,7 @@ class BoundModel:
         return [key or name for key, name in zip(batch.names, argument_names(self.model, batch.inputs), strict=True)]
 
     def _probe(self, batch: Batch) -> Probe:
-        return Probe(self._call, self.module, self.measuring, self.layers, self._target, self._names(batch))
+        return Probe(self._call, self.module, self.measuring, self.layers, self._output, self._names(batch))
 
     def _hooks(self, facts: Facts, sites: Sequence[SiteKey]) -> Hooks:
         """No more than it takes to find the sites' masks again."""
@@ -220,6 +251,10 @@ class BoundModel:
         watched = {key.module for key in keys if key.module is not None}
         in_operations = any(key.is_operation for key in keys)
         return Hooks(self.layers, watched=watched, trace=Trace(self.module) if in_operations else None)
+
+
+def summarise_labels(batch: Batch, forward: Forward | None) -> LabelSummary | None:
+    return LabelSummary.of(forward.label_rows(batch) if isinstance(forward, Adapter) else batch.labels)
 
 
 def _structure(batch: Batch) -> tuple[object, ...]:

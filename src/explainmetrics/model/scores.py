@@ -1,22 +1,19 @@
-"""From a target and labels to the outputs that are followed. Every metric and explainer resolves them here."""
+"""A model's table of outputs, as a score or a probability for each class."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from explainmetrics.core.batch import Batch, Held
-from explainmetrics.core.checks import as_index, as_tensor, check_choice
 from explainmetrics.core.labels import IGNORED, check_labels, indices_on, membership, one_class_each, read_labels
 from explainmetrics.core.rows import row_sum
-from explainmetrics.core.types import TargetRule
 from explainmetrics.model.execution.outputs import Output, check_column
 from explainmetrics.model.trace.endings import Scale
 
-ActivationName = Literal["auto", "softmax", "sigmoid", "probability"]
-Activation = ActivationName | None
+# What is applied to the outputs; "probability" takes them as they are, and None keeps them raw.
+Conversion = Literal["softmax", "sigmoid", "probability", "exp"] | None
 
 
 class Selection(NamedTuple):
@@ -77,7 +74,9 @@ class Scores:
     def of_classes(self, classes: Sequence[int], labels: Tensor | None) -> Selection:
         """Each class's score, for the samples of that class, or without labels for all."""
         if self.is_single and labels is None:
-            raise ValueError("Without labels, a single output has no classes. Pass `targets=None`.")
+            raise ValueError(
+                "Without labels of two classes, a single output has none. Pass `targets=None`, or set `task`."
+            )
         table = self.per_class()
         if max(classes) >= table.shape[1]:
             raise ValueError(f"`targets` holds {max(classes)}, out of range for {table.shape[1]} classes.")
@@ -111,11 +110,10 @@ def opposite(scores: Tensor, scale: Scale) -> Tensor:
     return 1 - scores if scale == "probability" else -scores
 
 
-def class_values(tables: Tensor, scale: Scale, activation: Activation) -> Tensor:
+def class_values(tables: Tensor, scale: Scale, activation: Conversion) -> Tensor:
     """Each class's probability, or with no ``activation`` its raw score, from ``(B, n_outputs, ...)`` outputs."""
-    if activation == "auto":
-        tables = tables.exp() if scale == "log_probability" else tables
-        activation = "softmax" if scale == "logit" else "probability"
+    if activation == "exp":
+        tables, activation = tables.exp(), "probability"
     if tables.shape[1] == 1:
         if activation is not None:
             scale = "probability" if activation == "probability" else "logit"
@@ -126,105 +124,3 @@ def class_values(tables: Tensor, scale: Scale, activation: Activation) -> Tensor
         weights = (tables - tables.amax(1, keepdim=True)).exp()
         return weights / row_sum(weights)[:, None]
     return 1 / (1 + (-tables).exp()) if activation == "sigmoid" else tables
-
-
-def check_activation(activation: Activation) -> None:
-    check_choice("activation", activation, (*get_args(ActivationName), None))
-
-
-def check_target_rule(target: TargetRule) -> None:
-    if target not in ("label", "prediction") and as_index(target) is None:
-        raise ValueError(f"`target` must be 'label', 'prediction' or an output's index, got {target!r}.")
-
-
-class ClassChooser:
-    """Picks the class to explain in each batch of one run.
-
-    A single output is a binary score if its labels are 0 and 1, and is otherwise explained as it is, which is
-    class 1. ``signs_matter`` says whether any metric could tell the two classes' attributions apart.
-    """
-
-    def __init__(self, target: TargetRule, *, signs_matter: bool, is_regression: bool) -> None:
-        self.target, self.signs_matter = target, signs_matter
-        self.rule = target, is_regression  # two choosers with the same rule pick the same classes
-        self._chose_class_zero, self._is_regression = False, is_regression
-
-    @property
-    def needs_scores(self) -> bool:
-        """Whether the choice takes the outputs' values, and not only their shape."""
-        return self.target == "prediction"
-
-    def choose(self, scores: Scores, batch: Batch) -> Tensor:
-        labels = batch.labels
-        if isinstance(batch.inputs, Held):  # its labels are the followed class, for the samples that have it
-            held = scores.labelled(labels, "")
-            return held if isinstance(self.target, str) else scores.at_index(self.target).where(held >= 0, IGNORED)
-        if not isinstance(self.target, str):
-            return scores.at_index(int(self.target))
-        if scores.is_single and not self.signs_matter:  # either class will do, and asking would wait for the device
-            return scores.at_index(0).masked_fill(self._unlabelled(scores, labels), IGNORED)
-        if scores.is_single and not self._is_binary(scores, labels if batch.all_labels is None else batch.all_labels):
-            return scores.at_index(0)
-        if self.target == "prediction":
-            classes = scores.predicted()
-        elif labels is None:
-            raise ValueError(
-                'The batch has no labels to explain. Pass `target="prediction"`, or `unpack` to find them.'
-            )
-        else:
-            classes = scores.labelled(labels, 'Pass `target="prediction"` or an output\'s index.')
-        if scores.is_single and not self._chose_class_zero:
-            self._chose_class_zero = bool((classes != 1).any())
-        return classes
-
-    def _unlabelled(self, scores: Scores, labels: object) -> Tensor:
-        """The samples labelled -100, if all others are labelled 0 or 1."""
-        if self.target != "label" or not isinstance(labels, Tensor) or labels.numel() != len(scores.table):
-            return scores.table.new_zeros((), dtype=torch.bool)
-        labels = labels.flatten().to(scores.table.device)
-        return (labels == IGNORED) & _is_class(labels).all()
-
-    def _is_binary(self, scores: Scores, labels: object) -> bool:
-        if self._is_regression:
-            return False
-        if self.target == "prediction" and scores.scale != "logit":
-            return True
-        if labels is None:
-            return False
-        if _are_binary(labels):
-            return True
-        if self._chose_class_zero:
-            raise ValueError(
-                "The model has one output, and earlier batches had only the labels 0 and 1, so those were explained "
-                "as two classes. This batch has other labels. For regression, pass `target=0`."
-            )
-        self._is_regression = True
-        return False
-
-
-class FixedClasses(ClassChooser):
-    """The classes that were chosen for this batch before."""
-
-    def __init__(self, classes: Tensor, *, signs_matter: bool = True) -> None:
-        super().__init__("label", signs_matter=signs_matter, is_regression=False)
-        self._classes = classes
-
-    def choose(self, scores: Scores, batch: Batch) -> Tensor:
-        return self._classes
-
-
-def shows_regression(scores_scale: Scale, labels: object) -> bool:
-    """Whether a single output's labels are quantities."""
-    return scores_scale == "logit" and isinstance(labels, Tensor) and not _are_binary(labels)
-
-
-def _are_binary(labels: object) -> bool:
-    try:
-        values = as_tensor(labels, "labels")
-    except TypeError:  # something that only the user's loss understands
-        return False
-    return values.shape[1:] in ((), (1,), (2,)) and bool(_is_class(values).all())
-
-
-def _is_class(labels: Tensor) -> Tensor:
-    return (labels == 0) | (labels == 1) | (labels == IGNORED)

@@ -14,10 +14,10 @@ from explainmetrics.core.draws import fingerprints
 from explainmetrics.core.faults import refuse
 from explainmetrics.core.maps import read_attributions, row_slices
 from explainmetrics.core.nested import is_array, take, tensors_in, with_tensors
-from explainmetrics.core.types import Attributions, ChannelDim, FeatureNames, Flags, Memo, TargetRule
+from explainmetrics.core.types import Attributions, ChannelDim, FeatureNames, Flags, Memo
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.passes import Pass
-from explainmetrics.model.scores import Activation, ClassChooser, Scores, check_activation, class_values
+from explainmetrics.model.scores import Scores, class_values
+from explainmetrics.model.task import Activation, check_activation
 from explainmetrics.perturbation.baselines import Baseline, Fill, Imputer, default_fill, fill_values
 from explainmetrics.perturbation.segments import Segments, segment_ids
 from explainmetrics.perturbation.units import Features, read_maps
@@ -28,11 +28,7 @@ _PASS_ELEMENTS = 2**23  # a forward pass holds at most this many elements of inp
 
 @dataclass(frozen=True)
 class Settings:
-    """The options that every metric which changes the inputs has.
-
-    With no ``activation``, a single output is a regression's if ``is_regression``, and otherwise a class's score.
-    Without labels, a lone logit is followed as it is, except in a curve, which follows its predicted class.
-    """
+    """The options that every metric which changes the inputs has."""
 
     baseline: Baseline = None
     segments: Segments = None
@@ -41,8 +37,6 @@ class Settings:
     features: FeatureNames | None = None
     batch_size: int | None = None
     seed: int = 0
-    is_regression: bool = False
-    is_curve: bool = False
 
     def __post_init__(self) -> None:
         check_activation(self.activation)
@@ -77,11 +71,6 @@ def run_experiments(
         raise ValueError(f"Got attributions of shape {tuple(tensors[0].shape)} for {batch.size} samples of `inputs`.")
     if not sum(x.numel() for x in tensors):
         return tensors[0].new_full((size, *shape), torch.nan, dtype=dtype)
-    if subject.classes is None and batch.labels is not None:
-        labels = as_tensor(batch.labels, "labels")
-        if labels.shape[:1] != (size,):
-            raise ValueError(f"Expected a label for each of {size} samples, got shape {tuple(labels.shape)}.")
-        batch = replace(batch, labels=labels, all_labels=labels)
     subject, results = replace(subject, batch=batch, attributions=tensors), []
     elements = max(sum(x.numel() for x in group) for group in (tensors, tensors_in(batch.inputs))) // size
     for rows in row_slices(size, _PASS_ELEMENTS // max(1, elements), settings.batch_size):
@@ -105,9 +94,17 @@ class Experiment:
         self._subject, self.settings, self._rows, self._size = subject, settings, rows, size
         self._place = rows.start, min(rows.stop, size)
         self._reading = _key((settings.segments, settings.channel_dim, settings.features))
-        self._changing = _key((settings.baseline, settings.activation, settings.seed))
         self._intact = self._once(subject.of_batch, "intact", lambda: subject.model.run(subject.batch.rows(rows, size)))
-        classes = _classes_to_follow(self._intact, settings) if subject.classes is None else subject.classes[rows]
+        batch, scores = self._intact.batch, self._intact.scores
+        task = subject.model.task(self._intact.facts, batch)
+        if settings.activation == "probability":
+            scores = replace(scores, scale="probability")
+        classes = task.classes(scores, batch) if subject.classes is None else subject.classes[rows]
+        self.activation = task.activation(settings.activation, scores.scale, batch)
+        if settings.activation is not None or batch.labels is not None:  # else a lone output is followed as it is
+            task.require_side(batch)
+        self._is_side_guessed = task.has_two_sides and scores.scale == "logit" and batch.labels is None
+        self._changing = _key((settings.baseline, self.activation, settings.seed))
         self._classes = classes.to(wide_device(self._intact.scores.table.device))
         self.before, self.valid = self._follow(self._intact.scores), self._classes >= 0
         self._fills: list[Tensor | Imputer] = []
@@ -204,39 +201,23 @@ class Experiment:
 
     def _check_class_is_known(self, maps: Tensor) -> None:
         """Explainers take a lone logit as it is. Its signed maps are then the opposite of class 0's."""
-        scores, labels = self._intact.scores, self._intact.batch.labels
-        if scores.is_single and scores.scale == "logit" and labels is None and self._subject.classes is None:
+        if self._is_side_guessed and self._subject.classes is None:
             refuse(
                 (self._classes == 0).to(maps.device) & (maps < 0).any(1),
                 "The model has one logit and predicts class 0, but these signed attributions could be either class's. "
                 "Pass the explained classes as `labels`: all ones for attributions of the logit as it is, which is "
-                "what `explain` and Captum give by default. For a regression, pass `activation=None`.",
+                'what `explain` and Captum give by default. For a regression, pass `task="regression"`.',
             )
 
     def _follow(self, scores: Scores) -> Tensor:
         table = scores.table.to(self._classes.device).double()
-        values = class_values(table, scores.scale, self.settings.activation)
+        values = class_values(table, scores.scale, self.activation)
         return values.gather(1, self._classes.clamp(min=0)[:, None])[:, 0]
 
     def _once(self, memo: Memo, key: Hashable, make: Callable[[], T]) -> T:
         if (self._place, key) not in memo:
             memo[self._place, key] = make()
         return cast(T, memo[self._place, key])
-
-
-def _classes_to_follow(intact: Pass, settings: Settings) -> Tensor:
-    """By the rule of ``explain``, whose attributions these may be, unless the settings say more."""
-    scores, labels = intact.scores, intact.batch.labels
-    is_binary = settings.activation in ("probability", "sigmoid") or (settings.is_curve and settings.activation)
-    if scores.is_single and labels is None and is_binary:
-        return (Scores(scores.output, "probability") if settings.activation == "probability" else scores).predicted()
-    if scores.is_single and (labels is None or settings.activation is None):
-        is_regression = settings.is_regression and settings.activation is None
-        rule: TargetRule = "prediction" if labels is None else "label"
-        return ClassChooser(rule, signs_matter=True, is_regression=is_regression).choose(scores, intact.batch)
-    if labels is None:
-        return scores.predicted()
-    return scores.labelled(labels, "Pass the explained class as `labels`, or for a regression `activation=None`.")
 
 
 def _per_input(option: T | tuple[T, ...], inputs: int, name: str) -> Sequence[T]:

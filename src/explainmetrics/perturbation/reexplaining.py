@@ -8,18 +8,18 @@ import torch
 from torch import Tensor
 
 from explainmetrics.core.batch import Batch
-from explainmetrics.core.checks import as_tensor, check_count, float_dtype, wide_device
+from explainmetrics.core.checks import check_count, float_dtype, wide_device
 from explainmetrics.core.draws import seed_of, uniform
 from explainmetrics.core.faults import refuse
 from explainmetrics.core.maps import Block, Maps, ranked
 from explainmetrics.core.nested import tensors_in, with_tensors
 from explainmetrics.core.rows import row_cosine, row_ranks, row_sum
 from explainmetrics.core.types import ChannelDim, FeatureNames, Flags, Forward, Inputs, Labels, Layer, Reduction
-from explainmetrics.explainers.base import ExplainedBatch, Explainer, Explanation, explained_inputs, model_for
+from explainmetrics.explainers.base import ExplainedBatch, Explainer, Explanation, Request, explained_inputs, model_for
 from explainmetrics.explainers.gradient import GradientCache, GradientExplainer, GradientRequest, take_gradients
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.fingerprints import keys_beside
-from explainmetrics.model.scores import ClassChooser, FixedClasses
+from explainmetrics.model.task import TaskOption
 from explainmetrics.perturbation.random_weights import random_weights
 
 _SAMPLES_AT_ONCE = 32
@@ -29,6 +29,7 @@ class ExplainerKeywords(TypedDict, total=False):
     """:func:`~explainmetrics.functional.max_sensitivity` describes these."""
 
     layer: Layer | None
+    task: TaskOption
     attribute_kwargs: Mapping[str, object] | None
     mask: Flags | None
     channel_dim: ChannelDim
@@ -48,17 +49,15 @@ def explain_and_score(
     options: ExplainerKeywords,
 ) -> Tensor:
     """``(B,)`` scores, for callers that have no evaluator to explain their batch."""
-    batch = model.prepare(
-        Batch.of(inputs, None if labels is None else as_tensor(labels, "labels")).masked(options.get("mask"))
-    )
-    if isinstance(batch.labels, Tensor) and batch.size not in (None, *batch.labels.shape[:1]):
-        raise ValueError(f"Expected a label for each of {batch.size} samples, got shape {tuple(batch.labels.shape)}.")
+    batch = model.prepare(Batch.following(inputs, labels).masked(options.get("mask")))
+    model.note_labels(batch)
     if batch.size == 0:
         return torch.empty(0, device=next(iter(tensors_in(batch.inputs)), torch.empty(0)).device)
-    chooser = ClassChooser("prediction" if labels is None else "label", signs_matter=True, is_regression=False)
     features, seed, scores = options.get("features"), check_count("seed", options.get("seed", 0), 0), []
     for piece, real in model.pieces(model.adapt(batch), limit=options.get("batch_size") or _SAMPLES_AT_ONCE):
-        explanation = explainer.explain(model, piece, chooser, features, seed)
+        request = Request(model, piece, features, seed)
+        explanation = explainer.explain(request)
+        explainer.require_side(request, reads_sign=False)
         labelled, channel_dim = explanation.classes >= 0, options.get("channel_dim", "auto")
         found = measure(
             ExplainedBatch(piece, explanation, labelled, model, explainer, features, channel_dim, seed=seed)
@@ -129,12 +128,12 @@ def _explain_again(
     """For the same classes, unless others are given. A random explainer draws anew for each ``change``."""
     explainer, features, cache = explained.explainer, explained.features, explained.of_batch.get(GradientCache)
     model = model_for(explainer, explained.model, explained.unscaled_precision)
-    chooser = FixedClasses(explained.explanation.classes if classes is None else classes)
+    batch = replace(batch, classes=explained.explanation.classes if classes is None else classes)
     if isinstance(explainer, GradientExplainer) and isinstance(cache, GradientCache):
         request = GradientRequest(list(model.layers), features, needs_values=True)
-        taken = cache.get((model, explained.seed, change), lambda: take_gradients(model, batch, [request], chooser))
+        taken = cache.get((model, explained.seed, change), lambda: take_gradients(model, batch, [request]))
         return explainer.from_gradients(taken, request)
-    return explainer.explain(model, model.prepare(batch), chooser, features, seed_of(explained.seed, change))
+    return explainer.explain(Request(model, model.prepare(batch), features, seed_of(explained.seed, change)))
 
 
 def _keys(explained: ExplainedBatch) -> Tensor:

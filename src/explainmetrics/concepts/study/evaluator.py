@@ -30,6 +30,7 @@ from explainmetrics.explainers.gradient import GradientRequest, TakenGradients
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.layout import Layout
 from explainmetrics.model.passes import Pass
+from explainmetrics.model.task import Clues
 
 
 class TCAVEvaluator:
@@ -57,9 +58,12 @@ class TCAVEvaluator:
             model,
             self._given_layers,
             forward=study.forward,
+            clues=Clues(study.task),
             precision=runtime.precision,
             usual_size=None if first is None else first.size,
         )
+        if first is not None:
+            self.model.note_labels(first)
         self._layers = list(self.model.layers)
         if len(self._layers) < len(study.layers):
             raise ValueError(f"`layer` names a layer twice: {self._layers}. List each once.")

@@ -9,7 +9,8 @@ from explainmetrics.concepts.pooling import Pooling
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.layout import Layout
 from explainmetrics.model.passes import Pass
-from explainmetrics.model.scores import Activation, class_values
+from explainmetrics.model.scores import class_values
+from explainmetrics.model.task import Activation
 
 
 def drops(
@@ -18,11 +19,12 @@ def drops(
     """For each concept's difference of means, the ``(B, n_classes)`` fall in the outputs' values. Each takes a pass."""
     (layout,) = intact.layouts([layer])
     scale = intact.scores.scale
-    before = class_values(intact.scores.table.float(), scale, activation)
+    transform = model.task(intact.facts, intact.batch).activation(activation, scale, intact.batch)
+    before = class_values(intact.scores.table.float(), scale, transform)
     for difference in differences:
         shift = _spread(difference.nan_to_num(0, 0, 0), layout, pooling).movedim(0, intact.sample_axis(layer))
         after = model.shifted(intact.batch, {layer: -shift}).table
-        yield before - class_values(after.float(), scale, activation)
+        yield before - class_values(after.float(), scale, transform)
 
 
 def _spread(difference: Tensor, layout: Layout, pooling: Pooling) -> Tensor:

@@ -18,7 +18,7 @@ from explainmetrics.core.checks import as_index, check_alpha, check_choice, chec
 from explainmetrics.core.types import Examples, FilePath, Forward, Layer, Layers, MaskOf, NanStrategy, Unpack
 from explainmetrics.functional.tcav import CAVsLike, cav_names, read_cavs
 from explainmetrics.model.layers import as_list, find_layers, is_same_layer
-from explainmetrics.model.scores import Activation, check_activation
+from explainmetrics.model.task import Activation, TaskOption, check_activation, check_task
 
 Test = Literal["permutation", "ttest"]
 # Class indices, or names with their indices.
@@ -69,9 +69,11 @@ class StudyOptions:
         transform: Transform | None,
         impact: bool,
         activation: Activation,
+        task: TaskOption,
     ) -> None:
         check_solver(solver)
         check_activation(activation)
+        check_task(task)
         if impact and concepts is None:
             raise ValueError(
                 "`impact` subtracts the difference of two sets' means, so it needs `concepts`, not `cavs`."
@@ -91,7 +93,9 @@ class StudyOptions:
         )
         self.impact, self.check_scale = impact, check_scale
         # A lone output without classes is a regression's.
-        self.activation = None if activation == "auto" and self.classes is None else activation
+        self.task, self.activation = task, activation
+        if (activation, task, self.classes) == ("auto", "auto", None):
+            self.activation = None
         self.fixed = [] if cavs is None else [_read_fixed(given, check_cavs) for given in _per_layer(cavs, self.layers)]
         self.concepts = None if concepts is None else ConceptSets(concepts, negatives, self.batch_size, transform)
         self.names = (

@@ -21,7 +21,7 @@ from explainmetrics.core.types import Data, Examples, Forward, Layers, MaskOf, N
 from explainmetrics.evaluation.data import batches_of, with_progress
 from explainmetrics.evaluation.sampler_padding import RepeatedSample
 from explainmetrics.model.execution.calling import device_of, to_device
-from explainmetrics.model.scores import Activation
+from explainmetrics.model.task import Activation, TaskOption
 
 
 def run_tcav(
@@ -51,6 +51,7 @@ def run_tcav(
     transform: Transform | None = None,
     impact: bool = False,
     activation: Activation = "auto",
+    task: TaskOption = "auto",
     process_group: ProcessGroup | None = None,
     progress: bool = True,
 ) -> TCAVReport:
@@ -118,6 +119,7 @@ def run_tcav(
         transform=transform,
         impact=impact,
         activation=activation,
+        task=task,
     )
     evaluator = TCAVEvaluator(study, study.layers)
     runtime = Runtime.of_group(device_of(model), process_group, progress=progress)

@@ -76,6 +76,7 @@ class Facts:
 
     Attributes:
         width: The number of outputs, or None if the model returns no table of scores.
+        ends_in_sigmoid: Whether each output is a probability of its own.
         has_seen_gradients: Whether the samples' axes were checked by a backward pass.
         interacts: Whether that pass showed samples to interact anywhere.
         batching: Whether the model takes any number of a batch's rows, only ``size`` of them, or only whole batches.
@@ -86,6 +87,7 @@ class Facts:
     scale: Scale
     roles: list[InputRole]
     sites: dict[SiteKey, Site]
+    ends_in_sigmoid: bool = False
     has_seen_gradients: bool = False
     interacts: bool = False
     batching: Literal["any", "fixed", "whole"] = "any"

@@ -1,0 +1,257 @@
+"""What a model's outputs mean: which class a sample follows, and how an output becomes a probability.
+
+Every rule for a single output, for multi-label logits and for a regression is here.
+"""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor, nn
+
+from explainmetrics.core.batch import Batch, Held
+from explainmetrics.core.checks import as_index, check_choice
+from explainmetrics.core.faults import refuse
+from explainmetrics.core.labels import IGNORED, LabelSummary, are_flags, is_known, label_table, sum_to_one
+from explainmetrics.core.types import TargetRule
+from explainmetrics.model.facts.model_facts import Facts
+from explainmetrics.model.scores import Conversion, Scores
+from explainmetrics.model.trace.endings import Scale
+
+Activation = Literal["auto", "softmax", "sigmoid", "probability"] | None
+TaskName = Literal["binary", "multiclass", "multilabel", "regression"]
+TaskOption = Literal["auto", "binary", "multiclass", "multilabel", "regression"]
+
+# Hugging Face's `problem_type`.
+_PROBLEMS: dict[object, TaskName] = {
+    "single_label_classification": "multiclass",
+    "multi_label_classification": "multilabel",
+    "regression": "regression",
+}
+
+
+@dataclass(frozen=True)
+class Clues:
+    """What a run knows of its task, apart from what the model shows.
+
+    Attributes:
+        stated: The user's ``task``.
+        is_classifier: Whether another option, such as ``forward=NextToken()``, takes the outputs for classes.
+        labels: The first labels of the run, of all its ranks.
+    """
+
+    stated: TaskOption = "auto"
+    is_classifier: bool = False
+    labels: LabelSummary | None = None
+
+    def __post_init__(self) -> None:
+        check_task(self.stated)
+
+
+@dataclass(frozen=True)
+class Task:
+    """The meaning of a model's outputs in one run. A single output is class 1's score against class 0.
+
+    Attributes:
+        name: None if nothing shows it. That is an error only where a number depends on it, and ``doubt`` explains it.
+        width: The number of outputs.
+        source: What showed it.
+        codes: The labels that a binary task takes, class 1's last. Without any, they are shares of class 1.
+    """
+
+    name: TaskName | None
+    width: int
+    source: Literal["user", "labels", "model"] = "labels"
+    codes: tuple[float, ...] = (0, 1)
+    doubt: str = ""
+
+    @property
+    def is_single(self) -> bool:
+        return self.width == 1
+
+    @property
+    def has_two_sides(self) -> bool:
+        """Whether some samples follow the opposite of a single output."""
+        return self.is_single and self.name == "binary"
+
+    def classes(self, scores: Scores, batch: Batch) -> Tensor:
+        """The class that each sample follows, which is negative for a sample without one."""
+        target, labels = batch.target, batch.labels
+        if batch.classes is not None:
+            return batch.classes
+        if isinstance(batch.inputs, Held):  # its labels are the followed class, for the samples that have it
+            held = scores.labelled(labels, "")
+            return held if isinstance(target, str) else scores.at_index(target).where(held >= 0, IGNORED)
+        if not isinstance(target, str):
+            return scores.at_index(int(target))
+        if self.is_single and not self.has_two_sides:
+            return scores.at_index(0)
+        if self.name == "regression" and target != "given":
+            raise ValueError(
+                f"The task is a regression with {self.width} outputs, so no sample has a class. Name the output to "
+                "follow, as in `target=0`, or set `task` if it is no regression."
+            )
+        if target == "prediction":
+            return scores.predicted()
+        if labels is None and self.is_single and self.source == "model":
+            return scores.at_index(0)
+        if labels is None:
+            raise ValueError(
+                'The batch has no labels to explain. Pass `target="prediction"`, or `unpack` to find them.'
+            )
+        if self.is_single:
+            labels = self._sides(labels)
+        return scores.labelled(labels, 'Name the class to follow: pass an index, or `target="prediction"`.')
+
+    def class_labels(self, batch: Batch) -> object:
+        """The batch's labels as classes from 0, to pick each class's samples by. A regression has none."""
+        if batch.labels is None or self.name == "regression":
+            return None
+        if self.is_single and not isinstance(batch.inputs, Held):
+            self.require(batch)
+            return self._sides(batch.labels)
+        return batch.labels
+
+    def activation(self, asked: Activation, scale: Scale, batch: Batch) -> Conversion:
+        """What turns the outputs into the values that ``asked`` stands for."""
+        if asked != "auto":
+            return asked
+        if self.name == "regression" and (scale == "logit" or self.source == "user"):
+            return None
+        if scale != "logit":
+            return "probability" if scale == "probability" else "exp"
+        self.require(batch)
+        return "softmax" if self.name == "multiclass" else "sigmoid"
+
+    def require_side(self, batch: Batch) -> None:
+        """Call it for a number that changes when a single output is turned round."""
+        has_choice = batch.target == "prediction" or (isinstance(batch.target, str) and batch.labels is not None)
+        if self.is_single and has_choice:
+            self.require(batch)
+
+    def require(self, batch: Batch) -> None:
+        """Call it for a number that depends on the task. It must be known, and fit this batch's labels."""
+        if self.name is None:
+            raise ValueError(f"Cannot tell what the model's outputs mean: {self.doubt}")
+        labels = None if isinstance(batch.inputs, Held) else label_table(batch.labels)
+        if labels is None or self.name == "regression":
+            return
+        if self.source == "labels":
+            refuse(
+                self._misfits(labels),
+                f"The first labels showed a {self.name} task, and later ones do not fit it. Check the labels, or pass "
+                '`task`, which is "binary", "multiclass", "multilabel" or "regression".',
+            )
+        elif self.is_single and batch.target in ("label", "given"):
+            refuse(
+                self._misfits(labels),
+                "The task is binary, and the labels do not show two classes. Make them 0 and 1, with -100 for a "
+                "sample without a class, or set `task`.",
+            )
+
+    def _misfits(self, labels: Tensor) -> Tensor:
+        if labels.shape[1] > 1:
+            return ~are_flags(labels) if self.name == "multilabel" else ~sum_to_one(labels)
+        if not self.is_single:
+            return is_known(labels) & (labels != labels.long())
+        fits = [labels == code for code in self.codes] or [(labels >= 0) & (labels <= 1)]
+        return is_known(labels) & ~torch.stack(fits).any(0)
+
+    def _sides(self, labels: object) -> object:
+        """A binary task's labels as 0 and 1."""
+        table = label_table(labels)
+        if table is None or table.shape[1] > 1:
+            return labels
+        middle = sum(self.codes[-2:]) / 2 if self.codes else 0.5
+        return (table > middle).long().where(is_known(table), IGNORED)[:, 0]
+
+
+def check_task(task: TaskOption) -> None:
+    check_choice("task", task, get_args(TaskOption))
+
+
+def check_activation(activation: Activation) -> None:
+    check_choice("activation", activation, ("auto", "softmax", "sigmoid", "probability", None))
+
+
+def check_target_rule(target: TargetRule) -> None:
+    if target not in ("label", "prediction") and as_index(target) is None:
+        raise ValueError(f"`target` must be 'label', 'prediction' or an output's index, got {target!r}.")
+
+
+def find_task(clues: Clues, facts: Facts, module: nn.Module, target: object) -> Task:
+    """The user's word comes first, then a Hugging Face config's, and then the labels and the model's last step."""
+    width = facts.width or 0
+    stated = _configured(module, width) if clues.stated == "auto" else clues.stated
+    if stated is not None:
+        return _stated(stated, width, clues.labels)
+    task = _of_one_output(clues.labels, facts, target) if width == 1 else _of_several(clues.labels, facts, width)
+    if task is not None:
+        return task
+    if clues.is_classifier or (width > 1 and target == "prediction"):
+        return Task("binary" if width == 1 else "multiclass", width, "model")
+    choices = '"binary"' if width == 1 else '"multiclass", "multilabel"'
+    return Task(None, width, doubt=f'no labels show it. Pass `task`, which is {choices} or "regression".')
+
+
+def _configured(module: nn.Module, width: int) -> TaskName | None:
+    """A backbone's config says nothing about a head with another number of outputs."""
+    for part in module.modules():
+        config = vars(part).get("config")
+        if getattr(config, "num_labels", None) == width and (
+            found := _PROBLEMS.get(getattr(config, "problem_type", None))
+        ):
+            return None if (found, width) == ("multiclass", 1) else found
+    return None
+
+
+def _stated(name: TaskName, width: int, labels: LabelSummary | None) -> Task:
+    if (name == "binary" and width > 2) or (name == "multiclass" and width == 1):
+        raise ValueError(f'`task="{name}"` does not fit a model whose number of outputs is {width}. Choose another.')
+    if name == "regression" or width != 1:
+        return Task("multiclass" if name == "binary" else name, width, "user")
+    return Task("binary", width, "user", _codes(labels))
+
+
+def _codes(labels: LabelSummary | None) -> tuple[float, ...]:
+    """Of two values the larger is class 1. A batch of one class leaves open whether the other is 0 or -1."""
+    values = () if labels is None else labels.values
+    if values in ((1,), (-1,)):
+        return (-1, 0, 1)
+    return values if len(values) == 2 and (values[0] < 0 or values[1] > 1) else ()
+
+
+def _of_one_output(labels: LabelSummary | None, facts: Facts, target: object) -> Task | None:
+    labels = labels if labels is not None and (labels.columns == 1 or labels.are_one_of(2)) else None
+    if labels is not None and (set(labels.values) <= {0, 1} or labels.columns == 2):
+        return Task("binary", 1)
+    are_quantities = labels is not None and not labels.may_be_codes
+    if facts.scale != "logit" and not (are_quantities and target != "prediction"):
+        return Task("binary", 1, "model", _codes(labels))
+    if labels is None:
+        return None
+    if are_quantities:
+        return Task("regression", 1)
+    doubt = (
+        f'its one output has the labels {labels}. Pass `task="binary"` if those are classes, or `task="regression"`.'
+    )
+    return Task(None, 1, doubt=doubt)
+
+
+def _of_several(labels: LabelSummary | None, facts: Facts, width: int) -> Task | None:
+    labels = labels if labels is not None and labels.columns in (1, width) else None
+    if labels is not None and labels.are_one_of(width):
+        return Task("multiclass", width)
+    if labels is not None and labels.columns > 1 and labels.are_flags:
+        return Task("multilabel", width)
+    if facts.scale != "logit":
+        return Task("multilabel" if facts.ends_in_sigmoid else "multiclass", width, "model")
+    if labels is None:
+        return None
+    if labels.columns == 1 and labels.are_whole:
+        doubt = f"the labels are whole numbers, but not its classes. Number them 0 to {width - 1}, or pass `task`."
+        return Task(None, width, doubt=doubt)
+    if labels.may_be_codes:
+        doubt = f'the labels are {labels}. Pass `task="multilabel"` if those are classes, or `task="regression"`.'
+        return Task(None, width, doubt=doubt)
+    return Task("regression", width)
