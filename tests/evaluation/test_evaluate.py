@@ -159,7 +159,8 @@ def test_the_control_is_uniform_and_independent_of_batch_and_padding():
     assert stats.kstest(maps.flatten(), "uniform").pvalue > 0.01
     assert np.abs(np.corrcoef(maps.T) - np.eye(20)).max() < 0.2
     assert len(em.explain(LINEAR, torch.eye(20), "random")[:, 0].unique()) == 20
-    assert torch.equal(em.explain(LINEAR, ROWS, "random")[7:9], em.explain(LINEAR, ROWS[7:9], "random"))
+    assert len(em.explain(LINEAR, torch.ones(20, 20), "random")[:, 0].unique()) == 20
+    assert torch.equal(em.explain(LINEAR, ROWS, "random"), em.explain(LINEAR, ROWS, "random", batch_size=7))
 
     text = nn.Sequential(nn.Embedding(9, 4, padding_idx=0), nn.Linear(4, 2))
     how = {"layer": "0", "forward": lambda net, ids: net(ids).sum(1)}

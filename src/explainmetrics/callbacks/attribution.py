@@ -10,13 +10,11 @@ from torchmetrics import Metric
 
 from explainmetrics.callbacks.base import EvaluationCallback, callbacks_of
 from explainmetrics.callbacks.extremes import Extremes
-from explainmetrics.core.batch import Batch
 from explainmetrics.core.runtime import gather_objects
 from explainmetrics.core.types import ChannelDim, FeatureNames, Forward, Layer, MaskOf, NanStrategy, TargetRule, Unpack
 from explainmetrics.evaluation.attributions import AttributionEvaluator, AttributionOptions
 from explainmetrics.evaluation.feeding import scalars, wanted
 from explainmetrics.explainers.choose import Method, make_explainer
-from explainmetrics.explainers.gradient import TakenGradients
 from explainmetrics.metrics.concentration import Sparseness
 from explainmetrics.metrics.removal import CurveMetric
 from explainmetrics.model.layers import as_list
@@ -83,7 +81,6 @@ class AttributionCallback(EvaluationCallback[AttributionEvaluator]):
             [] if layer is None else as_list(layer),
             every_n_epochs=every_n_epochs,
             max_batches=max_batches,
-            batch_size=batch_size,
             log_figures=log_figures,
             prog_bar=prog_bar,
         )
@@ -100,7 +97,16 @@ class AttributionCallback(EvaluationCallback[AttributionEvaluator]):
                 )
         self._explainer = make_explainer(explainer, attribute_kwargs or {})
         self._options = AttributionOptions(
-            target, features, channel_dim, ignore_special_tokens, forward, unpack, mask, seed, task
+            target=target,
+            task=task,
+            features=features,
+            channel_dim=channel_dim,
+            ignore_special_tokens=ignore_special_tokens,
+            batch_size=batch_size,
+            forward=forward,
+            unpack=unpack,
+            mask=mask,
+            seed=seed,
         )
         self._extremes: list[Extremes] = []
 
@@ -119,22 +125,12 @@ class AttributionCallback(EvaluationCallback[AttributionEvaluator]):
                 'Use "saliency" or "input_x_gradient", which scale them, or `precision="16-mixed"`.'
             )
 
-    def _new_evaluator(self, loaders: int) -> AttributionEvaluator:
-        self._extremes = [Extremes() for _ in range(loaders)]
-        return AttributionEvaluator(self.metrics, self._explainer, self._layers, self._options)
-
-    def _update(
-        self,
-        trainer: Trainer,
-        evaluator: AttributionEvaluator,
-        loader: int,
-        batch: Batch,
-        real: slice,
-        taken: TakenGradients | None,
-    ) -> None:
-        explained = evaluator.update(batch, loader, real, taken)
+    def _new_evaluator(self, trainer: Trainer, loaders: int) -> AttributionEvaluator:
+        evaluator = AttributionEvaluator(self.metrics, self._explainer, next(iter(self._layers), None), self._options)
+        self._extremes = extremes = [Extremes() for _ in range(loaders)]
         if self.log_figures and not trainer.sanity_checking:
-            self._extremes[loader].update_explained(explained)
+            evaluator.watch = lambda loader, explained: extremes[loader].update_explained(explained)
+        return evaluator
 
     def _release(self, *, finished: bool) -> None:
         super()._release(finished=finished)

@@ -3,21 +3,22 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Generic
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Generic, TypeVar
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from explainmetrics.callbacks.figures import log_figure
 from explainmetrics.callbacks.keys import check_keys, check_skipping, monitors_of
-from explainmetrics.callbacks.run import E, Evaluator, Run, share_passes
 from explainmetrics.callbacks.trainer import check_has_batches, check_strategy, loaders_of, runtime_of
-from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import check_count
-from explainmetrics.core.faults import raise_first
+from explainmetrics.core.torch_private import sync_buffers
 from explainmetrics.core.types import Layer
-from explainmetrics.explainers.gradient import TakenGradients
+from explainmetrics.evaluation.runner import Evaluator, Runner
+from explainmetrics.evaluation.source import Source
 from explainmetrics.model.layers import find_layers, layer_names
 from explainmetrics.plots.canvas import pyplot
 
@@ -30,8 +31,11 @@ else:
     from pytorch_lightning import Callback as StandaloneCallback
 
 
+E = TypeVar("E", bound=Evaluator)
+
+
 class EvaluationCallback(Callback, StandaloneCallback, ABC, Generic[E]):
-    """Drives an evaluator over each validation or test run, for Trainers of either Lightning package."""
+    """Hosts the runner in each validation or test run, for Trainers of either Lightning package."""
 
     def __init__(
         self,
@@ -39,16 +43,15 @@ class EvaluationCallback(Callback, StandaloneCallback, ABC, Generic[E]):
         *,
         every_n_epochs: int,
         max_batches: int | None,
-        batch_size: int | None,
         log_figures: bool,
         prog_bar: bool,
     ) -> None:
         self.every_n_epochs = check_count("every_n_epochs", every_n_epochs)
         self.max_batches = None if max_batches is None else check_count("max_batches", max_batches)
-        self.batch_size = None if batch_size is None else check_count("batch_size", batch_size)
         self.log_figures, self.prog_bar = log_figures, prog_bar
         self._layers = layers
-        self._run: Run[E] | None = None
+        self._evaluator: E | None = None
+        self._runner: Runner | None = None
         self._logged: set[str] = set()
         if log_figures:
             pyplot()  # a missing extra should not show only after the first epoch
@@ -58,7 +61,7 @@ class EvaluationCallback(Callback, StandaloneCallback, ABC, Generic[E]):
         """What is logged, without the stage and the loader."""
 
     @abstractmethod
-    def _new_evaluator(self, loaders: int) -> E: ...
+    def _new_evaluator(self, trainer: Trainer, loaders: int) -> E: ...
 
     @abstractmethod
     def _results(self, trainer: Trainer, evaluator: E, loader: int) -> Iterator[tuple[str, Tensor | float]]: ...
@@ -67,17 +70,9 @@ class EvaluationCallback(Callback, StandaloneCallback, ABC, Generic[E]):
     def _figures(self, trainer: Trainer, evaluator: E, loader: int) -> Iterator[tuple[str, "Figure"]]:
         """Called on every rank; only rank 0 may yield."""
 
-    def _update(
-        self, trainer: Trainer, evaluator: E, loader: int, batch: Batch, real: slice, taken: TakenGradients | None
-    ) -> None:
-        """``real`` selects the rows that the sampler did not repeat."""
-        evaluator.update(batch, loader, real, taken)
-
     def _release(self, *, finished: bool) -> None:
         """Let go of the run, which holds the model, its loaders and perhaps gigabytes of activations."""
-        if self._run is not None:
-            self._run.group = []  # it refers to the run itself
-        self._run = None
+        self._evaluator = self._runner = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "predict":
@@ -103,50 +98,37 @@ class EvaluationCallback(Callback, StandaloneCallback, ABC, Generic[E]):
         check_has_batches(type(self).__name__, trainer, pl_module)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if self._run is not None:
+        if self._evaluator is not None:
             self._release(finished=False)
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         in_training = trainer.state.fn == "fit" and not trainer.sanity_checking
-        self._run = None
+        self._evaluator = self._runner = None
         if not in_training or (trainer.current_epoch + 1) % self.every_n_epochs == 0:
-            loaders = loaders_of(type(self).__name__, trainer, pl_module)
-            self._run = Run(self._new_evaluator(len(loaders)), loaders, self.max_batches, self.batch_size)
+            self._evaluator = self._new_evaluator(trainer, len(loaders_of(type(self).__name__, trainer, pl_module)))
+            self._evaluator.max_batches = self.max_batches
         if self is callbacks_of(trainer)[-1]:
-            share_passes(_runs_of(trainer), trainer, pl_module)
+            _share_a_runner(trainer, pl_module)
 
     # Before the step, which may change the batch or fill the model's caches with inference tensors.
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        run = self._run
-        if run is None:
-            return
-        # Counted here: after a resume within a run, `batch_idx` goes on while the loader starts again.
-        number = run.batches_seen[dataloader_idx]
-        run.batches_seen[dataloader_idx] += 1
-        if run.takes(number):
-            with torch.inference_mode(False), torch.no_grad():
-                read = run.read(batch, number)
-                run.ensure_started(trainer, pl_module, read)
-                for piece, real, taken in run.pieces(read, dataloader_idx, number):
-                    self._update(trainer, run.evaluator, dataloader_idx, piece, real, taken)
-        run.end_batch(dataloader_idx)
+        if self._runner is not None and self is _measuring(trainer)[0]:  # the first of our callbacks drives for all
+            with _running(self._runner, trainer):
+                self._runner.step(batch, dataloader_idx)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        run = self._run
-        if run is None:
+        runner, evaluator = self._runner, self._evaluator
+        if runner is None or evaluator is None:
             self._withdraw_values(trainer, pl_module)
             return
-        with torch.inference_mode(False), torch.no_grad(), warnings.catch_warnings():
+        with _running(runner, trainer), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The ``compute`` method")  # a rank may rightly have no sample
-            for other in _runs_of(trainer):  # a rank without batches joins the others' collectives, in their order
-                other.ensure_started(trainer, pl_module, None)
-            if run.shared is not None:
-                raise_first(run.shared.faults)
-            for loader, repeats in enumerate(run.repeats):
-                repeats.check_total(runtime_of(trainer, pl_module))
-                self._log(trainer, pl_module, run, loader)
+            runner.finish()
+            for loader in range(len(runner.sources)):
+                suffix = f"/dataloader_idx_{loader}" if len(runner.sources) > 1 else ""
+                self._log(trainer, pl_module, evaluator, loader, suffix)
         self._release(finished=True)
 
     def _withdraw_values(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -155,10 +137,9 @@ class EvaluationCallback(Callback, StandaloneCallback, ABC, Generic[E]):
         nan = torch.full((), torch.nan, device=pl_module.device)
         trainer.callback_metrics.update(dict.fromkeys(monitored | self._logged, nan))
 
-    def _log(self, trainer: Trainer, pl_module: LightningModule, run: Run[E], loader: int) -> None:
+    def _log(self, trainer: Trainer, pl_module: LightningModule, evaluator: E, loader: int, suffix: str) -> None:
         stage = "test" if trainer.testing else "val"
-        suffix = f"/dataloader_idx_{loader}" if len(run.repeats) > 1 else ""
-        for key, value in self._results(trainer, run.evaluator, loader):
+        for key, value in self._results(trainer, evaluator, loader):
             if not trainer.testing:
                 self._logged.add(f"{stage}/{key}{suffix}")
             pl_module.log(
@@ -170,7 +151,7 @@ class EvaluationCallback(Callback, StandaloneCallback, ABC, Generic[E]):
                 add_dataloader_idx=False,
             )
         if self.log_figures and not trainer.sanity_checking:
-            for key, figure in self._figures(trainer, run.evaluator, loader):
+            for key, figure in self._figures(trainer, evaluator, loader):
                 log_figure(trainer, f"{stage}/{key}{suffix}", figure)
 
     def on_test_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -190,5 +171,25 @@ def callbacks_of(trainer: Trainer) -> list[EvaluationCallback[Evaluator]]:
     return [c for c in trainer.callbacks if isinstance(c, EvaluationCallback)]  # type: ignore[attr-defined]
 
 
-def _runs_of(trainer: Trainer) -> list[Run[Evaluator]]:
-    return [callback._run for callback in callbacks_of(trainer) if callback._run is not None]
+def _measuring(trainer: Trainer) -> list[EvaluationCallback[Evaluator]]:
+    """Those that do not skip this run."""
+    return [callback for callback in callbacks_of(trainer) if callback._evaluator is not None]
+
+
+def _share_a_runner(trainer: Trainer, pl_module: LightningModule) -> None:
+    if callbacks := _measuring(trainer):
+        runtime = runtime_of(trainer, pl_module)
+        sources = [Source(loader, runtime) for loader in loaders_of(type(callbacks[0]).__name__, trainer, pl_module)]
+        runner = Runner(pl_module, [x._evaluator for x in callbacks if x._evaluator is not None], sources, runtime)
+        for callback in callbacks:
+            callback._runner = runner
+
+
+@contextmanager
+def _running(runner: Runner, trainer: Trainer) -> Iterator[None]:
+    """The runner starts at the first batch and no sooner: other epoch-start hooks may swap in averaged weights."""
+    with torch.inference_mode(False), torch.no_grad():
+        # Each rank has its own BatchNorm statistics until DDP's next forward, which comes after ours.
+        if not runner.has_started and isinstance(trainer.model, DistributedDataParallel):
+            sync_buffers(trainer.model)
+        yield

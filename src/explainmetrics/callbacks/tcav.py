@@ -106,7 +106,7 @@ class TCAVCallback(EvaluationCallback[TCAVEvaluator]):
             mask=mask,
             forward=forward,
             unpack=unpack,
-            batch_size=32 if batch_size is None else batch_size,
+            batch_size=batch_size,
             nan_strategy=nan_strategy,
             seed=seed,
             check_cavs=check_cavs,
@@ -120,7 +120,6 @@ class TCAVCallback(EvaluationCallback[TCAVEvaluator]):
             self._study.layers,
             every_n_epochs=every_n_epochs,
             max_batches=max_batches,
-            batch_size=batch_size,
             log_figures=log_figures,
             prog_bar=prog_bar,
         )
@@ -161,7 +160,7 @@ class TCAVCallback(EvaluationCallback[TCAVEvaluator]):
         super().on_fit_start(trainer, pl_module)
         self._study.check_origins(pl_module, self._layers)
 
-    def _new_evaluator(self, loaders: int) -> TCAVEvaluator:
+    def _new_evaluator(self, trainer: Trainer, loaders: int) -> TCAVEvaluator:
         return TCAVEvaluator(self._study, self._layers)
 
     def _results(self, trainer: Trainer, evaluator: TCAVEvaluator, loader: int) -> Iterator[tuple[str, float]]:

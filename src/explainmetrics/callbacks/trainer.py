@@ -30,6 +30,7 @@ def runtime_of(trainer: Trainer, pl_module: LightningModule) -> Runtime:
         unscaled_precision=nullcontext if trainer.precision == "16-mixed" else None,  # the weights are float32
         prepare=prepare,
         has_batch_hooks=any(overridden),
+        places_batches=True,
     )
 
 

@@ -151,7 +151,7 @@ def layer_gradients(
     if per_sample:
         batch = replace(batch, labels=as_tensor(target, "target"), target="given")
         bound.note_labels(batch)
-    with bound.differentiate(bound.adapt(batch), list(bound.layers)) as (found, differentiator):
+    with bound.differentiate(bound.hold(batch), list(bound.layers)) as (found, differentiator):
         scores = found.scores
         if per_sample:
             bound.task(found.facts, batch).require_side(batch)

@@ -41,21 +41,21 @@ class TargetClasses:
             _check_unlabelled(batch, facts.roles)
         return batch
 
-    def without_others(self, batch: Batch, real: slice, model: BoundModel) -> tuple[Batch, slice]:
+    def without_others(self, batch: Batch, model: BoundModel) -> Batch:
         """The real rows of any target come first. Others may follow, since many models squeeze a lone row."""
         labels, facts = batch.labels, model.facts(batch)
         if not isinstance(labels, Tensor) or not facts.width or facts.batching != "any" or model.is_sharded:
-            return batch, real
+            return batch
         check_labels(labels, max(2, facts.width))  # also those of the rows that are skipped
-        wanted = _only(membership(labels, self.classes or []).any(1), real)
+        wanted = _only(membership(labels, self.classes or []).any(1), batch.real)
         count = int(wanted.sum())
         if count == len(labels):
-            return batch, real
+            return batch
         rows = wanted.byte().argsort(descending=True, stable=True)[: max(2, count)]
-        return batch.rows(rows, len(labels)), slice(count)
+        return batch.rows(rows, len(labels), slice(count))
 
-    def select(self, scores: Scores, batch: Batch, real: slice) -> Selection:
-        """The targets' outputs, and the ``real`` samples that count for each."""
+    def select(self, scores: Scores, batch: Batch) -> Selection:
+        """The targets' outputs, and the real samples that count for each."""
         if self.classes is not None:
             selection = scores.of_classes(self.classes, batch.labels if isinstance(batch.labels, Tensor) else None)
         elif scores.is_single:
@@ -67,7 +67,7 @@ class TargetClasses:
                 f"The model has {width} outputs, and `{self.option}=None` is for a single one. "
                 f"Name the classes to score, as in `{self.option}={example}`."
             )
-        return selection._replace(members=_only(selection.members, real))
+        return selection._replace(members=_only(selection.members, batch.real))
 
 
 def _check_unlabelled(batch: Batch, roles: Sequence[InputRole]) -> None:

@@ -1,8 +1,8 @@
-"""Splitting the user's batch into inputs, labels and what else it states."""
+"""A batch: its inputs, labels and masks, and where its samples lie in the data."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,7 @@ from explainmetrics.core.regions import stacked_boxes
 from explainmetrics.core.types import Labels, MaskOf, TargetRule, Unpack
 
 _LABEL_KEYS = ("labels", "label")
+_PER_SAMPLE = ("inputs", "labels", "regions", "mask", "attention_mask", "special_tokens_mask", "classes", "positions")
 HELD = "held_positions"
 
 
@@ -23,9 +24,16 @@ class Held(NamedTuple):
     positions: Tensor
 
 
+class Extent(NamedTuple):
+    """The data that a batch is part of: its number of samples, and the position of its first. Either may be unknown."""
+
+    size: int | None = None
+    start: int | None = None
+
+
 @dataclass(frozen=True)
 class Batch:
-    """One batch, as plain containers of tensors.
+    """One batch, as plain containers of tensors. Whatever has a row per sample is cut along with the inputs.
 
     Attributes:
         inputs: What the model is called with.
@@ -35,6 +43,8 @@ class Batch:
         special_tokens_mask: The batch's entry of that name.
         target: The output that each sample follows. ``"given"`` says that the labels name it, whatever the task.
         classes: Those outputs' classes, once they are chosen and must stay.
+        positions: Each sample's place in the ``extent`` of the data, on the CPU. None if the batch is all of the data.
+        real: The leading rows that count. The others are repeats, by a sampler or by us.
     """
 
     inputs: object
@@ -46,6 +56,9 @@ class Batch:
     special_tokens_mask: Tensor | None = None
     target: TargetRule | Literal["given"] = "label"
     classes: Tensor | None = None
+    positions: Tensor | None = None
+    extent: Extent = field(default_factory=Extent)
+    real: slice = field(default_factory=lambda: slice(None))
 
     @classmethod
     def of(cls, inputs: object, labels: object = None) -> "Batch":
@@ -78,9 +91,53 @@ class Batch:
         """The reverse, for inputs that such code has changed."""
         return Held(inputs, self.inputs.positions) if isinstance(self.inputs, Held) else inputs
 
-    def rows(self, rows: Tensor | slice, size: int) -> "Batch":
-        """Some of the batch's ``size`` samples."""
-        return replace(self, **{name: take(value, rows, size) for name, value in vars(self).items() if name != "names"})
+    @property
+    def is_all_of_the_data(self) -> bool:
+        size, start = self.extent
+        if self.positions is None or size is None or start is None:
+            return self.positions is None
+        return torch.equal(self.positions, torch.arange(start, start + size))
+
+    def starting_at(self, start: int, size: int) -> "Batch":
+        """The batch as all of some data, whose ``size`` samples are numbered from ``start``."""
+        return replace(self, positions=torch.arange(start, start + size), extent=Extent(size, start))
+
+    def positions_of(self, samples: int) -> Tensor:
+        """A position for each of the ``samples`` that the model finds in it, which a graph's inputs do not show."""
+        if self.positions is not None and len(self.positions) == samples:
+            return self.positions
+        return torch.arange(samples) + (0 if self.positions is None else self.positions[0] << 20)
+
+    def rows(self, rows: Tensor | slice, size: int, real: slice = slice(None)) -> "Batch":
+        """Some of the batch's ``size`` samples, of which the leading ``real`` ones count."""
+        whole = self.starting_at(0, size) if self.positions is None else self
+        if isinstance(rows, Tensor) and rows.device.type != "cpu":  # reading them would wait, and a study needs none
+            whole = replace(whole, positions=None)
+        return replace(whole, real=real, **{name: take(getattr(whole, name), rows, size) for name in _PER_SAMPLE})
+
+    def pieces(self, rows: Iterable[Tensor], size: int) -> Iterator["Batch"]:
+        """The batch in order, in pieces whose ``rows`` rise one by one and may then repeat some to fill up."""
+        num_real = len(range(size)[self.real])
+        for indices in rows:
+            start, stop = int(indices[0]), int(indices.max()) + 1
+            chosen = slice(start, stop) if len(indices) == stop - start else indices
+            yield self.rows(chosen, size, slice(max(0, min(stop, num_real) - start)))
+
+    def has_row_per_sample(self, option: Sized) -> bool:
+        """Whether an option is as long as the data of which this batch is only a part."""
+        return len(option) == self.extent.size and not self.is_all_of_the_data
+
+    def own_rows(self, option: Sized, name: str) -> Any:
+        """This batch's rows of an option that has one for each sample of the data; any other option as it is."""
+        if not self.has_row_per_sample(option):
+            return option
+        if self.positions is None or self.extent.start is None:
+            raise ValueError(
+                f"`{name}` has a row for each sample, but the loader does not show which samples a batch holds. Use a "
+                "DataLoader that keeps the dataset's order and rows, or give a function of the inputs."
+            )
+        rows = self.positions - self.extent.start
+        return [option[row] for row in rows.tolist()] if isinstance(option, list) else as_tensor(option, name)[rows]
 
     def masked(self, mask: object) -> "Batch":
         """The batch with a mask of the user's, or without one."""

@@ -1,4 +1,4 @@
-"""Random numbers that depend on a seed and on one sample, and on nothing else.
+"""Random numbers that depend on a seed and on one sample's values or position, and on nothing else.
 
 They are hashes of a counter. So they are the same on every device and in any batch, and no generator has to be saved.
 """
@@ -26,6 +26,11 @@ def fingerprints(values: Tensor, real: Tensor | None = None) -> Tensor:
     real = None if real is None else real.reshape(flat.shape).to(flat.device)
     terms = _mixed(bits + _mixed(_counters(flat.shape[1], real, flat.device)))
     return (terms if real is None else terms * real).sum(1).int()
+
+
+def position_keys(positions: Tensor) -> Tensor:
+    """An int32 for each of some int64 positions."""
+    return fingerprints(positions.contiguous().view(torch.int32).view(-1, 2))
 
 
 def random_integers(keys: Tensor, width: int, real: Tensor | None, seed: int) -> Tensor:

@@ -23,6 +23,7 @@ class Runtime:
         unscaled_precision: Replaces it for explainers whose gradients we cannot scale against float16's underflow.
         prepare: What is done to an evaluated batch before we see it.
         has_batch_hooks: Whether ``prepare`` runs code of the user's.
+        places_batches: Whether the host has put each evaluated batch on its device, in its dtype.
         progress: Whether to show progress bars.
         group: The ranks, if they are not the default group.
     """
@@ -35,6 +36,7 @@ class Runtime:
     unscaled_precision: Precision | None = None
     prepare: Callable[[object], object] = lambda batch: batch
     has_batch_hooks: bool = False
+    places_batches: bool = False
     progress: bool = False
     group: dist.ProcessGroup | None = None
 

@@ -1,19 +1,15 @@
 """The samples to evaluate, in any container, as batches."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import islice
 from numbers import Number
-from operator import length_hint
 from typing import NamedTuple, TypeGuard
 
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
-from tqdm.auto import tqdm
 
 from explainmetrics.core.batch import Batch, is_bare, read_batch
 from explainmetrics.core.checks import as_tensor, describe
 from explainmetrics.core.nested import count_rows, is_array, is_numbers, plain, take
-from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Data, MaskOf, Unpack
 from explainmetrics.evaluation.loaders import private_copy
 
@@ -31,13 +27,6 @@ def read_item(item: object, unpack: Unpack | None, mask: MaskOf | None, *, regio
     if isinstance(item, Piece):
         return read_batch(item, None, mask, regions=True)
     return read_batch(item, unpack, mask, regions=regions)
-
-
-def with_progress(batches: Iterable[object], title: str, runtime: Runtime, most: int | None = None) -> Iterable[object]:
-    length = length_hint(batches) or None
-    total = length if most is None else min(most, length or most)
-    bar: Iterable[object] = tqdm(islice(batches, most), title, total, leave=False, disable=not runtime.progress)
-    return bar
 
 
 def split(inputs: object, step: int, what: str) -> tuple[list[object], int]:

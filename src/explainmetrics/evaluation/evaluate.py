@@ -9,19 +9,16 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from explainmetrics.core.checks import check_alpha, check_count
-from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Runtime, raising_on_every_rank
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import ChannelDim, Data, FeatureNames, Forward, Layer, MaskOf, Model, TargetRule, Unpack
 from explainmetrics.evaluation.arguments import Explainers, Metrics, named_entrants, named_metrics
 from explainmetrics.evaluation.attributions import AttributionOptions
-from explainmetrics.evaluation.data import batches_of, with_progress
-from explainmetrics.evaluation.loaders import unshuffled
 from explainmetrics.evaluation.result import RANDOM, Evaluation, MetricFacts
-from explainmetrics.evaluation.sampler_padding import RepeatedSample, dataset_indices
+from explainmetrics.evaluation.runner import run
 from explainmetrics.evaluation.table import Entrant, LocalScores, TableEvaluator
 from explainmetrics.explainers.controls import RandomExplainer
-from explainmetrics.model.execution.calling import device_of, to_device
+from explainmetrics.model.execution.calling import device_of
 from explainmetrics.model.task import TaskOption
 
 
@@ -93,23 +90,24 @@ def evaluate(
         layers = {entrant.layer for name, entrant in entrants.items() if name != "edges"}
         entrants.setdefault(RANDOM, Entrant(RandomExplainer(), layers.pop() if len(layers) == 1 else layer))
     options = AttributionOptions(
-        target, features, channel_dim, ignore_special_tokens, forward, unpack, mask, seed, task
+        target=target,
+        task=task,
+        features=features,
+        channel_dim=channel_dim,
+        ignore_special_tokens=ignore_special_tokens,
+        batch_size=batch_size,
+        forward=forward,
+        unpack=unpack,
+        mask=mask,
+        seed=seed,
     )
-    table = TableEvaluator(entrants, named, options)
+    table = TableEvaluator(entrants, named, options, edges_for_images=controls and "edges" not in entrants)
+    table.max_batches = None if max_batches is None else check_count("max_batches", max_batches)
     runtime = Runtime.of_group(device_of(model), process_group, progress=progress)
-    limit = None if batch_size is None else check_count("batch_size", batch_size)
-    most = None if max_batches is None else check_count("max_batches", max_batches)
-    batches = unshuffled(batches_of(data, limit or 32, unpacks=unpack is not None, regions=True))
-    repeats = RepeatedSample(batches if runtime.world_size > 1 else None)
-    with keep_random_state(runtime.device), raising_on_every_rank("The evaluation", runtime):
-        for number, item in enumerate(with_progress(batches, "Explaining", runtime, most)):
-            batch = to_device(table.leader.read(item), model)
-            if batch.size != 0:
-                table.ensure_started(model, runtime, batch, edges_for_images=controls and "edges" not in entrants)
-                table.update(batch, repeats.real_rows(number, batch.size), limit)
+    source = run(model, data, table, runtime, seed, "Explaining", regions=True)
+    with raising_on_every_rank("The evaluation", runtime):
         local = table.compute()
-    repeats.check_total(runtime)
-    everyones = runtime.gather((local, dataset_indices(batches) if runtime.world_size > 1 else None))
+    everyones = runtime.gather((local, source.has_order))
     facts = {
         name: MetricFacts(x.higher_is_better, x.plot_lower_bound, x.plot_upper_bound, x.nan_strategy == "ignore")
         for name, x in named.items()
@@ -120,9 +118,9 @@ def evaluate(
     return result
 
 
-def _joined(everyones: Sequence[tuple[LocalScores, list[int] | None]]) -> LocalScores:
-    """In the dataset's order if the ranks' sampler shows it, and otherwise rank by rank."""
-    parts = [(part, indices) for part, indices in everyones if len(part.labelled)]
+def _joined(everyones: Sequence[tuple[LocalScores, bool]]) -> tuple[dict[str, dict[str, Tensor]], Tensor]:
+    """The scores and which samples have a class: by position if all ranks have that order, or else rank by rank."""
+    parts = [(part, has_order) for part, has_order in everyones if len(part.labelled)]
     if not parts:
         raise ValueError("`data` holds no sample to evaluate.")
     if not any(part.labelled.any() for part, _ in parts):
@@ -131,10 +129,10 @@ def _joined(everyones: Sequence[tuple[LocalScores, list[int] | None]]) -> LocalS
             "follows. Check the labels; a mask of 0 and 255 must become 0 and 1."
         )
     order: slice | Tensor = slice(None)
-    if all(indices is not None for _, indices in parts):
-        order = torch.tensor([i for part, indices in parts for i in (indices or [])[: len(part.labelled)]]).argsort()
+    if all(has_order for _, has_order in parts):
+        order = torch.cat([part.positions for part, _ in parts]).argsort(stable=True)
     scores = {
         explainer: {name: torch.cat([part.scores[explainer][name] for part, _ in parts])[order] for name in by_metric}
         for explainer, by_metric in parts[0][0].scores.items()
     }
-    return LocalScores(scores, torch.cat([part.labelled for part, _ in parts])[order])
+    return scores, torch.cat([part.labelled for part, _ in parts])[order]

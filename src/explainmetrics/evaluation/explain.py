@@ -58,7 +58,13 @@ def explain(
         True
     """
     method, seed = make_explainer(explainer, attribute_kwargs or {}), check_count("seed", seed, 0)
-    bound = BoundModel(model, explained_layer(method, model, layer), forward=forward, clues=Clues(task))
+    bound = BoundModel(
+        model,
+        explained_layer(method, model, layer),
+        forward=forward,
+        clues=Clues(task),
+        batch_size=check_count("batch_size", batch_size),
+    )
     if isinstance(target, str) and target != "prediction":
         raise ValueError(f"`target` must be 'prediction', an output's index or a class per sample; got {target!r}.")
     index = as_index(target)
@@ -70,11 +76,11 @@ def explain(
         raise ValueError("`inputs` has 0 samples. Give at least one.")
     bound.note_labels(batch)
     pieces = []
-    for piece, real in bound.pieces(bound.adapt(batch), limit=check_count("batch_size", batch_size)):
-        request = Request(bound, piece, features, seed)
+    for piece in bound.pieces(batch):
+        request = Request(bound, bound.hold(piece), features, seed)
         attributions, _, classes = method.explain(request)
         if piece.labels is not None:  # without any, a single output of an unknown task is explained as it is
             method.require_side(request, reads_sign=True)
-        pieces.append([x.where(per_row(classes >= 0, x), torch.nan)[real] for x in attributions])
+        pieces.append([x.where(per_row(classes >= 0, x), torch.nan)[piece.real] for x in attributions])
     joined = tuple(torch.cat(parts) for parts in zip(*pieces, strict=True))
     return joined[0] if len(joined) == 1 else joined

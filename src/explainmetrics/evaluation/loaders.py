@@ -1,9 +1,16 @@
 """Iterating the user's loaders without moving them, since training may be in the middle of the same one."""
 
-from typing import TypeVar
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from itertools import chain, count
+from typing import TypeVar, cast
 
 import torch
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
+
+from explainmetrics.core.draws import seed_of
+from explainmetrics.core.nested import is_array
+from explainmetrics.core.randomness import keep_random_state
 
 T = TypeVar("T")
 
@@ -56,13 +63,50 @@ def _twin(item: T) -> T:
     return twin
 
 
-def unshuffled(source: T) -> T:
-    """A private copy of a loader with ``shuffle=True`` in the dataset's order, so that results can be matched to it."""
-    batches = getattr(source, "batch_sampler", None)
-    sampler = getattr(batches, "sampler", None)
-    if type(sampler) is RandomSampler and not sampler.replacement and len(sampler) == len(sampler.data_source):
-        source = private_copy(source)
-        own: object = getattr(source, "batch_sampler", None)
-        if own is not batches:
-            vars(own)["sampler"] = SequentialSampler(sampler.data_source)
-    return source
+def sampler_of(loader: object) -> object:
+    """The sampler of single items. Beside a ``batch_sampler``, the loader's own is a dummy."""
+    batches = getattr(loader, "batch_sampler", None)
+    return getattr(loader if batches is None else batches, "sampler", None)
+
+
+def is_listed(sampler: object) -> bool:
+    """Whether the user has written down which samples to take, and so in which order."""
+    return isinstance(sampler, Sequence) or is_array(sampler)
+
+
+def unshuffled(loader: DataLoader[object], seed: int) -> DataLoader[object]:
+    """A private copy in the dataset's order, if it has ``shuffle=True`` or draws ready batches."""
+    sampler, own = sampler_of(loader), private_copy(loader)
+    if own is loader or isinstance(loader.dataset, IterableDataset):
+        return own
+    keeps_order = is_listed(sampler) or isinstance(sampler, SequentialSampler | DistributedSampler)
+    if own.batch_sampler is None and isinstance(sampler, Sized) and not keeps_order:
+        with keep_random_state(None, seed):
+            vars(own)["sampler"] = sorted(own.sampler)
+    shuffles = type(sampler) is RandomSampler and not sampler.replacement and len(sampler) == len(sampler.data_source)
+    if shuffles and own.batch_sampler is not loader.batch_sampler:
+        vars(own.batch_sampler)["sampler"] = SequentialSampler(range(len(cast(Sized, sampler))))
+    return own
+
+
+class RecordedDraws:
+    """Stands in for a private loader's ``batch_sampler``: it fixes the draws by a seed, and notes each batch's."""
+
+    def __init__(self, batches: Iterable[object], seed: int) -> None:
+        self._batches, self._seed = batches, seed
+        self._drawn: deque[object] = deque()
+
+    def __iter__(self) -> Iterator[object]:
+        batches = chain.from_iterable([self._batches])  # which starts them only at the first draw
+        for number in count():
+            with keep_random_state(None, seed_of(self._seed, "sampler", number)):
+                indices = next(batches, None)
+            if indices is None:
+                return
+            self._drawn.append(indices)
+            yield indices
+
+    def replayed(self) -> Iterator[object]:
+        """The indices of each batch that the loader has given, though its workers may be further on."""
+        while self._drawn:
+            yield self._drawn.popleft()

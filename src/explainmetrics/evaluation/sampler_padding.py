@@ -6,6 +6,7 @@ from collections.abc import Sized
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from explainmetrics.core.runtime import Runtime
+from explainmetrics.evaluation.loaders import sampler_of
 
 # The samplers of torch and of both Lightning packages, which are known to put the padding last in a rank's stream.
 _KNOWN = ("DistributedSampler.__iter__", "DistributedSamplerWrapper.__iter__")
@@ -17,9 +18,8 @@ class RepeatedSample:
 
     def __init__(self, loader: object) -> None:
         self._batch, self._rows = -1, 0
-        self._loader, self._drawn = loader, 0
-        batches = getattr(loader, "batch_sampler", None)
-        sampler = getattr(loader if batches is None else batches, "sampler", None)
+        self._loader = loader
+        batches, sampler = getattr(loader, "batch_sampler", None), sampler_of(loader)
         self._is_foreign = not isinstance(sampler, DistributedSampler)
         if not isinstance(sampler, DistributedSampler):
             return
@@ -37,7 +37,6 @@ class RepeatedSample:
 
     def real_rows(self, batch_number: int, rows: int | None) -> slice:
         """The rows of a batch that are not the repeat."""
-        self._drawn += 1 if getattr(self._loader, "batch_sampler", None) is None else rows or 0
         if batch_number != self._batch:
             return slice(None)
         if not self._rows:
@@ -47,24 +46,14 @@ class RepeatedSample:
             return slice(None)
         return slice(-1)
 
-    def check_total(self, runtime: Runtime) -> None:
+    def check_total(self, batches: int, rows: int, runtime: Runtime) -> None:
         """Call on every rank, after the run. Another sampler's padding shows only in how much the ranks have drawn."""
         dataset = getattr(self._loader, "dataset", None)
-        sizes, draws = zip(
-            *runtime.gather((len(dataset) if isinstance(dataset, Sized) else 0, self._drawn)), strict=True
-        )
+        drawn = batches if getattr(self._loader, "batch_sampler", None) is None else rows
+        sizes, draws = zip(*runtime.gather((len(dataset) if isinstance(dataset, Sized) else 0, drawn)), strict=True)
         # Ranks with datasets of their own draw all of them, and so do ranks that do not share one out.
         if self._is_foreign and len(set(sizes)) == 1 and sizes[0] < sum(draws) < sum(sizes):
             _warn(f"the ranks drew {sum(draws)} of {sizes[0]}, through a sampler that is no DistributedSampler")
-
-
-def dataset_indices(loader: object) -> list[int] | None:
-    """The samples that a loader draws, in order, if torch's own ``DistributedSampler`` shows them."""
-    batches = getattr(loader, "batch_sampler", None)
-    sampler = getattr(batches, "sampler", None)
-    if type(batches) is not BatchSampler or type(sampler) is not DistributedSampler:
-        return None
-    return list(sampler) if getattr(loader, "in_order", True) else None
 
 
 def _is_known(sampler: DistributedSampler[object]) -> bool:

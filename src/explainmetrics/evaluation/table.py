@@ -1,6 +1,7 @@
 """Scoring each batch under several explainers, which share whatever they can."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -8,13 +9,13 @@ from torch import Tensor
 
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.runtime import Runtime
-from explainmetrics.core.types import Layer, Model
-from explainmetrics.evaluation.attributions import AttributionEvaluator, AttributionOptions, Known
+from explainmetrics.core.types import Layer
+from explainmetrics.evaluation.attributions import AttributionEvaluator, AttributionOptions
+from explainmetrics.evaluation.runner import Bind, Evaluator
 from explainmetrics.explainers.base import Explainer, Request
 from explainmetrics.explainers.controls import EdgeExplainer, reads_images
-from explainmetrics.explainers.gradient import GradientCache, TakenGradients
+from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
 from explainmetrics.metrics.sample_metric import SampleMetric
-from explainmetrics.model.bound import BoundModel
 
 
 class Entrant(NamedTuple):
@@ -25,74 +26,65 @@ class Entrant(NamedTuple):
 
 
 class LocalScores(NamedTuple):
-    """One rank's scores on the CPU, by explainer and metric, and which of its samples have a class to explain."""
+    """One rank's scores on the CPU, by explainer and metric, with its samples' positions and which have a class."""
 
     scores: dict[str, dict[str, Tensor]]
+    positions: Tensor
     labelled: Tensor
 
 
-class TableEvaluator:
+class TableEvaluator(Evaluator):
     """An attribution evaluator for each explainer, with copies of the metrics that keep every score."""
 
+    options: AttributionOptions
+
     def __init__(
-        self, entrants: Mapping[str, Entrant], metrics: Mapping[str, SampleMetric], options: AttributionOptions
+        self,
+        entrants: Mapping[str, Entrant],
+        metrics: Mapping[str, SampleMetric],
+        options: AttributionOptions,
+        *,
+        edges_for_images: bool,
     ) -> None:
-        self._metrics, self._options = metrics, options
+        self._metrics, self.options, self.target = metrics, options, options.target
         self._evaluators = {name: self._evaluator(entrant) for name, entrant in entrants.items()}
-        self._bound: list[BoundModel] = []
-        self._labelled: list[Tensor] = []
+        self.needs_regions = next(iter(self._evaluators.values())).needs_regions
+        self._may_add_edges = edges_for_images
+        self._positions, self._labelled = [torch.zeros(0, dtype=torch.long)], [torch.zeros(0, dtype=torch.bool)]
 
-    @property
-    def leader(self) -> AttributionEvaluator:
-        """The first explainer's evaluator, which reads the batches and picks the classes for all."""
-        return next(iter(self._evaluators.values()))
-
-    def ensure_started(self, model: Model, runtime: Runtime, first: Batch, *, edges_for_images: bool) -> None:
-        bound = self._bound
-        if bound:
+    def start(self, bind: Bind, runtime: Runtime, sources: int, first: Batch | None) -> None:
+        for evaluator in self._evaluators.values():
+            evaluator.start(bind, runtime, sources, first)
+        self.model = next(iter(self._evaluators.values())).model
+        if not self._may_add_edges or first is None:
             return
-        for evaluator in self._evaluators.values():
-            evaluator.start(model, runtime, 1, first, bound)
-        if edges_for_images and reads_images(Request(bound[0], bound[0].prepare(first), self._options.features)):
+        if reads_images(Request(self.model, self.model.prepare(first), self.options.features)):
             self._evaluators["edges"] = self._evaluator(Entrant(EdgeExplainer(), None))
-            self._evaluators["edges"].start(model, runtime, 1, first, bound)
+            self._evaluators["edges"].start(bind, runtime, sources, first)
 
-    def update(self, batch: Batch, real: slice, limit: int | None) -> None:
-        """Score a batch's ``real`` rows, in pieces of at most ``limit``."""
-        model = self.leader.model
-        for piece, rows in model.pieces(model.adapt(batch), real, limit):
-            self._score(piece, rows)
+    def gradient_needs(self) -> list[GradientNeed]:
+        return [need for evaluator in self._evaluators.values() for need in evaluator.gradient_needs()]
 
-    def _score(self, batch: Batch, real: slice) -> None:
-        known = Known(None, {})
-        taken: dict[BoundModel, TakenGradients] = {}
+    def update(self, batch: Batch, source: int, cache: PassCache) -> None:
         for evaluator in self._evaluators.values():
-            if evaluator.request is not None and evaluator.model not in taken:
-                sharers = [x.request for x in self._evaluators.values() if x.model is evaluator.model and x.request]
-                if len(sharers) > 1:
-                    known.results.setdefault(GradientCache, GradientCache())
-                taken[evaluator.model] = evaluator.take_gradients(batch, sharers, known)
-            explained = evaluator.update(batch, 0, real, taken.get(evaluator.model), known)
-            known = known._replace(classes=explained.explanation.classes)
-        self._labelled.append(explained.counted[real])
+            explained = evaluator.update(batch, source, cache)
+            batch = replace(batch, classes=explained.explanation.classes)  # the first explainer picks them for all
+        self._positions.append(batch.positions_of(len(explained.counted))[batch.real])
+        self._labelled.append(explained.counted[batch.real])
 
     def compute(self) -> LocalScores:
-        labelled = torch.cat([torch.zeros(0, dtype=torch.bool), *(flags.cpu() for flags in self._labelled)])
+        labelled = torch.cat([flags.cpu() for flags in self._labelled])
         scores: dict[str, dict[str, Tensor]] = {}
         for explainer, evaluator in self._evaluators.items():
-            evaluator.raise_faults()
             for name, metric in evaluator.metrics[0].items():
                 assert isinstance(metric, SampleMetric)
                 found = metric.local_scores().cpu()
                 if len(found) != labelled.sum():
                     raise ValueError(f"Metric {name!r} recorded {len(found)} scores for {int(labelled.sum())} samples.")
-                scores.setdefault(explainer, {})[name] = torch.full(labelled.shape, torch.nan).masked_scatter_(
-                    labelled, found
-                )
-        return LocalScores(scores, labelled)
+                blank = found.new_full(labelled.shape, torch.nan)
+                scores.setdefault(explainer, {})[name] = blank.masked_scatter_(labelled, found)
+        return LocalScores(scores, torch.cat(self._positions), labelled)
 
     def _evaluator(self, entrant: Entrant) -> AttributionEvaluator:
         metrics = {name: metric.keeping_scores() for name, metric in self._metrics.items()}
-        return AttributionEvaluator(
-            metrics, entrant.explainer, [] if entrant.layer is None else [entrant.layer], self._options
-        )
+        return AttributionEvaluator(metrics, entrant.explainer, entrant.layer, self.options)

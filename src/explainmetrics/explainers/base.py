@@ -1,7 +1,7 @@
 """The explainers' protocol: what an explainer is asked, and what it answers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -9,20 +9,14 @@ from typing import Literal, NamedTuple
 from torch import Tensor, nn
 
 from explainmetrics.core.batch import Batch
-from explainmetrics.core.nested import tensors_in
-from explainmetrics.core.runtime import Precision
-from explainmetrics.core.types import ChannelDim, FeatureNames, Memo
+from explainmetrics.core.types import ChannelDim, FeatureNames
+from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.facts.input_roles import InputRole, pick_features
 from explainmetrics.model.facts.model_facts import SiteKey
 from explainmetrics.model.layout import Layout, channel_axes, masks_of
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.task import Task
-
-_NO_FLOATS = (
-    "The inputs hold no float tensor with a row per sample to differentiate. Explain token ids or integer "
-    "pixels at a layer's output, as in `layer='embeddings'`."
-)
 
 
 class Explanation(NamedTuple):
@@ -44,12 +38,15 @@ class Request:
 
     Attributes:
         seed: What any random draws must follow.
+        change: Names what was done to the batch or the model, if anything, for the ``cache``.
     """
 
     model: BoundModel
     batch: Batch
     features: FeatureNames | None = None
     seed: int = 0
+    cache: PassCache = field(default_factory=PassCache)
+    change: Hashable = None
 
     @cached_property
     def roles(self) -> list[InputRole]:
@@ -111,6 +108,10 @@ class Explainer(ABC):
     def explain(self, request: Request) -> Explanation:
         """Usually ``request.answer(attributions)``."""
 
+    def gradient_need(self, model: BoundModel, features: FeatureNames | None) -> GradientNeed | None:
+        """The gradients that it can take from a pass that others share."""
+        return None
+
     def require_side(self, request: Request, *, reads_sign: bool) -> None:
         """Ask for the task, if these maps could be either class's of a single output and the reader could tell."""
         if self.other_side_changes == "magnitudes" or (self.other_side_changes == "signs" and reads_sign):
@@ -125,8 +126,6 @@ class ExplainedBatch:
         counted: True for the samples to score, which leaves out a sampler's repeats and samples without a label.
         channel_dim: The user's choice, for metrics that make none of their own.
         keep_special: Whether special tokens count as features.
-        unscaled_precision: The runtime's, for explainers whose gradients we cannot scale.
-        of_batch: Results that metrics share for this batch, and ``of_attributions`` those for these attributions.
     """
 
     batch: Batch
@@ -138,9 +137,7 @@ class ExplainedBatch:
     channel_dim: ChannelDim
     keep_special: bool = True
     seed: int = 0
-    unscaled_precision: Precision | None = None
-    of_batch: Memo = field(default_factory=dict)
-    of_attributions: Memo = field(default_factory=dict)
+    cache: PassCache = field(default_factory=PassCache)
 
     def channel_axes(self, own: ChannelDim = "auto") -> tuple[int | None, ...]:
         """The axis to average in each tensor of attributions, for a metric whose ``channel_dim`` is ``own``."""
@@ -152,26 +149,5 @@ class ExplainedBatch:
         return masks_of(self.explanation.layouts, channel_dim, keep_special=self.keep_special)
 
 
-def model_for(explainer: Explainer, model: BoundModel, unscaled_precision: Precision | None) -> BoundModel:
-    return model if explainer.scales_gradients or unscaled_precision is None else model.at_precision(unscaled_precision)
-
-
 def explained_inputs(model: BoundModel, batch: Batch, features: FeatureNames | None) -> list[InputRole]:
     return pick_features(model.facts(batch).roles, features)
-
-
-def check_has_floats(batch: Batch) -> None:
-    if not any(tensor.is_floating_point() for tensor in tensors_in(batch.inputs)):
-        raise ValueError(_NO_FLOATS)
-
-
-def check_differentiable(inputs: Sequence[InputRole]) -> None:
-    integers = [role.what for role in inputs if not role.is_float]
-    if len(integers) == len(inputs):
-        raise ValueError(_NO_FLOATS)
-    if integers:
-        raise ValueError(
-            f"The model uses {integers[0]}, whose integers have no gradient, so the attributions would leave it out. "
-            "Use a perturbation method such as Captum's FeatureAblation, explain a `layer`, or name the inputs to "
-            "explain in `features`."
-        )

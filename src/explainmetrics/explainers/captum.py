@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from explainmetrics.core.nested import tensors_in, with_tensors
 from explainmetrics.core.types import Model
-from explainmetrics.explainers.base import Request, check_differentiable
+from explainmetrics.explainers.base import Request
 from explainmetrics.explainers.foreign import ForeignExplainer, Options, on_users_model, read_result, variable_copies
+from explainmetrics.explainers.pass_cache import check_differentiable
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.facts.input_roles import InputRole
 from explainmetrics.model.facts.model_facts import SiteKey
@@ -22,7 +23,27 @@ class CaptumMethod(Protocol):
     attribute: Callable[..., object]
 
 
-class CaptumClass(ForeignExplainer):
+class CaptumExplainer(ForeignExplainer):
+    """Captum's conventions for options, which go by the ``kind`` of method."""
+
+    def __init__(self, kind: object, options: Options) -> None:
+        super().__init__(options)
+        self._kinds = [base.__name__ for base in getattr(kind, "__mro__", ())]
+
+    def _is_per_sample(self, name: str, fits_one_sample: bool) -> bool:
+        draws = self._is_a("GradientShap", "DeepLiftShap") or self._options.get("draw_baseline_from_distrib")
+        return not fits_one_sample and not (name == "baselines" and draws)
+
+    def _in_steps(self, options: Options, request: Request) -> Options:
+        """Integrated Gradients would put all its steps into one pass."""
+        is_bounded = self._is_a("IntegratedGradients") and request.model.batch_size is not None
+        return {"internal_batch_size": request.outline.size, **options} if is_bounded else options
+
+    def _is_a(self, *names: str) -> bool:
+        return any(kind.endswith(names) for kind in self._kinds)
+
+
+class CaptumClass(CaptumExplainer):
     """An attribution class, which is built on the live model for each batch."""
 
     def __init__(self, method: Callable[..., CaptumMethod], options: Options) -> None:
@@ -36,9 +57,10 @@ class CaptumClass(ForeignExplainer):
             )
         # A partial's keywords go to the constructor if it takes them, and otherwise to `attribute`.
         self._settings = {name: value for name, value in given.keywords.items() if name in takes}
-        super().__init__({name: value for name, value in given.keywords.items() if name not in takes} | dict(options))
+        super().__init__(
+            self._class, {name: value for name, value in given.keywords.items() if name not in takes} | dict(options)
+        )
         self._takes_layer, self.own_layer = "layer" in takes, _as_layer(self._settings.get("layer"))
-        self._perturbs = any(base.__name__ == "PerturbationAttribution" for base in getattr(self._class, "__mro__", ()))
 
     def attribute(self, request: Request, options: Options) -> tuple[Tensor, ...]:
         model, found, inputs, settings = request.model, request.outline, request.roles, dict(self._settings)
@@ -46,24 +68,28 @@ class CaptumClass(ForeignExplainer):
             settings["layer"] = layer
         if self._takes_layer != ("layer" in settings):
             raise ValueError("Use `layer` with, and only with, a Captum layer method such as LayerIntegratedGradients.")
-        if not self._takes_layer and not self._perturbs:
+        if not self._takes_layer and not self._is_a("PerturbationAttribution"):
             check_differentiable(inputs)
         _check_samples_first(request)
         features, others = _split_arguments(variable_copies(found.batch, inputs), inputs)
         method = self._class(_Positional(model, found, [*features, *others]), *self._args, **settings)
-        return read_result(_call(method, features, others, request.classes.clamp(min=0), options), found.size)
+        return read_result(
+            _call(method, features, others, request.classes.clamp(min=0), self._in_steps(options, request)), found.size
+        )
 
 
-class CaptumObject(ForeignExplainer):
+class CaptumObject(CaptumExplainer):
     """An explainer that the user has built on their model."""
 
     def __init__(self, method: CaptumMethod, options: Options) -> None:
-        super().__init__(options)
+        super().__init__(type(method), options)
         self._method, self.own_layer = method, _as_layer(getattr(method, "layer", None))
 
     def attribute(self, request: Request, options: Options) -> tuple[Tensor, ...]:
         def attribute(callee: Model, copies: object, target: Tensor | None) -> object:
-            return _call(self._method, *_split_arguments(copies, request.roles), target, options)
+            return _call(
+                self._method, *_split_arguments(copies, request.roles), target, self._in_steps(options, request)
+            )
 
         _check_samples_first(request)
         return on_users_model(attribute, request)

@@ -7,13 +7,12 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from explainmetrics.core.checks import float_dtype
-from explainmetrics.core.draws import seed_of, uniform
+from explainmetrics.core.draws import position_keys, seed_of, uniform
 from explainmetrics.explainers.base import Explainer, Explanation, Request
-from explainmetrics.model.fingerprints import keys_beside, sample_keys
 
 
 class RandomExplainer(Explainer):
-    """Uniform noise between 0 and 1, which differs from sample to sample and does not depend on the batch."""
+    """Uniform noise between 0 and 1, which follows from each sample's position in the data."""
 
     scales_gradients = True
     other_side_changes = "nothing"
@@ -21,13 +20,7 @@ class RandomExplainer(Explainer):
     def explain(self, request: Request) -> Explanation:
         if not request.sites:
             raise ValueError("The inputs hold no tensor to explain. Tokenize in the loader, or name a `layer`.")
-        model = request.model
-        is_all_inputs = not model.layers and request.features is None
-        keys = (
-            sample_keys(request.outline)
-            if is_all_inputs
-            else keys_beside(model, request.batch, mask_is_for_inputs=False)
-        )
+        keys = position_keys(request.batch.positions_of(request.outline.size)).to(request.outline.scores.table.device)
         seeds = (seed_of(request.seed, "control", number) for number in count())
         return request.answer(*(uniform(keys, x.shape, x.mask(None), next(seeds)) for x in request.layouts))
 

@@ -1,8 +1,9 @@
 """Explainers that are the code of others: we pick the classes, lend them the model, and read what they return."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from explainmetrics.core.batch import Batch, Held
 from explainmetrics.core.checks import as_tensor
-from explainmetrics.core.draws import fingerprints, seed_of
+from explainmetrics.core.draws import seed_of
 from explainmetrics.core.nested import fresh, tensors_in
 from explainmetrics.core.randomness import device_state, keep_random_state
 from explainmetrics.core.rows import per_row
@@ -37,20 +38,39 @@ class ForeignExplainer(Explainer):
         """The attributions for the request's classes. It is called while the model is lent."""
 
     def explain(self, request: Request) -> Explanation:
+        if (unscaled := request.model.unscaled_precision) is not None:
+            model = request.model.at_precision(unscaled)
+            request = replace(request, model=model, batch=model.prepare(request.batch))
         found, layouts = request.outline, request.layouts
         found.facts.check_independent()
         with lent(request.model):  # whose tensors, unlike those of inference mode, can take part in a backward pass
-            options = to_model(self._options, request.model.module)
+            own = {name: self._own_rows(name, value, request.batch) for name, value in self._options.items()}
+            options = to_model(own, request.model.module)
             attributions = self._seeded(partial(self.attribute, request, options), found, request.seed)
         for x, role, layout in zip(attributions, request.roles, [] if request.model.layers else layouts, strict=False):
             if role.is_float:
                 found.scores.check_one_class(x, layout.shape)
         return request.answer(*attributions)
 
+    def _own_rows(self, name: str, option: object, batch: Batch) -> object:
+        """An option's rows for this batch, if it has one for each sample of the data."""
+        if type(option) is tuple:
+            return tuple(self._own_rows(name, item, batch) for item in option)
+        if type(option) is dict:
+            return {key: self._own_rows(name, item, batch) for key, item in option.items()}
+        shape = (len(option),) if isinstance(option, list) else tuple(getattr(option, "shape", ()))
+        if not shape or not isinstance(option, Sized) or not batch.has_row_per_sample(option):
+            return option
+        fits_one_sample = any(x.shape[1:][-len(shape) :] == shape for x in tensors_in(batch.inputs))
+        return batch.own_rows(option, name) if self._is_per_sample(name, fits_one_sample) else option
+
+    @abstractmethod
+    def _is_per_sample(self, name: str, fits_one_sample: bool) -> bool:
+        """For an option that is as long as the data, and may have the shape of a sample's features as well."""
+
     def _seeded(self, attribute: Callable[[], tuple[Tensor, ...]], found: Pass, seed: int) -> tuple[Tensor, ...]:
         """The global generators are put back after each batch, so without this, every batch would draw the same."""
-        contents = [fingerprints(x.reshape(1, -1)).item() for x in tensors_in(found.batch.inputs)]
-        seed, device = seed_of(seed, contents), found.scores.table.device
+        seed, device = seed_of(seed, found.batch.positions_of(found.size).tolist()), found.scores.table.device
         if not self._draws_on_device:  # seeding a device disturbs cuDNN, so that waits until it is seen to be needed
             before = device_state(device)
             with keep_random_state(None, seed):
@@ -71,6 +91,14 @@ class FunctionExplainer(ForeignExplainer):
 
     def attribute(self, request: Request, options: Options) -> tuple[Tensor, ...]:
         return on_users_model(partial(self._function, **options), request)
+
+    def _is_per_sample(self, name: str, fits_one_sample: bool) -> bool:
+        if fits_one_sample:
+            raise ValueError(
+                f"`attribute_kwargs[{name!r}]` could have an entry for each sample or for each feature, since there "
+                "are as many of both. Bind it with `functools.partial` to pass it whole, or give it one more axis."
+            )
+        return True
 
 
 def on_users_model(attribute: Attribute, request: Request) -> tuple[Tensor, ...]:

@@ -14,7 +14,7 @@ from explainmetrics.core.batch import Batch, Held
 from explainmetrics.core.maps import InputMaps
 from explainmetrics.core.regions import enlarged
 from explainmetrics.explainers.base import Explanation, Request
-from explainmetrics.explainers.captum import CaptumClass, CaptumMethod
+from explainmetrics.explainers.captum import CaptumClass, CaptumExplainer, CaptumMethod
 from explainmetrics.explainers.foreign import ForeignExplainer, Options
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.facts.input_roles import InputRole
@@ -32,10 +32,10 @@ def _captum() -> ModuleType:
     return module
 
 
-class _Named(ForeignExplainer):
+class _Named(CaptumExplainer):
     def __init__(self, options: Options) -> None:
         _captum()  # a missing extra should not show only after the first epoch
-        super().__init__(options)
+        super().__init__(None, options)
 
 
 def _run(kind: Callable[..., CaptumMethod], request: Request, options: Options) -> tuple[Tensor, ...]:

@@ -65,7 +65,7 @@ def score(
     clues = Clues(options.get("task", "auto"), is_classifier=settings.activation not in ("auto", None))
     bound, batch = BoundModel(model, forward=options.get("forward"), clues=clues), Batch.following(inputs, labels)
     bound.note_labels(batch)
-    subject = Subject(bound, bound.adapt(bound.prepare(batch)), attributions, options.get("mask"))
+    subject = Subject(bound, bound.hold(bound.prepare(batch)), attributions, options.get("mask"))
     return reduce(run_experiments(subject, settings, measure, *shape), options.get("reduction", "mean"))
 
 

@@ -80,7 +80,7 @@ class RemovalMetric(ModelMetric):
         """
         bound, batch = self._bound(model, forward), Batch.following(inputs, labels)
         bound.note_labels(batch)
-        self._add(Subject(bound, bound.adapt(bound.prepare(batch)), attributions, mask), self._own_settings(), keep)
+        self._add(Subject(bound, bound.hold(bound.prepare(batch)), attributions, mask), self._own_settings(), keep)
 
     def update_explained(self, explained: ExplainedBatch) -> None:
         """Add a batch that an evaluator has explained, following the explained classes."""
@@ -91,7 +91,11 @@ class RemovalMetric(ModelMetric):
             model, model.prepare(explained.batch), attributions, explained.masks(self.channel_dim), classes
         )
         if model is explained.model:
-            subject = replace(subject, of_batch=explained.of_batch, of_attributions=explained.of_attributions)
+            subject = replace(
+                subject,
+                of_batch=explained.cache.once("batch", dict),
+                of_attributions=explained.cache.once(explained.explainer, dict),
+            )
         settings = replace(
             self._own_settings(),
             channel_dim=explained.channel_axes(self.channel_dim),

@@ -1,6 +1,6 @@
 """A model together with how to call it and what has been learned about it. All passes go through here."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import copy
 from dataclasses import replace
@@ -40,7 +40,9 @@ class BoundModel:
         layer: The layers whose outputs are read or differentiated.
         forward: ``forward(model, inputs)``, for a model that is called in another way.
         clues: What is known of the task.
+        batch_size: The most samples in one pass.
         precision: Wraps each pass.
+        unscaled_precision: Replaces it for explainers whose gradients we cannot scale against float16's underflow.
         output: The output that matters, where the model returns several by name.
         usual_size: The size of the user's own batches, for a model that takes no other.
     """
@@ -52,11 +54,14 @@ class BoundModel:
         *,
         forward: Forward | None = None,
         clues: Clues | None = None,
+        batch_size: int | None = None,
         precision: Precision = nullcontext,
+        unscaled_precision: Precision | None = None,
         output: OutputName = 0,
         usual_size: int | None = None,
     ) -> None:
         self.model, self.forward, self.precision = unwrap(model), forward, precision
+        self.batch_size, self.unscaled_precision = batch_size, unscaled_precision
         self.module = owner(self.model)
         self.layers = {} if layer is None else find_layers(self.module, layer)
         self.is_sharded = is_sharded(self.module)
@@ -82,7 +87,7 @@ class BoundModel:
         """The same model bound to another layer or to none. The first call for a ``purpose`` settles which."""
         if purpose not in self._variants:
             found = layer if layer is None or isinstance(layer, Layer) else layer()
-            self._variants[purpose] = BoundModel(self.model, found, forward=self.forward)
+            self._variants[purpose] = BoundModel(self.model, found, forward=self.forward, batch_size=self.batch_size)
         other = self._variants[purpose].at_precision(self.precision)
         other.clues = self.clues
         return other
@@ -113,8 +118,8 @@ class BoundModel:
         """The batch on the model's device, with its inputs in the model's dtype."""
         return to_device(self.forward.convert(batch) if isinstance(self.forward, Adapter) else batch, self.module)
 
-    def adapt(self, batch: Batch) -> Batch:
-        """An evaluated batch as ``forward`` needs it, before it is cut up or its inputs are changed."""
+    def hold(self, batch: Batch) -> Batch:
+        """An evaluated batch with whatever ``forward`` must keep fixed while its inputs are changed."""
         if not isinstance(self.forward, Adapter) or batch.size == 0:
             return batch
         return self.forward.hold(self.prepare(batch), self)
@@ -123,34 +128,29 @@ class BoundModel:
         """What the model does with batches like this one."""
         known = self._facts.get(_structure(batch))
         # One sample cannot show whether samples interact, so a larger batch is probed again.
-        if known is None or not known.has_seen_gradients or (known.size == 1 and (batch.size or 1) > 1):
-            known = self._facts[_structure(batch)] = self._probe(batch).run(batch, self._usual_size)
+        may_show_more = known is not None and known.size == 1 and self.batch_size != 1 and (batch.size or 1) > 1
+        if known is None or not known.has_seen_gradients or may_show_more:
+            known = self._facts[_structure(batch)] = self._probe(batch).run(batch, self._usual_size, self.batch_size)
             self._guard.note_whole_pass()
         return known
 
-    def pieces(
-        self, batch: Batch, real: slice = slice(None), limit: int | None = None
-    ) -> Iterator[tuple[Batch, slice]]:
-        """The batch in pieces of at most ``limit`` rows, each with its share of the leading rows that are ``real``."""
-        size = batch.size
+    def pieces(self, batch: Batch) -> Iterable[Batch]:
+        """The batch in pieces of at most ``batch_size`` rows, unless the model takes only whole batches."""
+        batch = self.prepare(batch) if isinstance(self.forward, Adapter) else batch
+        size, limit = batch.size, self.batch_size
         if size is None or limit is None or size <= limit or self.facts(batch).batching != "any":
-            yield batch, real
-            return
-        for start in range(0, size, limit):
-            rows: torch.Tensor | slice = slice(start, start + limit)
-            if start == size - 1 and limit > 1:  # many models squeeze a lone row, so it gets a repeat for company
-                rows = torch.tensor([start, start])
-            yield batch.rows(rows, size), slice(max(0, len(range(size)[real]) - start))
+            return [batch]
+        # Many models squeeze a lone row, so it gets a repeat for company.
+        runs = torch.arange(size).split(limit)
+        return batch.pieces([rows.repeat(2) if len(rows) == 1 < limit else rows for rows in runs], size)
 
-    def fitted_pieces(self, batch: Batch, real: slice = slice(None)) -> Iterator[tuple[Batch, slice]]:
-        """The same for a model with a fixed batch size. Repeats, which are not real, fill the last piece."""
+    def fitted_pieces(self, batch: Batch) -> Iterable[Batch]:
+        """The same for a model with a fixed batch size. Repeats fill the last piece."""
         facts, size = self.facts(batch), batch.size
         if size is None or size == facts.size or facts.batching != "fixed":
-            yield batch, real
-            return
-        for start in range(0, size, facts.size):
-            rows = start + torch.arange(facts.size) % min(facts.size, size - start)
-            yield batch.rows(rows, size), slice(max(0, len(range(size)[real]) - start))
+            return [batch]
+        runs = torch.arange(size).split(facts.size)
+        return batch.pieces([rows[torch.arange(facts.size) % len(rows)] for rows in runs], size)
 
     def run(self, batch: Batch, sites: Sequence[SiteKey] | None = None) -> Pass:
         """A whole pass without gradients, which notes the masks of ``sites``: by default, of every input.

@@ -15,8 +15,7 @@ from explainmetrics.core.maps import Block, Maps, ranked
 from explainmetrics.core.nested import tensors_in, with_tensors
 from explainmetrics.core.rows import row_cosine, row_ranks, row_sum
 from explainmetrics.core.types import ChannelDim, FeatureNames, Flags, Forward, Inputs, Labels, Layer, Reduction
-from explainmetrics.explainers.base import ExplainedBatch, Explainer, Explanation, Request, explained_inputs, model_for
-from explainmetrics.explainers.gradient import GradientCache, GradientExplainer, GradientRequest, take_gradients
+from explainmetrics.explainers.base import ExplainedBatch, Explainer, Explanation, Request, explained_inputs
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.fingerprints import keys_beside
 from explainmetrics.model.task import TaskOption
@@ -54,7 +53,8 @@ def explain_and_score(
     if batch.size == 0:
         return torch.empty(0, device=next(iter(tensors_in(batch.inputs)), torch.empty(0)).device)
     features, seed, scores = options.get("features"), check_count("seed", options.get("seed", 0), 0), []
-    for piece, real in model.pieces(model.adapt(batch), limit=options.get("batch_size") or _SAMPLES_AT_ONCE):
+    model.batch_size = options.get("batch_size") or _SAMPLES_AT_ONCE
+    for piece in map(model.hold, model.pieces(batch)):
         request = Request(model, piece, features, seed)
         explanation = explainer.explain(request)
         explainer.require_side(request, reads_sign=False)
@@ -62,7 +62,7 @@ def explain_and_score(
         found = measure(
             ExplainedBatch(piece, explanation, labelled, model, explainer, features, channel_dim, seed=seed)
         )
-        scores.append(found.where(labelled.to(found.device), torch.nan)[real])
+        scores.append(found.where(labelled.to(found.device), torch.nan)[piece.real])
     return torch.cat(scores)
 
 
@@ -126,14 +126,9 @@ def _explain_again(
     explained: ExplainedBatch, change: Hashable, batch: Batch, classes: Tensor | None = None
 ) -> Explanation:
     """For the same classes, unless others are given. A random explainer draws anew for each ``change``."""
-    explainer, features, cache = explained.explainer, explained.features, explained.of_batch.get(GradientCache)
-    model = model_for(explainer, explained.model, explained.unscaled_precision)
     batch = replace(batch, classes=explained.explanation.classes if classes is None else classes)
-    if isinstance(explainer, GradientExplainer) and isinstance(cache, GradientCache):
-        request = GradientRequest(list(model.layers), features, needs_values=True)
-        taken = cache.get((model, explained.seed, change), lambda: take_gradients(model, batch, [request]))
-        return explainer.from_gradients(taken, request)
-    return explainer.explain(Request(model, model.prepare(batch), features, seed_of(explained.seed, change)))
+    seed = seed_of(explained.seed, change)
+    return explained.explainer.explain(Request(explained.model, batch, explained.features, seed, explained.cache, seed))
 
 
 def _keys(explained: ExplainedBatch) -> Tensor:

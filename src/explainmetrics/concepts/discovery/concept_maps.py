@@ -10,9 +10,10 @@ from explainmetrics.concepts.discovery.layer_reader import Amounts, LayerReader
 from explainmetrics.concepts.discovery.positions import Positions
 from explainmetrics.concepts.discovery.sightings import Tokenizer, find_sightings
 from explainmetrics.concepts.selection import TargetClasses
-from explainmetrics.core.checks import check_choice, check_count
+from explainmetrics.core.checks import check_choice
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Data, Forward, Inputs, Layer, MaskOf, Unpack
+from explainmetrics.evaluation.runner import ReadingOptions
 from explainmetrics.functional.tcav import CAVsLike, cav_names, read_cavs
 from explainmetrics.model.layers import find_layers, is_same_layer
 from explainmetrics.plots.gallery import Gallery, plot_gallery
@@ -53,7 +54,7 @@ def concept_maps(
         torch.Size([5, 2, 4, 4])
     """
     positions = Positions(channel_dim, ignore_special_tokens)
-    reader = LayerReader(model, layer, positions, forward, None, mask, check_count("batch_size", batch_size))
+    reader = LayerReader(model, layer, positions, ReadingOptions(forward=forward, mask=mask, batch_size=batch_size))
     return reader.maps_of_inputs(inputs, _margins(model, layer, _at_layer(model, layer, cavs)))
 
 
@@ -69,7 +70,7 @@ def plot_concept_maps(
     unpack: Unpack | None = None,
     mask: MaskOf | None = None,
     channel_dim: int | Literal["auto"] = "auto",
-    batch_size: int = 32,
+    batch_size: int | None = None,
 ) -> Gallery:
     """Draw a row per CAV: the crops or words of ``data`` that show its concept most, and its map over one sample.
 
@@ -78,7 +79,9 @@ def plot_concept_maps(
     figure and a grid of axes.
     """
     positions = Positions(channel_dim, ignore_special_tokens=True)
-    reader = LayerReader(model, layer, positions, forward, unpack, mask, check_count("batch_size", batch_size))
+    reader = LayerReader(
+        model, layer, positions, ReadingOptions(forward=forward, unpack=unpack, mask=mask, batch_size=batch_size)
+    )
     cavs, everything = _at_layer(model, layer, cavs), TargetClasses(None, unpacks=True)
     sightings = find_sightings(reader, _margins(model, layer, cavs), data, everything, tokenizer, max_samples)
     return plot_gallery(list(map(str, cav_names(cavs))), sightings)

@@ -8,15 +8,15 @@ from torch import Tensor, nn
 from explainmetrics.concepts.cavs import CAVs
 from explainmetrics.concepts.discovery.factorisation import Factors, factorise
 from explainmetrics.concepts.discovery.found import DiscoveredConcepts
-from explainmetrics.concepts.discovery.layer_reader import LayerReader
+from explainmetrics.concepts.discovery.layer_reader import LayerReader, TargetSamples
 from explainmetrics.concepts.discovery.positions import Positions, Reservoir
 from explainmetrics.concepts.selection import TargetClasses
+from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import check_count
-from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Data, Forward, Layer, MaskOf, Unpack
-from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.execution.calling import device_of
+from explainmetrics.evaluation.runner import ReadingOptions
+from explainmetrics.model.task import TaskOption
 
 _FEWEST_SAMPLES = 4  # two for each half
 
@@ -31,12 +31,13 @@ def discover_concepts(
     n_concepts: int = 10,
     seed: int = 0,
     max_positions: int = 20_000,
+    task: TaskOption = "auto",
     forward: Forward | None = None,
     unpack: Unpack | None = None,
     mask: MaskOf | None = None,
     channel_dim: int | Literal["auto"] = "auto",
     ignore_special_tokens: bool = True,
-    batch_size: int = 32,
+    batch_size: int | None = None,
     progress: bool = True,
 ) -> DiscoveredConcepts:
     """Find the patterns that make up a layer's activations for one class, and rank them by what they add to its output.
@@ -54,12 +55,13 @@ def discover_concepts(
         n_concepts: The number of concepts.
         seed: Fixes the sample of positions, the factorisation's start and the data's augmentations.
         max_positions: The most positions to keep and factorise, which bounds the memory.
+        task: What the outputs mean, where the labels do not show it. A regression's samples all count.
         forward: ``forward(model, inputs)``, for a model that is called in another way.
         unpack: ``unpack(batch)`` returns ``(inputs, labels)``, for batches of another structure.
         mask: ``mask(inputs)`` marks the real positions. The default is the model's own mask.
         channel_dim: The layer's channel axis, if the model does not show it.
         ignore_special_tokens: Leave out a ViT's class token, and what ``special_tokens_mask`` marks.
-        batch_size: For data that is not in a ``DataLoader``.
+        batch_size: The most samples in one pass. By default a loader's batches stay whole, and other data goes in 32s.
         progress: Show a progress bar.
 
     Example:
@@ -73,12 +75,13 @@ def discover_concepts(
         None if target is None else [check_count("target", target, 0)], unpack is not None, "target"
     )
     positions = Positions(channel_dim, ignore_special_tokens)
-    reader = LayerReader(model, layer, positions, forward, unpack, mask, check_count("batch_size", batch_size))
-    reservoir, bound = Reservoir(check_count("max_positions", max_positions, 10 * count), seed), reader.bind()
-    (name,) = bound.layers
+    options = ReadingOptions(task=task, forward=forward, unpack=unpack, mask=mask, batch_size=batch_size)
+    reader = LayerReader(model, layer, positions, options)
+    reservoir = Reservoir(check_count("max_positions", max_positions, 10 * count), seed)
+    collector = _Collector(reader, classes, reservoir, count)
+    collector.run_through(data, seed, progress=progress)
+    (name,) = collector.model.layers
     with torch.inference_mode(False), torch.no_grad():
-        with keep_random_state(device_of(model), seed % 2**32):
-            _collect(reader, bound, data, classes, reservoir, count, progress)
         _check_sample(reservoir, count, name, target)
         activations = reservoir.activations
         with torch.autocast(activations.device.type, enabled=False):
@@ -97,28 +100,25 @@ def discover_concepts(
     return DiscoveredConcepts(cavs, *figures, factors, reader, classes, data)
 
 
-def _collect(
-    reader: LayerReader,
-    model: BoundModel,
-    data: Data,
-    target: TargetClasses,
-    reservoir: Reservoir,
-    count: int,
-    progress: bool,
-) -> None:
-    (name,) = model.layers
-    for batch, rows in reader.batches(model, data, target, progress=progress):
-        with model.differentiate(batch, [name], keep=True) as (found, differentiator):
-            selection = target.select(found.scores, batch, rows)
-            ((targets, (gradients,)),) = differentiator.of_selection(selection)
-        activations, real = reader.vectors(found)
-        if activations.shape[-1] < count:
+class _Collector(TargetSamples):
+    """Fills a reservoir with the activations and gradients of the target's samples."""
+
+    def __init__(self, reader: LayerReader, target: TargetClasses, reservoir: Reservoir, count: int) -> None:
+        super().__init__(reader, target)
+        self._reservoir, self._count = reservoir, count
+
+    def take_in(self, batch: Batch) -> None:
+        (name,) = self.model.layers
+        with self.model.differentiate(batch, [name], keep=True) as (found, differentiator):
+            ((targets, (gradients,)),) = differentiator.of_selection(self.classes.select(found.scores, batch))
+        activations, real = self.reader.vectors(found)
+        if activations.shape[-1] < self._count:
             raise ValueError(
-                f"`n_concepts` is {count}, but layer {name!r} has only {activations.shape[-1]} channels. Ask for fewer "
-                "concepts, or choose a wider `layer`."
+                f"`n_concepts` is {self._count}, but layer {name!r} has only {activations.shape[-1]} channels. Ask for "
+                "fewer concepts, or choose a wider `layer`."
             )
         counted = (targets >= 0).to(real.device)
-        reservoir.add(activations[counted], reader.vectors(found, gradients)[0][counted], real[counted])
+        self._reservoir.add(activations[counted], self.reader.vectors(found, gradients)[0][counted], real[counted])
 
 
 def _check_sample(reservoir: Reservoir, count: int, layer: str, target: int | None) -> None:

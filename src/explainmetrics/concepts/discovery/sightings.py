@@ -7,13 +7,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from explainmetrics.concepts.discovery.layer_reader import Amounts, LayerReader
+from explainmetrics.concepts.discovery.layer_reader import Amounts, LayerReader, TargetSamples
 from explainmetrics.concepts.selection import TargetClasses
+from explainmetrics.core.batch import Batch
 from explainmetrics.core.labels import membership
 from explainmetrics.core.nested import is_texts
-from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.types import Data
-from explainmetrics.model.execution.calling import device_of
 from explainmetrics.model.facts.input_roles import pick_features
 from explainmetrics.model.passes import Pass
 from explainmetrics.plots.gallery import Sighting
@@ -31,26 +30,37 @@ def find_sightings(
     reader: LayerReader, amounts: Amounts, data: Data, target: TargetClasses, tokenizer: Tokenizer | None, most: int
 ) -> list[list[Sighting]]:
     """For each concept, its strongest sightings among about the first ``most`` samples of the target."""
-    model, seen = reader.bind(), 0
-    best: dict[int, list[Sighting]] = {}
-    with keep_random_state(device_of(model.module), 0):
-        for batch, rows in reader.batches(model, data, target, progress=False):
-            found = model.activations(batch, masks=True, stop_early=True)
-            maps, real = (x.cpu() for x in reader.maps(found, amounts))
-            counts = torch.zeros(len(maps), dtype=torch.bool)
-            counts[rows] = real.reshape(len(real), -1).any(1)[rows]
-            if isinstance(batch.labels, Tensor):
-                counts &= membership(batch.labels, target.classes or []).any(1).cpu()
-            peaks = maps.where(real[:, None], -torch.inf).reshape(*maps.shape[:2], -1).amax(2)
-            for concept, column in enumerate(peaks.T):
-                top = [row for row in column.argsort(descending=True).tolist() if counts[row]][:_KEPT]
-                new = [_sighting(found, row, maps[row, concept], real[row], tokenizer) for row in top]
-                best[concept] = sorted([*best.get(concept, []), *new], key=lambda x: -x.strength)[:_KEPT]
-            if (seen := seen + int(counts.sum())) >= most:
-                break
-    if not seen:
+    search = _Search(reader, target, amounts, tokenizer, most)
+    search.run_through(data, 0, progress=False)
+    if not search.seen:
         raise ValueError("There is no sample to show. If the data was a stream that is used up, pass `data` again.")
-    return list(best.values())
+    return list(search.best.values())
+
+
+class _Search(TargetSamples):
+    def __init__(
+        self, reader: LayerReader, target: TargetClasses, amounts: Amounts, tokenizer: Tokenizer | None, most: int
+    ) -> None:
+        super().__init__(reader, target)
+        self._amounts, self._tokenizer, self._most, self.seen = amounts, tokenizer, most, 0
+        self.best: dict[int, list[Sighting]] = {}
+
+    def takes(self, batch_number: int) -> bool:
+        return not self.seen or self.seen < self._most
+
+    def take_in(self, batch: Batch) -> None:
+        found = self.model.activations(batch, masks=True, stop_early=True)
+        maps, real = (x.cpu() for x in self.reader.maps(found, self._amounts))
+        counts = torch.zeros(len(maps), dtype=torch.bool)
+        counts[batch.real] = real.reshape(len(real), -1).any(1)[batch.real]
+        if isinstance(batch.labels, Tensor):
+            counts &= membership(batch.labels, self.classes.classes or []).any(1).cpu()
+        peaks = maps.where(real[:, None], -torch.inf).reshape(*maps.shape[:2], -1).amax(2)
+        for concept, column in enumerate(peaks.T):
+            top = [row for row in column.argsort(descending=True).tolist() if counts[row]][:_KEPT]
+            new = [_sighting(found, row, maps[row, concept], real[row], self._tokenizer) for row in top]
+            self.best[concept] = sorted([*self.best.get(concept, []), *new], key=lambda x: -x.strength)[:_KEPT]
+        self.seen += int(counts.sum())
 
 
 def _sighting(found: Pass, row: int, values: Tensor, real: Tensor, tokenizer: Tokenizer | None) -> Sighting:

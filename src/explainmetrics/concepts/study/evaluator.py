@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from explainmetrics.concepts.examples.activations import Activations, collect
 from explainmetrics.concepts.examples.comparisons import ConceptSets
@@ -20,88 +20,61 @@ from explainmetrics.concepts.study.report import TCAVReport
 from explainmetrics.concepts.study.summary import summarise
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import describe, wide_device
-from explainmetrics.core.faults import Faults, collecting, raise_first
 from explainmetrics.core.labels import indices_on
 from explainmetrics.core.rows import per_row
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Layer
-from explainmetrics.evaluation.data import read_item
-from explainmetrics.explainers.gradient import GradientRequest, TakenGradients
-from explainmetrics.model.bound import BoundModel
+from explainmetrics.evaluation.runner import Bind, Evaluator
+from explainmetrics.explainers.pass_cache import GradientNeed, PassCache, TakenGradients
 from explainmetrics.model.layout import Layout
 from explainmetrics.model.passes import Pass
-from explainmetrics.model.task import Clues
 
 
-class TCAVEvaluator:
+class TCAVEvaluator(Evaluator):
     """One run of a study over some sources of batches. Every rank must start and compute it."""
 
     def __init__(self, study: StudyOptions, layers: Sequence[Layer]) -> None:
         self._study, self._given_layers = study, layers
         self._targets = TargetClasses(study.classes, unpacks=study.unpack is not None)
         self._has_run = False
-        self._faults: Faults = {}
+        self.options = study.reading
 
-    @property
-    def request(self) -> GradientRequest:
-        """The gradients that it can take from a pass that others share."""
-        study = self._study
-        return GradientRequest(self._given_layers, forward=study.forward, unpack=study.unpack, mask=study.mask)
-
-    def read(self, batch: object) -> Batch:
-        return read_item(batch, self._study.unpack, self._study.mask)
-
-    def start(self, model: nn.Module, runtime: Runtime, sources: int, first: Batch | None) -> None:
-        """Fit the CAVs. ``first`` is this rank's first batch, if it has one."""
-        study, self._runtime = self._study, runtime
-        self.model = BoundModel(
-            model,
-            self._given_layers,
-            forward=study.forward,
-            clues=Clues(study.task),
-            precision=runtime.precision,
-            usual_size=None if first is None else first.size,
-        )
-        if first is not None:
-            self.model.note_labels(first)
+    def start(self, bind: Bind, runtime: Runtime, sources: int, first: Batch | None) -> None:
+        """Fit the CAVs."""
+        study, self._runtime, self.model = self._study, runtime, bind(self._given_layers)
         self._layers = list(self.model.layers)
         if len(self._layers) < len(study.layers):
             raise ValueError(f"`layer` names a layer twice: {self._layers}. List each once.")
         study.check_origins(self.model.module, self._layers)
-        with torch.inference_mode(False), torch.no_grad():
-            fixed = [FixedDirections(cavs.vectors, runtime.device) for cavs in study.fixed]
-            directions: Sequence[Directions] = fixed if study.concepts is None else self._fit(study.concepts, first)
-            self._directions = dict(zip(self._layers, directions, strict=True))
-            self._sums = [self._empty_sums() for _ in range(sources)]
+        fixed = [FixedDirections(cavs.vectors, runtime.device) for cavs in study.fixed]
+        directions: Sequence[Directions] = fixed if study.concepts is None else self._fit(study.concepts, first)
+        self._directions = dict(zip(self._layers, directions, strict=True))
+        self._sums = [self._empty_sums() for _ in range(sources)]
 
-    def update(
-        self, batch: Batch, source: int = 0, real: slice = slice(None), taken: TakenGradients | None = None
-    ) -> None:
-        """Score a batch's ``real`` rows, in one forward and one backward pass if none has several targets.
+    def gradient_needs(self) -> list[GradientNeed]:
+        return [GradientNeed(tuple(self._layers), is_study=True)]
 
-        Gradients that were ``taken`` for the samples' labels spare those passes.
-        """
+    def update(self, batch: Batch, source: int, cache: PassCache) -> None:
+        """It takes one forward and one backward pass if no sample has several targets, or the one that others share."""
         if batch.size == 0:
             return
-        with collecting(self._faults):
-            batch = self.model.adapt(batch)
-            batch = self._targets.with_read_labels(batch, self.model if taken is None else taken.model)
-            if taken is not None and (batch.labels is not None or self._study.classes is None):
-                self._score_taken(batch, real, taken, self._sums[source])
-                return
-            batch, real = self._targets.without_others(batch, real, self.model)
-            if real == slice(0) and self._has_run and not self.model.is_sharded:
-                return  # a first batch runs anyway, to show that the set-up makes sense
-            self._has_run = True
-            for piece, counted in self.model.fitted_pieces(batch, real):
-                self._score(piece, counted, self._sums[source])
+        taken = cache.shared_gradients(batch) if batch.labels is not None or self._study.classes is None else None
+        batch = self._targets.with_read_labels(batch, self.model if taken is None else taken.model)
+        if taken is not None and (batch.labels is not None or self._study.classes is None):
+            self._score_taken(batch, taken, self._sums[source])
+            return
+        batch = self._targets.without_others(batch, self.model)
+        if batch.real == slice(0) and self._has_run and not self.model.is_sharded:
+            return  # a first batch runs anyway, to show that the set-up makes sense
+        self._has_run = True
+        for piece in self.model.fitted_pieces(batch):
+            self._score(piece, self._sums[source])
 
     def compute(self, source: int = 0) -> TCAVReport:
         with torch.inference_mode(False):
             if self._runtime.world_size > 1:
                 for sums in self._sums[source].values():
                     sums.sync(process_group=self._runtime.group)
-            raise_first(self._faults)
             return summarise(self._study, self._directions, self._sums[source])
 
     def _fit(self, concepts: ConceptSets, first: Batch | None) -> list[FittedDirections]:
@@ -135,7 +108,11 @@ class TCAVEvaluator:
         seen: list[Peaks] = []
         for number, batch in examples.batches(first, step, study.seed, read, self._runtime.device):
             try:
-                pieces = [self._pooled_activations(piece, real) for piece, real in self.model.fitted_pieces(batch)]
+                pieces = [
+                    self._pooled_activations(x)
+                    for piece in self.model.pieces(batch)
+                    for x in self.model.fitted_pieces(piece)
+                ]
             except (TypeError, LookupError) as error:
                 raise TypeError(
                     f"{examples.what} reached the model as {describe(batch.inputs)}, and failed: {error}. "
@@ -149,11 +126,13 @@ class TCAVEvaluator:
         if like is not None:
             check_scale(examples.what, seen, peaks(self.model, like))
 
-    def _pooled_activations(self, batch: Batch, real: slice) -> Activations:
+    def _pooled_activations(self, batch: Batch) -> Activations:
         pooling = self._study.pooling
         found = self.model.activations(batch, masks=pooling.pool is not None, stop_early=True)
         layouts = self._layouts(found)
-        return {layer: pooling.activations(found.values(layer), layouts.get(layer))[real] for layer in self._layers}
+        return {
+            layer: pooling.activations(found.values(layer), layouts.get(layer))[batch.real] for layer in self._layers
+        }
 
     def _layouts(self, found: Pass) -> dict[str, Layout]:
         if self._study.pooling.pool is None:
@@ -164,17 +143,17 @@ class TCAVEvaluator:
         targets, device = len(self._study.targets), wide_device(self._runtime.device)
         return {layer: GradientSums(targets, found).to(device) for layer, found in self._directions.items()}
 
-    def _score(self, batch: Batch, real: slice, sums: Mapping[str, GradientSums]) -> None:
+    def _score(self, batch: Batch, sums: Mapping[str, GradientSums]) -> None:
         with self.model.differentiate(batch, self._layers) as (found, differentiator):
-            selection = self._targets.select(found.scores, batch, real)
+            selection = self._targets.select(found.scores, batch)
             layouts = self._layouts(found)
             for targets, gradients in differentiator.of_selection(selection):
                 self._add(targets, gradients, layouts, sums)
         self._add_impact(found, selection.members, sums)
 
-    def _score_taken(self, batch: Batch, real: slice, taken: TakenGradients, sums: Mapping[str, GradientSums]) -> None:
+    def _score_taken(self, batch: Batch, taken: TakenGradients, sums: Mapping[str, GradientSums]) -> None:
         scores = taken.found.scores
-        members = self._targets.select(scores, batch, real).members
+        members = self._targets.select(scores, batch).members
         targets = members.byte().argmax(1).where(members.any(1), -1)
         gradients = [taken.gradients[layer] for layer in self._layers]
         if scores.is_single:  # its two classes have opposite gradients, and either may have been taken

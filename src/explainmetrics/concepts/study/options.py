@@ -16,9 +16,10 @@ from explainmetrics.concepts.pooling import Pooling
 from explainmetrics.core import files
 from explainmetrics.core.checks import as_index, check_alpha, check_choice, check_count, distinct
 from explainmetrics.core.types import Examples, FilePath, Forward, Layer, Layers, MaskOf, NanStrategy, Unpack
+from explainmetrics.evaluation.runner import ReadingOptions
 from explainmetrics.functional.tcav import CAVsLike, cav_names, read_cavs
 from explainmetrics.model.layers import as_list, find_layers, is_same_layer
-from explainmetrics.model.task import Activation, TaskOption, check_activation, check_task
+from explainmetrics.model.task import Activation, TaskOption, check_activation
 
 Test = Literal["permutation", "ttest"]
 # Class indices, or names with their indices.
@@ -61,7 +62,7 @@ class StudyOptions:
         mask: MaskOf | None,
         forward: Forward | None,
         unpack: Unpack | None,
-        batch_size: int,
+        batch_size: int | None,
         nan_strategy: NanStrategy,
         seed: int,
         check_cavs: bool,
@@ -73,7 +74,7 @@ class StudyOptions:
     ) -> None:
         check_solver(solver)
         check_activation(activation)
-        check_task(task)
+        self.reading = ReadingOptions(task=task, forward=forward, unpack=unpack, mask=mask, batch_size=batch_size)
         if impact and concepts is None:
             raise ValueError(
                 "`impact` subtracts the difference of two sets' means, so it needs `concepts`, not `cavs`."
@@ -87,7 +88,7 @@ class StudyOptions:
         self.pooling, self.nan_strategy = pooling, nan_strategy
         self.mask, self.forward, self.unpack = mask, forward, unpack
         self.num_runs = check_count("num_runs", num_runs, 2 if test == "ttest" else 1)
-        self.batch_size, self.seed = check_count("batch_size", batch_size), check_count("seed", seed, 0)
+        self.batch_size, self.seed = self.reading.step, check_count("seed", seed, 0)
         self.targets, self.classes = _read_targets(
             forward.index if targets is None and isinstance(forward, ClassPositions) else targets
         )

@@ -1,7 +1,6 @@
 """The whole TCAV method in one call."""
 
 import warnings
-from itertools import chain, islice
 from typing import Literal
 
 from torch import nn
@@ -15,12 +14,10 @@ from explainmetrics.concepts.pooling import Pool, Pooling
 from explainmetrics.concepts.study.evaluator import TCAVEvaluator
 from explainmetrics.concepts.study.options import GivenCAVs, StudyOptions, Targets, Test
 from explainmetrics.concepts.study.report import TCAVReport
-from explainmetrics.core.randomness import keep_random_state
-from explainmetrics.core.runtime import Runtime, raising_on_every_rank
+from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Data, Examples, Forward, Layers, MaskOf, NanStrategy, Unpack
-from explainmetrics.evaluation.data import batches_of, with_progress
-from explainmetrics.evaluation.sampler_padding import RepeatedSample
-from explainmetrics.model.execution.calling import device_of, to_device
+from explainmetrics.evaluation.runner import run
+from explainmetrics.model.execution.calling import device_of
 from explainmetrics.model.task import Activation, TaskOption
 
 
@@ -44,7 +41,7 @@ def run_tcav(
     mask: MaskOf | None = None,
     channel_dim: int | Literal["auto"] = "auto",
     ignore_special_tokens: bool = False,
-    batch_size: int = 32,
+    batch_size: int | None = None,
     nan_strategy: NanStrategy = "propagate",
     check_cavs: bool = True,
     check_scale: bool = True,
@@ -122,18 +119,7 @@ def run_tcav(
         task=task,
     )
     evaluator = TCAVEvaluator(study, study.layers)
-    runtime = Runtime.of_group(device_of(model), process_group, progress=progress)
-    batches = batches_of(data, study.batch_size, unpacks=unpack is not None)
-    repeats = RepeatedSample(batches if runtime.world_size > 1 else None)
-    with keep_random_state(runtime.device):  # iterating any DataLoader draws from it
-        stream = (to_device(evaluator.read(item), model) for item in with_progress(batches, "Gradients", runtime))
-        with raising_on_every_rank("Reading the data", runtime):
-            first = list(islice(stream, 1))
-        evaluator.start(model, runtime, 1, first[0] if first else None)
-        with raising_on_every_rank("The study", runtime):
-            for number, batch in enumerate(chain(first, stream)):
-                evaluator.update(batch, real=repeats.real_rows(number, batch.size))
-    repeats.check_total(runtime)
+    run(model, data, evaluator, Runtime.of_group(device_of(model), process_group, progress=progress), seed, "Gradients")
     report = evaluator.compute()
     if report.notes:
         warnings.warn(" ".join(report.notes[:10]), stacklevel=2)

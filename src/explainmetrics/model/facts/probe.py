@@ -8,7 +8,7 @@ from typing import Literal
 from torch import Tensor, nn
 
 from explainmetrics.core.batch import Batch
-from explainmetrics.core.nested import tensors_in
+from explainmetrics.core.nested import count_rows, tensors_in
 from explainmetrics.model.execution.modes import differentiable_embeddings
 from explainmetrics.model.execution.outputs import Output, OutputName, find_output
 from explainmetrics.model.execution.recording import Hooks, Recording, record
@@ -33,11 +33,14 @@ class Probe:
     target: OutputName
     names: Sequence[str]
 
-    def run(self, batch: Batch, usual_size: int | None) -> Facts:
+    def run(self, batch: Batch, usual_size: int | None, limit: int | None) -> Facts:
         """Try a few of the batch's rows, and then, if the model will not have them, a batch of the usual size."""
         size = batch.size
         if size:
             few = 3 if size == 2 else 2  # another number, so that a sample axis shows by following it
+            # One row cannot show whether rows are samples, so that takes the word of the labels.
+            if limit is not None and (limit > 1 or batch.labels is None or count_rows(batch.labels) in (None, size)):
+                few = min(few, limit)
             with suppress(Exception):  # an error that is not about the size comes again below
                 if (facts := self._as_deep_as_possible(batch.resized(few, size))).size == few:
                     return facts

@@ -1,0 +1,266 @@
+"""The one loop over batches: it reads and cuts them, and lets evaluators share their passes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
+
+import torch
+from tqdm.auto import tqdm
+
+from explainmetrics.core.batch import Batch
+from explainmetrics.core.checks import check_count
+from explainmetrics.core.faults import Faults, collecting, raise_first
+from explainmetrics.core.labels import LabelSummary
+from explainmetrics.core.nested import tensors_in
+from explainmetrics.core.randomness import keep_random_state
+from explainmetrics.core.runtime import Runtime, raising_on_every_rank
+from explainmetrics.core.types import Data, Forward, Layer, MaskOf, Model, TargetRule, Unpack
+from explainmetrics.evaluation.data import read_item
+from explainmetrics.evaluation.source import OwnSource, Source
+from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
+from explainmetrics.model.bound import BoundModel, summarise_labels
+from explainmetrics.model.execution.calling import to_device
+from explainmetrics.model.task import Clues, TaskOption, check_task
+
+_SHARED_OPTIONS = ("task", "forward", "mask", "batch_size")
+_BATCH_SIZE = 32  # for data that does not come in batches
+
+# From some layers to the model that is bound to them.
+Bind = Callable[[Sequence[Layer]], BoundModel]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadingOptions:
+    """How to read a model and its batches.
+
+    Args:
+        task: What the outputs mean: ``"binary"``, ``"multiclass"``, ``"multilabel"`` or ``"regression"``. ``"auto"``
+            takes it from the labels, and asks where they do not show it.
+        forward: ``forward(model, inputs)``, for a model that is called in another way.
+        unpack: ``unpack(batch)`` returns ``(inputs, labels)`` or ``(inputs, labels, regions)``.
+        mask: ``mask(inputs)`` marks the real positions. The default is the mask that the model uses.
+        batch_size: The most samples in one pass. By default a loader's batches stay whole, and other data goes in 32s.
+    """
+
+    task: TaskOption = "auto"
+    forward: Forward | None = None
+    unpack: Unpack | None = None
+    mask: MaskOf | None = None
+    batch_size: int | None = None
+
+    def __post_init__(self) -> None:
+        check_task(self.task)
+        if self.batch_size is not None:
+            check_count("batch_size", self.batch_size)
+
+    @property
+    def step(self) -> int:
+        """The size of the batches that we make ourselves."""
+        return self.batch_size or _BATCH_SIZE
+
+
+class Evaluator(ABC):
+    """Makes something of a run's batches. Every rank starts it, whether or not it gets any.
+
+    Attributes:
+        model: The model that it measures, once it has started.
+        needs_regions: What needs the batches' regions, if anything does.
+        follows_outputs: False if it reads only a layer, so that ``forward`` has nothing to hold.
+    """
+
+    options: ReadingOptions
+    model: BoundModel
+    target: TargetRule = "label"
+    max_batches: int | None = None
+    needs_regions: str | None = None
+    follows_outputs = True
+
+    @abstractmethod
+    def start(self, bind: Bind, runtime: Runtime, sources: int, first: Batch | None) -> None:
+        """``first`` is this rank's first batch, if it has one."""
+
+    @abstractmethod
+    def update(self, batch: Batch, source: int, cache: PassCache) -> object:
+        """Take in the real rows of a batch that fits into one pass."""
+
+    def gradient_needs(self) -> list[GradientNeed]:
+        """The gradients that it can take from a pass that others share."""
+        return []
+
+    def takes(self, batch_number: int) -> bool:
+        return self.max_batches is None or batch_number < self.max_batches
+
+
+Readings = dict[Evaluator, Batch]
+
+
+class Runner:
+    """Takes evaluators through one run. A host gives it each batch of each source, and then finishes it."""
+
+    def __init__(
+        self, model: Model, evaluators: Sequence[Evaluator], sources: Sequence[Source], runtime: Runtime
+    ) -> None:
+        self._model, self._evaluators, self.sources, self._runtime = model, evaluators, sources, runtime
+        self.has_started = self._has_finished = False
+        self._bound: list[tuple[object, BoundModel]] = []
+        self._faults: Faults = {}
+
+    def step(self, item: object, source: int = 0) -> None:
+        """Evaluate one of the user's batches."""
+        readings = self.read(item, source)
+        if not self.has_started:
+            self.start(readings)
+        self.update(readings, source)
+
+    def read(self, item: object, source: int = 0) -> Readings:
+        """The batch as each evaluator that takes it reads it."""
+        self.sources[source].advance()
+        readings: Readings = {}
+        for evaluator in self._evaluators:
+            if evaluator.takes(self.sources[source].number):
+                twins = (readings[other] for other in readings if _unpack_alike(evaluator, other))
+                batch = next(twins, None) or self.sources[source].place(_read(item, evaluator))
+                readings[evaluator] = replace(batch, target=evaluator.target)
+        return readings
+
+    def start(self, firsts: Readings, whole: Batch | None = None) -> None:
+        """Settle the task from the first labels of every rank, or from all of them if the data is there ``whole``."""
+        self.has_started = True
+        shown = [whole or firsts.get(evaluator) for evaluator in self._evaluators]
+        own = [
+            batch and summarise_labels(batch, x.options.forward)
+            for x, batch in zip(self._evaluators, shown, strict=True)
+        ]
+        for evaluator, *summaries in zip(self._evaluators, *self._runtime.gather(own), strict=True):
+            first, clues = firsts.get(evaluator), Clues(evaluator.options.task, labels=LabelSummary.joined(summaries))
+            bind = partial(self._bind, evaluator.options, clues, None if first is None else first.size)
+            evaluator.start(bind, self._runtime, len(self.sources), first and self._placed(first))
+
+    def update(self, readings: Readings, source: int = 0) -> None:
+        with collecting(self._faults):
+            for group, batch in _groups(readings):
+                self._update_group(group, self._placed(batch), source)
+
+    def finish(self) -> None:
+        """Call on every rank. One without batches starts only now, and so joins the others' collectives in order."""
+        if self._has_finished:
+            return
+        self._has_finished = True
+        if not self.has_started:
+            self.start({})
+        with raising_on_every_rank("The evaluation", self._runtime):
+            raise_first(self._faults)
+        for source in self.sources:
+            source.finish()
+
+    def _update_group(self, group: Sequence[Evaluator], batch: Batch, source: int) -> None:
+        model, shared = group[0].model, None
+        needs = [need for evaluator in group for need in evaluator.gradient_needs()]
+        # Studies alone share nothing: each skips the samples outside its targets, and takes any kind of labels.
+        if len(needs) > 1 and not all(need.is_study for need in needs):
+            layers = list(dict.fromkeys(layer for need in needs for layer in need.layers))
+            model = shared = self._bind(group[0].options, model.clues, None, layers)
+        for piece in model.pieces(batch):
+            if piece.size is None or len(range(piece.size)[piece.real]) or model.is_sharded:
+                piece, cache = model.hold(piece) if group[0].follows_outputs else piece, PassCache(needs, shared)
+                for evaluator in group:
+                    evaluator.update(piece, source, cache)
+
+    def _placed(self, batch: Batch) -> Batch:
+        return batch if self._runtime.places_batches else to_device(batch, self._model)
+
+    def _bind(
+        self, options: ReadingOptions, clues: Clues, usual_size: int | None, layers: Sequence[Layer]
+    ) -> BoundModel:
+        """Evaluators that call the model alike at the same layers get one bound model, which is probed once."""
+        key = options.forward, options.batch_size, clues.stated, clues.labels, list(layers)
+        if all(key != other for other, _ in self._bound):
+            model = BoundModel(
+                self._model,
+                layers or None,
+                forward=options.forward,
+                clues=clues,
+                batch_size=options.batch_size,
+                precision=self._runtime.precision,
+                unscaled_precision=self._runtime.unscaled_precision,
+                usual_size=usual_size,
+            )
+            self._bound.append((key, model))
+        return next(model for other, model in self._bound if other == key)
+
+
+def run(
+    model: Model, data: Data, evaluator: Evaluator, runtime: Runtime, seed: int, title: str, *, regions: bool = False
+) -> OwnSource:
+    """Be the host: take an evaluator through ``data``. With ``regions``, a tuple of three is not three batches."""
+    options = evaluator.options
+    with keep_random_state(runtime.device), torch.inference_mode(False), torch.no_grad():
+        with raising_on_every_rank("Reading the data", runtime):
+            source = OwnSource(data, options.step, seed, runtime, unpacks=options.unpack is not None, regions=regions)
+        source.follow_earlier_ranks()
+        runner = Runner(model, [evaluator], [source], runtime)
+        batches = _readings(runner, source, evaluator, title if runtime.progress else None)
+        with raising_on_every_rank("Reading the data", runtime):
+            first = next(batches, {})
+        runner.start(first, source.whole)
+        with raising_on_every_rank("The evaluation", runtime):
+            for readings in chain([first], batches):
+                runner.update(readings)
+        runner.finish()
+    return source
+
+
+def _readings(runner: Runner, source: OwnSource, evaluator: Evaluator, title: str | None) -> Iterator[Readings]:
+    """Those of the batches that are not empty. None is drawn that the evaluator would not take."""
+    total = min(filter(None, (source.length, evaluator.max_batches)), default=None)
+    for item in tqdm(iter(source), title, total, leave=False, disable=title is None):
+        readings = runner.read(item)
+        if readings[evaluator].size != 0:
+            yield readings
+        if not evaluator.takes(source.number + 1):
+            return
+
+
+def _read(item: object, evaluator: Evaluator) -> Batch:
+    batch = read_item(item, evaluator.options.unpack, evaluator.options.mask, regions=bool(evaluator.needs_regions))
+    if evaluator.needs_regions and batch.regions is None:
+        raise ValueError(
+            f"{evaluator.needs_regions} needs `regions`, and the batch has none. Add them as its third item or its "
+            "'regions' entry, or have `unpack` return `(inputs, labels, regions)`."
+        )
+    return batch
+
+
+def _unpack_alike(evaluator: Evaluator, earlier: Evaluator) -> bool:
+    ours, theirs = evaluator.options, earlier.options
+    has_enough = bool(earlier.needs_regions) or not evaluator.needs_regions
+    return has_enough and (ours.unpack, ours.mask) == (theirs.unpack, theirs.mask)
+
+
+def _groups(readings: Readings) -> list[tuple[list[Evaluator], Batch]]:
+    """The evaluators that follow the same outputs of the same tensors, each group with a batch that serves all."""
+    groups: list[tuple[list[Evaluator], Batch]] = []
+    for evaluator, batch in readings.items():
+        for number, (group, theirs) in enumerate(groups):
+            alike = all(getattr(evaluator.options, x) == getattr(group[0].options, x) for x in _SHARED_OPTIONS)
+            if alike and _hold_the_same(batch, theirs):
+                groups[number] = [*group, evaluator], batch if theirs.regions is None else theirs
+                break
+        else:
+            groups.append(([evaluator], batch))
+    return groups
+
+
+def _hold_the_same(ours: Batch, theirs: Batch) -> bool:
+    """Two ways to unpack a batch often pick the very same tensors."""
+    tensors = [[id(tensor) for tensor in tensors_in(batch.inputs)] for batch in (ours, theirs)]
+    same_inputs = ours.inputs is theirs.inputs or (bool(tensors[0]) and tensors[0] == tensors[1])
+    same_regions = ours.regions is theirs.regions or ours.regions is None or theirs.regions is None
+    return (
+        same_inputs
+        and same_regions
+        and ours.labels is theirs.labels
+        and (ours.names, ours.target) == (theirs.names, theirs.target)
+    )

@@ -1,0 +1,135 @@
+"""Following one loader through one run: where each batch's samples lie in the data, and which of them are padding."""
+
+from collections.abc import Iterable, Iterator, Sized
+from dataclasses import replace
+from operator import length_hint
+from typing import TypeGuard
+
+import torch
+from torch import Tensor
+from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
+
+from explainmetrics.core.batch import Batch, Extent, read_batch
+from explainmetrics.core.checks import as_index
+from explainmetrics.core.nested import count_rows
+from explainmetrics.core.runtime import Runtime
+from explainmetrics.core.types import Data
+from explainmetrics.evaluation.data import Piece, batches_of
+from explainmetrics.evaluation.loaders import RecordedDraws, is_listed, sampler_of, unshuffled
+from explainmetrics.evaluation.sampler_padding import RepeatedSample
+
+_FAR = 2**32  # beyond the samples of any one rank
+
+
+class Source:
+    """A loader that a host iterates. A position is an index in its dataset if the sampler shows one, or else a count.
+
+    Attributes:
+        number: The current batch's, from 0.
+        has_order: Whether results belong in the order of their positions, and not in that of their arrival.
+    """
+
+    def __init__(self, loader: object, runtime: Runtime) -> None:
+        self.number, self.has_order = -1, True
+        self._runtime, self._repeat = runtime, RepeatedSample(loader)
+        self._indices: Tensor | None = None
+        self._rows_before = self._rows = 0
+        # Without indices, the ranks count in turn, as a DistributedSampler deals samples out.
+        self._start, self._stride, self._size = runtime.rank, runtime.world_size, _length(loader)
+        self._counts_in_order = runtime.world_size == 1 and not _draws_rows(loader)
+        self._draws: Iterator[object] | None = None
+        if _draws_rows(loader) and _is_repeatable(loader):
+            self._draws, self._start = iter(loader.batch_sampler or ()), 0
+
+    def advance(self) -> None:
+        """Call once for each batch that the loader gives."""
+        self.number, self._rows_before, self._rows = self.number + 1, self._rows_before + self._rows, 0
+        drawn = None if self._draws is None else next(self._draws, None)
+        are_indices = isinstance(drawn, Iterable) and all(as_index(index) is not None for index in drawn)
+        self._indices = torch.as_tensor(drawn, dtype=torch.long, device="cpu") if are_indices else None
+
+    def place(self, batch: Batch) -> Batch:
+        """A reading of the current batch, with its positions and its real rows."""
+        size, indices = batch.size, self._indices
+        self._rows = max(self._rows, 1 if size is None else size)
+        counted = torch.arange(self._rows_before, self._rows_before + (1 if size is None else size))
+        if indices is not None and size in (None, len(indices)):
+            positions, is_known = self._start + indices, True
+        elif self._draws is not None:  # a `collate_fn` has added or dropped rows, or the dataset has other keys
+            positions, is_known, self.has_order = self._start + _FAR // 2 + counted, False, False
+        else:
+            positions, is_known = self._start + self._stride * counted, self._counts_in_order
+        extent = Extent(self._size, self._start if is_known else None)
+        return replace(batch, positions=positions, extent=extent, real=self._repeat.real_rows(self.number, size))
+
+    def finish(self) -> None:
+        """Call on every rank, after the run."""
+        self._repeat.check_total(self.number + 1, self._rows_before + self._rows, self._runtime)
+
+
+class OwnSource(Source):
+    """Data in any container, which we iterate ourselves without moving the user's loader or generators.
+
+    Attributes:
+        whole: All of the data, if it was given at once.
+        length: The number of batches, if it is known.
+    """
+
+    def __init__(self, data: Data, step: int, seed: int, runtime: Runtime, *, unpacks: bool, regions: bool) -> None:
+        self._items = batches_of(data, step, unpacks=unpacks, regions=regions)
+        loader = unshuffled(self._items, seed) if isinstance(self._items, DataLoader) else self._items
+        super().__init__(loader, runtime)
+        if runtime.world_size == 1:
+            self._repeat = RepeatedSample(None)
+        self.whole = read_batch(data, regions=True) if _are_pieces(loader) else None
+        self.length = length_hint(loader) or None
+        self._is_shared = isinstance(sampler_of(loader), DistributedSampler)
+        self._items, self._start, self._stride, self._draws = loader, 0, 1, None
+        self._counts_in_order = not _draws_rows(loader) and not self._is_shared
+        if isinstance(loader, DataLoader) and loader is not data:
+            self.has_order = not is_listed(sampler_of(loader)) and not is_listed(loader.batch_sampler)
+            # Workers take their seeds from it. Without one, the loader would draw from the global generator.
+            vars(loader).update(generator=torch.Generator().manual_seed(torch.initial_seed()), in_order=True)
+            if _draws_rows(loader) and type(loader).__iter__ is DataLoader.__iter__:
+                vars(loader)["batch_sampler"] = recorded = RecordedDraws(loader.batch_sampler or (), seed)
+                self._draws = recorded.replayed()
+
+    def __iter__(self) -> Iterator[object]:
+        return iter(self._items)
+
+    def follow_earlier_ranks(self) -> None:
+        """Call on every rank, before the run. Shards are numbered one after another, unless they share a dataset."""
+        sizes = self._runtime.gather(_FAR if self._size is None else self._size)
+        if not self._is_shared or self._draws is None:
+            self._start = sum(sizes[: self._runtime.rank])
+
+
+def _draws_rows(loader: object) -> TypeGuard[DataLoader[object]]:
+    """Whether a sampler picks each row of a batch from a dataset."""
+    return (
+        isinstance(loader, DataLoader)
+        and loader.batch_sampler is not None
+        and not isinstance(loader.dataset, IterableDataset)
+    )
+
+
+def _is_repeatable(loader: DataLoader[object]) -> bool:
+    """Whether iterating its sampler again gives the same batches, and draws no random number."""
+    is_stock = type(loader).__iter__ is DataLoader.__iter__ and type(loader.batch_sampler) is BatchSampler
+    return is_stock and loader.in_order and type(sampler_of(loader)) in (SequentialSampler, DistributedSampler)
+
+
+def _are_pieces(items: object) -> bool:
+    return isinstance(items, list) and bool(items) and isinstance(items[0], Piece)
+
+
+def _length(loader: object) -> int | None:
+    """The number of samples in a loader's dataset, or in a list of batches."""
+    if _draws_rows(loader):
+        return len(loader.dataset) if isinstance(loader.dataset, Sized) else None
+    if isinstance(loader, DataLoader) and loader.batch_sampler is None and type(loader.sampler) is SequentialSampler:
+        loader = loader.dataset
+    if not isinstance(loader, list | tuple):
+        return None
+    sizes = [count_rows(item.inputs if isinstance(item, Piece) else item) for item in loader]
+    return None if None in sizes else sum(filter(None, sizes))

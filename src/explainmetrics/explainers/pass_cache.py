@@ -1,0 +1,109 @@
+"""The one cache of a batch's passes, which all its explainers, metrics and studies share."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeVar, cast
+
+from torch import Tensor
+
+from explainmetrics.core.batch import Batch
+from explainmetrics.core.nested import tensors_in
+from explainmetrics.core.types import FeatureNames
+from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.facts.input_roles import InputRole, pick_features
+from explainmetrics.model.facts.model_facts import SiteKey
+from explainmetrics.model.passes import Pass
+
+T = TypeVar("T")
+
+_GRADIENT_BYTES = 2**29
+_NO_FLOATS = (
+    "The inputs hold no float tensor with a row per sample to differentiate. Explain token ids or integer "
+    "pixels at a layer's output, as in `layer='embeddings'`."
+)
+
+
+class GradientNeed(NamedTuple):
+    """The gradients that an explainer or a study needs of each batch: at ``layers``, or else at the ``features``."""
+
+    layers: tuple[str, ...]
+    features: FeatureNames | None = None
+    needs_values: bool = False
+    is_study: bool = False
+
+    def sites(self, model: BoundModel, batch: Batch) -> list[SiteKey]:
+        if self.layers:
+            return list(self.layers)
+        if not any(tensor.is_floating_point() for tensor in tensors_in(batch.inputs)):  # before the model runs on them
+            raise ValueError(_NO_FLOATS)
+        inputs = pick_features(model.facts(batch).roles, self.features)
+        check_differentiable(inputs)
+        return [role.position for role in inputs]
+
+
+class TakenGradients(NamedTuple):
+    """Each sample's gradient for one of its ``classes``, at several sites of one pass of ``model``."""
+
+    model: BoundModel
+    found: Pass
+    classes: Tensor
+    gradients: dict[SiteKey, Tensor]
+
+
+class PassCache:
+    """Remembers what the passes over one batch have given.
+
+    Args:
+        needs: The gradients that will be asked for, which then all come from one pass.
+        model: The model for that pass, bound to all of their layers.
+    """
+
+    def __init__(self, needs: Sequence[GradientNeed] = (), model: BoundModel | None = None) -> None:
+        self._needs, self._model = needs, model
+        self._results: dict[Hashable, Any] = {}
+        self._room = _GRADIENT_BYTES
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._results:
+            self._results[key] = make()
+        return cast(T, self._results[key])
+
+    def shared_gradients(self, batch: Batch) -> TakenGradients | None:
+        """Everyone's gradients for the intact batch; None if there is no such pass."""
+        if self._model is None:
+            return None
+        return self.once("gradients", partial(_take_gradients, self._model, batch, self._needs))
+
+    def gradients(self, model: BoundModel, batch: Batch, need: GradientNeed, change: Hashable) -> TakenGradients:
+        """For the batch after some ``change``, or None. They are kept for the next explainer if there is room."""
+        if change is None:
+            return (need in self._needs and self.shared_gradients(batch)) or _take_gradients(model, batch, [need])
+        sharers = [other for other in self._needs if other[:2] == need[:2] and not other.is_study]
+        key = "gradients", need.layers, repr(need.features), change
+        taken: TakenGradients = self._results.get(key) or _take_gradients(model, batch, [need, *sharers])
+        if len(sharers) > 1 and key not in self._results:
+            self._room -= 2 * sum(gradient.nbytes for gradient in taken.gradients.values())  # it holds the values too
+            if self._room >= 0:
+                self._results[key] = taken
+        return taken
+
+
+def _take_gradients(model: BoundModel, batch: Batch, needs: Sequence[GradientNeed]) -> TakenGradients:
+    sites = list(dict.fromkeys(site for need in needs for site in need.sites(model, batch)))
+    keep = any(need.needs_values and need.layers for need in needs)
+    with model.differentiate(batch, sites, keep=keep) as (found, differentiator):
+        classes = model.classes(found)
+        gradients = differentiator.of_columns(found.scores.per_class(), classes.clamp(min=0))
+    return TakenGradients(model, found, classes, dict(zip(sites, gradients, strict=True)))
+
+
+def check_differentiable(inputs: Sequence[InputRole]) -> None:
+    integers = [role.what for role in inputs if not role.is_float]
+    if len(integers) == len(inputs):
+        raise ValueError(_NO_FLOATS)
+    if integers:
+        raise ValueError(
+            f"The model uses {integers[0]}, whose integers have no gradient, so the attributions would leave it out. "
+            "Use a perturbation method such as Captum's FeatureAblation, explain a `layer`, or name the inputs to "
+            "explain in `features`."
+        )
