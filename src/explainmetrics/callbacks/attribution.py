@@ -10,10 +10,11 @@ from torchmetrics import Metric
 
 from explainmetrics.callbacks.base import EvaluationCallback, callbacks_of
 from explainmetrics.callbacks.extremes import Extremes
+from explainmetrics.callbacks.keys import scalars
 from explainmetrics.core.runtime import gather_objects
 from explainmetrics.core.types import ChannelDim, FeatureNames, Forward, Layer, MaskOf, NanStrategy, TargetRule, Unpack
 from explainmetrics.evaluation.attributions import AttributionEvaluator, AttributionOptions
-from explainmetrics.evaluation.feeding import scalars, wanted
+from explainmetrics.evaluation.named_arguments import intake_of
 from explainmetrics.explainers.choose import Method, make_explainer
 from explainmetrics.metrics.concentration import Sparseness
 from explainmetrics.metrics.removal import CurveMetric
@@ -90,7 +91,7 @@ class AttributionCallback(EvaluationCallback[AttributionEvaluator]):
             raise ValueError("`metrics` must map names to metrics, as in `{'sparseness': Sparseness()}`.")
         self.metrics = dict(metrics.items())
         for name, metric in self.metrics.items():
-            wanted(name, metric)
+            intake_of(name, metric)
             if getattr(metric, "reduction", None) == "none":
                 raise ValueError(
                     f"Metric {name!r} keeps a score per sample, which cannot be logged. Use `reduction='mean'`."

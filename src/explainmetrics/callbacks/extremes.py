@@ -10,7 +10,7 @@ from explainmetrics.core.maps import Maps
 from explainmetrics.core.nested import take, tensors_in
 from explainmetrics.core.runtime import gather_objects
 from explainmetrics.core.types import Attributions, ChannelDim, Flags
-from explainmetrics.explainers.base import ExplainedBatch, explained_inputs
+from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.functional import sparseness
 from explainmetrics.plots.maps import ShownMap, plot_extremes
 
@@ -29,10 +29,11 @@ class Extremes:
         self._ranked: list[ShownMap] = []
 
     def update_explained(self, explained: ExplainedBatch) -> None:
+        assert explained.counted is not None
         counted = explained.counted.cpu()
-        whole = explained.explanation.attributions, explained.masks(), _first_input(explained)
+        whole = explained.maps, explained.mask, _first_input(explained)
         attributions, masks, inputs = take(whole, counted, len(counted))
-        self.update(attributions, masks, explained.channel_axes(), inputs)
+        self.update(attributions, masks, explained.channel_dim, inputs)
 
     def update(
         self, attributions: Attributions, mask: Flags | None, channel_dim: ChannelDim, inputs: Tensor | None = None
@@ -62,9 +63,9 @@ class Extremes:
 
 
 def _first_input(explained: ExplainedBatch) -> Tensor | None:
-    for role in explained_inputs(explained.model, explained.batch, explained.features):
+    for role in explained.roles:
         values = tensors_in(explained.batch.inputs)[role.position]
-        site = explained.model.facts(explained.batch).sites[role.position]
+        site = explained.facts.sites[role.position]
         if site.sample_axes != [0] or values.ndim > 5:
             return None
         if values.ndim < 4:

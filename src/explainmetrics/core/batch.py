@@ -10,7 +10,7 @@ from torch import Tensor
 from explainmetrics.core.checks import as_tensor, describe
 from explainmetrics.core.nested import count_rows, is_array, is_texts, keyed_tensors, plain, take, tensors_in
 from explainmetrics.core.regions import stacked_boxes
-from explainmetrics.core.types import Labels, MaskOf, TargetRule, Unpack
+from explainmetrics.core.types import MaskOf, TargetRule, Unpack
 
 _LABEL_KEYS = ("labels", "label")
 _PER_SAMPLE = ("inputs", "labels", "regions", "mask", "attention_mask", "special_tokens_mask", "classes", "positions")
@@ -65,17 +65,6 @@ class Batch:
         inputs = plain(inputs)
         special = _entry("special_tokens_mask", inputs)
         return cls(inputs, tuple(key for key, _ in keyed_tensors(inputs)), labels, special_tokens_mask=special)
-
-    @classmethod
-    def following(cls, inputs: object, labels: Labels | None) -> "Batch":
-        """For a caller who names each sample's class, or else means the predictions."""
-        batch = cls.of(inputs)
-        if labels is None:
-            return replace(batch, target="prediction")
-        classes = as_tensor(labels, "labels")
-        if not classes.ndim or batch.size not in (None, len(classes)):
-            raise ValueError(f"Expected a label for each of {batch.size} samples, got shape {tuple(classes.shape)}.")
-        return replace(batch, labels=classes, target="given")
 
     @property
     def size(self) -> int | None:

@@ -28,6 +28,11 @@ def fingerprints(values: Tensor, real: Tensor | None = None) -> Tensor:
     return (terms if real is None else terms * real).sum(1).int()
 
 
+def content_keys(inputs: Sequence[Tensor], real: Sequence[Tensor | None]) -> Tensor:
+    """An int32 for each sample, from all its inputs. Unlike a position, a metric's ``update`` always has that."""
+    return fingerprints(torch.stack([fingerprints(x, flags) for x, flags in zip(inputs, real, strict=True)], dim=1))
+
+
 def position_keys(positions: Tensor) -> Tensor:
     """An int32 for each of some int64 positions."""
     return fingerprints(positions.contiguous().view(torch.int32).view(-1, 2))

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import torch
 from torch import Tensor
 
-from explainmetrics.core.checks import as_index, as_tensor, check_count, float_dtype
+from explainmetrics.core.checks import as_index, as_tensor, check_choice, check_count, float_dtype
 from explainmetrics.core.faults import put_off
 from explainmetrics.core.rows import row_count, row_peak, row_sum, unit_scale
 from explainmetrics.core.torch_private import uncompiled
-from explainmetrics.core.types import Attributions, Axis, ChannelDim, Flags
+from explainmetrics.core.types import Attributions, Axis, ChannelDim, Flags, Reduction
 
 _MAX_CHANNELS = 4
 # Elements scored at once: what a CPU's cache holds, or enough to keep an accelerator busy.
@@ -210,3 +210,10 @@ def channel_axis(shape: tuple[int, ...], channel_dim: Axis) -> int | None:
 def _input_maps(values: Tensor, channel_dim: Axis) -> InputMaps:
     axis = channel_axis(tuple(values.shape), channel_dim)
     return InputMaps(values.unsqueeze(1) if axis is None else values.movedim(axis, 1), axis)
+
+
+def reduce(scores: Tensor, reduction: Reduction) -> Tensor:
+    check_choice("reduction", reduction, get_args(Reduction))
+    if reduction == "none":
+        return scores
+    return scores.mean() if reduction == "mean" else scores.sum()

@@ -1,9 +1,12 @@
-"""Reading what a function takes."""
+"""Reading what a function takes, and showing the options that it hands on."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, wraps
+from typing import TypeVar, cast
+
+F = TypeVar("F", bound=Callable[..., object])
 
 
 def parameter_names(function: Callable[..., object]) -> list[str]:
@@ -25,3 +28,31 @@ def _parameter_names(function: Callable[..., object]) -> list[str]:
 
 
 _class_parameter_names = lru_cache(maxsize=1024)(_parameter_names)
+
+
+def takes_options_of(*sources: Callable[..., object], without: Collection[str] = ()) -> Callable[[F], F]:
+    """For a function that hands its ``**options`` on to ``sources``: spell theirs out in its signature.
+
+    So an option and its default stand in one place, and ``help`` and LightningCLI still show them.
+    """
+
+    def decorate(function: F) -> F:
+        own = inspect.signature(function)
+        named = {name: x for name, x in own.parameters.items() if x.kind is not x.VAR_KEYWORD}
+        theirs = [x for source in sources for x in inspect.signature(source).parameters.values()]
+        for option in theirs:
+            if option.default is not option.empty and option.name not in without:
+                named.setdefault(option.name, option.replace(kind=option.KEYWORD_ONLY))
+        further = [x for x in theirs if x.kind is x.VAR_KEYWORD][:1]
+
+        @wraps(function)
+        def checked(*args: object, **kwargs: object) -> object:
+            if not further and (unknown := kwargs.keys() - named.keys()):
+                others = ", ".join(sorted(name for name, x in named.items() if x.kind is x.KEYWORD_ONLY))
+                raise TypeError(f"Got the unknown keyword {min(unknown)!r}. The others are: {others}.")
+            return function(*args, **kwargs)
+
+        vars(checked)["__signature__"] = own.replace(parameters=[*named.values(), *further])
+        return cast(F, checked)
+
+    return decorate

@@ -1,7 +1,7 @@
 """The names of what users pass."""
 
 import os
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal, Protocol, runtime_checkable
 
 import numpy as np
@@ -53,6 +53,3 @@ FilePath = str | os.PathLike[str]
 Examples = FilePath | Inputs | Dataset[object] | Iterable[object]
 # An ``(inputs, labels)`` pair, bare inputs, a dataset, or any source of batches.
 Data = Inputs | Dataset[object] | Iterable[object]
-
-# Results that several metrics need, under a description of each.
-Memo = dict[Hashable, object]

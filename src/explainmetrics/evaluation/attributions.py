@@ -1,21 +1,22 @@
 """Explaining batches, and scoring the explanations with several metrics."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 from torchmetrics import Metric
 
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import check_count
 from explainmetrics.core.maps import check_channel_dim
+from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import ChannelDim, FeatureNames, Layer, TargetRule
-from explainmetrics.evaluation.feeding import feed, reads_sign, wanted
+from explainmetrics.evaluation.named_arguments import intake_of, named_in_update
 from explainmetrics.evaluation.runner import Bind, Evaluator, ReadingOptions
-from explainmetrics.explainers.base import ExplainedBatch, Explainer, Request
+from explainmetrics.explainers.base import Explainer, Request
 from explainmetrics.explainers.choose import explained_layer
+from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
 from explainmetrics.model.layout import check_special_tokens
 from explainmetrics.model.task import check_target_rule
@@ -59,9 +60,10 @@ class AttributionEvaluator(Evaluator):
         self, metrics: Mapping[str, Metric], explainer: Explainer, layer: Layer | None, options: AttributionOptions
     ) -> None:
         self._explainer, self._layer, self.options, self.target = explainer, layer, options, options.target
-        self._wanted = {name: wanted(name, metric) for name, metric in metrics.items()}
-        self._reads_sign = any(map(reads_sign, metrics.values()))
-        self.needs_regions = next((f"Metric {x!r}" for x, names in self._wanted.items() if "regions" in names), None)
+        self._intakes = [[intake_of(name, metric) for name, metric in metrics.items()]]
+        self._reads_sign = any(intake.reads_sign for intake in self._intakes[0])
+        in_need = (name for name, metric in metrics.items() if "regions" in named_in_update(name, metric))
+        self.needs_regions = next((f"Metric {name!r}" for name in in_need), None)
         self._has_counted: dict[int, Tensor] = {}
         self.metrics = [dict(metrics)]
         self.watch: Callable[[int, ExplainedBatch], None] | None = None
@@ -72,6 +74,7 @@ class AttributionEvaluator(Evaluator):
         for metric in self.metrics[0].values():
             metric.to(runtime.device).reset()
         self.metrics += [{name: metric.clone() for name, metric in self.metrics[0].items()} for _ in range(sources - 1)]
+        self._intakes += [[intake_of(name, metric) for name, metric in clones.items()] for clones in self.metrics[1:]]
 
     def gradient_needs(self) -> list[GradientNeed]:
         need = self._explainer.gradient_need(self.model, self.options.features)
@@ -80,27 +83,16 @@ class AttributionEvaluator(Evaluator):
     def update(self, batch: Batch, source: int, cache: PassCache) -> ExplainedBatch:
         options = self.options
         request = Request(self.model, batch, options.features, options.seed, cache)
-        explanation = self._explainer.explain(request)
-        self._explainer.require_side(request, reads_sign=self._reads_sign)
+        explained = ExplainedBatch.by(self._explainer, request, reads_sign=self._reads_sign)
+        explained = replace(explained, axes=options.channel_dim, keep_special=not options.ignore_special_tokens)
+        assert explained.layouts is not None
+        assert explained.counted is not None
         if options.ignore_special_tokens:
-            check_special_tokens(explanation.layouts)
-        counted = torch.zeros_like(explanation.classes, dtype=torch.bool)
-        counted[batch.real] = explanation.classes[batch.real] >= 0
-        self._has_counted[source] = counted.any() | self._has_counted.get(source, False)
-        explained = ExplainedBatch(
-            batch,
-            explanation,
-            counted,
-            self.model,
-            self._explainer,
-            options.features,
-            options.channel_dim,
-            keep_special=not options.ignore_special_tokens,
-            seed=options.seed,
-            cache=cache,
-        )
-        for name, metric in self.metrics[source].items():
-            feed(metric, self._wanted[name], explained)
+            check_special_tokens(explained.layouts)
+        self._has_counted[source] = explained.counted.any() | self._has_counted.get(source, False)
+        with keep_random_state(explained.counted.device):  # a user's `score` may draw
+            for intake in self._intakes[source]:
+                intake.update_explained(explained)
         if self.watch is not None:
             self.watch(source, explained)
         return explained

@@ -7,7 +7,6 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import as_index, as_tensor, check_count
 from explainmetrics.core.rows import per_row
 from explainmetrics.core.torch_private import uncompiled
@@ -68,19 +67,16 @@ def explain(
     if isinstance(target, str) and target != "prediction":
         raise ValueError(f"`target` must be 'prediction', an output's index or a class per sample; got {target!r}.")
     index = as_index(target)
-    batch = Batch.following(
+    batch = bound.following(
         inputs, None if isinstance(target, str) or index is not None else as_tensor(target, "target")
     )
-    batch = bound.prepare(batch if index is None else replace(batch, target=index))
     if batch.size == 0:
         raise ValueError("`inputs` has 0 samples. Give at least one.")
-    bound.note_labels(batch)
     pieces = []
-    for piece in bound.pieces(batch):
-        request = Request(bound, bound.hold(piece), features, seed)
+    for request in Request(bound, batch if index is None else replace(batch, target=index), features, seed).pieces():
         attributions, _, classes = method.explain(request)
-        if piece.labels is not None:  # without any, a single output of an unknown task is explained as it is
+        if batch.labels is not None:  # without any, a single output of an unknown task is explained as it is
             method.require_side(request, reads_sign=True)
-        pieces.append([x.where(per_row(classes >= 0, x), torch.nan)[piece.real] for x in attributions])
+        pieces.append([x.where(per_row(classes >= 0, x), torch.nan)[request.batch.real] for x in attributions])
     joined = tuple(torch.cat(parts) for parts in zip(*pieces, strict=True))
     return joined[0] if len(joined) == 1 else joined

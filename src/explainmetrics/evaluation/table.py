@@ -1,7 +1,6 @@
 """Scoring each batch under several explainers, which share whatever they can."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -68,9 +67,9 @@ class TableEvaluator(Evaluator):
     def update(self, batch: Batch, source: int, cache: PassCache) -> None:
         for evaluator in self._evaluators.values():
             explained = evaluator.update(batch, source, cache)
-            batch = replace(batch, classes=explained.explanation.classes)  # the first explainer picks them for all
-        self._positions.append(batch.positions_of(len(explained.counted))[batch.real])
-        self._labelled.append(explained.counted[batch.real])
+            batch = explained.batch  # with the classes, which the first explainer picks for all
+        self._positions.append(batch.positions_of(explained.size)[batch.real])
+        self._labelled.append(explained.has_class[batch.real])
 
     def compute(self) -> LocalScores:
         labelled = torch.cat([flags.cpu() for flags in self._labelled])

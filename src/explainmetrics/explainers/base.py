@@ -1,7 +1,7 @@
 """The explainers' protocol: what an explainer is asked, and what it answers."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -9,12 +9,12 @@ from typing import Literal, NamedTuple
 from torch import Tensor, nn
 
 from explainmetrics.core.batch import Batch
-from explainmetrics.core.types import ChannelDim, FeatureNames
+from explainmetrics.core.types import FeatureNames
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.facts.input_roles import InputRole, pick_features
 from explainmetrics.model.facts.model_facts import SiteKey
-from explainmetrics.model.layout import Layout, channel_axes, masks_of
+from explainmetrics.model.layout import Layout
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.task import Task
 
@@ -76,6 +76,11 @@ class Request:
         """The class to explain for each sample, which is negative for a sample without one."""
         return self.model.classes(self.outline)
 
+    def pieces(self) -> Iterator["Request"]:
+        """A request for each piece of the batch that fits into one pass."""
+        for piece in self.model.pieces(self.batch):
+            yield Request(self.model, self.model.hold(piece), self.features, self.seed)
+
     def answer(self, *attributions: Tensor) -> Explanation:
         """The explanation with these attributions, which may be for only some of the inputs."""
         layouts = self.layouts
@@ -116,38 +121,3 @@ class Explainer(ABC):
         """Ask for the task, if these maps could be either class's of a single output and the reader could tell."""
         if self.other_side_changes == "magnitudes" or (self.other_side_changes == "signs" and reads_sign):
             request.task.require_side(request.batch)
-
-
-@dataclass(frozen=True)
-class ExplainedBatch:
-    """Everything that a metric may need to know about one batch.
-
-    Attributes:
-        counted: True for the samples to score, which leaves out a sampler's repeats and samples without a label.
-        channel_dim: The user's choice, for metrics that make none of their own.
-        keep_special: Whether special tokens count as features.
-    """
-
-    batch: Batch
-    explanation: Explanation
-    counted: Tensor
-    model: BoundModel
-    explainer: Explainer
-    features: FeatureNames | None
-    channel_dim: ChannelDim
-    keep_special: bool = True
-    seed: int = 0
-    cache: PassCache = field(default_factory=PassCache)
-
-    def channel_axes(self, own: ChannelDim = "auto") -> tuple[int | None, ...]:
-        """The axis to average in each tensor of attributions, for a metric whose ``channel_dim`` is ``own``."""
-        return channel_axes(self.explanation.layouts, self.channel_dim if own == "auto" else own)
-
-    def masks(self, own: ChannelDim = "auto") -> tuple[Tensor | None, ...] | None:
-        """The features that count, shaped like the attributions after that averaging."""
-        channel_dim = self.channel_dim if own == "auto" else own
-        return masks_of(self.explanation.layouts, channel_dim, keep_special=self.keep_special)
-
-
-def explained_inputs(model: BoundModel, batch: Batch, features: FeatureNames | None) -> list[InputRole]:
-    return pick_features(model.facts(batch).roles, features)

@@ -1,24 +1,15 @@
 """Applying a formula to every map of a batch, in bounded memory."""
 
 from collections.abc import Callable
-from typing import get_args
 
 import torch
 from torch import Tensor
 
-from explainmetrics.core.checks import check_choice
-from explainmetrics.core.maps import Block, Maps
+from explainmetrics.core.maps import Block, Maps, reduce
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Attributions, ChannelDim, Flags, Reduction
 
 Formula = Callable[[Block], Tensor]
-
-
-def reduce(scores: Tensor, reduction: Reduction) -> Tensor:
-    check_choice("reduction", reduction, get_args(Reduction))
-    if reduction == "none":
-        return scores
-    return scores.mean() if reduction == "mean" else scores.sum()
 
 
 def score_rows(formula: Formula, maps: Maps, rows: slice | Tensor, *, signed: bool = False) -> Tensor:

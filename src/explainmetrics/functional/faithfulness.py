@@ -5,28 +5,27 @@ from fractions import Fraction
 from functools import partial
 from itertools import pairwise
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from typing_extensions import Unpack
 
 from explainmetrics.core.checks import check_count
 from explainmetrics.core.draws import random_integers, seed_of, uniform
 from explainmetrics.core.maps import ranked
 from explainmetrics.core.rows import row_cosine, row_sort, row_sum
-from explainmetrics.core.types import Attributions, ChannelDim, FeatureNames, Flags, Forward, Inputs, Labels, Model
-from explainmetrics.functional._running import RemovalKeywords, score
-from explainmetrics.model.task import Activation, TaskOption
-from explainmetrics.perturbation.baselines import Baseline, Imputer
-from explainmetrics.perturbation.experiment import Experiment
-from explainmetrics.perturbation.segments import Segments
+from explainmetrics.core.signatures import takes_options_of
+from explainmetrics.core.types import Attributions, Inputs, Labels, Model
+from explainmetrics.model.task import Activation
+from explainmetrics.perturbation.baselines import Imputer
+from explainmetrics.perturbation.experiment import Experiment, score_removal
 
 # A number of equal shares of the features, or the shares themselves.
 Steps = int | Sequence[float]
 ERASER_SHARES = (0.01, 0.05, 0.1, 0.2, 0.5)
 
 
+@takes_options_of(score_removal)
 def deletion(
     model: Model,
     attributions: Attributions,
@@ -34,7 +33,7 @@ def deletion(
     labels: Labels | None = None,
     *,
     steps: Steps = 10,
-    **options: Unpack[RemovalKeywords],
+    **options: Any,
 ) -> Tensor:
     """The area under the target's probability as features are removed, best first. Lower is better.
 
@@ -42,7 +41,7 @@ def deletion(
         model: A module or function that returns logits or probabilities. A module is run in eval mode.
         attributions: ``(B, ...)``, shaped like the inputs with or without their channels, or coarser.
         inputs: A tensor, or a tuple or dict of the model's arguments.
-        labels: The explained class of each sample. ``None`` follows the prediction for the intact input.
+        labels: The explained class of each sample. ``None`` follows the prediction.
         steps: The number of equal shares in which the features are taken, or the shares themselves.
         options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
 
@@ -52,9 +51,12 @@ def deletion(
         >>> deletion(lambda x: x.sum(1), inputs, inputs, steps=2, activation=None)  # 4, 1, 0
         tensor(1.5000)
     """
-    return score(partial(curve_area, steps=steps, insert=False), model, attributions, inputs, labels, options)
+    return score_removal(
+        partial(curve_area, steps=steps, insert=False), (), model, attributions, inputs, labels, **options
+    )
 
 
+@takes_options_of(score_removal)
 def insertion(
     model: Model,
     attributions: Attributions,
@@ -62,7 +64,7 @@ def insertion(
     labels: Labels | None = None,
     *,
     steps: Steps = 10,
-    **options: Unpack[RemovalKeywords],
+    **options: Any,
 ) -> Tensor:
     """The area under the target's probability as features are restored, best first. Higher is better.
 
@@ -70,7 +72,7 @@ def insertion(
         model: A module or function that returns logits or probabilities. A module is run in eval mode.
         attributions: ``(B, ...)``, shaped like the inputs with or without their channels, or coarser.
         inputs: A tensor, or a tuple or dict of the model's arguments.
-        labels: The explained class of each sample. ``None`` follows the prediction for the intact input.
+        labels: The explained class of each sample. ``None`` follows the prediction.
         steps: The number of equal shares in which the features are taken, or the shares themselves.
         options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
 
@@ -80,9 +82,12 @@ def insertion(
         >>> insertion(lambda x: x.sum(1), inputs, inputs, steps=2, activation=None)  # 0, 3, 4
         tensor(2.5000)
     """
-    return score(partial(curve_area, steps=steps, insert=True), model, attributions, inputs, labels, options)
+    return score_removal(
+        partial(curve_area, steps=steps, insert=True), (), model, attributions, inputs, labels, **options
+    )
 
 
+@takes_options_of(score_removal)
 def relevance_gain(
     model: Model,
     attributions: Attributions,
@@ -90,7 +95,7 @@ def relevance_gain(
     labels: Labels | None = None,
     *,
     steps: Steps = 10,
-    **options: Unpack[RemovalKeywords],
+    **options: Any,
 ) -> Tensor:
     """The area between the curves of removing the weakest and the best features first. Higher is better.
 
@@ -98,7 +103,7 @@ def relevance_gain(
         model: A module or function that returns logits or probabilities. A module is run in eval mode.
         attributions: ``(B, ...)``, shaped like the inputs with or without their channels, or coarser.
         inputs: A tensor, or a tuple or dict of the model's arguments.
-        labels: The explained class of each sample. ``None`` follows the prediction, or a lone logit as it is.
+        labels: The explained class of each sample. ``None`` follows the prediction.
         steps: The number of equal shares in which the features are taken, or the shares themselves.
         options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
 
@@ -108,9 +113,10 @@ def relevance_gain(
         >>> relevance_gain(lambda x: x.sum(1), inputs, inputs, steps=2, activation=None)  # 4, 3, 0 and 4, 1, 0
         tensor(1.)
     """
-    return score(partial(area_between_orders, steps=steps), model, attributions, inputs, labels, options)
+    return score_removal(partial(area_between_orders, steps=steps), (), model, attributions, inputs, labels, **options)
 
 
+@takes_options_of(score_removal)
 def comprehensiveness(
     model: Model,
     attributions: Attributions,
@@ -118,7 +124,7 @@ def comprehensiveness(
     labels: Labels | None = None,
     *,
     steps: Steps = ERASER_SHARES,
-    **options: Unpack[RemovalKeywords],
+    **options: Any,
 ) -> Tensor:
     """The mean fall in the target's probability when the best features are removed. Higher is better.
 
@@ -126,7 +132,7 @@ def comprehensiveness(
         model: A module or function that returns logits or probabilities. A module is run in eval mode.
         attributions: ``(B, ...)``, shaped like the inputs with or without their channels, or coarser.
         inputs: A tensor, or a tuple or dict of the model's arguments.
-        labels: The explained class of each sample. ``None`` follows the prediction, or a lone logit as it is.
+        labels: The explained class of each sample. ``None`` follows the prediction.
         steps: The shares of the features to average over. Each is at least one feature.
         options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
 
@@ -136,9 +142,12 @@ def comprehensiveness(
         >>> comprehensiveness(lambda x: x.sum(1), inputs, inputs, activation=None)
         tensor(3.)
     """
-    return score(partial(mean_fall, steps=steps, keep_top=False), model, attributions, inputs, labels, options)
+    return score_removal(
+        partial(mean_fall, steps=steps, keep_top=False), (), model, attributions, inputs, labels, **options
+    )
 
 
+@takes_options_of(score_removal)
 def sufficiency(
     model: Model,
     attributions: Attributions,
@@ -146,7 +155,7 @@ def sufficiency(
     labels: Labels | None = None,
     *,
     steps: Steps = ERASER_SHARES,
-    **options: Unpack[RemovalKeywords],
+    **options: Any,
 ) -> Tensor:
     """The mean fall in the target's probability when only the best features are kept. Lower is better.
 
@@ -154,7 +163,7 @@ def sufficiency(
         model: A module or function that returns logits or probabilities. A module is run in eval mode.
         attributions: ``(B, ...)``, shaped like the inputs with or without their channels, or coarser.
         inputs: A tensor, or a tuple or dict of the model's arguments.
-        labels: The explained class of each sample. ``None`` follows the prediction, or a lone logit as it is.
+        labels: The explained class of each sample. ``None`` follows the prediction.
         steps: The shares of the features to average over. Each is at least one feature.
         options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
 
@@ -164,9 +173,12 @@ def sufficiency(
         >>> sufficiency(lambda x: x.sum(1), inputs, inputs, activation=None)
         tensor(1.)
     """
-    return score(partial(mean_fall, steps=steps, keep_top=True), model, attributions, inputs, labels, options)
+    return score_removal(
+        partial(mean_fall, steps=steps, keep_top=True), (), model, attributions, inputs, labels, **options
+    )
 
 
+@takes_options_of(score_removal)
 def faithfulness_correlation(
     model: Model,
     attributions: Attributions,
@@ -175,7 +187,8 @@ def faithfulness_correlation(
     *,
     num_draws: int = 30,
     share: float = 0.2,
-    **options: Unpack[RemovalKeywords],
+    activation: Activation = None,
+    **options: Any,
 ) -> Tensor:
     """The correlation of random subsets' attributions with the fall in the logit without them. Higher is better.
 
@@ -183,7 +196,7 @@ def faithfulness_correlation(
         model: A module or function that returns logits or probabilities. A module is run in eval mode.
         attributions: ``(B, ...)``, shaped like the inputs with or without their channels, or coarser.
         inputs: A tensor, or a tuple or dict of the model's arguments.
-        labels: The explained class of each sample. ``None`` follows the prediction, or a lone logit as it is.
+        labels: The explained class of each sample. ``None`` follows the prediction.
         num_draws: The number of random perturbations, each of which takes a pass.
         share: The share of the features that each one removes.
         options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
@@ -196,9 +209,10 @@ def faithfulness_correlation(
     """
     check_draws(num_draws, share)
     measure = partial(correlation_with_changes, num_draws=num_draws, share=share)
-    return score(measure, model, attributions, inputs, labels, options, follows_logits=True)
+    return score_removal(measure, (), model, attributions, inputs, labels, activation=activation, **options)
 
 
+@takes_options_of(score_removal)
 def infidelity(
     model: Model,
     attributions: Attributions,
@@ -208,7 +222,8 @@ def infidelity(
     num_draws: int = 30,
     share: float = 0.2,
     noise: float | None = None,
-    **options: Unpack[RemovalKeywords],
+    activation: Activation = None,
+    **options: Any,
 ) -> Tensor:
     """The share of the logit's random changes that the attributions do not predict, from 0 to 1. Lower is better.
 
@@ -216,7 +231,7 @@ def infidelity(
         model: A module or function that returns logits or probabilities. A module is run in eval mode.
         attributions: ``(B, ...)``, shaped like the inputs with or without their channels, or coarser.
         inputs: A tensor, or a tuple or dict of the model's arguments.
-        labels: The explained class of each sample. ``None`` follows the prediction, or a lone logit as it is.
+        labels: The explained class of each sample. ``None`` follows the prediction.
         num_draws: The number of random perturbations, each of which takes a pass.
         share: The share of the features that each one removes.
         noise: For attributions that are gradients: add uniform noise up to this size, and remove nothing.
@@ -230,15 +245,12 @@ def infidelity(
     """
     check_draws(num_draws, share, noise)
     measure = partial(unexplained_changes, num_draws=num_draws, share=share, noise=noise)
-    return score(measure, model, attributions, inputs, labels, options, follows_logits=True)
+    return score_removal(measure, (), model, attributions, inputs, labels, activation=activation, **options)
 
 
+@takes_options_of(score_removal)
 def average_drop(
-    model: Model,
-    attributions: Attributions,
-    inputs: Inputs,
-    labels: Labels | None = None,
-    **options: Unpack[RemovalKeywords],
+    model: Model, attributions: Attributions, inputs: Inputs, labels: Labels | None = None, **options: Any
 ) -> Tensor:
     """The share of the target's probability that is lost when the inputs are faded by the map. Lower is better.
 
@@ -246,7 +258,7 @@ def average_drop(
         model: A module or function that returns logits or probabilities. A module is run in eval mode.
         attributions: ``(B, ...)``, shaped like the inputs with or without their channels, or coarser.
         inputs: A tensor, or a tuple or dict of the model's arguments.
-        labels: The explained class of each sample. ``None`` follows the prediction, or a lone logit as it is.
+        labels: The explained class of each sample. ``None`` follows the prediction.
         options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
 
     Example:
@@ -255,15 +267,12 @@ def average_drop(
         >>> average_drop(lambda x: x.sum(1), inputs, inputs, activation="probability")  # from 0.75 to 0.5
         tensor(0.3333)
     """
-    return score(relative_drop, model, attributions, inputs, labels, options)
+    return score_removal(relative_drop, (), model, attributions, inputs, labels, **options)
 
 
+@takes_options_of(score_removal)
 def average_increase(
-    model: Model,
-    attributions: Attributions,
-    inputs: Inputs,
-    labels: Labels | None = None,
-    **options: Unpack[RemovalKeywords],
+    model: Model, attributions: Attributions, inputs: Inputs, labels: Labels | None = None, **options: Any
 ) -> Tensor:
     """Whether the target's probability rises when the inputs are faded by the map. Higher is better.
 
@@ -271,7 +280,7 @@ def average_increase(
         model: A module or function that returns logits or probabilities. A module is run in eval mode.
         attributions: ``(B, ...)``, shaped like the inputs with or without their channels, or coarser.
         inputs: A tensor, or a tuple or dict of the model's arguments.
-        labels: The explained class of each sample. ``None`` follows the prediction, or a lone logit as it is.
+        labels: The explained class of each sample. ``None`` follows the prediction.
         options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
 
     Example:
@@ -280,15 +289,12 @@ def average_increase(
         >>> average_increase(lambda x: x[:, 1] - x[:, 0], inputs, inputs, labels=[1])
         tensor(1.)
     """
-    return score(has_risen, model, attributions, inputs, labels, options)
+    return score_removal(has_risen, (), model, attributions, inputs, labels, **options)
 
 
+@takes_options_of(score_removal)
 def average_gain(
-    model: Model,
-    attributions: Attributions,
-    inputs: Inputs,
-    labels: Labels | None = None,
-    **options: Unpack[RemovalKeywords],
+    model: Model, attributions: Attributions, inputs: Inputs, labels: Labels | None = None, **options: Any
 ) -> Tensor:
     """The share of the possible rise in probability that fading the inputs by the map gives. Higher is better.
 
@@ -296,7 +302,7 @@ def average_gain(
         model: A module or function that returns logits or probabilities. A module is run in eval mode.
         attributions: ``(B, ...)``, shaped like the inputs with or without their channels, or coarser.
         inputs: A tensor, or a tuple or dict of the model's arguments.
-        labels: The explained class of each sample. ``None`` follows the prediction, or a lone logit as it is.
+        labels: The explained class of each sample. ``None`` follows the prediction.
         options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
 
     Example:
@@ -305,9 +311,10 @@ def average_gain(
         >>> average_gain(lambda x: 0.8 - 0.8 * x[:, 0], inputs, inputs, activation="probability")  # 0.6 to 0.8
         tensor(0.5000)
     """
-    return score(relative_gain, model, attributions, inputs, labels, options)
+    return score_removal(relative_gain, (), model, attributions, inputs, labels, **options)
 
 
+@takes_options_of(score_removal, without=["reduction"])
 def perturbation_curves(
     model: Model,
     attributions: Attributions,
@@ -316,16 +323,7 @@ def perturbation_curves(
     *,
     insert: bool = False,
     steps: Steps = 10,
-    baseline: Baseline = None,
-    segments: Segments = None,
-    activation: Activation = "auto",
-    task: TaskOption = "auto",
-    mask: Flags | None = None,
-    channel_dim: ChannelDim = "auto",
-    batch_size: int | None = None,
-    forward: Forward | None = None,
-    features: FeatureNames | None = None,
-    seed: int = 0,
+    **options: Any,
 ) -> Tensor:
     """Each sample's Deletion or Insertion curve, with a column for the start and for each step.
 
@@ -348,10 +346,10 @@ def perturbation_curves(
         segments: What is removed whole, by the sum of its attributions: a patch size, or an integer id per feature
             (negative for those that stay). The ids may be a tensor, the key of an input that holds them, or a
             function of the inputs. A tuple has one of these per input.
-        activation: ``"auto"`` applies a softmax unless the model ends in a softmax, a sigmoid or the logarithm
-            of one. The others are ``"softmax"``, ``"sigmoid"`` for multi-label logits, ``"probability"`` to take
-            the outputs as they are, and ``None`` for regression. A single output is class 1's against class 0,
-            except with ``None``, where it is followed whatever the label.
+        activation: ``"auto"`` follows the class's probability, or a regression's output. ``None`` follows the raw
+            output. ``"softmax"`` and ``"sigmoid"`` apply those, and ``"probability"`` takes the outputs for such.
+        task: What the outputs mean: ``"binary"``, ``"multiclass"``, ``"multilabel"`` or ``"regression"``. ``"auto"``
+            takes it from the labels, and class indices show a multiclass task.
         mask: True at real features, shaped like the maps after channel averaging. The default is the mask that
             the model uses.
         channel_dim: The axis to average over, ``None`` for none, or ``"auto"`` for the one that the model reads
@@ -361,21 +359,10 @@ def perturbation_curves(
         features: The names or positions of the inputs that ``attributions`` belong to. The others stay fixed.
         seed: Fixes the random draws. A sample's draws follow from it and from that sample's values.
     """
-    options = RemovalKeywords(
-        baseline=baseline,
-        segments=segments,
-        activation=activation,
-        task=task,
-        mask=mask,
-        channel_dim=channel_dim,
-        batch_size=batch_size,
-        forward=forward,
-        features=features,
-        seed=seed,
-        reduction="none",
-    )
     measure = partial(curve, steps=steps, insert=insert)
-    return score(measure, model, attributions, inputs, labels, options, len(shares_of(steps)))
+    return score_removal(
+        measure, (len(shares_of(steps)),), model, attributions, inputs, labels, reduction="none", **options
+    )
 
 
 def shares_of(steps: Steps) -> list[Fraction]:
@@ -407,7 +394,7 @@ def curve_area(experiment: Experiment, steps: Steps, *, insert: bool) -> Tensor:
 
 
 def area_between_orders(experiment: Experiment, steps: Steps) -> Tensor:
-    totals, least_first = experiment.features().counts, []
+    totals, least_first = experiment.counts, []
     for share in shares_of(steps):
         kept = [total - removed for total, removed in zip(totals, _counts(experiment, share), strict=True)]
         least_first.append(experiment.only_top(kept))
@@ -423,7 +410,7 @@ def mean_fall(experiment: Experiment, steps: Steps, *, keep_top: bool) -> Tensor
 
 def _counts(experiment: Experiment, share: Fraction, least: int = 0) -> list[int]:
     top, bottom = share.as_integer_ratio()
-    return [min(total, max(least, total * top // bottom)) for total in experiment.features().counts]
+    return [max(least, total * top // bottom) for total in experiment.counts]
 
 
 class Changes(NamedTuple):
@@ -455,12 +442,11 @@ def check_draws(num_draws: int, share: float, noise: float | None = None) -> Non
 
 def _under_removal(experiment: Experiment, num_draws: int, share: float) -> Changes:
     """Subsets have one size. If it varied, any positive map would correlate with the change through the size alone."""
-    features = experiment.features()
-    totals, real = features.totals, features.units.mask
-    last = (features.units.count * share).round().long().clamp(min=1)[:, None] - 1
+    totals, real, count, *_ = experiment.units
+    last = (count * share).round().long().clamp(min=1)[:, None] - 1
     predicted, observed = [], []
     for draw in range(num_draws):
-        seed = seed_of(experiment.settings.seed, "subset", draw)
+        seed = seed_of(experiment.seed, "subset", draw)
         lots = random_integers(experiment.keys.to(totals.device), totals.shape[1], real, seed)
         lots = lots if real is None else lots.masked_fill_(~real, 2**31 - 1)
         subset = lots <= row_sort(lots).gather(1, last)
@@ -471,7 +457,7 @@ def _under_removal(experiment: Experiment, num_draws: int, share: float) -> Chan
 
 def _under_noise(experiment: Experiment, num_draws: int, radius: float) -> Changes:
     features, originals = experiment.features(), experiment.originals()
-    for role, x, gradient in zip(features.roles, originals, experiment.attributions, strict=True):
+    for role, x, gradient in zip(features.roles, originals, experiment.maps, strict=True):
         if not role.is_float or gradient.shape != x.shape:
             raise ValueError(
                 f"`noise` needs float inputs and attributions of their shape, but {role.what} is {x.dtype} of shape "
@@ -481,8 +467,8 @@ def _under_noise(experiment: Experiment, num_draws: int, radius: float) -> Chang
     predicted, observed = [], []
     for draw in range(num_draws):
         shifts, terms = [], []
-        for number, (mask, gradient) in enumerate(zip(masks, experiment.attributions, strict=True)):
-            seed = seed_of(experiment.settings.seed, "noise", draw, number)
+        for number, (mask, gradient) in enumerate(zip(masks, experiment.maps, strict=True)):
+            seed = seed_of(experiment.seed, "noise", draw, number)
             shifts.append(uniform(experiment.keys, mask.shape, mask, seed).sub_(0.5).mul_(2 * radius).mul_(mask))
             terms.append((gradient.to(mask.device).where(mask, 0) * shifts[-1]).flatten(1))
         predicted.append(row_sum(torch.cat(terms, dim=1)))
@@ -523,7 +509,7 @@ def _faded_inputs(experiment: Experiment) -> list[Tensor]:
     lowest = -ranked(features.units._replace(values=-features.means)).amax(1, keepdim=True)
     fading = ((highest - features.means) / (highest - lowest)).where(highest > lowest, 1)
     changed = []
-    for weights, x, fill in zip(features.spread(fading), experiment.originals(), experiment.fills(), strict=True):
+    for weights, x, fill in zip(features.spread(fading), experiment.originals(), experiment.fills, strict=True):
         if isinstance(fill, Imputer) or not x.is_floating_point():
             raise ValueError(
                 "Average drop, increase and gain fade float inputs towards a `baseline` of values, so they take "

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor
 
 from explainmetrics.core.checks import as_tensor
-from explainmetrics.core.maps import Block, Maps, ranked
+from explainmetrics.core.maps import Block, Maps, ranked, reduce
 from explainmetrics.core.regions import are_boxes, enlarged, filled_boxes, is_coarser, stacked_boxes, widened
 from explainmetrics.core.rows import row_count, row_sort, row_sum
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Attributions, ChannelDim, Flags, Reduction
-from explainmetrics.functional._scoring import Formula, reduce, score_all
+from explainmetrics.functional._scoring import Formula, score_all
 
 
 @uncompiled

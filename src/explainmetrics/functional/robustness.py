@@ -1,16 +1,27 @@
 """Whether an explanation stays the same when its input hardly changes."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
+import torch
 from torch import Tensor
-from typing_extensions import Unpack
 
+from explainmetrics.core.checks import check_count, float_dtype, wide_device
+from explainmetrics.core.draws import seed_of, uniform
+from explainmetrics.core.faults import refuse
+from explainmetrics.core.nested import with_tensors
+from explainmetrics.core.rows import row_sum
+from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Inputs, Labels, Model
 from explainmetrics.explainers.choose import Method
-from explainmetrics.functional._running import score_explainer
-from explainmetrics.perturbation.reexplaining import ExplainerKeywords, check_noise, largest_change
+from explainmetrics.explainers.explained_batch import ExplainedBatch
+from explainmetrics.model.layout import Layout
+from explainmetrics.perturbation.reexplaining import explain_again, sample_keys, score_explainer
 
 
+@takes_options_of(score_explainer)
 def max_sensitivity(
     model: Model,
     explainer: Method,
@@ -19,7 +30,7 @@ def max_sensitivity(
     *,
     num_draws: int = 10,
     radius: float = 0.02,
-    **options: Unpack[ExplainerKeywords],
+    **options: Any,
 ) -> Tensor:
     """The largest relative change of each explanation under a little noise. Lower is better.
 
@@ -30,8 +41,8 @@ def max_sensitivity(
         labels: The class to explain for each sample. ``None`` explains the prediction for the intact input.
         num_draws: The number of noisy copies, each of which is explained.
         radius: The noise is uniform from ``-radius`` to ``radius``, in the inputs' units.
-        options: ``layer``, ``attribute_kwargs``, ``forward``, ``features`` and ``seed``, as for ``explain``; ``mask``,
-            which is true at real features; ``channel_dim``; ``batch_size``, by default 32; and ``reduction``.
+        options: ``layer``, ``attribute_kwargs``, ``task``, ``forward``, ``features`` and ``seed``, as for ``explain``;
+            ``mask``, true at real features; ``channel_dim``; ``batch_size``, by default 32; and ``reduction``.
 
     Example:
         >>> import torch
@@ -40,5 +51,61 @@ def max_sensitivity(
     """
     check_noise(num_draws, radius)
     return score_explainer(
-        partial(largest_change, num_draws=num_draws, radius=radius), model, explainer, inputs, labels, options
+        partial(largest_change, num_draws=num_draws, radius=radius), model, explainer, inputs, labels, **options
     )
+
+
+def check_noise(num_draws: int, radius: float) -> None:
+    check_count("num_draws", num_draws)
+    if not radius > 0:
+        raise ValueError(f"`radius` must be positive, got {radius!r}.")
+
+
+def largest_change(explained: ExplainedBatch, num_draws: int, radius: float) -> Tensor:
+    model, batch = explained.model, explained.batch
+    positions = [role.position for role in explained.roles if role.is_float]
+    if not positions:
+        raise ValueError(
+            "MaxSensitivity adds noise to float inputs, and the model has none. For text, give it `inputs_embeds`."
+        )
+    sites = [role.position for role in explained.roles]
+    found = model.outline(batch.masked(None) if model.layers else batch, sites, scores=False)
+    keys, layouts = sample_keys(explained), dict(zip(sites, found.layouts(sites), strict=True))
+    original, changes = _elements(explained.maps, explained.layouts or ()), []
+    for draw in range(num_draws):
+        noisy = {}
+        for position in positions:
+            values, real = found.values(position), layouts[position].mask(None)
+            noise = uniform(keys, values.shape, real, seed_of(explained.seed, "sensitivity", draw, position))
+            noise = noise.sub_(0.5).mul_(2 * radius) if real is None else (noise - 0.5) * (2 * radius) * real
+            noisy[position] = (values + noise.to(values)).movedim(0, found.sample_axis(position))
+        if not draw:
+            _check_moved([(found.values(x), noisy[x].movedim(found.sample_axis(x), 0)) for x in positions], radius)
+        again = explain_again(
+            explained, ("noise", radius, draw), replace(batch, inputs=with_tensors(batch.inputs, noisy))
+        )
+        changes.append(_length(_elements(again.attributions, again.layouts) - original))
+    largest = torch.stack(changes).amax(0)
+    ratio = (largest / _length(original)).where(largest != 0, 0)
+    return ratio.where(ratio.isfinite(), torch.nan).to(float_dtype(*explained.maps))
+
+
+def _check_moved(pairs: Sequence[tuple[Tensor, Tensor]], radius: float) -> None:
+    refuse(
+        torch.stack([(before == after).all() for before, after in pairs]).all(),
+        f"Noise of {radius} is lost in the rounding of these {pairs[0][0].dtype} inputs, so any explanation would seem "
+        "stable. Raise `radius`, or evaluate in float32.",
+    )
+
+
+def _elements(maps: Sequence[Tensor], layouts: Sequence[Layout]) -> Tensor:
+    """Each sample's attributions in a row, in float64 so that their squares neither vanish nor overflow."""
+    rows = []
+    for values, layout in zip(maps, layouts, strict=True):
+        real = layout.mask(None)
+        rows.append((values if real is None else values.where(real.to(values.device), 0)).reshape(len(values), -1))
+    return torch.cat([row.to(wide_device(row.device)).double() for row in rows], dim=1)
+
+
+def _length(rows: Tensor) -> Tensor:
+    return row_sum(rows.square()).sqrt()

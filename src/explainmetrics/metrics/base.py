@@ -34,6 +34,9 @@ class GuardedMetric(Metric):
     full_state_update = False
     # The attributes that must be equal for two states to be added up.
     _settings: tuple[str, ...] = ()
+    # The states that are synced, and never saved or shown.
+    _unsaved: tuple[str, ...] = ("identity",)
+    _is_in_forward = False
 
     def __init__(self, nan_strategy: NanStrategy = "propagate", **kwargs: Any) -> None:
         check_choice("nan_strategy", nan_strategy, get_args(NanStrategy))
@@ -58,11 +61,11 @@ class GuardedMetric(Metric):
 
     @property
     def metric_state(self) -> dict[str, State]:
-        return {name: value for name, value in super().metric_state.items() if name != "identity"}
+        return {name: value for name, value in super().metric_state.items() if name not in self._unsaved}
 
     def persistent(self, mode: bool = False) -> None:
         super().persistent(mode)
-        self._persistent["identity"] = False
+        self._persistent.update(dict.fromkeys(self._unsaved, False))
 
     @property
     def dtype(self) -> torch.dtype:
@@ -118,6 +121,11 @@ class GuardedMetric(Metric):
     def reset(self) -> None:
         super().reset()
         self._faults = {}
+        if not self._is_in_forward:  # which resets the state for each batch
+            self._forget_model()
+
+    def _forget_model(self) -> None:
+        """Drop what was learned about the model, which may change before the next run."""
 
     def _here(self, tensor: Tensor) -> Tensor:
         """``tensor`` on this metric's device."""
@@ -148,16 +156,19 @@ class GuardedMetric(Metric):
         raise_first(self._faults)
         # torchmetrics resets the state and turns sync off first, and undoes neither after an error.
         before = {name: list(value) if type(value) is list else value for name, value in vars(self).items()}
+        self._is_in_forward = True
         try:
             value: Tensor = super().forward(*args, **kwargs)
         except BaseException:
             vars(self).update(before)
             raise
+        finally:
+            self._is_in_forward = False
         return value
 
     def merge_state(self, incoming_state: dict[str, State] | Metric) -> None:
         """Add the state of a metric with the same settings."""
-        count = 1
+        count, unsaved_of = 1, incoming_state if isinstance(incoming_state, Metric) else self
         if isinstance(incoming_state, Metric):
             if type(incoming_state) is not type(self):
                 raise ValueError(f"Cannot merge a {type(incoming_state).__name__} into a {type(self).__name__}.")
@@ -170,7 +181,7 @@ class GuardedMetric(Metric):
         if missing := self.metric_state.keys() - incoming_state.keys():
             raise ValueError(f"The state to merge lacks {sorted(missing)}.")
         state = {name: self._adopt(name, incoming_state[name]) for name in self.metric_state}
-        super().merge_state({**state, "identity": self.identity})
+        super().merge_state(state | {name: getattr(unsaved_of, name).to(self.device) for name in self._unsaved})
         self._update_count += count
         self._computed = None
 

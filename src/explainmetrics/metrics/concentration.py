@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from explainmetrics.core.types import Attributions, Flags
+from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.functional import complexity, lorenz_curve, sparseness
 from explainmetrics.metrics.sample_metric import SampleMetric
 from explainmetrics.plots.canvas import Plot
@@ -26,9 +27,8 @@ class _Concentration(SampleMetric):
     def reads_sign(self) -> bool:
         return False
 
-    def update(self, attributions: Attributions, mask: Flags | None = None) -> None:
-        """Add a batch of maps, ``(B, ...)``. ``mask`` is true at real features."""
-        self.record(self._function(attributions, mask=mask, **self.options))
+    def score(self, explained: ExplainedBatch) -> Tensor:
+        return self._function(explained.maps, **self._keywords(explained))
 
     def detailed_evaluate(self, explanations: Attributions, mask: Flags | None = None) -> NDArray[np.float32]:
         """A score per map, leaving the state alone (Xplique's interface)."""

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Model
 from explainmetrics.functional.faithfulness import (
     ERASER_SHARES,
@@ -86,11 +87,12 @@ class RelevanceGain(SteppedMetric):
 
     higher_is_better = True
 
-    def _measure(self, experiment: Experiment) -> Tensor:
+    def measure(self, experiment: Experiment) -> Tensor:
         return area_between_orders(experiment, self.steps)
 
 
 class _Eraser(SteppedMetric):
+    @takes_options_of(RemovalMetric.__init__)
     def __init__(self, model: Model | None = None, *, steps: Steps = ERASER_SHARES, **kwargs: Any) -> None:
         super().__init__(model, steps=steps, **kwargs)
 
@@ -114,7 +116,7 @@ class Comprehensiveness(_Eraser):
 
     higher_is_better = True
 
-    def _measure(self, experiment: Experiment) -> Tensor:
+    def measure(self, experiment: Experiment) -> Tensor:
         return mean_fall(experiment, self.steps, keep_top=False)
 
 
@@ -137,13 +139,14 @@ class Sufficiency(_Eraser):
 
     higher_is_better = False
 
-    def _measure(self, experiment: Experiment) -> Tensor:
+    def measure(self, experiment: Experiment) -> Tensor:
         return mean_fall(experiment, self.steps, keep_top=True)
 
 
 class _Sampled(RemovalMetric):
     _settings = (*RemovalMetric._settings, "num_draws", "share")
 
+    @takes_options_of(RemovalMetric.__init__)
     def __init__(
         self,
         model: Model | None = None,
@@ -180,7 +183,7 @@ class FaithfulnessCorrelation(_Sampled):
     higher_is_better = True
     plot_lower_bound, plot_upper_bound = -1.0, 1.0
 
-    def _measure(self, experiment: Experiment) -> Tensor:
+    def measure(self, experiment: Experiment) -> Tensor:
         return correlation_with_changes(experiment, self.num_draws, self.share)
 
 
@@ -208,12 +211,13 @@ class Infidelity(_Sampled):
     higher_is_better = False
     plot_lower_bound, plot_upper_bound = 0.0, 1.0
 
+    @takes_options_of(_Sampled.__init__)
     def __init__(self, model: Model | None = None, *, noise: float | None = None, **kwargs: Any) -> None:
         super().__init__(model, **kwargs)
         check_draws(self.num_draws, self.share, noise)
         self.noise = noise
 
-    def _measure(self, experiment: Experiment) -> Tensor:
+    def measure(self, experiment: Experiment) -> Tensor:
         return unexplained_changes(experiment, self.num_draws, self.share, self.noise)
 
 
@@ -237,7 +241,7 @@ class AverageDrop(RemovalMetric):
     higher_is_better = False
     plot_lower_bound, plot_upper_bound = 0.0, 1.0
 
-    def _measure(self, experiment: Experiment) -> Tensor:
+    def measure(self, experiment: Experiment) -> Tensor:
         return relative_drop(experiment)
 
 
@@ -261,7 +265,7 @@ class AverageIncrease(RemovalMetric):
     higher_is_better = True
     plot_lower_bound, plot_upper_bound = 0.0, 1.0
 
-    def _measure(self, experiment: Experiment) -> Tensor:
+    def measure(self, experiment: Experiment) -> Tensor:
         return has_risen(experiment)
 
 
@@ -285,5 +289,5 @@ class AverageGain(RemovalMetric):
     higher_is_better = True
     plot_lower_bound, plot_upper_bound = 0.0, 1.0
 
-    def _measure(self, experiment: Experiment) -> Tensor:
+    def measure(self, experiment: Experiment) -> Tensor:
         return relative_gain(experiment)

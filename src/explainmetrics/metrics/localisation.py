@@ -5,7 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
+from explainmetrics.core.batch import Batch
+from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Attributions, Flags
+from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.functional import (
     pointing_game,
     region_auroc,
@@ -17,28 +20,42 @@ from explainmetrics.functional.localisation import check_tolerance
 from explainmetrics.metrics.sample_metric import SampleMetric
 
 
-class _Localisation(SampleMetric):
+class RegionMetric(SampleMetric):
+    """The base of metrics that compare maps with their true regions, which are ``explained.regions``."""
+
     _nan_causes = "an empty region, NaN or inf attributions, or no real feature"
+    _function: Callable[..., Tensor]
     higher_is_better = True
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
 
+    @takes_options_of(SampleMetric.__init__)
+    def __init__(self, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
 
-class _Ranking(_Localisation):
-    _function: Callable[..., Tensor]
+    def score(self, explained: ExplainedBatch) -> Tensor:
+        return self._function(explained.maps, explained.regions, **self._keywords(explained))
+
+    def update(self, attributions: Attributions, regions: Flags, mask: Flags | None = None) -> None:  # type: ignore[override]
+        """Add a batch of maps and their true ``regions``. ``mask`` is true at real features."""
+        batch = Batch(None, (), regions=regions)
+        self._add(ExplainedBatch.of(attributions, batch, mask=mask, channel_dim=self.options["channel_dim"]))
+
+
+class _Ranking(RegionMetric):
     _settings: tuple[str, ...] = ("channel_dim", "absolute")
 
-    def __init__(self, batch_size: int | None = None, *, absolute: bool = False, **kwargs: Any) -> None:
-        super().__init__(batch_size, **kwargs)
+    @takes_options_of(RegionMetric.__init__)
+    def __init__(self, *, absolute: bool = False, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
         self.absolute = absolute
 
     @property
     def reads_sign(self) -> bool:
         return not self.absolute
 
-    def update(self, attributions: Attributions, regions: Flags, mask: Flags | None = None) -> None:
-        """Add a batch of maps and their true ``regions``. ``mask`` is true at real features."""
-        self.record(self._function(attributions, regions, mask=mask, absolute=self.absolute, **self.options))
+    def _keywords(self, explained: ExplainedBatch) -> dict[str, Any]:
+        return {**super()._keywords(explained), "absolute": self.absolute}
 
 
 class PointingGame(_Ranking):
@@ -60,22 +77,19 @@ class PointingGame(_Ranking):
         tensor(0.5000)
     """
 
+    _function = staticmethod(pointing_game)
     _settings = (*_Ranking._settings, "tolerance")
 
-    def __init__(self, batch_size: int | None = None, *, tolerance: float = 0, **kwargs: Any) -> None:
-        super().__init__(batch_size, **kwargs)
+    @takes_options_of(_Ranking.__init__)
+    def __init__(self, *, tolerance: float = 0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
         self.tolerance = float(check_tolerance(tolerance))
 
-    def update(self, attributions: Attributions, regions: Flags, mask: Flags | None = None) -> None:
-        """Add a batch of maps and their true ``regions``. ``mask`` is true at real features."""
-        self.record(
-            pointing_game(
-                attributions, regions, mask=mask, absolute=self.absolute, tolerance=self.tolerance, **self.options
-            )
-        )
+    def _keywords(self, explained: ExplainedBatch) -> dict[str, Any]:
+        return {**super()._keywords(explained), "tolerance": self.tolerance}
 
 
-class RelevanceMassAccuracy(_Localisation):
+class RelevanceMassAccuracy(RegionMetric):
     """The share of a map's magnitude that lies in the true region (Arras et al., 2022).
 
     It is ``sum(|x| in the region) / sum(|x|)``.
@@ -92,13 +106,11 @@ class RelevanceMassAccuracy(_Localisation):
         tensor(0.7500)
     """
 
+    _function = staticmethod(relevance_mass_accuracy)
+
     @property
     def reads_sign(self) -> bool:
         return False
-
-    def update(self, attributions: Attributions, regions: Flags, mask: Flags | None = None) -> None:
-        """Add a batch of maps and their true ``regions``. ``mask`` is true at real features."""
-        self.record(relevance_mass_accuracy(attributions, regions, mask=mask, **self.options))
 
 
 class RelevanceRankAccuracy(_Ranking):

@@ -1,23 +1,27 @@
 """The base of the metrics that run a model."""
 
+from dataclasses import replace
 from typing import Any
 
+from explainmetrics.core.batch import Held
 from explainmetrics.core.checks import check_count
-from explainmetrics.core.types import FeatureNames, Forward, Layer, Model
-from explainmetrics.explainers.base import ExplainedBatch
+from explainmetrics.core.signatures import takes_options_of
+from explainmetrics.core.types import FeatureNames, Forward, Model
+from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.metrics.model_reference import ModelReference
 from explainmetrics.metrics.sample_metric import SampleMetric
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import unwrap
-from explainmetrics.model.task import Clues, TaskOption, check_task
+from explainmetrics.model.task import Task, TaskOption, check_task
 
 
 class ModelMetric(SampleMetric):
-    """Refers to a model without owning it. An evaluator calls ``update_explained``, which brings its own."""
+    """Refers to a model without owning it. An evaluator brings its own."""
 
     _settings: tuple[str, ...] = ("channel_dim", "features", "seed", "task")
     _nan_causes = "NaN or inf in the attributions or the model's output, no label, or no real feature"
 
+    @takes_options_of(SampleMetric.__init__)
     def __init__(
         self,
         model: Model | None = None,
@@ -36,28 +40,52 @@ class ModelMetric(SampleMetric):
 
     @property
     def reads_sign(self) -> bool:
+        """Which side of a single output is followed is for its experiments to ask."""
         return False
 
     @property
     def model(self) -> Model | None:
         return self._model.get()
 
-    def _bound(
-        self, model: Model | None = None, forward: Forward | None = None, layer: Layer | None = None
-    ) -> BoundModel:
+    def _forget_model(self) -> None:
+        self._model.unbind()
+
+    def _bind(self, model: Model | None, forward: Forward | None, **options: Any) -> BoundModel:
         """Its own model, or else the given one."""
         model = model if self.model is None else self.model
         if model is None:
             raise ValueError(f"Outside `evaluate` and the callback, a model is needed: `{type(self).__name__}(model)`.")
-        return self._model.bind(model, self._forward.get() or forward, layer=layer, clues=self._clues())
+        return self._model.bind(model, forward=self._forward.get() or forward, **options)
 
-    def _clues(self) -> Clues:
-        return Clues(self.task)
+    def _has_other_model(self, evaluators: BoundModel) -> bool:
+        """Whether it was given another model than the evaluator's, or another way to call it."""
+        return self._forward.get() is not None or (
+            self.model is not None and unwrap(self.model) is not evaluators.model
+        )
 
-    def _bound_beside(self, explained: ExplainedBatch) -> BoundModel:
-        """The evaluator's model, unless this metric was given another, or another way to call it."""
-        model = explained.model
-        is_other = self.model is not None and unwrap(self.model) is not model.model
-        if not is_other and self._forward.get() is None:
-            return model
-        return self._bound(model.model).at_precision(model.precision)
+    def _with_own_options(self, explained: ExplainedBatch) -> ExplainedBatch:
+        model, batch = explained.model, explained.batch
+        if self._has_other_model(model):
+            own = self._bind(model.model, None, batch_size=self.batch_size or model.batch_size)
+            model = own.at_precision(model.precision).with_clues(model.clues)
+            batch = model.prepare(batch)
+        if self.task != "auto":
+            model = model.with_clues(replace(model.clues, stated=self.task))
+            self._check_task_fits(model.task(explained.facts, batch), explained)
+        return replace(
+            super()._with_own_options(explained),
+            bound=model,
+            batch=batch,
+            features=explained.features if self.features is None else self.features,
+            seed=explained.seed if self.seed is None else self.seed,
+        )
+
+    def _check_task_fits(self, own: Task, explained: ExplainedBatch) -> None:
+        """A metric's task holds for that metric alone, so it cannot change what is explained for all."""
+        runs, batch = explained.task, explained.batch
+        changes_side = isinstance(batch.target, str) and own.has_two_sides != runs.has_two_sides
+        if own.name != runs.name and (runs.source == "user" or changes_side or isinstance(batch.inputs, Held)):
+            raise ValueError(
+                f'{type(self).__name__} has `task="{self.task}"`, which the batch was not explained for. Pass `task` '
+                "to `evaluate` or the callback, where it holds for every metric."
+            )

@@ -1,12 +1,11 @@
 """A metric's reference to a model that it does not own."""
 
 from copy import deepcopy
+from typing import Any
 
-from explainmetrics.core.types import Forward, Layer, Model
+from explainmetrics.core.types import Model
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import owner
-from explainmetrics.model.execution.outputs import OutputName
-from explainmetrics.model.task import Clues
 
 
 class ModelReference:
@@ -31,19 +30,14 @@ class ModelReference:
         self._memo = None
         return self._model
 
-    def bind(
-        self,
-        model: Model,
-        forward: Forward | None = None,
-        target: OutputName = 0,
-        layer: Layer | None = None,
-        clues: Clues | None = None,
-    ) -> BoundModel:
+    def bind(self, model: Model, **options: Any) -> BoundModel:
         """The same bound model for as long as the arguments stay the same, so that it is probed only once."""
-        arguments = (model, forward, target, layer, clues)
-        if self._bound is None or self._bound[0] != arguments:
-            self._bound = arguments, BoundModel(model, layer, forward=forward, output=target, clues=clues)
+        if self._bound is None or self._bound[0] != (model, options):
+            self._bound = (model, options), BoundModel(model, **options)
         return self._bound[1]
+
+    def unbind(self) -> None:
+        self._bound = None
 
     def __deepcopy__(self, memo: dict[int, object]) -> "ModelReference":
         model = self.get()

@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from explainmetrics.explainers.base import ExplainedBatch
+from explainmetrics.explainers.explained_batch import ExplainedBatch
+from explainmetrics.functional.randomisation import likeness_to_another_class, likeness_under_random_weights
 from explainmetrics.metrics.reexplaining import ExplainerMetric
-from explainmetrics.perturbation.reexplaining import likeness_to_another_class, likeness_under_random_weights
 
 
 class _Randomisation(ExplainerMetric):
@@ -29,7 +29,7 @@ class ParameterRandomisation(_Randomisation):
         tensor(1.)
     """
 
-    def _measure(self, explained: ExplainedBatch) -> Tensor:
+    def score(self, explained: ExplainedBatch) -> Tensor:
         return likeness_under_random_weights(explained)
 
 
@@ -50,5 +50,5 @@ class TargetRandomisation(_Randomisation):
         tensor(1.)
     """
 
-    def _measure(self, explained: ExplainedBatch) -> Tensor:
+    def score(self, explained: ExplainedBatch) -> Tensor:
         return likeness_to_another_class(explained)

@@ -2,18 +2,21 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Flags, Inputs, Labels, Layer, Model
-from explainmetrics.explainers.base import ExplainedBatch
+from explainmetrics.explainers.base import Request
 from explainmetrics.explainers.choose import Method, explained_layer, make_explainer
+from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.metrics.model_metric import ModelMetric
 from explainmetrics.model.execution.calling import owner
 from explainmetrics.model.layers import layer_names
-from explainmetrics.perturbation.reexplaining import ExplainerKeywords, explain_and_score
+from explainmetrics.model.task import Clues
+from explainmetrics.perturbation.reexplaining import SAMPLES_AT_ONCE, explain_and_score
 
 
 class ExplainerMetric(ModelMetric):
@@ -26,12 +29,14 @@ class ExplainerMetric(ModelMetric):
         explainer: A name, a Captum class or a function, as for :func:`~explainmetrics.explain`.
         layer: Explain at this layer's output.
         attribute_kwargs: Keywords for the explainer.
-        kwargs: ``forward``, ``features``, ``seed`` (by default the evaluator's, or 0), and the options of
-            :class:`SampleMetric`.
+        kwargs: ``task``, ``forward``, ``features`` and ``seed``, which are by default the evaluator's, and the options
+            of :class:`SampleMetric`.
     """
 
     _settings: tuple[str, ...] = (*ModelMetric._settings, "explainer", "layer")
+    _num_seen = 0  # the next sample's position, which a random explainer follows
 
+    @takes_options_of(ModelMetric.__init__)
     def __init__(
         self,
         model: Model | None = None,
@@ -55,42 +60,41 @@ class ExplainerMetric(ModelMetric):
         return self._shared.explainer
 
     @abstractmethod
-    def _measure(self, explained: ExplainedBatch) -> Tensor:
-        """A score per sample."""
+    def score(self, explained: ExplainedBatch) -> Tensor:
+        """``(B,)`` scores."""
 
-    def update(self, inputs: Inputs, labels: Labels | None = None, mask: Flags | None = None) -> None:
+    def update(self, inputs: Inputs, labels: Labels | None = None, mask: Flags | None = None) -> None:  # type: ignore[override]
         """Explain a batch for its ``labels``, or else for the predictions, and add its scores."""
         if self.model is None or self.explainer is None:
             raise ValueError(
                 f"On its own, it needs a model and an explainer, as in `{type(self).__name__}(model, 'saliency')`."
             )
-        options = ExplainerKeywords(
-            mask=mask,
-            channel_dim=self.channel_dim,
-            batch_size=self.batch_size,
-            features=self.features,
-            seed=self.seed or 0,
-        )
         explainer = make_explainer(self.explainer, self.attribute_kwargs)
-        model = self._bound(layer=explained_layer(explainer, self.model, self.layer))
-        self.record(explain_and_score(self._measure, model, explainer, inputs, labels, options))
+        layer, limit = explained_layer(explainer, self.model, self.layer), self.batch_size or SAMPLES_AT_ONCE
+        bound = self._bind(None, None, layer=layer, clues=Clues(self.task), batch_size=limit)
+        with bound.keeping_task_on_error():
+            batch = bound.following(inputs, labels).masked(mask)
+            batch = batch.starting_at(self._num_seen, batch.size or 1)
+            scores = explain_and_score(
+                self.score, explainer, Request(bound, batch, self.features, self.seed or 0), self.channel_dim
+            )
+        self.record(scores)
+        self._num_seen += len(scores)
 
-    def update_explained(self, explained: ExplainedBatch) -> None:
-        """Add a batch that an evaluator has explained, with its model and its explainer."""
-        if (
-            self.explainer is not None
-            or self.features is not None
-            or self._bound_beside(explained) is not explained.model
-        ):
+    def _forget_model(self) -> None:
+        super()._forget_model()
+        self._num_seen = 0
+
+    def _with_own_options(self, explained: ExplainedBatch) -> ExplainedBatch:
+        if self.explainer is not None or self.features is not None or self._has_other_model(explained.model):
             raise ValueError(
                 f"`evaluate` and the callback score their own model and explainer. Pass `{type(self).__name__}()` "
                 "without a model, an explainer, `forward` or `features`."
             )
-        channel_dim = explained.channel_axes(self.channel_dim)
-        with self.updating():
-            seed = explained.seed if self.seed is None else self.seed
-            scores = self._measure(replace(explained, channel_dim=channel_dim, seed=seed))
-            self.record(scores[explained.counted.to(scores.device)])
+        return super()._with_own_options(explained)
+
+    def _add(self, explained: ExplainedBatch) -> None:
+        self._record(torch.cat([self.score(piece) for piece in explained.pieces(self.batch_size)]), explained.counted)
 
 
 class _Shared(NamedTuple):

@@ -3,28 +3,32 @@
 import math
 from abc import abstractmethod
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import torch
 from torch import Tensor
 
-from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import as_tensor
 from explainmetrics.core.exact_sums import DIGITS, exact_sum, from_digits
+from explainmetrics.core.labels import indices_on
+from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Attributions, Flags, Forward, Inputs, Labels, Model
-from explainmetrics.explainers.base import ExplainedBatch
+from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.functional.faithfulness import Steps, area, curve, shares_of
 from explainmetrics.metrics.model_metric import ModelMetric
-from explainmetrics.model.task import Activation, Clues, check_activation
+from explainmetrics.model.task import Activation, Clues, TaskName, check_activation
 from explainmetrics.perturbation.baselines import Baseline
-from explainmetrics.perturbation.experiment import Experiment, Settings, Subject, run_experiments
+from explainmetrics.perturbation.experiment import Experiment, Removal, run_experiments
 from explainmetrics.perturbation.segments import Segments
 from explainmetrics.plots.canvas import Plot
 from explainmetrics.plots.curves import plot_perturbation
 
+_TASKS = get_args(TaskName)
+_MIXED_TASKS = "The labels of different ranks, or of merged metrics, showed different tasks. Pass `task` to the metric."
+
 
 class RemovalMetric(ModelMetric):
-    """The options and the ``update`` that the faithfulness metrics share.
+    """The base of metrics that remove features: write :meth:`measure`.
 
     :func:`~explainmetrics.functional.perturbation_curves` describes each option in full.
 
@@ -33,13 +37,16 @@ class RemovalMetric(ModelMetric):
         baseline: What a removed feature holds: a number, a tensor, a function of the inputs, or ``"impute"``. The
             default is 0, and for token ids their embedding's ``padding_idx``.
         segments: What is removed whole: a patch size, or an id per feature.
-        activation: ``"auto"`` gives probabilities whether or not the model ends in a softmax or sigmoid.
-        kwargs: ``forward``, ``features``, ``seed`` (by default the evaluator's, or 0), and the options of
-            :class:`SampleMetric`.
+        activation: ``"auto"`` follows the class's probability, or a regression's output. ``None`` follows raw outputs.
+        kwargs: ``task``, ``forward``, ``features`` and ``seed``, which are by default the evaluator's, and the options
+            of :class:`SampleMetric`.
     """
 
     _settings: tuple[str, ...] = (*ModelMetric._settings, "baseline", "segments", "activation")
+    _unsaved = (*ModelMetric._unsaved, "tasks")
+    tasks: Tensor  # a flag for each that labels have shown, since each rank's `update` sees only its own
 
+    @takes_options_of(ModelMetric.__init__)
     def __init__(
         self,
         model: Model | None = None,
@@ -54,15 +61,16 @@ class RemovalMetric(ModelMetric):
         is_values = not (baseline is None or callable(baseline) or isinstance(baseline, tuple | str))
         self.baseline = as_tensor(baseline, "baseline").detach() if is_values else baseline
         self.segments, self.activation = segments, activation
-
-    def _clues(self) -> Clues:
-        return Clues(self.task, is_classifier=self.activation not in ("auto", None))
+        self.add_state("tasks", torch.zeros(len(_TASKS), dtype=torch.long), "max")
 
     @abstractmethod
-    def _measure(self, experiment: Experiment) -> Tensor:
-        """A score per sample."""
+    def measure(self, experiment: Experiment) -> Tensor:
+        """``(B,)`` scores. A sample without a valid map or a class gets NaN, whatever this returns."""
 
-    def update(
+    def score(self, explained: ExplainedBatch) -> Tensor:
+        return run_experiments(explained, self._removal, self.measure, (), self.batch_size)
+
+    def update(  # type: ignore[override]
         self,
         attributions: Attributions,
         inputs: Inputs,
@@ -78,54 +86,35 @@ class RemovalMetric(ModelMetric):
         ``model`` and ``forward`` serve where the metric has none. ``keep`` marks the samples to count; the
         others still go through the model, so that the ranks of a sharded model stay in step.
         """
-        bound, batch = self._bound(model, forward), Batch.following(inputs, labels)
-        bound.note_labels(batch)
-        self._add(Subject(bound, bound.hold(bound.prepare(batch)), attributions, mask), self._own_settings(), keep)
-
-    def update_explained(self, explained: ExplainedBatch) -> None:
-        """Add a batch that an evaluator has explained, following the explained classes."""
-        model, (attributions, _, classes) = self._bound_beside(explained), explained.explanation
-        _check_has_positions(explained)
-        model.note_labels(explained.batch)
-        subject = Subject(
-            model, model.prepare(explained.batch), attributions, explained.masks(self.channel_dim), classes
+        bound = self._bind(
+            model, forward, clues=Clues(self.task, self._removal.shows_classes), batch_size=self.batch_size
         )
-        if model is explained.model:
-            subject = replace(
-                subject,
-                of_batch=explained.cache.once("batch", dict),
-                of_attributions=explained.cache.once(explained.explainer, dict),
+        with bound.keeping_task_on_error():
+            explained = ExplainedBatch.of(
+                attributions, bound.following(inputs, labels), mask=mask, channel_dim=self.channel_dim
             )
-        settings = replace(
-            self._own_settings(),
-            channel_dim=explained.channel_axes(self.channel_dim),
-            features=explained.features if self.features is None else self.features,
-            seed=explained.seed if self.seed is None else self.seed,
-        )
-        with self.updating():
-            self._add(subject, settings, explained.counted)
+            self._add(replace(explained, bound=bound, counted=keep, features=self.features, seed=self.seed or 0))
+        names = [task.name for task in bound.inferred_tasks() if task.is_single or self.activation == "auto"]
+        self.tasks = self.tasks | indices_on(self.device, tuple(int(name in names) for name in _TASKS))
 
-    def _add(self, subject: Subject, settings: Settings, keep: Tensor | None) -> None:
-        scores = run_experiments(subject, settings, self._measure)
-        self.record(scores if keep is None else scores[keep.to(scores.device)])
+    def compute(self) -> Tensor:
+        self._faults[_MIXED_TASKS] = self.tasks.sum() > 1
+        return super().compute()
 
-    def _own_settings(self) -> Settings:
-        return Settings(
-            baseline=self.baseline,
-            segments=self.segments,
-            activation=self.activation,
-            channel_dim=self.channel_dim,
-            features=self.features,
-            batch_size=self.batch_size,
-            seed=self.seed or 0,
-        )
+    @property
+    def _removal(self) -> Removal:
+        return Removal(self.baseline, self.segments, self.activation)
+
+    def _with_own_options(self, explained: ExplainedBatch) -> ExplainedBatch:
+        _check_has_positions(explained)
+        return super()._with_own_options(explained)
 
 
 def _check_has_positions(explained: ExplainedBatch) -> None:
     """A hidden layer may be as wide as the input, without its units being the input's columns."""
     for name in explained.model.layers:
-        site = explained.model.facts(explained.batch).sites[name]
-        if site.ndim == 2 and explained.explanation.attributions[0].ndim == 2:
+        site = explained.facts.sites[name]
+        if site.ndim == 2 and explained.maps[0].ndim == 2:
             raise ValueError(
                 f"Features are removed from the inputs, and the units of {site.what} have no place among them. "
                 "Leave `layer` out, or choose one with positions, such as a feature map or the embeddings."
@@ -137,6 +126,7 @@ class SteppedMetric(RemovalMetric):
 
     _settings = (*RemovalMetric._settings, "steps")
 
+    @takes_options_of(RemovalMetric.__init__)
     def __init__(self, model: Model | None = None, *, steps: Steps = 10, **kwargs: Any) -> None:
         super().__init__(model, **kwargs)
         shares_of(steps)
@@ -151,26 +141,38 @@ class CurveMetric(SteppedMetric):
     """Scores the area under a curve, and keeps the mean curve."""
 
     _insert: bool
+    _curves: Tensor | None = None  # those behind the latest scores
 
     curve_total: Tensor
     num_curves: Tensor
     num_nan_curves: Tensor
 
+    @takes_options_of(SteppedMetric.__init__)
     def __init__(self, model: Model | None = None, **kwargs: Any) -> None:
         super().__init__(model, **kwargs)
         self.add_state("curve_total", torch.zeros(len(shares_of(self.steps)), DIGITS, dtype=torch.long), "sum")
         self.add_state("num_curves", torch.tensor(0), "sum")
         self.add_state("num_nan_curves", torch.tensor(0), "sum")
 
-    def _measure(self, experiment: Experiment) -> Tensor:
+    def measure(self, experiment: Experiment) -> Tensor:
         return curve(experiment, self.steps, insert=self._insert)
 
-    def _add(self, subject: Subject, settings: Settings, keep: Tensor | None) -> None:
-        curves = run_experiments(subject, settings, self._measure, len(self.curve_total))
-        curves = self._here((curves if keep is None else curves[keep.to(curves.device)]).float())
-        areas = area(curves, self.steps)
-        self.record(areas)
-        finite = areas.isfinite()
+    def score(self, explained: ExplainedBatch) -> Tensor:
+        shape = (len(self.curve_total),)
+        self._curves = run_experiments(explained, self._removal, self.measure, shape, self.batch_size).float()
+        return area(self._curves, self.steps)
+
+    def _add(self, explained: ExplainedBatch) -> None:
+        self._curves = None
+        super()._add(explained)
+        self._add_curves(explained.counted)
+
+    def _add_curves(self, counted: Tensor | None) -> None:
+        if self._curves is None:  # a subclass scores without them
+            return
+        curves, self._curves = self._here(self._curves), None
+        curves = curves if counted is None else curves[counted.to(self.device)]
+        finite = curves.isfinite().all(1)
         self.curve_total = self.curve_total + exact_sum(curves.where(finite[:, None], 0))
         self.num_curves = self.num_curves + finite.sum()
         self.num_nan_curves = self.num_nan_curves + (~finite).sum()

@@ -4,11 +4,12 @@ from typing import Any
 
 from torch import Tensor
 
+from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Model
-from explainmetrics.explainers.base import ExplainedBatch
 from explainmetrics.explainers.choose import Method
+from explainmetrics.explainers.explained_batch import ExplainedBatch
+from explainmetrics.functional.robustness import check_noise, largest_change
 from explainmetrics.metrics.reexplaining import ExplainerMetric
-from explainmetrics.perturbation.reexplaining import check_noise, largest_change
 
 
 class MaxSensitivity(ExplainerMetric):
@@ -35,6 +36,7 @@ class MaxSensitivity(ExplainerMetric):
     higher_is_better = False
     plot_lower_bound = 0.0
 
+    @takes_options_of(ExplainerMetric.__init__)
     def __init__(
         self,
         model: Model | None = None,
@@ -48,5 +50,5 @@ class MaxSensitivity(ExplainerMetric):
         check_noise(num_draws, radius)
         self.num_draws, self.radius = num_draws, radius
 
-    def _measure(self, explained: ExplainedBatch) -> Tensor:
+    def score(self, explained: ExplainedBatch) -> Tensor:
         return largest_change(explained, self.num_draws, self.radius)

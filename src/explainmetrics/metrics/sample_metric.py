@@ -2,11 +2,9 @@
 
 import math
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from copy import deepcopy
-from typing import Any, NamedTuple, TypedDict, get_args
+from dataclasses import replace
+from typing import Any, TypedDict, get_args
 
 import torch
 from torch import Tensor
@@ -17,33 +15,9 @@ from explainmetrics.core.checks import check_choice, check_count
 from explainmetrics.core.exact_sums import DIGITS, exact_sum, from_digits
 from explainmetrics.core.faults import raise_first
 from explainmetrics.core.maps import check_channel_dim
-from explainmetrics.core.types import ChannelDim, NanStrategy, Reduction
+from explainmetrics.core.types import Attributions, ChannelDim, Flags, NanStrategy, Reduction
+from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.metrics.base import GuardedMetric
-
-
-class BatchNotes(NamedTuple):
-    """What an evaluator knows of the batch in an ``update``. No argument could get it through the wrappers.
-
-    Attributes:
-        channel_dim: What ``"auto"`` means.
-        counted: The rows to record. Taking them out beforehand would wait for the device.
-    """
-
-    channel_dim: ChannelDim = "auto"
-    counted: Tensor | None = None
-
-
-_NO_NOTES = BatchNotes()
-_NOTES: ContextVar[BatchNotes] = ContextVar("notes", default=_NO_NOTES)
-
-
-@contextmanager
-def noting(notes: BatchNotes) -> Iterator[None]:
-    token = _NOTES.set(notes)
-    try:
-        yield
-    finally:
-        _NOTES.reset(token)
 
 
 class ScoreOptions(TypedDict):
@@ -53,7 +27,7 @@ class ScoreOptions(TypedDict):
 
 
 class SampleMetric(GuardedMetric):
-    """The base of metrics with a score per sample: call :meth:`record` from ``update``.
+    """The base of metrics with a score per sample: write :meth:`score`.
 
     Args:
         batch_size: The most rows scored at once. ``None`` picks a bound.
@@ -67,6 +41,7 @@ class SampleMetric(GuardedMetric):
 
     _settings: tuple[str, ...] = ("channel_dim",)
     _nan_causes = "NaN or inf attributions, or no real feature"
+    model_axes: ChannelDim = "auto"  # lent by an evaluator, while it calls an `update` that is not ours
     total: Tensor
     num_scored: Tensor
     num_nan: Tensor
@@ -99,19 +74,50 @@ class SampleMetric(GuardedMetric):
         return True
 
     @property
+    def takes_explained_batch(self) -> bool:
+        """False for a subclass with an ``update`` of its own, which :meth:`score` would go round."""
+        return "score" in next(vars(kind) for kind in type(self).__mro__ if {"score", "update"} & vars(kind).keys())
+
+    @property
     def options(self) -> ScoreOptions:
-        """The keywords that make a functional twin return a score per sample with these settings."""
+        """In an ``update`` of your own, the keywords that make a function return a score per sample."""
         own = self.channel_dim
         is_open = "auto" in own if isinstance(own, tuple) else own == "auto"
-        found = _NOTES.get().channel_dim
-        channel_dim = found if is_open and found != "auto" else own
+        channel_dim = self.model_axes if is_open and self.model_axes != "auto" else own
         return {"channel_dim": channel_dim, "batch_size": self.batch_size, "reduction": "none"}
+
+    def score(self, explained: ExplainedBatch) -> Tensor:
+        """``(B,)`` scores, NaN where a sample has none. ``update``, ``evaluate`` and the callbacks all call this."""
+        raise NotImplementedError(f"{type(self).__name__} must define `score(self, explained)`.")
+
+    def update(self, attributions: Attributions, mask: Flags | None = None) -> None:
+        """Add a batch of maps, ``(B, ...)``. ``mask`` is true at real features."""
+        self._add(ExplainedBatch.of(attributions, mask=mask, channel_dim=self.options["channel_dim"]))
+
+    def update_explained(self, explained: ExplainedBatch) -> None:
+        """Add a batch that an evaluator has explained."""
+        with self.updating():
+            self._add(self._with_own_options(explained))
 
     def record(self, scores: Tensor) -> None:
         """Add ``(B,)`` scores, NaN where a sample has none."""
-        if scores.ndim != 1:
+        self._record(scores, None)
+
+    def _with_own_options(self, explained: ExplainedBatch) -> ExplainedBatch:
+        return explained if self.channel_dim == "auto" else replace(explained, axes=self.channel_dim)
+
+    def _keywords(self, explained: ExplainedBatch) -> dict[str, Any]:
+        """For a functional twin that takes only maps."""
+        return {**self.options, "mask": explained.mask, "channel_dim": explained.channel_dim}
+
+    def _add(self, explained: ExplainedBatch) -> None:
+        self._record(self.score(explained), explained.counted)
+
+    def _record(self, scores: Tensor, counted: Tensor | None) -> None:
+        """Only the ``counted`` rows. Taking those out beforehand would wait for the device."""
+        if scores.ndim != 1 or (counted is not None and len(scores) != len(counted)):
             raise ValueError(f"Expected a score per sample, of shape (B,), got {tuple(scores.shape)}.")
-        scores, counted = self._here(scores.detach().float()), _NOTES.get().counted
+        scores = self._here(scores.detach().float())
         if self.reduction == "none":
             self.scores.append(scores if counted is None else scores[counted.to(self.device)])
             return
@@ -126,7 +132,8 @@ class SampleMetric(GuardedMetric):
 
     def keeping_scores(self) -> Self:
         """An empty copy that keeps every score, for :meth:`local_scores`."""
-        other = deepcopy(self)
+        settings = (getattr(self, name) for name in self._settings)  # they may be as large as the data
+        other = deepcopy(self, {id(value): value for value in settings if not callable(value)})
         other.reduction = "none"
         other.add_state("scores", [], "cat")
         other.reset()

@@ -126,6 +126,9 @@ class TCAVScore(SignCounter):
         self._make_room(len(live.names))
         self._cavs, self.names = live, live.names
 
+    def _forget_model(self) -> None:
+        self._head.unbind()
+
     def _make_room(self, concepts: int) -> None:
         if concepts == self.positives.shape[1]:
             return
@@ -160,7 +163,7 @@ class TCAVScore(SignCounter):
         elif self.head is None:
             raise ValueError("This TCAVScore has no `head` to differentiate. Give it one, or pass `gradients=`.")
         else:
-            head = self._head.bind(self.head, target=0 if self.num_classes else self.target)
+            head = self._head.bind(self.head, output=0 if self.num_classes else self.target)
             passes = head_gradients(head, as_tensor(embeddings, "embeddings"), cavs, labels, self.num_classes)
         if passes:
             self._count(count_signs(passes, cavs, len(self.positives)))

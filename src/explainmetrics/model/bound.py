@@ -9,10 +9,11 @@ import torch
 from torch import nn
 
 from explainmetrics.core.batch import Batch
+from explainmetrics.core.checks import as_tensor, check_count
 from explainmetrics.core.labels import LabelSummary
 from explainmetrics.core.nested import count_rows, tensors_in
 from explainmetrics.core.runtime import Precision
-from explainmetrics.core.types import Forward, Layer, Layers, Model
+from explainmetrics.core.types import Forward, Labels, Layer, Layers, Model
 from explainmetrics.model.adapter import Adapter, measured_call
 from explainmetrics.model.execution.calling import argument_names, owner, to_device, unwrap
 from explainmetrics.model.execution.gradients import Differentiator, Variable
@@ -25,7 +26,7 @@ from explainmetrics.model.facts.probe import Probe
 from explainmetrics.model.layers import find_layers, layer_names
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.scores import Scores
-from explainmetrics.model.task import Clues, Task, TaskOption, find_task
+from explainmetrics.model.task import Clues, Task, find_task
 from explainmetrics.model.trace.endings import ExactSlope, Scale, exact_slopes, find_ending
 from explainmetrics.model.trace.graph import Trace
 
@@ -61,7 +62,8 @@ class BoundModel:
         usual_size: int | None = None,
     ) -> None:
         self.model, self.forward, self.precision = unwrap(model), forward, precision
-        self.batch_size, self.unscaled_precision = batch_size, unscaled_precision
+        self.batch_size = None if batch_size is None else check_count("batch_size", batch_size)
+        self.unscaled_precision = unscaled_precision
         self.module = owner(self.model)
         self.layers = {} if layer is None else find_layers(self.module, layer)
         self.is_sharded = is_sharded(self.module)
@@ -88,15 +90,26 @@ class BoundModel:
         if purpose not in self._variants:
             found = layer if layer is None or isinstance(layer, Layer) else layer()
             self._variants[purpose] = BoundModel(self.model, found, forward=self.forward, batch_size=self.batch_size)
-        other = self._variants[purpose].at_precision(self.precision)
-        other.clues = self.clues
+        return self._variants[purpose].at_precision(self.precision).with_clues(self.clues)
+
+    def with_clues(self, clues: Clues) -> "BoundModel":
+        """The same model, with other clues to its task."""
+        other = copy(self)
+        other.clues = clues
         return other
 
-    def for_task(self, task: TaskOption) -> "BoundModel":
-        """The same model, with the user's word on its task."""
-        other = copy(self)
-        other.clues = replace(self.clues, stated=task)
-        return other
+    def following(self, inputs: object, labels: Labels | None) -> Batch:
+        """The prepared batch of a caller who names each sample's class, or else means the predictions."""
+        batch = replace(Batch.of(inputs), target="prediction")
+        if labels is not None:
+            classes = as_tensor(labels, "labels")
+            if not classes.ndim or batch.size not in (None, len(classes)):
+                raise ValueError(
+                    f"Expected a label for each of {batch.size} samples, got shape {tuple(classes.shape)}."
+                )
+            batch = replace(batch, labels=classes, target="given")
+            self.note_labels(batch)
+        return self.prepare(batch)
 
     def note_labels(self, batch: Batch) -> None:
         """Take the task from this batch's labels, unless earlier ones have shown it."""
@@ -109,6 +122,20 @@ class BoundModel:
         if key not in self._tasks:
             self._tasks[key] = find_task(self.clues, facts, self.module, batch.target)
         return self._tasks[key]
+
+    @contextmanager
+    def keeping_task_on_error(self) -> Iterator[None]:
+        """A refused batch must not settle the task for those after it."""
+        clues, tasks = self.clues, dict(self._tasks)
+        try:
+            yield
+        except BaseException:
+            self.clues, self._tasks = clues, tasks
+            raise
+
+    def inferred_tasks(self) -> list[Task]:
+        """What labels have shown so far."""
+        return [task for task in self._tasks.values() if task.source == "labels"]
 
     def classes(self, found: Pass) -> torch.Tensor:
         """The class that each sample of a pass follows, which is negative for a sample without one."""

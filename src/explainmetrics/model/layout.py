@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from explainmetrics.core.maps import channel_axis, per_input
+from explainmetrics.core.nested import take
 from explainmetrics.core.types import Axis, ChannelDim
 
 
@@ -35,6 +36,11 @@ class Layout:
     def with_padding(self, mask: Tensor | None) -> "Layout":
         """The user's word in place of the model's."""
         return replace(self, padding=() if mask is None else (mask,), unknown_mask=None)
+
+    def rows(self, rows: slice) -> "Layout":
+        """The layout of some of the samples."""
+        padding, special = take((self.padding, self.special), rows, self.shape[0])
+        return replace(self, shape=(len(range(self.shape[0])[rows]), *self.shape[1:]), padding=padding, special=special)
 
     def channel_axis(self, channel_dim: Axis) -> int | None:
         """The axis to average over: the user's, or else the model's."""

@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import as_tensor
 from explainmetrics.core.draws import seed_of, uniform
 from explainmetrics.core.nested import fresh
@@ -33,18 +34,19 @@ def default_fill(role: InputRole, layout: Layout, roles: Sequence[InputRole]) ->
     return 0
 
 
-def fill_values(baseline: Fill, inputs: Tensor, rows: slice) -> Tensor:
-    """The baseline for some ``rows``. A tensor refers to the whole batch's ``inputs``."""
+def fill_values(baseline: Fill, inputs: Tensor, batch: Batch) -> Tensor:
+    """The baseline for one of the batch's ``inputs``. With as many axes as those, it may have a row per sample."""
     if isinstance(baseline, str):
         raise ValueError(f"`baseline` must be a number, a tensor, a function or 'impute'; got {baseline!r}.")
-    given = baseline(fresh(inputs[rows])) if callable(baseline) else baseline
-    fill = as_tensor(given, "baseline").to(inputs.device, inputs.dtype)
+    fill = as_tensor(baseline(fresh(inputs)) if callable(baseline) else baseline, "baseline")
+    if fill.ndim == inputs.ndim and not callable(baseline):
+        fill = batch.own_rows(fill, "baseline")
     try:
-        return fill.expand_as(inputs[rows]) if callable(baseline) else fill.expand_as(inputs)[rows]
+        return fill.to(inputs.device, inputs.dtype).expand_as(inputs)
     except RuntimeError as error:
         raise ValueError(
-            f"`baseline` of shape {tuple(fill.shape)} does not broadcast to `inputs` of shape "
-            f"{tuple(inputs.shape)}. A value per channel needs a shape such as (3, 1, 1)."
+            f"`baseline` of shape {tuple(fill.shape)} does not broadcast to `inputs` of shape {tuple(inputs.shape)}. "
+            "A value per channel needs a shape such as (3, 1, 1), and a row per sample needs data of a known length."
         ) from error
 
 

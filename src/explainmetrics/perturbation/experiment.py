@@ -1,23 +1,35 @@
 """Running a model on changed copies of a batch, without making any pass twice."""
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import TypeVar, cast
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 
-from explainmetrics.core.batch import Batch
-from explainmetrics.core.checks import as_tensor, check_count, float_dtype, wide_device
-from explainmetrics.core.draws import fingerprints
+from explainmetrics.core.checks import check_count, float_dtype, wide_device
+from explainmetrics.core.draws import content_keys
 from explainmetrics.core.faults import refuse
-from explainmetrics.core.maps import read_attributions, row_slices
-from explainmetrics.core.nested import is_array, take, tensors_in, with_tensors
-from explainmetrics.core.types import Attributions, ChannelDim, FeatureNames, Flags, Memo
+from explainmetrics.core.maps import Block, reduce
+from explainmetrics.core.nested import tensors_in, with_tensors
+from explainmetrics.core.rows import per_row
+from explainmetrics.core.torch_private import uncompiled
+from explainmetrics.core.types import (
+    Attributions,
+    ChannelDim,
+    FeatureNames,
+    Flags,
+    Forward,
+    Inputs,
+    Labels,
+    Model,
+    Reduction,
+)
+from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.scores import Scores, class_values
-from explainmetrics.model.task import Activation, check_activation
+from explainmetrics.model.task import Activation, Clues, TaskOption, check_activation
 from explainmetrics.perturbation.baselines import Baseline, Fill, Imputer, default_fill, fill_values
 from explainmetrics.perturbation.segments import Segments, segment_ids
 from explainmetrics.perturbation.units import Features, read_maps
@@ -25,148 +37,161 @@ from explainmetrics.perturbation.units import Features, read_maps
 T = TypeVar("T")
 _PASS_ELEMENTS = 2**23  # a forward pass holds at most this many elements of inputs or attributions, or one sample
 
+Measure = Callable[["Experiment"], Tensor]
 
-@dataclass(frozen=True)
-class Settings:
-    """The options that every metric which changes the inputs has."""
+
+class Removal(NamedTuple):
+    """What is removed together, what takes its place, and what is followed."""
 
     baseline: Baseline = None
     segments: Segments = None
     activation: Activation = "auto"
-    channel_dim: ChannelDim = "auto"
-    features: FeatureNames | None = None
-    batch_size: int | None = None
-    seed: int = 0
 
-    def __post_init__(self) -> None:
-        check_activation(self.activation)
-        check_count("seed", self.seed, 0)
+    @property
+    def shows_classes(self) -> bool:
+        """Whether the user has said how the outputs become probabilities, and so that they are no regression's."""
+        return self.activation not in ("auto", None)
 
 
-@dataclass(frozen=True)
-class Subject:
-    """A batch with its attributions, and what other metrics have found out about them.
-
-    Attributes:
-        classes: The class to follow for each sample; None for the batch's labels, or else the predictions.
-        of_batch: Results that hold for any attributions of this batch, and ``of_attributions`` those for these.
-    """
-
-    model: BoundModel
-    batch: Batch
-    attributions: Attributions
-    mask: Flags | None = None
-    classes: Tensor | None = None
-    of_batch: Memo = field(default_factory=dict)
-    of_attributions: Memo = field(default_factory=dict)
+@uncompiled
+def score_removal(
+    measure: Measure,
+    shape: tuple[int, ...],
+    model: Model,
+    attributions: Attributions,
+    inputs: Inputs,
+    labels: Labels | None,
+    *,
+    baseline: Baseline = None,
+    segments: Segments = None,
+    activation: Activation = "auto",
+    task: TaskOption = "auto",
+    mask: Flags | None = None,
+    channel_dim: ChannelDim = "auto",
+    batch_size: int | None = None,
+    forward: Forward | None = None,
+    features: FeatureNames | None = None,
+    seed: int = 0,
+    reduction: Reduction = "mean",
+) -> Tensor:
+    """A functional twin's work, for a ``measure`` that gives each sample a result of this ``shape``."""
+    check_activation(activation)
+    removal = Removal(baseline, segments, activation)
+    bound = BoundModel(model, forward=forward, clues=Clues(task, removal.shows_classes), batch_size=batch_size)
+    explained = ExplainedBatch.of(attributions, bound.following(inputs, labels), mask=mask, channel_dim=channel_dim)
+    explained = replace(explained, bound=bound, features=features, seed=check_count("seed", seed, 0))
+    return reduce(run_experiments(explained, removal, measure, shape, batch_size), reduction)
 
 
 def run_experiments(
-    subject: Subject, settings: Settings, measure: Callable[["Experiment"], Tensor], *shape: int
+    explained: ExplainedBatch, removal: Removal, measure: Measure, shape: tuple[int, ...], batch_size: int | None
 ) -> Tensor:
     """``measure`` in pieces that fit, joined to ``(B, *shape)``. A sample without a valid map or a class gets NaN."""
-    tensors, batch = read_attributions(subject.attributions), subject.batch
-    size, dtype = len(tensors[0]), float_dtype(*tensors)
-    if batch.size not in (None, size):
-        raise ValueError(f"Got attributions of shape {tuple(tensors[0].shape)} for {batch.size} samples of `inputs`.")
-    if not sum(x.numel() for x in tensors):
-        return tensors[0].new_full((size, *shape), torch.nan, dtype=dtype)
-    subject, results = replace(subject, batch=batch, attributions=tensors), []
-    elements = max(sum(x.numel() for x in group) for group in (tensors, tensors_in(batch.inputs))) // size
-    for rows in row_slices(size, _PASS_ELEMENTS // max(1, elements), settings.batch_size):
-        experiment = Experiment(subject, settings, rows, size)
-        with subject.model.measuring(grad=False):
-            values = measure(experiment).to(dtype).to(tensors[0].device)
-        valid = experiment.valid.to(values.device)
-        results.append(values.where(valid.reshape(-1, *[1] * len(shape)), torch.nan))
+    maps, dtype, results = explained.maps, float_dtype(*explained.maps), []
+    if not sum(x.numel() for x in maps):
+        return maps[0].new_full((explained.size, *shape), torch.nan, dtype=dtype)
+    elements = max(sum(x.numel() for x in group) for group in (maps, tensors_in(explained.batch.inputs)))
+    fitting = max(1, _PASS_ELEMENTS * explained.size // elements)
+    for piece in explained.pieces(min(fitting, batch_size or fitting)):
+        experiment = Experiment(piece, removal)
+        with piece.model.measuring(grad=False):
+            values = measure(experiment).to(dtype).to(maps[0].device)
+        if values.shape != (piece.size, *shape):
+            raise ValueError(f"Expected a score per sample, of shape ({piece.size},), got {tuple(values.shape)}.")
+        results.append(values.where(per_row(experiment.valid, values), torch.nan))
     return torch.cat(results)
 
 
 class Experiment:
-    """Some samples, whose class's value can be asked for under any change of their features.
+    """Some samples, whose followed value can be asked for with any of their units removed.
+
+    A unit is what is removed whole: a pixel, a token, or one of the ``segments``. Each value is a ``(B,)`` tensor in
+    float64, and takes a pass unless another metric of the batch has asked for the same.
 
     Attributes:
-        before: The class's value for the intact inputs, in float64 like all values here.
-        valid: The samples that have a class, and a valid map among those that were asked for.
+        before: The value for the intact inputs.
     """
 
-    def __init__(self, subject: Subject, settings: Settings, rows: slice, size: int) -> None:
-        self._subject, self.settings, self._rows, self._size = subject, settings, rows, size
-        self._place = rows.start, min(rows.stop, size)
-        self._reading = _key((settings.segments, settings.channel_dim, settings.features))
-        self._intact = self._once(subject.of_batch, "intact", lambda: subject.model.run(subject.batch.rows(rows, size)))
-        batch, scores = self._intact.batch, self._intact.scores
-        task = subject.model.task(self._intact.facts, batch)
-        if settings.activation == "probability":
+    def __init__(self, explained: ExplainedBatch, removal: Removal) -> None:
+        self._explained, self._removal, self._model = explained, removal, explained.model
+        self.maps, self.seed = explained.maps, explained.seed
+        self._intact = explained.once(
+            "intact", lambda: self._model.run(self._model.hold(explained.batch)), any_map=True
+        )
+        batch, scores = replace(self._intact.batch, classes=explained.batch.classes), self._intact.scores
+        task = self._model.task(self._intact.facts, batch)
+        if removal.activation == "probability":
             scores = replace(scores, scale="probability")
-        classes = task.classes(scores, batch) if subject.classes is None else subject.classes[rows]
-        self.activation = task.activation(settings.activation, scores.scale, batch)
-        if settings.activation is not None or batch.labels is not None:  # else a lone output is followed as it is
+        self._classes = task.classes(scores, batch).to(wide_device(scores.table.device))
+        self.activation = task.activation(removal.activation, scores.scale, batch)
+        if removal.activation is not None or batch.labels is not None:  # else a lone output is followed as it is
             task.require_side(batch)
-        self._is_side_guessed = task.has_two_sides and scores.scale == "logit" and batch.labels is None
-        self._changing = _key((settings.baseline, self.activation, settings.seed))
-        self._classes = classes.to(wide_device(self._intact.scores.table.device))
+        is_unnamed = batch.labels is None and batch.classes is None
+        self._guesses_side = task.has_two_sides and scores.scale == "logit" and is_unnamed
         self.before, self.valid = self._follow(self._intact.scores), self._classes >= 0
-        self._fills: list[Tensor | Imputer] = []
+        self._reading = _key((removal.segments, explained.channel_dim, explained.features))
+        self._changing = _key((removal.baseline, self.activation, self.seed))
         self._features: dict[bool, Features] = {}
 
-    @cached_property
-    def attributions(self) -> tuple[Tensor, ...]:
-        return take(read_attributions(self._subject.attributions), self._rows, self._size)
+    @property
+    def units(self) -> Block:
+        """A column per unit: ``values`` has the sum of its attributions, up to a positive factor per sample."""
+        return self.features().units._replace(values=self.features().totals)
 
-    @cached_property
-    def keys(self) -> Tensor:
-        """What each sample's random draws follow."""
-        parts = [fingerprints(x, real) for x, real in zip(self.originals(), self.removable(), strict=True)]
-        return fingerprints(torch.stack(parts, dim=1))
+    @property
+    def counts(self) -> list[int]:
+        """Each sample's number of units."""
+        return self.features().counts
 
-    def features(self, *, signed: bool = True) -> Features:
-        """The features with their attributions, or with the magnitudes of those."""
-        settings = self.settings
-
-        def read() -> Features:
-            mask = take(_as_tensors(self._subject.mask), self._rows, self._size)
-            maps = read_maps(self._intact, self.attributions, mask, settings.channel_dim, settings.features, signed)
-            segments = _per_input(settings.segments, len(maps.roles), "segments")
-            return Features(maps, segment_ids(segments, maps.maps, self._intact.batch, self._rows, self._size))
-
-        if signed not in self._features:
-            self._features[signed] = self._once(self._subject.of_attributions, (signed, self._reading), read)
-            self.valid = self.valid & self._features[signed].units.valid.to(self.valid.device)
-            self._check_class_is_known(self._features[signed].units.values)
-        return self._features[signed]
-
-    def without_top(self, counts: Sequence[int]) -> Tensor:
-        """The value when each sample loses that many of its highest units."""
-        features = self.features()
-        if not any(counts) and not self._subject.model.is_sharded:
+    def without_top(self, counts: int | Sequence[int]) -> Tensor:
+        """The value when each sample loses that many of its highest units, or all that it has."""
+        counts = self._at_most_all(counts)
+        if not any(counts) and not self._model.is_sharded:
             return self.before
-        is_all = list(counts) == features.counts
-        return self.after(("without", *counts), lambda: self.removed(features.top(counts)), any_map=is_all)
+        top = partial(self.features().top, counts)
+        return self.after(("without", *counts), lambda: self.removed(top()), any_map=counts == self.counts)
 
-    def only_top(self, counts: Sequence[int]) -> Tensor:
+    def only_top(self, counts: int | Sequence[int]) -> Tensor:
         """The value when each sample keeps only that many of its highest units."""
-        features = self.features()
-        if not any(counts) or list(counts) == features.counts:
-            return self.without_top([total - kept for total, kept in zip(features.counts, counts, strict=True)])
-        return self.after(("only", *counts), lambda: self.removed(~features.top(counts)))
+        counts = self._at_most_all(counts)
+        if not any(counts) or counts == self.counts:
+            return self.without_top([total - kept for total, kept in zip(self.counts, counts, strict=True)])
+        return self.after(("only", *counts), lambda: self.removed(~self.features().top(counts)))
+
+    def without(self, flags: Tensor) -> Tensor:
+        """The value without the flagged units. The flags broadcast to the shape of ``units.values``."""
+        values = self.features().units.values
+        return self._value(self.removed(flags.to(values.device, torch.bool).expand_as(values)))
 
     def after(self, change: Hashable, inputs: Callable[[], Sequence[Tensor]], *, any_map: bool = False) -> Tensor:
         """The value for changed ``inputs``, one for each of the features' roles.
 
         ``change`` names them for other metrics. ``any_map`` says that they do not depend on the attributions.
         """
-        subject, features = self._subject, self.features()
+        if self._model.is_sharded:  # every rank must make the same number of passes
+            return self._value(inputs())
+        key = change, self._reading, self._changing, *self.features().shapes
+        return self._explained.once(key, lambda: self._value(inputs()), any_map=any_map)
 
-        def run() -> Tensor:
-            changed = {role.position: x for role, x in zip(features.roles, inputs(), strict=True)}
-            everything = with_tensors(self._intact.batch.inputs, changed)
-            return self._follow(subject.model.scores(everything, self._intact.scores.scale))
+    def features(self, *, signed: bool = True) -> Features:
+        """The features with their attributions, or with the magnitudes of those."""
+        explained = self._explained
 
-        if subject.model.is_sharded:  # every rank must make the same number of passes
-            return run()
-        memo = subject.of_batch if any_map else subject.of_attributions
-        return self._once(memo, (change, self._reading, self._changing, *features.shapes), run)
+        def read() -> Features:
+            maps = read_maps(self._intact, self.maps, explained.mask, explained.channel_dim, explained.features, signed)
+            segments = _per_input(self._removal.segments, len(maps.roles), "segments")
+            return Features(maps, segment_ids(segments, maps.maps, self._intact.batch))
+
+        if signed not in self._features:
+            self._features[signed] = explained.once((signed, self._reading), read)
+            self.valid = self.valid & self._features[signed].units.valid.to(self.valid.device)
+            self._check_class_is_known(self._features[signed].units.values)
+        return self._features[signed]
+
+    @cached_property
+    def keys(self) -> Tensor:
+        """What each sample's random draws follow."""
+        return content_keys(self.originals(), self.removable())
 
     def originals(self) -> list[Tensor]:
         return [self._intact.values(role.position) for role in self.features().roles]
@@ -179,29 +204,31 @@ class Experiment:
     def removed(self, units: Tensor) -> list[Tensor]:
         """The inputs with the baseline in place of the flagged units."""
         changed = []
-        for flags, original, fill in zip(self.features().spread(units), self.originals(), self.fills(), strict=True):
+        for flags, original, fill in zip(self.features().spread(units), self.originals(), self.fills, strict=True):
             gone = flags.to(original.device)
             changed.append(torch.where(gone, fill(gone) if isinstance(fill, Imputer) else fill, original))
         return changed
 
+    @cached_property
     def fills(self) -> list[Tensor | Imputer]:
-        if self._fills:
-            return self._fills
-        features, whole = self.features(), tensors_in(self._subject.batch.inputs)
-        baselines: Sequence[Fill] = _per_input(self.settings.baseline, len(features.roles), "baseline")
-        for given, role, layout, shape in zip(
-            baselines, features.roles, features.layouts, features.shapes, strict=True
-        ):
+        features, fills = self.features(), list[Tensor | Imputer]()
+        baselines: Sequence[Fill] = _per_input(self._removal.baseline, len(features.roles), "baseline")
+        for number, (given, original) in enumerate(zip(baselines, self.originals(), strict=True)):
+            if given is None:
+                given = default_fill(features.roles[number], features.layouts[number], features.roles)
             if isinstance(given, str) and given == "impute":
-                self._fills.append(Imputer(self._intact.values(role.position), shape, self.keys, self.settings.seed))
+                fills.append(Imputer(original, features.shapes[number], self.keys, self.seed))
             else:
-                fill = default_fill(role, layout, features.roles) if given is None else given
-                self._fills.append(fill_values(fill, whole[role.position], self._rows))
-        return self._fills
+                fills.append(fill_values(given, original, self._intact.batch))
+        return fills
+
+    def _at_most_all(self, counts: int | Sequence[int]) -> list[int]:
+        asked = [counts] * len(self.counts) if isinstance(counts, int) else counts
+        return [min(int(count), total) for count, total in zip(asked, self.counts, strict=True)]
 
     def _check_class_is_known(self, maps: Tensor) -> None:
         """Explainers take a lone logit as it is. Its signed maps are then the opposite of class 0's."""
-        if self._is_side_guessed and self._subject.classes is None:
+        if self._guesses_side:
             refuse(
                 (self._classes == 0).to(maps.device) & (maps < 0).any(1),
                 "The model has one logit and predicts class 0, but these signed attributions could be either class's. "
@@ -209,15 +236,15 @@ class Experiment:
                 'what `explain` and Captum give by default. For a regression, pass `task="regression"`.',
             )
 
+    def _value(self, inputs: Sequence[Tensor]) -> Tensor:
+        changed = {role.position: x for role, x in zip(self.features().roles, inputs, strict=True)}
+        everything = with_tensors(self._intact.batch.inputs, changed)
+        return self._follow(self._model.scores(everything, self._intact.scores.scale))
+
     def _follow(self, scores: Scores) -> Tensor:
         table = scores.table.to(self._classes.device).double()
         values = class_values(table, scores.scale, self.activation)
         return values.gather(1, self._classes.clamp(min=0)[:, None])[:, 0]
-
-    def _once(self, memo: Memo, key: Hashable, make: Callable[[], T]) -> T:
-        if (self._place, key) not in memo:
-            memo[self._place, key] = make()
-        return cast(T, memo[self._place, key])
 
 
 def _per_input(option: T | tuple[T, ...], inputs: int, name: str) -> Sequence[T]:
@@ -228,17 +255,12 @@ def _per_input(option: T | tuple[T, ...], inputs: int, name: str) -> Sequence[T]
     return option
 
 
-def _as_tensors(mask: Flags | None) -> Flags | None:
-    if isinstance(mask, tuple):
-        return tuple(None if item is None else as_tensor(item, "mask") for item in mask)
-    return None if mask is None else as_tensor(mask, "mask")
-
-
 def _key(option: object) -> Hashable:
-    """Equal for equal options, also where they belong to copies of a metric."""
+    """Equal for equal numbers and for the same array, without reading one that may be as large as the data."""
     if isinstance(option, tuple | list):
         return tuple(map(_key, option))
-    if is_array(option):
-        values = as_tensor(option, "baseline")
-        return values.shape, values.cpu().double().numpy().tobytes()
+    if isinstance(option, Tensor) and option.numel() == 1 and option.device.type == "cpu":
+        return option.item()
+    if isinstance(option, Tensor):
+        return option.data_ptr(), option.shape, option.stride(), option.dtype
     return option if isinstance(option, Hashable) else id(option)

@@ -17,11 +17,8 @@ OneSegments = int | ArrayLike | str | Callable[[Any], ArrayLike] | None
 Segments = OneSegments | tuple[OneSegments, ...]
 
 
-def segment_ids(segments: Sequence[OneSegments], maps: Maps, batch: Batch, rows: slice, size: int) -> Tensor | None:
-    """Each feature's unit, numbered from 0 in each sample, or -1 if it is never removed; None without segments.
-
-    ``batch`` and ``maps`` are some ``rows`` of the ``size`` samples that a tensor of ids refers to.
-    """
+def segment_ids(segments: Sequence[OneSegments], maps: Maps, batch: Batch) -> Tensor | None:
+    """Each feature's unit, numbered from 0 in each sample, or -1 if it is never removed; None without segments."""
     if all(given is None for given in segments):
         return None
     masks = [None] * len(segments) if maps.mask is None else maps.mask.split(maps.widths, dim=1)
@@ -32,7 +29,8 @@ def segment_ids(segments: Sequence[OneSegments], maps: Maps, batch: Batch, rows:
         elif isinstance(given, str) or callable(given):
             ids = _fitted(_from_inputs(given, batch), maps.size, part.shape)
         else:
-            ids = _fitted(as_tensor(given, "segments"), size, part.shape)[rows]
+            ids = as_tensor(given, "segments")
+            ids = _fitted(batch.own_rows(ids, "segments") if ids.ndim > len(part.shape) else ids, maps.size, part.shape)
         ids = ids.to(maps.device).expand(maps.size, -1)
         dense = _renumbered(ids if real is None else ids.where(real, -1))
         numbered.append((dense + offset).where(dense >= 0, -1))

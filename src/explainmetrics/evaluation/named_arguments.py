@@ -1,0 +1,101 @@
+"""The adapter for metrics that have an ``update`` of their own: it gets the attributions, then what it names."""
+
+import inspect
+from contextlib import nullcontext
+from dataclasses import replace
+
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from explainmetrics.core.nested import fresh, take
+from explainmetrics.explainers.explained_batch import ExplainedBatch
+from explainmetrics.metrics.model_metric import ModelMetric
+from explainmetrics.metrics.sample_metric import SampleMetric
+from explainmetrics.model.execution.modes import override
+
+OFFERED = ("inputs", "labels", "target", "regions", "mask", "model")
+
+
+class NamedArguments:
+    """Feeds any torchmetrics metric, or a wrapper around ours, from explained batches."""
+
+    def __init__(self, name: str, metric: Metric) -> None:
+        if isinstance(metric, ModelMetric):
+            raise ValueError(
+                f"Metric {name!r} overrides `update`, which cannot be given the model and the explained classes. "
+                "Override `score(self, explained)` in its place."
+            )
+        self._metric, self._names = metric, named_in_update(name, metric)
+        self._ours = [inner for inner in metric.modules() if isinstance(inner, SampleMetric)]
+        self.reads_sign = not self._ours or any(inner.reads_sign for inner in self._ours)
+
+    def update_explained(self, explained: ExplainedBatch) -> None:
+        assert explained.counted is not None
+        metric, names, counted = self._metric, self._names, explained.counted.cpu()
+        if self._ours and self._ours[0].channel_dim != "auto":
+            explained = replace(explained, axes=self._ours[0].channel_dim)
+        if "target" in names:
+            explained.task.require_side(explained.batch)
+        attributions, arguments = explained.attributions, {x: getattr(explained, x) for x in names - {"model"}}
+        if "regions" in names and not self._ours:
+            arguments["regions"] = fresh(explained.batch.regions)
+        if not counted.any():
+            if "model" not in names:
+                return
+            metric = metric.clone()  # nothing counts, but a sharded model's other ranks expect the passes
+        elif not counted.all():
+            attributions, arguments = take((attributions, arguments), counted, len(counted))
+        declared = inspect.signature(metric.update).parameters  # some wrappers take nothing but tensors
+        arguments = {name: value for name, value in arguments.items() if value is not None or name in declared}
+        if "model" in names:
+            arguments["model"] = _LiveModel(explained, by_class="target" in names)
+        with (
+            override(self._ours, "model_axes", explained.channel_dim if self._ours else "auto"),
+            explained.model.at_precision(nullcontext).measuring(grad=False, spared=metric),  # it may run the model
+        ):
+            metric.update(attributions, **arguments)
+
+
+def intake_of(name: str, metric: Metric) -> SampleMetric | NamedArguments:
+    """Whatever takes explained batches for this metric: itself, or the adapter."""
+    return metric if isinstance(metric, SampleMetric) and metric.takes_explained_batch else NamedArguments(name, metric)
+
+
+def named_in_update(name: str, metric: Metric) -> set[str]:
+    """The arguments, after the attributions, that a metric's ``update`` takes by name."""
+    if not isinstance(metric, Metric):
+        raise TypeError(f"Metric {name!r} must be an instance of torchmetrics.Metric, got {metric!r}.")
+    names: set[str] = set()
+    for parameter in list(inspect.signature(metric.update).parameters.values())[1:]:
+        if parameter.name in OFFERED:
+            names.add(parameter.name)
+        elif parameter.kind is parameter.VAR_KEYWORD:  # a wrapper, which hands them on
+            for inner in metric.modules():
+                if isinstance(inner, ModelMetric) and inner is not metric:
+                    raise ValueError(f"Metric {name!r} wraps metrics that need the module. Pass them bare.")
+                if isinstance(inner, SampleMetric) and inner is not metric:
+                    names |= named_in_update(name, inner)
+        elif parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL:
+            raise ValueError(
+                f"The `update` of metric {name!r} needs `{parameter.name}`. After the attributions, a callback "
+                f"offers: {', '.join(OFFERED)}."
+            )
+    return names
+
+
+class _LiveModel(nn.Module):
+    """The model as a function from a batch's inputs to its table of scores, at the run's precision.
+
+    ``by_class`` gives a binary task's single output a column for each class, so that ``target`` indexes it.
+    """
+
+    def __init__(self, explained: ExplainedBatch, *, by_class: bool) -> None:
+        super().__init__()
+        self._model, self._like, self._scale = explained.model, explained.batch, explained.facts.scale
+        self.module, self.training = self._model.module, False
+        self._has_two_sides = by_class and explained.task.has_two_sides
+
+    def forward(self, inputs: object) -> Tensor:
+        with self._model.precision():
+            scores = self._model.scores(self._like.like_inputs(inputs), self._scale)
+        return scores.per_class() if self._has_two_sides else scores.table

@@ -1,0 +1,191 @@
+"""A batch with its attributions, which is all that a metric gets."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from explainmetrics.core.batch import Batch
+from explainmetrics.core.checks import as_tensor
+from explainmetrics.core.maps import read_attributions
+from explainmetrics.core.nested import fresh, take, tensors_in
+from explainmetrics.core.regions import are_boxes, filled_boxes
+from explainmetrics.core.types import Attributions, ChannelDim, FeatureNames, Flags
+from explainmetrics.explainers.base import Explainer, Request
+from explainmetrics.explainers.pass_cache import PassCache
+from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.facts.input_roles import InputRole, pick_features
+from explainmetrics.model.facts.model_facts import Facts
+from explainmetrics.model.layout import Layout, channel_axes, masks_of
+from explainmetrics.model.task import Task
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, eq=False)
+class ExplainedBatch:
+    """What :meth:`SampleMetric.score` reads. Its properties give copies, which a metric may write to."""
+
+    maps: tuple[Tensor, ...]
+    batch: Batch
+    layouts: Sequence[Layout] | None = None  # None for maps that no explainer of ours has made
+    given_mask: Flags | None = None
+    axes: ChannelDim = "auto"
+    keep_special: bool = True
+    counted: Tensor | None = None  # false for a sampler's repeats, and for samples without a class
+    bound: BoundModel | None = None
+    explainer: Explainer | None = None
+    features: FeatureNames | None = None
+    seed: int = 0
+    cache: PassCache = field(default_factory=PassCache)
+    place: tuple[int, ...] = ()  # which of the cached batch's rows these are
+    maps_key: Hashable = field(default_factory=object)
+
+    @classmethod
+    def of(
+        cls,
+        attributions: Attributions,
+        batch: Batch | None = None,
+        *,
+        mask: Flags | None = None,
+        channel_dim: ChannelDim = "auto",
+    ) -> "ExplainedBatch":
+        """For attributions that the user brings."""
+        maps, batch = read_attributions(attributions), batch or Batch(None, ())
+        if batch.size not in (None, len(maps[0])):
+            raise ValueError(f"Got attributions of shape {tuple(maps[0].shape)} for {batch.size} samples of `inputs`.")
+        return cls(maps, batch, given_mask=mask, axes=channel_dim)
+
+    @classmethod
+    def by(cls, explainer: Explainer, request: Request, *, reads_sign: bool) -> "ExplainedBatch":
+        """Explain a batch. ``reads_sign`` says whether a reader could tell the maps from their opposites."""
+        maps, layouts, classes = explainer.explain(request)
+        explainer.require_side(request, reads_sign=reads_sign)
+        batch, counted = request.batch, torch.zeros_like(classes, dtype=torch.bool)
+        counted[batch.real] = classes[batch.real] >= 0
+        return cls(
+            maps,
+            replace(batch, classes=classes),
+            layouts,
+            counted=counted,
+            bound=request.model,
+            explainer=explainer,
+            features=request.features,
+            seed=request.seed,
+            cache=request.cache,
+        )
+
+    @property
+    def attributions(self) -> Tensor | tuple[Tensor, ...]:
+        """``(B, ...)`` with their channels and padding, or a tuple of such for several explained inputs."""
+        return fresh(self.maps[0] if len(self.maps) == 1 else self.maps)
+
+    @property
+    def channel_dim(self) -> ChannelDim:
+        """The axis to average over: the user's choice, or else the one that the model shows."""
+        return self.axes if self.layouts is None else channel_axes(self.layouts, self.axes)
+
+    @property
+    def mask(self) -> Flags | None:
+        """True at the features that count, shaped like the attributions after that averaging; None if all do."""
+        if self.layouts is None:
+            return self.given_mask
+        masks = masks_of(self.layouts, self.axes, keep_special=self.keep_special)
+        return fresh(masks[0] if masks is not None and len(masks) == 1 else masks)
+
+    @property
+    def inputs(self) -> object:
+        """What the model is called with; None where ``update`` got only attributions."""
+        return fresh(self.batch.users_inputs)
+
+    @property
+    def labels(self) -> object:
+        """The batch's labels, or None."""
+        return fresh(self.batch.labels)
+
+    @property
+    def target(self) -> Tensor | None:
+        """The class that was explained for each sample, or a regression's output; None if the user brought the maps."""
+        classes = self.batch.classes
+        if classes is None:
+            return None
+        return torch.zeros_like(classes) if self.task.is_single and not self.task.has_two_sides else classes.clone()
+
+    @property
+    def regions(self) -> object:
+        """Where the maps should point, or None. Boxes on the model's input come as a mask of it."""
+        regions = self.batch.regions
+        if self.bound is None or not isinstance(regions, Tensor) or len(self.roles) != 1:
+            return fresh(regions) if isinstance(regions, Tensor) else regions
+        position = self.roles[0].position
+        shape, channels = tensors_in(self.batch.inputs)[position].shape, self.facts.sites[position].channels
+        size = [length for axis, length in enumerate(shape) if axis not in (0, channels)]
+        is_coarse_mask = regions.shape[1:] == self.maps[0].shape[-2:]
+        return filled_boxes(regions, size) if are_boxes(regions, size) and not is_coarse_mask else fresh(regions)
+
+    def with_attributions(self, attributions: Attributions) -> "ExplainedBatch":
+        """The same batch with other attributions, such as these ones' magnitudes."""
+        maps, layouts = read_attributions(attributions), self.layouts
+        if layouts is not None:
+            layouts = [layout.of_attributions(tuple(x.shape)) for layout, x in zip(layouts, maps, strict=True)]
+        return replace(self, maps=maps, layouts=layouts, maps_key=object())
+
+    @property
+    def size(self) -> int:
+        return len(self.maps[0])
+
+    @property
+    def has_class(self) -> Tensor:
+        assert self.batch.classes is not None
+        return self.batch.classes >= 0
+
+    @property
+    def model(self) -> BoundModel:
+        if self.bound is None:
+            raise ValueError("This metric runs a model, and has none. Pass it to `evaluate` or to a callback.")
+        return self.bound
+
+    @property
+    def facts(self) -> Facts:
+        return self.model.facts(self.batch)
+
+    @property
+    def task(self) -> Task:
+        return self.model.task(self.facts, self.batch)
+
+    @property
+    def roles(self) -> list[InputRole]:
+        """The explained inputs."""
+        return pick_features(self.facts.roles, self.features)
+
+    def pieces(self, limit: int | None) -> Iterator["ExplainedBatch"]:
+        """The samples in order, at most ``limit`` at a time."""
+        if limit is None or self.size <= limit:
+            yield self
+            return
+        whole_mask = _as_tensors(self.given_mask)
+        for start in range(0, self.size, limit):
+            rows = slice(start, start + limit)
+            maps, mask, counted = take((self.maps, whole_mask, self.counted), rows, self.size)
+            yield replace(
+                self,
+                maps=maps,
+                batch=self.batch.rows(rows, self.size),
+                layouts=self.layouts and [layout.rows(rows) for layout in self.layouts],
+                given_mask=mask,
+                counted=counted,
+                place=(*self.place, start, limit),
+            )
+
+    def once(self, key: Hashable, make: Callable[[], T], *, any_map: bool = False) -> T:
+        """What other metrics of this batch have made under this key; with ``any_map``, also for other explainers."""
+        model = id(self.model.model), id(self.model.forward)
+        return self.cache.once((model, self.place, None if any_map else self.maps_key, key), make)
+
+
+def _as_tensors(mask: Flags | None) -> Flags | None:
+    if isinstance(mask, tuple):
+        return tuple(None if item is None else as_tensor(item, "mask") for item in mask)
+    return None if mask is None else as_tensor(mask, "mask")
