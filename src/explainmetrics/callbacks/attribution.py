@@ -12,14 +12,14 @@ from explainmetrics.callbacks.base import EvaluationCallback, callbacks_of
 from explainmetrics.callbacks.extremes import Extremes
 from explainmetrics.callbacks.keys import scalars
 from explainmetrics.core.runtime import gather_objects
-from explainmetrics.core.types import ChannelDim, FeatureNames, Forward, Layer, MaskOf, NanStrategy, TargetRule, Unpack
+from explainmetrics.core.signatures import takes_options_of
+from explainmetrics.core.types import Layer, NanStrategy
 from explainmetrics.evaluation.attributions import AttributionEvaluator, AttributionOptions
 from explainmetrics.evaluation.named_arguments import intake_of
 from explainmetrics.explainers.choose import Method, make_explainer
 from explainmetrics.metrics.concentration import Sparseness
 from explainmetrics.metrics.removal import CurveMetric
 from explainmetrics.model.layers import as_list
-from explainmetrics.model.task import TaskOption
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -29,13 +29,14 @@ class AttributionCallback(EvaluationCallback[AttributionEvaluator]):
     """Explains each validation or test batch once, and logs every metric as ``val/{name}``.
 
     Args:
-        metrics: Name to metric, yours included. ``update`` gets the attributions first, then whichever of
-            ``inputs``, ``labels``, ``target``, ``regions``, ``mask`` and ``model`` it names. After a run,
+        metrics: Name to metric, yours included. An ``update`` of your own gets the attributions first, then
+            whichever of ``inputs``, ``labels``, ``target``, ``regions``, ``mask`` and ``model`` it names. After a run,
             these objects hold the first loader's state.
         explainer: One of the names that :func:`~explainmetrics.explain` lists, a Captum attribution
             class or a ``functools.partial`` of one, or a function ``(model, inputs, target)``.
-        target: The output to explain: ``"label"``, ``"prediction"`` or an index. A single output with 0/1
-            labels is explained as two classes, and any other as it is.
+        target: The output to explain: ``"label"``, ``"prediction"`` or an index.
+        task: What the outputs mean: ``"binary"``, ``"multiclass"``, ``"multilabel"`` or ``"regression"``. ``"auto"``
+            takes it from each run's first labels, and asks where they do not show it.
         layer: Attribute at this layer's output. Token models need it, and get one value per real token.
         features: The names or positions of the inputs to explain. The default is every input that the model
             uses, masks aside.
@@ -56,35 +57,18 @@ class AttributionCallback(EvaluationCallback[AttributionEvaluator]):
         prog_bar: Show the logged values in the progress bar.
     """
 
+    @takes_options_of(AttributionOptions, EvaluationCallback.__init__)
     def __init__(
         self,
         metrics: Mapping[str, Metric],
         explainer: Method = "saliency",
         *,
-        target: TargetRule = "label",
-        task: TaskOption = "auto",
         layer: Layer | None = None,
-        features: FeatureNames | None = None,
-        channel_dim: ChannelDim = "auto",
-        ignore_special_tokens: bool = False,
-        every_n_epochs: int = 1,
-        batch_size: int | None = None,
-        max_batches: int | None = None,
-        forward: Forward | None = None,
-        unpack: Unpack | None = None,
-        mask: MaskOf | None = None,
         attribute_kwargs: Mapping[str, Any] | None = None,
-        seed: int = 0,
-        log_figures: bool = False,
-        prog_bar: bool = False,
+        **options: Any,
     ) -> None:
-        super().__init__(
-            [] if layer is None else as_list(layer),
-            every_n_epochs=every_n_epochs,
-            max_batches=max_batches,
-            log_figures=log_figures,
-            prog_bar=prog_bar,
-        )
+        self._options = AttributionOptions.taken_from(options)
+        super().__init__([] if layer is None else as_list(layer), **options)
         if len(self._layers) > 1:
             raise ValueError("`layer` must be one layer. Use a callback for each.")
         if not hasattr(metrics, "items") or not metrics:
@@ -97,18 +81,6 @@ class AttributionCallback(EvaluationCallback[AttributionEvaluator]):
                     f"Metric {name!r} keeps a score per sample, which cannot be logged. Use `reduction='mean'`."
                 )
         self._explainer = make_explainer(explainer, attribute_kwargs or {})
-        self._options = AttributionOptions(
-            target=target,
-            task=task,
-            features=features,
-            channel_dim=channel_dim,
-            ignore_special_tokens=ignore_special_tokens,
-            batch_size=batch_size,
-            forward=forward,
-            unpack=unpack,
-            mask=mask,
-            seed=seed,
-        )
         self._extremes: list[Extremes] = []
 
     def log_keys(self, pl_module: LightningModule) -> list[str]:
@@ -171,6 +143,7 @@ class SparsenessCallback(AttributionCallback):
         kwargs: The options of :class:`AttributionCallback`, such as ``target``, ``layer`` and ``unpack``.
     """
 
+    @takes_options_of(AttributionCallback.__init__)
     def __init__(
         self,
         explainer: Method = "saliency",

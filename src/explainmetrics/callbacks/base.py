@@ -41,10 +41,10 @@ class EvaluationCallback(Callback, StandaloneCallback, ABC, Generic[E]):
         self,
         layers: Sequence[Layer],
         *,
-        every_n_epochs: int,
-        max_batches: int | None,
-        log_figures: bool,
-        prog_bar: bool,
+        every_n_epochs: int = 1,
+        max_batches: int | None = None,
+        log_figures: bool = False,
+        prog_bar: bool = False,
     ) -> None:
         self.every_n_epochs = check_count("every_n_epochs", every_n_epochs)
         self.max_batches = None if max_batches is None else check_count("max_batches", max_batches)

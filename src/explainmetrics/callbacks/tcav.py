@@ -1,8 +1,8 @@
 """TCAV at every validation run."""
 
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch import LightningModule, Trainer
 
@@ -11,15 +11,12 @@ from explainmetrics.callbacks.tcav_keys import LoggedRows, check_logged_rows, en
 from explainmetrics.concepts.cavs import check_version
 from explainmetrics.concepts.concept import Concept
 from explainmetrics.concepts.examples.comparisons import Concepts
-from explainmetrics.concepts.examples.images import Transform
-from explainmetrics.concepts.fitting.solvers import Solver
-from explainmetrics.concepts.pooling import Pool, Pooling
 from explainmetrics.concepts.study.evaluator import TCAVEvaluator
-from explainmetrics.concepts.study.options import GivenCAVs, StudyOptions, Test
+from explainmetrics.concepts.study.options import Study, StudyOptions
 from explainmetrics.concepts.study.report import MOST_BARS, TCAVReport, TCAVRow
-from explainmetrics.core.types import Examples, Forward, Layers, MaskOf, NanStrategy, Unpack
+from explainmetrics.core.signatures import takes_options_of
+from explainmetrics.core.types import Examples, Layers
 from explainmetrics.model.layers import layer_names
-from explainmetrics.model.task import Activation, TaskOption
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -46,83 +43,31 @@ class TCAVCallback(EvaluationCallback[TCAVEvaluator]):
             ``(target, concept)`` pairs to log. The report always has every row.
         every_n_epochs: In ``fit``, measure only in every n-th epoch. In the others, nothing goes to the loggers,
             and monitors see NaN.
-        batch_size: The most samples in one of our passes. By default, evaluated batches stay whole, and examples
-            that are not in a ``DataLoader`` go in batches of 32.
+        batch_size: The most samples in one of our passes. By default a loader's batches stay whole, and other
+            examples go in 32s.
         max_batches: Score only this many batches of each loader, on each rank.
         log_figures: Send the report's plot to the Trainer's loggers.
         prog_bar: Show the logged values in the progress bar.
 
-    :func:`~explainmetrics.run_tcav` describes the options of the method, from ``solver`` to ``activation``.
+    :func:`~explainmetrics.run_tcav` describes the options of the method, such as ``solver``, ``pool`` and ``task``.
 
     Attributes:
         reports: The last run's report for each loader. Checkpoints keep their rows and notes.
     """
 
+    @takes_options_of(StudyOptions, EvaluationCallback.__init__)
     def __init__(
         self,
         layer: Layers,
         concepts: Concepts | None = None,
         negatives: Examples | Concept | None = None,
         *,
-        cavs: GivenCAVs | None = None,
-        targets: Sequence[int] | Mapping[str, int] | int | None = None,
-        solver: Solver = "pattern",
-        num_runs: int = 20,
-        test: Test = "permutation",
-        alpha: float = 0.05,
-        pool: Pool = None,
-        forward: Forward | None = None,
-        unpack: Unpack | None = None,
-        seed: int = 0,
-        mask: MaskOf | None = None,
-        channel_dim: int | Literal["auto"] = "auto",
-        ignore_special_tokens: bool = False,
-        batch_size: int | None = None,
-        nan_strategy: NanStrategy = "propagate",
-        check_cavs: bool = True,
-        check_scale: bool = True,
-        transform: Transform | None = None,
-        impact: bool = False,
-        activation: Activation = "auto",
-        task: TaskOption = "auto",
         name: str = "tcav",
         log_rows: LoggedRows = "all",
-        every_n_epochs: int = 1,
-        max_batches: int | None = None,
-        log_figures: bool = False,
-        prog_bar: bool = False,
+        **options: Any,
     ) -> None:
-        self._study = StudyOptions(
-            layer,
-            concepts,
-            negatives,
-            cavs=cavs,
-            targets=targets,
-            solver=solver,
-            num_runs=num_runs,
-            test=test,
-            alpha=alpha,
-            pooling=Pooling(pool, channel_dim, ignore_special_tokens),
-            mask=mask,
-            forward=forward,
-            unpack=unpack,
-            batch_size=batch_size,
-            nan_strategy=nan_strategy,
-            seed=seed,
-            check_cavs=check_cavs,
-            check_scale=check_scale,
-            transform=transform,
-            impact=impact,
-            activation=activation,
-            task=task,
-        )
-        super().__init__(
-            self._study.layers,
-            every_n_epochs=every_n_epochs,
-            max_batches=max_batches,
-            log_figures=log_figures,
-            prog_bar=prog_bar,
-        )
+        self._study = Study(layer, concepts, negatives, StudyOptions.taken_from(options))
+        super().__init__(self._study.layers, **options)
         check_logged_rows(log_rows, self._study)
         self.name, self.log_rows = name, log_rows
         self.reports: list[TCAVReport] = []
@@ -137,8 +82,8 @@ class TCAVCallback(EvaluationCallback[TCAVEvaluator]):
         # A module has no name until `setup`, which comes before any checkpoint is read or written.
         layers = [layer if isinstance(layer, str) else id(layer) for layer in self._layers]
         study = self._study
-        solver = study.solver if isinstance(study.solver, str) else type(study.solver).__name__
-        options = (solver, study.test, study.pooling.pool, study.num_runs, study.seed)
+        solver = study.options.solver if isinstance(study.options.solver, str) else type(study.options.solver).__name__
+        options = (solver, study.options.test, study.pooling.pool, study.options.num_runs, study.options.seed)
         return f"TCAVCallback{(self.name, layers, study.targets, study.names, *options)!r}"
 
     def state_dict(self) -> dict[str, object]:

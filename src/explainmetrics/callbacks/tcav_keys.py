@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Literal, NamedTuple
 
-from explainmetrics.concepts.study.options import StudyOptions
+from explainmetrics.concepts.study.options import Study
 from explainmetrics.concepts.study.report import TCAVReport
 
 # Every row, none but the counts of findings, or the rows of some (target, concept) pairs.
@@ -22,7 +22,7 @@ class Entry(NamedTuple):
         return float(sum(getattr(report.rows[row], self.field) for row in self.rows))
 
 
-def check_logged_rows(logged: LoggedRows, study: StudyOptions) -> None:
+def check_logged_rows(logged: LoggedRows, study: Study) -> None:
     if logged == "summary" and study.concepts is None:
         raise ValueError("Fixed `cavs` have no test, and so no summary of findings. Choose `log_rows` by name.")
     if logged not in ("all", "summary"):
@@ -35,11 +35,11 @@ def check_logged_rows(logged: LoggedRows, study: StudyOptions) -> None:
                 )
 
 
-def entries(name: str, layers: Sequence[object], study: StudyOptions, logged: LoggedRows) -> Iterator[Entry]:
+def entries(name: str, layers: Sequence[object], study: Study, logged: LoggedRows) -> Iterator[Entry]:
     fields = {name: "score"}
     if study.concepts is not None:
         fields |= {f"{name}_p": "p_adjusted", f"{name}_specific": "specific"}
-        fields |= {f"{name}_impact": "impact"} if study.impact else {}
+        fields |= {f"{name}_impact": "impact"} if study.options.impact else {}
     accuracy = "cav_accuracy" if name == "tcav" else f"{name}_cav_accuracy"
     chosen = set() if isinstance(logged, str) else {(str(target), str(concept)) for target, concept in logged}
     start = 0

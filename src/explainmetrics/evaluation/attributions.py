@@ -24,15 +24,7 @@ from explainmetrics.model.task import check_target_rule
 
 @dataclass(frozen=True, kw_only=True)
 class AttributionOptions(ReadingOptions):
-    """What to explain in each batch.
-
-    Args:
-        target: The output to explain: ``"label"``, ``"prediction"`` or an index.
-        features: The names or positions of the inputs to explain. The default is all that the model uses.
-        channel_dim: For the metrics that leave theirs at ``"auto"``. The default is the model's channel axis.
-        ignore_special_tokens: Leave a ViT's class token, and what ``special_tokens_mask`` marks, out of the scores.
-        seed: Fixes the draws of the explainers, and of the metrics that have no seed of their own.
-    """
+    """What to explain in each batch. :func:`evaluate` describes each option."""
 
     target: TargetRule = "label"
     features: FeatureNames | None = None

@@ -2,12 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from itertools import chain
+from typing import Any
 
 import torch
 from tqdm.auto import tqdm
+from typing_extensions import Self
 
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import check_count
@@ -33,16 +35,7 @@ Bind = Callable[[Sequence[Layer]], BoundModel]
 
 @dataclass(frozen=True, kw_only=True)
 class ReadingOptions:
-    """How to read a model and its batches.
-
-    Args:
-        task: What the outputs mean: ``"binary"``, ``"multiclass"``, ``"multilabel"`` or ``"regression"``. ``"auto"``
-            takes it from the labels, and asks where they do not show it.
-        forward: ``forward(model, inputs)``, for a model that is called in another way.
-        unpack: ``unpack(batch)`` returns ``(inputs, labels)`` or ``(inputs, labels, regions)``.
-        mask: ``mask(inputs)`` marks the real positions. The default is the mask that the model uses.
-        batch_size: The most samples in one pass. By default a loader's batches stay whole, and other data goes in 32s.
-    """
+    """How to read a model and its batches. :func:`evaluate` describes each option."""
 
     task: TaskOption = "auto"
     forward: Forward | None = None
@@ -54,6 +47,11 @@ class ReadingOptions:
         check_task(self.task)
         if self.batch_size is not None:
             check_count("batch_size", self.batch_size)
+
+    @classmethod
+    def taken_from(cls, options: dict[str, Any]) -> Self:
+        """Take this class's keywords out of ``options``, and leave the others."""
+        return cls(**{field.name: options.pop(field.name) for field in fields(cls) if field.name in options})
 
     @property
     def step(self) -> int:

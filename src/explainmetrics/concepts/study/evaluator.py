@@ -15,7 +15,7 @@ from explainmetrics.concepts.selection import TargetClasses
 from explainmetrics.concepts.study.directions import Directions, FittedDirections, FixedDirections
 from explainmetrics.concepts.study.gradient_sums import GradientSums
 from explainmetrics.concepts.study.impact import drops
-from explainmetrics.concepts.study.options import StudyOptions
+from explainmetrics.concepts.study.options import Study
 from explainmetrics.concepts.study.report import TCAVReport
 from explainmetrics.concepts.study.summary import summarise
 from explainmetrics.core.batch import Batch
@@ -33,11 +33,11 @@ from explainmetrics.model.passes import Pass
 class TCAVEvaluator(Evaluator):
     """One run of a study over some sources of batches. Every rank must start and compute it."""
 
-    def __init__(self, study: StudyOptions, layers: Sequence[Layer]) -> None:
+    def __init__(self, study: Study, layers: Sequence[Layer]) -> None:
         self._study, self._given_layers = study, layers
-        self._targets = TargetClasses(study.classes, unpacks=study.unpack is not None)
+        self._targets = TargetClasses(study.classes, unpacks=study.options.unpack is not None)
         self._has_run = False
-        self.options = study.reading
+        self.options = study.options
 
     def start(self, bind: Bind, runtime: Runtime, sources: int, first: Batch | None) -> None:
         """Fit the CAVs."""
@@ -82,18 +82,24 @@ class TCAVEvaluator(Evaluator):
         # Each target's summed gradient is int64, with a default, and copies from every rank when it syncs.
         copies = 2 if runtime.world_size == 1 else 4 + 2 * runtime.world_size
         # Then come each concept's CAV and difference of means, and the working copies of a batch's gradients.
-        spare_rows = 2 * copies * len(study.targets) + 3 * len(concepts.names) + 6 * study.batch_size
+        spare_rows = 2 * copies * len(study.targets) + 3 * len(concepts.names) + 6 * study.options.step
         if self.model.is_sharded:  # it needs every rank in every pass
             runtime = replace(runtime, rank=0, world_size=1)
-        like = self.model.prepare(first) if study.check_scale and first is not None and first.size != 0 else None
+        like = (
+            self.model.prepare(first) if study.options.check_scale and first is not None and first.size != 0 else None
+        )
         sets = collect(
             concepts.sets, partial(self._activate, like), runtime, is_idle=first is None, spare_rows=spare_rows
         )
-        shuffles = study.num_runs if study.test == "ttest" else 0
+        shuffles = study.options.num_runs if study.options.test == "ttest" else 0
         fitted = []
         for layer in self._layers:
             blocks = [activations.pop(layer) for activations in sets]
-            fitted.append(FittedDirections(concepts, blocks, study.solver, study.seed, study.num_runs, shuffles))
+            fitted.append(
+                FittedDirections(
+                    concepts, blocks, study.options.solver, study.options.seed, study.options.num_runs, shuffles
+                )
+            )
         return fitted
 
     def _activate(
@@ -103,10 +109,10 @@ class TCAVEvaluator(Evaluator):
         study = self._study
 
         def read(batch: object) -> Batch:
-            return self.model.prepare(examples.read(batch, self._runtime, study.unpack, study.mask))
+            return self.model.prepare(examples.read(batch, self._runtime, study.options.unpack, study.options.mask))
 
         seen: list[Peaks] = []
-        for number, batch in examples.batches(first, step, study.seed, read, self._runtime.device):
+        for number, batch in examples.batches(first, step, study.options.seed, read, self._runtime.device):
             try:
                 pieces = [
                     self._pooled_activations(x)
@@ -166,7 +172,7 @@ class TCAVEvaluator(Evaluator):
     def _add_impact(self, intact: Pass, members: Tensor, sums: Mapping[str, GradientSums]) -> None:
         study = self._study
         for layer, directions in self._directions.items():
-            if study.impact and isinstance(directions, FittedDirections):
+            if study.options.impact and isinstance(directions, FittedDirections):
                 classes = indices_on(members.device, tuple(study.classes or [1]))
                 falls = drops(self.model, intact, layer, directions.differences, study.pooling, study.activation)
                 sums[layer].add_drops(torch.stack([fall[:, classes] for fall in falls]), members)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
 from torch import Tensor, nn
@@ -12,18 +13,18 @@ from explainmetrics.concepts.concept import Concept
 from explainmetrics.concepts.examples.comparisons import Concepts, ConceptSets
 from explainmetrics.concepts.examples.images import Transform
 from explainmetrics.concepts.fitting.solvers import Solver, check_solver
-from explainmetrics.concepts.pooling import Pooling
+from explainmetrics.concepts.pooling import Pool, Pooling
 from explainmetrics.core import files
 from explainmetrics.core.checks import as_index, check_alpha, check_choice, check_count, distinct
-from explainmetrics.core.types import Examples, FilePath, Forward, Layer, Layers, MaskOf, NanStrategy, Unpack
+from explainmetrics.core.types import Examples, FilePath, Layer, Layers, NanStrategy
 from explainmetrics.evaluation.runner import ReadingOptions
 from explainmetrics.functional.tcav import CAVsLike, cav_names, read_cavs
 from explainmetrics.model.layers import as_list, find_layers, is_same_layer
-from explainmetrics.model.task import Activation, TaskOption, check_activation
+from explainmetrics.model.task import Activation, check_activation
 
 Test = Literal["permutation", "ttest"]
 # Class indices, or names with their indices.
-Targets = int | Mapping[str, int] | Iterable[int]
+Targets = Sequence[int] | Mapping[str, int] | int | Iterable[int]
 # Vectors or their file, for one layer or by layer.
 GivenCAVs = Mapping[str, FilePath | CAVsLike] | FilePath | CAVsLike
 
@@ -37,8 +38,40 @@ class FixedCAVs(NamedTuple):
     pool: str | None = None
 
 
-class StudyOptions:
-    """The arguments of :func:`run_tcav`, less the model and the data.
+@dataclass(frozen=True, kw_only=True)
+class StudyOptions(ReadingOptions):
+    """The keywords that :func:`run_tcav` and ``TCAVCallback`` share, with their defaults. The former describes them."""
+
+    targets: Targets | None = None
+    solver: Solver = "pattern"
+    num_runs: int = 20
+    test: Test = "permutation"
+    alpha: float = 0.05
+    pool: Pool = None
+    seed: int = 0
+    cavs: GivenCAVs | None = None
+    channel_dim: int | Literal["auto"] = "auto"
+    ignore_special_tokens: bool = False
+    nan_strategy: NanStrategy = "propagate"
+    check_cavs: bool = True
+    check_scale: bool = True
+    transform: Transform | None = None
+    impact: bool = False
+    activation: Activation = "auto"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check_solver(self.solver)
+        check_activation(self.activation)
+        check_choice("test", self.test, get_args(Test))
+        check_choice("nan_strategy", self.nan_strategy, get_args(NanStrategy))
+        check_alpha(self.alpha)
+        object.__setattr__(self, "num_runs", check_count("num_runs", self.num_runs, 2 if self.test == "ttest" else 1))
+        object.__setattr__(self, "seed", check_count("seed", self.seed, 0))
+
+
+class Study:
+    """What is to be studied: the layers, the concepts and the targets.
 
     Attributes:
         targets: The targets' names. ``classes`` has their indices, or is None for a single output.
@@ -47,58 +80,25 @@ class StudyOptions:
     """
 
     def __init__(
-        self,
-        layer: Layers,
-        concepts: Concepts | None,
-        negatives: Examples | Concept | None,
-        *,
-        cavs: GivenCAVs | None,
-        targets: Targets | None,
-        solver: Solver,
-        num_runs: int,
-        test: Test,
-        alpha: float,
-        pooling: Pooling,
-        mask: MaskOf | None,
-        forward: Forward | None,
-        unpack: Unpack | None,
-        batch_size: int | None,
-        nan_strategy: NanStrategy,
-        seed: int,
-        check_cavs: bool,
-        check_scale: bool,
-        transform: Transform | None,
-        impact: bool,
-        activation: Activation,
-        task: TaskOption,
+        self, layer: Layers, concepts: Concepts | None, negatives: Examples | Concept | None, options: StudyOptions
     ) -> None:
-        check_solver(solver)
-        check_activation(activation)
-        self.reading = ReadingOptions(task=task, forward=forward, unpack=unpack, mask=mask, batch_size=batch_size)
-        if impact and concepts is None:
+        cavs, targets = options.cavs, options.targets
+        if options.impact and concepts is None:
             raise ValueError(
                 "`impact` subtracts the difference of two sets' means, so it needs `concepts`, not `cavs`."
             )
-        check_choice("test", test, get_args(Test))
-        check_choice("nan_strategy", nan_strategy, get_args(NanStrategy))
-        check_alpha(alpha)
         if (concepts is None) == (cavs is None) or (cavs is not None and negatives is not None):
             raise ValueError("Pass either `concepts` and their `negatives`, to fit CAVs, or fixed `cavs`.")
-        self.layers, self.solver, self.test, self.alpha = as_list(layer), solver, test, alpha
-        self.pooling, self.nan_strategy = pooling, nan_strategy
-        self.mask, self.forward, self.unpack = mask, forward, unpack
-        self.num_runs = check_count("num_runs", num_runs, 2 if test == "ttest" else 1)
-        self.batch_size, self.seed = self.reading.step, check_count("seed", seed, 0)
-        self.targets, self.classes = _read_targets(
-            forward.index if targets is None and isinstance(forward, ClassPositions) else targets
-        )
-        self.impact, self.check_scale = impact, check_scale
-        # A lone output without classes is a regression's.
-        self.task, self.activation = task, activation
-        if (activation, task, self.classes) == ("auto", "auto", None):
-            self.activation = None
-        self.fixed = [] if cavs is None else [_read_fixed(given, check_cavs) for given in _per_layer(cavs, self.layers)]
-        self.concepts = None if concepts is None else ConceptSets(concepts, negatives, self.batch_size, transform)
+        self.layers, self.options = as_list(layer), options
+        self.pooling = Pooling(options.pool, options.channel_dim, options.ignore_special_tokens)
+        if targets is None and isinstance(options.forward, ClassPositions):
+            targets = options.forward.index
+        self.targets, self.classes = _read_targets(targets)
+        is_regression = self.classes is None and options.task == "auto"  # a lone output without classes
+        self.activation = None if is_regression and options.activation == "auto" else options.activation
+        given = [] if cavs is None else _per_layer(cavs, self.layers)
+        self.fixed = [_read_fixed(vectors, options.check_cavs) for vectors in given]
+        self.concepts = None if concepts is None else ConceptSets(concepts, negatives, options.step, options.transform)
         self.names = (
             [x.names for x in self.fixed] if self.concepts is None else [self.concepts.names] * len(self.layers)
         )

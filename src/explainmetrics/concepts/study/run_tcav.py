@@ -1,26 +1,24 @@
 """The whole TCAV method in one call."""
 
 import warnings
-from typing import Literal
+from typing import Any
 
 from torch import nn
 from torch.distributed import ProcessGroup
 
 from explainmetrics.concepts.concept import Concept
 from explainmetrics.concepts.examples.comparisons import Concepts
-from explainmetrics.concepts.examples.images import Transform
-from explainmetrics.concepts.fitting.solvers import Solver
-from explainmetrics.concepts.pooling import Pool, Pooling
 from explainmetrics.concepts.study.evaluator import TCAVEvaluator
-from explainmetrics.concepts.study.options import GivenCAVs, StudyOptions, Targets, Test
+from explainmetrics.concepts.study.options import Study, StudyOptions
 from explainmetrics.concepts.study.report import TCAVReport
 from explainmetrics.core.runtime import Runtime
-from explainmetrics.core.types import Data, Examples, Forward, Layers, MaskOf, NanStrategy, Unpack
+from explainmetrics.core.signatures import takes_options_of
+from explainmetrics.core.types import Data, Examples, Layers
 from explainmetrics.evaluation.runner import run
 from explainmetrics.model.execution.calling import device_of
-from explainmetrics.model.task import Activation, TaskOption
 
 
+@takes_options_of(StudyOptions)
 def run_tcav(
     model: nn.Module,
     layer: Layers,
@@ -28,29 +26,9 @@ def run_tcav(
     negatives: Examples | Concept | None,
     data: Data,
     *,
-    targets: Targets | None = None,
-    solver: Solver = "pattern",
-    num_runs: int = 20,
-    test: Test = "permutation",
-    alpha: float = 0.05,
-    pool: Pool = None,
-    forward: Forward | None = None,
-    unpack: Unpack | None = None,
-    seed: int = 0,
-    cavs: GivenCAVs | None = None,
-    mask: MaskOf | None = None,
-    channel_dim: int | Literal["auto"] = "auto",
-    ignore_special_tokens: bool = False,
-    batch_size: int | None = None,
-    nan_strategy: NanStrategy = "propagate",
-    check_cavs: bool = True,
-    check_scale: bool = True,
-    transform: Transform | None = None,
-    impact: bool = False,
-    activation: Activation = "auto",
-    task: TaskOption = "auto",
     process_group: ProcessGroup | None = None,
     progress: bool = True,
+    **options: Any,
 ) -> TCAVReport:
     """Fit CAVs, score them on ``data``, and test each score against chance.
 
@@ -83,43 +61,29 @@ def run_tcav(
         mask: ``mask(inputs)`` marks the real positions for ``pool``. The default is the model's own mask.
         channel_dim: The axis that ``pool`` keeps. ``"auto"`` takes it from the operations around the layer.
         ignore_special_tokens: Leave a ViT's class token, and what ``special_tokens_mask`` marks, out of the pool.
-        batch_size: For examples and data that are not in a ``DataLoader``.
+        batch_size: The most samples in one pass. By default a loader's batches stay whole, and other data goes in 32s.
         nan_strategy: ``"ignore"`` leaves out samples with a non-finite output or gradient.
         check_cavs: Refuse ``cavs`` that were fitted at another layer, or with another ``pool``.
         check_scale: Refuse examples whose values are 20 times as large or as small as the evaluated inputs'.
         transform: Makes a tensor, like an evaluated input, of each PIL image among the examples.
         impact: Also estimate each row's ``impact``, which takes a forward pass per concept, layer and batch.
-        activation: What ``impact`` follows: ``"auto"`` for the class's probability, ``"sigmoid"`` for multi-label
-            logits, or ``None`` for raw outputs. With ``targets=None``, ``"auto"`` takes the output as it is.
+        activation: What ``impact`` follows: ``"auto"`` for the class's probability or a regression's output, or
+            ``None`` for raw outputs.
+        task: What the outputs mean: ``"binary"``, ``"multiclass"``, ``"multilabel"`` or ``"regression"``. ``"auto"``
+            takes it from the labels. In a regression, every sample counts for every target.
         process_group: Each of its ranks passes its shard of ``data`` and all the examples, and gets the whole report.
         progress: Show progress bars.
     """
-    study = StudyOptions(
-        layer,
-        concepts,
-        negatives,
-        cavs=cavs,
-        targets=targets,
-        solver=solver,
-        num_runs=num_runs,
-        test=test,
-        alpha=alpha,
-        pooling=Pooling(pool, channel_dim, ignore_special_tokens),
-        mask=mask,
-        forward=forward,
-        unpack=unpack,
-        batch_size=batch_size,
-        nan_strategy=nan_strategy,
-        seed=seed,
-        check_cavs=check_cavs,
-        check_scale=check_scale,
-        transform=transform,
-        impact=impact,
-        activation=activation,
-        task=task,
-    )
+    study = Study(layer, concepts, negatives, StudyOptions(**options))
     evaluator = TCAVEvaluator(study, study.layers)
-    run(model, data, evaluator, Runtime.of_group(device_of(model), process_group, progress=progress), seed, "Gradients")
+    run(
+        model,
+        data,
+        evaluator,
+        Runtime.of_group(device_of(model), process_group, progress=progress),
+        study.options.seed,
+        "Gradients",
+    )
     report = evaluator.compute()
     if report.notes:
         warnings.warn(" ".join(report.notes[:10]), stacklevel=2)

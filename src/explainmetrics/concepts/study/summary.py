@@ -11,7 +11,7 @@ from torch.nn.functional import normalize
 
 from explainmetrics.concepts.study.directions import Directions, FittedDirections
 from explainmetrics.concepts.study.gradient_sums import DIRECTION_UNIT, GradientSums
-from explainmetrics.concepts.study.options import StudyOptions
+from explainmetrics.concepts.study.options import Study
 from explainmetrics.concepts.study.permutations import Units, permutation_test
 from explainmetrics.concepts.study.report import TCAVReport, TCAVRow
 from explainmetrics.concepts.study.significance import chance_alignment, effect_size, smallest_p_value, t_test, units_of
@@ -24,9 +24,7 @@ Columns = dict[str, Array]
 _TESTED_AT_ONCE = 2**23  # projections
 
 
-def summarise(
-    study: StudyOptions, directions: Mapping[str, Directions], sums: Mapping[str, GradientSums]
-) -> TCAVReport:
+def summarise(study: Study, directions: Mapping[str, Directions], sums: Mapping[str, GradientSums]) -> TCAVReport:
     layers: list[Columns] = []
     notes: list[str] = []
     cavs = {}
@@ -39,43 +37,45 @@ def summarise(
     adjusted = iter(holm(np.concatenate([columns["p_value"].ravel() for columns in layers])).tolist())
     rows = []
     for (layer, found), names, columns in zip(directions.items(), study.names, layers, strict=True):
-        by_chance = chance_alignment(found.width, study.alpha)
+        by_chance = chance_alignment(found.width, study.options.alpha)
         figures = zip(*(column.ravel().tolist() for column in columns.values()), strict=True)
         for (target, concept), values in zip(product(study.targets, names), figures, strict=True):
             named, p = dict(zip(columns, values, strict=True)), next(adjusted)
             verdicts = {
-                "significant": p <= study.alpha,
-                "specific": p <= study.alpha and abs(named["alignment"]) > by_chance,
+                "significant": p <= study.options.alpha,
+                "specific": p <= study.options.alpha and abs(named["alignment"]) > by_chance,
             }
             rows.append(TCAVRow(layer, target, concept, p_adjusted=p, **named, **verdicts))
     return TCAVReport(rows, list(dict.fromkeys(notes)), cavs)
 
 
-def _scores(study: StudyOptions, found: Directions, sums: GradientSums) -> Columns:
+def _scores(study: Study, found: Directions, sums: GradientSums) -> Columns:
     """One layer's columns of the report, each ``(targets, concepts)``, less those that need the other layers."""
-    ignore, shape = study.nan_strategy == "ignore", (len(study.targets), *found.valid.shape)
+    ignore, shape = study.options.nan_strategy == "ignore", (len(study.targets), *found.valid.shape)
     counts = SignCounts(*(count.cpu() for count in sums.sign_counts))
     has_score = found.valid & (sums.num_moving.cpu() > 0)[:, None, None]
     scores = counts.shares(ignore_nan=ignore, dtype=torch.float64).reshape(shape).where(has_score, torch.nan)
     magnitudes = (sums.sensitivity.cpu().double() / counts.num_scored[:, None]).reshape(shape)
-    runs = scores[..., : study.num_runs]
+    runs = scores[..., : study.options.num_runs]
     score, blank = runs.nanmean(2), np.full(shape[:2], np.nan)
     columns = dict.fromkeys(("score_std", "effect", "p_value", "alignment", "impact"), blank)
     columns["score"] = score.numpy()
-    columns["magnitude"] = magnitudes[..., : study.num_runs].where(runs.isfinite(), torch.nan).nanmean(2).numpy()
+    columns["magnitude"] = (
+        magnitudes[..., : study.options.num_runs].where(runs.isfinite(), torch.nan).nanmean(2).numpy()
+    )
     accuracy = blank
     if isinstance(found, FittedDirections):
         columns["score_std"] = (runs - score[..., None]).square().nanmean(2).sqrt().numpy()
         columns |= _test(study, found, sums, scores.numpy())
         accuracy = np.broadcast_to([fit.accuracy for fit in found.fits], shape[:2])
-    if study.impact:
+    if study.options.impact:
         columns["impact"] = (sums.drop.cpu().double() / counts.num_scored[:, None]).numpy()
     samples = (counts.num_scored if ignore else counts.num_scored + counts.num_nan).numpy()
     measured = {name: np.where(score.isfinite(), column, np.nan) for name, column in columns.items()}
     return {**measured, "accuracy": accuracy, "num_samples": np.broadcast_to(samples[:, None], shape[:2])}
 
 
-def _test(study: StudyOptions, found: FittedDirections, sums: GradientSums, scores: Array) -> Columns:
+def _test(study: Study, found: FittedDirections, sums: GradientSums, scores: Array) -> Columns:
     """Effects, alignments and raw p-values."""
     effects, p_values = np.full((2, *scores.shape[:2]), np.nan)
     # A sum serves for the mean: none of these depends on the direction's length.
@@ -86,13 +86,13 @@ def _test(study: StudyOptions, found: FittedDirections, sums: GradientSums, scor
     for c, projections in found.onto_examples(gradients, sound):
         values, sampling = projections.cpu().double().numpy().T, found.contrasts[c].sampling
         effects[:, c] = effect_size(values, sampling)
-        if study.test == "ttest":
+        if study.options.test == "ttest":
             p_values[:, c] = [t_test(*np.split(runs, 2)) for runs in scores[:, c]]
         elif (units := units_of(values, sampling)) is not None:
             alike[units.positive.tobytes() + units.strata.tobytes()][c] = units
         if sum(units.values.size for group in alike.values() for units in group.values()) > _TESTED_AT_ONCE:
-            _permute(alike, study.seed, p_values)
-    _permute(alike, study.seed, p_values)
+            _permute(alike, study.options.seed, p_values)
+    _permute(alike, study.options.seed, p_values)
     return {"effect": effects, "alignment": alignments.cpu().double().numpy(), "p_value": p_values}
 
 
@@ -104,12 +104,12 @@ def _permute(alike: dict[bytes, dict[int, Units]], seed: int, p_values: Array) -
         p_values[:, list(group)] = permutation_test(joined, seed).reshape(len(group), -1).T
 
 
-def _target_notes(study: StudyOptions, layer: str, sums: GradientSums) -> Iterator[str]:
+def _target_notes(study: Study, layer: str, sums: GradientSums) -> Iterator[str]:
     counts = zip(study.targets, sums.num_scored.tolist(), sums.num_nan.tolist(), sums.num_moving.tolist(), strict=True)
     for target, scored, invalid, moving in counts:
         if not scored + invalid:
             yield f"Target {target!r} has no score: no sample of it was evaluated."
-        elif invalid and (study.nan_strategy == "propagate" or not scored):
+        elif invalid and (study.options.nan_strategy == "propagate" or not scored):
             yield (
                 f"Target {target!r} has no score at layer {layer!r}: {invalid} of {scored + invalid} samples have "
                 "a NaN or inf output or gradient. `nan_strategy='ignore'` leaves them out."
@@ -121,16 +121,16 @@ def _target_notes(study: StudyOptions, layer: str, sums: GradientSums) -> Iterat
             )
 
 
-def _concept_notes(study: StudyOptions, layer: str, found: FittedDirections) -> Iterator[str]:
+def _concept_notes(study: Study, layer: str, found: FittedDirections) -> Iterator[str]:
     tests = len(study.targets) * sum(map(len, study.names))
     for contrast, fit in zip(found.contrasts, found.fits, strict=True):
         if fit.flaw:
             yield f"Concept {contrast.name!r} has no score at layer {layer!r}: {fit.flaw}."
-        elif failed := int(fit.runs[: study.num_runs, 0].isnan().sum()):
-            yield f"Concept {contrast.name!r} found no CAV at layer {layer!r} in {failed} of {study.num_runs} runs."
-        elif study.test == "permutation":
+        elif failed := int(fit.runs[: study.options.num_runs, 0].isnan().sum()):
+            yield f"Concept {contrast.name!r} found no CAV at layer {layer!r} in {failed} of {study.options.num_runs} runs."
+        elif study.options.test == "permutation":
             units = units_of(np.zeros((len(contrast.sampling.sides), 1)), contrast.sampling)
-            if units is None or smallest_p_value(units) * tests > study.alpha:
+            if units is None or smallest_p_value(units) * tests > study.options.alpha:
                 yield (
                     f"Concept {contrast.name!r} has too few examples to be found significant at layer {layer!r}, "
                     "counting a group or near-duplicates as one: add more. If examples that are much alike are "
