@@ -1,11 +1,14 @@
 import ast
+import inspect
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
 
 import explainmetrics
+from explainmetrics import callbacks
 
 ROOT = Path(explainmetrics.__file__).parent
 LAYERS = [
@@ -21,6 +24,7 @@ LAYERS = [
     "plots",
     "core",
 ]
+MODEL_TIERS = ["trace", "execution", "facts"]
 PEERS = {"captum", "quantus", "sklearn", "torch_concepts", "transformers", "xplique"}
 LIGHTNING = {"lightning", "lightning_fabric", "pytorch_lightning"}
 PRIVATE_CALLS = {"core/torch_private.py", "callbacks/lightning_private.py"}
@@ -82,3 +86,44 @@ def test_the_check_sees_each_kind_of_fault(path, source):
 def test_importing_the_package_does_not_import_lightning():
     code = "import sys, explainmetrics; assert not {'lightning', 'pytorch_lightning'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
+
+
+def package_imports():
+    """For each module of the package, those that it imports, also only for its types."""
+    modules = {".".join(file.relative_to(ROOT.parent).with_suffix("").parts): file for file in ROOT.rglob("*.py")}
+    return {
+        module: {name.rpartition(".")[0] for name in imported_names(file.read_text(encoding="utf-8"))} & modules.keys()
+        for module, file in modules.items()
+    }
+
+
+def test_no_imports_run_in_a_circle():
+    imports = package_imports()
+    assert len(list(TopologicalSorter(imports).static_order())) == len(imports)
+
+
+def test_the_model_package_has_tiers():
+    def tier(module):
+        folder = module.split(".")[2]
+        return MODEL_TIERS.index(folder) if folder in MODEL_TIERS else len(MODEL_TIERS)
+
+    inside = {module: used for module, used in package_imports().items() if module.startswith("explainmetrics.model.")}
+    pairs = [(module, other) for module, used in inside.items() for other in used & inside.keys()]
+    assert pairs
+    assert [(module, other) for module, other in pairs if tier(other) > tier(module)] == []
+
+
+def test_every_signature_shows_its_options():
+    def options(item):
+        return inspect.signature(item).parameters
+
+    assert options(explainmetrics.Deletion).keys() >= {"steps", "baseline", "segments", "task", "seed", "reduction"}
+    assert options(explainmetrics.Infidelity)["activation"].default is None
+    assert options(explainmetrics.functional.max_sensitivity).keys() >= {"radius", "layer", "task", "batch_size"}
+    assert options(callbacks.SparsenessCallback).keys() >= {"target", "task", "layer", "every_n_epochs"}
+    of_study, of_callback = options(explainmetrics.run_tcav), options(callbacks.TCAVCallback)
+    assert of_study.keys() - of_callback.keys() == {"model", "data", "process_group", "progress"}
+    with pytest.raises(TypeError, match="positional"):
+        explainmetrics.PointingGame(15)
+    with pytest.raises(TypeError, match=r"unknown keyword 'runs'.*num_runs"):
+        callbacks.TCAVCallback("0", runs=3)

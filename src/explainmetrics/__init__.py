@@ -1,5 +1,6 @@
 """torchmetrics for explanations. The Lightning callbacks are in ``explainmetrics.callbacks``."""
 
+from explainmetrics.adapters.base import Adapter
 from explainmetrics.adapters.dense import Segmentation, TokenClassification
 from explainmetrics.adapters.text import NextToken, Tokenized
 from explainmetrics.concepts.cavs import CAVs
@@ -11,9 +12,13 @@ from explainmetrics.concepts.fitting.fit import fit_cavs, fit_cavs_from_labels
 from explainmetrics.concepts.layer_values import layer_activations, layer_gradients
 from explainmetrics.concepts.study.report import TCAVReport, TCAVRow
 from explainmetrics.concepts.study.run_tcav import run_tcav
+from explainmetrics.core.batch import Batch
 from explainmetrics.evaluation.evaluate import evaluate
 from explainmetrics.evaluation.explain import explain
-from explainmetrics.evaluation.result import Evaluation, EvaluationRow
+from explainmetrics.evaluation.result import Evaluation, EvaluationRow, MetricFacts
+from explainmetrics.evaluation.statistics import Difference
+from explainmetrics.explainers.base import Explainer, Explanation, Request
+from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.metrics.concentration import Complexity, Sparseness
 from explainmetrics.metrics.faithfulness import (
     AverageDrop,
@@ -31,40 +36,58 @@ from explainmetrics.metrics.localisation import (
     PointingGame,
     RegionAUROC,
     RegionAveragePrecision,
+    RegionMetric,
     RelevanceMassAccuracy,
     RelevanceRankAccuracy,
 )
 from explainmetrics.metrics.randomisation import ParameterRandomisation, TargetRandomisation
+from explainmetrics.metrics.reexplaining import ExplainerMetric
+from explainmetrics.metrics.removal import RemovalMetric
 from explainmetrics.metrics.robustness import MaxSensitivity
 from explainmetrics.metrics.sample_metric import SampleMetric
 from explainmetrics.metrics.tcav import TCAVScore
+from explainmetrics.model.bound import BoundModel
+from explainmetrics.perturbation.experiment import Experiment
 
 __version__ = "0.2.0"
 
 __all__ = [
+    "Adapter",
     "AverageDrop",
     "AverageGain",
     "AverageIncrease",
+    "Batch",
+    "BoundModel",
     "CAVs",
     "Complexity",
     "Comprehensiveness",
     "Concept",
     "Deletion",
+    "Difference",
     "DiscoveredConcepts",
     "Evaluation",
     "EvaluationRow",
+    "Experiment",
+    "ExplainedBatch",
+    "Explainer",
+    "ExplainerMetric",
+    "Explanation",
     "FaithfulnessCorrelation",
     "Infidelity",
     "Insertion",
     "MaxSensitivity",
+    "MetricFacts",
     "NextToken",
     "ParameterRandomisation",
     "PointingGame",
     "RegionAUROC",
     "RegionAveragePrecision",
+    "RegionMetric",
     "RelevanceGain",
     "RelevanceMassAccuracy",
     "RelevanceRankAccuracy",
+    "RemovalMetric",
+    "Request",
     "SampleMetric",
     "Segmentation",
     "Sparseness",

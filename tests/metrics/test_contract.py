@@ -19,6 +19,7 @@ from tests.support.metric_cases import CASES, CAVS, MODEL, SIZE
 
 every = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 per_sample = pytest.mark.parametrize("case", [c for c in CASES.values() if c.per_sample], ids=list(CASES)[:-1])
+BASES = {em.SampleMetric, em.RegionMetric, em.RemovalMetric, em.ExplainerMetric}
 FIRST, REST = slice(9), slice(9, None)
 
 
@@ -36,7 +37,7 @@ def assert_right(value, case, rows=slice(None)):
 
 def test_every_metric_has_a_row():
     public = {getattr(em, name) for name in em.__all__}
-    metrics = {x for x in public if isinstance(x, type) and issubclass(x, nn.Module)} - {em.SampleMetric}
+    metrics = {x for x in public if isinstance(x, type) and issubclass(x, nn.Module)} - BASES
     assert {type(case.make()) for case in CASES.values()} == metrics
 
 

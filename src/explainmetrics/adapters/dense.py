@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import interpolate
 
+from explainmetrics.adapters.base import Adapter
 from explainmetrics.adapters.text import check_mask_is_named, named_input
 from explainmetrics.core.batch import HELD, Batch, Held
 from explainmetrics.core.checks import as_tensor, check_choice, check_count, describe
@@ -18,7 +19,6 @@ from explainmetrics.core.labels import IGNORED
 from explainmetrics.core.nested import fresh, is_texts, tensors_in
 from explainmetrics.core.rows import per_row
 from explainmetrics.core.types import Forward, Model
-from explainmetrics.model.adapter import Adapter
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import device_of, to_model
 from explainmetrics.model.execution.outputs import find_tensor

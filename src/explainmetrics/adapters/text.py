@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from explainmetrics.adapters.base import Adapter
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import describe
 from explainmetrics.core.nested import is_texts, keyed_tensors
 from explainmetrics.core.signatures import parameter_names
 from explainmetrics.core.types import Forward, Model
-from explainmetrics.model.adapter import Adapter
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import argument_names, owner, to_model
 from explainmetrics.model.execution.outputs import find_tensor

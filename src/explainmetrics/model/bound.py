@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import copy
 from dataclasses import replace
+from typing import ClassVar, Protocol, runtime_checkable
 
 import torch
 from torch import nn
@@ -14,8 +15,7 @@ from explainmetrics.core.labels import LabelSummary
 from explainmetrics.core.nested import count_rows, tensors_in
 from explainmetrics.core.runtime import Precision
 from explainmetrics.core.types import Forward, Labels, Layer, Layers, Model
-from explainmetrics.model.adapter import Adapter, measured_call
-from explainmetrics.model.execution.calling import argument_names, owner, to_device, unwrap
+from explainmetrics.model.execution.calling import argument_names, measured_call, owner, to_device, unwrap
 from explainmetrics.model.execution.gradients import Differentiator, Variable
 from explainmetrics.model.execution.modes import is_sharded, measuring
 from explainmetrics.model.execution.outputs import OutputName, find_output
@@ -23,12 +23,23 @@ from explainmetrics.model.execution.recording import Hooks, record
 from explainmetrics.model.execution.state_guard import StateGuard
 from explainmetrics.model.facts.model_facts import Facts, SiteKey
 from explainmetrics.model.facts.probe import Probe
-from explainmetrics.model.layers import find_layers, layer_names
+from explainmetrics.model.layers import find_layers
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.scores import Scores
 from explainmetrics.model.task import Clues, Task, find_task
 from explainmetrics.model.trace.endings import ExactSlope, Scale, exact_slopes, find_ending
 from explainmetrics.model.trace.graph import Trace
+
+
+@runtime_checkable
+class ShapesBatches(Protocol):
+    """What a bound model asks of a ``forward`` that is an :class:`~explainmetrics.Adapter`."""
+
+    is_classifier: ClassVar[bool]
+
+    def convert(self, batch: Batch) -> Batch: ...
+    def label_rows(self, batch: Batch) -> object: ...
+    def hold(self, batch: Batch, model: "BoundModel") -> Batch: ...
 
 
 class BoundModel:
@@ -69,15 +80,13 @@ class BoundModel:
         self.is_sharded = is_sharded(self.module)
         self._guard = StateGuard(self.module, weights=not self.is_sharded)  # FSDP itself rewrites them
         self.clues = clues or Clues()
-        if isinstance(forward, Adapter) and forward.is_classifier:
+        self._adapter = forward if isinstance(forward, ShapesBatches) else None
+        if self._adapter is not None and self._adapter.is_classifier:
             self.clues = replace(self.clues, is_classifier=True)
         self._output, self._usual_size = output, usual_size
         self._tasks: dict[tuple[object, ...], Task] = {}
         self._facts: dict[tuple[object, ...], Facts] = {}
         self._variants: dict[str, BoundModel] = {}
-
-    def names_of(self, layers: Sequence[Layer]) -> list[str]:
-        return layer_names(self.module, layers)
 
     def at_precision(self, precision: Precision) -> "BoundModel":
         """The same model, sharing what is learned about it."""
@@ -143,13 +152,13 @@ class BoundModel:
 
     def prepare(self, batch: Batch) -> Batch:
         """The batch on the model's device, with its inputs in the model's dtype."""
-        return to_device(self.forward.convert(batch) if isinstance(self.forward, Adapter) else batch, self.module)
+        return to_device(batch if self._adapter is None else self._adapter.convert(batch), self.module)
 
     def hold(self, batch: Batch) -> Batch:
         """An evaluated batch with whatever ``forward`` must keep fixed while its inputs are changed."""
-        if not isinstance(self.forward, Adapter) or batch.size == 0:
+        if self._adapter is None or batch.size == 0:
             return batch
-        return self.forward.hold(self.prepare(batch), self)
+        return self._adapter.hold(self.prepare(batch), self)
 
     def facts(self, batch: Batch) -> Facts:
         """What the model does with batches like this one."""
@@ -163,7 +172,7 @@ class BoundModel:
 
     def pieces(self, batch: Batch) -> Iterable[Batch]:
         """The batch in pieces of at most ``batch_size`` rows, unless the model takes only whole batches."""
-        batch = self.prepare(batch) if isinstance(self.forward, Adapter) else batch
+        batch = batch if self._adapter is None else self.prepare(batch)
         size, limit = batch.size, self.batch_size
         if size is None or limit is None or size <= limit or self.facts(batch).batching != "any":
             return [batch]
@@ -281,7 +290,7 @@ class BoundModel:
 
 
 def summarise_labels(batch: Batch, forward: Forward | None) -> LabelSummary | None:
-    return LabelSummary.of(forward.label_rows(batch) if isinstance(forward, Adapter) else batch.labels)
+    return LabelSummary.of(forward.label_rows(batch) if isinstance(forward, ShapesBatches) else batch.labels)
 
 
 def _structure(batch: Batch) -> tuple[object, ...]:

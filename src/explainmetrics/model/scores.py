@@ -2,26 +2,19 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from explainmetrics.core.labels import IGNORED, check_labels, indices_on, membership, one_class_each, read_labels
 from explainmetrics.core.rows import row_sum
+from explainmetrics.model.execution.gradients import Selection
 from explainmetrics.model.execution.outputs import Output, check_column
 from explainmetrics.model.trace.endings import Scale
 
 # What is applied to the outputs; "probability" takes them as they are, and None keeps them raw.
 Conversion = Literal["softmax", "sigmoid", "probability", "exp"] | None
-
-
-class Selection(NamedTuple):
-    """The ``(B, n_targets)`` outputs to differentiate, and for each of them the samples that count."""
-
-    table: Tensor
-    members: Tensor
-    passes: int | None = None  # the most targets that any sample counts for, if that is known
 
 
 @dataclass(frozen=True)

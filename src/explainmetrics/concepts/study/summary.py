@@ -122,12 +122,12 @@ def _target_notes(study: Study, layer: str, sums: GradientSums) -> Iterator[str]
 
 
 def _concept_notes(study: Study, layer: str, found: FittedDirections) -> Iterator[str]:
-    tests = len(study.targets) * sum(map(len, study.names))
+    tests, runs = len(study.targets) * sum(map(len, study.names)), study.options.num_runs
     for contrast, fit in zip(found.contrasts, found.fits, strict=True):
         if fit.flaw:
             yield f"Concept {contrast.name!r} has no score at layer {layer!r}: {fit.flaw}."
-        elif failed := int(fit.runs[: study.options.num_runs, 0].isnan().sum()):
-            yield f"Concept {contrast.name!r} found no CAV at layer {layer!r} in {failed} of {study.options.num_runs} runs."
+        elif failed := int(fit.runs[:runs, 0].isnan().sum()):
+            yield f"Concept {contrast.name!r} found no CAV at layer {layer!r} in {failed} of {runs} runs."
         elif study.options.test == "permutation":
             units = units_of(np.zeros((len(contrast.sampling.sides), 1)), contrast.sampling)
             if units is None or smallest_p_value(units) * tests > study.options.alpha:

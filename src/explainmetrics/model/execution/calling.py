@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import TypeVar, cast
 
@@ -17,6 +18,10 @@ from explainmetrics.core.types import Forward, Model
 T = TypeVar("T")
 
 _REMEDY = "Pass `forward=lambda model, inputs: ...` to say how to call it, or `unpack` to pick its inputs."
+
+
+# In a measurement's pass, the `forward` that it was given, or else its model.
+_ENTRY: ContextVar[object] = ContextVar("entry")
 
 
 def owner(model: Model) -> nn.Module:
@@ -102,3 +107,17 @@ def _arguments(model: Model, inputs: object) -> tuple[tuple[object, ...], dict[s
     if isinstance(inputs, tuple | list) and not is_bare(inputs):
         return tuple(inputs), {}
     return (inputs,), {}
+
+
+def measured_call(model: Model, inputs: object, forward: Forward | None) -> object:
+    """:func:`call`, in which an adapter can see whether it is the one that holds the batch."""
+    token = _ENTRY.set(model if forward is None else forward)
+    try:
+        return call(model, inputs, forward)
+    finally:
+        _ENTRY.reset(token)
+
+
+def is_outermost(forward: object) -> bool:
+    """False inside a measurement that was given another ``forward``."""
+    return _ENTRY.get(forward) is forward

@@ -9,11 +9,18 @@ from torch import Tensor
 
 from explainmetrics.core.checks import float_dtype
 from explainmetrics.core.rows import per_row
-from explainmetrics.model.scores import Selection
 from explainmetrics.model.trace.endings import ExactSlope
 
 # float16 flushes small gradients to zero, so they are scaled up, and less for samples that overflow.
 _FP16_SCALES = (2.0**15, 2.0**10, 2.0**5, 1.0, 2.0**-5)
+
+
+class Selection(NamedTuple):
+    """The ``(B, n_targets)`` outputs to differentiate, and for each of them the samples that count."""
+
+    table: Tensor
+    members: Tensor
+    passes: int | None = None  # the most targets that any sample counts for, if that is known
 
 
 class Variable(NamedTuple):
