@@ -15,6 +15,7 @@ from explainmetrics.callbacks.figures import log_figure
 from explainmetrics.callbacks.keys import check_keys, check_skipping, monitors_of
 from explainmetrics.callbacks.trainer import check_has_batches, check_strategy, loaders_of, runtime_of
 from explainmetrics.core.checks import check_count
+from explainmetrics.core.randomness import in_training_thread
 from explainmetrics.core.torch_private import sync_buffers
 from explainmetrics.core.types import Layer
 from explainmetrics.evaluation.runner import Evaluator, Runner
@@ -188,7 +189,7 @@ def _share_a_runner(trainer: Trainer, pl_module: LightningModule) -> None:
 @contextmanager
 def _running(runner: Runner, trainer: Trainer) -> Iterator[None]:
     """The runner starts at the first batch and no sooner: other epoch-start hooks may swap in averaged weights."""
-    with torch.inference_mode(False), torch.no_grad():
+    with in_training_thread(), torch.inference_mode(False), torch.no_grad():
         # Each rank has its own BatchNorm statistics until DDP's next forward, which comes after ours.
         if not runner.has_started and isinstance(trainer.model, DistributedDataParallel):
             sync_buffers(trainer.model)

@@ -2,12 +2,13 @@
 
 import sys
 from collections.abc import Callable, MutableMapping
-from functools import wraps
-from typing import ParamSpec, TypeVar
+from functools import cache, wraps
+from typing import Any, ParamSpec, TypeVar
 
-from torch import Tensor, nn
+from torch import Tag, Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -41,3 +42,11 @@ def buffer_slots(module: nn.Module) -> MutableMapping[str, Tensor | None]:
 
 def parameter_slots(module: nn.Module) -> MutableMapping[str, nn.Parameter | None]:
     return module._parameters
+
+
+@cache
+def takes_generator(operation: Any) -> bool:
+    """Whether a dispatched operation has a form that draws from a given generator."""
+    packet = operation.overloadpacket if Tag.nondeterministic_seeded in getattr(operation, "tags", ()) else None
+    forms = [] if packet is None else [getattr(packet, name) for name in packet.overloads()]
+    return any(argument.name == "generator" for form in forms for argument in form._schema.arguments)

@@ -88,8 +88,7 @@ class OwnSource(Source):
         self._counts_in_order = not _draws_rows(loader) and not self._is_shared
         if isinstance(loader, DataLoader) and loader is not data:
             self.has_order = not is_listed(sampler_of(loader)) and not is_listed(loader.batch_sampler)
-            # Workers take their seeds from it. Without one, the loader would draw from the global generator.
-            vars(loader).update(generator=torch.Generator().manual_seed(torch.initial_seed()), in_order=True)
+            vars(loader)["in_order"] = True
             if _draws_rows(loader) and type(loader).__iter__ is DataLoader.__iter__:
                 vars(loader)["batch_sampler"] = recorded = RecordedDraws(loader.batch_sampler or (), seed)
                 self._draws = recorded.replayed()

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from explainmetrics.core.draws import random_halfwords, seed_of
-from explainmetrics.core.randomness import PROCESS_LOCK
 from explainmetrics.core.torch_private import parameter_slots
 from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.execution.modes import PASS_LOCK
 
 _DRAWN_AT_ONCE = 2**19
 
@@ -27,7 +27,7 @@ def random_weights(model: BoundModel, seed: int) -> Iterator[None]:
         )
     if model.is_sharded:
         raise ValueError("A sharded model's parameters cannot be randomised. Evaluate an unsharded copy.")
-    with PROCESS_LOCK, ExitStack() as stack:
+    with PASS_LOCK, ExitStack() as stack:
         drawn = {weight: _drawn_like(weight, seed_of(seed, "weights", n)) for n, weight in enumerate(weights)}
         for part in model.module.modules():
             slots = parameter_slots(part)

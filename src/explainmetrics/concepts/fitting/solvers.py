@@ -141,6 +141,8 @@ def _estimate(problem: Problem, template: LinearEstimator, seed: int) -> tuple[T
     vectors, biases = [], []
     for weights, signs in zip(problem.weights.cpu(), problem.signs.long().cpu(), strict=True):
         estimator = deepcopy(template)
+        if getattr(estimator, "random_state", 0) is None:  # NumPy's global generator is not every thread's to seed
+            vars(estimator)["random_state"] = seed % 2**32
         # Repeats serve for whole weights, which any estimator takes. Strata need fractions.
         is_whole = torch.equal(weights, weights.round())
         rows = torch.repeat_interleave(weights.long() if is_whole else (weights > 0).long()).numpy()

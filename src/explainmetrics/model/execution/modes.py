@@ -1,13 +1,17 @@
 """Running a model for a measurement, and leaving it and the process as they were."""
 
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
 
-from explainmetrics.core.randomness import PROCESS_LOCK, keep_random_state
+from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.model.execution.calling import device_of
+
+# Torch's switches and a model's modes belong to the whole process, so threads take turns with their passes.
+PASS_LOCK = threading.RLock()
 
 
 def is_sharded(module: nn.Module) -> bool:
@@ -35,7 +39,7 @@ def measuring(module: nn.Module, undoing: AbstractContextManager[None], *, grad:
     ``undoing`` takes back what the passes write into the model. Weights need no gradient here, so the graph starts
     at the first tensor that asks for one.
     """
-    with PROCESS_LOCK, ExitStack() as stack:
+    with PASS_LOCK, ExitStack() as stack:
         modules, weights = list(module.modules()), list(module.parameters())
         # Also without grad: a cache that the model fills now must be usable by a later backward pass.
         stack.enter_context(torch.inference_mode(False))
