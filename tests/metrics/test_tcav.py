@@ -1,4 +1,5 @@
 import copy
+import gc
 import pickle
 
 import numpy as np
@@ -191,6 +192,56 @@ def test_cavs_are_read_live_also_after_their_module_is_moved_or_copied(change):
         parent["probe"].cavs.copy_(cavs)
         for metric in (parent["metric"], clone):
             torch.testing.assert_close(metric(INPUTS), reference.tcav(MODEL, INPUTS, cavs, 1).float())
+
+
+def test_a_fitted_buffer_is_followed_whatever_the_garbage_collector_sees():
+    probe = Probe()
+    probe.cavs.copy_(CAVS)
+    gc.freeze()
+    try:
+        metric = TCAVScore(MODEL, probe.cavs, 1)
+    finally:
+        gc.unfreeze()
+    probe.double().cavs.neg_()
+    torch.testing.assert_close(metric(INPUTS), reference.tcav(MODEL, INPUTS, -CAVS, 1).float())
+
+
+def test_vectors_that_nothing_else_holds_survive_a_cast():
+    parent = nn.ModuleDict({"metric": TCAVScore(MODEL, CAVS.clone(), 1)}).double()
+    torch.testing.assert_close(parent["metric"](INPUTS), reference.tcav(MODEL, INPUTS, CAVS, 1).float())
+
+
+class Audited(nn.Module):
+    """Replaces its CAVs when it fits them, and has none when it builds its metric."""
+
+    def __init__(self):
+        super().__init__()
+        self.metric = TCAVScore(MODEL, self.current, 1)
+        self.fitted = None
+
+    def current(self):
+        return self.fitted
+
+
+@pytest.mark.parametrize("change", [lambda x: x, copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_cavs_can_be_a_function(change):
+    module = change(Audited())
+    with pytest.raises(ValueError, match="no CAVs yet"):
+        module.metric.update(INPUTS)
+    module.fitted = CAVS
+    torch.testing.assert_close(module.metric(INPUTS), reference.tcav(MODEL, INPUTS, CAVS, 1).float())
+    module.fitted = CAVs(-CAVS[:2], torch.zeros(2), torch.ones(2), ["a", "b"])
+    with pytest.raises(ValueError, match=r"Call `reset\(\)` first"):
+        module.metric.update(INPUTS)
+    module.metric.reset()
+    module.metric.update(INPUTS)
+    expected = reference.tcav(MODEL, INPUTS, -CAVS[:2], 1).tolist()
+    assert module.metric.by_name() == pytest.approx(dict(zip("ab", expected, strict=True)))
+
+
+@pytest.mark.filterwarnings("ignore:The ``compute`` method")
+def test_a_function_gives_a_metric_without_batches_its_concepts():
+    assert TCAVScore(MODEL, lambda: CAVS).compute().shape == (6,)
 
 
 def test_cavs_can_be_assigned():

@@ -1,51 +1,56 @@
 """A metric's reference to CAVs that it does not own, and that their owner may fit again at any time."""
 
-import gc
+import inspect
+from collections.abc import Callable, Iterator
+from typing import cast
 
 from torch import Tensor, nn
 
-from explainmetrics.functional.tcav import CAVsLike, cav_names, cav_tensor
+from explainmetrics.functional.tcav import CAVsLike
 from explainmetrics.metrics.model_reference import ModelReference
+
+CAVsSource = CAVsLike | Callable[[], CAVsLike | None]
 
 
 class LiveCAVs:
-    """Gives the current vectors: those of the user's tensor, or of the buffer that it was when it was given."""
+    """Gives the current CAVs: what a function returns, the buffer that a tensor was, or else what was given."""
 
-    def __init__(self, cavs: CAVsLike) -> None:
-        self._tensor = cav_tensor(cavs)
-        self.names = cav_names(cavs)
+    def __init__(self, cavs: CAVsSource | None) -> None:
+        self.is_function = callable(cavs)
+        self._given = None if callable(cavs) else cavs
         # Moving or casting a module replaces its buffers, after which the tensor itself would never change again.
-        module, self._name = _find_owner(self._tensor)
-        self._owner = ModelReference(module)
+        holder, self._buffer = (cavs, "") if callable(cavs) else _find_buffer(cavs)
+        self._holder = ModelReference(holder)
 
-    def get(self) -> Tensor:
-        owner = self._owner.get()
-        return self._tensor if owner is None else cav_tensor(getattr(owner, self._name))
+    def get(self) -> CAVsLike | None:
+        if (holder := self._holder.get()) is None:
+            return self._given
+        return cast("CAVsLike | None", holder() if self.is_function else getattr(holder, self._buffer))
 
     def __deepcopy__(self, memo: dict[int, object]) -> "LiveCAVs":
         """A clone of the metric follows the same CAVs, unless their module is copied along with it."""
         other = object.__new__(LiveCAVs)
-        vars(other).update(vars(self), _owner=self._owner.__deepcopy__(memo))
+        vars(other).update(vars(self), _holder=self._holder.__deepcopy__(memo))
         return other
 
-    def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_tensor": self.get().detach()}
 
-
-def _find_owner(tensor: Tensor) -> tuple[nn.Module | None, str]:
-    """The module that holds ``tensor`` as a buffer or a parameter, and its name there.
-
-    A tensor does not know its module, but the garbage collector knows what refers to it: the module's dict of
-    buffers, to which the module refers directly or through its ``__dict__``.
-    """
-    holders: list[object] = [tensor]
-    for _ in range(3):
-        referrers = gc.get_referrers(*holders)
-        for module in (item for item in referrers if issubclass(type(item), nn.Module)):
-            for name, held in (*module.named_buffers(recurse=False), *module.named_parameters(recurse=False)):
-                if held is tensor:
-                    return module, name
-        holders = [item for item in referrers if issubclass(type(item), dict)]
-        if not holders:
-            break
+def _find_buffer(cavs: object) -> tuple[nn.Module | None, str]:
+    """The caller's module that holds ``cavs``, and their name there. A tensor does not know its module."""
+    if isinstance(cavs, Tensor):
+        for root in dict.fromkeys(_callers_modules()):
+            for module in root.modules():
+                for name, held in (*module.named_buffers(recurse=False), *module.named_parameters(recurse=False)):
+                    if held is cavs:
+                        return module, name
     return None, ""
+
+
+def _callers_modules() -> Iterator[nn.Module]:
+    """The modules in the calling functions' variables, and in the attributes of their ``self``."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        attributes = getattr(frame.f_locals.get("self"), "__dict__", {})
+        for value in (*frame.f_locals.values(), *attributes.values(), *frame.f_globals.values()):
+            if issubclass(type(value), nn.Module):
+                yield value
+        frame = frame.f_back

@@ -13,6 +13,8 @@ from explainmetrics.functional.tcav import (
     CAVsLike,
     Head,
     SignCounts,
+    cav_names,
+    cav_tensor,
     count_signs,
     given_gradients,
     head_gradients,
@@ -20,7 +22,7 @@ from explainmetrics.functional.tcav import (
 )
 from explainmetrics.metrics.base import GuardedMetric
 from explainmetrics.metrics.formats import State
-from explainmetrics.metrics.live_cavs import LiveCAVs
+from explainmetrics.metrics.live_cavs import CAVsSource, LiveCAVs
 from explainmetrics.metrics.model_reference import ModelReference
 from explainmetrics.model.execution.outputs import check_target
 from explainmetrics.plots.canvas import Plot
@@ -66,8 +68,9 @@ class TCAVScore(SignCounter):
     Args:
         head: The rest of the model, from embeddings to outputs, or ``None`` if you pass ``gradients``. It stays
             out of the metric's ``state_dict`` and ``parameters()``.
-        cavs: ``(n_concepts, *features)``, or a :class:`~explainmetrics.CAVs`. Like the head, they are read at each
-            update, so they may be fitted later or again. You can also pass ``None``, and assign ``metric.cavs``.
+        cavs: ``(n_concepts, *features)``, a :class:`~explainmetrics.CAVs`, or a function that returns either. Like
+            the head, they are read at each update, so they may be fitted later or again. You can also pass ``None``,
+            and assign ``metric.cavs``.
         target: An output's index or name, or a ``(concept, state)`` pair.
         num_classes: Score each sample for its own label.
         nan_strategy: ``"ignore"`` leaves out the samples with a non-finite gradient, which otherwise make their
@@ -90,7 +93,7 @@ class TCAVScore(SignCounter):
     def __init__(
         self,
         head: Head | None,
-        cavs: CAVsLike | None,
+        cavs: CAVsSource | None,
         target: Target = 0,
         *,
         num_classes: int | None = None,
@@ -100,11 +103,8 @@ class TCAVScore(SignCounter):
         super().__init__(nan_strategy, **kwargs)
         self._head, self.target = ModelReference(head), check_target(target)
         self.num_classes = None if num_classes is None else check_count("num_classes", num_classes)
-        self._cavs: LiveCAVs | None = None
-        self.names: list[str] = []
         self._add_counts(self.num_classes or 1, 0)
-        if cavs is not None:
-            self._assign(cavs)
+        self._assign(cavs)
 
     @property
     def head(self) -> Head | None:
@@ -112,8 +112,9 @@ class TCAVScore(SignCounter):
 
     @property
     def cavs(self) -> Tensor | None:
-        """The current vectors. Assign a tensor or a :class:`~explainmetrics.CAVs` to follow those instead."""
-        return None if self._cavs is None else self._cavs.get()
+        """The current vectors. Assign anything that the argument ``cavs`` takes, to follow that instead."""
+        cavs = self._cavs.get()
+        return None if cavs is None else cav_tensor(cavs)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "cavs":  # a property's setter would never see a Parameter
@@ -121,10 +122,21 @@ class TCAVScore(SignCounter):
         else:
             super().__setattr__(name, value)
 
-    def _assign(self, cavs: CAVsLike) -> None:
+    def _assign(self, cavs: CAVsSource | None) -> None:
         live = LiveCAVs(cavs)
-        self._make_room(len(live.names))
-        self._cavs, self.names = live, live.names
+        if live.is_function or cavs is None:  # what a function reads may not exist yet
+            self.names: list[str] = []
+        else:
+            self._follow(live.get())
+        self._cavs = live
+
+    def _follow(self, cavs: CAVsLike | None) -> CAVsLike | None:
+        """Give the counts and the names the concepts of ``cavs``."""
+        if cavs is not None:
+            names = cav_names(cavs)
+            self._make_room(len(names))
+            self.names = names
+        return cavs
 
     def _forget_model(self) -> None:
         self._head.unbind()
@@ -140,9 +152,20 @@ class TCAVScore(SignCounter):
         self._add_positives(len(self.positives), concepts, persistent="num_scored" in self.state_dict())
 
     def _adopt(self, name: str, value: State) -> State:
-        if name == "positives" and self._cavs is None and isinstance(value, Tensor):
-            self._make_room(value.shape[1])  # a checkpoint may be loaded before the CAVs are assigned
+        if name == "positives" and isinstance(value, Tensor) and not self.positives.shape[1]:
+            self._make_room(value.shape[1])  # a checkpoint may be loaded before there are CAVs
         return super()._adopt(name, value)
+
+    def forward(self, *args: object, **kwargs: object) -> Tensor:
+        """Add a batch and return its scores."""
+        self._follow(self._cavs.get())  # before torchmetrics sets the counts aside, in the shape that they have
+        return super().forward(*args, **kwargs)
+
+    def sync(self, *args: Any, **kwargs: Any) -> None:
+        """Add up the ranks' counts, also if this rank has seen no batch."""
+        if not self.names:
+            self._follow(self._cavs.get())
+        super().sync(*args, **kwargs)
 
     def update(
         self, embeddings: ArrayLike | None = None, labels: Labels | None = None, *, gradients: ArrayLike | None = None
@@ -154,10 +177,9 @@ class TCAVScore(SignCounter):
         """
         if (embeddings is None) == (gradients is None):
             raise ValueError("Pass either `embeddings` or `gradients=`, not both or neither.")
-        if self.cavs is None:
+        if (current := self._follow(self._cavs.get())) is None:
             raise ValueError("This TCAVScore has no CAVs yet. Fit them, and assign them to `metric.cavs`.")
-        cavs = read_cavs(self.cavs)
-        self._make_room(len(cavs))
+        cavs = read_cavs(current)
         if gradients is not None:
             passes = [given_gradients(as_tensor(gradients, "gradients"), cavs, self.target, labels, self.num_classes)]
         elif self.head is None:
@@ -191,9 +213,10 @@ class TCAVScore(SignCounter):
             >>> metric.by_name("val/tcav/", reset=True)
             {'val/tcav/0': tensor(1.), 'val/tcav/1': tensor(0.)}
         """
+        values = self.compute().reshape(-1)
         groups = [f"{index}/" for index in range(self.num_classes)] if self.num_classes else [""]
         keys = distinct(f"{prefix}{group}{name}" for group in groups for name in self.names)
-        scores = dict(zip(keys, self.compute().reshape(-1), strict=True))
+        scores = dict(zip(keys, values, strict=True))
         if reset:
             self.reset()
         return scores
