@@ -50,7 +50,7 @@ def read_facts(
         sites[role.position] = reader.input(role, node, sample_axes.get(role.position))
     if output is None:
         return Facts(size, None, "logit", roles, sites)
-    ending = find_ending(outputs[0], module)
+    ending = find_ending(outputs[0], module, trace.values)
     ends_in_sigmoid = bool(ending.steps) and all("sigmoid" in step.name for step in ending.steps)
     return Facts(size, output.table.shape[1], ending.scale, roles, sites, ends_in_sigmoid)
 

@@ -1,5 +1,6 @@
 """Whether a model returns logits or probabilities, and exact gradients through a saturated last step."""
 
+from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
 import torch
@@ -40,18 +41,29 @@ class Ending(NamedTuple):
     is_tapped: bool = False  # whether a layer that we differentiate at comes after those steps
 
 
-def find_ending(scores: Node, module: nn.Module) -> Ending:
+def find_ending(scores: Node, module: nn.Module, constants: Mapping[Node, Tensor] | None = None) -> Ending:
+    """With the trace's ``constants``, those that the probabilities are mixed with must be weights of a mixture."""
     scales: tuple[Scale, ...] = ("probability", "log_probability")
     for scale in scales:
         claims = list(reachable([(scores, scale)], lambda claim: _grounds(*claim) or ()))
-        if all(_grounds(*claim) is not None for claim in claims):
-            steps = [node.writer for node, _ in claims if node.writer]
+        steps = [node.writer for node, _ in claims if node.writer]
+        mixed_in = [node for step in steps if step.name in _MIXING for node in step.inputs]
+        weights = [constants[node] for node in mixed_in if constants and node in constants]
+        if all(_grounds(*claim) is not None for claim in claims) and all(map(_are_shares, weights)):
             squashing = tuple(step for step in steps if step.name in SQUASHING)
             return Ending(scale, squashing, is_tapped=any(step.name == "tap" for step in steps))
     *_, origin = reachable(
         [scores], lambda node: sources(node)[:1] if node.writer and node.writer.name in _KEEPING else ()
     )
     return Ending(_scripted_scale(module) if origin.writer is None else "logit")
+
+
+def _are_shares(weights: Tensor) -> bool:
+    """True for a mask and for shares of a whole, but not for the values that a soft argmax averages."""
+    weights = torch.atleast_1d(weights.detach().cpu().double())
+    is_within_one = any((weights.sum(axis) <= 1.01).all() for axis in range(weights.ndim) if weights.shape[axis] > 1)
+    are_flags = ((weights == 0) | (weights == 1)).all()
+    return bool(((weights >= 0) & (weights <= 1)).all() and (are_flags or is_within_one or weights.numel() == 1))
 
 
 def _grounds(node: Node, scale: Scale) -> list[tuple[Node, Scale]] | None:
