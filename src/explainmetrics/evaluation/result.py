@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from torch import Tensor
 
-from explainmetrics.core.checks import check_choice
+from explainmetrics.core.checks import check_choice, distinct
 from explainmetrics.core.tables import format_notes, format_table
 from explainmetrics.evaluation.statistics import Difference, Values, holm, mean_interval, paired_difference
 from explainmetrics.plots.intervals import Panel, plot_intervals
@@ -94,7 +94,8 @@ class Evaluation:
 
     def means(self) -> dict[str, float]:
         """Each mean under ``"{explainer}/{metric}"``, for a logger."""
-        return {f"{row.explainer}/{row.metric}": row.mean for row in self.rows}
+        keys = distinct(f"{row.explainer}/{row.metric}" for row in self.rows)
+        return {key: row.mean for key, row in zip(keys, self.rows, strict=True)}
 
     def __repr__(self) -> str:
         table = [["metric", "explainer", "mean", "low", "high", "samples", "beats_random"]]
