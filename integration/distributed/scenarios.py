@@ -20,7 +20,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
 import explainmetrics as em
-from explainmetrics.callbacks import SparsenessCallback, TCAVCallback
+from explainmetrics.callbacks import AttributionCallback, SparsenessCallback, TCAVCallback
 from tests.support import trainers
 from tests.support.metric_cases import CASES, CAVS, INPUTS, MAPS, MODEL, SIZE
 from tests.support.trainers import CONCEPTS, NEGATIVES, REGIONS, Model, X, Y, callbacks, close, expected, loader, logged
@@ -290,6 +290,33 @@ def process_groups():
         assert em.evaluate(model, loader() if is_first else [], table, process_group=group).rows[0].num_samples == 23
         with pytest.raises((ValueError, RuntimeError), match="Number them 0 to 2"):
             em.evaluate(model, (X, Y + is_first, REGIONS), table, process_group=group)
+
+
+def one_task():
+    """A count regression, of which the first rank sees only 0 and 1."""
+    torch.manual_seed(0)
+    model, x = torch.nn.Linear(6, 1), torch.randn(6 * WORLD, 6)
+    in_turn = torch.arange(len(x))
+    counts = torch.where(in_turn % WORLD == 0, in_turn // WORLD % 2, in_turn % 5 + 2)
+    options = {"explainers": "input_x_gradient", "controls": False, "progress": False}
+    alone = em.evaluate(model, (x, counts), em.Deletion(), task="regression", **options).rows[0].mean
+    callback = AttributionCallback({"deletion": em.Deletion()}, "input_x_gradient")
+    found = validate([callback], DataLoader(TensorDataset(x, counts), 2), trainers.Wrapped(model))
+    assert found == close({"val/deletion": alone})
+    mine = slice(dist.get_rank(), None, WORLD)
+    shared = em.evaluate(model, (x[mine], counts[mine]), em.Deletion(), process_group=dist.group.WORLD, **options)
+    assert shared.rows[0].mean == close(alone)
+
+
+def shards_in_a_row():
+    """Shards that follow one another give what one process gives, with every explainer's draws."""
+    mine, explainers = torch.arange(23).tensor_split(WORLD)[dist.get_rank()], ["saliency", "random"]
+    options = {"batch_size": 4, "progress": False}
+    alone = em.evaluate(Model(), (X, Y), em.Sparseness(), explainers, **options)
+    shared = em.evaluate(
+        Model(), (X[mine], Y[mine]), em.Sparseness(), explainers, process_group=dist.group.WORLD, **options
+    )
+    torch.testing.assert_close(shared.scores, alone.scores, rtol=0, atol=1e-6)
 
 
 class Logging(L.LightningModule):

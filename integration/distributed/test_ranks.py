@@ -9,7 +9,14 @@ from tests.support.processes import NEEDS_STAND_IN, free_port, run_python, torch
 
 SCRIPT = Path(__file__).with_name("scenarios.py")
 CORE = ["exact", "padding", "iterable", "concepts_are_shared_out"]
-ANY_RANKS = ["augmented_examples", "foreign_sampler", "idle_rank_in_fit", "process_groups"]
+ANY_RANKS = [
+    "augmented_examples",
+    "foreign_sampler",
+    "idle_rank_in_fit",
+    "process_groups",
+    "one_task",
+    "shards_in_a_row",
+]
 FSDP2 = ["fsdp2"] if hasattr(torch.cpu.Stream, "record_event") else []  # older torch has it on GPUs alone
 
 
