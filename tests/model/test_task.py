@@ -183,6 +183,17 @@ def test_the_impact_on_a_finding_is_its_own_sigmoids():
     assert report.rows[0].impact == close(float(falls[:, 1].mean()), 1e-5)
 
 
+def test_an_unlabelled_study_takes_its_targets_for_classes_and_says_so():
+    sets = {"a": torch.randn(30, 6) + 1}, torch.randn(30, 6)
+
+    def impact(**options):
+        return em.run_tcav(THREE, "1", *sets, X, targets=[1], impact=True, progress=False, **options).rows[0].impact
+
+    with pytest.warns(UserWarning, match="exclusive classes.*`task`"):
+        assumed = impact()
+    assert assumed == impact(task="multiclass") != impact(task="multilabel")
+
+
 @pytest.mark.parametrize("ending", [nn.Sigmoid(), nn.Identity()])
 def test_overlapping_structures_are_each_found_by_their_own_threshold(ending):
     model, images = nn.Sequential(nn.Conv2d(2, 3, 1, bias=False), ending), torch.randn(5, 2, 6, 6)

@@ -28,6 +28,12 @@ from explainmetrics.evaluation.runner import Bind, Evaluator
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache, TakenGradients
 from explainmetrics.model.layout import Layout
 from explainmetrics.model.passes import Pass
+from explainmetrics.model.task import Clues
+
+_ASSUMED_CLASSES = (
+    "There are no labels, so `impact` takes logits to be those of exclusive classes, unless the model shows otherwise. "
+    "Pass `task` to confirm or to change that."
+)
 
 
 class TCAVEvaluator(Evaluator):
@@ -43,6 +49,9 @@ class TCAVEvaluator(Evaluator):
         """Fit the CAVs."""
         study, self._runtime, self.model = self._study, runtime, bind(self._given_layers)
         self._layers = list(self.model.layers)
+        self._assumes_classes = self._has_no_clue_for_impact()
+        if self._assumes_classes:
+            self.model = self.model.with_clues(replace(self.model.clues, is_classifier=True))
         if len(self._layers) < len(study.layers):
             raise ValueError(f"`layer` names a layer twice: {self._layers}. List each once.")
         study.check_origins(self.model.module, self._layers)
@@ -75,7 +84,14 @@ class TCAVEvaluator(Evaluator):
             if self._runtime.world_size > 1:
                 for sums in self._sums[source].values():
                     sums.sync(process_group=self._runtime.group)
-            return summarise(self._study, self._directions, self._sums[source])
+            report = summarise(self._study, self._directions, self._sums[source])
+        return replace(report, notes=[*report.notes, _ASSUMED_CLASSES]) if self._assumes_classes else report
+
+    def _has_no_clue_for_impact(self) -> bool:
+        """Whether nothing but ``targets``, which are classes, speaks of the task that ``impact`` needs."""
+        study = self._study
+        needs_task = study.options.impact and study.activation == "auto" and study.classes is not None
+        return needs_task and self.model.clues == Clues()
 
     def _fit(self, concepts: ConceptSets, first: Batch | None) -> list[FittedDirections]:
         study, runtime = self._study, self._runtime
