@@ -135,6 +135,7 @@ class Segmentation(ClassPositions):
 
     The class's score is its mean output over its pixels. Those are found once, for the intact input, and stay the same
     while features are removed. A sample without any is left out. A single channel is class 1 against class 0.
+    In a multi-label task, a class is predicted wherever its own probability is above a half.
 
     Args:
         index: The class.
