@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -10,17 +10,22 @@ import torch
 from torch import Tensor, nn
 
 from explainmetrics.core.batch import Batch, Held
-from explainmetrics.core.checks import as_tensor
+from explainmetrics.core.checks import as_tensor, unannotated
 from explainmetrics.core.draws import seed_of
-from explainmetrics.core.nested import fresh, tensors_in
+from explainmetrics.core.nested import fresh, map_tensors, tensors_in
 from explainmetrics.core.randomness import device_state, keep_random_state
 from explainmetrics.core.rows import per_row
 from explainmetrics.core.types import Model
 from explainmetrics.explainers.base import Explainer, Explanation, Request
-from explainmetrics.explainers.borrowed_model import as_callee, lent
+from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import to_model
+from explainmetrics.model.execution.modes import differentiable_embeddings, own_weight_gradients
+from explainmetrics.model.execution.outputs import find_output
 from explainmetrics.model.facts.input_roles import InputRole
 from explainmetrics.model.passes import Pass
+from explainmetrics.model.scores import opposite
+from explainmetrics.model.trace.endings import Scale, exact_slopes, find_ending
+from explainmetrics.model.trace.graph import Trace
 
 # From the model, the inputs and each sample's output (None for a single one) to attributions.
 Attribute = Callable[[Model, object, Tensor | None], object]
@@ -159,3 +164,36 @@ def _modules_called(module: nn.Module) -> Iterator[set[nn.Module]]:
             if not isinstance(part, torch.jit.ScriptModule):
                 stack.enter_context(part.register_forward_pre_hook(lambda part, args: called.add(part)))
         yield called
+
+
+@contextmanager
+def lent(model: BoundModel) -> Iterator[None]:
+    """Modes in which any gradient can be taken, and none reaches the training run."""
+    with model.measuring(grad=True), own_weight_gradients(model.module), differentiable_embeddings(model.module):
+        yield
+
+
+@contextmanager
+def as_callee(model: BoundModel, scale: Scale, *, class_zero: bool) -> Iterator[Model]:
+    """The user's own model, with exact gradients and, if asked, class 0's score for its single output."""
+    callee = model.model if model.forward is None else partial(model.forward, model.model)
+    if scale == "logit" and not class_zero:
+        yield callee
+        return
+    trace = None if scale == "logit" else Trace(model.module)
+
+    def finish(outputs: object) -> object:
+        source = find_output(outputs).source
+        if trace is not None:
+            exact_slopes(find_ending(trace.node(source), model.module), trace)
+            trace.forget()
+        if not class_zero:
+            return outputs
+        return map_tensors(unannotated(outputs), lambda x: opposite(x, scale) if x is source else x)
+
+    with trace or nullcontext():
+        if isinstance(callee, nn.Module) and not isinstance(callee, torch.jit.ScriptModule):
+            with callee.register_forward_hook(lambda module, args, outputs: finish(outputs)):
+                yield callee
+        else:
+            yield lambda *args, **kwargs: finish(callee(*args, **kwargs))

@@ -13,7 +13,7 @@ from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.functional import complexity, lorenz_curve, sparseness
 from explainmetrics.metrics.sample_metric import SampleMetric
 from explainmetrics.plots.canvas import Plot
-from explainmetrics.plots.curves import plot_lorenz
+from explainmetrics.plots.maps import plot_lorenz
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

@@ -19,9 +19,12 @@ from explainmetrics.metrics.model_metric import ModelMetric
 from explainmetrics.model.task import Activation, Clues, TaskName, check_activation
 from explainmetrics.perturbation.baselines import Baseline
 from explainmetrics.perturbation.experiment import Experiment, Removal, run_experiments
-from explainmetrics.perturbation.segments import Segments
+from explainmetrics.perturbation.units import Segments
 from explainmetrics.plots.canvas import Plot
-from explainmetrics.plots.curves import plot_perturbation
+from explainmetrics.plots.maps import plot_perturbation
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 _TASKS = get_args(TaskName)
 _MIXED_TASKS = "The labels of different ranks, or of merged metrics, showed different tasks. Pass `task` to the metric."
@@ -131,10 +134,6 @@ class SteppedMetric(RemovalMetric):
         super().__init__(model, **kwargs)
         shares_of(steps)
         self.steps = steps
-
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 
 class CurveMetric(SteppedMetric):

@@ -31,8 +31,7 @@ from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.scores import Scores, class_values
 from explainmetrics.model.task import Activation, Clues, TaskOption, check_activation
 from explainmetrics.perturbation.baselines import Baseline, Fill, Imputer, default_fill, fill_values
-from explainmetrics.perturbation.segments import Segments, segment_ids
-from explainmetrics.perturbation.units import Features, read_maps
+from explainmetrics.perturbation.units import Features, Segments, read_maps, segment_ids
 
 T = TypeVar("T")
 _PASS_ELEMENTS = 2**23  # a forward pass holds at most this many elements of inputs or attributions, or one sample

@@ -1,4 +1,4 @@
-"""Pictures of attribution maps beside their inputs."""
+"""Pictures of attribution maps, and of their curves."""
 
 import textwrap
 from collections.abc import Sequence
@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from explainmetrics.plots.canvas import BLUE, GREY, pyplot
+from explainmetrics.plots.canvas import BLUE, GREY, Plot, axes, pyplot
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 
 class ShownMap(NamedTuple):
@@ -61,3 +63,31 @@ def _draw_input(ax: "Axes", inputs: NDArray[np.generic]) -> None:
     if values.ndim == 3:
         values = np.moveaxis(values, 0, -1) if len(values) == 3 else values.mean(0)
     ax.imshow((values - values.min()) / (np.ptp(values) or 1), cmap="gray")
+
+
+def plot_lorenz(curves: NDArray[np.floating], scores: NDArray[np.floating], ax: "Axes | None" = None) -> Plot:
+    valid = np.isfinite(scores)
+    if not valid.any():
+        raise ValueError("No map has a Lorenz curve: the batch is empty, or each holds NaN or only padding.")
+    figure, ax = axes(ax, 4.8, 4.5)
+    shares = np.linspace(0, 1, curves.shape[1])
+    label = f"Gini {scores[valid].mean():.3f}, {valid.sum()} of {len(valid)} maps"
+    (line,) = ax.plot(shares, curves[valid].mean(0), label=label)
+    ax.fill_between(shares, *np.quantile(curves[valid], [0.1, 0.9], axis=0), color=line.get_color(), alpha=0.2)
+    ax.plot([0, 1], [0, 1], color="0.2", linestyle="--", linewidth=1)
+    ax.set(xlabel="Share of features, weakest first", ylabel="Share of magnitude", xlim=(0, 1), ylim=(0, 1))
+    ax.legend(loc="upper left")
+    return figure, ax
+
+
+def plot_perturbation(
+    shares: Sequence[float], curve: NDArray[np.floating], label: str, probability: bool, ax: "Axes | None" = None
+) -> Plot:
+    figure, ax = axes(ax)
+    (line,) = ax.plot(shares, curve, marker="o", markersize=4, label=label)
+    ax.fill_between(shares, curve, color=line.get_color(), alpha=0.15)
+    ax.set(xlabel="Share of features removed or restored", ylabel="Target output", xlim=(0, shares[-1]))
+    if probability:
+        ax.set(ylabel="Target probability", ylim=(0, 1.02))
+    ax.legend()
+    return figure, ax

@@ -6,8 +6,7 @@ from typing import Literal
 from torch import Tensor, nn
 
 from explainmetrics.concepts.cavs import CAVs
-from explainmetrics.concepts.discovery.layer_reader import Amounts, LayerReader
-from explainmetrics.concepts.discovery.positions import Positions
+from explainmetrics.concepts.discovery.positions import Amounts, LayerReader, Positions
 from explainmetrics.concepts.discovery.sightings import Tokenizer, find_sightings
 from explainmetrics.concepts.selection import TargetClasses
 from explainmetrics.core.checks import check_choice

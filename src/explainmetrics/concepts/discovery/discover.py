@@ -8,8 +8,7 @@ from torch import Tensor, nn
 from explainmetrics.concepts.cavs import CAVs
 from explainmetrics.concepts.discovery.factorisation import Factors, factorise
 from explainmetrics.concepts.discovery.found import DiscoveredConcepts
-from explainmetrics.concepts.discovery.layer_reader import LayerReader, TargetSamples
-from explainmetrics.concepts.discovery.positions import Positions, Reservoir
+from explainmetrics.concepts.discovery.positions import LayerReader, Positions, Reservoir, TargetSamples
 from explainmetrics.concepts.selection import TargetClasses
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import check_count

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from explainmetrics.concepts.cavs import CAVs
 from explainmetrics.concepts.discovery.factorisation import Factors
-from explainmetrics.concepts.discovery.layer_reader import LayerReader
+from explainmetrics.concepts.discovery.positions import LayerReader
 from explainmetrics.concepts.discovery.sightings import Tokenizer, find_sightings
 from explainmetrics.concepts.selection import TargetClasses
 from explainmetrics.core.tables import format_table

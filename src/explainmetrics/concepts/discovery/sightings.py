@@ -7,7 +7,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from explainmetrics.concepts.discovery.layer_reader import Amounts, LayerReader, TargetSamples
+from explainmetrics.concepts.discovery.positions import Amounts, LayerReader, TargetSamples
 from explainmetrics.concepts.selection import TargetClasses
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.labels import membership

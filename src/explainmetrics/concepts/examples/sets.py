@@ -1,10 +1,10 @@
-"""Examples in any container, as batches in a fixed order."""
+"""Examples in any container, as batches in a fixed order and under fixed seeds."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from itertools import count
 from pathlib import Path
-from typing import cast
+from typing import Any, NamedTuple, cast
 from zlib import crc32
 
 import numpy as np
@@ -19,7 +19,6 @@ from torch.utils.data import (
 )
 
 from explainmetrics.concepts.examples.images import Images, Transform, images_in
-from explainmetrics.concepts.examples.seeding import PlannedBatch, seeded_loader
 from explainmetrics.concepts.fitting.contrasts import check_size
 from explainmetrics.core import files
 from explainmetrics.core.batch import Batch, is_bare, read_batch
@@ -175,3 +174,56 @@ def _indices(loader: DataLoader[object]) -> list[int] | None:
     with keep_random_state(None, 0):  # a sampler that draws must draw the same on every rank
         drawn = [i for batch in batches or () for i in batch] if sampler is None else sampler
         return sorted(set(map(int, drawn)))
+
+
+class PlannedBatch(NamedTuple):
+    seed: int
+    indices: list[int]
+
+
+def seeded_loader(
+    loader: DataLoader[object], plan: list[PlannedBatch], device: torch.device | None
+) -> DataLoader[object]:
+    """Draws the planned batches from ``loader``'s dataset, with its workers and its ``collate_fn``."""
+    fetcher = _Fetcher(
+        loader.dataset, loader.collate_fn, loader.batch_sampler is not None, None if loader.num_workers else device
+    )
+    return DataLoader(
+        fetcher,
+        batch_size=None,
+        sampler=plan,
+        collate_fn=_unchanged,
+        num_workers=loader.num_workers,
+        worker_init_fn=loader.worker_init_fn,
+        multiprocessing_context=loader.multiprocessing_context,
+    )
+
+
+class _Fetcher(Dataset[object]):
+    """Stands in for a dataset, whose attributes it passes on: a ``worker_init_fn`` may read and set them."""
+
+    def __init__(
+        self, dataset: Dataset[object], collate: Callable[[Any], object], batches: bool, device: torch.device | None
+    ) -> None:
+        vars(self)["_parts"] = dataset, collate, batches, device
+
+    def __getitem__(self, planned: PlannedBatch) -> object:
+        dataset, collate, batches, device = vars(self)["_parts"]
+        with keep_random_state(device, planned.seed):
+            if not batches:  # each item is a batch already
+                return collate(dataset[planned.indices[0]])
+            if fetch_many := getattr(dataset, "__getitems__", None):
+                return collate(fetch_many(planned.indices))
+            return collate([dataset[index] for index in planned.indices])
+
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        return getattr(vars(self)["_parts"][0], name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(vars(self)["_parts"][0], name, value)
+
+
+def _unchanged(batch: object) -> object:
+    return batch
