@@ -112,3 +112,13 @@ def test_training_in_a_background_thread_is_bit_identical():
 
     found = in_background(lambda: trained_state([SparsenessCallback(noisy, unpack=first_two)]))
     torch.testing.assert_close(found, trained_state([]), rtol=0, atol=0)
+
+
+def test_operations_that_take_their_generator_by_position_work_in_the_background():
+    def noisy(model, inputs, target):
+        return torch.poisson(inputs.abs()) + torch.distributions.Beta(2.0, 2.0).sample(inputs.shape)
+
+    def run():
+        return em.evaluate(nn.Sequential(NET, nn.RReLU()), (X, Y), em.Deletion(steps=2), noisy, progress=False).rows
+
+    assert in_background(run) == in_background(run)

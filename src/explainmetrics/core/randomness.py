@@ -83,8 +83,9 @@ class _OwnGenerators(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         kwargs = kwargs or {}
+        has_one = any(isinstance(x, torch.Generator) for x in (*args, *kwargs.values()))
         # A loader's forked worker inherits this mode, and is the main thread of a process of its own.
-        if not takes_generator(func) or kwargs.get("generator") is not None or _owns_generators():
+        if not takes_generator(func) or has_one or _owns_generators():
             return func(*args, **kwargs)
         device = kwargs.get("device") or next((x.device for x in args if isinstance(x, Tensor)), torch.device("cpu"))
         return func.overloadpacket(*args, **{**kwargs, "generator": self._on(device)})
