@@ -183,6 +183,35 @@ def test_the_impact_on_a_finding_is_its_own_sigmoids():
     assert report.rows[0].impact == close(float(falls[:, 1].mean()), 1e-5)
 
 
+@pytest.mark.parametrize(
+    ("labels", "options", "rows"),
+    [
+        (SIDES, {"targets": [1]}, SIDES == 1),
+        (SIGNS, {"targets": [1], "task": "binary"}, SIDES == 1),
+        (SIDES + 1, {"targets": [1], "task": "binary"}, SIDES == 1),
+        (SIDES, {}, slice(None)),
+    ],
+)
+def test_the_impact_on_a_binary_logit_is_its_sigmoids(labels, options, rows):
+    concept, negatives = torch.randn(30, 6) + 1, torch.randn(30, 6)
+    report = em.run_tcav(ONE, "1", {"a": concept}, negatives, (X, labels), impact=True, progress=False, **options)
+    with torch.no_grad():
+        hidden, shift = BODY(X[rows]), BODY(concept).mean(0) - BODY(negatives).mean(0)
+        falls = ONE[2](hidden).sigmoid() - ONE[2](hidden - shift).sigmoid()
+    assert report.rows[0].impact == close(float(falls.mean()), 1e-5)
+
+
+@pytest.mark.parametrize("size", [4, 8])
+def test_a_mask_per_class_shows_overlapping_structures_at_either_resolution(size):
+    model, images, masks = nn.Conv2d(3, 3, 2, 2), torch.randn(8, 3, 8, 8), torch.rand(8, 3, size, size) > 0.5
+
+    def deletion(**options):
+        result = em.evaluate(model, (images, masks), em.Deletion(), forward=em.Segmentation(1), **BARE, **options)
+        return result.rows[0].mean
+
+    assert deletion() == deletion(task="multilabel") != deletion(task="multiclass")
+
+
 def test_an_unlabelled_study_takes_its_targets_for_classes_and_says_so():
     sets = {"a": torch.randn(30, 6) + 1}, torch.randn(30, 6)
 

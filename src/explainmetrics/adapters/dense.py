@@ -158,7 +158,8 @@ class Segmentation(ClassPositions):
         if not images or getattr(batch.labels, "ndim", 0) != images[0].ndim or images[0].ndim < 3:
             return None
         labels = as_tensor(batch.labels, "labels")
-        has_channels = labels.shape[1] > 1 and labels.shape[2:] == images[0].shape[2:]
+        # They may be coarser than the image. Class indices with a last axis of 1 lie on no such grid.
+        has_channels = labels.shape[1] > 1 and _is_grid_on(labels.shape[2:], images[0].shape[2:])
         return labels if has_channels else None
 
     def _check(self, batch: Batch, model: BoundModel, positions: torch.Size) -> None:
@@ -169,10 +170,14 @@ class Segmentation(ClassPositions):
             )
 
 
+def _is_grid_on(positions: Sequence[int], expected: Sequence[int]) -> bool:
+    """They may be coarser or cropped, but along all their axes alike."""
+    ratios = [ours / theirs for ours, theirs in zip(positions, expected, strict=False)]
+    return len(positions) == len(expected) and max(ratios) <= 1.5 * min(ratios)
+
+
 def _check_same_grid(outputs: Sequence[int], expected: Sequence[int]) -> None:
-    """The outputs may be coarser or cropped, but along all their axes alike."""
-    ratios = [ours / theirs for ours, theirs in zip(outputs, expected, strict=False)]
-    if len(outputs) != len(expected) or max(ratios) > 1.5 * min(ratios):
+    if not _is_grid_on(outputs, expected):
         raise ValueError(
             f"With the classes on axis 1, the outputs have the positions {tuple(outputs)}, which are no grid on "
             f"{tuple(expected)}. Have `forward` return (B, n_classes, ...), also for a single class."

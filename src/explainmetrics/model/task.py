@@ -145,8 +145,8 @@ class Task:
         elif self.is_single and batch.target in ("label", "given"):
             refuse(
                 self._misfits(labels),
-                "The task is binary, and the labels do not show two classes. Make them 0 and 1, with -100 for a "
-                "sample without a class, or set `task`.",
+                "The task is binary, and the labels do not show two classes, or the first batch had only one of them. "
+                "Make them 0 and 1, with -100 for a sample without a class, or choose another `task`.",
             )
 
     def _misfits(self, labels: Tensor) -> Tensor:

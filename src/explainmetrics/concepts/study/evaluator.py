@@ -49,9 +49,12 @@ class TCAVEvaluator(Evaluator):
         """Fit the CAVs."""
         study, self._runtime, self.model = self._study, runtime, bind(self._given_layers)
         self._layers = list(self.model.layers)
-        self._assumes_classes = self._has_no_clue_for_impact()
-        if self._assumes_classes:
-            self.model = self.model.with_clues(replace(self.model.clues, is_classifier=True))
+        self._needs_task = study.options.impact and study.options.activation == "auto"
+        has_no_clue = self._needs_task and self.model.clues == Clues()
+        self._assumes_classes = has_no_clue and study.classes is not None
+        if has_no_clue:  # but `targets`, which are classes, or None for a regression
+            clues = Clues(is_classifier=True) if self._assumes_classes else Clues("regression")
+            self.model = self.model.with_clues(clues)
         if len(self._layers) < len(study.layers):
             raise ValueError(f"`layer` names a layer twice: {self._layers}. List each once.")
         study.check_origins(self.model.module, self._layers)
@@ -68,7 +71,10 @@ class TCAVEvaluator(Evaluator):
         if batch.size == 0:
             return
         taken = cache.shared_gradients(batch) if batch.labels is not None or self._study.classes is None else None
-        batch = self._targets.with_read_labels(batch, self.model if taken is None else taken.model)
+        model = self.model if taken is None else taken.model
+        if self._needs_task:
+            self.model.task(model.facts(batch), batch).require(batch)
+        batch = self._targets.with_read_labels(batch, model)
         if taken is not None and (batch.labels is not None or self._study.classes is None):
             self._score_taken(batch, taken, self._sums[source])
             return
@@ -86,12 +92,6 @@ class TCAVEvaluator(Evaluator):
                     sums.sync(process_group=self._runtime.group)
             report = summarise(self._study, self._directions, self._sums[source])
         return replace(report, notes=[*report.notes, _ASSUMED_CLASSES]) if self._assumes_classes else report
-
-    def _has_no_clue_for_impact(self) -> bool:
-        """Whether nothing but ``targets``, which are classes, speaks of the task that ``impact`` needs."""
-        study = self._study
-        needs_task = study.options.impact and study.activation == "auto" and study.classes is not None
-        return needs_task and self.model.clues == Clues()
 
     def _fit(self, concepts: ConceptSets, first: Batch | None) -> list[FittedDirections]:
         study, runtime = self._study, self._runtime
@@ -190,7 +190,9 @@ class TCAVEvaluator(Evaluator):
         for layer, directions in self._directions.items():
             if study.options.impact and isinstance(directions, FittedDirections):
                 classes = indices_on(members.device, tuple(study.classes or [1]))
-                falls = drops(self.model, intact, layer, directions.differences, study.pooling, study.activation)
+                falls = drops(
+                    self.model, intact, layer, directions.differences, study.pooling, study.options.activation
+                )
                 sums[layer].add_drops(torch.stack([fall[:, classes] for fall in falls]), members)
 
     def _add(

@@ -1,6 +1,7 @@
 """How much of a target's probability hangs on a concept: what is lost when it is subtracted at a layer."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -19,7 +20,8 @@ def drops(
     """For each concept's difference of means, the ``(B, n_classes)`` fall in the outputs' values. Each takes a pass."""
     (layout,) = intact.layouts([layer])
     scale = intact.scores.scale
-    transform = model.task(intact.facts, intact.batch).activation(activation, scale, intact.batch)
+    unlabelled = replace(intact.batch, labels=None)  # the study has checked the labels, and numbered them anew
+    transform = model.task(intact.facts, unlabelled).activation(activation, scale, unlabelled)
     before = class_values(intact.scores.table.float(), scale, transform)
     for difference in differences:
         shift = _spread(difference.nan_to_num(0, 0, 0), layout, pooling).movedim(0, intact.sample_axis(layer))

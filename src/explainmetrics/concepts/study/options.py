@@ -94,8 +94,6 @@ class Study:
         if targets is None and isinstance(options.forward, ClassPositions):
             targets = options.forward.index
         self.targets, self.classes = _read_targets(targets)
-        is_regression = self.classes is None and options.task == "auto"  # a lone output without classes
-        self.activation = None if is_regression and options.activation == "auto" else options.activation
         given = [] if cavs is None else _per_layer(cavs, self.layers)
         self.fixed = [_read_fixed(vectors, options.check_cavs) for vectors in given]
         self.concepts = None if concepts is None else ConceptSets(concepts, negatives, options.step, options.transform)

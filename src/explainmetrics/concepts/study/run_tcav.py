@@ -45,8 +45,8 @@ def run_tcav(
             against the others (relative TCAV).
         data: The samples to score: a ``DataLoader``, a ``Dataset`` or an ``(inputs, labels)`` pair. A sample
             counts for its own class; without labels, for every target.
-        targets: Class indices, or a mapping of name to index. ``None`` is for a regression's single output. A
-            binary logit has the classes 0 and 1.
+        targets: Class indices, or a mapping of name to index. ``None`` scores a single output for every sample,
+            as in a regression. A binary logit has the classes 0 and 1.
         solver: ``"pattern"``, ``"logistic"`` or a scikit-learn linear estimator; see :func:`fit_cavs`.
         num_runs: The number of CAVs per concept, each fitted on a bootstrap resample of both sets.
         test: ``"permutation"``, or ``"ttest"`` for the usual protocol, which rejects far too often.
