@@ -7,7 +7,15 @@ import pytest
 import torch
 from captum.attr import FeatureAblation, GradientShap, IntegratedGradients
 from torch import nn
-from torch.utils.data import DataLoader, RandomSampler, SubsetRandomSampler, TensorDataset, WeightedRandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    RandomSampler,
+    SubsetRandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+    default_collate,
+)
 
 import explainmetrics as em
 from explainmetrics import functional as fn
@@ -30,6 +38,11 @@ DATA = {
     "a loader, cut again": (DataLoader(DATASET, 8), 3),
     "a shuffled loader": (DataLoader(DATASET, 8, shuffle=True), None),
     "a sampler": (DataLoader(DATASET, 8, sampler=SubsetRandomSampler(range(21))), None),
+    "rows in bulk": (DataLoader(DATASET, None, sampler=BatchSampler(RandomSampler(DATASET), 8, False)), None),
+    "all rows in bulk": (
+        DataLoader(DATASET, None, sampler=BatchSampler(SubsetRandomSampler(range(21)), 21, False)),
+        None,
+    ),
     "a list of batches": ([(X[:9], Y[:9]), (X[9:], Y[9:])], 4),
 }
 
@@ -109,6 +122,17 @@ def test_rows_are_refused_where_the_loader_hides_its_samples():
     callback = AttributionCallback({"deletion": em.Deletion(segments=GROUPS)})
     with pytest.raises(ValueError, match="`segments` has a row for each sample"):
         validate([callback], Wrapped(MLP), shuffled)
+    sorting = DataLoader(DATASET, 8, collate_fn=lambda rows: default_collate(sorted(rows, key=lambda row: row[1])))
+    with pytest.raises(ValueError, match="`baseline` has a row for each sample"):
+        em.evaluate(MLP, sorting, em.AverageDrop(baseline=X), **BARE)
+    in_their_order = torch.cat([x for x, _ in sorting])
+    assert em.evaluate(MLP, list(sorting), em.AverageDrop(baseline=in_their_order), **BARE).rows[0].mean == close(0)
+
+
+def test_a_value_per_channel_is_not_cut_for_as_many_images():
+    model, keywords = cnn(), {"baselines": torch.tensor([0.1, 0.2, 0.3]).view(3, 1, 1)}
+    maps = em.explain(model, IMAGES[:3], FeatureAblation, target=0, attribute_kwargs=keywords, batch_size=1)
+    torch.testing.assert_close(maps, FeatureAblation(model).attribute(IMAGES[:3], target=0, **keywords))
 
 
 def images_loader():
@@ -176,8 +200,9 @@ SAMPLERS = {
 def test_scores_are_in_the_datasets_order_under_a_random_sampler(name):
     expected = fn.sparseness(em.explain(MLP, X, target=Y), reduction="none")
     sampler = SAMPLERS[name]()
-    batches = torch.utils.data.BatchSampler(sampler, 4, drop_last=False)
-    for loader in (DataLoader(DATASET, 4, sampler=sampler), DataLoader(DATASET, batch_sampler=batches)):
+    batches = BatchSampler(sampler, 4, drop_last=False)
+    in_bulk = DataLoader(DATASET, None, sampler=batches)
+    for loader in (DataLoader(DATASET, 4, sampler=sampler), DataLoader(DATASET, batch_sampler=batches), in_bulk):
         torch.testing.assert_close(scores_of(em.evaluate(MLP, loader, em.Sparseness(), **BARE)), expected)
 
 

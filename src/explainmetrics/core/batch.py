@@ -123,7 +123,8 @@ class Batch:
         if self.positions is None or self.extent.start is None:
             raise ValueError(
                 f"`{name}` has a row for each sample, but the loader does not show which samples a batch holds. Use a "
-                "DataLoader that keeps the dataset's order and rows, or give a function of the inputs."
+                "DataLoader in the dataset's order and with the default `collate_fn`, a list of batches, or a function "
+                "of the inputs."
             )
         rows = self.positions - self.extent.start
         return [option[row] for row in rows.tolist()] if isinstance(option, list) else as_tensor(option, name)[rows]

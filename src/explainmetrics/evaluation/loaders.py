@@ -3,10 +3,17 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from itertools import chain, count
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
 
 from explainmetrics.core.draws import seed_of
 from explainmetrics.core.nested import is_array
@@ -63,9 +70,15 @@ def _twin(item: T) -> T:
     return twin
 
 
+def row_sampler(loader: object) -> Any:
+    """What draws each batch's indices, if anything. A dataset that fetches rows in bulk has it as its ``sampler``."""
+    batches, sampler = getattr(loader, "batch_sampler", None), getattr(loader, "sampler", None)
+    return sampler if batches is None and isinstance(sampler, BatchSampler) else batches
+
+
 def sampler_of(loader: object) -> object:
     """The sampler of single items. Beside a ``batch_sampler``, the loader's own is a dummy."""
-    batches = getattr(loader, "batch_sampler", None)
+    batches = row_sampler(loader)
     return getattr(loader if batches is None else batches, "sampler", None)
 
 
@@ -80,12 +93,12 @@ def unshuffled(loader: DataLoader[object], seed: int) -> DataLoader[object]:
     if own is loader or isinstance(loader.dataset, IterableDataset):
         return own
     keeps_order = is_listed(sampler) or isinstance(sampler, SequentialSampler | DistributedSampler)
-    if own.batch_sampler is None and isinstance(sampler, Sized) and not keeps_order:
+    if row_sampler(own) is None and isinstance(sampler, Sized) and not keeps_order:
         with keep_random_state(None, seed):
             vars(own)["sampler"] = sorted(own.sampler)
     shuffles = type(sampler) is RandomSampler and not sampler.replacement and len(sampler) == len(sampler.data_source)
-    if shuffles and own.batch_sampler is not loader.batch_sampler:
-        vars(own.batch_sampler)["sampler"] = SequentialSampler(range(len(cast(Sized, sampler))))
+    if shuffles and row_sampler(own) is not row_sampler(loader):
+        vars(row_sampler(own))["sampler"] = SequentialSampler(range(len(cast(Sized, sampler))))
     return own
 
 

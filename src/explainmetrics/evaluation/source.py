@@ -8,7 +8,15 @@ from typing import TypeGuard
 
 import torch
 from torch import Tensor
-from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset, SequentialSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    SequentialSampler,
+    default_collate,
+    default_convert,
+)
 
 from explainmetrics.core.batch import Batch, Extent, read_batch
 from explainmetrics.core.checks import as_index
@@ -16,7 +24,7 @@ from explainmetrics.core.nested import count_rows
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Data
 from explainmetrics.evaluation.data import Piece, batches_of
-from explainmetrics.evaluation.loaders import RecordedDraws, is_listed, sampler_of, unshuffled
+from explainmetrics.evaluation.loaders import RecordedDraws, is_listed, row_sampler, sampler_of, unshuffled
 
 _FAR = 2**32  # beyond the samples of any one rank
 # The samplers of torch and of both Lightning packages, which are known to put the padding last in a rank's stream.
@@ -42,7 +50,9 @@ class Source:
         self._counts_in_order = runtime.world_size == 1 and not _draws_rows(loader)
         self._draws: Iterator[object] | None = None
         if _draws_rows(loader) and _is_repeatable(loader):
-            self._draws, self._start = iter(loader.batch_sampler or ()), 0
+            self._draws, self._start = iter(row_sampler(loader) or ()), 0
+        # Any other `collate_fn` may sort a batch's rows, as those for packed sequences do.
+        self._keeps_rows = not _draws_rows(loader) or loader.collate_fn in (default_collate, default_convert)
 
     def advance(self) -> None:
         """Call once for each batch that the loader gives."""
@@ -57,13 +67,17 @@ class Source:
         self._rows = max(self._rows, 1 if size is None else size)
         counted = torch.arange(self._rows_before, self._rows_before + (1 if size is None else size))
         if indices is not None and size in (None, len(indices)):
-            positions, is_known = self._start + indices, True
+            positions, is_known = self._start + indices, self._keeps_rows or self._is_whole(indices)
         elif self._draws is not None:  # a `collate_fn` has added or dropped rows, or the dataset has other keys
             positions, is_known, self.has_order = self._start + _FAR // 2 + counted, False, False
         else:
             positions, is_known = self._start + self._stride * counted, self._counts_in_order
         extent = Extent(self._size, self._start if is_known else None)
         return replace(batch, positions=positions, extent=extent, real=self._repeat.real_rows(self.number, size))
+
+    def _is_whole(self, indices: Tensor) -> bool:
+        """For the only batch, an option's rows are meant as they come."""
+        return len(indices) == self._size and torch.equal(indices, torch.arange(len(indices)))
 
     def finish(self) -> None:
         """Call on every rank, after the run."""
@@ -93,7 +107,8 @@ class OwnSource(Source):
             self.has_order = not is_listed(sampler_of(loader)) and not is_listed(loader.batch_sampler)
             vars(loader)["in_order"] = True
             if _draws_rows(loader) and type(loader).__iter__ is DataLoader.__iter__:
-                vars(loader)["batch_sampler"] = recorded = RecordedDraws(loader.batch_sampler or (), seed)
+                recorded = RecordedDraws(row_sampler(loader) or (), seed)
+                vars(loader)["sampler" if loader.batch_sampler is None else "batch_sampler"] = recorded
                 self._draws = recorded.replayed()
 
     def __iter__(self) -> Iterator[object]:
@@ -110,14 +125,14 @@ def _draws_rows(loader: object) -> TypeGuard[DataLoader[object]]:
     """Whether a sampler picks each row of a batch from a dataset."""
     return (
         isinstance(loader, DataLoader)
-        and loader.batch_sampler is not None
+        and row_sampler(loader) is not None
         and not isinstance(loader.dataset, IterableDataset)
     )
 
 
 def _is_repeatable(loader: DataLoader[object]) -> bool:
     """Whether iterating its sampler again gives the same batches, and draws no random number."""
-    is_stock = type(loader).__iter__ is DataLoader.__iter__ and type(loader.batch_sampler) is BatchSampler
+    is_stock = type(loader).__iter__ is DataLoader.__iter__ and type(row_sampler(loader)) is BatchSampler
     return is_stock and loader.in_order and type(sampler_of(loader)) in (SequentialSampler, DistributedSampler)
 
 
@@ -143,7 +158,7 @@ class RepeatedSample:
     def __init__(self, loader: object) -> None:
         self._batch, self._rows = -1, 0
         self._loader = loader
-        batches, sampler = getattr(loader, "batch_sampler", None), sampler_of(loader)
+        batches, sampler = row_sampler(loader), sampler_of(loader)
         self._is_foreign = not isinstance(sampler, DistributedSampler)
         if not isinstance(sampler, DistributedSampler):
             return
@@ -173,7 +188,7 @@ class RepeatedSample:
     def check_total(self, batches: int, rows: int, runtime: Runtime) -> None:
         """Call on every rank, after the run. Another sampler's padding shows only in how much the ranks have drawn."""
         dataset = getattr(self._loader, "dataset", None)
-        drawn = batches if getattr(self._loader, "batch_sampler", None) is None else rows
+        drawn = batches if row_sampler(self._loader) is None else rows
         sizes, draws = zip(*runtime.gather((len(dataset) if isinstance(dataset, Sized) else 0, drawn)), strict=True)
         # Ranks with datasets of their own draw all of them, and so do ranks that do not share one out.
         if self._is_foreign and len(set(sizes)) == 1 and sizes[0] < sum(draws) < sum(sizes):

@@ -66,7 +66,7 @@ class ForeignExplainer(Explainer):
         shape = (len(option),) if isinstance(option, list) else tuple(getattr(option, "shape", ()))
         if not shape or not isinstance(option, Sized) or not batch.has_row_per_sample(option):
             return option
-        fits_one_sample = any(x.shape[1:][-len(shape) :] == shape for x in tensors_in(batch.inputs))
+        fits_one_sample = any(_broadcasts(shape, x.shape[1:]) for x in tensors_in(batch.inputs))
         return batch.own_rows(option, name) if self._is_per_sample(name, fits_one_sample) else option
 
     @abstractmethod
@@ -134,6 +134,10 @@ def on_users_model(attribute: Attribute, request: Request) -> tuple[Tensor, ...]
             "output as it is for every sample."
         )
     return tuple(one.where(per_row(classes == 1, one), zero) for one, zero in zip(for_one, for_zero, strict=True))
+
+
+def _broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
+    return len(shape) <= len(to) and all(n in (1, size) for n, size in zip(shape[::-1], to[::-1], strict=False))
 
 
 def variable_copies(batch: Batch, inputs: Sequence[InputRole]) -> object:

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchmetrics.utilities import dim_zero_cat
 from typing_extensions import Self
 
-from explainmetrics.core.checks import check_choice, check_count
+from explainmetrics.core.checks import as_tensor, check_choice, check_count
 from explainmetrics.core.exact_sums import DIGITS, exact_sum, from_digits
 from explainmetrics.core.faults import raise_first
 from explainmetrics.core.maps import check_channel_dim
@@ -115,6 +115,7 @@ class SampleMetric(GuardedMetric):
 
     def _record(self, scores: Tensor, counted: Tensor | None) -> None:
         """Only the ``counted`` rows. Taking those out beforehand would wait for the device."""
+        scores = as_tensor(scores, "scores")
         if scores.ndim != 1 or (counted is not None and len(scores) != len(counted)):
             raise ValueError(f"Expected a score per sample, of shape (B,), got {tuple(scores.shape)}.")
         scores = self._here(scores.detach().float())
