@@ -1,0 +1,1 @@
+"""Architectures that the tests do not have, against plain torch. `tox -e sweep` runs it."""
