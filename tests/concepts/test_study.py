@@ -168,8 +168,13 @@ def test_each_example_and_sample_goes_through_once_and_no_further_than_needed():
     net[0].register_forward_hook(at_the_start)
     net[4].register_forward_hook(at_the_end)
     study(net, ["1", "3"], test="ttest")
-    probed = 2  # rows, which go forward once and backward twice
-    assert rows == {"first": 60 + 33 + probed, "recorded": probed, "last": 33 + probed, "back": 33 + 2 * probed}
+    probed = 2  # rows, which go forward twice and backward twice
+    assert rows == {
+        "first": 60 + 33 + 2 * probed,
+        "recorded": 2 * probed,
+        "last": 33 + 2 * probed,
+        "back": 33 + 2 * probed,
+    }
 
 
 def test_nothing_is_left_changed(tmp_path, monkeypatch):

@@ -86,7 +86,7 @@ def test_passes_are_bounded_and_the_model_is_left_alone():
     model.register_forward_pre_hook(lambda _, args: rows.append(len(args[0])))
     metric = Deletion(model, steps=3, batch_size=5)
     metric.update(MAPS, INPUTS, LABELS)
-    assert (max(rows), sum(rows)) == (5, 4 * len(MAPS))
+    assert (max(rows), sum(rows)) == (5, 4 * len(MAPS) + 4)  # the probe runs two rows twice
     assert model.training
     assert model[0].num_batches_tracked == 0
     assert not list(metric.parameters())

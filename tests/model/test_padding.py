@@ -129,16 +129,16 @@ def test_flags_and_tags_that_are_no_padding():
             )
 
 
-def test_a_mask_that_is_used_in_an_unknown_way_is_refused():
+def test_a_mask_that_is_used_in_an_unknown_way_is_found_by_experiment_or_refused():
     net = Text(lambda net, x, m: torch.einsum("bte,bt->be", x.sin(), m.float()))
-    batch, options = (
-        {"ids": IDS, "mask": REAL, "labels": Y},
-        {"layer": "net.embed", "forward": lambda m, x: m(*x.values())},
-    )
+    leaky = Text(lambda net, x, m: torch.einsum("bte,bt->be", x.sin(), m + 0.5))
+    batch = {"ids": IDS, "mask": REAL, "labels": Y}
+    options = {"layer": "net.embed", "forward": lambda m, x: m(*x.values())}
+    assert logs(SparsenessCallback(**options), net, batch) == per_token(gradient_at(net.embed, lambda: net(IDS, REAL)))
     with pytest.raises(ValueError, match=r"uses input 'mask'.*mask=lambda"):
-        logs(SparsenessCallback(**options), net, batch)
-    found = logs(SparsenessCallback(**options, mask=lambda inputs: inputs["mask"]), net, batch)
-    assert found == per_token(gradient_at(net.embed, lambda: net(IDS, REAL)))
+        logs(SparsenessCallback(**options), leaky, batch)
+    found = logs(SparsenessCallback(**options, mask=lambda inputs: inputs["mask"]), leaky, batch)
+    assert found == per_token(gradient_at(leaky.embed, lambda: leaky(IDS, REAL)))
 
 
 def test_a_layer_with_sorted_rows_is_refused():

@@ -69,7 +69,7 @@ def _sampled_case(metric, function, formula):
         """The subsets are those that the model is shown for this sample alone."""
         seen = []
         function(lambda batch: seen.append(batch) or MODEL(batch), x[None], inputs[None], label[None], num_draws=6)
-        return formula(*reference.changes(MODEL, x, inputs, label, torch.cat(seen[1:])))
+        return formula(*reference.changes(MODEL, x, inputs, label, torch.cat(seen[-6:])))
 
     return _model_case(metric, function, of_row, 1e-5, num_draws=6)
 

@@ -50,3 +50,10 @@ def takes_generator(operation: Any) -> bool:
     packet = operation.overloadpacket if Tag.nondeterministic_seeded in getattr(operation, "tags", ()) else None
     forms = [] if packet is None else [getattr(packet, name) for name in packet.overloads()]
     return any(argument.name == "generator" for form in forms for argument in form._schema.arguments)
+
+
+@cache
+def written_arguments(operation: Any) -> list[tuple[int, str]]:
+    """The position and the name of each argument that a dispatched operation writes to."""
+    arguments = operation._schema.arguments if hasattr(operation, "_schema") else []
+    return [(position, x.name) for position, x in enumerate(arguments) if x.alias_info and x.alias_info.is_write]

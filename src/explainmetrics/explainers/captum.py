@@ -13,6 +13,7 @@ from explainmetrics.explainers.base import Request
 from explainmetrics.explainers.foreign import ForeignExplainer, Options, on_users_model, read_result, variable_copies
 from explainmetrics.explainers.pass_cache import check_differentiable
 from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.execution.gradients import no_gradient
 from explainmetrics.model.facts.input_roles import InputRole
 from explainmetrics.model.facts.model_facts import SiteKey
 from explainmetrics.model.passes import Pass
@@ -70,6 +71,9 @@ class CaptumClass(CaptumExplainer):
             raise ValueError("Use `layer` with, and only with, a Captum layer method such as LayerIntegratedGradients.")
         if not self._takes_layer and not self._is_a("PerturbationAttribution"):
             check_differentiable(inputs)
+            for site in (found.facts.sites[role.position] for role in inputs):
+                if not site.has_gradient:
+                    raise no_gradient(site.what)
         _check_samples_first(request)
         features, others = _split_arguments(variable_copies(found.batch, inputs), inputs)
         method = self._class(_Positional(model, found, [*features, *others]), *self._args, **settings)

@@ -179,25 +179,32 @@ def lent(model: BoundModel) -> Iterator[None]:
 
 @contextmanager
 def as_callee(model: BoundModel, scale: Scale, *, class_zero: bool) -> Iterator[Model]:
-    """The user's own model, with exact gradients and, if asked, class 0's score for its single output."""
+    """The user's own model, rewound for each call, with exact gradients and, if asked, class 0's single output."""
     callee = model.model if model.forward is None else partial(model.forward, model.model)
-    if scale == "logit" and not class_zero:
+    if scale == "logit" and not class_zero and not model.keeps_state:
         yield callee
         return
     trace = None if scale == "logit" else Trace(model.module)
 
     def finish(outputs: object) -> object:
-        source = find_output(outputs).source
         if trace is not None:
-            exact_slopes(find_ending(trace.node(source), model.module), trace)
+            exact_slopes(find_ending(trace.node(find_output(outputs).source), model.module), trace)
             trace.forget()
         if not class_zero:
             return outputs
+        source = find_output(outputs).source
         return map_tensors(unannotated(outputs), lambda x: opposite(x, scale) if x is source else x)
+
+    def call(*args: object, **kwargs: object) -> object:
+        model.rewind()
+        return finish(callee(*args, **kwargs))
 
     with trace or nullcontext():
         if isinstance(callee, nn.Module) and not isinstance(callee, torch.jit.ScriptModule):
-            with callee.register_forward_hook(lambda module, args, outputs: finish(outputs)):
+            with (
+                callee.register_forward_pre_hook(lambda module, args: model.rewind(), prepend=True),
+                callee.register_forward_hook(lambda module, args, outputs: finish(outputs)),
+            ):
                 yield callee
         else:
-            yield lambda *args, **kwargs: finish(callee(*args, **kwargs))
+            yield call

@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import copy
 from dataclasses import replace
+from functools import partial
 from typing import ClassVar, Protocol, runtime_checkable
 
 import torch
 from torch import nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import as_tensor, check_count
@@ -24,6 +26,7 @@ from explainmetrics.model.execution.state_guard import StateGuard
 from explainmetrics.model.facts.model_facts import Facts, SiteKey
 from explainmetrics.model.facts.probe import Probe
 from explainmetrics.model.layers import find_layers
+from explainmetrics.model.padding_probe import with_tested_padding
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.scores import Scores
 from explainmetrics.model.task import Clues, Task, find_task
@@ -86,6 +89,7 @@ class BoundModel:
         self._output, self._usual_size = output, usual_size
         self._tasks: dict[tuple[object, ...], Task] = {}
         self._facts: dict[tuple[object, ...], Facts] = {}
+        self._seen_inputs = WeakTensorKeyDictionary()  # of the batches that need no look for padding again
         self._variants: dict[str, BoundModel] = {}
 
     def at_precision(self, precision: Precision) -> "BoundModel":
@@ -161,13 +165,17 @@ class BoundModel:
         return self._adapter.hold(self.prepare(batch), self)
 
     def facts(self, batch: Batch) -> Facts:
-        """What the model does with batches like this one."""
-        known = self._facts.get(_structure(batch))
+        """What the model does with batches like this one. Padding is tested at the first that seems to have any."""
+        key, inputs = _structure(batch), tensors_in(batch.inputs)
+        known = self._facts.get(key)
         # One sample cannot show whether samples interact, so a larger batch is probed again.
-        may_show_more = known is not None and known.size == 1 and self.batch_size != 1 and (batch.size or 1) > 1
-        if known is None or not known.has_seen_gradients or may_show_more:
-            known = self._facts[_structure(batch)] = self._probe(batch).run(batch, self._usual_size, self.batch_size)
+        if known is None or (known.size == 1 and self.batch_size != 1 and (batch.size or 1) > 1):
+            known = self._facts[key] = self._probe(batch).run(batch)
             self._guard.note_whole_pass()
+        if inputs and inputs[0] not in self._seen_inputs and batch.mask is None and batch.size:
+            if known.width and known.batching != "whole" and not self.is_sharded:
+                known = self._facts[key] = with_tested_padding(self._probe(batch), known, batch)
+            self._seen_inputs[inputs[0]] = True
         return known
 
     def pieces(self, batch: Batch) -> Iterable[Batch]:
@@ -189,20 +197,11 @@ class BoundModel:
         return batch.pieces([rows[torch.arange(facts.size) % len(rows)] for rows in runs], size)
 
     def run(self, batch: Batch, sites: Sequence[SiteKey] | None = None) -> Pass:
-        """A whole pass without gradients, which notes the masks of ``sites``: by default, of every input.
-
-        If nothing is known about such batches yet, this very pass is traced.
-        """
-        facts = self._facts.get(_structure(batch))
-        if facts is None:
-            hooks = Hooks(self.layers, watched=self.module.modules(), trace=Trace(self.module))
-        else:
-            hooks = self._hooks(facts, [role.position for role in facts.roles] if sites is None else sites)
+        """A whole pass without gradients, which notes the masks of ``sites``: by default, of every input."""
+        facts = self.facts(batch)
+        hooks = self._hooks(facts, [role.position for role in facts.roles] if sites is None else sites)
         with self.measuring(grad=False), record(self._call, batch.inputs, self._names(batch), hooks) as recording:
-            if facts is None:
-                facts = self._facts[_structure(batch)] = self._probe(batch).read(recording, batch)
-        self._guard.note_whole_pass()
-        return Pass(batch, facts, recording, self._output)
+            return Pass(batch, facts, recording, self._output)
 
     def shifted(self, batch: Batch, shifts: Mapping[str, torch.Tensor]) -> Scores:
         """The scores when something is added to some layers' outputs."""
@@ -251,7 +250,8 @@ class BoundModel:
                 slopes = exact_slopes(ending, trace)
                 if len(ending.steps) == len(slopes) == 1 and not ending.is_tapped:
                     slopes[0].normalise(found.size)
-            yield found, Differentiator(variables, slopes, self.is_sharded)
+            anew = None if facts.repeats_backward else partial(self.differentiate, batch, sites)
+            yield found, Differentiator(output.table, variables, slopes, self.is_sharded, anew)
         found.drop_graph()
 
     @contextmanager
@@ -270,7 +270,16 @@ class BoundModel:
             exact_slopes(find_ending(trace.node(output.source), self.module), trace)
         return Scores(output, scale)
 
+    @property
+    def keeps_state(self) -> bool:
+        return self._guard.keeps_state
+
+    def rewind(self) -> None:
+        """While :meth:`measuring`, undo what the passes so far have written into the model."""
+        self._guard.rewind()
+
     def _call(self, inputs: object) -> object:
+        self.rewind()
         return measured_call(self.model, inputs, self.forward)
 
     def _names(self, batch: Batch) -> list[str]:
@@ -279,14 +288,27 @@ class BoundModel:
         return [key or name for key, name in zip(batch.names, argument_names(self.model, batch.inputs), strict=True)]
 
     def _probe(self, batch: Batch) -> Probe:
-        return Probe(self._call, self.module, self.measuring, self.layers, self._output, self._names(batch))
+        sizes, names = (self._usual_size, self.batch_size), self._names(batch)
+        return Probe(
+            self._call,
+            self.module,
+            self.measuring,
+            self.layers,
+            self._output,
+            names,
+            *sizes,
+            not self.is_sharded,
+            lambda: self.keeps_state,
+        )
 
     def _hooks(self, facts: Facts, sites: Sequence[SiteKey]) -> Hooks:
         """No more than it takes to find the sites' masks again."""
         keys = [source.key for source in facts.mask_sources(sites)]
         watched = {key.module for key in keys if key.module is not None}
         in_operations = any(key.is_operation for key in keys)
-        return Hooks(self.layers, watched=watched, trace=Trace(self.module) if in_operations else None)
+        return Hooks(
+            self.layers, watched=watched, tested=facts.tested, trace=Trace(self.module) if in_operations else None
+        )
 
 
 def summarise_labels(batch: Batch, forward: Forward | None) -> LabelSummary | None:

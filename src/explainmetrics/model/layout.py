@@ -22,7 +22,7 @@ class Layout:
         channels: The axis that the model treats as channels, which a time series has without being averaged.
         padding: Masks that are true at real positions. The first that fits counts, and one must.
         special: Masks that are true at special tokens.
-        unknown_mask: An input that seems to mark the padding, in a way that the model does not show.
+        doubt: Why there seems to be padding, where no mask shows it.
     """
 
     what: str
@@ -31,11 +31,11 @@ class Layout:
     channels: int | None = None
     padding: tuple[Tensor, ...] = ()
     special: tuple[Tensor, ...] = ()
-    unknown_mask: str | None = None
+    doubt: str | None = None
 
     def with_padding(self, mask: Tensor | None) -> "Layout":
         """The user's word in place of the model's."""
-        return replace(self, padding=() if mask is None else (mask,), unknown_mask=None)
+        return replace(self, padding=() if mask is None else (mask,), doubt=None)
 
     def rows(self, rows: slice) -> "Layout":
         """The layout of some of the samples."""
@@ -54,10 +54,9 @@ class Layout:
 
     def mask(self, channel_dim: Axis, *, keep_special: bool = True) -> Tensor | None:
         """True at the positions that count, in the tensor's shape less the averaged axis; None if all do."""
-        if self.unknown_mask is not None and not self.padding:
+        if self.doubt is not None and not self.padding:
             raise ValueError(
-                f"The model uses {self.unknown_mask}, but does not show which of its values mark padding in "
-                f"{self.what}. Pass `mask=lambda inputs: ...`, true at the real positions."
+                f"{self.doubt}. Pass `mask=lambda inputs: ...`, true at the real positions of {self.what}."
             )
         special = () if keep_special else self.special
         if not self.padding and not special:

@@ -102,9 +102,7 @@ class Pass:
         layout = Layout(site.what, shape, averaged, channels)
         if not site.has_positions:
             return layout
-        return replace(
-            layout, padding=self._padding(site), unknown_mask=site.unknown_mask, special=self._special(site, layout)
-        )
+        return replace(layout, padding=self._padding(site), doubt=site.doubt, special=self._special(site, layout))
 
     def _padding(self, site: Site) -> tuple[Tensor, ...]:
         uses = self.recording.masks if self.recording else {}

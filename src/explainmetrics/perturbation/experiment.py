@@ -118,6 +118,7 @@ class Experiment:
             "intact", lambda: self._model.run(self._model.hold(explained.batch)), any_map=True
         )
         batch, scores = replace(self._intact.batch, classes=explained.batch.classes), self._intact.scores
+        self._intact.facts.check_independent()
         task = self._model.task(self._intact.facts, batch)
         if removal.activation == "probability":
             scores = replace(scores, scale="probability")

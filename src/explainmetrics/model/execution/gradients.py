@@ -1,11 +1,13 @@
 """Per-sample gradients from one backward pass over a batch."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import Node
 
 from explainmetrics.core.checks import float_dtype
 from explainmetrics.core.rows import per_row
@@ -31,13 +33,21 @@ class Variable(NamedTuple):
     sample_axis: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class Differentiator:
-    """Takes gradients at the variables of one forward pass. They come samples first, in float32 or float64."""
+    """Takes gradients at the variables of one forward pass. They come samples first, in float32 or float64.
 
+    Attributes:
+        table: That pass's scores.
+        anew: Makes the pass again, for a graph that serves only one backward pass.
+    """
+
+    table: Tensor
     variables: Sequence[Variable]
     slopes: Sequence[ExactSlope]
     sharded: bool
+    anew: "Callable[[], AbstractContextManager[tuple[object, Differentiator]]] | None" = None
+    _is_used: bool = False
 
     def of_columns(self, table: Tensor, columns: Tensor, *, again: bool = False) -> list[Tensor]:
         """The gradient of ``table[i, columns[i]]`` for each sample ``i``. ``again`` keeps the graph."""
@@ -68,7 +78,17 @@ class Differentiator:
             yield columns.where(active, -1), self.of_columns(selection.table, columns, again=number > 0)
 
     def _backward(self, chosen: Tensor, scale: float, keep_graph: bool) -> list[Tensor]:
-        gradients = backward(chosen, [v.tensor for v in self.variables], torch.full_like(chosen, scale), keep_graph)
+        seed = torch.full_like(chosen, scale)
+        if self.anew is None or not self._is_used:
+            self._is_used = True
+            gradients = backward(chosen, [v.tensor for v in self.variables], seed, keep_graph)
+            return self._scaled_back(gradients, chosen, scale)
+        (seed,) = torch.autograd.grad(chosen, self.table, seed, retain_graph=True)
+        with self.anew() as (_, other):
+            gradients = backward(other.table, [v.tensor for v in other.variables], seed, False)
+            return other._scaled_back(gradients, chosen, scale)
+
+    def _scaled_back(self, gradients: Sequence[Tensor | None], chosen: Tensor, scale: float) -> list[Tensor]:
         # A NaN output can have a finite gradient (through a linear layer, say), which would pass for a result.
         factor = torch.where(chosen.detach().isfinite(), 1 / scale, torch.nan).to(float_dtype(chosen))
         for slope in self.slopes:
@@ -77,12 +97,7 @@ class Differentiator:
         scaled = []
         for variable, gradient in zip(self.variables, gradients, strict=True):
             if gradient is None:
-                raise ValueError(
-                    f"No gradient reaches {variable.what}: the output does not use it, or `detach`, `torch.no_grad` "
-                    "or reentrant checkpointing lies between. Freeze weights with `requires_grad_(False)`, "
-                    "checkpoint with `use_reentrant=False`, or choose a later `layer` (of a tuple, such as an "
-                    "RNN's, only the first tensor is read)."
-                )
+                raise no_gradient(variable.what)
             gradient = gradient.movedim(variable.sample_axis, 0).to(float_dtype(gradient))
             scaled.append(gradient * per_row(factor, gradient).to(gradient.dtype))
         return scaled
@@ -98,6 +113,19 @@ class Differentiator:
         if self.sharded:
             torch.distributed.all_reduce(count, torch.distributed.ReduceOp.MAX)
         return int(count)
+
+
+def no_gradient(what: str) -> ValueError:
+    return ValueError(
+        f"No gradient reaches {what}: the output does not use it, or `detach`, `torch.no_grad` or reentrant "
+        "checkpointing lies between. Freeze weights with `requires_grad_(False)`, checkpoint with "
+        "`use_reentrant=False`, or choose a later `layer` (of a tuple, such as an RNN's, only the first is read)."
+    )
+
+
+def earlier_nodes(node: Node) -> list[Node]:
+    """The nodes of autograd's graph that a backward pass goes to next."""
+    return [other for other, _ in node.next_functions if other is not None]
 
 
 def backward(outputs: Tensor, tensors: Sequence[Tensor], seed: Tensor, keep_graph: bool) -> Sequence[Tensor | None]:

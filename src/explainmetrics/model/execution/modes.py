@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 import torch
 from torch import Tensor, nn
 
+from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.model.execution.calling import device_of
 
@@ -91,18 +92,21 @@ def own_weight_gradients(module: nn.Module) -> Iterator[None]:
 
 @contextmanager
 def differentiable_embeddings(
-    module: nn.Module, on_output: Callable[[Tensor], None] = lambda output: None
+    module: nn.Module, on_output: Callable[[Tensor, Tensor], Tensor | None] = lambda ids, output: None
 ) -> Iterator[None]:
-    """Start a graph at each embedding: with frozen weights and token ids for inputs, nothing else would."""
+    """Start a graph at each embedding: with frozen weights and token ids for inputs, nothing else would.
 
-    def start_graph(embedding: nn.Module, args: object, output: Tensor) -> Tensor:
+    ``on_output`` sees the ids and their embeddings, and may return other embeddings.
+    """
+
+    def start_graph(embedding: nn.Module, args: object, kwargs: object, output: Tensor) -> Tensor:
         if not output.requires_grad:
             output = output.detach().requires_grad_()
-        on_output(output)
-        return output.clone()
+        changed = on_output(next(iter(tensors_in([args, kwargs])), output), output)
+        return output.clone() if changed is None else changed
 
     with ExitStack() as stack:
         for part in module.modules():
             if isinstance(part, nn.Embedding):
-                stack.enter_context(part.register_forward_hook(start_graph, prepend=True))
+                stack.enter_context(part.register_forward_hook(start_graph, prepend=True, with_kwargs=True))
         yield

@@ -1,15 +1,16 @@
 """One forward pass with our hooks attached, before anything is made of what they saw."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor, nn
 
 from explainmetrics.core.nested import fresh, tensors_in, with_tensors
 from explainmetrics.model.execution.taps import Taps
 from explainmetrics.model.trace.graph import Node, Trace
-from explainmetrics.model.trace.masks import MaskKey, MaskUse, MaskWatcher
+from explainmetrics.model.trace.masks import InputMask, MaskKey, MaskUse, MaskWatcher
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class Hooks:
         grad: Whether to make their outputs differentiable.
         variables: The positions of the input tensors to make differentiable.
         watched: The modules whose arguments may hold masks.
+        tested: The masks that experiments have found.
         trace: Where to record every operation, if anywhere.
         may_stop: Given the masks and the layers' shapes so far, whether the pass can end after the last tapped layer.
     """
@@ -33,6 +35,7 @@ class Hooks:
     grad: bool = False
     variables: Sequence[int] = ()
     watched: Iterable[nn.Module] = ()
+    tested: Sequence[InputMask] = ()
     trace: Trace | None = None
     may_stop: Callable[[Mapping[MaskKey, MaskUse], Mapping[str, tuple[int, ...]]], bool] | None = None
 
@@ -61,6 +64,7 @@ def record(call: Callable[[object], object], inputs: object, names: Sequence[str
     nodes = [trace.node(copy) for copy in copies] if trace else []
     taps, watcher = Taps(hooks.layers, trace, grad=hooks.grad, keep=hooks.keep, shifts=hooks.shifts), MaskWatcher(trace)
     watcher.see_call(None, _by_name(names, copies))
+    watcher.see_tested(hooks.tested, copies)
 
     def forward() -> object:
         with watcher.attached(hooks.watched), trace or nullcontext():
@@ -79,3 +83,18 @@ def _by_name(names: Sequence[str], tensors: Sequence[Tensor]) -> dict[str, Tenso
     for position, (name, tensor) in enumerate(zip(names, tensors, strict=True)):
         named[f"{position}_{name}" if not name or name in named else name] = tensor
     return named
+
+
+@contextmanager
+def watching_outputs(module: nn.Module, see: Callable[[nn.Module, Tensor], None]) -> Iterator[None]:
+    """Show the first float tensor that each call of a submodule returns."""
+
+    def hook(part: nn.Module, args: object, output: object) -> None:
+        if floats := [x for x in tensors_in(output) if x.is_floating_point()]:
+            see(part, floats[0])
+
+    with ExitStack() as stack:
+        for part in module.modules():
+            if part is not module and not isinstance(part, torch.jit.ScriptModule):
+                stack.enter_context(part.register_forward_hook(hook))
+        yield

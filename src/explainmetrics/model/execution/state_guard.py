@@ -1,95 +1,106 @@
 """Undoing what a forward pass writes into its model, as some do even in eval mode."""
 
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager, nullcontext
+from copy import copy
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from explainmetrics.core.nested import tensors_in
-from explainmetrics.core.torch_private import buffer_slots, parameter_slots
-from explainmetrics.model.trace.graph import plain_name
-from explainmetrics.model.trace.links import PERMUTING, RESHAPING
+from explainmetrics.core.torch_private import TorchDispatchMode, buffer_slots, parameter_slots, written_arguments
 
+_TORCHS, _CONTAINERS = set(vars(nn.Module())), (list, dict, deque)
 _COPIED_UP_TO = 2**20  # elements; larger buffers are treated like weights, and copied only when they are written
-_VIEWING = (*RESHAPING, *PERMUTING, "data", "detach", "getitem", "select", "narrow", "diagonal")
-_ASSIGNING = ("__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__")
 
 
 class StateGuard:
     """Gives a model copies of its small buffers, and puts back any weight that it writes.
 
     Watching for writes costs a little on every operation, so it ends if a whole pass has made none.
+
+    Attributes:
+        keeps_state: Whether a pass has been seen to change the model.
     """
 
     def __init__(self, module: nn.Module, *, weights: bool) -> None:
         self._module, self._guards_weights = module, weights
-        self._watches, self._has_written = weights, False
+        self._watches, self.keeps_state = weights, False
+        self._rewinds: list[Callable[[], None]] = []
 
     def note_whole_pass(self) -> None:
-        self._watches = self._watches and self._has_written
+        self._watches = self._watches and self.keeps_state
+
+    def rewind(self) -> None:
+        """Call before each pass of a block, so that all start from the same state."""
+        if self.keeps_state and self._rewinds:
+            self._rewinds[-1]()
 
     @contextmanager
     def undoing(self, spared: nn.Module | None = None) -> Iterator[None]:
         """``spared`` is a part of the model that is meant to change in the block."""
+        self.rewind()
         copies: dict[Tensor, Tensor] = {}
         left_out = set() if spared is None else {id(part) for part in spared.modules()}  # a metric has no stable hash
         parts = [part for part in self._module.modules() if id(part) not in left_out and not _is_lazy(part)]
         modules = [_ModuleState(part, copies, with_weights=self._guards_weights) for part in parts]
-        writes = _WeightWrites([x for state in modules for x in state.tensors.values()] if self._watches else [])
+        writes = _Writes([x for state in modules for x in state.tensors()] if self._watches else [])
+
+        def rewind() -> None:
+            # A flag such as `initialised`, in whichever module, must go back along with the tensors that it describes.
+            if writes.undo() | any(state.has_other_tensors() for state in modules):
+                self.keeps_state = True
+                for state in modules:
+                    state.rewind()
+
+        self._rewinds.append(rewind)
         try:
             with writes if self._watches else nullcontext():
                 yield
         finally:
-            self._has_written |= bool(writes.saved)
-            writes.undo()
-            # A flag such as `initialised`, in whichever module, must go back along with the tensors that it describes.
-            changed = bool(writes.saved) or any(state.has_other_tensors() for state in modules)
+            self._rewinds.pop()()
             for state in modules:
-                state.restore(attributes=changed)
+                state.give_back_originals()
 
 
 class _ModuleState:
     """One module's own parameters, buffers and plain attributes. ``copies`` keeps a shared tensor's copy shared."""
 
     def __init__(self, module: nn.Module, copies: dict[Tensor, Tensor], *, with_weights: bool) -> None:
-        self._module, self._attributes = module, dict(vars(module))
-        plain = {name: x for name, x in self._attributes.items() if isinstance(x, Tensor)}
-        self._originals: list[tuple[MutableMapping[str, Any], Mapping[str, Tensor | None]]] = [
-            (buffer_slots(module), dict(buffer_slots(module).items())),
-            (vars(module), plain),
-        ]
-        for slots, tensors in self._originals:
-            for name, tensor in tensors.items():
-                if tensor is not None and _is_copied(tensor):
-                    slots[name] = copies[tensor] = copies[tensor] if tensor in copies else tensor.clone()
-        if with_weights:
-            self._originals.append((parameter_slots(module), dict(parameter_slots(module).items())))
-        self.tensors = self._current()
+        self._originals: list[tuple[MutableMapping[str, Any], str, Tensor]] = []
+        places: list[MutableMapping[str, Any]] = [vars(module), buffer_slots(module)]
+        for slots in places:
+            for name, x in list(slots.items()):
+                if isinstance(x, Tensor) and _is_copied(x):
+                    self._originals.append((slots, name, x))
+                    slots[name] = copies[x] = copies[x] if x in copies else x.clone()
+        self._starts = [(x, dict(x.items())) for x in (*places, *[parameter_slots(module)] * with_weights)]
+
+    def tensors(self) -> list[Tensor]:
+        """Those that it held at the start, also inside an attribute such as a recurrent layer's pair of states."""
+        held = (x for _, start in self._starts for x in start.values())
+        return tensors_in([x for x in held if isinstance(x, Tensor | tuple)])
 
     def has_other_tensors(self) -> bool:
-        """Whether a tensor was assigned since the start."""
-        current = self._current()
-        if current.keys() != self.tensors.keys() or any(x is not self.tensors[name] for name, x in current.items()):
-            return True
-        attributes = vars(self._module).items()
-        return any(tensors_in(x) for name, x in attributes if x is not None and self._attributes.get(name) is None)
+        """Whether a tensor was assigned or dropped since the start."""
+        return any(
+            x is not (before := start.get(name)) and tensors_in([x, before])
+            for slots, start in self._starts
+            for name, x in slots.items()
+        )
 
-    def restore(self, *, attributes: bool) -> None:
-        for slots, tensors in self._originals:
-            for name, tensor in tensors.items():
-                if name in slots:
-                    slots[name] = tensor
-        if attributes:
-            for name in vars(self._module).keys() - self._attributes.keys():
-                del vars(self._module)[name]
-            vars(self._module).update(self._attributes)
+    def rewind(self) -> None:
+        for slots, start in self._starts:
+            for name in [name for name in slots.keys() if name not in start]:  # noqa: SIM118, TorchScript's are no dicts
+                del slots[name]
+            for name, value in start.items():
+                slots[name] = value
 
-    def _current(self) -> dict[str, Tensor]:
-        held = ((name, slots[name]) for slots, tensors in self._originals for name in tensors if name in slots)
-        return {name: value for name, value in held if isinstance(value, Tensor)}
+    def give_back_originals(self) -> None:
+        for slots, name, original in self._originals:
+            slots[name] = original
 
 
 def _is_copied(tensor: Tensor) -> bool:
@@ -105,49 +116,52 @@ def _is_lazy(module: nn.Module) -> bool:
     )
 
 
-class _WeightWrites(TorchFunctionMode):
-    """Copies a weight just before the first operation that writes to it, or to a view of it."""
+class _Writes(TorchDispatchMode):
+    """Copies a tensor just before the first operation that writes to its memory, through whatever view."""
 
-    def __init__(self, weights: Sequence[Tensor]) -> None:
-        super().__init__()
-        self.saved: list[tuple[Tensor, Tensor, Tensor]] = []  # each weight, its memory, and the values in that
-        # By id, with each weight or view beside it to keep that id taken. A weak dictionary is several times slower.
-        self._weight_of = {id(weight): (weight, weight) for weight in weights}
+    supports_higher_order_operators = True
 
-    def __torch_function__(
-        self,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: Mapping[str, object] | None = None,
-    ) -> object:
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._memories = [(x, x.data) for x in tensors if x.layout == torch.strided]
+        self._in_storage: dict[int, list[Tensor]] = defaultdict(list)
+        for _, memory in self._memories:
+            self._in_storage[id(memory.untyped_storage())].append(memory)
+        self._saved: dict[int, list[tuple[Tensor, Tensor]]] = {}
+
+    def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         kwargs = kwargs or {}
-        if not any(id(x) in self._weight_of for x in (*args[:2], *kwargs.values())):
-            return func(*args, **kwargs)
-        weight = self._weight_behind(_written_operand(func, args, kwargs))
-        if weight is not None and not any(weight is saved for saved, _, _ in self.saved):
-            self.saved.append((weight, weight.data, weight.data.clone()))
-        result = func(*args, **kwargs)
-        weight = self._weight_behind(args[0]) if args else None
-        if weight is not None and isinstance(result, Tensor) and plain_name(func) in _VIEWING:
-            self._weight_of[id(result)] = weight, result
-        return result
+        for position, name in written_arguments(func):
+            for tensor in tensors_in(args[position] if position < len(args) else kwargs.get(name)):
+                storage = id(tensor.untyped_storage()) if tensor.layout == torch.strided else 0
+                if storage in self._in_storage and storage not in self._saved:
+                    self._saved[storage] = [(memory, memory.clone()) for memory in self._in_storage[storage]]
+        return func(*args, **kwargs)
 
-    def undo(self) -> None:
-        for weight, memory, values in self.saved:
+    def undo(self) -> bool:
+        """Whether there was anything to undo. Assigning to ``data`` is no operation, and shows in the storage."""
+        moved = [(x, memory) for x, memory in self._memories if x.untyped_storage() is not memory.untyped_storage()]
+        for tensor, memory in moved:
             with torch.inference_mode(memory.is_inference()):
-                weight.data = memory.copy_(values)
+                tensor.data = memory
+        written = [pair for pairs in self._saved.values() for pair in pairs]
+        for memory, values in written:
+            with torch.inference_mode(memory.is_inference()):
+                memory.copy_(values)
+        self._saved.clear()
+        return bool(moved or written)
 
-    def _weight_behind(self, value: object) -> Tensor | None:
-        return self._weight_of[id(value)][0] if id(value) in self._weight_of else None
 
-
-def _written_operand(func: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object]) -> object:
-    name = getattr(func, "__name__", "")
-    if name in ("embedding", "embedding_bag") and kwargs.get("max_norm") is not None:
-        return args[1]
-    sets_data = name == "__set__" and plain_name(func) == "data"
-    in_place = name.endswith("_") and not name.endswith("__") and name != "requires_grad_"
-    if sets_data or in_place or name in _ASSIGNING or kwargs.get("inplace"):
-        return args[0] if args else kwargs.get("tensor")
-    return kwargs.get("out")
+@contextmanager
+def undoing_all_on_error(module: nn.Module) -> Iterator[None]:
+    """For a refusal of state that the guard does not follow: plain numbers, and what lists and dicts hold."""
+    attributes = [vars(part) for part in module.modules()]
+    held = [x for own in attributes for name, x in own.items() if name not in _TORCHS and type(x) in _CONTAINERS]
+    contents = [(container, copy(container)) for container in (*attributes, *held)]
+    try:
+        yield
+    except Exception:
+        for container, before in contents:
+            container.clear()
+            (container.update if isinstance(container, dict) else container.extend)(before)
+        raise

@@ -1,6 +1,6 @@
 """From a traced pass to the facts."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import takewhile
 from typing import Literal
 
@@ -33,6 +33,7 @@ def read_facts(
     names: Sequence[str],
     size: int,
     sample_axes: Mapping[SiteKey, SampleAxes],
+    seen_to_matter: Collection[int] = (),
 ) -> Facts:
     """``sample_axes`` has what a backward pass showed. The other tensors go by which axes have ``size`` rows."""
     trace = recording.trace
@@ -40,9 +41,9 @@ def read_facts(
     outputs = [trace.node(x) for x in (tensors_in(recording.outputs) if output is None else [output.source])]
     inputs = recording.input_nodes
     uses = without_bypassed_gates(recording.masks, inputs, outputs)
-    roles = find_roles(recording.inputs, inputs, names, outputs, list(uses.values()), module, size)
+    roles = find_roles(recording.inputs, inputs, names, outputs, list(uses.values()), module, size, seen_to_matter)
     token_inputs = {node for role, node in zip(roles, inputs, strict=True) if role.is_ids}
-    reader = _SiteReader(trace, MaskMatcher(trace, uses, inputs, roles, size), token_inputs, size)
+    reader = _SiteReader(trace, MaskMatcher(trace, uses, inputs, roles, size), inputs, token_inputs, size)
     sites: dict[SiteKey, Site] = {}
     for name, node in recording.taps.nodes.items():
         sites[name] = reader.layer(name, node, sample_axes.get(name))
@@ -58,8 +59,10 @@ def read_facts(
 class _SiteReader:
     """Reads each site's facts from one traced pass."""
 
-    def __init__(self, trace: Trace, masks: MaskMatcher, token_inputs: set[Node], size: int) -> None:
-        self._masks, self._token_inputs, self._size = masks, token_inputs, size
+    def __init__(
+        self, trace: Trace, masks: MaskMatcher, inputs: Sequence[Node], token_inputs: set[Node], size: int
+    ) -> None:
+        self._masks, self._inputs, self._token_inputs, self._size = masks, inputs, token_inputs, size
         self._sequence_axes = sequence_axes(trace)
 
     def layer(self, name: str, node: Node, samples: SampleAxes | None) -> Site:
@@ -87,7 +90,7 @@ class _SiteReader:
         positions = [axis for axis in range(len(node.shape)) if axis != channels and axis not in known_samples]
         learned = learned_positions(node, positions[0]) if len(positions) == 1 else []
         first, last = (len(list(takewhile(bool, flags))) for flags in (learned, learned[::-1]))
-        masks = self._masks.sources_for(node, positions)
+        masks, upstream = self._masks.sources_for(node, positions), ancestors(node)
         return Site(
             what,
             len(node.shape),
@@ -98,7 +101,10 @@ class _SiteReader:
             channels=channels,
             has_positions=bool(positions),
             masks=masks,
-            unknown_mask=None if masks else self._masks.unrecognised(node, positions),
+            doubt=None if masks else self._masks.unrecognised(node, positions),
             learned=(0, 0) if all(learned) else (first, last),
-            is_tokens=not ancestors(node).isdisjoint(self._token_inputs),
+            is_tokens=not upstream.isdisjoint(self._token_inputs),
+            from_inputs=[number for number, x in enumerate(self._inputs) if positions and x in upstream],
+            has_gradient=samples.has_gradient,
+            has_dead_end=len(node.shape) == 3 and any(axis in samples.dead_ends for axis in positions),
         )

@@ -1,6 +1,6 @@
 """What each of a model's input tensors is to it: a feature, a mask, or nothing."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,20 +12,20 @@ from explainmetrics.core.types import FeatureNames
 from explainmetrics.model.trace.axes import main_input
 from explainmetrics.model.trace.graph import EXITS, Node, Step, ancestors, is_mask_name, reachable, results
 from explainmetrics.model.trace.links import REARRANGING, channel_axis_of
-from explainmetrics.model.trace.masks import LENGTH_NAMES, MaskUse, Trust
+from explainmetrics.model.trace.masks import MaskUse, Trust
 
 # "structure" is a mask, a length or the like: it says where the features are. "shared" has no row per sample.
 Role = Literal["feature", "structure", "shared", "unread"]
 
-_STRUCTURE_NAMES = (
+_STRUCTURE_NAMES: tuple[str, ...] = (
     "token_type_ids",
     "position_ids",
     "decoder_position_ids",
     "cache_position",
     "word_ids",
     HELD,
-    *LENGTH_NAMES,
 )
+_STRUCTURE_NAMES += ("lengths", "input_lengths", "src_lengths", "seq_lengths", "seq_lens")
 _INDEXING = ("getitem", "gather", "index_select", "pack_padded_sequence")
 
 
@@ -38,6 +38,7 @@ class InputRole:
         names: Its key in the batch, and the arguments that it is passed as.
         is_ids: Whether it indexes an embedding.
         padding_idx: That embedding's, if it has one.
+        compared_with: The numbers that the model compares its values with, as it would with a filler.
     """
 
     position: int
@@ -47,6 +48,7 @@ class InputRole:
     is_float: bool
     is_ids: bool
     padding_idx: int | None
+    compared_with: frozenset[float]
 
 
 def find_roles(
@@ -57,7 +59,10 @@ def find_roles(
     masks: Sequence[MaskUse],
     module: nn.Module,
     size: int,
+    seen_to_matter: Collection[int],
 ) -> list[InputRole]:
+    """``seen_to_matter`` has the inputs that an experiment has shown to be used, where the trace loses them."""
+    tested = {use.nodes[1] for use in masks if use.trust is Trust.TESTED and use.nodes[1] is not use.nodes[0]}
     gated = {node for use in masks if use.trust is Trust.GATE for node in ancestors(use.nodes[1])}
     used = [_reaches(node, outputs, through_structure=True) for node in nodes]
     # The trace cannot see into TorchScript or foreign code, so there it cannot call an input unread.
@@ -67,11 +72,11 @@ def find_roles(
         lookups = list(_lookups(node))
         is_flags = node in gated and not lookups and (tensor.dtype == torch.bool or tensor.ndim == 1)
         role: Role = "feature"
-        if len(nodes) > 1 and (_is_structure(node) or is_flags or _only_indexes(node, outputs)):
+        if len(nodes) > 1 and (node in tested or _is_structure(node) or is_flags or _only_indexes(node, outputs)):
             role = "structure"
         elif size not in node.shape[:2]:
             role = "shared"
-        elif not used[position] and not blind:
+        elif not used[position] and not blind and position not in seen_to_matter:
             role = "unread"
         elif used[position] and len(nodes) > 1 and not _reaches(node, outputs, through_structure=False):
             role = "structure"
@@ -86,6 +91,7 @@ def find_roles(
                 is_float=tensor.is_floating_point(),
                 is_ids=bool(lookups) or "input_ids" in node.names,
                 padding_idx=padding_idx if isinstance(padding_idx, int) else None,
+                compared_with=frozenset(_compared_with(node)),
             )
         )
     return roles
@@ -161,3 +167,12 @@ def _lookups(start: Node) -> Iterator[Step]:
         for step in node.readers:
             if step.name in ("embedding", "embedding_bag") and step.inputs[0] is node:
                 yield step
+
+
+def _compared_with(start: Node) -> Iterator[float]:
+    """Before any weight is applied, as in ``ids != 0`` or ``x.abs().sum(-1) > 0``."""
+    for node in reachable([start], lambda node: [x for x in results(node) if not x.is_learned]):
+        for step in node.readers:
+            is_flags = step.outputs and step.outputs[0].dtype == torch.bool
+            if is_flags and isinstance(number := step.argument(1, "other", 0), int | float):
+                yield float(number)

@@ -1,16 +1,18 @@
-"""The facts about a model that one traced pass shows, and that hold for every later batch of the same structure."""
+"""The facts about a model that its probe shows, and that hold for every later batch of the same structure."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from explainmetrics.core.types import Axis
 from explainmetrics.model.facts.input_roles import InputRole
 from explainmetrics.model.trace.endings import Scale
-from explainmetrics.model.trace.masks import MaskKey, MaskUse, Trust
+from explainmetrics.model.trace.masks import InputMask, MaskKey, MaskUse, Trust
 
 # A layer's name, or an input tensor's position.
 SiteKey = str | int
+# From where a model can be differentiated. It may hand its inputs to NumPy, or allow no gradient at all.
+Depth = Literal["inputs", "layers", "nowhere"]
 
 
 class MaskSource(NamedTuple):
@@ -30,9 +32,12 @@ class Site:
         is_sorted: Whether the model has sorted the samples on the way here.
         runs_along_samples: Whether an attention or recurrent layer takes the samples for a sequence.
         masks: The masks that mark its positions, most trusted first.
-        unknown_mask: Without any, an input that is named like their mask, and used in a way that we cannot read.
+        doubt: Without any, why there seems to be padding all the same.
         learned: How many positions at the start and at the end are class tokens and the like.
         is_tokens: Whether it is, or comes from, token ids.
+        from_inputs: The inputs that it comes from, if it has positions.
+        has_gradient: False if the probe's backward pass did not reach it.
+        has_dead_end: Whether it is a sequence, and the last step of a probed sample had no gradient.
     """
 
     what: str
@@ -44,9 +49,12 @@ class Site:
     channels: int | None
     has_positions: bool
     masks: list[MaskSource]
-    unknown_mask: str | None
+    doubt: str | None
     learned: tuple[int, int]
     is_tokens: bool
+    from_inputs: list[int]
+    has_gradient: bool
+    has_dead_end: bool
 
     def sample_axis(self, shape: Sequence[int], size: int) -> int:
         axes = [axis for axis in self.sample_axes if len(shape) == self.ndim and shape[axis] == size]
@@ -77,8 +85,11 @@ class Facts:
     Attributes:
         width: The number of outputs, or None if the model returns no table of scores.
         ends_in_sigmoid: Whether each output is a probability of its own.
-        has_seen_gradients: Whether the samples' axes were checked by a backward pass.
-        interacts: Whether that pass showed samples to interact anywhere.
+        has_scale_by_value: Whether the outputs' values showed the ``scale``, where the trace did not.
+        interacts: Whether a sample's output depends on the other rows of its batch.
+        repeats_backward: Whether one graph can be differentiated twice.
+        tested: The masks that experiments have found.
+        settled: The features whose padding needs no further experiment, and the masks that need none.
         batching: Whether the model takes any number of a batch's rows, only ``size`` of them, or only whole batches.
     """
 
@@ -88,16 +99,20 @@ class Facts:
     roles: list[InputRole]
     sites: dict[SiteKey, Site]
     ends_in_sigmoid: bool = False
-    has_seen_gradients: bool = False
+    has_scale_by_value: bool = False
     interacts: bool = False
+    repeats_backward: bool = True
+    depth: Depth = "nowhere"
+    tested: tuple[InputMask, ...] = ()
+    settled: set[int | InputMask] = field(default_factory=set)
     batching: Literal["any", "fixed", "whole"] = "any"
 
     def check_independent(self) -> None:
         if self.interacts:
             raise ValueError(
-                "A sample's output depends on other rows of its batch, so it has no gradient of its own. Look for "
-                "BatchNorm without `track_running_stats=True`, a statistic or attention over the batch, or a "
-                "sequence layer without `batch_first=True`."
+                "A sample's output depends on other rows of its batch, so it has no score or gradient of its own. Look "
+                "for BatchNorm without `track_running_stats=True`, a statistic or attention over the batch, or a "
+                "sequence layer without `batch_first=True`. `batch_size=1` runs each sample alone."
             )
 
     def mask_sources(self, keys: Sequence[SiteKey]) -> list[MaskSource]:

@@ -1,30 +1,55 @@
-"""Finding out what a model does, from a traced pass over two samples."""
+"""Finding out what a model does: a traced pass over two samples proposes, and experiments on them confirm."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import Literal
+from functools import partial
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.nested import count_rows, tensors_in
-from explainmetrics.model.execution.modes import differentiable_embeddings
+from explainmetrics.core.randomness import keep_random_state
+from explainmetrics.model.execution.modes import PASS_LOCK, differentiable_embeddings
 from explainmetrics.model.execution.outputs import Output, OutputName, find_output
-from explainmetrics.model.execution.recording import Hooks, Recording, record
+from explainmetrics.model.execution.recording import Hooks, Recording, record, watching_outputs
+from explainmetrics.model.execution.state_guard import undoing_all_on_error
 from explainmetrics.model.facts.conclusions import read_facts
-from explainmetrics.model.facts.model_facts import Facts, SiteKey
-from explainmetrics.model.facts.sample_axes import SampleAxes, find_sample_axes, is_plainly_per_sample
+from explainmetrics.model.facts.experiments import (
+    Bench,
+    do_samples_interact,
+    is_sigmoid_of_any,
+    moves_output,
+    sum_to_one_by_value,
+)
+from explainmetrics.model.facts.model_facts import Depth, Facts, SiteKey
+from explainmetrics.model.facts.sample_axes import SampleAxes, find_sample_axes
 from explainmetrics.model.trace.endings import exact_slopes, find_ending
 from explainmetrics.model.trace.graph import Trace, ancestors
+from explainmetrics.model.trace.masks import InputMask
 
-# From where the probe differentiates. A model may hand its inputs to NumPy, or allow no gradient at all.
-Depth = Literal["inputs", "layers", "nowhere"]
+
+class _Traced(NamedTuple):
+    """What one pass proposes. ``read`` draws its conclusions again, given inputs that are now known to matter."""
+
+    facts: Facts
+    output: Output | None
+    module_outputs: list[Tensor]
+    read: Callable[[Collection[int]], Facts]
 
 
 @dataclass(frozen=True)
 class Probe:
-    """Runs a model in order to learn about it. ``names`` are those of a batch's input tensors."""
+    """Runs a model in order to learn about it.
+
+    Attributes:
+        names: Those of a batch's input tensors.
+        limit: The most rows in a pass.
+        may_experiment: False for a sharded model, whose ranks must all make the same passes.
+        tested: The masks that experiments have found.
+    """
 
     call: Callable[[object], object]
     module: nn.Module
@@ -32,28 +57,71 @@ class Probe:
     layers: Mapping[str, nn.Module]
     target: OutputName
     names: Sequence[str]
+    usual_size: int | None
+    limit: int | None
+    may_experiment: bool
+    keeps_state: Callable[[], bool]
+    tested: tuple[InputMask, ...] = ()
 
-    def run(self, batch: Batch, usual_size: int | None, limit: int | None) -> Facts:
+    def run(self, batch: Batch) -> Facts:
+        with PASS_LOCK, undoing_all_on_error(self.module):  # no other thread may meet the hooks
+            traced, rows = self._trace_few(batch)
+            return traced.facts if traced.output is None or not self.may_experiment else self._confirmed(traced, rows)
+
+    def _trace_few(self, batch: Batch) -> tuple[_Traced, Batch]:
         """Try a few of the batch's rows, and then, if the model will not have them, a batch of the usual size."""
-        size = batch.size
+        size, limit = batch.size, self.limit
         if size:
             few = 3 if size == 2 else 2  # another number, so that a sample axis shows by following it
             # One row cannot show whether rows are samples, so that takes the word of the labels.
             if limit is not None and (limit > 1 or batch.labels is None or count_rows(batch.labels) in (None, size)):
                 few = min(few, limit)
             with suppress(Exception):  # an error that is not about the size comes again below
-                if (facts := self._as_deep_as_possible(batch.resized(few, size))).size == few:
-                    return facts
-            batch = batch.resized(usual_size or size, size)
-        facts = self._as_deep_as_possible(batch)
-        return replace(facts, batching="fixed" if facts.size == batch.size else "whole")
+                if (traced := self._as_deep_as_possible(rows := batch.resized(few, size))).facts.size == few:
+                    return traced, rows
+            batch = batch.resized(self.usual_size or size, size)
+        traced = self._as_deep_as_possible(batch)
+        traced.facts.batching = "fixed" if traced.facts.size == batch.size else "whole"
+        return traced, batch
 
-    def read(self, recording: Recording, batch: Batch) -> Facts:
-        """What a traced pass shows without a backward pass."""
-        output, size = self._output_and_size(recording, batch)
-        return read_facts(recording, output, self.module, self.names, size, {})
+    @contextmanager
+    def recorded(self, inputs: object, hooks: Hooks, depth: Depth, seed: int = 0) -> Iterator[Recording]:
+        """A pass that has a graph from ``depth`` on. Some models need one, as they attach hooks to their tensors."""
+        floats = [position for position, x in enumerate(tensors_in(inputs)) if x.is_floating_point()]
+        grad, variables = depth != "nowhere", floats if depth == "inputs" else []
+        hooks = replace(hooks, layers=self.layers, grad=grad, variables=variables, tested=self.tested)
+        with self.measuring(grad=grad), ExitStack() as stack:
+            if not any(map(nn.parameter.is_lazy, self.module.parameters())):  # whose draws must stand
+                stack.enter_context(keep_random_state(None, seed))
+            if depth == "inputs":
+                stack.enter_context(differentiable_embeddings(self.module))
+            yield stack.enter_context(record(self.call, inputs, self.names, hooks))
 
-    def _as_deep_as_possible(self, batch: Batch) -> Facts:
+    def bench(self, facts: Facts, size: int) -> Bench:
+        def scores(inputs: object, seed: int = 0) -> Tensor:
+            with self.recorded(inputs, Hooks(), facts.depth, seed) as recording:
+                return find_output(recording.outputs, self.target, size).table.detach().clone()
+
+        return scores
+
+    def _confirmed(self, traced: _Traced, rows: Batch) -> Facts:
+        assert traced.output is not None
+        facts, table = traced.facts, traced.output.table.detach()
+        bench = self.bench(facts, facts.size)
+        interact = do_samples_interact(bench, rows, table, rows_move=facts.batching == "any")
+        # What a pass writes is a statistic of its batch, as in a layer that initialises itself from data.
+        facts.interacts |= interact and not self.keeps_state()
+        unread = [role.position for role in facts.roles if role.role == "unread"]
+        if used := [position for position in unread if moves_output(bench, rows, position)]:
+            again = traced.read(used)
+            facts.roles, facts.sites = again.roles, again.sites
+        if facts.scale == "logit":
+            facts.ends_in_sigmoid = is_sigmoid_of_any(table, traced.module_outputs)
+            facts.has_scale_by_value = facts.ends_in_sigmoid or sum_to_one_by_value(table)
+            facts.scale = "probability" if facts.has_scale_by_value else "logit"
+        return facts
+
+    def _as_deep_as_possible(self, batch: Batch) -> _Traced:
         with suppress(Exception):
             return self._differentiate(batch, "inputs")
         if self.layers:
@@ -61,34 +129,41 @@ class Probe:
                 return self._differentiate(batch, "layers")
         return self._differentiate(batch, "nowhere")
 
-    def _differentiate(self, batch: Batch, depth: Depth) -> Facts:
-        trace, grad = Trace(self.module), depth != "nowhere"
-        floats = [position for position, x in enumerate(tensors_in(batch.inputs)) if x.is_floating_point()]
-        variables = floats if depth == "inputs" else []
-        hooks = Hooks(self.layers, grad=grad, variables=variables, watched=self.module.modules(), trace=trace)
-        embedded: list[Tensor] = []
+    def _differentiate(self, batch: Batch, depth: Depth) -> _Traced:
+        trace, embedded, last_outputs = Trace(self.module), list[Tensor](), deque[Tensor](maxlen=8)
+
+        def see(part: nn.Module, output: Tensor) -> None:
+            with trace.paused():
+                last_outputs.append(output.detach())
+                if isinstance(part, nn.Embedding) and output.requires_grad:
+                    embedded.append(output)
+
         with (
-            self.measuring(grad=grad),
-            differentiable_embeddings(self.module, embedded.append) if depth == "inputs" else nullcontext(),
-            record(self.call, batch.inputs, self.names, hooks) as recording,
+            watching_outputs(self.module, see),
+            self.recorded(batch.inputs, Hooks(watched=self.module.modules(), trace=trace), depth) as recording,
         ):
+            variables = [
+                position for position, x in enumerate(recording.inputs) if depth == "inputs" and x.is_floating_point()
+            ]
             output, size = self._output_and_size(recording, batch)
-            layers = recording.taps.nodes.values()
-            if layers and all(len(node.shape) > 3 and is_plainly_per_sample(node) for node in layers):
+            if self.may_experiment and self.layers and all(len(x) > 3 for x in recording.taps.shapes.values()):
                 variables = []  # in a CNN, the way back to the inputs would be half of the probe's time
             tensors: dict[SiteKey, Tensor] = {position: recording.inputs[position] for position in variables}
             tensors.update(recording.taps.zeros.items())
             # Embeddings of the inputs stand in for token ids, which have no gradient.
             embedded = [x for x in embedded if not ancestors(trace.node(x)).isdisjoint(recording.input_nodes)]
-            found: list[SampleAxes] = []
-            if output is not None and grad:
+            found, repeats = list[SampleAxes](), True
+            if output is not None and depth != "nowhere":
                 exact_slopes(find_ending(trace.node(output.source), self.module), trace)
-                found = find_sample_axes(output.table, [*tensors.values(), *embedded])
+                found, repeats = find_sample_axes(output.table, [*tensors.values(), *embedded])
         by_site = dict(zip(tensors, found, strict=False))
-        facts = read_facts(recording, output, self.module, self.names, size, by_site)
+        read = partial(read_facts, recording, output, self.module, self.names, size, by_site)
+        facts = read(())
         features = [role.position for role in facts.roles if role.role == "feature"]
         checked = [by_site[key] for key in (*self.layers, *features) if key in by_site] + found[len(tensors) :]
-        return replace(facts, has_seen_gradients=True, interacts=any(axes.interact for axes in checked))
+        facts.interacts, facts.repeats_backward = any(axes.interact for axes in checked), repeats
+        facts.tested, facts.depth = self.tested, depth
+        return _Traced(facts, output, list(last_outputs), read)
 
     def _output_and_size(self, recording: Recording, batch: Batch) -> tuple[Output | None, int]:
         """The table of scores, if the model returns one with a row per sample, and the number of samples."""

@@ -6,11 +6,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from explainmetrics.model.execution.gradients import backward
-from explainmetrics.model.trace.graph import Node, ancestors
+from explainmetrics.model.execution.gradients import backward, earlier_nodes
+from explainmetrics.model.trace.graph import reachable
 
 _ROUNDING = 1e-4  # of a sample's own gradient; subtracting a batch's maximum before a softmax leaks this little
-_PER_SAMPLE = ("conv2d", "conv3d", "max_pool2d", "avg_pool2d", "relu", "gelu", "silu", "dropout", "tap")
 
 
 class SampleAxes(NamedTuple):
@@ -18,40 +17,58 @@ class SampleAxes(NamedTuple):
 
     axes: list[int]
     interact: bool = False
+    has_gradient: bool = True
+    dead_ends: Sequence[int] = ()  # the axes along which some sample's last slice has no gradient
 
 
 def axes_of_length(shape: Sequence[int], size: int) -> SampleAxes:
     return SampleAxes([axis for axis, length in enumerate(shape) if length == size])
 
 
-def find_sample_axes(table: Tensor, tensors: Sequence[Tensor]) -> list[SampleAxes]:
-    """Differentiate every other row of ``table``, then the rest, and see which slices each half reaches."""
-    size = len(table)
-    even = torch.arange(size, device=table.device) % 2 == 0
-    # Unequal weights, since a row of probabilities has a constant sum.
-    weights = torch.rand(table.shape[1], generator=torch.Generator().manual_seed(0)).add(0.5).to(table)
-    candidates = [axes_of_length(tensor.shape, size).axes for tensor in tensors]
-    confined = [list(axes) for axes in candidates]
-    for half in (even, ~even):
-        for number, gradient in enumerate(backward(table, tensors, half[:, None] * weights, True)):
-            if gradient is not None and gradient.numel():
-                confined[number] = [axis for axis in confined[number] if _stays_within(gradient, axis, half)]
-    pairs = zip(confined, candidates, strict=True)
-    return [SampleAxes(axes or others, interact=bool(others) and not axes) for axes, others in pairs]
+def find_sample_axes(table: Tensor, tensors: Sequence[Tensor]) -> tuple[list[SampleAxes], bool]:
+    """Differentiate every other row of ``table``, then the rest, and see which slices each half reaches.
+
+    Also says whether the graph can be differentiated twice. If not, the first half must do.
+    """
+    even = torch.arange(len(table), device=table.device) % 2 == 0
+    gradients = backward(table, tensors, even[:, None] * mixing_weights(table), True)
+    halves = [(even, [x if x is None else x.clone() for x in gradients])]
+    repeats = not _has_custom_backward(table) or _repeats(table, tensors, *halves[0])
+    if repeats:
+        halves.append((~even, list(backward(table, tensors, ~even[:, None] * mixing_weights(table), False))))
+    found = []
+    for number, tensor in enumerate(tensors):
+        candidates = axes_of_length(tensor.shape, len(table)).axes
+        reached = [(x, half) for half, all_of in halves if (x := all_of[number]) is not None and x.numel()]
+        confined = [axis for axis in candidates if all(_stays_within(x, axis, half) for x, half in reached)]
+        ends = [
+            (axis, x.select(axis, -1)[half]) for x, half in reached if x.ndim == 3 and 0 in confined for axis in (1, 2)
+        ]
+        dead = [axis for axis, end in ends if (end == 0).all(1).any()]
+        found.append(SampleAxes(confined or candidates, bool(candidates) and not confined, bool(reached), dead))
+    return found, repeats
+
+
+def mixing_weights(table: Tensor) -> Tensor:
+    """One for each output. They are unequal, since a row of probabilities has a constant sum."""
+    return torch.rand(table.shape[1], generator=torch.Generator().manual_seed(0)).add(0.5).to(table)
+
+
+def _has_custom_backward(table: Tensor) -> bool:
+    nodes = reachable([table.grad_fn] if table.grad_fn else [], earlier_nodes)
+    return any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in nodes)
+
+
+def _repeats(table: Tensor, tensors: Sequence[Tensor], half: Tensor, first: Sequence[Tensor | None]) -> bool:
+    """Fused kernels may overwrite or free what they saved, to save memory."""
+    try:
+        second = backward(table, tensors, half[:, None] * mixing_weights(table), True)
+    except Exception:
+        return False
+    pairs = [(a, b) for a, b in zip(first, second, strict=True) if a is not None and b is not None and a.numel()]
+    return all((a - b).abs().max() <= _ROUNDING * a.abs().max() for a, b in pairs)
 
 
 def _stays_within(gradient: Tensor, axis: int, half: Tensor) -> bool:
     peaks = gradient.movedim(axis, 0).reshape(len(half), -1).float().nan_to_num(0, 0, 0).abs().amax(1)
     return bool(peaks.masked_fill(half.to(peaks.device), 0).max() <= _ROUNDING * peaks.max())
-
-
-def is_plainly_per_sample(node: Node) -> bool:
-    """Whether a tensor comes only from operations that cannot mix samples, which spares a backward pass."""
-    for step in {other.writer for other in ancestors(node) if other.writer and not other.is_weight}:
-        uses_running_statistics = step.name == "batch_norm" and not step.argument(5, "training")
-        is_elementwise = (
-            step.name in ("add", "mul") and len({len(x.shape) for x in step.inputs if not x.is_weight}) == 1
-        )
-        if not (step.name in _PER_SAMPLE or uses_running_statistics or is_elementwise):
-            return False
-    return True

@@ -76,7 +76,10 @@ class MaskMatcher:
 
     def unrecognised(self, node: Node, positions: list[int]) -> str | None:
         lengths = [node.shape[axis] for axis in positions]
-        return next((what for what, mask in self._unrecognised if mask.shape[1] in lengths), None)
+        unread = (what for what, mask in self._unrecognised if mask.shape[1] in lengths)
+        return next(
+            (f"The model uses {what}, but does not show which of its values mark padding" for what in unread), None
+        )
 
     def _pads(self, use: MaskUse, node: Node, related: set[Node]) -> bool:
         """Whether an embedding's padding index marks padding in ``node``, and not just a missing tag or position 0."""

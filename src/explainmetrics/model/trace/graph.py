@@ -45,6 +45,7 @@ class Node:
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    dtype: torch.dtype
     is_weight: bool
     is_learned: bool
     is_discrete: bool
@@ -165,7 +166,7 @@ class Trace(TorchFunctionMode):
         shape = () if shapeless else tuple(tensor.shape)
         strides = () if shapeless or tensor.layout != torch.strided else tensor.stride()
         is_learned = is_weight or (writer is not None and any(source.is_learned for source in writer.inputs))
-        self._nodes[tensor] = node = Node(shape, strides, is_weight, is_learned, is_discrete, writer)
+        self._nodes[tensor] = node = Node(shape, strides, tensor.dtype, is_weight, is_learned, is_discrete, writer)
         if is_discrete:
             self.values[node] = tensor
         return node

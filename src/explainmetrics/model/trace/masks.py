@@ -1,11 +1,11 @@
 """The padding masks that a model itself uses, under torch's and Hugging Face's names and conventions."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from enum import IntEnum
 from functools import partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +15,7 @@ from explainmetrics.model.trace.axes import sorting_steps
 from explainmetrics.model.trace.graph import Node, Step, Trace, ancestors, is_mask_name, reachable
 from explainmetrics.model.trace.links import CASTING
 
-LENGTH_NAMES = ("lengths", "input_lengths", "src_lengths", "seq_lengths", "seq_lens")
-_ARGUMENTS = ("attention_mask", "pixel_mask", "key_padding_mask", "src_key_padding_mask", "attn_mask", *LENGTH_NAMES)
+_ARGUMENTS = ("attention_mask", "pixel_mask", "key_padding_mask", "src_key_padding_mask", "attn_mask")
 _STREAM_NAMES = ("input_ids", "inputs_embeds", "hidden_states")
 _OTHER_STREAM_NAMES = ("encoder_hidden_states", "key_value_states")
 _BLOCKED = -100  # an attention bias this low is a mask
@@ -25,8 +24,9 @@ _BLOCKED = -100  # an attention bias this low is a mask
 class Trust(IntEnum):
     """The kinds of mask, from the one that says most directly what the model ignores."""
 
+    TESTED = -1  # what an experiment has shown
     KEY_PADDING = 0  # torch's attention, and packed sequences
-    PER_TOKEN = 1  # `attention_mask`, `pixel_mask`, lengths
+    PER_TOKEN = 1  # `attention_mask`, `pixel_mask`
     PAIRWISE = 2  # which query may attend to which key
     PADDING_INDEX = 3
     GATE = 4  # flags that activations are multiplied or filled by
@@ -57,6 +57,32 @@ class MaskUse(NamedTuple):
     gate: Step | None = None
 
 
+class InputMask(NamedTuple):
+    """A way in which the input at ``source`` may mark the real positions of the one at ``feature``.
+
+    Attributes:
+        axis: The feature's axis that lengths and filler run along.
+        value: What is added to a length, the flag of real positions, or the filler.
+        words: The same for users.
+    """
+
+    feature: int
+    source: int
+    kind: Literal["flags", "lengths", "shares", "filler"]
+    axis: int
+    value: float
+    words: str
+
+    def real(self, inputs: Sequence[Tensor]) -> Tensor:
+        source, length = inputs[self.source], inputs[self.feature].shape[self.axis]
+        if self.kind == "flags":
+            return source == self.value
+        if self.kind == "filler":
+            return (source != self.value).movedim(self.axis, 1).reshape(len(source), length, -1).any(2)
+        lengths = (source * length).round() if self.kind == "shares" else source + self.value
+        return _up_to(lengths.flatten(), [length])[0]
+
+
 class MaskWatcher:
     """Collects the masks of one forward pass, from modules' arguments and, given a trace, from bare operations."""
 
@@ -84,6 +110,13 @@ class MaskWatcher:
         for name, trust, read, marked in _argument_masks(module, arguments, tensors):
             nodes = [self._trace.node(tensor) for tensor in marked] if self._trace else []
             self._add(MaskKey(module, name, is_operation=False), MaskUse(trust, read, nodes))
+
+    def see_tested(self, masks: Sequence[InputMask], inputs: Sequence[Tensor]) -> None:
+        """Call before the pass, which may write to its ``inputs``."""
+        for mask in masks:
+            nodes = [self._trace.node(inputs[x]) for x in (mask.feature, mask.source)] if self._trace else []
+            use = MaskUse(Trust.TESTED, partial(list, [mask.real(inputs)]), nodes)
+            self._add(MaskKey(None, mask.words, is_operation=False), use)
 
     def see_operations(self) -> None:
         """Call after a traced pass."""
@@ -124,12 +157,10 @@ def _argument_masks(
         if value is None:
             yield name, Trust.ABSENT, list, [stream]
         elif isinstance(value, Tensor) and (trust := _trust(name, value, module)) is not None:
-            yield name, trust, partial(_read_argument, name, value, stream.shape, module), [stream, value]
+            yield name, trust, partial(_read_argument, name, value, module), [stream, value]
 
 
 def _trust(name: str, mask: Tensor, module: nn.Module | None) -> Trust | None:
-    if name in LENGTH_NAMES:
-        return Trust.PER_TOKEN if mask.ndim == 1 and not mask.is_floating_point() else None
     if name == "attn_mask":  # with two axes, it is the same for every sample
         return Trust.PAIRWISE if isinstance(module, nn.MultiheadAttention) and mask.ndim == 3 else None
     if mask.ndim < 2:
@@ -139,9 +170,7 @@ def _trust(name: str, mask: Tensor, module: nn.Module | None) -> Trust | None:
     return Trust.PER_TOKEN if mask.ndim == 2 or name == "pixel_mask" else Trust.PAIRWISE
 
 
-def _read_argument(name: str, mask: Tensor, marked: torch.Size, module: nn.Module | None) -> list[Tensor]:
-    if name in LENGTH_NAMES:
-        return _up_to(mask, marked[1:])
+def _read_argument(name: str, mask: Tensor, module: nn.Module | None) -> list[Tensor]:
     if name in ("attention_mask", "pixel_mask"):
         if mask.ndim == 2 or name == "pixel_mask":
             return [real_positions(mask)]

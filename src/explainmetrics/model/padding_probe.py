@@ -1,0 +1,129 @@
+"""Running the experiments on padding, at the first batch that seems to have any."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from explainmetrics.core.batch import Batch
+from explainmetrics.core.nested import tensors_in, with_tensors
+from explainmetrics.model.execution.gradients import backward
+from explainmetrics.model.execution.modes import PASS_LOCK, differentiable_embeddings
+from explainmetrics.model.execution.outputs import find_output
+from explainmetrics.model.execution.recording import Hooks
+from explainmetrics.model.facts.experiments import Bench, differs, noise_like
+from explainmetrics.model.facts.input_roles import InputRole
+from explainmetrics.model.facts.model_facts import Facts
+from explainmetrics.model.facts.probe import Probe
+from explainmetrics.model.facts.sample_axes import mixing_weights
+from explainmetrics.model.padding import Finding, PaddingTrial, open_proposals, telling_rows
+from explainmetrics.model.passes import Pass
+from explainmetrics.model.trace.graph import Trace
+from explainmetrics.model.trace.masks import InputMask
+
+_ROWS = 4
+_LOUDNESS = 10  # of the noise, so that it wins any maximum
+
+
+def with_tested_padding(probe: Probe, facts: Facts, batch: Batch) -> Facts:
+    """The facts once every mask that this batch proposes has been tested."""
+    inputs = tensors_in(batch.inputs)
+    for position, site in [(role.position, facts.sites[role.position]) for role in facts.roles]:
+        role = facts.roles[position]
+        if role.role != "feature" or position in facts.settled or 0 not in site.sample_axes:
+            continue
+        proposals = open_proposals(facts, role, inputs)
+        if not proposals and not site.has_dead_end:
+            continue
+        site.has_dead_end = False
+        trial = _trial(replace(probe, tested=facts.tested), facts, role, _few(probe, facts, batch, proposals))
+        finding = trial.judge(proposals)
+        facts.settled.update(proposals)
+        if finding != Finding() or not all(mask.all() for mask in trial.layout.padding):
+            facts.settled.add(position)
+        facts = _with_finding(probe, facts, role, finding, batch)
+    return facts
+
+
+def _few(probe: Probe, facts: Facts, batch: Batch, proposals: Sequence[InputMask]) -> Batch:
+    """In the batch's order, which a packed sequence may rely on."""
+    assert batch.size is not None
+    if facts.batching == "fixed":
+        return batch.resized(facts.size, batch.size)
+    rows = (telling_rows(proposals, tensors_in(batch.inputs)) or list(range(batch.size)))[
+        : min(_ROWS, probe.limit or _ROWS)
+    ]
+    rows = rows * 2 if len(rows) == 1 < facts.size else rows
+    return batch.rows(torch.tensor(sorted(rows), device="cpu"), batch.size)
+
+
+def _with_finding(probe: Probe, facts: Facts, role: InputRole, finding: Finding, batch: Batch) -> Facts:
+    if finding.mask is not None:  # a new trace carries it on to the layers
+        return replace(replace(probe, tested=(*facts.tested, finding.mask)).run(batch), settled=facts.settled)
+    if finding.doubt is not None:
+        for key, site in facts.sites.items():
+            if key == role.position or (isinstance(key, str) and role.position in site.from_inputs):
+                site.doubt = finding.doubt
+    return facts
+
+
+def _trial(probe: Probe, facts: Facts, role: InputRole, rows: Batch) -> PaddingTrial:
+    assert rows.size is not None
+    inputs, bench = tensors_in(rows.inputs), probe.bench(facts, rows.size)
+    hooks = Hooks(watched=probe.module.modules(), trace=Trace(probe.module))
+    with probe.recorded(rows.inputs, hooks, facts.depth) as recording:
+        (layout,) = Pass(rows, facts, recording, probe.target).layouts([role.position])
+    live = _live(probe, role, rows) if facts.depth == "inputs" else None
+    return PaddingTrial(role, inputs, replace(layout, doubt=None), live, partial(_moves, probe, bench, role, rows))
+
+
+def _live(probe: Probe, role: InputRole, rows: Batch) -> Tensor | None:
+    """Where the output has a gradient to a feature, or to the embeddings of token ids."""
+    x, embedded = tensors_in(rows.inputs)[role.position], list[tuple[Tensor, Tensor]]()
+
+    def see(ids: Tensor, output: Tensor) -> None:
+        if (places := _places(ids, x)) is not None:
+            embedded.append((places, output))
+
+    with (
+        PASS_LOCK,
+        differentiable_embeddings(probe.module, see),
+        probe.recorded(rows.inputs, Hooks(), "inputs") as recording,
+    ):
+        table = find_output(recording.outputs, probe.target, rows.size).table
+        tensors = [recording.inputs[role.position]] if role.is_float else [output for _, output in embedded]
+        gradients = backward(table, tensors, mixing_weights(table).expand_as(table), False)
+    if role.is_float:
+        return None if gradients[0] is None else gradients[0].nan_to_num(0) != 0
+    live = torch.zeros(x.numel(), dtype=torch.bool, device=x.device)
+    for (places, _), gradient in zip(embedded, gradients, strict=True):
+        if gradient is not None:
+            live[places] |= (gradient != 0).any(-1)
+    return live.view(x.shape) if live.any() else None
+
+
+def _moves(probe: Probe, bench: Bench, role: InputRole, rows: Batch, flags: Tensor) -> bool:
+    """Token ids get their noise at the embeddings, so that a mask that is made from the ids stays."""
+    x, before, noised = tensors_in(rows.inputs)[role.position], bench(rows.inputs), list[Tensor]()
+
+    def add_noise(ids: Tensor, output: Tensor) -> Tensor | None:
+        if (places := _places(ids, x)) is None:
+            return None
+        noised.append(output)
+        return output + _LOUDNESS * noise_like(output) * flags.flatten()[places][..., None]
+
+    if role.is_float:
+        changed = x.where(~flags, _LOUDNESS * noise_like(x))
+        return differs(bench(with_tensors(rows.inputs, {role.position: changed})), before, 0)
+    with PASS_LOCK, differentiable_embeddings(probe.module, add_noise):
+        return differs(bench(rows.inputs), before, 0) or not noised
+
+
+def _places(ids: Tensor, x: Tensor) -> Tensor | None:
+    """For an embedding's ``ids`` that are the input ``x`` reshaped or transposed, each one's flat index in ``x``."""
+    indices = torch.arange(x.numel(), device=x.device).view(x.shape)
+    orders: Sequence[Tensor] = [indices, indices.transpose(0, 1)] if ids.numel() == x.numel() else []
+    fitting = (order.reshape(ids.shape) for order in orders)
+    return next((places for places in fitting if (x.flatten()[places] == ids).all()), None)
