@@ -134,7 +134,8 @@ ARCHITECTURES = {
     ),
     "mixer": of_timm("mixer_s16_224", "norm", build={"img_size": WIDE[1:]}, **tokens(0, 4, 6)),
     "xcit": of_timm("xcit_nano_12_p16_224", "cls_attn_blocks.0", build=SMALL, **tokens(1, 4, 6)),
-    "levit": of_timm("levit_128s", "stages", (3, 128, 128), {"img_size": 128}, **tokens(0, 2, 2)),
+    # Untrained, its later stages' tokens all see the whole image alike, and have no place in it.
+    "levit": of_timm("levit_128s", "stages.0", (3, 128, 128), {"img_size": 128}, **tokens(0, 8, 8)),
     "beit": of_hub("BeitForImageClassification", PATCHES, SQUARE, "beit.layernorm", "pixel_values", **tokens(1, 4, 4)),
     "dinov2_registers": of_hub(
         "Dinov2WithRegistersForImageClassification",
@@ -209,7 +210,7 @@ ARCHITECTURES = {
         "PatchTSMixerForTimeSeriesClassification",
         {**SERIES, "d_model": 16, "num_layers": 2, "head_aggregation": "avg_pool", "init_std": 0.2},
         (48, 3),
-        "model.encoder",
+        "inject_scale",
         "past_values",
         **BY_CHANNEL,
     ),

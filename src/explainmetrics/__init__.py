@@ -13,6 +13,7 @@ from explainmetrics.concepts.layer_values import layer_activations, layer_gradie
 from explainmetrics.concepts.study.report import TCAVReport, TCAVRow
 from explainmetrics.concepts.study.run_tcav import run_tcav
 from explainmetrics.core.batch import Batch
+from explainmetrics.evaluation.describe import describe
 from explainmetrics.evaluation.evaluate import evaluate
 from explainmetrics.evaluation.explain import explain
 from explainmetrics.evaluation.result import Evaluation, EvaluationRow, MetricFacts
@@ -47,6 +48,7 @@ from explainmetrics.metrics.robustness import MaxSensitivity
 from explainmetrics.metrics.sample_metric import SampleMetric
 from explainmetrics.metrics.tcav import TCAVScore
 from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.description import Description
 from explainmetrics.perturbation.experiment import Experiment
 
 __version__ = "0.2.0"
@@ -63,6 +65,7 @@ __all__ = [
     "Comprehensiveness",
     "Concept",
     "Deletion",
+    "Description",
     "Difference",
     "DiscoveredConcepts",
     "Evaluation",
@@ -100,6 +103,7 @@ __all__ = [
     "Tokenized",
     "concept_maps",
     "concepts_from_labels",
+    "describe",
     "discover_concepts",
     "evaluate",
     "explain",

@@ -221,7 +221,7 @@ def test_a_run_probes_once_and_leaves_the_metrics_settings_alone():
     model, rows = Model(), []
     model.net[0].register_forward_pre_hook(lambda _, args: rows.append(len(args[0]) * torch.is_grad_enabled()))
     validate([AttributionCallback({"s": Watchful()}, layer="net.1")], model)
-    assert list(filter(None, rows)) == [2, 4, 4, 4, 4, 4, 3]
+    assert list(filter(None, rows)) == [2, 2, 4, 4, 4, 4, 4, 3]
 
 
 class Recorder(Metric):

@@ -281,7 +281,8 @@ def test_a_step_that_caches_or_edits_its_batch_changes_nothing():
             return self.net(x) * self.cache
 
         def validation_step(self, batch, batch_idx):
-            self(batch[0].zero_())
+            self(batch[0])
+            batch[0].zero_()
 
     assert validate(callbacks(), Untidy(), loader()) == close(expected(Model()))
 

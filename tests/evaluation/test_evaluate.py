@@ -250,7 +250,7 @@ def test_it_prints_plots_and_exports():
         ({"explainers": "lime"}, "must be one of"),
         ({"explainers": {"random": noise}}, "kept for the control"),
         ({"attribute_kwargs": {"n_steps": 3}}, "takes no `attribute_kwargs`"),
-        ({"model": LINEAR, "data": (ROWS[:13], Y), "explainers": "grad_cam"}, "no convolution"),
+        ({"model": LINEAR, "data": (ROWS[:13], Y), "explainers": "grad_cam"}, "no layer with positions"),
         ({"model": LINEAR, "data": (ROWS[:13], Y), "explainers": "edges"}, "is for images"),
         ({"model": lambda x: CNN.eval()(x), "metrics": em.ParameterRandomisation()}, "no parameters"),
         ({"data": X}, 'target="prediction"'),

@@ -10,14 +10,18 @@ from torch import Tensor
 from explainmetrics.adapters.base import Adapter
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import describe
-from explainmetrics.core.nested import is_texts, keyed_tensors
+from explainmetrics.core.nested import fresh, is_texts, keyed_tensors
+from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.signatures import parameter_names
 from explainmetrics.core.types import Forward, Model
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import argument_names, owner, to_model
 from explainmetrics.model.execution.outputs import find_tensor
+from explainmetrics.model.facts.experiments import differs
 
 _NOTES = ("special_tokens_mask", "word_ids")  # for us, and not for the model
+_DECODERS = ("decoder_input_ids", "decoder_inputs_embeds")
+_UNFAITHFUL = 0.02  # of the logits' range, which allows for half precision
 
 
 @dataclass(frozen=True)
@@ -89,10 +93,11 @@ def _texts_in(inputs: object) -> list[list[str]]:
 
 @dataclass(frozen=True)
 class NextToken(Adapter):
-    """Pass it as ``forward`` to follow a causal language model's next token. The classes are the tokens' ids.
+    """Pass it as ``forward`` to follow a language model's next token. The classes are the tokens' ids.
 
-    It takes the logits at each sample's last real token, which the inputs' ``attention_mask`` shows. If the model takes
-    ``position_ids`` and has none, they count the real tokens, so that padding on the left changes nothing.
+    It takes the logits at each sample's last real token, which the inputs' ``attention_mask`` shows, or with
+    ``decoder_input_ids`` their ``decoder_attention_mask``. With padding on the left, a model that takes
+    ``position_ids`` gets ones that count the real tokens. If padding changes its logits all the same, it is refused.
 
     Args:
         forward: ``forward(model, inputs)``, or :class:`Tokenized`.
@@ -112,12 +117,47 @@ class NextToken(Adapter):
 
     def hold(self, batch: Batch, model: BoundModel) -> Batch:
         check_mask_is_named(type(self).__name__, batch, model.model)
+        if not model.is_sharded and self not in model.checked_adapters and model.facts(batch).batching == "any":
+            self._check_is_faithful(batch, model)
         return batch
+
+    def _check_is_faithful(self, batch: Batch, model: BoundModel) -> None:
+        """The most padded sample must score as the model's own call scores it without its padding."""
+        mask, inputs = self._mask(model.model, batch.inputs), batch.inputs
+        if mask is None or not isinstance(inputs, Mapping) or not batch.size or mask.all():
+            return
+        row = batch.rows((mask != 0).sum(1).argmin()[None].cpu(), batch.size).inputs
+        real = self._mask(model.model, row)
+        assert isinstance(row, Mapping)
+        assert real is not None
+        is_decoders = any(name in row for name in _DECODERS)
+        runs_along = [
+            key
+            for key, x in row.items()
+            if getattr(x, "shape", ())[:2] == real.shape and key.startswith("decoder") == is_decoders
+        ]
+        bare = {**row, **{key: row[key][:, real[0] != 0] for key in runs_along}}
+        with model.measuring(grad=False), keep_random_state(None, 0):
+            ours = self(model.model, fresh(row))
+        with model.measuring(grad=False), keep_random_state(None, 0):
+            own = find_tensor(self._outputs(model.model, fresh(bare)))[:, -1]
+        if differs(ours.T, own.T, _UNFAITHFUL):
+            raise ValueError(
+                "`NextToken` gives a padded sample other logits than the model's own call gives it unpadded. "
+                "Pad on the right, or pass a `forward` of your own that returns each sample's next-token logits."
+            )
+        model.checked_adapters.append(self)
+
+    def _mask(self, model: Model, inputs: object) -> Tensor | None:
+        """That of the tokens which the logits belong to."""
+        is_decoders = any(named_input(name, model, inputs) is not None for name in _DECODERS)
+        return named_input("decoder_attention_mask" if is_decoders else "attention_mask", model, inputs)
 
     def __call__(self, model: Model, inputs: object) -> Tensor:
         inputs = to_model(self.convert(Batch.of(inputs)).inputs, model) if is_texts(inputs) else inputs
-        mask = named_input("attention_mask", model, inputs)
-        if mask is not None and isinstance(inputs, Mapping) and _takes_positions(model):
+        mask = self._mask(model, inputs)
+        is_shifted = mask is not None and mask is named_input("attention_mask", model, inputs) and not mask[:, 0].all()
+        if mask is not None and is_shifted and isinstance(inputs, Mapping) and _takes_positions(model):
             inputs = {"position_ids": (mask.long().cumsum(1) - 1).clamp(min=0), **inputs}
         logits = find_tensor(self._outputs(model, inputs))
         if logits.ndim != 3 or (mask is not None and mask.shape != logits.shape[:2]):
@@ -138,7 +178,7 @@ def named_input(name: str, model: Model, inputs: object) -> Tensor | None:
 
 def check_mask_is_named(adapter: str, batch: Batch, model: Model) -> None:
     """Padding that is marked in any other way would be taken for real tokens."""
-    others = [name for name in batch.names if name not in (*_NOTES, "token_type_ids", "position_ids")]
+    others = [name for name in batch.names if name not in (*_NOTES, *_DECODERS, "token_type_ids", "position_ids")]
     may_be_padded = len(others) > 1 or batch.mask is not None or batch.attention_mask is not None
     if may_be_padded and named_input("attention_mask", model, batch.inputs) is None:
         raise ValueError(

@@ -13,12 +13,14 @@ from torch.nn.parallel import DistributedDataParallel
 
 from explainmetrics.callbacks.figures import log_figure
 from explainmetrics.callbacks.keys import check_keys, check_skipping, monitors_of
+from explainmetrics.callbacks.step_check import StepCheck
 from explainmetrics.callbacks.trainer import check_has_batches, check_strategy, loaders_of, runtime_of
 from explainmetrics.core.checks import check_count
+from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.randomness import in_training_thread
-from explainmetrics.core.torch_private import sync_buffers
+from explainmetrics.core.torch_private import is_compiled, sync_buffers
 from explainmetrics.core.types import Layer
-from explainmetrics.evaluation.runner import Evaluator, Runner
+from explainmetrics.evaluation.runner import Evaluator, Readings, Runner
 from explainmetrics.evaluation.source import Source
 from explainmetrics.model.layers import find_layers, layer_names
 from explainmetrics.plots.canvas import pyplot
@@ -54,6 +56,8 @@ class EvaluationCallback(Callback, StandaloneCallback, ABC, Generic[E]):
         self._evaluator: E | None = None
         self._runner: Runner | None = None
         self._logged: set[str] = set()
+        self._step_check: StepCheck | None = None
+        self._is_like_the_step = False
         if log_figures:
             pyplot()  # a missing extra should not show only after the first epoch
 
@@ -79,6 +83,7 @@ class EvaluationCallback(Callback, StandaloneCallback, ABC, Generic[E]):
         if stage == "predict":
             return
         check_strategy(type(self).__name__, trainer)
+        self._is_like_the_step = False
         # Names outlive the wrapping of modules, and serve for another instance of the model.
         self._layers = layer_names(pl_module, self._layers)
         check_keys([key for callback in callbacks_of(trainer) for key in callback.log_keys(pl_module)], trainer)
@@ -99,6 +104,9 @@ class EvaluationCallback(Callback, StandaloneCallback, ABC, Generic[E]):
         check_has_batches(type(self).__name__, trainer, pl_module)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        if self._step_check is not None:
+            self._step_check.stop()
+            self._step_check = None
         if self._evaluator is not None:
             self._release(finished=False)
 
@@ -117,7 +125,30 @@ class EvaluationCallback(Callback, StandaloneCallback, ABC, Generic[E]):
     ) -> None:
         if self._runner is not None and self is _measuring(trainer)[0]:  # the first of our callbacks drives for all
             with _running(self._runner, trainer):
-                self._runner.step(batch, dataloader_idx)
+                readings = self._runner.step(batch, dataloader_idx)
+                for callback in _measuring(trainer) if batch_idx == 0 else ():
+                    callback._watch_step(readings, batch)
+
+    def _watch_step(self, readings: Readings, item: object) -> None:
+        """Unless the user has said what to run. Hooks do not reach into compiled or sharded code."""
+        evaluator = self._evaluator
+        if self._is_like_the_step or evaluator is None or evaluator not in readings:
+            return
+        model, batch = evaluator.model, readings[evaluator]
+        given = {id(tensor) for tensor in tensors_in(item)}
+        is_stated = model.forward is not None or (
+            evaluator.options.unpack is not None and any(id(x) not in given for x in tensors_in(batch.inputs))
+        )
+        if not is_stated and batch.size != 0 and not model.is_sharded and not is_compiled(model.module):
+            self._step_check = StepCheck(model, model.prepare(batch))
+
+    def on_validation_batch_end(self, *args: object, **kwargs: object) -> None:
+        check, self._step_check = self._step_check, None
+        if check is not None:
+            self._is_like_the_step = check.finish()
+
+    def on_test_batch_end(self, *args: object, **kwargs: object) -> None:
+        self.on_validation_batch_end()
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         runner, evaluator = self._runner, self._evaluator

@@ -1,5 +1,6 @@
 """Every private name of torch that the package uses. None has a public twin."""
 
+import inspect
 import sys
 from collections.abc import Callable, MutableMapping
 from functools import cache, wraps
@@ -57,3 +58,13 @@ def written_arguments(operation: Any) -> list[tuple[int, str]]:
     """The position and the name of each argument that a dispatched operation writes to."""
     arguments = operation._schema.arguments if hasattr(operation, "_schema") else []
     return [(position, x.name) for position, x in enumerate(arguments) if x.alias_info and x.alias_info.is_write]
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """Whether ``torch.compile`` has wrapped any of a module's parts or methods."""
+    return any(
+        hasattr(x, "_torchdynamo_orig_callable")
+        for part in module.modules()
+        for x in (*vars(part).values(), *vars(type(part)).values())
+        if inspect.isfunction(x)
+    )

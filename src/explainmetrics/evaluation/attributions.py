@@ -18,6 +18,7 @@ from explainmetrics.explainers.base import Explainer, Request
 from explainmetrics.explainers.choose import explained_layer
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
+from explainmetrics.model.description import Fact, conclusions
 from explainmetrics.model.layout import check_special_tokens
 from explainmetrics.model.task import check_target_rule
 
@@ -57,6 +58,7 @@ class AttributionEvaluator(Evaluator):
         in_need = (name for name, metric in metrics.items() if "regions" in named_in_update(name, metric))
         self.needs_regions = next((f"Metric {name!r}" for name in in_need), None)
         self._has_counted: dict[int, Tensor] = {}
+        self._last: Request | None = None
         self.metrics = [dict(metrics)]
         self.watch: Callable[[int, ExplainedBatch], None] | None = None
 
@@ -81,6 +83,7 @@ class AttributionEvaluator(Evaluator):
         assert explained.counted is not None
         if options.ignore_special_tokens:
             check_special_tokens(explained.layouts)
+        self._last = replace(request, cache=PassCache())
         self._has_counted[source] = explained.counted.any() | self._has_counted.get(source, False)
         with keep_random_state(explained.counted.device):  # a user's `score` may draw
             for intake in self._intakes[source]:
@@ -92,6 +95,14 @@ class AttributionEvaluator(Evaluator):
     def compute(self, source: int) -> dict[str, object]:
         """Each metric's result over every rank."""
         return {name: metric.compute() for name, metric in self.metrics[source].items()}
+
+    def conclusions(self) -> list[Fact]:
+        """What this rank has concluded about the model."""
+        if (request := self._last) is None:
+            return []
+        inputs = self._explainer.lays_on_inputs or not self.model.layers
+        found = conclusions(self.model, request.batch, request.features, self.options.channel_dim, inputs=inputs)
+        return [*found, *self._explainer.conclusions(request)]
 
     def has_counted(self, source: int) -> bool:
         """Whether this rank had any sample with a class to explain."""

@@ -23,6 +23,7 @@ from explainmetrics.explainers.base import Explainer
 from explainmetrics.explainers.choose import BUILT_IN, Method, make_explainer
 from explainmetrics.explainers.controls import RandomExplainer
 from explainmetrics.metrics.sample_metric import SampleMetric
+from explainmetrics.model.description import Description
 from explainmetrics.model.execution.calling import device_of
 from explainmetrics.model.task import TaskOption
 
@@ -118,11 +119,12 @@ def evaluate(
     with raising_on_every_rank("The evaluation", runtime):
         local = table.compute()
     everyones = runtime.gather((local, source.has_order))
-    facts = {
+    facts = Description(next((part.facts for part, _ in everyones if part.facts), []))
+    of_metrics = {
         name: MetricFacts(x.higher_is_better, x.plot_lower_bound, x.plot_upper_bound, x.nan_strategy == "ignore")
         for name, x in named.items()
     }
-    result = Evaluation(*_joined(everyones), facts, alpha)
+    result = Evaluation(*_joined(everyones), of_metrics, alpha, facts)
     if result.notes:
         warnings.warn(" ".join(result.notes[:10]), stacklevel=2)
     return result

@@ -11,6 +11,7 @@ from torch import Tensor
 from explainmetrics.core.checks import check_choice, distinct
 from explainmetrics.core.tables import format_notes, format_table
 from explainmetrics.evaluation.statistics import Difference, Values, holm, mean_interval, paired_difference
+from explainmetrics.model.description import Description
 from explainmetrics.plots.intervals import Panel, plot_intervals
 
 if TYPE_CHECKING:
@@ -58,6 +59,7 @@ class Evaluation:
         scores: By explainer and then by metric, a ``(N,)`` tensor in the data's order. A sample without a score is NaN.
         rows: An :class:`EvaluationRow` per explainer and metric.
         notes: The cause of each NaN.
+        facts: What was concluded about the model, as :func:`describe` gives it.
     """
 
     def __init__(
@@ -66,7 +68,9 @@ class Evaluation:
         labelled: Tensor,
         metrics: Mapping[str, MetricFacts],
         alpha: float,
+        facts: Description | None = None,
     ) -> None:
+        self.facts = facts or Description()
         self.scores = {explainer: dict(by_metric) for explainer, by_metric in scores.items()}
         self.alpha, self._labelled, self._metrics = alpha, labelled.numpy(), dict(metrics)
         self.notes: list[str] = []

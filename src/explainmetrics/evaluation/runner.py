@@ -105,12 +105,13 @@ class Runner:
         self._bound: list[tuple[object, BoundModel]] = []
         self._faults: Faults = {}
 
-    def step(self, item: object, source: int = 0) -> None:
+    def step(self, item: object, source: int = 0) -> Readings:
         """Evaluate one of the user's batches."""
         readings = self.read(item, source)
         if not self.has_started:
             self.start(readings)
         self.update(readings, source)
+        return readings
 
     def read(self, item: object, source: int = 0) -> Readings:
         """The batch as each evaluator that takes it reads it."""

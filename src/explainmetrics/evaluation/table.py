@@ -15,6 +15,7 @@ from explainmetrics.explainers.base import Explainer, Request
 from explainmetrics.explainers.controls import EdgeExplainer, reads_images
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
 from explainmetrics.metrics.sample_metric import SampleMetric
+from explainmetrics.model.description import Fact
 
 
 class Entrant(NamedTuple):
@@ -30,6 +31,7 @@ class LocalScores(NamedTuple):
     scores: dict[str, dict[str, Tensor]]
     positions: Tensor
     labelled: Tensor
+    facts: list[Fact]
 
 
 class TableEvaluator(Evaluator):
@@ -82,7 +84,8 @@ class TableEvaluator(Evaluator):
                     raise ValueError(f"Metric {name!r} recorded {len(found)} scores for {int(labelled.sum())} samples.")
                 blank = found.new_full(labelled.shape, torch.nan)
                 scores.setdefault(explainer, {})[name] = blank.masked_scatter_(labelled, found)
-        return LocalScores(scores, torch.cat(self._positions), labelled)
+        facts = [fact for evaluator in self._evaluators.values() for fact in evaluator.conclusions()]
+        return LocalScores(scores, torch.cat(self._positions), labelled, facts)
 
     def _evaluator(self, entrant: Entrant) -> AttributionEvaluator:
         metrics = {name: metric.keeping_scores() for name, metric in self._metrics.items()}

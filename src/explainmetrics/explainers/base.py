@@ -12,6 +12,7 @@ from explainmetrics.core.batch import Batch
 from explainmetrics.core.types import FeatureNames
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
 from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.description import Fact
 from explainmetrics.model.facts.input_roles import InputRole, pick_features
 from explainmetrics.model.facts.model_facts import SiteKey
 from explainmetrics.model.layout import Layout
@@ -101,11 +102,13 @@ class Explainer(ABC):
 
     Attributes:
         scales_gradients: Whether its gradients are safe from float16's underflow.
+        lays_on_inputs: Whether its maps are the inputs', also at a layer.
         own_layer: The layer that it explains without being told to.
         other_side_changes: What differs in its maps when a single output is turned round.
     """
 
     scales_gradients = False
+    lays_on_inputs = False
     own_layer: nn.Module | None = None
     other_side_changes: Literal["nothing", "signs", "magnitudes"] = "signs"
 
@@ -116,6 +119,10 @@ class Explainer(ABC):
     def gradient_need(self, model: BoundModel, features: FeatureNames | None) -> GradientNeed | None:
         """The gradients that it can take from a pass that others share."""
         return None
+
+    def conclusions(self, request: Request) -> list[Fact]:
+        """What it has concluded about the model, once it has explained such a batch."""
+        return []
 
     def require_side(self, request: Request, *, reads_sign: bool) -> None:
         """Ask for the task, if these maps could be either class's of a single output and the reader could tell."""

@@ -14,6 +14,7 @@ from explainmetrics.core.nested import fresh, take, tensors_in
 from explainmetrics.core.regions import are_boxes, filled_boxes
 from explainmetrics.core.types import Attributions, ChannelDim, FeatureNames, Flags
 from explainmetrics.explainers.base import Explainer, Request
+from explainmetrics.explainers.coarse_maps import laid_on_input
 from explainmetrics.explainers.pass_cache import PassCache
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.facts.input_roles import InputRole, pick_features
@@ -131,6 +132,24 @@ class ExplainedBatch:
         if layouts is not None:
             layouts = [layout.of_attributions(tuple(x.shape)) for layout, x in zip(layouts, maps, strict=True)]
         return replace(self, maps=maps, layouts=layouts, maps_key=object())
+
+    def on_inputs(self, *, signed: bool) -> "ExplainedBatch":
+        """With a layer's maps laid on the input, where resizing alone would not put them in their place."""
+        if self.bound is None or len(self.maps) != 1 or len(self.roles) != 1:
+            return self
+        (role,), model = self.roles, self.bound if self.is_at_layer else self.bound.at_layer(None)
+        laid = laid_on_input(model, self.batch, role, self.maps[0], signed=signed)
+        if laid is None:
+            return self
+        (layout,) = (
+            self.bound.at_layer(None).outline(self.batch, [role.position], scores=False).layouts([role.position])
+        )
+        return replace(self, maps=(laid,), layouts=[layout.of_attributions(tuple(laid.shape))], axes="auto")
+
+    @property
+    def is_at_layer(self) -> bool:
+        """Whether the maps are a layer's. Grad-CAM's are the input's, also where it is given one."""
+        return bool(self.model.layers) and not (self.explainer is not None and self.explainer.lays_on_inputs)
 
     @property
     def size(self) -> int:

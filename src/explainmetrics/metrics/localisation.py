@@ -1,11 +1,13 @@
 """Metrics of whether maps point at the right place."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 
 from explainmetrics.core.batch import Batch
+from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Attributions, Flags
 from explainmetrics.explainers.explained_batch import ExplainedBatch
@@ -34,12 +36,23 @@ class RegionMetric(SampleMetric):
         super().__init__(**kwargs)
 
     def score(self, explained: ExplainedBatch) -> Tensor:
+        if explained.bound is not None and _are_on_inputs(explained):
+            explained = explained.on_inputs(signed=self.reads_sign)
         return self._function(explained.maps, explained.regions, **self._keywords(explained))
 
     def update(self, attributions: Attributions, regions: Flags, mask: Flags | None = None) -> None:  # type: ignore[override]
         """Add a batch of maps and their true ``regions``. ``mask`` is true at real features."""
         batch = Batch(None, (), regions=regions)
         self._add(ExplainedBatch.of(attributions, batch, mask=mask, channel_dim=self.options["channel_dim"]))
+
+
+def _are_on_inputs(explained: ExplainedBatch) -> bool:
+    """False for regions that mark a layer's own positions."""
+    regions = explained.regions
+    if not isinstance(regions, Tensor) or len(explained.roles) != 1:
+        return False
+    x = tensors_in(explained.batch.inputs)[explained.roles[0].position]
+    return Counter(length for length in regions.shape[1:] if length > 1) <= Counter(x.shape[1:])
 
 
 class _Ranking(RegionMetric):

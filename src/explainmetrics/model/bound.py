@@ -1,6 +1,6 @@
 """A model together with how to call it and what has been learned about it. All passes go through here."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import copy
 from dataclasses import replace
@@ -16,7 +16,7 @@ from explainmetrics.core.checks import as_tensor, check_count
 from explainmetrics.core.labels import LabelSummary
 from explainmetrics.core.nested import count_rows, tensors_in
 from explainmetrics.core.runtime import Precision
-from explainmetrics.core.types import Forward, Labels, Layer, Layers, Model
+from explainmetrics.core.types import Forward, Labels, Layers, Model
 from explainmetrics.model.execution.calling import argument_names, measured_call, owner, to_device, unwrap
 from explainmetrics.model.execution.gradients import Differentiator, Variable
 from explainmetrics.model.execution.modes import is_sharded, measuring
@@ -90,7 +90,9 @@ class BoundModel:
         self._tasks: dict[tuple[object, ...], Task] = {}
         self._facts: dict[tuple[object, ...], Facts] = {}
         self._seen_inputs = WeakTensorKeyDictionary()  # of the batches that need no look for padding again
-        self._variants: dict[str, BoundModel] = {}
+        self._variants: dict[str | None, BoundModel] = {}
+        self.checked_adapters: list[object] = []
+        self.chosen_layers: dict[object, str | None] = {}  # for Grad-CAM, and for coarse maps of each shape
 
     def at_precision(self, precision: Precision) -> "BoundModel":
         """The same model, sharing what is learned about it."""
@@ -98,12 +100,13 @@ class BoundModel:
         other.precision = precision
         return other
 
-    def variant(self, purpose: str, layer: Layer | Callable[[], Layer] | None) -> "BoundModel":
-        """The same model bound to another layer or to none. The first call for a ``purpose`` settles which."""
-        if purpose not in self._variants:
-            found = layer if layer is None or isinstance(layer, Layer) else layer()
-            self._variants[purpose] = BoundModel(self.model, found, forward=self.forward, batch_size=self.batch_size)
-        return self._variants[purpose].at_precision(self.precision).with_clues(self.clues)
+    def at_layer(self, layer: str | None) -> "BoundModel":
+        """The same model bound to another layer or to none, which is probed once."""
+        if list(self.layers) == ([] if layer is None else [layer]):
+            return self
+        if layer not in self._variants:
+            self._variants[layer] = BoundModel(self.model, layer, forward=self.forward, batch_size=self.batch_size)
+        return self._variants[layer].at_precision(self.precision).with_clues(self.clues)
 
     def with_clues(self, clues: Clues) -> "BoundModel":
         """The same model, with other clues to its task."""
@@ -170,11 +173,11 @@ class BoundModel:
         known = self._facts.get(key)
         # One sample cannot show whether samples interact, so a larger batch is probed again.
         if known is None or (known.size == 1 and self.batch_size != 1 and (batch.size or 1) > 1):
-            known = self._facts[key] = self._probe(batch).run(batch)
+            known = self._facts[key] = self.probe(batch).run(batch)
             self._guard.note_whole_pass()
         if inputs and inputs[0] not in self._seen_inputs and batch.mask is None and batch.size:
             if known.width and known.batching != "whole" and not self.is_sharded:
-                known = self._facts[key] = with_tested_padding(self._probe(batch), known, batch)
+                known = self._facts[key] = with_tested_padding(self.probe(batch), known, batch)
             self._seen_inputs[inputs[0]] = True
         return known
 
@@ -287,7 +290,7 @@ class BoundModel:
             return list(batch.names)
         return [key or name for key, name in zip(batch.names, argument_names(self.model, batch.inputs), strict=True)]
 
-    def _probe(self, batch: Batch) -> Probe:
+    def probe(self, batch: Batch) -> Probe:
         sizes, names = (self._usual_size, self.batch_size), self._names(batch)
         return Probe(
             self._call,

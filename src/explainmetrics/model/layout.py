@@ -54,7 +54,7 @@ class Layout:
 
     def mask(self, channel_dim: Axis, *, keep_special: bool = True) -> Tensor | None:
         """True at the positions that count, in the tensor's shape less the averaged axis; None if all do."""
-        if self.doubt is not None and not self.padding:
+        if self.doubt is not None:
             raise ValueError(
                 f"{self.doubt}. Pass `mask=lambda inputs: ...`, true at the real positions of {self.what}."
             )
@@ -67,6 +67,10 @@ class Layout:
             real = real & ~self._first_that_fits([tokens], "mask of special tokens", axis)
         real = real.expand(self.shape)
         return real if axis is None else real.select(axis, 0)
+
+    def mask_if_it_fits(self) -> Tensor | None:
+        """The padding mask in the tensor's whole shape, where going without one is no error."""
+        return replace(self, doubt=None).mask(None) if any(map(self.fits, self.padding)) else None
 
     def fits(self, mask: Tensor) -> bool:
         return self._place(mask, None) is not None

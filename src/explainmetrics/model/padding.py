@@ -48,7 +48,7 @@ def _proposals(facts: Facts, role: InputRole, inputs: Sequence[Tensor]) -> Itera
         elif (other.role == "structure" or not other.is_float) and layout.fits(source):
             for flag in (1, 0):
                 yield InputMask(feature, other.position, "flags", axes[0], flag, f"the {flag}s of {other.what}")
-    has_mask = any(source.trust is not Trust.ABSENT for source in site.masks)
+    has_mask = any(source.trust not in (Trust.PAIRWISE, Trust.ABSENT) for source in site.masks)  # those may be causal
     if len(axes) == 1 and not has_mask and (role.is_ids or x.ndim == 3):
         fillers = set(role.compared_with)
         if role.is_ids and x.ndim == 2:
@@ -92,24 +92,21 @@ class PaddingTrial:
     moves: Callable[[Tensor], bool]
 
     def judge(self, proposals: Sequence[InputMask]) -> Finding:
-        known = self._spread(self.layout)
-        spread = [(x, self._spread(self.layout.with_padding(x.real(self.inputs)))) for x in proposals]
+        known = self.layout.mask_if_it_fits()
+        spread = [(x, self.layout.with_padding(x.real(self.inputs)).mask_if_it_fits()) for x in proposals]
         masks = [
             (x, real) for x, real in spread if real is not None and real.flatten(1).any(1).all() and not real.all()
         ]
         for mask, real in sorted(masks, key=lambda pair: int(pair[1].sum())):
             if self._is_ignored_outside(mask, real):
                 return Finding(None if known is not None and torch.equal(real, known) else mask)
-        if self.layout.padding:  # convolutions and recurrent layers let a mask's padding through, and it is still that
+        # Convolutions and recurrent layers let a mask's padding through, and it is padding all the same.
+        if not all(mask.all() for mask in self.layout.padding):
             return Finding()
         for mask, real in masks:
             if mask.kind in ("lengths", "shares") and self._is_filled_outside(real, mask.axis):
                 return Finding(mask)
         return Finding(doubt=self._unexplained())
-
-    def _spread(self, layout: Layout) -> Tensor | None:
-        """Its mask in the feature's shape."""
-        return layout.mask(None) if any(map(layout.fits, layout.padding)) else None
 
     def _is_ignored_outside(self, mask: InputMask, real: Tensor) -> bool:
         live = self.live

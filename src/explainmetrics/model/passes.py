@@ -102,7 +102,9 @@ class Pass:
         layout = Layout(site.what, shape, averaged, channels)
         if not site.has_positions:
             return layout
-        return replace(layout, padding=self._padding(site), doubt=site.doubt, special=self._special(site, layout))
+        padding = self._padding(site)
+        doubt = None if padding and self.batch.attention_mask is not None else site.doubt
+        return replace(layout, padding=padding, doubt=doubt, special=self._special(site, layout))
 
     def _padding(self, site: Site) -> tuple[Tensor, ...]:
         uses = self.recording.masks if self.recording else {}

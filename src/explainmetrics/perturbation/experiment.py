@@ -178,7 +178,8 @@ class Experiment:
         explained = self._explained
 
         def read() -> Features:
-            maps = read_maps(self._intact, self.maps, explained.mask, explained.channel_dim, explained.features, signed)
+            laid = explained.on_inputs(signed=signed)
+            maps = read_maps(self._intact, laid.maps, laid.mask, laid.channel_dim, explained.features, signed)
             segments = _per_input(self._removal.segments, len(maps.roles), "segments")
             return Features(maps, segment_ids(segments, maps.maps, self._intact.batch))
 

@@ -137,7 +137,7 @@ def _maps(
     attributions: Sequence[Tensor], inputs: Sequence[Layout], mask: Flags | None, channel_dim: ChannelDim, signed: bool
 ) -> Maps:
     """The maps at the inputs' size, with only the features that may be removed: no padding, and no special token."""
-    tensors = list(attributions)
+    tensors = [_at_full_length(x, layout) for x, layout in zip(attributions, inputs, strict=True)]
     layouts = [layout.of_attributions(tuple(x.shape)) for layout, x in zip(inputs, tensors, strict=True)]
     axes = list(channel_axes(layouts, channel_dim))
     for number, (part, layout) in enumerate(zip(Maps(tuple(tensors), None, tuple(axes)).parts, inputs, strict=True)):
@@ -152,6 +152,17 @@ def _maps(
     maps = Maps(tuple(tensors), mask, tuple(axes))
     maps.restrict(masks_of(layouts, tuple(axes), keep_special=False))
     return maps
+
+
+def _at_full_length(maps: Tensor, inputs: Layout) -> Tensor:
+    """A time series' coarse map with one channel, resized; any other map as it is."""
+    axis = inputs.channels
+    if axis is None or not maps.ndim == len(inputs.shape) == 3 or maps.shape[axis] != 1:
+        return maps
+    length = inputs.shape[3 - axis]
+    if not 1 < maps.shape[3 - axis] < length:
+        return maps
+    return enlarged(InputMaps(maps.movedim(axis, 1), 1), [length], signed=True).movedim(1, axis)
 
 
 def _fitting_axes(part: InputMaps, inputs: Layout) -> list[int]:

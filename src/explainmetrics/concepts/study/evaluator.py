@@ -26,6 +26,8 @@ from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Layer
 from explainmetrics.evaluation.runner import Bind, Evaluator
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache, TakenGradients
+from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.description import Description, conclusions
 from explainmetrics.model.layout import Layout
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.task import Clues
@@ -43,6 +45,7 @@ class TCAVEvaluator(Evaluator):
         self._study, self._given_layers = study, layers
         self._targets = TargetClasses(study.classes, unpacks=study.options.unpack is not None)
         self._has_run = False
+        self._last: tuple[BoundModel, Batch] | None = None
         self.options = study.options
 
     def start(self, bind: Bind, runtime: Runtime, sources: int, first: Batch | None) -> None:
@@ -72,6 +75,7 @@ class TCAVEvaluator(Evaluator):
             return
         taken = cache.shared_gradients(batch) if batch.labels is not None or self._study.classes is None else None
         model = self.model if taken is None else taken.model
+        self._last = model.with_clues(self.model.clues), batch
         if self._needs_task:
             self.model.task(model.facts(batch), batch).require(batch)
         batch = self._targets.with_read_labels(batch, model)
@@ -91,7 +95,11 @@ class TCAVEvaluator(Evaluator):
                 for sums in self._sums[source].values():
                     sums.sync(process_group=self._runtime.group)
             report = summarise(self._study, self._directions, self._sums[source])
-        return replace(report, notes=[*report.notes, _ASSUMED_CLASSES]) if self._assumes_classes else report
+        facts = (
+            [] if self._last is None else conclusions(*self._last, None, self._study.options.channel_dim, inputs=False)
+        )
+        notes = [*report.notes, _ASSUMED_CLASSES] if self._assumes_classes else report.notes
+        return replace(report, notes=notes, facts=Description(facts))
 
     def _fit(self, concepts: ConceptSets, first: Batch | None) -> list[FittedDirections]:
         study, runtime = self._study, self._runtime

@@ -10,6 +10,7 @@ import numpy as np
 from explainmetrics.concepts.cavs import CAVs
 from explainmetrics.core.checks import check_choice
 from explainmetrics.core.tables import format_notes, format_table
+from explainmetrics.model.description import Description
 from explainmetrics.plots.canvas import Plot
 from explainmetrics.plots.concepts import plot_bars, plot_heatmap
 
@@ -87,11 +88,13 @@ class TCAVReport:
         rows: A :class:`TCAVRow` per layer, target and concept.
         notes: The cause of each NaN, and anything else that limits the result.
         cavs: By layer, the CAVs fitted on all examples. Checkpoints leave them out.
+        facts: What was concluded about the model, as :func:`describe` gives it. Checkpoints leave that out too.
     """
 
     rows: list[TCAVRow]
     notes: list[str] = field(default_factory=list)
     cavs: dict[str, CAVs] = field(default_factory=dict, compare=False)
+    facts: Description = field(default_factory=Description, compare=False)
 
     def to_dicts(self) -> list[dict[str, str | int | float]]:
         """The rows as plain dicts, for ``pandas.DataFrame``, ``csv`` or ``json``."""

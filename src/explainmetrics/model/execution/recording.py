@@ -86,12 +86,12 @@ def _by_name(names: Sequence[str], tensors: Sequence[Tensor]) -> dict[str, Tenso
 
 
 @contextmanager
-def watching_outputs(module: nn.Module, see: Callable[[nn.Module, Tensor], None]) -> Iterator[None]:
-    """Show the first float tensor that each call of a submodule returns."""
+def watching_outputs(module: nn.Module, see: Callable[[nn.Module, list[Tensor]], None]) -> Iterator[None]:
+    """Show the float tensors that each call of a submodule returns."""
 
     def hook(part: nn.Module, args: object, output: object) -> None:
         if floats := [x for x in tensors_in(output) if x.is_floating_point()]:
-            see(part, floats[0])
+            see(part, floats)
 
     with ExitStack() as stack:
         for part in module.modules():

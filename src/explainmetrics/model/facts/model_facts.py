@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from explainmetrics.core.types import Axis
 from explainmetrics.model.facts.input_roles import InputRole
@@ -90,6 +90,7 @@ class Facts:
         repeats_backward: Whether one graph can be differentiated twice.
         tested: The masks that experiments have found.
         settled: The features whose padding needs no further experiment, and the masks that need none.
+        placements: Where a layer's cells were found to lie on an input.
         batching: Whether the model takes any number of a batch's rows, only ``size`` of them, or only whole batches.
     """
 
@@ -105,6 +106,7 @@ class Facts:
     depth: Depth = "nowhere"
     tested: tuple[InputMask, ...] = ()
     settled: set[int | InputMask] = field(default_factory=set)
+    placements: dict[object, Any] = field(default_factory=dict)
     batching: Literal["any", "fixed", "whole"] = "any"
 
     def check_independent(self) -> None:

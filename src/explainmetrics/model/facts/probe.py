@@ -132,8 +132,9 @@ class Probe:
     def _differentiate(self, batch: Batch, depth: Depth) -> _Traced:
         trace, embedded, last_outputs = Trace(self.module), list[Tensor](), deque[Tensor](maxlen=8)
 
-        def see(part: nn.Module, output: Tensor) -> None:
+        def see(part: nn.Module, returned: list[Tensor]) -> None:
             with trace.paused():
+                output = returned[0]
                 last_outputs.append(output.detach())
                 if isinstance(part, nn.Embedding) and output.requires_grad:
                     embedded.append(output)

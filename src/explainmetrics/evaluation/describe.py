@@ -1,0 +1,82 @@
+"""What we conclude about a model, in one call."""
+
+from explainmetrics.core.batch import Batch
+from explainmetrics.core.runtime import Runtime
+from explainmetrics.core.torch_private import uncompiled
+from explainmetrics.core.types import ChannelDim, Data, FeatureNames, Forward, Layer, MaskOf, Model, TargetRule, Unpack
+from explainmetrics.evaluation.attributions import AttributionOptions
+from explainmetrics.evaluation.runner import Bind, Evaluator, run
+from explainmetrics.explainers.base import Request
+from explainmetrics.explainers.grad_cam import GradCAM
+from explainmetrics.explainers.pass_cache import PassCache
+from explainmetrics.model.description import Description, Fact, conclusions
+from explainmetrics.model.execution.calling import device_of
+from explainmetrics.model.task import TaskOption
+
+
+@uncompiled
+def describe(
+    model: Model,
+    batch: Data,
+    *,
+    layer: Layer | None = None,
+    forward: Forward | None = None,
+    unpack: Unpack | None = None,
+    mask: MaskOf | None = None,
+    task: TaskOption = "auto",
+    target: TargetRule = "label",
+    features: FeatureNames | None = None,
+    channel_dim: ChannelDim = "auto",
+    batch_size: int | None = None,
+) -> Description:
+    """How a model and its batches are read: a table of each conclusion, its evidence and the option that overrides it.
+
+    It shows what is in doubt where a measurement would refuse. The model is left as it was.
+
+    Args:
+        model: A module or function.
+        batch: One batch, or any ``data`` that :func:`evaluate` takes, of which the first batch is read. Choose one with
+            labels, and with padding if your data has any. The other options are those of :func:`evaluate`.
+        layer: Describe this layer's output too.
+
+    Example:
+        >>> import torch
+        >>> describe(torch.nn.Linear(4, 1), (torch.randn(6, 4), torch.randn(6)))["task"]
+        Fact(name='task', conclusion='regression', evidence='the labels', option='task')
+    """
+    reading = {"task": task, "forward": forward, "unpack": unpack, "mask": mask, "batch_size": batch_size}
+    options = AttributionOptions(target=target, features=features, channel_dim=channel_dim, **reading)  # type: ignore[arg-type]
+    describer = _Describer(layer, options)
+    run(model, batch, describer, Runtime.of_group(device_of(model), None, progress=False), 0, "")
+    if not describer.rows:
+        raise ValueError("`batch` holds no sample.")
+    return Description(describer.rows)
+
+
+class _Describer(Evaluator):
+    options: AttributionOptions
+    max_batches = 1
+
+    def __init__(self, layer: Layer | None, options: AttributionOptions) -> None:
+        self._layer, self.options, self.target = layer, options, options.target
+        self.rows: list[Fact] = []
+
+    def start(self, bind: Bind, runtime: Runtime, sources: int, first: Batch | None) -> None:
+        self.model = bind([] if self._layer is None else [self._layer])
+
+    def update(self, batch: Batch, source: int, cache: PassCache) -> None:
+        model, options = self.model, self.options
+        if model.layers:  # the user's mask and channels are then the layer's
+            self.rows = list(conclusions(model, batch.masked(None), options.features, "auto", inputs=True))
+        else:
+            self.rows = []
+        self.rows += conclusions(model, batch, options.features, options.channel_dim, inputs=not model.layers)
+        if model.facts(batch).width:
+            self.rows += self._grad_cam(batch)
+
+    def _grad_cam(self, batch: Batch) -> list[Fact]:
+        """The layer that it takes if it is given none."""
+        try:
+            return GradCAM({}).conclusions(Request(self.model.at_layer(None), batch, self.options.features))
+        except ValueError as error:
+            return [Fact("Grad-CAM's layer", "none", str(error).split(",")[0].split(":")[0], "layer")]

@@ -1,0 +1,107 @@
+"""Grad-CAM (Selvaraju et al., 2017), at a layer that an experiment has chosen, and laid on the input."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+
+from explainmetrics.core.batch import Batch, Held
+from explainmetrics.core.nested import tensors_in
+from explainmetrics.explainers.base import Explainer, Explanation, Request
+from explainmetrics.explainers.pass_cache import GradientNeed
+from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.description import Fact, grad_cam_fact
+from explainmetrics.model.execution.gradients import no_gradient
+from explainmetrics.model.facts.input_roles import InputRole
+from explainmetrics.model.feature_maps import find_feature_maps
+from explainmetrics.model.placement import cells_of, find_placement
+
+
+class GradCAM(Explainer):
+    """The maps belong to the input, so a model that is bound to a layer only lends that layer."""
+
+    scales_gradients = lays_on_inputs = True
+    other_side_changes = "magnitudes"
+
+    def __init__(self, options: Mapping[str, object]) -> None:
+        if others := sorted(options.keys() - {"relu_attributions"}):
+            raise ValueError(f"'grad_cam' takes only `relu_attributions`. For {others}, pass Captum's `LayerGradCam`.")
+        self._is_positive = options.get("relu_attributions", True)
+
+    def explain(self, request: Request) -> Explanation:
+        model, at_inputs = request.model, replace(request, model=request.model.at_layer(None))
+        role = _only_feature(at_inputs)
+        name = next(iter(model.layers)) if model.layers else grad_cam_layer(model, request.batch, role)
+        model, batch = model.at_layer(name), request.batch.masked(None)
+        taken = request.cache.gradients(model, batch, GradientNeed((name,), needs_values=True), ("cam", request.change))
+        site, (layout,) = taken.found.facts.sites[name], taken.found.layouts([name])
+        if layout.channels is None or len(layout.shape) < 3:
+            raise ValueError(
+                f"Grad-CAM needs an output with channels and positions, and {site.what} is not seen to be one. Name "
+                "another `layer`, or leave it out."
+            )
+        slopes, mask = taken.gradients[name], layout.mask_if_it_fits()
+        real = torch.ones_like(slopes, dtype=torch.bool) if mask is None else mask
+        values, slopes, real = (
+            cells_of(x.movedim(layout.channels, -1), site)
+            for x in (taken.found.values(name).to(slopes.dtype), slopes, real)
+        )
+        positions = tuple(range(1, slopes.ndim - 1))
+        weights = slopes.where(real, 0).sum(positions, keepdim=True) / real.sum(positions, keepdim=True)
+        cells = (weights * values).where(real, 0).sum(-1)
+        placement = find_placement(model, batch, role, cells.shape[1:])
+        if placement is None:
+            raise ValueError(
+                f"The positions of {site.what}, of shape {tuple(cells.shape[1:])}, have no place in {role.what}: they "
+                "do not respond to its parts in order. Name an earlier `layer`, or leave it out."
+            )
+        answering = replace(at_inputs, batch=replace(request.batch, classes=taken.classes))
+        return answering.answer(placement.lay(cells.relu() if self._is_positive else cells, answering.layouts[0]))
+
+    def conclusions(self, request: Request) -> list[Fact]:
+        model = request.model
+        name = (
+            next(iter(model.layers)) if model.layers else grad_cam_layer(model, request.batch, _only_feature(request))
+        )
+        return [grad_cam_fact(model, name, request.batch, is_given=bool(model.layers))]
+
+
+def _only_feature(request: Request) -> InputRole:
+    if len(request.roles) != 1:
+        found = ", ".join(role.what for role in request.roles) or "no tensor with a row per sample"
+        raise ValueError(f"Grad-CAM's maps lie on one input, and the model uses {found}. Name it in `features`.")
+    return request.roles[0]
+
+
+def grad_cam_layer(model: BoundModel, batch: Batch, role: InputRole) -> str:
+    """The last feature map whose cells lie along the input's longest axis."""
+    if (known := model.chosen_layers.get(("grad_cam", role.position))) is not None:
+        return known
+    if isinstance(batch.inputs, Held):
+        raise ValueError("A segmentation's last feature map is its prediction. Name an earlier `layer` for Grad-CAM.")
+    site, x = model.facts(batch).sites[role.position], tensors_in(batch.inputs)[role.position]
+    if not site.has_gradient:
+        raise no_gradient(site.what)
+    longest = max((length for axis, length in enumerate(x.shape) if axis not in (0, site.channels)), default=0)
+    by_shape: dict[tuple[int, ...], str] = {}
+    for found in find_feature_maps(model, batch, role):  # cells of one shape lie alike
+        by_shape.setdefault(found.positions, found.name)
+    unplaced = None
+    for positions, name in by_shape.items():
+        at_layer = model.at_layer(name)
+        cells = cells_of(torch.empty(0, *positions), at_layer.facts(batch).sites[name]).shape[1:]
+        placement = find_placement(at_layer, batch, role, cells)
+        if placement is None:
+            unplaced = unplaced or name
+        elif unplaced is not None:
+            raise ValueError(
+                f"The positions of the model's last feature map, {unplaced!r}, have no place in {site.what}: they do "
+                f"not respond to its parts in order. Name an earlier `layer`, such as {name!r}."
+            )
+        elif any(x.shape[axis] == longest for axis in placement.axes):
+            model.chosen_layers["grad_cam", role.position] = name
+            return name
+    raise ValueError(
+        "The model has no layer with positions that its whole signal passes through, so Grad-CAM has none of its own "
+        "choosing. Name a `layer`."
+    )

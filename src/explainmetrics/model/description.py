@@ -1,0 +1,140 @@
+"""What has been concluded about a model, with the evidence and the option that overrides each conclusion."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from explainmetrics.core.batch import Batch
+from explainmetrics.core.maps import per_input
+from explainmetrics.core.tables import format_table
+from explainmetrics.core.types import Axis, ChannelDim, FeatureNames
+from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.facts.input_roles import pick_features
+from explainmetrics.model.facts.model_facts import Facts, Site, SiteKey
+from explainmetrics.model.task import Task
+from explainmetrics.model.trace.masks import Trust
+
+_YOURS = "your option"
+_ROLES = {"structure": "marks positions", "shared": "has no row per sample", "unread": "changes nothing"}
+
+
+class Fact(NamedTuple):
+    """One row of a :class:`Description`."""
+
+    name: str
+    conclusion: str
+    evidence: str
+    option: str
+
+
+class Description:
+    """What was concluded about a model. It prints as a table, iterates over its rows, and takes a row's name as a key.
+
+    Attributes:
+        rows: Each has a ``name``, a ``conclusion``, its ``evidence`` and the ``option`` that overrides it.
+    """
+
+    def __init__(self, rows: Iterable[Fact] = ()) -> None:
+        self.rows = list(dict.fromkeys(rows))
+
+    def __iter__(self) -> Iterator[Fact]:
+        return iter(self.rows)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, name: str) -> Fact:
+        return {row.name: row for row in self.rows}[name]
+
+    def to_dicts(self) -> list[dict[str, str]]:
+        """The rows as plain dicts, for ``pandas.DataFrame``, ``csv`` or ``json``."""
+        return [row._asdict() for row in self.rows]
+
+    def __repr__(self) -> str:
+        lines = format_table([("fact", *Fact._fields[1:]), *self.rows], text_columns=4)
+        return "\n".join(line.rstrip() for line in lines)
+
+
+def conclusions(
+    model: BoundModel, batch: Batch, features: FeatureNames | None, channel_dim: ChannelDim, *, inputs: bool
+) -> Iterator[Fact]:
+    """What is known by now about such a batch. With ``inputs``, the features' layouts stand in place of the layers'."""
+    facts = model.facts(batch)
+    if facts.width:
+        yield _task(model.task(facts, batch))
+        yield _outputs(facts)
+        yield _samples(facts, model)
+    roles = pick_features(facts.roles, features)
+    others = [f"{role.what} {_ROLES[role.role]}" for role in facts.roles if role.role != "feature"]
+    evidence = "; ".join(["the output depends on them", *others]) if features is None else _YOURS
+    yield Fact("features", ", ".join(role.what for role in roles) or "none", evidence, "features")
+    keys: list[SiteKey] = [role.position for role in roles] if inputs else list(model.layers)
+    for site, axis in zip((facts.sites[key] for key in keys), per_input(channel_dim, len(keys)), strict=True):
+        what = site.what.removeprefix("the output of ")
+        yield Fact(f"channels of {what}", *_channels(site, axis), "channel_dim")
+        yield Fact(f"padding of {what}", *_padding(site, batch), "mask")
+        yield Fact(f"special tokens of {what}", *_special_tokens(site, batch), "ignore_special_tokens")
+
+
+def grad_cam_fact(model: BoundModel, layer: str, batch: Batch, *, is_given: bool) -> Fact:
+    found = [x for x in model.at_layer(layer).facts(batch).placements.values() if x is not None]
+    places = "".join(f", {x.words}" for x in found[:1])
+    evidence = _YOURS if is_given else "the last output with positions that the whole signal passes"
+    return Fact("Grad-CAM's layer", f"{layer!r}{places}", evidence, "layer")
+
+
+def _task(task: Task) -> Fact:
+    evidence = {"user": "your option, or the model's config", "labels": "the labels", "model": "the model's outputs"}
+    return Fact("task", task.name or "unknown", task.doubt.split(".")[0] or evidence[task.source], "task")
+
+
+def _outputs(facts: Facts) -> Fact:
+    kind = {"logit": "raw", "probability": "probability", "log_probability": "log-probability"}[facts.scale]
+    evidence = "no softmax or sigmoid ends the model" if facts.scale == "logit" else "a final softmax or sigmoid"
+    if facts.has_scale_by_value:
+        evidence = "they equal a layer's sigmoid" if facts.ends_in_sigmoid else "they sum to 1 in every row"
+    return Fact("outputs", f"{facts.width}, {kind}", evidence, "activation")
+
+
+def _samples(facts: Facts, model: BoundModel) -> Fact:
+    if facts.interacts:
+        return Fact("samples", "interact", "an output changes with the other rows", "batch_size")
+    is_tested = facts.size > 1 and facts.batching != "whole" and not model.is_sharded
+    evidence = "a sample scores alike among other rows" if is_tested else "not tested by changing rows"
+    return Fact("samples", "independent", evidence, "batch_size")
+
+
+def _channels(site: Site, asked: Axis) -> tuple[str, str]:
+    if asked != "auto":
+        return "none" if asked is None else f"axis {asked}, averaged", _YOURS
+    if site.averaged == "unknown":
+        return "unknown", "no operation shows them"
+    if site.averaged == "auto":
+        return "by the shape", "no convolution shows them"
+    if site.channels is None:
+        return "none", "no operation treats an axis as channels"
+    return f"axis {site.channels}, {'not ' * (site.averaged is None)}averaged", "the operations around it"
+
+
+def _padding(site: Site, batch: Batch) -> tuple[str, str]:
+    masks = [source for source in site.masks if source.trust is not Trust.ABSENT]
+    if batch.mask is not None:
+        return "what `mask` marks", _YOURS
+    if site.doubt is not None:
+        return "in doubt", site.doubt[0].lower() + site.doubt[1:]
+    if masks and masks[0].trust is Trust.TESTED:
+        return f"by {masks[0].key.name}", "an experiment on the most padded rows"
+    if masks:
+        return "by a mask made in the model" if masks[
+            0
+        ].key.is_operation else f"by {masks[0].key.name}", "the model's own mask"
+    if batch.attention_mask is not None and site.has_positions and (site.is_tokens or site.ndim == 3):
+        return "by attention_mask", "the batch's entry"
+    return "none", "no mask, length or filler marks any"
+
+
+def _special_tokens(site: Site, batch: Batch) -> tuple[str, str]:
+    if any(site.learned):
+        return f"{site.learned[0]} first and {site.learned[1]} last", "weights that are joined to the input"
+    if site.is_tokens and batch.special_tokens_mask is not None:
+        return "by special_tokens_mask", "the batch's entry"
+    return "none", "nothing marks any"

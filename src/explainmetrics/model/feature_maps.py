@@ -1,0 +1,102 @@
+"""Finding the layers that the whole signal passes through while it still has positions."""
+
+from collections import Counter
+from graphlib import TopologicalSorter
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge, get_gradient_edge
+
+from explainmetrics.core.batch import Batch
+from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.execution.gradients import earlier_nodes
+from explainmetrics.model.execution.modes import PASS_LOCK
+from explainmetrics.model.execution.outputs import find_output
+from explainmetrics.model.execution.recording import Hooks, watching_outputs
+from explainmetrics.model.facts.input_roles import InputRole
+from explainmetrics.model.facts.sample_axes import mixing_weights
+from explainmetrics.model.trace.axes import find_channels, learned_positions
+from explainmetrics.model.trace.graph import Node, Trace, ancestors, reachable
+
+
+class FeatureMap(NamedTuple):
+    """A layer's name, and the shape of one sample's output there, with and without its channels."""
+
+    name: str
+    shape: tuple[int, ...]
+    positions: tuple[int, ...]
+
+
+class _Output(NamedTuple):
+    module: nn.Module
+    node: Node
+    edge: GradientEdge
+
+
+def find_feature_maps(model: BoundModel, batch: Batch, role: InputRole) -> list[FeatureMap]:
+    """Those on the way from an input to the output whose positions have gradients, the last one first."""
+    facts, trace, outputs = model.facts(batch), Trace(model.module), list[_Output]()
+    calls: Counter[nn.Module] = Counter()
+
+    def see(part: nn.Module, returned: list[Tensor]) -> None:
+        calls[part] += 1
+        with trace.paused():
+            output = returned[0]
+            # A module that returns more may have used this already, as a backbone has for its pooled output.
+            if len(returned) > 1 and any(x.node is trace.node(output) for x in outputs):
+                return
+            if output.ndim > 2 and output.requires_grad:  # an edge outlives an in-place operation on its tensor
+                outputs.append(_Output(part, trace.node(output), get_gradient_edge(output)))
+
+    probe, rows = model.probe(batch), batch.resized(facts.size, batch.size) if batch.size else batch
+    with (
+        PASS_LOCK,
+        watching_outputs(model.module, see),
+        probe.recorded(rows.inputs, Hooks(trace=trace), facts.depth) as recording,
+    ):
+        table, origin = find_output(recording.outputs, size=rows.size).table, recording.input_nodes[role.position]
+        entries = {x.edge.node for x in outputs if isinstance(x.module, nn.Embedding) and origin in ancestors(x.node)}
+        if recording.inputs[role.position].requires_grad:
+            entries = {get_gradient_edge(recording.inputs[role.position]).node}
+        if table.grad_fn is None or entries.isdisjoint(reachable([table.grad_fn], earlier_nodes)):
+            return []
+        narrows = _on_every_path(table.grad_fn, entries)
+        chosen = [x for x in outputs if x.edge.node in narrows and calls[x.module] == 1]
+        seed = mixing_weights(table).expand_as(table)
+        gradients = torch.autograd.grad(table, [x.edge for x in chosen], seed, allow_unused=True) if chosen else ()
+    names = {part: name for name, part in model.module.named_modules()}
+    found = [
+        _read(names[x.module], x.node, gradient, len(table)) for x, gradient in zip(chosen, gradients, strict=True)
+    ]
+    return [x for x in reversed(found) if x is not None]
+
+
+def _on_every_path(last: torch.autograd.graph.Node, entries: set[torch.autograd.graph.Node]) -> set[object]:
+    """The nodes of autograd's graph that no path from ``last`` back to the ``entries`` goes round."""
+    nodes = list(reachable([last], earlier_nodes))
+    order = list(TopologicalSorter({node: earlier_nodes(node) for node in nodes}).static_order())
+    # A node is on every path if as many paths go through it as there are.
+    to_entries, from_last = Counter[object](), Counter[object]({last: 1})
+    for node in order:
+        to_entries[node] = 1 if node in entries else sum(to_entries[other] for other in earlier_nodes(node))
+    for node in reversed(order):
+        for other in earlier_nodes(node):
+            from_last[other] += from_last[node]
+    return {node for node in nodes if from_last[node] * to_entries[node] == to_entries[last]}
+
+
+def _read(name: str, node: Node, gradient: Tensor | None, size: int) -> FeatureMap | None:
+    """None where only a class token or a last step is read, as in a transformer's last block."""
+    channels = find_channels(node)
+    samples = next((axis for axis in (0, 1) if node.shape[axis] == size and axis != channels), None)
+    if gradient is None or channels is None or samples is None:
+        return None
+    axes = [axis for axis in range(len(node.shape)) if axis not in (samples, channels)]
+    live = (gradient != 0).movedim((samples, channels), (0, -1)).any(-1).flatten(1).cpu()
+    if len(axes) == 1:
+        live = live[:, ~torch.tensor(learned_positions(node, axes[0]), device="cpu")]
+    if live.shape[1] < 2 or live.sum(1).max() < min(3, live.shape[1]):
+        return None
+    shape = tuple(length for axis, length in enumerate(node.shape) if axis != samples)
+    return FeatureMap(name, shape, tuple(node.shape[axis] for axis in axes))
