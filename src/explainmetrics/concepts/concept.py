@@ -3,17 +3,25 @@
 import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
 
 from explainmetrics.concepts.fitting.sampling import Ids
-from explainmetrics.core.checks import as_tensor, distinct
+from explainmetrics.core.checks import distinct
 from explainmetrics.core.types import ArrayLike, Examples
 
 # A hashable value per example: numbers, strings, a tensor or a Series.
 Keys = ArrayLike | Iterable[object]
+
+_CODES = "It must be 0 or 1, or else -1 or 1, with NaN for unknown."
+_WORDS = {
+    **dict.fromkeys(("yes", "y", "true"), 1.0),
+    **dict.fromkeys(("no", "n", "false"), -np.inf),
+    **dict.fromkeys(("", "none", "<na>", "na", "n/a"), np.nan),
+}
 
 
 class Concept:
@@ -62,7 +70,7 @@ def concepts_from_labels(
     Args:
         inputs: A model input for each row of the table, in any form that ``concepts`` takes but a folder.
             A ``DataLoader`` gives them in its dataset's order.
-        table: ``(N, n_concepts)`` of 0/1 or -1/+1, with NaN for unknown.
+        table: ``(N, n_concepts)`` of 0/1, -1/+1, True/False or yes/no, with NaN or nothing for unknown.
         names: The concepts' names. The default is a DataFrame's column names, or else ``"0"``, ``"1"``, and so on.
         groups: Each row's source, such as its person.
         within: Each row's stratum, usually its class. Rows are compared only inside a stratum, so that an attribute
@@ -90,27 +98,40 @@ class Table(NamedTuple):
 def read_table(table: ArrayLike, names: Sequence[str] | None, what: str) -> Table:
     if hasattr(table, "columns") and hasattr(table, "to_numpy"):  # a DataFrame, whose columns may differ in dtype
         names = list(table.columns) if names is None else names
-        try:
-            table = table.astype("float64").to_numpy()  # type: ignore[union-attr]
-        except (TypeError, ValueError) as error:
-            raise TypeError(
-                f"`{what}` has a column that is not numbers ({error}). Keep only the attributes."
-            ) from error
-    values = as_tensor(table, what).detach().cpu().double().numpy()
-    values = values[:, None] if values.ndim == 1 else values
-    if values.ndim != 2 or not values.size:
-        raise ValueError(f"Expected `{what}` of shape (N, n_concepts), got {values.shape}.")
-    present = set(np.unique(values[~np.isnan(values)]).tolist())
-    if not (present <= {0, 1} or present <= {-1, 1}):
-        raise ValueError(
-            f"`{what}` must be 0 or 1, or else -1 or 1, with NaN for unknown. Threshold soft labels, and one-hot "
-            "encode class indices."
-        )
+    cells = np.asarray(table.detach().cpu().double() if isinstance(table, Tensor) else table)
+    cells = cells[:, None] if cells.ndim == 1 else cells
+    if cells.ndim != 2 or not cells.size:
+        raise ValueError(f"Expected `{what}` of shape (N, n_concepts), got {cells.shape}.")
     names = [names] if isinstance(names, str) else names
-    texts = distinct(range(values.shape[1]) if names is None else names)
-    if len(texts) != values.shape[1]:
-        raise ValueError(f"Got {len(texts)} `names` for {values.shape[1]} columns of `{what}`: give one each.")
+    texts = distinct(range(cells.shape[1]) if names is None else names)
+    if len(texts) != cells.shape[1]:
+        raise ValueError(f"Got {len(texts)} `names` for {cells.shape[1]} columns of `{what}`: give one each.")
+    values = np.stack(
+        [_numbers(column, f"Column {name!r} of `{what}`") for name, column in zip(texts, cells.T, strict=True)], 1
+    )
+    has_zero, has_minus = ((values == code).any(0) for code in (0, -1))
+    if has_zero.any() and has_minus.any():  # -1 would then as likely mean unknown
+        columns = sorted({texts[has_zero.argmax()], texts[has_minus.argmax()]})
+        raise ValueError(f"`{what}` has both 0 and -1, in the columns {columns}. {_CODES}")
     return Table(texts, np.where(np.isnan(values), 0, np.where(values > 0, 1, -1)))
+
+
+def _numbers(column: "np.ndarray[Any, Any]", what: str) -> "np.ndarray[Any, Any]":
+    """1, 0 or -1 for each cell, and NaN where it is unknown. A word for no is negative, and goes with either code."""
+    values = column.astype(float) if column.dtype.kind in "biuf" else np.array([_number(x, what) for x in column])
+    if wrong := sorted(set(values[~np.isnan(values)].tolist()) - {-1, 0, 1, -np.inf}):
+        raise ValueError(
+            f"{what} holds {wrong[0]:g}. {_CODES} Threshold soft labels, and one-hot encode class indices."
+        )
+    return values
+
+
+def _number(cell: object, what: str) -> float:
+    text = str(cell).strip().lower()
+    try:
+        return _WORDS[text] if text in _WORDS else float(text)
+    except ValueError:
+        raise TypeError(f"{what} holds {cell!r}, and not numbers or yes and no. Keep only the attributes.") from None
 
 
 def numbered(keys: Iterable[object]) -> Ids:

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+MOST_REPEATS = 200_000  # more than a step for each value of a 224 x 224 image
+
 
 def unannotated(value: object) -> object:
     """The tensor inside a pytorch-concepts ``AnnotatedTensor``; any other value as it is."""
@@ -72,6 +74,14 @@ def check_count(name: str, value: object, minimum: int = 1) -> int:
     count = as_index(value)
     if count is None or count < minimum:
         raise ValueError(f"`{name}` must be an integer of at least {minimum}, got {value!r}.")
+    return count
+
+
+def check_repeats(name: str, value: object, minimum: int = 1) -> int:
+    """For a number of passes or fits, each of which takes time and memory."""
+    count = check_count(name, value, minimum)
+    if count > MOST_REPEATS:
+        raise ValueError(f"`{name}` is {count:,}, which would not finish or not fit. Use at most {MOST_REPEATS:,}.")
     return count
 
 

@@ -30,12 +30,31 @@ def enlarged(part: InputMaps, size: Sequence[int], *, signed: bool) -> Tensor:
 
 
 def stacked_boxes(regions: object) -> object:
-    """A list with each sample's ``(K, 4)`` boxes as one tensor, filled up with empty ones; anything else as it is."""
+    """Boxes as one tensor of corners, in which empty ones fill up each sample's list. Anything else stays as it is."""
+    if isinstance(regions, Tensor):
+        return as_corners(regions, box_format(regions))
     if not isinstance(regions, list) or not regions:
         return regions
-    if not all(getattr(item, "ndim", 0) == 2 and item.shape[1] == 4 for item in regions):
+    if not all(box_format(item) or (getattr(item, "ndim", 0) == 2 and item.shape[1] == 4) for item in regions):
         return regions
-    return pad_sequence([as_tensor(item, "regions") for item in regions], batch_first=True)
+    return pad_sequence([as_corners(as_tensor(x, "regions"), box_format(x)) for x in regions], batch_first=True)
+
+
+def box_format(boxes: object) -> str | None:
+    """The ``format`` that torchvision's ``BoundingBoxes`` carry."""
+    found = getattr(boxes, "format", None) if isinstance(boxes, Tensor) else None
+    return None if found is None else str(getattr(found, "name", found)).upper()
+
+
+def as_corners(boxes: Tensor, given: str | None) -> Tensor:
+    """``(x1, y1, x2, y2)``, from the ``given`` format."""
+    if given is None:
+        return boxes
+    if given not in ("XYXY", "XYWH", "CXCYWH"):
+        raise ValueError(f"`regions` are boxes in the format {given}. Convert them to XYXY, or draw them as a mask.")
+    point, rest = boxes.as_subclass(Tensor).float().split(2, -1)
+    start = point - rest / 2 if given == "CXCYWH" else point
+    return torch.cat([start, rest if given == "XYXY" else start + rest], -1)
 
 
 def are_boxes(regions: Tensor, size: Sequence[int]) -> bool:
@@ -50,7 +69,8 @@ def filled_boxes(boxes: Tensor, size: Sequence[int]) -> Tensor:
     corners = (boxes[:, None] if boxes.ndim == 2 else boxes).float()
     left, top, right, bottom = corners.unbind(-1)
     outside = (corners < -1).any(-1) | (right > width + 1) | (bottom > height + 1)
-    are_shares = (right > left) & (corners <= 1).all(-1) & (corners != corners.round()).any(-1)
+    # Shares may overshoot a little, and the whole image is (0, 0, 1, 1). Only integers can mean its first pixel.
+    are_shares = (right > left) & (corners < 1.5).all(-1) & (boxes.is_floating_point() and max(size) > 1)
     refuse(
         outside | are_shares | ~(right >= left) | ~(bottom >= top),
         f"Boxes must be (x1, y1, x2, y2) in the pixels of the {height} x {width} maps. Convert other formats, scale "

@@ -115,12 +115,13 @@ class Runner:
 
     def read(self, item: object, source: int = 0) -> Readings:
         """The batch as each evaluator that takes it reads it."""
-        self.sources[source].advance()
+        followed = self.sources[source]
+        followed.advance()
         readings: Readings = {}
         for evaluator in self._evaluators:
-            if evaluator.takes(self.sources[source].number):
+            if evaluator.takes(followed.number):
                 twins = (readings[other] for other in readings if _unpack_alike(evaluator, other))
-                batch = next(twins, None) or self.sources[source].place(_read(item, evaluator))
+                batch = next(twins, None) or followed.place(followed.with_corners(_read(item, evaluator), item))
                 readings[evaluator] = replace(batch, target=evaluator.target)
         return readings
 

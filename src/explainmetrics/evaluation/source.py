@@ -3,8 +3,9 @@
 import warnings
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import replace
+from functools import cached_property
 from operator import length_hint
-from typing import TypeGuard
+from typing import TypeGuard, cast
 
 import torch
 from torch import Tensor
@@ -20,7 +21,9 @@ from torch.utils.data import (
 
 from explainmetrics.core.batch import Batch, Extent, read_batch
 from explainmetrics.core.checks import as_index
-from explainmetrics.core.nested import count_rows
+from explainmetrics.core.nested import count_rows, tensors_in
+from explainmetrics.core.randomness import keep_random_state
+from explainmetrics.core.regions import as_corners, box_format
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Data
 from explainmetrics.evaluation.data import Piece, batches_of
@@ -42,7 +45,7 @@ class Source:
 
     def __init__(self, loader: object, runtime: Runtime) -> None:
         self.number, self.has_order = -1, True
-        self._runtime, self._repeat = runtime, RepeatedSample(loader)
+        self._loader, self._runtime, self._repeat = loader, runtime, RepeatedSample(loader)
         self._indices: Tensor | None = None
         self._rows_before = self._rows = 0
         # Without indices, the ranks count in turn, as a DistributedSampler deals samples out.
@@ -74,6 +77,23 @@ class Source:
             positions, is_known = self._start + self._stride * counted, self._counts_in_order
         extent = Extent(self._size, self._start if is_known else None)
         return replace(batch, positions=positions, extent=extent, real=self._repeat.real_rows(self.number, size))
+
+    def with_corners(self, batch: Batch, item: object) -> Batch:
+        """Collating drops the format that the dataset's boxes carry. An ``unpack`` may have converted them, though."""
+        boxes = batch.regions
+        may_be_boxes = isinstance(boxes, Tensor) and boxes.shape[-1:] == (4,) and boxes.ndim <= 3
+        if not may_be_boxes or all(boxes is not x for x in tensors_in(item)):
+            return batch
+        return replace(batch, regions=as_corners(cast(Tensor, boxes), self._box_format))
+
+    @cached_property
+    def _box_format(self) -> str | None:
+        loader = self._loader
+        if not _draws_rows(loader) or loader.collate_fn is not default_collate:
+            return None
+        with keep_random_state(None):
+            first = 0 if self._indices is None else int(self._indices[0])
+            return next(filter(None, map(box_format, tensors_in(loader.dataset[first]))), None)
 
     def _is_whole(self, indices: Tensor) -> bool:
         """For the only batch, an option's rows are meant as they come."""

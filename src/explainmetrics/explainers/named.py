@@ -6,6 +6,7 @@ from types import ModuleType
 import torch
 from torch import Tensor, nn
 
+from explainmetrics.core.checks import check_repeats
 from explainmetrics.explainers.base import Explainer, Request
 from explainmetrics.explainers.captum import CaptumClass, CaptumExplainer, CaptumMethod
 from explainmetrics.explainers.foreign import Options
@@ -28,6 +29,8 @@ def _captum() -> ModuleType:
 class _Named(CaptumExplainer):
     def __init__(self, options: Options) -> None:
         _captum()  # a missing extra should not show only after the first epoch
+        for name in options.keys() & {"n_steps", "nt_samples"}:
+            check_repeats(name, options[name])
         super().__init__(None, options)
 
 

@@ -1,6 +1,6 @@
 """Whether a map is true to the model: what happens to the output as the features that it names are changed."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from fractions import Fraction
 from functools import partial
 from itertools import pairwise
@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from explainmetrics.core.checks import check_count
+from explainmetrics.core.checks import check_repeats
 from explainmetrics.core.draws import random_integers, seed_of, uniform
 from explainmetrics.core.maps import ranked
 from explainmetrics.core.rows import row_cosine, row_sort, row_sum
@@ -368,8 +368,9 @@ def perturbation_curves(
 def shares_of(steps: Steps) -> list[Fraction]:
     """From 0 upwards, as fractions: in floats, 29% of 100 features would be 28."""
     if isinstance(steps, Real) or getattr(steps, "ndim", 1) == 0:
-        count = check_count("steps", steps)
+        count = check_repeats("steps", steps)
         return [Fraction(step, count) for step in range(count + 1)]
+    check_repeats("steps", len(steps) if isinstance(steps, Sized) else 1, 0)
     shares = [Fraction(float(share)).limit_denominator(10**5) for share in steps]  # type: ignore[union-attr]
     shares = shares if shares[:1] == [0] else [Fraction(0), *shares]
     if len(shares) < 2 or shares[-1] > 1 or any(low >= high for low, high in pairwise(shares)):
@@ -433,7 +434,7 @@ def unexplained_changes(experiment: Experiment, num_draws: int, share: float, no
 
 
 def check_draws(num_draws: int, share: float, noise: float | None = None) -> None:
-    check_count("num_draws", num_draws, 3)
+    check_repeats("num_draws", num_draws, 3)
     if not 0 < share < 1:
         raise ValueError(f"`share` must lie between 0 and 1, got {share!r}.")
     if noise is not None and not noise > 0:

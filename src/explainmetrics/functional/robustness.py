@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from explainmetrics.core.checks import check_count, float_dtype, wide_device
+from explainmetrics.core.checks import check_repeats, float_dtype, wide_device
 from explainmetrics.core.draws import seed_of, uniform
 from explainmetrics.core.faults import refuse
 from explainmetrics.core.nested import with_tensors
@@ -56,7 +56,7 @@ def max_sensitivity(
 
 
 def check_noise(num_draws: int, radius: float) -> None:
-    check_count("num_draws", num_draws)
+    check_repeats("num_draws", num_draws)
     if not radius > 0:
         raise ValueError(f"`radius` must be positive, got {radius!r}.")
 

@@ -1,7 +1,11 @@
 """Images in folders, as paths, or already opened."""
 
+import io
+import mimetypes
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,8 +20,6 @@ if TYPE_CHECKING:
 
 # From a PIL image to one example: a tensor without a batch axis, or a dict of them.
 Transform = Callable[[Any], object]
-
-_SUFFIXES = {".avif", ".bmp", ".gif", ".jfif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 
 
 def concept_folders(folder: FilePath) -> dict[str, Path]:
@@ -34,11 +36,7 @@ def concept_folders(folder: FilePath) -> dict[str, Path]:
 def images_in(source: object) -> "Sequence[FilePath | Image] | None":
     """The images that ``source`` stands for; None if it is something else."""
     if isinstance(source, str | os.PathLike) and Path(source).is_dir():
-        files = []
-        for folder, subfolders, names in os.walk(Path(source), followlinks=True):
-            subfolders[:] = filter(_is_shown, subfolders)
-            files += [Path(folder, name) for name in names if _is_shown(name) and _is_image(name)]
-        return sorted(files)
+        return sorted(filter(_holds_image, _files_in(Path(source))))
     if isinstance(source, list | tuple) and source and all(isinstance(x, os.PathLike) or _is_image(x) for x in source):
         return source
     return None
@@ -52,7 +50,18 @@ class Images(Dataset[object]):
         return len(self._images)
 
     def __getitem__(self, index: int) -> object:
-        return self._transform(_upright_rgb(self._images[index]))
+        image = _opened(self._images[index])
+        if _has_16_bits(image) and not self._uses_16_bits:
+            raise ValueError(
+                f"{self._images[index]} is a 16-bit image, but no image of its set reaches a quarter of that range, as "
+                "with 12-bit scans. In 8 bits they would be nearly black. Scale them yourself, and pass a tensor or a "
+                "Dataset."
+            )
+        return self._transform(_in_rgb(image, self._images[index]))
+
+    @cached_property
+    def _uses_16_bits(self) -> bool:
+        return any(_has_16_bits(image) and np.asarray(image).max() >= 2**14 for image in map(_opened, self._images))
 
     def __getitems__(self, indices: Sequence[int]) -> list[object]:
         items = [self[index] for index in indices]
@@ -70,32 +79,94 @@ def _is_shown(name: str) -> bool:
     return not name.startswith(".") and name not in ("__MACOSX", "__pycache__")
 
 
+def _files_in(top: Path) -> Iterator[Path]:
+    """Links are followed, and no folder is read twice."""
+    seen: set[Path] = set()
+    for folder, subfolders, names in os.walk(top, followlinks=True):
+        real = Path(folder).resolve()
+        if real in seen or (seen and real in top.resolve().parents):
+            subfolders.clear()
+            continue
+        seen.add(real)
+        subfolders[:] = sorted(filter(_is_shown, subfolders))
+        yield from (Path(folder, name) for name in names if _is_shown(name))
+
+
 def _is_image(item: object) -> bool:
+    """A PIL image, or a text that ends as an image's name does."""
     if isinstance(item, str):
-        return Path(item).suffix.lower() in _SUFFIXES
+        return Path(item).suffix.lower() in _suffixes()
     return any(kind.__module__ == "PIL.Image" for kind in type(item).__mro__)
 
 
-def _upright_rgb(image: "FilePath | Image") -> "Image":
+def _suffixes() -> set[str]:
+    """Those of the formats that Pillow can draw, and of any other image, which then gets an error."""
+    known = {suffix for suffix, kind in mimetypes.types_map.items() if kind.startswith("image/")}
+    known |= {".heic", ".heif", ".webp", ".avif", ".jfif", ".dcm"}
+    with suppress(ModuleNotFoundError):
+        pillow = _pillow()
+        known |= {suffix for suffix, name in pillow.registered_extensions().items() if _can_draw(name)}
+    return known
+
+
+def _can_draw(name: str) -> bool:
+    """Pillow also recognises some formats of data and of video."""
+    return name in _pillow().OPEN and name not in ("BUFR", "GRIB", "HDF5", "MPEG")
+
+
+def _holds_image(file: Path) -> bool:
+    if _is_image(file.name):
+        return True
+    with suppress(OSError, SyntaxError, ValueError), _pillow().open(file) as image:  # downloads often lack a suffix
+        return _can_draw(image.format)
+    return False
+
+
+def _pillow() -> Any:
     try:
-        from PIL import Image, ImageOps
+        from PIL import Image
     except ModuleNotFoundError as error:
         raise ModuleNotFoundError(
             "Image files need Pillow, from the `images` extra: run `pip install pillow`."
         ) from error
-    if isinstance(image, str | os.PathLike):
-        try:
-            with Image.open(image) as opened:
-                opened.load()
-                return _upright_rgb(opened)
-        except (OSError, SyntaxError) as error:
-            raise ValueError(f"Cannot read the image {str(image)!r} ({error}). Replace or remove it.") from error
+    return Image
+
+
+def _opened(image: "FilePath | Image") -> "Image":
+    if not isinstance(image, str | os.PathLike):
+        return image
+    try:
+        # From a path, Pillow maps an uncompressed TIFF into memory, and then turns it wrongly.
+        opened: Image = _pillow().open(io.BytesIO(Path(image).read_bytes()))
+        opened.load()
+    except (OSError, SyntaxError) as error:
+        raise ValueError(f"Cannot read the image {str(image)!r} ({error}). Convert, replace or remove it.") from error
+    return opened
+
+
+def _has_16_bits(image: "Image") -> bool:
+    return image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PPM", "PNG"))
+
+
+def _in_rgb(image: "Image", source: object) -> "Image":
+    """Upright, in 8 bits, and on white where it is transparent."""
+    from PIL import Image, ImageOps
+
     upright = ImageOps.exif_transpose(image)
-    if upright.mode.startswith("I;16"):  # `convert` would clip it to white
-        upright = Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
+    if _has_16_bits(image):  # `convert` would clip it to white
+        return Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8)).convert("RGB")
     if upright.mode in ("I", "F"):
         raise ValueError(
-            f"The image {getattr(image, 'filename', image)!r} holds 32-bit values, whose range of colours is unknown. "
-            "Read such images yourself, and pass a tensor or a Dataset."
+            f"The image {source} holds 32-bit values, whose range of colours is unknown. Read such images yourself, "
+            "and pass a tensor or a Dataset."
         )
-    return upright.convert("RGB")
+    if not {"A", "a"} & set(upright.getbands()) and "transparency" not in upright.info:
+        return upright.convert("RGB")
+    layered = upright.convert("RGBA")
+    on_white = Image.alpha_composite(Image.new("RGBA", layered.size, "white"), layered).convert("RGB")
+    if np.asarray(on_white).min() > 240 and np.ptp(np.asarray(layered)[..., 3]):
+        raise ValueError(
+            f"The image {source} is white on a transparent ground, and would vanish on our white one. Put such images "
+            "on the ground that the model's inputs have, and pass those."
+        )
+    return on_white

@@ -7,34 +7,58 @@ from torch import Tensor
 
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.nested import tensors_in
-from explainmetrics.core.rows import row_peak
 from explainmetrics.model.bound import BoundModel
 
 _TOO_FAR = 20  # pixels from 0 to 255 reach about 100 times as far as normalised ones, and 255 times as far as 0 to 1
 
-Peaks = list[Tensor]  # for each input that is a measurement, and not ids: the largest magnitude in each sample
+_FEWEST_VALUES = 64  # in a sample; a few columns may well lie between 0 and 1 by chance, or as the concept
+
+Peaks = list[Tensor]  # for each input that is a measurement, and not ids: each sample's lowest and highest value
 
 
 def peaks(model: BoundModel, batch: Batch) -> Peaks:
     tensors = tensors_in(batch.inputs)
     roles = [role for role in model.facts(batch).roles if role.role == "feature" and not role.is_ids]
     measured = [tensors[role.position] for role in roles]
-    return [row_peak(x.reshape(len(x), -1).float()) for x in measured if x.numel()]
+    return [_extremes(x.reshape(len(x), -1).float()) for x in measured if x.numel()]
+
+
+def _extremes(rows: Tensor) -> Tensor:
+    """``(B, 3)``: the lowest, the highest, and the number of values."""
+    return torch.stack([rows.amin(1), rows.amax(1), rows.new_full((len(rows),), rows.shape[1])], 1)
 
 
 def check_scale(what: str, batches: Sequence[Peaks], evaluated: Peaks) -> None:
     if any(len(batch) != len(evaluated) for batch in batches):  # other inputs, so there is nothing to pair
         return
     for examples, reference in zip(zip(*batches, strict=True), evaluated, strict=False):
-        ours, theirs = _typical(torch.cat(examples)), _typical(reference)
+        extremes, reference = torch.cat(examples).cpu(), reference.cpu()
+        ours, theirs = _typical(extremes), _typical(reference)
         if ours > _TOO_FAR * theirs or theirs > _TOO_FAR * ours:
             raise ValueError(
                 f"{what} has values up to about {ours:.3g} in size, and the evaluated inputs up to about {theirs:.3g}, "
                 "so the study would find the scale and not the concept. Preprocess both alike, or pass "
                 "`check_scale=False` if that difference is real."
             )
+        if (_are_shares(extremes) and _are_centred(reference)) or (_are_centred(extremes) and _are_shares(reference)):
+            sides = ("only values from 0 to 1", "negative values")[:: 1 if _are_shares(extremes) else -1]
+            raise ValueError(
+                f"{what} has {sides[0]}, and the evaluated inputs have {sides[1]}, so only one of them seems to be "
+                "normalised. Preprocess both alike, or pass `check_scale=False` if that difference is real."
+            )
 
 
-def _typical(sizes: Tensor) -> float:
-    """The median, which one outlier cannot move; NaN if every sample is blank."""
-    return float(sizes.where(sizes > 0, torch.nan).cpu().nanmedian())
+def _typical(extremes: Tensor) -> float:
+    """The median magnitude, which one outlier cannot move; NaN if every sample is blank."""
+    sizes = extremes[:, :2].abs().amax(1)
+    return float(sizes.where(sizes > 0, torch.nan).nanmedian())
+
+
+def _are_shares(extremes: Tensor) -> bool:
+    lowest, highest, count = extremes.T
+    return bool((lowest >= 0).all() and (highest <= 1).all() and highest.any() and count.min() >= _FEWEST_VALUES)
+
+
+def _are_centred(extremes: Tensor) -> bool:
+    """Whether nearly every sample reaches clearly below 0."""
+    return bool((extremes[:, 0] < -0.1 * _typical(extremes)).float().mean() >= 0.75)

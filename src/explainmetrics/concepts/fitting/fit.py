@@ -59,7 +59,7 @@ def fit_cavs_from_labels(
 
     Args:
         activations: ``(N, *features)``.
-        labels: Which concepts each row shows, as 0/1 or -1/+1, with NaN for unknown.
+        labels: Which concepts each row shows, as 0/1, -1/+1, True/False or yes/no, with NaN for unknown.
         names: The concepts' names, by default a DataFrame's column names, or else ``"0"``, ``"1"``, and so on.
         solver: ``"pattern"``, ``"logistic"`` or a scikit-learn linear estimator, as for :func:`fit_cavs`.
         seed: Picks the folds for ``accuracy``.

@@ -18,6 +18,7 @@ from explainmetrics.concepts.fitting.contrasts import (
 )
 from explainmetrics.concepts.fitting.solvers import Solver
 from explainmetrics.core.checks import wide_device
+from explainmetrics.core.memory import check_fits, free_bytes
 from explainmetrics.functional.tcav import check_features, project, rescale
 
 
@@ -50,6 +51,10 @@ class FittedDirections:
         self._shape, self._blocks = activations[0].shape[1:], [block.flatten(1) for block in activations]
         numbers = [[member.number for member in comparison.members] for comparison in concepts.comparisons]
         self.contrasts = make_contrasts(concepts.names, numbers, concepts.samplings(self._blocks), self._blocks)
+        # Each run has a weight per example, in several working copies, and ends as at most as many coefficients.
+        examples = sum(len(self._blocks[number]) for members in numbers for number in members)
+        if (needed := 40 * (runs + shuffles) * examples) > 2**28:
+            check_fits(needed, free_bytes(torch.device("cpu")), f"{runs:,} runs", "Lower `num_runs`.")
         self.fits = fit_contrasts(self.contrasts, solver, seed, resamples=runs, shuffles=shuffles)
         self.cavs = collect_cavs(concepts.names, self.fits).to("cpu")
         self.valid = torch.stack([fit.runs[:, 0].isfinite().cpu() & (fit.flaw is None) for fit in self.fits])
