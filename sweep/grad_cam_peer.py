@@ -51,9 +51,9 @@ def main():
         ours = em.explain(model, x, "grad_cam", target=classes)[:, 0]
         ours = ours - ours.amin((1, 2), keepdim=True)
         ours = ours / ours.amax((1, 2), keepdim=True)  # as the peer scales its maps
-        # The peer's hook keeps the output itself, which DenseNet's ReLU then overwrites.
-        model.get_submodule(layer).register_forward_hook(lambda module, args, output: output.clone())
         peer = GradCAM(model, [model.get_submodule(layer)], reshape_transform=fold)
+        # On a CPU the peer keeps the output itself, which DenseNet's ReLU then overwrites.
+        model.get_submodule(layer).register_forward_hook(lambda module, args, output: output.clone())
         theirs = torch.tensor(peer(x, [ClassifierOutputTarget(int(index)) for index in classes]))
         difference = float((ours - theirs).abs().max())
         print(f"{name:24} {layer:20} {difference:.1e}", flush=True)
