@@ -49,7 +49,8 @@ def with_tested_padding(probe: Probe, facts: Facts, batch: Batch) -> Facts:
 
 def _few(probe: Probe, facts: Facts, batch: Batch, proposals: Sequence[InputMask]) -> Batch:
     """In the batch's order, which a packed sequence may rely on."""
-    assert batch.size is not None
+    if batch.size is None or facts.batching == "whole":
+        return batch
     if facts.batching == "fixed":
         return batch.resized(facts.size, batch.size)
     rows = (telling_rows(proposals, tensors_in(batch.inputs)) or list(range(batch.size)))[
@@ -70,8 +71,7 @@ def _with_finding(probe: Probe, facts: Facts, role: InputRole, finding: Finding,
 
 
 def _trial(probe: Probe, facts: Facts, role: InputRole, rows: Batch) -> PaddingTrial:
-    assert rows.size is not None
-    inputs, bench = tensors_in(rows.inputs), probe.bench(facts, rows.size)
+    inputs, bench = tensors_in(rows.inputs), probe.bench(facts, rows.size or facts.size)
     hooks = Hooks(watched=probe.module.modules(), trace=Trace(probe.module))
     with probe.recorded(rows.inputs, hooks, facts.depth) as recording:
         (layout,) = Pass(rows, facts, recording, probe.target).layouts([role.position])
