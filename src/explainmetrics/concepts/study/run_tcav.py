@@ -64,7 +64,7 @@ def run_tcav(
         batch_size: The most samples in one pass. By default a loader's batches stay whole, and other data goes in 32s.
         nan_strategy: ``"ignore"`` leaves out samples with a non-finite output or gradient.
         check_cavs: Refuse ``cavs`` that were fitted at another layer, or with another ``pool``.
-        check_scale: Refuse examples whose values are 20 times as large or as small as the evaluated inputs'.
+        check_scale: Refuse examples that are plainly not scaled or normalised as the evaluated inputs are.
         transform: Makes a tensor, like an evaluated input, of each PIL image among the examples.
         impact: Also estimate each row's ``impact``, which takes a forward pass per concept, layer and batch.
         activation: What ``impact`` follows: ``"auto"`` for the class's probability or a regression's output, or
