@@ -272,6 +272,11 @@ def test_probabilities_that_are_written_by_hand(width, squash, task):
     torch.testing.assert_close(found, fn.deletion(logits, maps, x, y, task=task))
 
 
+def test_outputs_that_are_not_finite_show_no_sigmoid():
+    x = torch.randn(6, 4).index_fill(0, torch.tensor([0, 1]), torch.nan)
+    assert em.describe(nn.Sequential(nn.Linear(4, 3)), x)["outputs"].conclusion == "3, raw"
+
+
 class Overwriting(torch.autograd.Function):
     """Saves memory as some fused gates do."""
 

@@ -65,11 +65,9 @@ class _Describer(Evaluator):
         self.model = bind([] if self._layer is None else [self._layer])
 
     def update(self, batch: Batch, source: int, cache: PassCache) -> None:
-        model, options = self.model, self.options
+        model, options, self.rows = self.model, self.options, []  # the last piece has seen the most
         if model.layers:  # the user's mask and channels are then the layer's
-            self.rows = list(conclusions(model, batch.masked(None), options.features, "auto", inputs=True))
-        else:
-            self.rows = []
+            self.rows += conclusions(model, batch.masked(None), options.features, "auto", inputs=True)
         self.rows += conclusions(model, batch, options.features, options.channel_dim, inputs=not model.layers)
         if model.facts(batch).width:
             self.rows += self._grad_cam(batch)

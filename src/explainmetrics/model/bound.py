@@ -175,10 +175,10 @@ class BoundModel:
         if known is None or (known.size == 1 and self.batch_size != 1 and (batch.size or 1) > 1):
             known = self._facts[key] = self.probe(batch).run(batch)
             self._guard.note_whole_pass()
-        if inputs and inputs[0] not in self._seen_inputs and batch.mask is None and batch.size != 0:
+        if any(x not in self._seen_inputs for x in inputs) and batch.mask is None and batch.size != 0:
             if known.width and not self.is_sharded:
                 known = self._facts[key] = with_tested_padding(self.probe(batch), known, batch)
-            self._seen_inputs[inputs[0]] = True
+            self._seen_inputs.update((x, True) for x in inputs)
         return known
 
     def pieces(self, batch: Batch) -> Iterable[Batch]:

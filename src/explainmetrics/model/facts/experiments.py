@@ -81,4 +81,4 @@ def sum_to_one_by_value(table: Tensor) -> bool:
 def is_sigmoid_of_any(table: Tensor, outputs: Sequence[Tensor]) -> bool:
     """Whether the scores are the sigmoid of one of the submodules' ``outputs``, however that was written."""
     fitting = [x.detach().reshape(table.shape) for x in outputs if x.numel() == table.numel()]
-    return any(not differs(x.sigmoid(), table) for x in fitting)
+    return bool(table.isfinite().any()) and any(not differs(x.sigmoid(), table) for x in fitting)
