@@ -88,6 +88,37 @@ def test_maps_lie_the_right_way_round_on_an_input_that_the_model_turns(name, sha
     assert float(fn.average_drop(model, coarse, x, [1] * 4)) == close(drop, 1e-5)
 
 
+@pytest.mark.parametrize(("rank", "size", "kernel"), [(1, 32, 15), (2, 8, 3), (2, 12, 3), (3, 8, 3)])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_cells_that_all_see_the_whole_input_are_not_turned_by_chance(rank, size, kernel, transposed):
+    conv, turn = getattr(nn, f"Conv{rank}d"), lambda x: x.transpose(2, -1) if transposed else x
+    for _ in range(12):
+        blocks = [part for _ in range(6) for part in (conv(8, 8, kernel, 1, kernel // 2), nn.Tanh())]
+        net = nn.Sequential(nn.Sequential(conv(3, 8, 3, 4, 1), *blocks), *head(8, rank))
+        model, x = Wrapped(net, lambda net, x: net(turn(x))), torch.randn(2, 3, *[size] * rank)
+        coarse = turn(cells(net[0], lambda model=model, x=x: model(x)[:, 0]))
+        expected = interpolate(coarse, x.shape[2:], mode=("linear", "bilinear", "trilinear")[rank - 1])
+        torch.testing.assert_close(em.explain(model, x, "grad_cam", target=0), expected, atol=1e-7, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("call", "dtype"),
+    [
+        (lambda net, x: net(x / 255), torch.uint8),
+        (lambda net, x: net(x.detach() / 255), torch.float32),
+        (lambda net, x: net[1:](torch.no_grad()(net[0])(x / 255)), torch.float32),
+    ],
+    ids=["integer pixels", "detached", "a frozen stem"],
+)
+def test_the_layer_is_found_where_no_gradient_reaches_the_input(call, dtype):
+    net, x = (
+        nn.Sequential(nn.Conv2d(3, 6, 3, 2), nn.Conv2d(6, 6, 3), nn.ReLU(), *head(6)),
+        torch.randint(256, (4, 3, 16, 16)),
+    )
+    expected = interpolate(cells(net[2], lambda: net(x / 255)[:, 1]), (16, 16), mode="bilinear")
+    torch.testing.assert_close(em.explain(Wrapped(net, call), x.to(dtype), "grad_cam", target=1), expected)
+
+
 def test_a_spectrogram_without_a_channel_axis():
     net = nn.Sequential(nn.Conv2d(1, 6, 3, 2, 1), nn.ReLU(), *head(6))
     model, x = Wrapped(net, lambda net, x: net(x.mT[:, None])), torch.randn(4, 24, 12)

@@ -110,6 +110,31 @@ def test_no_padding_is_invented_for_a_maximum_or_a_stride():
         assert sparseness(model, {"x": x, "lengths_of_stay": LENGTHS}, features=["x"]) == close(expected)
 
 
+TABLE, STEPS, WIDE = nn.Linear(21, 2), nn.Conv1d(3, 2, 3, padding=1), nn.Linear(3, 2)
+UNPADDED = {
+    "months and tenure": (
+        lambda x, n: TABLE(torch.cat([x, n[:, None]], 1)),
+        lambda: (torch.randn(6, 20) * REAL, LENGTHS),
+    ),
+    "missing values": (
+        lambda x, seen: TABLE(nn.functional.pad(x * seen, (0, 1))),
+        lambda: (torch.randn(6, 20), torch.rand(6, 20) > 0.3),
+    ),
+    "one position": (lambda x, i: STEPS(x)[torch.arange(len(x)), :, i], lambda: (torch.randn(6, 3, 20), LENGTHS - 1)),
+    "a node's neighbours": (
+        lambda x, edges: (edges @ WIDE(x))[:, 0],
+        lambda: (torch.randn(6, 7, 3), (torch.rand(6, 7, 7) > 0.6).float()),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UNPADDED)
+def test_inputs_that_a_model_reads_in_part_have_no_padding(name):
+    model, (x, other) = UNPADDED[name][0], UNPADDED[name][1]()
+    maps = gradient(lambda x: model(x, other)[:, 0], x)
+    assert sparseness(model, [((x, other), None)], features=[0]) == close(gini(maps))
+
+
 def test_lengths_that_a_model_never_reads_count_only_where_a_filler_agrees():
     class Whole(LastStep):
         def forward(self, x, lengths):

@@ -80,12 +80,12 @@ def grad_cam_layer(model: BoundModel, batch: Batch, role: InputRole) -> str:
     if isinstance(batch.inputs, Held):
         raise ValueError("A segmentation's last feature map is its prediction. Name an earlier `layer` for Grad-CAM.")
     site, x = model.facts(batch).sites[role.position], tensors_in(batch.inputs)[role.position]
-    if not site.has_gradient:
-        raise no_gradient(site.what)
     longest = max((length for axis, length in enumerate(x.shape) if axis not in (0, site.channels)), default=0)
     by_shape: dict[tuple[int, ...], str] = {}
     for found in find_feature_maps(model, batch, role):  # cells of one shape lie alike
         by_shape.setdefault(found.positions, found.name)
+    if not by_shape and not site.has_gradient:
+        raise no_gradient(site.what)
     unplaced = None
     for positions, name in by_shape.items():
         at_layer = model.at_layer(name)

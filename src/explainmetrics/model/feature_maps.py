@@ -31,38 +31,34 @@ class FeatureMap(NamedTuple):
 class _Output(NamedTuple):
     module: nn.Module
     node: Node
-    edge: GradientEdge
+    edge: GradientEdge  # it outlives an in-place operation on the tensor
+    is_start: bool
 
 
 def find_feature_maps(model: BoundModel, batch: Batch, role: InputRole) -> list[FeatureMap]:
     """Those on the way from an input to the output whose positions have gradients, the last one first."""
-    facts, trace, outputs = model.facts(batch), Trace(model.module), list[_Output]()
-    calls: Counter[nn.Module] = Counter()
-
-    def see(part: nn.Module, returned: list[Tensor]) -> None:
-        calls[part] += 1
-        with trace.paused():
-            output = returned[0]
-            # A module that returns more may have used this already, as a backbone has for its pooled output.
-            if len(returned) > 1 and any(x.node is trace.node(output) for x in outputs):
-                return
-            if output.ndim > 2 and output.requires_grad:  # an edge outlives an in-place operation on its tensor
-                outputs.append(_Output(part, trace.node(output), get_gradient_edge(output)))
-
-    probe, rows = model.probe(batch), batch.resized(facts.size, batch.size) if batch.size else batch
+    facts = model.facts(batch)
+    starts_late = not role.is_ids and not (
+        role.is_float and facts.depth == "inputs" and facts.sites[role.position].has_gradient
+    )
+    watcher = _Watcher(Trace(model.module), starts_late)
+    rows, depth = batch.resized(facts.size, batch.size) if batch.size else batch, facts.depth
     with (
         PASS_LOCK,
-        watching_outputs(model.module, see),
-        probe.recorded(rows.inputs, Hooks(trace=trace), facts.depth) as recording,
+        watching_outputs(model.module, watcher.see),
+        model.probe(batch).recorded(
+            rows.inputs, Hooks(trace=watcher.trace), "layers" if depth == "nowhere" else depth
+        ) as recording,
     ):
         table, origin = find_output(recording.outputs, size=rows.size).table, recording.input_nodes[role.position]
-        entries = {x.edge.node for x in outputs if isinstance(x.module, nn.Embedding) and origin in ancestors(x.node)}
-        if recording.inputs[role.position].requires_grad:
+        starts = (x for x in watcher.outputs if x.is_start or isinstance(x.module, nn.Embedding))
+        entries = {x.edge.node for x in starts if origin in ancestors(x.node)}
+        if role.is_float and not starts_late:
             entries = {get_gradient_edge(recording.inputs[role.position]).node}
         if table.grad_fn is None or entries.isdisjoint(reachable([table.grad_fn], earlier_nodes)):
             return []
         narrows = _on_every_path(table.grad_fn, entries)
-        chosen = [x for x in outputs if x.edge.node in narrows and calls[x.module] == 1]
+        chosen = [x for x in watcher.outputs if x.edge.node in narrows and watcher.calls[x.module] == 1]
         seed = mixing_weights(table).expand_as(table)
         gradients = torch.autograd.grad(table, [x.edge for x in chosen], seed, allow_unused=True) if chosen else ()
     names = {part: name for name, part in model.module.named_modules()}
@@ -70,6 +66,28 @@ def find_feature_maps(model: BoundModel, batch: Batch, role: InputRole) -> list[
         _read(names[x.module], x.node, gradient, len(table)) for x, gradient in zip(chosen, gradients, strict=True)
     ]
     return [x for x in reversed(found) if x is not None]
+
+
+class _Watcher:
+    """Notes the outputs that may have positions. ``starts_late`` starts a graph at any that has none yet."""
+
+    def __init__(self, trace: Trace, starts_late: bool) -> None:
+        self.trace, self._starts_late = trace, starts_late
+        self.outputs: list[_Output] = []
+        self.calls: Counter[nn.Module] = Counter()
+
+    def see(self, part: nn.Module, returned: list[Tensor]) -> Tensor | None:
+        self.calls[part] += 1
+        output = returned[0]
+        if is_start := self._starts_late and torch.is_grad_enabled() and not output.requires_grad:
+            output = output.detach().requires_grad_().clone()
+        with self.trace.paused():
+            node = self.trace.node(output)
+            # A module that returns more may have used this already, as a backbone has for its pooled output.
+            is_passed_on = len(returned) > 1 and any(x.node is node for x in self.outputs)
+            if output.ndim > 2 and output.requires_grad and not is_passed_on:
+                self.outputs.append(_Output(part, node, get_gradient_edge(output), is_start))
+        return output if is_start else None
 
 
 def _on_every_path(last: torch.autograd.graph.Node, entries: set[torch.autograd.graph.Node]) -> set[object]:

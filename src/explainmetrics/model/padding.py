@@ -1,6 +1,6 @@
 """Finding and testing an input's padding by experiment: the batch proposes masks, and the model's output decides."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from explainmetrics.model.layout import Layout
 from explainmetrics.model.trace.masks import InputMask, Trust
 
 _MOST_EXPERIMENTS = 40  # masks per kind of batch; a small vocabulary proposes a filler for each of its tokens
+_REMEMBERED = 100  # steps; in a longer sequence, a recurrent layer's gradient may vanish towards the start
 
 
 class Finding(NamedTuple):
@@ -62,7 +63,8 @@ def _marks_padding(mask: InputMask, inputs: Sequence[Tensor]) -> bool:
     source, real = inputs[mask.source], mask.real(inputs).flatten(1)
     is_mask = real.any(1).all() & ~real.all()
     if mask.kind == "flags":
-        return bool(is_mask & ((source == 0) | (source == 1)).all())
+        steps = mask.real(inputs).squeeze(-1).to(torch.int8).diff()  # scattered flags mark missing values or a region
+        return bool(is_mask & ((source == 0) | (source == 1)).all() & ((steps <= 0).all() | (steps >= 0).all()))
     if mask.kind == "filler":
         return bool(is_mask & ~(real[:, 0] & real[:, -1]).all())
     return bool(is_mask | (source != source[0]).any())
@@ -80,6 +82,7 @@ class PaddingTrial:
     """One feature of a few rows.
 
     Attributes:
+        features: The positions of all inputs that are features.
         layout: The feature's, with the masks that are known so far.
         live: Where the output has a gradient to it, in its shape; None if no gradient gets there.
         moves: Whether the output moves when noise is added where some flags are true.
@@ -87,6 +90,7 @@ class PaddingTrial:
 
     role: InputRole
     inputs: Sequence[Tensor]
+    features: Collection[int]
     layout: Layout
     live: Tensor | None
     moves: Callable[[Tensor], bool]
@@ -104,7 +108,11 @@ class PaddingTrial:
         if not all(mask.all() for mask in self.layout.padding):
             return Finding()
         for mask, real in masks:
-            if mask.kind in ("lengths", "shares") and self._is_filled_outside(real, mask.axis):
+            if (
+                mask.kind in ("lengths", "shares")
+                and mask.source not in self.features
+                and self._is_filled_outside(real, mask.axis)
+            ):
                 return Finding(mask)
         return Finding(doubt=self._unexplained())
 
@@ -133,10 +141,13 @@ class PaddingTrial:
         if self.live is None:
             return None
         for axis in set(range(1, self.live.ndim)) - {self.layout.channels}:
-            reached = _along(self.live, axis).flip(1).cummax(1).values.flip(1)
+            live = _along(self.live, axis)
+            reached = live.flip(1).cummax(1).values.flip(1)
             dead = reached.any(0) & ~reached & reached.any(1, keepdim=True)
+            # A model that picks some positions, or some nodes of a graph, has gaps elsewhere too.
+            has_gaps = live.shape[1] <= _REMEMBERED and (reached & ~live).any()
             flags = dead.reshape(len(dead), *[-1 if x == axis else 1 for x in range(1, self.live.ndim)])
-            if dead.any() and not self.moves(flags.expand_as(self.live)):
+            if dead.sum(1).max() > 1 and not has_gaps and not self.moves(flags.expand_as(self.live)):
                 return f"The model ignores the end of some samples of {self.role.what}, and no mask explains that"
         return None
 

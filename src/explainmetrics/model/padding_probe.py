@@ -76,7 +76,8 @@ def _trial(probe: Probe, facts: Facts, role: InputRole, rows: Batch) -> PaddingT
     with probe.recorded(rows.inputs, hooks, facts.depth) as recording:
         (layout,) = Pass(rows, facts, recording, probe.target).layouts([role.position])
     live = _live(probe, role, rows) if facts.depth == "inputs" else None
-    return PaddingTrial(role, inputs, layout, live, partial(_moves, probe, bench, role, rows))
+    features = [x.position for x in facts.roles if x.role == "feature"]
+    return PaddingTrial(role, inputs, features, layout, live, partial(_moves, probe, bench, role, rows))
 
 
 def _live(probe: Probe, role: InputRole, rows: Batch) -> Tensor | None:

@@ -20,7 +20,8 @@ from explainmetrics.model.layout import Layout
 from explainmetrics.model.passes import Pass
 
 _CONVINCING = 0.6  # the correlation of the cells' responses with their places
-_RISE = 0.2  # in the responses, from one end of an axis to the other; cells that see all of the input stay below it
+_RISE = 0.2  # in the responses, from one end of an axis to the other, where it is at most 2
+_OVERRULING_RISE = 0.8
 _MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
 
 
@@ -31,7 +32,7 @@ class Placement(NamedTuple):
         grid: Their shape, if the layer lists some of its axes flat.
         axes: The input's axis for each of theirs that is longer than 1.
         flipped: Those of the input's axes that they run against.
-        is_confirmed: False if the experiment showed nothing, and they lie as they come.
+        is_confirmed: False if the experiment was not clear, and they lie as proposed.
     """
 
     grid: tuple[int, ...] | None
@@ -48,7 +49,7 @@ class Placement(NamedTuple):
         """For users."""
         grid = "" if self.grid is None else f"as {' x '.join(map(str, self.grid))} "
         turned = f", against {list(self.flipped)}" if self.flipped else ""
-        return f"{grid}on the input's axes {list(self.axes)}{turned}{'' if self.is_confirmed else ' (by their order)'}"
+        return f"{grid}on the input's axes {list(self.axes)}{turned}{'' if self.is_confirmed else ' (by the trace)'}"
 
     def lay(self, cells: Tensor, on: Layout) -> Tensor:
         """``(B, *cells)`` values in the input's shape, with one channel."""
@@ -80,25 +81,35 @@ def find_placement(model: BoundModel, batch: Batch, role: InputRole, cells: Sequ
 
 def _by_experiment(model: BoundModel, batch: Batch, role: InputRole, cells: tuple[int, ...]) -> Placement | None:
     facts, x = model.facts(batch), tensors_in(batch.inputs)[role.position]
-    (name,), site = model.layers, facts.sites[role.position]
+    site, layer = facts.sites[role.position], facts.sites[next(iter(model.layers))]
     axes = [axis for axis in range(1, x.ndim) if axis != site.channels]
     long_axes, long_cells = [axis for axis in axes if x.shape[axis] > 1], tuple(n for n in cells if n > 1)
     if not long_cells or len(long_cells) > 3 or 0 not in site.sample_axes:
         return None
+    proposed = _proposed(layer, role.position, cells, axes)
     if role.is_float and batch.size:
+        # Cells that all see the whole input respond by chance, so it takes much to overrule a proposal.
+        least_rise = _RISE if proposed is None or layer.may_be_flipped else _OVERRULING_RISE
         responses = _responses(model, batch, role.position, long_axes)
-        fits = [
-            _fit(responses, grid, order, long_cells)
-            for grid in _grids(long_cells, len(long_axes))
-            for order in permutations(long_axes, len(grid))
+        grids = [
+            (grid, order) for grid in _grids(long_cells, len(long_axes)) for order in permutations(long_axes, len(grid))
         ]
-        score, best = max(fits, key=lambda fit: fit[0], default=(0, None))
+        score, best = max(
+            (_fit(responses, *grid, least_rise) for grid in grids), key=lambda fit: fit[0], default=(0, None)
+        )
         if best is not None and score > 0:
             return best._replace(grid=None) if best.grid == long_cells else best
-    # A small grid's cells may all see the whole input, and padding hides a sequence's end.
-    is_in_order = len(cells) > 1 or cells[0] <= 4 or cells[0] == x.shape[axes[0]] or bool(facts.sites[name].masks)
-    if len(cells) == len(axes) and is_in_order:
-        return Placement(None, tuple(axis for axis, n in zip(axes, cells, strict=True) if n > 1), is_confirmed=False)
+    return proposed
+
+
+def _proposed(layer: Site, position: int, cells: tuple[int, ...], axes: list[int]) -> Placement | None:
+    """By the trace. Where that loses the axes, a grid or a sequence with a mask is taken to lie as the input does."""
+    traced = layer.from_inputs.get(position, [])
+    candidates: list[Sequence[int | None]] = [traced, axes] if len(cells) > 1 or layer.masks else [traced]
+    for candidate in (x for x in candidates if len(x) == len(cells)):
+        found = [axis for axis, length in zip(candidate, cells, strict=True) if length > 1]
+        if len({axis for axis in found if axis in axes}) == len(found):
+            return Placement(None, tuple(axis for axis in found if axis is not None), is_confirmed=False)
     return None
 
 
@@ -138,22 +149,19 @@ def _grids(cells: tuple[int, ...], most_axes: int) -> Iterator[tuple[int, ...]]:
 
 
 def _fit(
-    responses: dict[int, Tensor], grid: tuple[int, ...], axes: tuple[int, ...], cells: tuple[int, ...]
+    responses: dict[int, Tensor], grid: tuple[int, ...], axes: tuple[int, ...], least_rise: float
 ) -> tuple[float, Placement]:
-    """The summed correlations of the responses with the places on this grid.
-
-    A grid that is not the ``cells``' own, or that leaves an axis of the input out, must convince along every axis.
-    """
+    """The summed correlations of the responses with the places on this grid; 0 unless every axis convinces."""
     count = math.prod(grid)
-    is_own = grid == cells and len(grid) == len(responses)
-    by_chance = 0 if is_own else 3 / math.sqrt(count + 7)  # where Student's t is 3
-    least_rise = _RISE if len(grid) == len(responses) else 2 * _RISE
+    least_correlation = max(_CONVINCING, 3 / math.sqrt(count + 7))  # where Student's t is 3
+    if len(grid) < len(responses):  # a list of patches also runs along their rows
+        least_rise = max(least_rise, 2 * _RISE)
     fits = {}
     for axis, place in zip(axes, torch.unravel_index(torch.arange(count, device="cpu"), grid), strict=True):
         response = responses[axis]
         rise = response[place == place.max()].mean() - response[place == 0].mean()
         correlation = float(torch.corrcoef(torch.stack([response, place.double()]))[0, 1])
-        if rise.abs() > least_rise and abs(correlation) > max(_CONVINCING, by_chance):
+        if rise.abs() > least_rise and abs(correlation) > least_correlation:
             fits[axis] = correlation
-    score = sum(map(abs, fits.values())) if is_own or len(fits) == len(axes) else 0
+    score = sum(map(abs, fits.values())) if len(fits) == len(axes) else 0
     return score, Placement(grid, axes, tuple(axis for axis, fit in fits.items() if fit < 0))

@@ -86,12 +86,13 @@ def _by_name(names: Sequence[str], tensors: Sequence[Tensor]) -> dict[str, Tenso
 
 
 @contextmanager
-def watching_outputs(module: nn.Module, see: Callable[[nn.Module, list[Tensor]], None]) -> Iterator[None]:
-    """Show the float tensors that each call of a submodule returns."""
+def watching_outputs(module: nn.Module, see: Callable[[nn.Module, list[Tensor]], Tensor | None]) -> Iterator[None]:
+    """Show the float tensors that each call of a submodule returns. ``see`` may give another for the first."""
 
-    def hook(part: nn.Module, args: object, output: object) -> None:
-        if floats := [x for x in tensors_in(output) if x.is_floating_point()]:
-            see(part, floats)
+    def hook(part: nn.Module, args: object, output: object) -> object:
+        floats = {position: x for position, x in enumerate(tensors_in(output)) if x.is_floating_point()}
+        other = see(part, list(floats.values())) if floats else None
+        return None if other is None else with_tensors(output, {min(floats): other})
 
     with ExitStack() as stack:
         for part in module.modules():

@@ -22,8 +22,8 @@ from explainmetrics.model.trace.axes import (
     sorting_steps,
 )
 from explainmetrics.model.trace.endings import find_ending
-from explainmetrics.model.trace.graph import Node, Trace, ancestors
-from explainmetrics.model.trace.links import lineage
+from explainmetrics.model.trace.graph import Node, Trace, ancestors, reachable
+from explainmetrics.model.trace.links import earlier_axes, lineage
 
 
 def read_facts(
@@ -104,7 +104,18 @@ class _SiteReader:
             doubt=None if masks else self._masks.unrecognised(node, positions),
             learned=(0, 0) if all(learned) else (first, last),
             is_tokens=not upstream.isdisjoint(self._token_inputs),
-            from_inputs=[number for number, x in enumerate(self._inputs) if positions and x in upstream],
+            from_inputs={
+                number: [_axis_in(x, node, axis) for axis in positions]
+                for number, x in enumerate(self._inputs)
+                if positions and x in upstream
+            },
+            may_be_flipped=any(x.writer and x.writer.name.startswith("flip") for x in upstream if not x.is_weight),
             has_gradient=samples.has_gradient,
             has_dead_end=len(node.shape) == 3 and any(axis in samples.dead_ends for axis in positions),
         )
+
+
+def _axis_in(source: Node, node: Node, axis: int) -> int | None:
+    """The one axis of ``source`` that an axis of a later ``node`` comes from."""
+    found = [its for other, its in reachable([(node, axis)], earlier_axes) if other is source]
+    return found[0] if len(found) == 1 else None

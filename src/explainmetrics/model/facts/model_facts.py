@@ -35,7 +35,9 @@ class Site:
         doubt: Without any, why there seems to be padding all the same.
         learned: How many positions at the start and at the end are class tokens and the like.
         is_tokens: Whether it is, or comes from, token ids.
-        from_inputs: The inputs that it comes from, if it has positions.
+        from_inputs: The inputs that it comes from, if it has positions. For each, the trace proposes the input's axis
+            that each axis of positions runs along, or None.
+        may_be_flipped: Whether the trace has a flip on the way here.
         has_gradient: False if the probe's backward pass did not reach it.
         has_dead_end: Whether it is a sequence, and the last step of a probed sample had no gradient.
     """
@@ -52,7 +54,8 @@ class Site:
     doubt: str | None
     learned: tuple[int, int]
     is_tokens: bool
-    from_inputs: list[int]
+    from_inputs: dict[int, list[int | None]]
+    may_be_flipped: bool
     has_gradient: bool
     has_dead_end: bool
 
