@@ -88,12 +88,14 @@ def test_a_dark_image_among_bright_16_bit_ones_is_kept(tmp_path):
     assert (shown(tmp_path)[0] == 3).all()
 
 
-def test_examples_that_were_not_normalised_are_refused():
+@pytest.mark.parametrize(("mean", "spread"), [(0.45, 0.225), (0.5, 0.5), (0.13, 0.31), (0.5, 1)])
+def test_examples_that_were_not_normalised_are_refused_and_noisy_ones_are_not(mean, spread):
     model, raw = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Flatten(), nn.Linear(144, 2)), torch.rand(3, 12, 3, 8, 8)
-    normalised = (raw - 0.45) / 0.225
+    normalised = (raw - mean) / spread
     for sets in ((raw[0], *normalised[1:]), (*raw[:2], normalised[2]), (normalised[0], *raw[1:])):
         with pytest.raises(ValueError, match="from 0 to 1"):
             em.run_tcav(model, "0", {"a": sets[0]}, *sets[1:], targets=[0], progress=False)
+    em.run_tcav(model, "0", {"noisy": raw[0] + 0.2 * torch.randn_like(raw[0])}, *raw[1:], targets=[0], progress=False)
 
 
 @pytest.mark.parametrize(

@@ -60,5 +60,7 @@ def _are_shares(extremes: Tensor) -> bool:
 
 
 def _are_centred(extremes: Tensor) -> bool:
-    """Whether nearly every sample reaches clearly below 0."""
-    return bool((extremes[:, 0] < -0.1 * _typical(extremes)).float().mean() >= 0.75)
+    """Whether most samples reach clearly below 0. Noise on values from 0 to 1 does that too, but stays around 0.5."""
+    lowest, highest = extremes[:, :2].nanmedian(0).values
+    is_noise = abs((lowest + highest) / 2 - 0.5) < 0.25 and highest - lowest < 2.5
+    return not is_noise and bool((extremes[:, 0] < -0.1 * _typical(extremes)).float().mean() >= 0.75)
