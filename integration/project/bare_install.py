@@ -19,10 +19,12 @@ if __name__ == "__main__":
     trainer, model = L.Trainer(max_epochs=1, devices=1, callbacks=callbacks), BoringModel()
     trainer.fit(model)
     assert {"val/sparseness", "val/tcav/layer/0/bright"} < trainer.callback_metrics.keys()
-    result = explainmetrics.evaluate(model, negatives, explainmetrics.RelevanceGain(), "input_x_gradient", target=0)
+    result = explainmetrics.evaluate(
+        model, negatives, explainmetrics.RelevanceGain(), "input_x_gradient", target=0, task="regression"
+    )
     assert result.rows[0].beats_random
 
-    for package, call in {"matplotlib": result.plot, "captum": lambda: SparsenessCallback("grad_cam")}.items():
+    for package, call in {"matplotlib": result.plot, "captum": lambda: SparsenessCallback("smoothgrad")}.items():
         message = ""
         try:
             call()
