@@ -8,7 +8,6 @@ from typing import Literal, get_args
 
 import torch
 from torch import Tensor
-from torch.nn.functional import interpolate
 
 from explainmetrics.adapters.base import Adapter
 from explainmetrics.adapters.text import check_mask_is_named, named_input
@@ -17,6 +16,7 @@ from explainmetrics.core.checks import as_tensor, check_choice, check_count, des
 from explainmetrics.core.faults import refuse
 from explainmetrics.core.labels import IGNORED
 from explainmetrics.core.nested import fresh, is_texts, tensors_in
+from explainmetrics.core.regions import interpolated
 from explainmetrics.core.rows import per_row
 from explainmetrics.core.types import Forward, Model
 from explainmetrics.model.bound import BoundModel
@@ -150,8 +150,7 @@ class Segmentation(ClassPositions):
         if size is None or outputs.shape[2:] == size or len(size) != outputs.ndim - 2:
             return outputs
         _check_same_grid(outputs.shape[2:], size)
-        resized: Tensor = interpolate(outputs, size, mode=("linear", "bilinear", "trilinear")[len(size) - 1])
-        return resized
+        return interpolated(outputs, size)
 
     def _flags_per_class(self, batch: Batch) -> Tensor | None:
         images = tensors_in(batch.inputs)

@@ -25,7 +25,12 @@ def enlarged(part: InputMaps, size: Sequence[int], *, signed: bool) -> Tensor:
     """The mean over the channels, of the values or their magnitudes, interpolated to ``(B, 1, *size)``."""
     values = part.values.to(float_dtype(part.values))
     mean = (values if signed else values.abs()).mean(1, keepdim=True)
-    resized: Tensor = interpolate(mean, tuple(size), mode=_MODES[len(size)])
+    return interpolated(mean, size)
+
+
+def interpolated(values: Tensor, size: Sequence[int]) -> Tensor:
+    """``(B, C, *positions)`` values, resized linearly along one to three axes."""
+    resized: Tensor = interpolate(values, tuple(size), mode=_MODES[len(size)])
     return resized
 
 

@@ -76,3 +76,8 @@ def row_cosine(first: Tensor, second: Tensor, *, centred: bool = False) -> Tenso
 def _suits_numpy(values: Tensor) -> bool:
     """NumPy's sorts are vectorised, unlike torch's on the CPU."""
     return values.device.type == "cpu" and not values.requires_grad
+
+
+def any_along(flags: Tensor, axis: int) -> Tensor:
+    """``(B, length)``: whether any element of each slice is true."""
+    return flags.movedim(axis, 1).reshape(len(flags), flags.shape[axis], -1).any(2)

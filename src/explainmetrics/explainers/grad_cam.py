@@ -31,7 +31,7 @@ class GradCAM(Explainer):
     def explain(self, request: Request) -> Explanation:
         model, at_inputs = request.model, replace(request, model=request.model.at_layer(None))
         role = _only_feature(at_inputs)
-        name = next(iter(model.layers)) if model.layers else grad_cam_layer(model, request.batch, role)
+        name = grad_cam_layer(model, request.batch, role)
         model, batch = model.at_layer(name), request.batch.masked(None)
         taken = request.cache.gradients(model, batch, GradientNeed((name,), needs_values=True), ("cam", request.change))
         site, (layout,) = taken.found.facts.sites[name], taken.found.layouts([name])
@@ -60,9 +60,7 @@ class GradCAM(Explainer):
 
     def conclusions(self, request: Request) -> list[Fact]:
         model = request.model
-        name = (
-            next(iter(model.layers)) if model.layers else grad_cam_layer(model, request.batch, _only_feature(request))
-        )
+        name = grad_cam_layer(model, request.batch, _only_feature(request))
         return [grad_cam_fact(model, name, request.batch, is_given=bool(model.layers))]
 
 
@@ -74,7 +72,9 @@ def _only_feature(request: Request) -> InputRole:
 
 
 def grad_cam_layer(model: BoundModel, batch: Batch, role: InputRole) -> str:
-    """The last feature map whose cells lie along the input's longest axis."""
+    """The model's bound layer, or else the last feature map whose cells lie along the input's longest axis."""
+    if model.layers:
+        return next(iter(model.layers))
     if (known := model.chosen_layers.get(("grad_cam", role.position))) is not None:
         return known
     if isinstance(batch.inputs, Held):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from explainmetrics.core.batch import HELD
+from explainmetrics.core.rows import any_along
 from explainmetrics.model.facts.input_roles import InputRole
 from explainmetrics.model.facts.model_facts import Facts
 from explainmetrics.model.layout import Layout
@@ -60,10 +61,11 @@ def _proposals(facts: Facts, role: InputRole, inputs: Sequence[Tensor]) -> Itera
 
 def _marks_padding(mask: InputMask, inputs: Sequence[Tensor]) -> bool:
     """A number per sample that only varies counts too, since it may be a length in other units."""
-    source, real = inputs[mask.source], mask.real(inputs).flatten(1)
+    source, flags = inputs[mask.source], mask.real(inputs)
+    real = flags.flatten(1)
     is_mask = real.any(1).all() & ~real.all()
     if mask.kind == "flags":
-        steps = mask.real(inputs).squeeze(-1).to(torch.int8).diff()  # scattered flags mark missing values or a region
+        steps = flags.squeeze(-1).to(torch.int8).diff()  # scattered flags mark missing values or a region
         return bool(is_mask & ((source == 0) | (source == 1)).all() & ((steps <= 0).all() | (steps >= 0).all()))
     if mask.kind == "filler":
         return bool(is_mask & ~(real[:, 0] & real[:, -1]).all())
@@ -123,7 +125,7 @@ class PaddingTrial:
         if (live & ~real).any() or not (live & _edge(real)).any():
             return False
         # An index that picks a few positions is no length.
-        is_sparse = 2 * _along(live, mask.axis).sum() <= _along(real, mask.axis).sum()
+        is_sparse = 2 * any_along(live, mask.axis).sum() <= any_along(real, mask.axis).sum()
         if mask.kind != "flags" and is_sparse and not self._is_filled_outside(real, mask.axis):
             return False
         # Noise in place of a float filler would be no filler. Elsewhere it exposes a maximum that has not won yet.
@@ -133,7 +135,7 @@ class PaddingTrial:
         """Whether one value fills the padding, and starts just there."""
         x = self.inputs[self.role.position]
         is_filler = x.isnan() if (filler := x[~real][0]).isnan() else x == filler
-        last_is_filler = _along(~is_filler, axis) < _along(_edge(real), axis)
+        last_is_filler = any_along(~is_filler, axis) < any_along(_edge(real), axis)
         return bool(is_filler[~real].all() and (~real).sum() > 2 * len(x) and not last_is_filler.any())
 
     def _unexplained(self) -> str | None:
@@ -141,7 +143,7 @@ class PaddingTrial:
         if self.live is None:
             return None
         for axis in set(range(1, self.live.ndim)) - {self.layout.channels}:
-            live = _along(self.live, axis)
+            live = any_along(self.live, axis)
             reached = live.flip(1).cummax(1).values.flip(1)
             dead = reached.any(0) & ~reached & reached.any(1, keepdim=True)
             # A model that picks some positions, or some nodes of a graph, has gaps elsewhere too.
@@ -150,11 +152,6 @@ class PaddingTrial:
             if dead.sum(1).max() > 1 and not has_gaps and not self.moves(flags.expand_as(self.live)):
                 return f"The model ignores the end of some samples of {self.role.what}, and no mask explains that"
         return None
-
-
-def _along(flags: Tensor, axis: int) -> Tensor:
-    """``(B, length)``: whether any element of each slice is true."""
-    return flags.movedim(axis, 1).reshape(len(flags), flags.shape[axis], -1).any(2)
 
 
 def _edge(real: Tensor) -> Tensor:

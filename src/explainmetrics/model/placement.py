@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import interpolate
 
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.nested import tensors_in, with_tensors
+from explainmetrics.core.regions import interpolated
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.recording import Hooks
 from explainmetrics.model.facts.experiments import noise_like
@@ -22,7 +22,6 @@ from explainmetrics.model.passes import Pass
 _CONVINCING = 0.6  # the correlation of the cells' responses with their places
 _RISE = 0.2  # in the responses, from one end of an axis to the other, where it is at most 2
 _OVERRULING_RISE = 0.8
-_MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
 
 
 class Placement(NamedTuple):
@@ -56,7 +55,7 @@ class Placement(NamedTuple):
         grid = self.grid or [length for length in cells.shape[1:] if length > 1]
         axes = sorted(self.axes)
         arranged = cells.reshape(len(cells), 1, *grid).permute(0, 1, *(2 + self.axes.index(axis) for axis in axes))
-        resized = interpolate(arranged, [on.shape[axis] for axis in axes], mode=_MODES[len(axes)])
+        resized = interpolated(arranged, [on.shape[axis] for axis in axes])
         spread = resized.reshape([length if axis in (0, *axes) else 1 for axis, length in enumerate(on.shape)])
         full = [1 if axis == on.channels else length for axis, length in enumerate(on.shape)]
         return spread.flip(self.flipped).expand(full).contiguous()

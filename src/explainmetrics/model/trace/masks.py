@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from explainmetrics.core.rows import any_along
 from explainmetrics.core.signatures import parameter_names
 from explainmetrics.model.trace.axes import sorting_steps
 from explainmetrics.model.trace.graph import Node, Step, Trace, ancestors, is_mask_name, reachable
@@ -78,7 +79,7 @@ class InputMask(NamedTuple):
         if self.kind == "flags":
             return source == self.value
         if self.kind == "filler":
-            return (source != self.value).movedim(self.axis, 1).reshape(len(source), length, -1).any(2)
+            return any_along(source != self.value, self.axis)
         lengths = (source * length).round() if self.kind == "shares" else source + self.value
         return _up_to(lengths.flatten(), [length])[0]
 
