@@ -1,7 +1,7 @@
 """A concept's examples, with what else is known about them."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,10 +11,8 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Ra
 
 from explainmetrics.concepts.fitting.sampling import Ids
 from explainmetrics.core.checks import distinct
+from explainmetrics.core.keys import Keys, numbered, read_keys
 from explainmetrics.core.types import ArrayLike, Examples
-
-# A hashable value per example: numbers, strings, a tensor or a Series.
-Keys = ArrayLike | Iterable[object]
 
 _CODES = "It must be 0 or 1, or else -1 or 1, with NaN for unknown."
 _WORDS = {
@@ -42,7 +40,7 @@ class Concept:
         self, examples: Examples, *, negatives: "Examples | Concept | None" = None, groups: Keys | None = None
     ) -> None:
         self.examples, self.negatives = examples, negatives
-        self.groups = None if groups is None else _as_list(groups, "groups")
+        self.groups = None if groups is None else read_keys(groups, "groups")
         if groups is not None:
             _check_order(examples, "groups")
 
@@ -84,8 +82,8 @@ def concepts_from_labels(
     _check_order(inputs, "table")
     read = read_table(table, names, "table")
     size = len(read.sides)
-    sources = None if groups is None else _as_list(groups, "groups", size)
-    strata = np.zeros(size, np.intp) if within is None else numbered(_as_list(within, "within", size))
+    sources = None if groups is None else read_keys(groups, "groups", size)
+    strata = np.zeros(size, np.intp) if within is None else numbered(read_keys(within, "within", size))
     columns = zip(read.names, read.sides.T, strict=True)
     return {name: LabelledConcept(inputs, sides, sources, strata) for name, sides in columns}
 
@@ -134,12 +132,6 @@ def _number(cell: object, what: str) -> float:
         raise TypeError(f"{what} holds {cell!r}, and not numbers or yes and no. Keep only the attributes.") from None
 
 
-def numbered(keys: Iterable[object]) -> Ids:
-    """The same number for equal keys, from 0 in order of appearance."""
-    numbers: dict[object, int] = {}
-    return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.intp)
-
-
 def _check_order(examples: Examples, what: str) -> None:
     """Rows are matched to examples by their place, so that place must be beyond doubt."""
     if isinstance(examples, str | os.PathLike) and Path(examples).is_dir():
@@ -152,13 +144,3 @@ def _check_order(examples: Examples, what: str) -> None:
                 f"The loader has a sampler of its own, so `{what}` could be in its order or in the dataset's. "
                 "Pass the dataset, or a `Subset` of it in that order."
             )
-
-
-def _as_list(keys: Keys, what: str, size: int | None = None) -> list[object]:
-    items: list[object] = keys.tolist() if hasattr(keys, "tolist") else list(keys)  # type: ignore[arg-type]
-    items = [item.item() if hasattr(item, "item") else item for item in items]
-    if any(item is None or isinstance(item, list) or str(item) in ("nan", "<NA>") for item in items):
-        raise ValueError(f"`{what}` must have one value for each example, and none may be missing.")
-    if size not in (None, len(items)):
-        raise ValueError(f"`{what}` has {len(items)} values for {size} rows: give one each.")
-    return items

@@ -11,13 +11,14 @@ from scipy.cluster import hierarchy
 from scipy.spatial.distance import squareform
 from torch import Tensor
 
-from explainmetrics.concepts.concept import Concept, LabelledConcept, numbered
+from explainmetrics.concepts.concept import Concept, LabelledConcept
 from explainmetrics.concepts.examples.images import Transform, concept_folders
 from explainmetrics.concepts.examples.sets import ExampleSet
 from explainmetrics.concepts.fitting.contrasts import check_size
 from explainmetrics.concepts.fitting.fit import check_has_others, concept_names
 from explainmetrics.concepts.fitting.matrix import ExampleMatrix
 from explainmetrics.concepts.fitting.sampling import Ids, Sampling
+from explainmetrics.core.keys import numbered
 from explainmetrics.core.types import Examples, FilePath
 
 # The mapping comes first, since LightningCLI would make a path of anything.

@@ -1,0 +1,27 @@
+"""A value per sample that says which samples belong together, such as a patient or a class."""
+
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from explainmetrics.core.types import ArrayLike
+
+# A hashable value per example: numbers, strings, a tensor or a Series.
+Keys = ArrayLike | Iterable[object]
+
+
+def numbered(keys: Iterable[object]) -> NDArray[np.intp]:
+    """The same number for equal keys, from 0 in order of appearance."""
+    numbers: dict[object, int] = {}
+    return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.intp)
+
+
+def read_keys(keys: Keys, what: str, size: int | None = None) -> list[object]:
+    items: list[object] = keys.tolist() if hasattr(keys, "tolist") else list(keys)  # type: ignore[arg-type]
+    items = [item.item() if hasattr(item, "item") else item for item in items]
+    if any(item is None or isinstance(item, list) or str(item) in ("nan", "<NA>") for item in items):
+        raise ValueError(f"`{what}` must have one value for each example, and none may be missing.")
+    if size not in (None, len(items)):
+        raise ValueError(f"`{what}` has {len(items)} values for {size} rows: give one each.")
+    return items
