@@ -13,7 +13,8 @@ from explainmetrics.core.regions import stacked_boxes
 from explainmetrics.core.types import MaskOf, TargetRule, Unpack
 
 _LABEL_KEYS = ("labels", "label")
-_PER_SAMPLE = ("inputs", "labels", "regions", "mask", "attention_mask", "special_tokens_mask", "classes", "positions")
+_MASKS = ("mask", "attention_mask", "special_tokens_mask")
+_PER_SAMPLE = ("inputs", "labels", "regions", *_MASKS, "classes", "positions", "groups")
 HELD = "held_positions"
 
 
@@ -44,6 +45,7 @@ class Batch:
         target: The output that each sample follows. ``"given"`` says that the labels name it, whatever the task.
         classes: Those outputs' classes, once they are chosen and must stay.
         positions: Each sample's place in the ``extent`` of the data, on the CPU. None if the batch is all of the data.
+        groups: The number of each sample's source, if the batch names it.
         real: The leading rows that count. The others are repeats, by a sampler or by us.
     """
 
@@ -57,6 +59,7 @@ class Batch:
     target: TargetRule | Literal["given"] = "label"
     classes: Tensor | None = None
     positions: Tensor | None = None
+    groups: Tensor | None = None
     extent: Extent = field(default_factory=Extent)
     real: slice = field(default_factory=lambda: slice(None))
 

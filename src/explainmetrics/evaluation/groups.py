@@ -1,0 +1,89 @@
+"""Each evaluated sample's source, such as its patient: an entry of the batches, or a value per sample."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from explainmetrics.core.batch import Batch
+from explainmetrics.core.checks import as_index
+from explainmetrics.core.keys import Keys, read_keys
+from explainmetrics.core.signatures import parameter_names
+from explainmetrics.core.types import Data, Model
+from explainmetrics.evaluation.data import Piece
+from explainmetrics.evaluation.runner import ReadingOptions
+
+
+class Groups:
+    """Numbers this rank's sources as they come, and gives each batch those of its samples."""
+
+    def __init__(self, given: str | int | Keys, options: ReadingOptions, model: Model) -> None:
+        self._key = given if isinstance(given, str) else as_index(given)
+        self._numbers: dict[object, int] = {}
+        self._given = self._numbered(cast(Keys, given)) if self._key is None else None
+        self._is_an_input = options.unpack is not None or self._key in parameter_names(model)
+
+    def taken_from(self, data: Data) -> Data:
+        """For data that is given whole, the entry becomes a value per sample."""
+        if self._key is None or not isinstance(data, Mapping):
+            return data
+        rest, self._given = self._split(data)
+        self._key = None
+        return cast(Data, rest)
+
+    def read(self, item: object, read: Callable[[object], Batch]) -> Batch:
+        if self._key is None:
+            return read(item)
+        rest, numbers = self._split(item)
+        batch = read(rest)
+        if batch.size not in (None, len(numbers)):
+            raise ValueError(f"The entry {self._key!r} has {len(numbers)} values for {batch.size} samples.")
+        return replace(batch, groups=numbers)
+
+    def of(self, batch: Batch, size: int) -> Tensor:
+        """The numbers for a batch's ``size`` samples."""
+        numbers, (length, start) = batch.groups, batch.extent
+        if self._given is not None:
+            if start is None or batch.positions is None:
+                raise ValueError(
+                    "`groups` has a value for each sample, but the loader does not show which samples a batch holds, "
+                    "as a `collate_fn` may sort them. Put the values into the batches, and pass their key."
+                )
+            rows = batch.positions - start
+            self.check_length(max(len(self._given), int(rows.max()) + 1) if length is None else length)
+            numbers = self._given[rows]
+        if numbers is None or len(numbers) != size:
+            raise ValueError(f"`groups` does not have one value for each of a batch's {size} samples.")
+        return numbers
+
+    def check_length(self, samples: int) -> None:
+        if self._given is not None and len(self._given) != samples:
+            raise ValueError(f"`groups` has {len(self._given)} values, and the data has {samples} samples.")
+
+    def names(self, numbers: Tensor) -> list[object]:
+        """Unlike their numbers, these mean the same on every rank."""
+        known = list(self._numbers)
+        return [known[number] for number in numbers.tolist()]
+
+    def _numbered(self, keys: Keys) -> Tensor:
+        numbers = [self._numbers.setdefault(key, len(self._numbers)) for key in read_keys(keys, "groups")]
+        return torch.tensor(numbers, dtype=torch.long, device="cpu")
+
+    def _split(self, item: Any) -> tuple[object, Tensor]:
+        """The batch without the entry, unless the user's own code reads it, and the entry."""
+        try:
+            values = None if isinstance(item, Piece | Tensor) else item[self._key]
+        except (LookupError, TypeError):
+            values = None
+        if values is None:
+            raise ValueError(
+                f"`groups` is {self._key!r}, but a batch has no such entry. Name a key of the batches or the index of "
+                "one of their items, or pass a value for each sample."
+            )
+        if isinstance(item, Mapping) and not self._is_an_input:
+            item = {key: value for key, value in item.items() if key != self._key}
+        elif isinstance(item, tuple | list) and not self._is_an_input:
+            item = [x for place, x in enumerate(item) if place != cast(int, self._key) % len(item)]
+        return item, self._numbered(values)
