@@ -40,6 +40,52 @@ class AttributionOptions(ReadingOptions):
         check_count("seed", self.seed, 0)
 
 
+class Explaining:
+    """One explainer in one run.
+
+    Attributes:
+        model: The model at the explained layer, once it has started.
+    """
+
+    def __init__(self, explainer: Explainer, layer: Layer | None, options: AttributionOptions) -> None:
+        self._explainer, self._layer, self._options = explainer, layer, options
+        self._last: Request | None = None
+
+    def start(self, bind: Bind) -> None:
+        layer = explained_layer(self._explainer, bind([]).model, self._layer)
+        self.model = bind([] if layer is None else [layer])
+
+    @property
+    def layer_of_maps(self) -> str | None:
+        """None for maps that lie on the inputs."""
+        return None if self._explainer.lays_on_inputs else next(iter(self.model.layers), None)
+
+    def gradient_needs(self) -> list[GradientNeed]:
+        need = self._explainer.gradient_need(self.model, self._options.features)
+        return [] if need is None else [need]
+
+    def explain(self, batch: Batch, cache: PassCache, *, reads_sign: bool) -> ExplainedBatch:
+        options = self._options
+        request = Request(self.model, batch, options.features, options.seed, cache)
+        explained = ExplainedBatch.by(self._explainer, request, reads_sign=reads_sign)
+        if options.ignore_special_tokens:
+            check_special_tokens(explained.layouts or ())
+        self._last = replace(request, cache=PassCache())
+        return replace(explained, axes=options.channel_dim, keep_special=not options.ignore_special_tokens)
+
+    def conclusions(self) -> list[Fact]:
+        """What this rank has concluded about the model."""
+        if (request := self._last) is None:
+            return []
+        inputs = self.layer_of_maps is None
+        found = conclusions(self.model, request.batch, request.features, self._options.channel_dim, inputs=inputs)
+        return [*found, *self._explainer.conclusions(request)]
+
+
+def in_need_of_regions(metrics: Mapping[str, Metric]) -> str | None:
+    return next((f"Metric {name!r}" for name, x in metrics.items() if "regions" in named_in_update(name, x)), None)
+
+
 class AttributionEvaluator(Evaluator):
     """Explains each batch once for all its metrics. Those take the first source, and clones of them the others.
 
@@ -52,57 +98,38 @@ class AttributionEvaluator(Evaluator):
     def __init__(
         self, metrics: Mapping[str, Metric], explainer: Explainer, layer: Layer | None, options: AttributionOptions
     ) -> None:
-        self._explainer, self._layer, self.options, self.target = explainer, layer, options, options.target
+        self._explaining, self.options, self.target = Explaining(explainer, layer, options), options, options.target
         self._intakes = [[intake_of(name, metric) for name, metric in metrics.items()]]
         self._reads_sign = any(intake.reads_sign for intake in self._intakes[0])
-        in_need = (name for name, metric in metrics.items() if "regions" in named_in_update(name, metric))
-        self.needs_regions = next((f"Metric {name!r}" for name in in_need), None)
+        self.needs_regions = in_need_of_regions(metrics)
         self._has_counted: dict[int, Tensor] = {}
-        self._last: Request | None = None
         self.metrics = [dict(metrics)]
         self.watch: Callable[[int, ExplainedBatch], None] | None = None
 
     def start(self, bind: Bind, runtime: Runtime, sources: int, first: Batch | None) -> None:
-        layer = explained_layer(self._explainer, bind([]).model, self._layer)
-        self.model = bind([] if layer is None else [layer])
+        self._explaining.start(bind)
+        self.model = self._explaining.model
         for metric in self.metrics[0].values():
             metric.to(runtime.device).reset()
         self.metrics += [{name: metric.clone() for name, metric in self.metrics[0].items()} for _ in range(sources - 1)]
         self._intakes += [[intake_of(name, metric) for name, metric in clones.items()] for clones in self.metrics[1:]]
 
     def gradient_needs(self) -> list[GradientNeed]:
-        need = self._explainer.gradient_need(self.model, self.options.features)
-        return [] if need is None else [need]
+        return self._explaining.gradient_needs()
 
-    def update(self, batch: Batch, source: int, cache: PassCache) -> ExplainedBatch:
-        options = self.options
-        request = Request(self.model, batch, options.features, options.seed, cache)
-        explained = ExplainedBatch.by(self._explainer, request, reads_sign=self._reads_sign)
-        explained = replace(explained, axes=options.channel_dim, keep_special=not options.ignore_special_tokens)
-        assert explained.layouts is not None
+    def update(self, batch: Batch, source: int, cache: PassCache) -> None:
+        explained = self._explaining.explain(batch, cache, reads_sign=self._reads_sign)
         assert explained.counted is not None
-        if options.ignore_special_tokens:
-            check_special_tokens(explained.layouts)
-        self._last = replace(request, cache=PassCache())
         self._has_counted[source] = explained.counted.any() | self._has_counted.get(source, False)
         with keep_random_state(explained.counted.device):  # a user's `score` may draw
             for intake in self._intakes[source]:
                 intake.update_explained(explained)
         if self.watch is not None:
             self.watch(source, explained)
-        return explained
 
     def compute(self, source: int) -> dict[str, object]:
         """Each metric's result over every rank."""
         return {name: metric.compute() for name, metric in self.metrics[source].items()}
-
-    def conclusions(self) -> list[Fact]:
-        """What this rank has concluded about the model."""
-        if (request := self._last) is None:
-            return []
-        inputs = self._explainer.lays_on_inputs or not self.model.layers
-        found = conclusions(self.model, request.batch, request.features, self.options.channel_dim, inputs=inputs)
-        return [*found, *self._explainer.conclusions(request)]
 
     def has_counted(self, source: int) -> bool:
         """Whether this rank had any sample with a class to explain."""

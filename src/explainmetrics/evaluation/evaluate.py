@@ -7,21 +7,21 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.distributed import ProcessGroup
 from torchmetrics import MetricCollection
 
 from explainmetrics.core.checks import check_alpha, check_count, distinct
+from explainmetrics.core.keys import Keys
 from explainmetrics.core.runtime import Runtime, raising_on_every_rank
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import ChannelDim, Data, FeatureNames, Forward, Layer, MaskOf, Model, TargetRule, Unpack
 from explainmetrics.evaluation.attributions import AttributionOptions
-from explainmetrics.evaluation.result import RANDOM, Evaluation, MetricFacts
+from explainmetrics.evaluation.groups import Groups
+from explainmetrics.evaluation.result import Evaluation, MetricFacts
 from explainmetrics.evaluation.runner import run
-from explainmetrics.evaluation.table import Entrant, LocalScores, TableEvaluator
+from explainmetrics.evaluation.table import Entrant, LocalScores, ScoreTable, TableEvaluator
 from explainmetrics.explainers.base import Explainer
 from explainmetrics.explainers.choose import BUILT_IN, Method, make_explainer
-from explainmetrics.explainers.controls import RandomExplainer
 from explainmetrics.metrics.sample_metric import SampleMetric
 from explainmetrics.model.description import Description
 from explainmetrics.model.execution.calling import device_of
@@ -42,6 +42,7 @@ def evaluate(
     *,
     target: TargetRule = "label",
     task: TaskOption = "auto",
+    groups: str | int | Keys | None = None,
     controls: bool = True,
     alpha: float = 0.05,
     seed: int = 0,
@@ -58,7 +59,7 @@ def evaluate(
     attribute_kwargs: Mapping[str, Any] | None = None,
     progress: bool = True,
 ) -> Evaluation:
-    """Score each explainer under each metric, with intervals and a test against a random explainer.
+    """Score each explainer under each metric, with intervals and a test against its own maps, displaced.
 
     Each batch is explained once per explainer, and no pass that two metrics or explainers need is made twice. The
     model, the given metrics and the global random state are left as they were.
@@ -72,8 +73,11 @@ def evaluate(
         target: The output to explain: ``"label"``, ``"prediction"`` or an index.
         task: What the outputs mean: ``"binary"``, ``"multiclass"``, ``"multilabel"`` or ``"regression"``. ``"auto"``
             takes it from the labels, and asks where they do not show it.
-        controls: Add the explainer ``"random"``, and ``"edges"`` for images.
-        alpha: One less the intervals' level, and the chance of any false ``beats_random`` in the table.
+        groups: Each sample's source, such as its patient: a value per sample, or the key or index of a batch's entry.
+            Intervals and tests then count sources, and not samples.
+        controls: Score each explainer's maps displaced too, which gives ``chance`` and ``beats_random``. It also adds
+            the explainer ``"random"``, and ``"edges"`` for images.
+        alpha: One less the intervals' level, and the chance of any false ``beats_random`` for an explainer.
         seed: Fixes the draws of the explainers, and of the metrics that have no seed of their own.
         process_group: Each of its ranks passes its shard of the data, and gets the result for all of it.
         layer: Attribute at this layer's output. Token models need it.
@@ -97,9 +101,6 @@ def evaluate(
     """
     check_alpha(alpha)
     named, entrants = named_metrics(metrics), named_entrants(explainers, layer, attribute_kwargs or {})
-    if controls:  # at the explainers' own layer, if they agree on one
-        layers = {entrant.layer for name, entrant in entrants.items() if name != "edges"}
-        entrants.setdefault(RANDOM, Entrant(RandomExplainer(), layers.pop() if len(layers) == 1 else layer))
     options = AttributionOptions(
         target=target,
         task=task,
@@ -112,42 +113,66 @@ def evaluate(
         mask=mask,
         seed=seed,
     )
-    table = TableEvaluator(entrants, named, options, edges_for_images=controls and "edges" not in entrants)
+    sources = None if groups is None else Groups(groups, options, model)
+    table = TableEvaluator(entrants, named, options, sources, controls=controls)
     table.max_batches = None if max_batches is None else check_count("max_batches", max_batches)
     runtime = Runtime.of_group(device_of(model), process_group, progress=progress)
-    source = run(model, data, table, runtime, seed, "Explaining", regions=True)
+    source = run(
+        model, data if sources is None else sources.taken_from(data), table, runtime, seed, "Explaining", regions=True
+    )
     with raising_on_every_rank("The evaluation", runtime):
         local = table.compute()
+        if sources is not None and source.size is None and max_batches is None:
+            sources.check_length(len(local.positions))
     everyones = runtime.gather((local, source.has_order))
-    facts = Description(next((part.facts for part, _ in everyones if part.facts), []))
-    of_metrics = {
-        name: MetricFacts(x.higher_is_better, x.plot_lower_bound, x.plot_upper_bound, x.nan_strategy == "ignore")
-        for name, x in named.items()
-    }
-    result = Evaluation(*_joined(everyones), of_metrics, alpha, facts)
+    whole, of_metrics = _joined(everyones), {name: MetricFacts.of(metric) for name, metric in named.items()}
+    result = Evaluation(
+        whole.scores,
+        whole.labelled,
+        of_metrics,
+        alpha,
+        Description(whole.facts),
+        chance=whole.chance,
+        groups=whole.groups,
+        notes=whole.notes,
+    )
     if result.notes:
         warnings.warn(" ".join(result.notes[:10]), stacklevel=2)
     return result
 
 
-def _joined(everyones: Sequence[tuple[LocalScores, bool]]) -> tuple[dict[str, dict[str, Tensor]], Tensor]:
-    """The scores and which samples have a class: by position if all ranks have that order, or else rank by rank."""
-    parts = [(part, has_order) for part, has_order in everyones if len(part.labelled)]
+def _joined(everyones: Sequence[tuple[LocalScores, bool]]) -> LocalScores:
+    """All ranks' samples: by position if all ranks have that order, or else rank by rank."""
+    parts = [part for part, _ in everyones if len(part.labelled)]
     if not parts:
         raise ValueError("`data` holds no sample to evaluate.")
-    if not any(part.labelled.any() for part, _ in parts):
+    if not any(part.labelled.any() for part in parts):
         raise ValueError(
             "No sample has a class to explain: each is labelled -100, or has no position of the class that `forward` "
             "follows. Check the labels; a mask of 0 and 255 must become 0 and 1."
         )
-    order: slice | Tensor = slice(None)
-    if all(has_order for _, has_order in parts):
-        order = torch.cat([part.positions for part, _ in parts]).argsort(stable=True)
-    scores = {
-        explainer: {name: torch.cat([part.scores[explainer][name] for part, _ in parts])[order] for name in by_metric}
-        for explainer, by_metric in parts[0][0].scores.items()
-    }
-    return scores, torch.cat([part.labelled for part, _ in parts])[order]
+    positions = torch.cat([part.positions for part in parts])
+    is_ordered = all(has_order for part, has_order in everyones if len(part.labelled))
+    order = positions.argsort(stable=True) if is_ordered else torch.arange(len(positions))
+
+    def joined(tables: Sequence[ScoreTable]) -> ScoreTable:
+        return {
+            explainer: {metric: torch.cat([table[explainer][metric] for table in tables])[order] for metric in found}
+            for explainer, found in tables[0].items()
+        }
+
+    groups = [group for part in parts for group in part.groups or ()]
+    if not groups and is_ordered and len(positions.unique()) < len(positions):  # a sampler that draws with replacement
+        groups = positions.tolist()
+    return LocalScores(
+        joined([part.scores for part in parts]),
+        joined([part.chance for part in parts]),
+        positions[order],
+        [groups[row] for row in order.tolist()] if groups else None,
+        torch.cat([part.labelled for part in parts])[order],
+        parts[0].facts,
+        list(dict.fromkeys(note for part in parts for note in part.notes)),
+    )
 
 
 def named_metrics(metrics: Metrics) -> dict[str, SampleMetric]:

@@ -83,6 +83,16 @@ class Evaluator(ABC):
     def update(self, batch: Batch, source: int, cache: PassCache) -> object:
         """Take in the real rows of a batch that fits into one pass."""
 
+    def read(self, item: object) -> Batch:
+        """One of the user's batches, as this evaluator's options split it."""
+        batch = read_item(item, self.options.unpack, self.options.mask, regions=bool(self.needs_regions))
+        if self.needs_regions and batch.regions is None:
+            raise ValueError(
+                f"{self.needs_regions} needs `regions`, and the batch has none. Add them as its third item or its "
+                "'regions' entry, or have `unpack` return `(inputs, labels, regions)`."
+            )
+        return batch
+
     def gradient_needs(self) -> list[GradientNeed]:
         """The gradients that it can take from a pass that others share."""
         return []
@@ -121,7 +131,7 @@ class Runner:
         for evaluator in self._evaluators:
             if evaluator.takes(followed.number):
                 twins = (readings[other] for other in readings if _unpack_alike(evaluator, other))
-                batch = next(twins, None) or followed.place(followed.with_corners(_read(item, evaluator), item))
+                batch = next(twins, None) or followed.place(followed.with_corners(evaluator.read(item), item))
                 readings[evaluator] = replace(batch, target=evaluator.target)
         return readings
 
@@ -221,16 +231,6 @@ def _readings(runner: Runner, source: OwnSource, evaluator: Evaluator, title: st
             yield readings
         if not evaluator.takes(source.number + 1):
             return
-
-
-def _read(item: object, evaluator: Evaluator) -> Batch:
-    batch = read_item(item, evaluator.options.unpack, evaluator.options.mask, regions=bool(evaluator.needs_regions))
-    if evaluator.needs_regions and batch.regions is None:
-        raise ValueError(
-            f"{evaluator.needs_regions} needs `regions`, and the batch has none. Add them as its third item or its "
-            "'regions' entry, or have `unpack` return `(inputs, labels, regions)`."
-        )
-    return batch
 
 
 def _unpack_alike(evaluator: Evaluator, earlier: Evaluator) -> bool:

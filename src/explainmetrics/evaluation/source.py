@@ -40,6 +40,7 @@ class Source:
 
     Attributes:
         number: The current batch's, from 0.
+        size: The number of samples, if it is known.
         has_order: Whether results belong in the order of their positions, and not in that of their arrival.
     """
 
@@ -49,7 +50,7 @@ class Source:
         self._indices: Tensor | None = None
         self._rows_before = self._rows = 0
         # Without indices, the ranks count in turn, as a DistributedSampler deals samples out.
-        self._start, self._stride, self._size = runtime.rank, runtime.world_size, _length(loader)
+        self._start, self._stride, self.size = runtime.rank, runtime.world_size, _length(loader)
         self._counts_in_order = runtime.world_size == 1 and not _draws_rows(loader)
         self._draws: Iterator[object] | None = None
         if _draws_rows(loader) and _is_repeatable(loader):
@@ -75,7 +76,7 @@ class Source:
             positions, is_known, self.has_order = self._start + _FAR // 2 + counted, False, False
         else:
             positions, is_known = self._start + self._stride * counted, self._counts_in_order
-        extent = Extent(self._size, self._start if is_known else None)
+        extent = Extent(self.size, self._start if is_known else None)
         return replace(batch, positions=positions, extent=extent, real=self._repeat.real_rows(self.number, size))
 
     def with_corners(self, batch: Batch, item: object) -> Batch:
@@ -97,7 +98,7 @@ class Source:
 
     def _is_whole(self, indices: Tensor) -> bool:
         """For the only batch, an option's rows are meant as they come."""
-        return len(indices) == self._size and torch.equal(indices, torch.arange(len(indices)))
+        return len(indices) == self.size and torch.equal(indices, torch.arange(len(indices)))
 
     def finish(self) -> None:
         """Call on every rank, after the run."""
@@ -136,7 +137,7 @@ class OwnSource(Source):
 
     def follow_earlier_ranks(self) -> None:
         """Call on every rank, before the run. Shards are numbered one after another, unless they share a dataset."""
-        sizes = self._runtime.gather(_FAR if self._size is None else self._size)
+        sizes = self._runtime.gather(_FAR if self.size is None else self.size)
         if not self._is_shared or self._draws is None:
             self._start = sum(sizes[: self._runtime.rank])
 

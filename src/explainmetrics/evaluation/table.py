@@ -1,21 +1,38 @@
 """Scoring each batch under several explainers, which share whatever they can."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from explainmetrics.core.batch import Batch
+from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Layer
-from explainmetrics.evaluation.attributions import AttributionEvaluator, AttributionOptions
+from explainmetrics.evaluation.attributions import AttributionOptions, Explaining, in_need_of_regions
+from explainmetrics.evaluation.displacement import displaced
+from explainmetrics.evaluation.groups import Groups
+from explainmetrics.evaluation.map_sizes import at_input_size, feature_shapes, thinned
+from explainmetrics.evaluation.named_arguments import intake_of
+from explainmetrics.evaluation.result import RANDOM
 from explainmetrics.evaluation.runner import Bind, Evaluator
 from explainmetrics.explainers.base import Explainer, Request
-from explainmetrics.explainers.controls import EdgeExplainer, reads_images
+from explainmetrics.explainers.controls import Control, EdgeExplainer, RandomExplainer, reads_images
+from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
+from explainmetrics.metrics.localisation import RegionMetric
+from explainmetrics.metrics.model_metric import ModelMetric
 from explainmetrics.metrics.sample_metric import SampleMetric
 from explainmetrics.model.description import Fact
+
+ScoreTable = dict[str, dict[str, Tensor]]  # by explainer and metric
+
+_UNEQUAL = (
+    "Metric {!r} scores the maps of explainer {!r} at another size than the first explainer's, since one of them has "
+    "no place on the input. Do not compare the two."
+)
 
 
 class Entrant(NamedTuple):
@@ -26,16 +43,33 @@ class Entrant(NamedTuple):
 
 
 class LocalScores(NamedTuple):
-    """One rank's scores on the CPU, by explainer and metric, with its samples' positions and which have a class."""
+    """One rank's scores on the CPU, and its samples' positions, groups and whether they have a class."""
 
-    scores: dict[str, dict[str, Tensor]]
+    scores: ScoreTable
+    chance: ScoreTable
     positions: Tensor
+    groups: list[object] | None
     labelled: Tensor
     facts: list[Fact]
+    notes: list[str]
+
+
+class _Cell:
+    """A copy of a metric that keeps every score."""
+
+    def __init__(self, name: str, metric: SampleMetric) -> None:
+        self._name, self.metric = name, metric.keeping_scores()
+        self.intake = intake_of(name, self.metric)
+
+    def scores(self, labelled: Tensor) -> Tensor:
+        found = self.metric.local_scores().cpu()
+        if len(found) != labelled.sum():
+            raise ValueError(f"Metric {self._name!r} recorded {len(found)} scores for {int(labelled.sum())} samples.")
+        return found.new_full(labelled.shape, torch.nan).masked_scatter_(labelled, found)
 
 
 class TableEvaluator(Evaluator):
-    """An attribution evaluator for each explainer, with copies of the metrics that keep every score."""
+    """ScoreTable each explainer's maps and, with ``controls``, the same maps displaced and the two controls'."""
 
     options: AttributionOptions
 
@@ -44,49 +78,100 @@ class TableEvaluator(Evaluator):
         entrants: Mapping[str, Entrant],
         metrics: Mapping[str, SampleMetric],
         options: AttributionOptions,
+        groups: Groups | None,
         *,
-        edges_for_images: bool,
+        controls: bool,
     ) -> None:
         self._metrics, self.options, self.target = metrics, options, options.target
-        self._evaluators = {name: self._evaluator(entrant) for name, entrant in entrants.items()}
-        self.needs_regions = next(iter(self._evaluators.values())).needs_regions
-        self._may_add_edges = edges_for_images
+        self._groups, self._has_controls, self.needs_regions = groups, controls, in_need_of_regions(metrics)
+        self._explainers: dict[str, Explaining] = {}
+        self._cells: dict[tuple[str, str], _Cell] = {}
+        self._displaced: dict[tuple[str, str], _Cell] = {}
+        for name, entrant in entrants.items():
+            self._add(name, entrant)
+        self._users = [name for name, x in entrants.items() if not isinstance(x.explainer, Control)] or list(entrants)
+        self._reads_sign = any(cell.intake.reads_sign for cell in self._cells.values())
         self._positions, self._labelled = [torch.zeros(0, dtype=torch.long)], [torch.zeros(0, dtype=torch.bool)]
+        self._sources, self._notes = [torch.zeros(0, dtype=torch.long)], list[str]()
+
+    def read(self, item: object) -> Batch:
+        return super().read(item) if self._groups is None else self._groups.read(item, super().read)
 
     def start(self, bind: Bind, runtime: Runtime, sources: int, first: Batch | None) -> None:
-        for evaluator in self._evaluators.values():
-            evaluator.start(bind, runtime, sources, first)
-        self.model = next(iter(self._evaluators.values())).model
-        if not self._may_add_edges or first is None:
-            return
-        if reads_images(Request(self.model, self.model.prepare(first), self.options.features)):
-            self._evaluators["edges"] = self._evaluator(Entrant(EdgeExplainer(), None))
-            self._evaluators["edges"].start(bind, runtime, sources, first)
+        for explaining in self._explainers.values():
+            explaining.start(bind)
+        self.model = next(iter(self._explainers.values())).model
+        if self._has_controls:
+            self._add_controls(bind, first)
+        for cell in (*self._cells.values(), *self._displaced.values()):
+            cell.metric.to(runtime.device)
 
     def gradient_needs(self) -> list[GradientNeed]:
-        return [need for evaluator in self._evaluators.values() for need in evaluator.gradient_needs()]
+        return [need for explaining in self._explainers.values() for need in explaining.gradient_needs()]
 
     def update(self, batch: Batch, source: int, cache: PassCache) -> None:
-        for evaluator in self._evaluators.values():
-            explained = evaluator.update(batch, source, cache)
+        everyones = {}
+        for name, explaining in self._explainers.items():
+            everyones[name] = explained = explaining.explain(batch, cache, reads_sign=self._reads_sign)
             batch = explained.batch  # with the classes, which the first explainer picks for all
+        if self._groups is not None:
+            self._sources.append(self._groups.of(batch, explained.size)[batch.real])
+        with keep_random_state(explained.has_class.device):  # a user's `score` may draw
+            for name, metric in self._metrics.items():
+                self._score(name, {key: metric.reading(x) for key, x in everyones.items()})
         self._positions.append(batch.positions_of(explained.size)[batch.real])
         self._labelled.append(explained.has_class[batch.real])
 
     def compute(self) -> LocalScores:
         labelled = torch.cat([flags.cpu() for flags in self._labelled])
-        scores: dict[str, dict[str, Tensor]] = {}
-        for explainer, evaluator in self._evaluators.items():
-            for name, metric in evaluator.metrics[0].items():
-                assert isinstance(metric, SampleMetric)
-                found = metric.local_scores().cpu()
-                if len(found) != labelled.sum():
-                    raise ValueError(f"Metric {name!r} recorded {len(found)} scores for {int(labelled.sum())} samples.")
-                blank = found.new_full(labelled.shape, torch.nan)
-                scores.setdefault(explainer, {})[name] = blank.masked_scatter_(labelled, found)
-        facts = [fact for evaluator in self._evaluators.values() for fact in evaluator.conclusions()]
-        return LocalScores(scores, torch.cat(self._positions), labelled, facts)
+        scores, chance = ScoreTable(), ScoreTable()
+        for found, cells in ((scores, self._cells), (chance, self._displaced)):
+            for (explainer, metric), cell in cells.items():
+                found.setdefault(explainer, {})[metric] = cell.scores(labelled)
+        groups = None if self._groups is None else self._groups.names(torch.cat(self._sources))
+        facts = [fact for explaining in self._explainers.values() for fact in explaining.conclusions()]
+        return LocalScores(scores, chance, torch.cat(self._positions), groups, labelled, facts, self._notes)
 
-    def _evaluator(self, entrant: Entrant) -> AttributionEvaluator:
-        metrics = {name: metric.keeping_scores() for name, metric in self._metrics.items()}
-        return AttributionEvaluator(metrics, entrant.explainer, entrant.layer, self.options)
+    def _add(self, explainer: str, entrant: Entrant) -> Explaining:
+        for name, metric in self._metrics.items():
+            self._cells[explainer, name] = _Cell(name, metric)
+            is_tested = metric.tested_against_chance is not False and metric.higher_is_better is not None
+            if self._has_controls and is_tested and explainer != RANDOM:
+                self._displaced[explainer, name] = _Cell(name, metric)
+        return self._explainers.setdefault(explainer, Explaining(*entrant, self.options))
+
+    def _add_controls(self, bind: Bind, first: Batch | None) -> None:
+        if RANDOM not in self._explainers:  # at a layer if all are, since raw texts have no other place
+            layers = [self._explainers[name].layer_of_maps for name in self._users]
+            self._add(RANDOM, Entrant(RandomExplainer(), None if None in layers else layers[0])).start(bind)
+        if "edges" in self._explainers or first is None:
+            return
+        if reads_images(Request(self.model, self.model.prepare(first), self.options.features)):
+            self._add("edges", Entrant(EdgeExplainer(), None)).start(bind)
+
+    def _score(self, name: str, everyones: dict[str, ExplainedBatch]) -> None:
+        metric = self._metrics[name]
+        if not isinstance(metric, ModelMetric | RegionMetric):  # those lay each map where they need it
+            everyones = self._at_one_size(name, everyones)
+        for explainer, explained in everyones.items():
+            self._cells[explainer, name].intake.update_explained(explained)
+            if (control := self._displaced.get((explainer, name))) is not None:
+                moved = explained.once(("displaced", explained.axes), partial(displaced, explained))
+                control.intake.update_explained(moved)
+
+    def _at_one_size(self, metric: str, everyones: dict[str, ExplainedBatch]) -> dict[str, ExplainedBatch]:
+        """The size of the user's explainers if they agree on one, and else the input's. The controls follow."""
+        if len(everyones) == 1:
+            return everyones
+        signed = self._metrics[metric].reads_sign
+        if len({feature_shapes(everyones[name]) for name in self._users}) > 1:
+            everyones = {name: at_input_size(x, signed=signed) for name, x in everyones.items()}
+        wanted, resized = feature_shapes(everyones[self._users[0]]), {}
+        for name, explained in everyones.items():
+            differs = (shapes := feature_shapes(explained)) != wanted
+            if differs and name not in self._users and len(shapes) == len(wanted) == 1 and wanted[0]:
+                explained = thinned(explained, wanted[0], signed=signed)
+            elif differs and name in self._users and (note := _UNEQUAL.format(metric, name)) not in self._notes:
+                self._notes.append(note)
+            resized[name] = explained
+        return resized

@@ -9,27 +9,38 @@ from torch.nn.functional import pad
 from explainmetrics.core.checks import float_dtype
 from explainmetrics.core.draws import position_keys, seed_of, uniform
 from explainmetrics.explainers.base import Explainer, Explanation, Request
+from explainmetrics.model.layout import Layout
 
 
-class RandomExplainer(Explainer):
-    """Uniform noise between 0 and 1, which follows from each sample's position in the data."""
-
+class Control(Explainer):
     scales_gradients = True
     other_side_changes = "nothing"
+
+
+class RandomExplainer(Control):
+    """A uniform draw between 0 and 1 for each feature, which follows from the sample's position in the data.
+
+    A feature's channels share it, since the mean of many draws is nearly flat.
+    """
 
     def explain(self, request: Request) -> Explanation:
         if not request.sites:
             raise ValueError("The inputs hold no tensor to explain. Tokenize in the loader, or name a `layer`.")
         keys = position_keys(request.batch.positions_of(request.outline.size)).to(request.outline.scores.table.device)
         seeds = (seed_of(request.seed, "control", number) for number in count())
-        return request.answer(*(uniform(keys, x.shape, x.mask(None), next(seeds)) for x in request.layouts))
+        return request.answer(*(_noise(keys, layout, next(seeds)) for layout in request.layouts))
 
 
-class EdgeExplainer(Explainer):
+def _noise(keys: Tensor, layout: Layout, seed: int) -> Tensor:
+    axis = layout.averaged if isinstance(layout.averaged, int) else None
+    if axis is None:
+        return uniform(keys, layout.shape, layout.mask(None), seed)
+    shape = [1 if number == axis else length for number, length in enumerate(layout.shape)]
+    return uniform(keys, shape, layout.mask(axis), seed).expand(layout.shape)
+
+
+class EdgeExplainer(Control):
     """The strength of each channel's edges, by Sobel's filter."""
-
-    scales_gradients = True
-    other_side_changes = "nothing"
 
     def explain(self, request: Request) -> Explanation:
         if request.model.layers or not reads_images(request):

@@ -141,10 +141,13 @@ class ExplainedBatch:
         laid = laid_on_input(model, self.batch, role, self.maps[0], signed=signed)
         if laid is None:
             return self
-        (layout,) = (
-            self.bound.at_layer(None).outline(self.batch, [role.position], scores=False).layouts([role.position])
-        )
-        return replace(self, maps=(laid,), layouts=[layout.of_attributions(tuple(laid.shape))], axes="auto")
+        layouts = [self.input_layout().of_attributions(tuple(laid.shape))]
+        return replace(self, maps=(laid,), layouts=layouts, axes="auto")
+
+    def input_layout(self) -> Layout:
+        """That of the first explained input."""
+        sites = [self.roles[0].position]
+        return self.model.at_layer(None).outline(self.batch, sites, scores=False).layouts(sites)[0]
 
     @property
     def is_at_layer(self) -> bool:

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 class _Concentration(SampleMetric):
     _function: Callable[..., Tensor]
+    tested_against_chance = False
     plot_lower_bound = 0.0
 
     @property

@@ -25,9 +25,9 @@ from explainmetrics.metrics.sample_metric import SampleMetric
 class RegionMetric(SampleMetric):
     """The base of metrics that compare maps with their true regions, which are ``explained.regions``."""
 
-    _nan_causes = "an empty region, NaN or inf attributions, or no real feature"
+    nan_causes = "an empty region, NaN or inf attributions, or no real feature"
     _function: Callable[..., Tensor]
-    higher_is_better = True
+    higher_is_better = tested_against_chance = True
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
 

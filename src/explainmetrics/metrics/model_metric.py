@@ -19,7 +19,7 @@ class ModelMetric(SampleMetric):
     """Refers to a model without owning it. An evaluator brings its own."""
 
     _settings: tuple[str, ...] = ("channel_dim", "features", "seed", "task")
-    _nan_causes = "NaN or inf in the attributions or the model's output, no label, or no real feature"
+    nan_causes = "NaN or inf in the attributions or the model's output, no label, or no real feature"
 
     @takes_options_of(SampleMetric.__init__)
     def __init__(

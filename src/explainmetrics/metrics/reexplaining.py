@@ -34,6 +34,7 @@ class ExplainerMetric(ModelMetric):
     """
 
     _settings: tuple[str, ...] = (*ModelMetric._settings, "explainer", "layer")
+    tested_against_chance = False  # they explain again, so they never see where the given maps lie
     _num_seen = 0  # the next sample's position, which a random explainer follows
 
     @takes_options_of(ModelMetric.__init__)

@@ -46,6 +46,7 @@ class RemovalMetric(ModelMetric):
     """
 
     _settings: tuple[str, ...] = (*ModelMetric._settings, "baseline", "segments", "activation")
+    tested_against_chance = True
     _unsaved = (*ModelMetric._unsaved, "tasks")
     tasks: Tensor  # a flag for each that labels have shown, since each rank's `update` sees only its own
 

@@ -32,7 +32,7 @@ class MaxSensitivity(ExplainerMetric):
     """
 
     _settings = (*ExplainerMetric._settings, "num_draws", "radius")
-    _nan_causes = "NaN or inf attributions, no label, or an all-zero map that noise changes"
+    nan_causes = "NaN or inf attributions, no label, or an all-zero map that noise changes"
     higher_is_better = False
     plot_lower_bound = 0.0
 

@@ -37,10 +37,16 @@ class SampleMetric(GuardedMetric):
         nan_strategy: A sample without a score makes the result NaN, with a warning (``"propagate"``),
             or is left out (``"ignore"``).
         kwargs: Passed to ``torchmetrics.Metric``.
+
+    Attributes:
+        tested_against_chance: Whether ``evaluate`` compares its scores with those of the same maps displaced. With
+            ``None`` it does, unless that changes no score.
     """
 
+    tested_against_chance: bool | None = None
+
     _settings: tuple[str, ...] = ("channel_dim",)
-    _nan_causes = "NaN or inf attributions, or no real feature"
+    nan_causes = "NaN or inf attributions, or no real feature"
     model_axes: ChannelDim = "auto"  # lent by an evaluator, while it calls an `update` that is not ours
     total: Tensor
     num_scored: Tensor
@@ -103,8 +109,12 @@ class SampleMetric(GuardedMetric):
         """Add ``(B,)`` scores, NaN where a sample has none."""
         self._record(scores, None)
 
-    def _with_own_options(self, explained: ExplainedBatch) -> ExplainedBatch:
+    def reading(self, explained: ExplainedBatch) -> ExplainedBatch:
+        """An evaluator's batch with this metric's ``channel_dim``, if it has one."""
         return explained if self.channel_dim == "auto" else replace(explained, axes=self.channel_dim)
+
+    def _with_own_options(self, explained: ExplainedBatch) -> ExplainedBatch:
+        return self.reading(explained)
 
     def _keywords(self, explained: ExplainedBatch) -> dict[str, Any]:
         """For a functional twin that takes only maps."""
@@ -165,7 +175,7 @@ class SampleMetric(GuardedMetric):
         if not invalid or self.nan_strategy == "ignore":
             return False
         warnings.warn(
-            f"{type(self).__name__} is NaN for {invalid} of {seen} samples ({self._nan_causes}). "
+            f"{type(self).__name__} is NaN for {invalid} of {seen} samples ({self.nan_causes}). "
             "`nan_strategy='ignore'` leaves them out.",
             stacklevel=2,
         )

@@ -17,7 +17,7 @@ _COLUMNS = 3
 
 
 class Panel(NamedTuple):
-    """For each explainer, a row with its mean and the interval's two ends, and whether it beats the control."""
+    """For each explainer, a row with its mean, the interval's two ends and its chance, and whether it beats that."""
 
     title: str
     direction: str
@@ -34,7 +34,9 @@ def plot_intervals(
         size = max(7, 4 * columns), 0.4 + rows * (1.1 + 0.3 * len(names))
         figure = pyplot().figure(figsize=size, layout="constrained")
         axes = [figure.add_subplot(rows, columns, number + 1) for number in range(len(panels))]
-        legend = "" if control is None else " The band is the random control, and filled dots beat it."
+        legend = "" if control is None else " The band is the random explainer's."
+        if any(verdict is not None for panel in panels for verdict in panel.is_better):
+            legend += "\nA cross marks the same maps displaced, and a hollow dot does not beat it."
         figure.supxlabel(f"Means with {100 * level:g}% intervals.{legend}", fontsize="small")
     else:
         axes = np.ravel(np.array(ax, dtype=object)).tolist()
@@ -46,15 +48,16 @@ def plot_intervals(
 
 
 def _draw(ax: "Axes", panel: Panel, names: Sequence[str], control: int | None) -> None:
-    if control is not None and np.isfinite(panel.figures[control]).all():
-        ax.axvspan(*panel.figures[control, 1:], color=GREY, alpha=0.4, linewidth=0)
+    if control is not None and np.isfinite(panel.figures[control, :3]).all():
+        ax.axvspan(*panel.figures[control, 1:3], color=GREY, alpha=0.4, linewidth=0)
         ax.axvline(panel.figures[control, 0], color="0.4", linestyle="--", linewidth=1)
-    for row, ((mean, low, high), is_better) in enumerate(zip(panel.figures, panel.is_better, strict=True)):
+    for row, ((mean, low, high, _), is_better) in enumerate(zip(panel.figures, panel.is_better, strict=True)):
         colour = "0.4" if row == control else BLUE
         ax.plot([low, high], [row, row], color=colour)
-        ax.plot(mean, row, "o", color=colour, markerfacecolor=colour if is_better or control is None else "white")
+        ax.plot(mean, row, "o", color=colour, markerfacecolor="white" if is_better is False else colour)
         if np.isnan(mean):
             ax.text(0.02, row, "no score", va="center", color="0.4", transform=ax.get_yaxis_transform())
+    ax.scatter(panel.figures[:, 3], range(len(names)), marker="x", color="0.3", linewidths=1)
     ax.set_yticks(range(len(names)), [wrap(name, 22) for name in names])
     ax.set_xlabel(panel.direction, fontsize="small")
     ax.set_ylim(len(names) - 0.5, -0.5)
