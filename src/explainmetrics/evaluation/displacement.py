@@ -24,7 +24,7 @@ def displaced(explained: ExplainedBatch) -> ExplainedBatch:
     """
     if len(explained.roles) == 1 and explained.facts.sites[explained.roles[0].position].masks:
         is_series = _are_ordered(explained) == [True]  # whose padding a coarse map does not show
-        explained = at_input_size(explained, signed=True) if is_series else explained
+        explained = at_input_size(explained, signed=True, per_channel=False) if is_series else explained
     assert explained.layouts is not None
     parts = Maps(explained.maps, None, explained.channel_dim).parts
     masks = masks_of(explained.layouts, explained.channel_dim, keep_special=False) or [None] * len(parts)

@@ -20,8 +20,11 @@ def feature_shapes(explained: ExplainedBatch) -> Shapes:
     return tuple(tuple(length for length in part.shape if length > 1) for part in parts)
 
 
-def at_input_size(explained: ExplainedBatch, *, signed: bool) -> ExplainedBatch:
-    """With a value for each of the input's features. Maps that have no place on the input stay as they are."""
+def at_input_size(explained: ExplainedBatch, *, signed: bool, per_channel: bool = True) -> ExplainedBatch:
+    """With a value for each of the input's features. Maps that have no place on the input stay as they are.
+
+    Unless ``per_channel``, a map with one value for all of a time series' channels keeps that.
+    """
     laid = explained.on_inputs(signed=signed)
     if len(laid.maps) != 1 or len(laid.roles) != 1:
         return laid
@@ -32,6 +35,8 @@ def at_input_size(explained: ExplainedBatch, *, signed: bool) -> ExplainedBatch:
     values = part.values
     if len(part.shape) == 1 < len(size) and layout.channels is not None:  # a value per step of a time series
         values = values.unsqueeze(1 + layout.channels)
+    if not per_channel and axis is None and layout.channels and values.ndim == 2 + len(size):
+        size[layout.channels - 1] = values.shape[1 + layout.channels]
     fits = values.ndim == 2 + len(size) and all(map(int.__le__, values.shape[2:], size)) and len(size) <= 3
     if not fits or list(part.shape) == size or (site.ndim == 2 and laid is explained):  # columns cannot be resized
         return laid
