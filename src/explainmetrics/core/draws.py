@@ -51,6 +51,11 @@ def uniform(keys: Tensor, shape: Sequence[int], real: Tensor | None, seed: int) 
     return whole.float().add_(0.5).mul_(2**-23).view(*shape)
 
 
+def normal(keys: Tensor, shape: Sequence[int], real: Tensor | None, seed: int) -> Tensor:
+    """The same with a standard normal distribution."""
+    return uniform(keys, shape, real, seed).mul_(2).sub_(1).erfinv_().mul_(math.sqrt(2))
+
+
 def random_halfwords(count: int, seed: int, device: torch.device) -> Tensor:
     """``(count,)`` int16 over their whole range, which take half as many hashes as any other draws."""
     counters = torch.arange((count + 1) // 2, dtype=torch.int32, device=device).mul_(_GOLDEN)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from explainmetrics.core.checks import as_index, as_tensor, check_choice, check_count, float_dtype
 from explainmetrics.core.faults import put_off
-from explainmetrics.core.rows import row_count, row_peak, row_sum, unit_scale
+from explainmetrics.core.rows import row_count, row_peak, row_ranks, row_sum, unit_scale
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Attributions, Axis, ChannelDim, Flags, Reduction
 
@@ -40,6 +40,13 @@ def ranked(block: Block) -> Tensor:
     """The values to order features by, with padding below every real one."""
     values = block.values.detach()
     return values if block.mask is None else values.where(block.mask, -torch.inf)
+
+
+def centred_ranks(block: Block) -> Tensor:
+    """Each real feature's rank less the mean rank, and 0 at padding. Their cosine is Spearman's correlation."""
+    # Padding ranks lowest, so the real features' mean rank is known.
+    centred = row_ranks(ranked(block)) - (2 * block.values.shape[1] - block.count[:, None] + 1) / 2
+    return centred if block.mask is None else centred.where(block.mask, 0)
 
 
 class InputMaps(NamedTuple):

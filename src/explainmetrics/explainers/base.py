@@ -6,9 +6,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from explainmetrics.core.batch import Batch
+from explainmetrics.core.draws import content_keys, seed_of
+from explainmetrics.core.nested import fresh, is_texts
 from explainmetrics.core.types import FeatureNames
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
 from explainmetrics.model.bound import BoundModel
@@ -77,6 +80,18 @@ class Request:
         """The class to explain for each sample, which is negative for a sample without one."""
         return self.model.classes(self.outline)
 
+    @cached_property
+    def sample_keys(self) -> Tensor:
+        """What a sample's draws follow if they must be the same in any data: all its features, without padding."""
+        model, positions = self.model, [x.position for x in pick_features(self.model.facts(self.batch).roles, None)]
+        is_for_inputs = not model.layers and self.features is None  # the user's mask may be for something else
+        found = model.outline(self.batch if is_for_inputs else self.batch.masked(None), positions, scores=False)
+        if not positions:
+            inputs = found.batch.inputs
+            items = inputs if is_texts(inputs) else [(inputs, row) for row in range(found.size)]
+            return torch.tensor([seed_of(item) for item in items], dtype=torch.int32, device=found.scores.table.device)
+        return content_keys([found.values(x) for x in positions], [x.mask(None) for x in found.layouts(positions)])
+
     def pieces(self) -> Iterator["Request"]:
         """A request for each piece of the batch that fits into one pass."""
         for piece in self.model.pieces(self.batch):
@@ -94,7 +109,8 @@ class Request:
             )
         else:
             layouts = [Layout("the attributions", tuple(x.shape)) for x in attributions]
-        return Explanation(attributions, layouts, self.classes)
+        # Copies, since an explainer may write its next maps into the same buffer.
+        return Explanation(fresh(attributions), layouts, self.classes)
 
 
 class Explainer(ABC):

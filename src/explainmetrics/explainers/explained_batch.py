@@ -182,6 +182,11 @@ class ExplainedBatch:
         """The explained inputs."""
         return pick_features(self.facts.roles, self.features)
 
+    @property
+    def sample_keys(self) -> Tensor:
+        """What each sample's random draws follow."""
+        return Request(self.model, self.batch, self.features).sample_keys
+
     def pieces(self, limit: int | None) -> Iterator["ExplainedBatch"]:
         """The samples in order, at most ``limit`` at a time."""
         if limit is None or self.size <= limit:

@@ -4,13 +4,14 @@ from collections.abc import Callable
 from types import ModuleType
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from explainmetrics.core.checks import check_repeats
 from explainmetrics.explainers.base import Explainer, Request
-from explainmetrics.explainers.captum import CaptumClass, CaptumExplainer, CaptumMethod
+from explainmetrics.explainers.captum import CaptumClass, CaptumExplainer
 from explainmetrics.explainers.foreign import Options
 from explainmetrics.explainers.grad_cam import GradCAM
+from explainmetrics.explainers.smoothgrad import SmoothGrad
 from explainmetrics.model.facts.input_roles import InputRole
 from explainmetrics.model.passes import Pass
 
@@ -26,20 +27,13 @@ def _captum() -> ModuleType:
     return module
 
 
-class _Named(CaptumExplainer):
+class IntegratedGradients(CaptumExplainer):
+    """It takes one step of the whole batch at a time. Token ids start from their padding id."""
+
     def __init__(self, options: Options) -> None:
         _captum()  # a missing extra should not show only after the first epoch
-        for name in options.keys() & {"n_steps", "nt_samples"}:
-            check_repeats(name, options[name])
+        check_repeats("n_steps", options.get("n_steps", 1))
         super().__init__(None, options)
-
-
-def _run(kind: Callable[..., CaptumMethod], request: Request, options: Options) -> tuple[Tensor, ...]:
-    return CaptumClass(kind, {}).attribute(request, options)
-
-
-class IntegratedGradients(_Named):
-    """It takes one step of the whole batch at a time. Token ids start from their padding id."""
 
     def attribute(self, request: Request, options: Options) -> tuple[Tensor, ...]:
         at_layer, found = bool(request.model.layers), request.outline
@@ -47,7 +41,7 @@ class IntegratedGradients(_Named):
         if "baselines" not in options and at_layer:
             defaults["baselines"] = tuple(_start(role, found) for role in request.roles)
         kind = _captum().LayerIntegratedGradients if at_layer else _captum().IntegratedGradients
-        return _run(kind, request, {**defaults, **options})
+        return CaptumClass(kind, {}).attribute(request, {**defaults, **options})
 
 
 def _start(role: InputRole, found: Pass) -> Tensor:
@@ -61,30 +55,6 @@ def _start(role: InputRole, found: Pass) -> Tensor:
         )
     start = torch.full_like(values, role.padding_idx)
     return start if special is None or special.shape != values.shape else values.where(special.to(values) != 0, start)
-
-
-class SmoothGrad(_Named):
-    """The mean saliency over 20 noisy copies. The noise is 15% of a typical sample's range of values."""
-
-    other_side_changes = "nothing"
-
-    def attribute(self, request: Request, options: Options) -> tuple[Tensor, ...]:
-        if request.model.layers:
-            raise ValueError("The explainer 'smoothgrad' adds noise to float inputs, and takes no `layer`.")
-        spreads = tuple(0.15 * _typical_range(request.outline.values(role.position)) for role in request.roles)
-        return _run(
-            _noisy_saliency, request, {"nt_samples": 20, "nt_samples_batch_size": 1, "stdevs": spreads, **options}
-        )
-
-
-def _noisy_saliency(model: nn.Module) -> CaptumMethod:
-    method: CaptumMethod = _captum().NoiseTunnel(_captum().Saliency(model))
-    return method
-
-
-def _typical_range(values: Tensor) -> float:
-    rows = values.reshape(len(values), -1).float()
-    return float((rows.amax(1) - rows.amin(1)).nanmedian())
 
 
 NAMED: dict[str, Callable[[Options], Explainer]] = {

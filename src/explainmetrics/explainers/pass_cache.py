@@ -72,15 +72,15 @@ class PassCache:
         """Everyone's gradients for the intact batch; None if there is no such pass."""
         if self._model is None:
             return None
-        return self.once("gradients", partial(_take_gradients, self._model, batch, self._needs))
+        return self.once("gradients", partial(take_gradients, self._model, batch, self._needs))
 
     def gradients(self, model: BoundModel, batch: Batch, need: GradientNeed, change: Hashable) -> TakenGradients:
         """For the batch after some ``change``, or None. They are kept for the next explainer if there is room."""
         if change is None:
-            return (need in self._needs and self.shared_gradients(batch)) or _take_gradients(model, batch, [need])
+            return (need in self._needs and self.shared_gradients(batch)) or take_gradients(model, batch, [need])
         sharers = [other for other in self._needs if other[:2] == need[:2] and not other.is_study]
         key = "gradients", need.layers, repr(need.features), change
-        taken: TakenGradients = self._results.get(key) or _take_gradients(model, batch, [need, *sharers])
+        taken: TakenGradients = self._results.get(key) or take_gradients(model, batch, [need, *sharers])
         if len(sharers) > 1 and key not in self._results:
             self._room -= 2 * sum(gradient.nbytes for gradient in taken.gradients.values())  # it holds the values too
             if self._room >= 0:
@@ -88,7 +88,7 @@ class PassCache:
         return taken
 
 
-def _take_gradients(model: BoundModel, batch: Batch, needs: Sequence[GradientNeed]) -> TakenGradients:
+def take_gradients(model: BoundModel, batch: Batch, needs: Sequence[GradientNeed]) -> TakenGradients:
     sites = list(dict.fromkeys(site for need in needs for site in need.sites(model, batch)))
     keep = any(need.needs_values and need.layers for need in needs)
     with model.differentiate(batch, sites, keep=keep) as (found, differentiator):

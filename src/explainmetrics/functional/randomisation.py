@@ -7,16 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from explainmetrics.core.checks import float_dtype
 from explainmetrics.core.draws import seed_of, uniform
-from explainmetrics.core.maps import Block, Maps, ranked
-from explainmetrics.core.rows import row_cosine, row_ranks
+from explainmetrics.core.maps import Maps, centred_ranks
+from explainmetrics.core.rows import row_cosine
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Inputs, Labels, Model
-from explainmetrics.explainers.base import Explanation
 from explainmetrics.explainers.choose import Method
 from explainmetrics.explainers.explained_batch import ExplainedBatch
-from explainmetrics.perturbation.random_weights import random_weights
-from explainmetrics.perturbation.reexplaining import explain_again, sample_keys, score_explainer
+from explainmetrics.perturbation.random_weights import check_answers_differently, random_weights
+from explainmetrics.perturbation.reexplaining import explain_again, score_explainer
+
+_MOST_DRAWS = 4
 
 
 @takes_options_of(score_explainer)
@@ -46,6 +48,8 @@ def target_randomisation(
 ) -> Tensor:
     """The rank correlation of each map's magnitudes with those for a random other class. Lower is better.
 
+    A single output has no other class to explain, and scores NaN. So do two probabilities that sum to 1.
+
     Args:
         model: A module or function. A module is run in eval mode.
         explainer: A name, a Captum class or a function, as for :func:`~explainmetrics.explain`.
@@ -62,31 +66,38 @@ def target_randomisation(
 
 
 def likeness_under_random_weights(explained: ExplainedBatch) -> Tensor:
-    with random_weights(explained.model, explained.seed):
-        again = explain_again(explained, "weights", explained.batch)
-    return _rank_correlation(explained, again)
+    """A flat map would pass without showing anything, so a sample that gets one is given other weights."""
+    check_answers_differently(explained.model, explained.batch, explained.seed)
+    ours = _ranks(explained, explained.maps)
+    theirs, is_open = ours, torch.ones_like(ours[:, 0], dtype=torch.bool)
+    for draw in range(_MOST_DRAWS):
+        with random_weights(explained.model, seed_of(explained.seed, draw)):
+            again = explain_again(explained, ("weights", draw), explained.batch)
+        theirs = _ranks(explained, again.attributions).where(is_open[:, None], theirs)
+        is_open = ours.any(1) & ~theirs.any(1)
+        if not is_open.any():
+            break
+    return _correlation(ours, theirs)
 
 
 def likeness_to_another_class(explained: ExplainedBatch) -> Tensor:
-    classes, width = explained.batch.classes, max(2, explained.facts.width or 0)
+    classes, facts, width = explained.batch.classes, explained.facts, explained.facts.width or 0
     assert classes is not None
-    draws = uniform(sample_keys(explained), (len(classes), 1), None, seed_of(explained.seed, "class"))[:, 0]
+    if width == 1 or (width == 2 and facts.scale == "probability" and not facts.ends_in_sigmoid):
+        # The other class's score is this one's opposite, so a sound explainer gives the same magnitudes.
+        return torch.full_like(classes, torch.nan, dtype=float_dtype(*explained.maps))
+    draws = uniform(explained.sample_keys, (len(classes), 1), None, seed_of(explained.seed, "class"))[:, 0]
     others = (classes + 1 + (draws.to(classes.device) * (width - 1)).long().clamp(max=width - 2)) % width
-    return _rank_correlation(explained, explain_again(explained, "class", replace(explained.batch, classes=others)))
+    again = explain_again(explained, "class", replace(explained.batch, classes=others))
+    return _correlation(_ranks(explained, explained.maps), _ranks(explained, again.attributions))
 
 
-def _rank_correlation(explained: ExplainedBatch, other: Explanation) -> Tensor:
-    """Spearman's, of the magnitudes. Two flat maps are as alike as can be, and one flat map is unlike any other."""
-    first, second = (_magnitudes(explained, maps) for maps in (explained.maps, other.attributions))
-    ranks = []
-    for block in (first, second):
-        width = block.values.shape[1]
-        # Padding ranks lowest, so the real features' mean rank is known.
-        centred = row_ranks(ranked(block)) - (2 * width - block.count[:, None] + 1) / 2
-        ranks.append(centred if block.mask is None else centred.where(block.mask, 0))
-    are_flat = ~(ranks[0].any(1) | ranks[1].any(1))
-    return row_cosine(*ranks).masked_fill(are_flat, 1).where(first.valid & second.valid, torch.nan)
+def _ranks(explained: ExplainedBatch, attributions: Sequence[Tensor]) -> Tensor:
+    """Those of the magnitudes, less their mean. They are NaN for an invalid map, and 0 for a flat one."""
+    block = Maps(tuple(attributions), explained.mask, explained.channel_dim).block(slice(None))
+    return centred_ranks(block).where(block.valid[:, None], torch.nan)
 
 
-def _magnitudes(explained: ExplainedBatch, attributions: Sequence[Tensor]) -> Block:
-    return Maps(tuple(attributions), explained.mask, explained.channel_dim).block(slice(None))
+def _correlation(first: Tensor, second: Tensor) -> Tensor:
+    """Two flat maps are as alike as can be, and one flat map is unlike any other."""
+    return row_cosine(first, second).masked_fill(~(first.any(1) | second.any(1)), 1)

@@ -18,7 +18,7 @@ from explainmetrics.core.types import Inputs, Labels, Model
 from explainmetrics.explainers.choose import Method
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.model.layout import Layout
-from explainmetrics.perturbation.reexplaining import explain_again, sample_keys, score_explainer
+from explainmetrics.perturbation.reexplaining import explain_again, score_explainer
 
 
 @takes_options_of(score_explainer)
@@ -70,7 +70,7 @@ def largest_change(explained: ExplainedBatch, num_draws: int, radius: float) -> 
         )
     sites = [role.position for role in explained.roles]
     found = model.outline(batch.masked(None) if model.layers else batch, sites, scores=False)
-    keys, layouts = sample_keys(explained), dict(zip(sites, found.layouts(sites), strict=True))
+    keys, layouts = explained.sample_keys, dict(zip(sites, found.layouts(sites), strict=True))
     original, changes = _elements(explained.maps, explained.layouts or ()), []
     for draw in range(num_draws):
         noisy = {}

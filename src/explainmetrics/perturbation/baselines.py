@@ -1,15 +1,13 @@
 """What a removed feature holds."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Literal
 
-import torch
 from torch import Tensor
 
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import as_tensor
-from explainmetrics.core.draws import seed_of, uniform
+from explainmetrics.core.draws import normal, seed_of
 from explainmetrics.core.nested import fresh
 from explainmetrics.core.types import ArrayLike
 from explainmetrics.model.facts.input_roles import InputRole
@@ -60,8 +58,7 @@ class Imputer:
                 f"{tuple(images.shape)}, and maps of shape {map_shape}. Choose another, or set `channel_dim`."
             )
         self._images, self._channels = images, 1 + map_shape.index(1)
-        shares = uniform(keys, images.shape, None, seed_of(seed, "impute"))
-        self._noise = (_IMPUTATION_NOISE * math.sqrt(2) * torch.erfinv(2 * shares - 1)).to(images)
+        self._noise = (_IMPUTATION_NOISE * normal(keys, images.shape, None, seed_of(seed, "impute"))).to(images)
 
     def __call__(self, removed: Tensor) -> Tensor:
         filled = impute(self._images.movedim(self._channels, 1), removed.squeeze(self._channels))

@@ -1,22 +1,33 @@
-"""Giving a model random weights for a while, without writing to its own."""
+"""Giving a model random weights for a while, without writing to its own, and checking that they take effect."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from explainmetrics.core.batch import Batch
+from explainmetrics.core.checks import float_dtype
 from explainmetrics.core.draws import random_halfwords, seed_of
+from explainmetrics.core.nested import tensors_in, with_tensors
+from explainmetrics.core.rows import row_cosine
 from explainmetrics.core.torch_private import parameter_slots
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.modes import PASS_LOCK
+from explainmetrics.model.facts.experiments import differs, noise_like
+from explainmetrics.model.facts.model_facts import Facts
 
 _DRAWN_AT_ONCE = 2**19
+_QUANTISED = (torch.int8, torch.uint8, torch.int16, torch.int32)
+_TRIALS, _ENOUGH = 6, 5  # inputs; with fewer different ones, two responses may be proportional by chance
+_ROUNDING = 1e-6
+_REMEDY = "Evaluate a copy whose weights are float parameters that it reads at each call."
 
 
 @contextmanager
 def random_weights(model: BoundModel, seed: int) -> Iterator[None]:
-    """Exchange every float parameter for a new one with the same mean and spread. Tied parameters stay tied.
+    """Exchange every float parameter for noise of the same size. Tied parameters stay tied.
 
     The module stays the same object, so an explainer that holds on to it sees the new weights too.
     """
@@ -27,6 +38,7 @@ def random_weights(model: BoundModel, seed: int) -> Iterator[None]:
         )
     if model.is_sharded:
         raise ValueError("A sharded model's parameters cannot be randomised. Evaluate an unsharded copy.")
+    _check_reachable(model.module, weights)
     with PASS_LOCK, ExitStack() as stack:
         drawn = {weight: _drawn_like(weight, seed_of(seed, "weights", n)) for n, weight in enumerate(weights)}
         for part in model.module.modules():
@@ -38,14 +50,72 @@ def random_weights(model: BoundModel, seed: int) -> Iterator[None]:
         yield
 
 
+def _check_reachable(module: nn.Module, weights: Sequence[Tensor]) -> None:
+    if any(weight.is_meta for weight in weights):
+        raise ValueError(f"The model's weights are offloaded, so they cannot be randomised. {_REMEDY}")
+    others = [x for x in (*module.parameters(), *module.buffers()) if x.ndim > 1 and x.dtype in _QUANTISED]
+    if sum(x.numel() for x in others) > sum(weight.numel() for weight in weights):
+        raise ValueError(f"Most of the model's weights are integers, so they cannot be randomised. {_REMEDY}")
+
+
 @torch.inference_mode(False)
 @torch.no_grad()
 def _drawn_like(weight: nn.Parameter, seed: int) -> nn.Parameter:
-    values = weight.float().flatten()
-    mean = values.mean()
-    variance = (values.norm().square() / len(values) - mean.square()).clamp(min=0)
-    scale = (12 * variance).sqrt() / 2**16  # a uniform distribution's width, per step of an int16
+    """Uniform around 0. Each filter of a convolution keeps its own size, which a later BatchNorm divides by."""
+    rows = weight.reshape(len(weight) if weight.ndim > 2 and weight.numel() else 1, -1)
+    sizes = torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=float_dtype(rows))
+    scale = sizes * math.sqrt(12 / max(1, rows.shape[1])) / 2**16  # the distribution's width, per step of an int16
     drawn = torch.empty(weight.shape, dtype=weight.dtype, device=weight.device)
     for number, piece in enumerate(drawn.view(-1).split(_DRAWN_AT_ONCE)):
-        piece.copy_(random_halfwords(len(piece), seed_of(seed, number), weight.device).float().mul_(scale).add_(mean))
+        piece.copy_(random_halfwords(len(piece), seed_of(seed, number), weight.device))
+    drawn.view(rows.shape).mul_(scale)
     return nn.Parameter(drawn, requires_grad=False)
+
+
+def check_answers_differently(model: BoundModel, batch: Batch, seed: int) -> None:
+    """Refuse a model that responds to its inputs as before, up to an offset and a factor for each output.
+
+    Those two are all that new biases and scales change, if the model reads its other weights from elsewhere.
+    """
+    facts = model.facts(batch)
+    if facts.follows_weights:
+        return
+    bench, trials = model.probe(batch).bench(facts, facts.size), list(_varied_inputs(model, batch))
+    trained = torch.cat([bench(inputs) for inputs in trials])
+    with random_weights(model, seed):
+        drawn = torch.cat([bench(inputs) for inputs in trials])
+    shows = trained.isfinite().all(1) & (trained != 0).any(1)
+    if not shows.any():  # a later batch may tell
+        return
+    trained, drawn = trained[shows], drawn[shows]
+    likeness = row_cosine(_logits(trained, facts).T, _logits(drawn, facts).T, centred=True).abs()
+    is_proportional = len(trained.cpu().unique(dim=0)) >= _ENOUGH and bool((likeness > 1 - _ROUNDING).all())
+    if is_proportional or not differs(drawn, trained, 0):
+        raise ValueError(
+            "With random parameters the model responds to its inputs as before, so any explainer would seem to fail. "
+            f"Its weights may be cached, quantised or held in buffers. {_REMEDY}"
+        )
+    facts.follows_weights = True
+
+
+def _logits(table: Tensor, facts: Facts) -> Tensor:
+    table = table.cpu().double()
+    if facts.scale == "logit":
+        return table
+    shares = table if facts.scale == "probability" else table.exp()
+    return shares.logit() if facts.ends_in_sigmoid else shares.log() - shares.log().mean(1, keepdim=True)
+
+
+def _varied_inputs(model: BoundModel, batch: Batch) -> Iterator[object]:
+    """The batch's rows in turn, with noise on the floats, so that a few rows are enough."""
+    facts, size = model.facts(batch), batch.size
+    for start in range(0, _TRIALS, facts.size):
+        rows = batch
+        if size and facts.batching != "whole":
+            rows = batch.rows(torch.arange(start, start + facts.size) % size, size)
+        noisy = {
+            role.position: x * (1 + noise_like(torch.ones_like(x), start) / 4)  # padding stays 0
+            for role, x in zip(facts.roles, tensors_in(rows.inputs), strict=True)
+            if role.role == "feature" and role.is_float
+        }
+        yield with_tensors(rows.inputs, noisy)

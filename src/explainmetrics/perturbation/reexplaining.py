@@ -9,16 +9,15 @@ from torch import Tensor
 
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import check_count
-from explainmetrics.core.draws import content_keys, seed_of
+from explainmetrics.core.draws import seed_of
 from explainmetrics.core.maps import reduce
-from explainmetrics.core.nested import is_texts, tensors_in
+from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import ChannelDim, FeatureNames, Flags, Forward, Inputs, Labels, Layer, Model, Reduction
 from explainmetrics.explainers.base import Explainer, Explanation, Request
 from explainmetrics.explainers.choose import Method, explained_layer, make_explainer
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.facts.input_roles import pick_features
 from explainmetrics.model.task import Clues, TaskOption
 
 SAMPLES_AT_ONCE = 32
@@ -70,15 +69,3 @@ def explain_again(explained: ExplainedBatch, change: Hashable, batch: Batch) -> 
     assert explained.explainer is not None
     seed, key = seed_of(explained.seed, change), (explained.place, explained.seed, change)
     return explained.explainer.explain(Request(explained.model, batch, explained.features, seed, explained.cache, key))
-
-
-def sample_keys(explained: ExplainedBatch) -> Tensor:
-    """What each sample's random draws follow: all its inputs that are features, without their padding."""
-    model, positions = explained.model, [role.position for role in pick_features(explained.facts.roles, None)]
-    is_for_inputs = not model.layers and explained.features is None  # the user's mask may be for something else
-    found = model.outline(explained.batch if is_for_inputs else explained.batch.masked(None), positions, scores=False)
-    if not positions:
-        inputs = found.batch.inputs
-        items = inputs if is_texts(inputs) else [(inputs, row) for row in range(found.size)]
-        return torch.tensor([seed_of(item) for item in items], dtype=torch.int32, device=found.scores.table.device)
-    return content_keys([found.values(x) for x in positions], [x.mask(None) for x in found.layouts(positions)])

@@ -91,6 +91,7 @@ class Facts:
         has_scale_by_value: Whether the outputs' values showed the ``scale``, where the trace did not.
         interacts: Whether a sample's output depends on the other rows of its batch.
         repeats_backward: Whether one graph can be differentiated twice.
+        follows_weights: Whether random parameters have been seen to change how it responds.
         tested: The masks that experiments have found.
         settled: The features whose padding needs no further experiment, and the masks that need none.
         placements: Where a layer's cells were found to lie on an input.
@@ -106,6 +107,7 @@ class Facts:
     has_scale_by_value: bool = False
     interacts: bool = False
     repeats_backward: bool = True
+    follows_weights: bool = False
     depth: Depth = "nowhere"
     tested: tuple[InputMask, ...] = ()
     settled: set[int | InputMask] = field(default_factory=set)

@@ -1,0 +1,77 @@
+"""SmoothGrad (Smilkov et al., 2017), whose noise depends on nothing but the sample and the seed."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from explainmetrics.core.checks import check_choice, check_repeats, float_dtype
+from explainmetrics.core.draws import normal, seed_of
+from explainmetrics.core.nested import with_tensors
+from explainmetrics.explainers.base import Explainer, Explanation, Request
+from explainmetrics.explainers.pass_cache import GradientNeed, take_gradients
+from explainmetrics.model.layout import Layout
+
+_NOISE_LEVEL = 0.15  # of a sample's range of values
+# Captum's names, with their defaults. Each of our passes holds one copy of the batch, whatever the last one says.
+_OPTIONS = {"nt_samples": 20, "stdevs": None, "nt_type": "smoothgrad", "abs": True, "nt_samples_batch_size": 1}
+
+
+class SmoothGrad(Explainer):
+    """The mean saliency over noisy copies, or with ``nt_type`` its mean square or its variance."""
+
+    scales_gradients = True
+
+    def __init__(self, options: Mapping[str, Any]) -> None:
+        if others := sorted(options.keys() - _OPTIONS.keys()):
+            raise ValueError(f"'smoothgrad' takes only {list(_OPTIONS)}. For {others}, use Captum's `NoiseTunnel`.")
+        chosen: dict[str, Any] = {**_OPTIONS, **options}
+        check_choice("nt_type", chosen["nt_type"], ("smoothgrad", "smoothgrad_sq", "vargrad"))
+        self._copies, self._spreads = check_repeats("nt_samples", chosen["nt_samples"]), chosen["stdevs"]
+        self._kind, self._is_absolute = chosen["nt_type"], chosen["abs"]
+        self.other_side_changes = "nothing" if self._is_absolute else "signs"
+
+    def explain(self, request: Request) -> Explanation:
+        if request.model.layers:
+            raise ValueError("The explainer 'smoothgrad' adds noise to float inputs, and takes no `layer`.")
+        need, batch = GradientNeed((), request.features), replace(request.batch, classes=request.classes)
+        sites, found = need.sites(request.model, batch), request.outline
+        spreads = self._spreads if isinstance(self._spreads, tuple) else (self._spreads,) * len(sites)
+        if len(spreads) != len(sites):
+            raise ValueError(f"`stdevs` has {len(spreads)} entries for {len(sites)} inputs: give one each.")
+        inputs = list(map(_NoisyInput, map(found.values, sites), request.layouts, spreads))
+        moments = [torch.zeros(2, *x.values.shape, dtype=float_dtype(x.values), device=x.values.device) for x in inputs]
+        for copy in range(self._copies):
+            noisy = {}
+            for role, x in zip(request.roles, inputs, strict=True):
+                drawn = x.draw(request.sample_keys, seed_of(request.seed, "smoothgrad", copy, role.position))
+                noisy[role.position] = drawn.movedim(0, found.sample_axis(role.position))
+            changed = replace(batch, inputs=with_tensors(batch.inputs, noisy))
+            gradients = take_gradients(request.model, changed, [need]).gradients
+            for (total, squares), gradient in zip(moments, gradients.values(), strict=True):
+                total += gradient.abs() if self._is_absolute else gradient
+                squares.addcmul_(gradient, gradient)
+        return request.answer(*(self._summary(*(x / self._copies)) for x in moments))
+
+    def _summary(self, mean: Tensor, mean_square: Tensor) -> Tensor:
+        if self._kind == "smoothgrad":
+            return mean
+        return mean_square if self._kind == "smoothgrad_sq" else mean_square - mean.square()
+
+
+class _NoisyInput:
+    """Padding gets no noise, and does not count in a sample's range."""
+
+    def __init__(self, values: Tensor, layout: Layout, spread: float | None) -> None:
+        self.values, self._real = values, layout.mask(None)
+        rows = values.to(float_dtype(values)).reshape(len(values), -1)
+        real = torch.ones_like(rows, dtype=torch.bool) if self._real is None else self._real.reshape(rows.shape)
+        ranges = rows.where(real, -torch.inf).amax(1) - rows.where(real, torch.inf).amin(1)
+        level = _NOISE_LEVEL * ranges if spread is None else torch.full_like(ranges, float(spread))
+        self._spread = level[:, None].where(real, 0).view(values.shape)
+
+    def draw(self, keys: Tensor, seed: int) -> Tensor:
+        noise = normal(keys.to(self.values.device), self.values.shape, self._real, seed)
+        return (self.values + noise * self._spread).to(self.values.dtype)
