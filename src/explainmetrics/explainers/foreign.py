@@ -125,6 +125,7 @@ def on_users_model(attribute: Attribute, request: Request) -> tuple[Tensor, ...]
     may_turn = request.task.has_two_sides or request.batch.classes is not None or isinstance(found.batch.inputs, Held)
     if not may_turn or not (model.is_sharded or (request.classes == 0).any()):
         return for_one
+    for_one = fresh(for_one)  # the explainer may reuse its buffer
     with _modules_called(model.module) as called:
         for_zero = run(None, class_zero=True)
     if called and model.forward is None and model.module not in called:

@@ -8,7 +8,7 @@ from explainmetrics.metrics.reexplaining import ExplainerMetric
 
 
 class _Randomisation(ExplainerMetric):
-    higher_is_better = False
+    higher_is_better, compares_across_models = False, True
     plot_lower_bound, plot_upper_bound = -1.0, 1.0
 
 
@@ -16,7 +16,8 @@ class ParameterRandomisation(_Randomisation):
     """Whether an explanation survives the loss of everything that the model learned (Adebayo et al., 2018).
 
     It is Spearman's correlation of the map's magnitudes with those under random weights, so lower is better, and 1
-    fails. Each parameter is drawn anew with its mean and spread. Buffers, such as BatchNorm's statistics, stay.
+    fails. Each parameter becomes noise of its own size around 0. Buffers, such as BatchNorm's statistics, stay. A
+    model that then responds as before, since its weights are cached, quantised or offloaded, is refused.
 
     Args:
         model: A module. Leave it and ``explainer`` out for :func:`~explainmetrics.evaluate`.
@@ -37,7 +38,8 @@ class TargetRandomisation(_Randomisation):
     """Whether an explanation is the same for any class (Sixt et al., 2020).
 
     It is Spearman's correlation of the map's magnitudes with those for a random other class, so lower is better, and 1
-    fails. With two classes the other one's gradient is often just the opposite, and the check then says little.
+    fails. A single output has no score. With two logits the other one's gradient is often just the opposite, and the
+    check then says little.
 
     Args:
         model: A module or function. Leave it and ``explainer`` out for :func:`~explainmetrics.evaluate`.
@@ -49,6 +51,8 @@ class TargetRandomisation(_Randomisation):
         >>> TargetRandomisation(torch.nn.Linear(5, 3), lambda model, x, target: x)(torch.rand(4, 5))
         tensor(1.)
     """
+
+    nan_causes = "a model with one output or two probabilities, which has no other class; or NaN or inf attributions"
 
     def score(self, explained: ExplainedBatch) -> Tensor:
         return likeness_to_another_class(explained)
