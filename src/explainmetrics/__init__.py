@@ -31,6 +31,7 @@ from explainmetrics.metrics.faithfulness import (
     Infidelity,
     Insertion,
     RelevanceGain,
+    SingleDeletion,
     Sufficiency,
 )
 from explainmetrics.metrics.localisation import (
@@ -93,6 +94,7 @@ __all__ = [
     "Request",
     "SampleMetric",
     "Segmentation",
+    "SingleDeletion",
     "Sparseness",
     "Sufficiency",
     "TCAVReport",

@@ -349,3 +349,13 @@ def quantised():
 @pytest.mark.parametrize("order", [1, -1])
 def test_models_that_change_in_eval_mode_train_the_same(make, order):
     torch.testing.assert_close(trained_state(callbacks()[::order], make()), trained_state([], make()), rtol=0, atol=0)
+
+
+def test_a_monitor_is_told_if_its_metric_does_not_compare_across_checkpoints(recwarn):
+    def warned(key):
+        ours = AttributionCallback({"deletion": em.Deletion(), "deletion_alone": em.SingleDeletion()})
+        ours.setup(trainer([ours, EarlyStopping(key)]), Model(), "fit")
+        return [str(warning.message) for warning in recwarn if "does not compare" in str(warning.message)]
+
+    assert not warned("val/deletion_alone")
+    assert warned("val/deletion")[0].startswith("EarlyStopping monitors 'val/deletion'")

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from explainmetrics import Deletion, Insertion
-from explainmetrics.functional import deletion, insertion, perturbation_curves
+from explainmetrics.functional import deletion, insertion, perturbation_curves, single_deletion
 from tests.support import reference
 from tests.support.metric_cases import INPUTS, LABELS, MAPS, MODEL
 
@@ -131,3 +131,17 @@ def test_a_frozen_script_and_an_array_baseline():
     second.update(MAPS, INPUTS, LABELS)
     first.merge_state(second)
     torch.testing.assert_close(first.compute(), deletion(MODEL[0], MAPS, INPUTS, LABELS, baseline=1))
+
+
+def test_single_deletion_follows_real_tokens_and_patches():
+    text, how = nn.Sequential(nn.Embedding(9, 4, padding_idx=0), nn.Linear(4, 2, bias=False)), {"reduction": "none"}
+    ids = torch.tensor([[0, 0, 3, 4, 5, 6], [1, 2, 3, 7, 8, 0]])
+    exact = text(ids)[..., 1].detach().where(ids != 0, 9)
+    found = single_deletion(text, exact, ids, [1, 1], forward=lambda net, ids: net(ids).sum(1), **how)
+    assert found.tolist() == pytest.approx([1, 1])
+
+    images = torch.randn(2, 1, 64, 64)
+    found = single_deletion(lambda x: x.sum((1, 2, 3)), images, images, segments=16, task="regression", **how)
+    assert found.tolist() == pytest.approx([1, 1])
+    with pytest.raises(ValueError, match=r"4,096 units.*`segments`"):
+        single_deletion(lambda x: x.sum((1, 2, 3)), images, images)

@@ -261,3 +261,10 @@ def test_inside_compiled_code(name):
         assert_right(value, case, REST)
     assert_right(metric.compute(), case)
     torch.compiler.reset()
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_it_declares_whether_it_compares_across_models(name):
+    of_probabilities = ("Deletion", "Insertion", "RelevanceGain", "Comprehensiveness", "Sufficiency")
+    depends_on_confidence = name in (*of_probabilities, "AverageDrop", "AverageIncrease", "AverageGain")
+    assert CASES[name].make().compares_across_models is not depends_on_confidence

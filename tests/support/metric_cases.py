@@ -98,6 +98,10 @@ def _spearman(first, second):
     return stats.spearmanr(first, second).statistic
 
 
+def _single_deletion(x, inputs, label):
+    return _spearman(x, (MODEL(inputs)[label] - MODEL(inputs * (1 - torch.eye(12)))[:, label]).detach())
+
+
 CASES = {
     "Sparseness": Case(em.Sparseness, fn.sparseness, _mean(reference.gini), (MAPS,)),
     "Complexity": Case(em.Complexity, fn.complexity, _mean(reference.entropy), (MAPS,)),
@@ -127,6 +131,7 @@ CASES = {
         em.FaithfulnessCorrelation, fn.faithfulness_correlation, lambda *both: stats.pearsonr(*both).statistic
     ),
     "Infidelity": _sampled_case(em.Infidelity, fn.infidelity, reference.infidelity),
+    "SingleDeletion": _model_case(em.SingleDeletion, fn.single_deletion, _single_deletion),
     "MaxSensitivity": _explainer_case(em.MaxSensitivity, fn.max_sensitivity, _sensitivity, num_draws=2, radius=0.5),
     "Parameters": _explainer_case(em.ParameterRandomisation, fn.parameter_randomisation, _spearman),
     "Targets": _explainer_case(em.TargetRandomisation, fn.target_randomisation, _spearman),

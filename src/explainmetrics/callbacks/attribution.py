@@ -10,7 +10,7 @@ from torchmetrics import Metric
 
 from explainmetrics.callbacks.base import EvaluationCallback, callbacks_of
 from explainmetrics.callbacks.extremes import Extremes
-from explainmetrics.callbacks.keys import scalars
+from explainmetrics.callbacks.keys import monitors_of, scalars
 from explainmetrics.core.runtime import gather_objects
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Layer, NanStrategy
@@ -97,6 +97,19 @@ class AttributionCallback(EvaluationCallback[AttributionEvaluator]):
                 'With `precision="16-true"`, this explainer\'s gradients can underflow to zero. '
                 'Use "saliency" or "input_x_gradient", which scale them, or `precision="16-mixed"`.'
             )
+        if stage == "fit" and trainer.is_global_zero:
+            self._warn_of_monitors(trainer)
+
+    def _warn_of_monitors(self, trainer: Trainer) -> None:
+        for name, metric in self.metrics.items():
+            if any(getattr(part, "compares_across_models", None) is False for part in metric.modules()):
+                for watcher, key in monitors_of(trainer, [str(name)]):
+                    warnings.warn(
+                        f"{type(watcher).__name__} monitors {key!r}, which does not compare across models or "
+                        "checkpoints: it moves with the model's confidence, so an untrained one can score best. "
+                        "Monitor `SingleDeletion`, `FaithfulnessCorrelation` or `Infidelity` instead.",
+                        stacklevel=2,
+                    )
 
     def _new_evaluator(self, trainer: Trainer, loaders: int) -> AttributionEvaluator:
         evaluator = AttributionEvaluator(self.metrics, self._explainer, next(iter(self._layers), None), self._options)

@@ -14,6 +14,7 @@ from explainmetrics.functional.faithfulness import (
     insertion,
     perturbation_curves,
     relevance_gain,
+    single_deletion,
     sufficiency,
 )
 from explainmetrics.functional.localisation import (
@@ -52,6 +53,7 @@ __all__ = [
     "relevance_mass_accuracy",
     "relevance_rank_accuracy",
     "score_maps",
+    "single_deletion",
     "sparseness",
     "sufficiency",
     "target_randomisation",

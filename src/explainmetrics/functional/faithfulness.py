@@ -12,7 +12,7 @@ from torch import Tensor
 
 from explainmetrics.core.checks import check_repeats
 from explainmetrics.core.draws import random_integers, seed_of, uniform
-from explainmetrics.core.maps import ranked
+from explainmetrics.core.maps import centred_ranks, ranked
 from explainmetrics.core.rows import row_cosine, row_sort, row_sum
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Attributions, Inputs, Labels, Model
@@ -249,6 +249,37 @@ def infidelity(
 
 
 @takes_options_of(score_removal)
+def single_deletion(
+    model: Model,
+    attributions: Attributions,
+    inputs: Inputs,
+    labels: Labels | None = None,
+    *,
+    max_units: int = 1024,
+    activation: Activation = None,
+    **options: Any,
+) -> Tensor:
+    """The rank correlation of each unit's attribution with the fall in the logit without it. Higher is better.
+
+    Args:
+        model: A module or function that returns logits or probabilities. A module is run in eval mode.
+        attributions: ``(B, ...)``, shaped like the inputs with or without their channels, or coarser.
+        inputs: A tensor, or a tuple or dict of the model's arguments.
+        labels: The explained class of each sample. ``None`` follows the prediction.
+        max_units: Refuse samples with more units than this, since each takes a pass.
+        options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
+
+    Example:
+        >>> import torch
+        >>> inputs = torch.arange(10.0)[None]
+        >>> single_deletion(lambda x: x.sum(1), inputs**2, inputs)
+        tensor(1.)
+    """
+    measure = partial(correlation_with_single_falls, max_units=check_repeats("max_units", max_units))
+    return score_removal(measure, (), model, attributions, inputs, labels, activation=activation, **options)
+
+
+@takes_options_of(score_removal)
 def average_drop(
     model: Model, attributions: Attributions, inputs: Inputs, labels: Labels | None = None, **options: Any
 ) -> Tensor:
@@ -431,6 +462,17 @@ def unexplained_changes(experiment: Experiment, num_draws: int, share: float, no
         _under_removal(experiment, num_draws, share) if noise is None else _under_noise(experiment, num_draws, noise)
     )
     return 1 - row_cosine(*changes).clamp(min=0).square()
+
+
+def correlation_with_single_falls(experiment: Experiment, max_units: int) -> Tensor:
+    if max(experiment.counts) > max_units:
+        raise ValueError(
+            f"A sample has {max(experiment.counts):,} units, and each takes a pass. Remove patches or words with "
+            "`segments`, as in `segments=56` for a 4 x 4 grid on 224 pixels, or raise `max_units`."
+        )
+    units, falls = experiment.units, experiment.before[:, None] - experiment.without_each()
+    observed = centred_ranks(units._replace(values=falls.to(units.values)))
+    return row_cosine(centred_ranks(units), observed).where(falls.isfinite().all(1).to(observed.device), torch.nan)
 
 
 def check_draws(num_draws: int, share: float, noise: float | None = None) -> None:

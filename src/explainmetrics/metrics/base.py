@@ -28,8 +28,14 @@ if TYPE_CHECKING:
 
 
 class GuardedMetric(Metric):
-    """A metric whose state survives dtype casts, refused batches and ``MetricCollection``."""
+    """A metric whose state survives dtype casts, refused batches and ``MetricCollection``.
 
+    Attributes:
+        compares_across_models: Whether its value means the same for another model, so that checkpoints can be selected
+            by it. ``None`` leaves that open.
+    """
+
+    compares_across_models: bool | None = None
     is_differentiable = False
     full_state_update = False
     # The attributes that must be equal for two states to be added up.

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 class _Concentration(SampleMetric):
     _function: Callable[..., Tensor]
-    tested_against_chance = False
+    compares_across_models, tested_against_chance = True, False
     plot_lower_bound = 0.0
 
     @property

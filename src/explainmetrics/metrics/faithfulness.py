@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
+from explainmetrics.core.checks import check_repeats
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Model
 from explainmetrics.functional.faithfulness import (
@@ -12,6 +13,7 @@ from explainmetrics.functional.faithfulness import (
     area_between_orders,
     check_draws,
     correlation_with_changes,
+    correlation_with_single_falls,
     has_risen,
     mean_fall,
     relative_drop,
@@ -145,6 +147,7 @@ class Sufficiency(_Eraser):
 
 class _Sampled(RemovalMetric):
     _settings = (*RemovalMetric._settings, "num_draws", "share")
+    compares_across_models = True
 
     @takes_options_of(RemovalMetric.__init__)
     def __init__(
@@ -221,7 +224,44 @@ class Infidelity(_Sampled):
         return unexplained_changes(experiment, self.num_draws, self.share, self.noise)
 
 
-class AverageDrop(RemovalMetric):
+class SingleDeletion(RemovalMetric):
+    """Whether a map ranks the units by what each is worth alone (after Hesse et al., 2024). Higher is better.
+
+    It is Spearman's correlation of each unit's attribution with ``f(x) - f(x without that unit)``, where f is the
+    target's raw output. It is 0 if either does not vary. Occlusion of the same units scores 1 by construction.
+
+    Args:
+        model: A module or function. Leave it out for :func:`~explainmetrics.evaluate` and the callback.
+        max_units: Refuse samples with more units than this, since each takes a pass. Images need ``segments``.
+        kwargs: ``baseline``, ``segments`` and the other options of :class:`RemovalMetric`.
+
+    Example:
+        >>> import torch
+        >>> inputs = torch.arange(10.0)[None]
+        >>> SingleDeletion(lambda x: x.sum(1))(inputs**2, inputs)
+        tensor(1.)
+    """
+
+    higher_is_better = compares_across_models = True
+    plot_lower_bound, plot_upper_bound = -1.0, 1.0
+
+    @takes_options_of(RemovalMetric.__init__)
+    def __init__(
+        self, model: Model | None = None, *, max_units: int = 1024, activation: Activation = None, **kwargs: Any
+    ) -> None:
+        super().__init__(model, activation=activation, **kwargs)
+        self.max_units = check_repeats("max_units", max_units)
+
+    def measure(self, experiment: Experiment) -> Tensor:
+        return correlation_with_single_falls(experiment, self.max_units)
+
+
+class _Faded(RemovalMetric):
+    compares_across_models = False  # an unsure model has no confidence to lose
+    plot_lower_bound, plot_upper_bound = 0.0, 1.0
+
+
+class AverageDrop(_Faded):
     """The confidence that is lost outside the map (Chattopadhay et al., 2018). Lower is better.
 
     The map's magnitudes are scaled to run from 0 to 1, and fade each feature towards the baseline. If the target's
@@ -239,13 +279,12 @@ class AverageDrop(RemovalMetric):
     """
 
     higher_is_better = False
-    plot_lower_bound, plot_upper_bound = 0.0, 1.0
 
     def measure(self, experiment: Experiment) -> Tensor:
         return relative_drop(experiment)
 
 
-class AverageIncrease(RemovalMetric):
+class AverageIncrease(_Faded):
     """How often keeping only the map raises the confidence (Chattopadhay et al., 2018). Higher is better.
 
     The map's magnitudes are scaled to run from 0 to 1, and fade each feature towards the baseline. If the target's
@@ -263,13 +302,12 @@ class AverageIncrease(RemovalMetric):
     """
 
     higher_is_better = True
-    plot_lower_bound, plot_upper_bound = 0.0, 1.0
 
     def measure(self, experiment: Experiment) -> Tensor:
         return has_risen(experiment)
 
 
-class AverageGain(RemovalMetric):
+class AverageGain(_Faded):
     """The confidence that is gained by keeping only the map (Zhang et al., 2024). Higher is better.
 
     The map's magnitudes are scaled to run from 0 to 1, and fade each feature towards the baseline. If the target's
@@ -287,7 +325,6 @@ class AverageGain(RemovalMetric):
     """
 
     higher_is_better = True
-    plot_lower_bound, plot_upper_bound = 0.0, 1.0
 
     def measure(self, experiment: Experiment) -> Tensor:
         return relative_gain(experiment)

@@ -27,7 +27,7 @@ class RegionMetric(SampleMetric):
 
     nan_causes = "an empty region, NaN or inf attributions, or no real feature"
     _function: Callable[..., Tensor]
-    higher_is_better = tested_against_chance = True
+    higher_is_better = compares_across_models = tested_against_chance = True
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
 

@@ -129,6 +129,7 @@ class SteppedMetric(RemovalMetric):
     """Takes the features in order, in ``steps``."""
 
     _settings = (*RemovalMetric._settings, "steps")
+    compares_across_models = False  # an area under a probability is small for any model that is unsure
 
     @takes_options_of(RemovalMetric.__init__)
     def __init__(self, model: Model | None = None, *, steps: Steps = 10, **kwargs: Any) -> None:

@@ -33,7 +33,7 @@ class MaxSensitivity(ExplainerMetric):
 
     _settings = (*ExplainerMetric._settings, "num_draws", "radius")
     nan_causes = "NaN or inf attributions, no label, or an all-zero map that noise changes"
-    higher_is_better = False
+    higher_is_better, compares_across_models = False, True
     plot_lower_bound = 0.0
 
     @takes_options_of(ExplainerMetric.__init__)

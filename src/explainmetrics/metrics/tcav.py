@@ -85,7 +85,7 @@ class TCAVScore(SignCounter):
         tensor([0.7500, 0.0000])
     """
 
-    higher_is_better = None
+    higher_is_better, compares_across_models = None, True
     plot_lower_bound = 0.0
     plot_upper_bound = 1.0
     _settings = ("cavs", "target", "num_classes")

@@ -163,6 +163,20 @@ class Experiment:
         values = self.features().units.values
         return self._value(self.removed(flags.to(values.device, torch.bool).expand_as(values)))
 
+    def without_each(self) -> Tensor:
+        """The value without each unit alone, in the shape of ``units.values``. At padding it is ``before``."""
+        real = self.units.mask
+        real = torch.ones_like(self.units.values, dtype=torch.bool) if real is None else real
+        numbers = real.cumsum(1).where(real, 0)  # from 1, wherever the padding is
+        values = [
+            self.after(("alone", number), partial(self._removed_where, numbers, number), any_map=True)
+            for number in range(1, max(self.counts) + 1)
+        ]
+        return torch.stack([self.before, *values], dim=1).gather(1, numbers.to(self.before.device))
+
+    def _removed_where(self, numbers: Tensor, number: int) -> list[Tensor]:
+        return self.removed(numbers == number)
+
     def after(self, change: Hashable, inputs: Callable[[], Sequence[Tensor]], *, any_map: bool = False) -> Tensor:
         """The value for changed ``inputs``, one for each of the features' roles.
 
