@@ -1,8 +1,7 @@
 """TCAV at every validation run."""
 
-import warnings
 from collections.abc import Iterator, Sequence
-from itertools import product
+from itertools import product, repeat
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from lightning.pytorch import LightningModule, Trainer
@@ -89,14 +88,19 @@ class TCAVCallback(EvaluationCallback[TCAVEvaluator]):
         return f"TCAVCallback{(self.name, layers, study.targets, study.names, *options)!r}"
 
     def state_dict(self) -> dict[str, object]:
-        reports = [{"rows": report.to_dicts(), "notes": list(report.notes)} for report in self.reports]
+        reports = []
+        for report in self.reports:  # the intervals stand beside the rows, whose fields the format fixes
+            rows = report.to_dicts()
+            intervals = [{name: row.pop(name) for name in ("impact_low", "impact_high")} for row in rows]
+            reports.append({"rows": rows, "notes": list(report.notes), "intervals": intervals})
         return {"version": STATE_VERSION, "reports": reports}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         check_version(state_dict, "a TCAVCallback's state", STATE_VERSION)
-        self.reports = [
-            TCAVReport([TCAVRow(**row) for row in report["rows"]], report["notes"]) for report in state_dict["reports"]
-        ]
+        self.reports = []
+        for report in state_dict["reports"]:
+            rows = zip(report["rows"], report.get("intervals", repeat({})), strict=False)
+            self.reports.append(TCAVReport([TCAVRow(**row, **interval) for row, interval in rows], report["notes"]))
 
     def log_keys(self, pl_module: LightningModule) -> list[str]:
         return [
@@ -111,11 +115,9 @@ class TCAVCallback(EvaluationCallback[TCAVEvaluator]):
         return TCAVEvaluator(self._study, self._layers)
 
     def _results(self, trainer: Trainer, evaluator: TCAVEvaluator, loader: int) -> Iterator[tuple[str, float]]:
-        report = evaluator.compute(loader)
+        report = evaluator.compute(loader, warns=trainer.is_global_zero and not trainer.sanity_checking)
         if not trainer.sanity_checking:  # its few batches miss most classes
             self.reports = [*self.reports[:loader], report]
-            if report.notes and trainer.is_global_zero:
-                warnings.warn(" ".join(report.notes[:10]), stacklevel=2)
         return (
             (entry.key, entry.value(report)) for entry in entries(self.name, self._layers, self._study, self.log_rows)
         )

@@ -31,6 +31,7 @@ class CAVs:
         names: The concepts' names.
         layer: The layer that a study fitted them at. ``None`` if they were fitted on bare activations.
         pool: That study's ``pool``.
+        sinks: The positions that it left out of that mean. ``None`` if that is not known.
     """
 
     vectors: Tensor
@@ -39,6 +40,7 @@ class CAVs:
     names: list[str]
     layer: str | None = None
     pool: str | None = None
+    sinks: tuple[int, ...] | None = None
 
     def __len__(self) -> int:
         return len(self.names)

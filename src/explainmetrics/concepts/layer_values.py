@@ -1,8 +1,9 @@
 """A layer's activations and gradients in one call."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import chain
 from typing import Literal, overload
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from explainmetrics.concepts.pooling import Pool, Pooling
+from explainmetrics.concepts.sinks import SinkSearch, read_sinks, sinks_at
 from explainmetrics.core.batch import Batch, read_batch
 from explainmetrics.core.checks import as_tensor
 from explainmetrics.core.randomness import keep_random_state
@@ -32,6 +34,7 @@ def layer_activations(
     *,
     forward: Forward | None = None,
     pool: Pool = None,
+    sinks: Literal["auto"] | Sequence[int] = "auto",
     unpack: Unpack | None = None,
     mask: MaskOf | None = None,
     channel_dim: int | Literal["auto"] = "auto",
@@ -44,6 +47,7 @@ def layer_activations(
     *,
     forward: Forward | None = None,
     pool: Pool = None,
+    sinks: Literal["auto"] | Sequence[int] = "auto",
     unpack: Unpack | None = None,
     mask: MaskOf | None = None,
     channel_dim: int | Literal["auto"] = "auto",
@@ -56,6 +60,7 @@ def layer_activations(
     *,
     forward: Forward | None = None,
     pool: Pool = None,
+    sinks: Literal["auto"] | Sequence[int] = "auto",
     unpack: Unpack | None = None,
     mask: MaskOf | None = None,
     channel_dim: int | Literal["auto"] = "auto",
@@ -71,6 +76,8 @@ def layer_activations(
         inputs: A tensor, a tuple or dict of the model's arguments, or a ``DataLoader``, whose order is kept.
         forward: ``forward(model, inputs)``, for a model that is called in another way.
         pool: ``"mean"``, ``"first"`` or ``"last"`` give ``(N, channels)``, over the real positions.
+        sinks: The positions that ``"mean"`` leaves out. ``"auto"`` finds those that are many times the others' size in
+            nearly all of the first inputs, such as a decoder's first.
         unpack: ``unpack(batch)`` returns ``(inputs, labels)``, for a loader's batches of another structure.
         mask: ``mask(inputs)`` marks the real positions. The default is the model's own mask.
         channel_dim: The axis that ``pool`` keeps, if the model does not show it.
@@ -88,11 +95,18 @@ def layer_activations(
     pieces: dict[str, list[Tensor]] = {name: [] for name in bound.layers}
     # Iterating a loader draws from the random state. Lazy weights must keep their own draws.
     with keep_random_state(None) if isinstance(inputs, DataLoader) else nullcontext():
-        for batch in batches:
-            found = bound.activations(bound.prepare(batch), masks=pool is not None, stop_early=False)
+        prepared, firsts = map(bound.prepare, batches), []
+        stated, search = read_sinks(sinks, pool), SinkSearch(channel_dim)
+        for batch in prepared if stated is None else ():
+            firsts.append(batch)
+            if search.see(bound, batch):
+                break
+        poolings = {x: replace(pooling, sinks=sinks_at(x, [search]) if stated is None else stated) for x in pieces}
+        for batch in chain(firsts, prepared):
+            found = bound.activations(batch, masks=pool is not None, stop_early=False)
             for name, values in pieces.items():
                 layout = None if pool is None else found.layouts([name])[0]
-                values.append(pooling.activations(found.values(name), layout) if layout else found.values(name))
+                values.append(poolings[name].activations(found.values(name), layout) if layout else found.values(name))
     return _as_asked({name: _joined(name, values) for name, values in pieces.items()}, layer)
 
 

@@ -1,5 +1,6 @@
 """Turning a layer's output, and its gradient, into one vector per sample."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -7,7 +8,10 @@ import torch
 from torch import Tensor
 
 from explainmetrics.core.checks import as_index, check_choice, float_dtype
+from explainmetrics.core.faults import refuse
+from explainmetrics.core.labels import indices_on
 from explainmetrics.model.layout import Layout, check_special_tokens
+from explainmetrics.model.passes import Pass
 
 PoolName = Literal["mean", "first", "last"]
 Pool = PoolName | None
@@ -22,6 +26,7 @@ class Pooling:
     pool: Pool
     channel_dim: int | Literal["auto"]
     ignore_special_tokens: bool
+    sinks: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         check_choice("pool", self.pool, (None, *get_args(PoolName)))
@@ -37,6 +42,19 @@ class Pooling:
         """Moving every real position by v moves their mean by v, so the mean's gradient is the positions' sum."""
         return self._pooled(values, layout, is_gradient=True)
 
+    def mask(self, layout: Layout, device: torch.device) -> Tensor | None:
+        """True at the positions that are pooled, in the layer's shape less its channels; None if all are."""
+        mask = layout.mask(self.channel_dim, keep_special=not self.ignore_special_tokens)
+        if not self.sinks or len(layout.shape) <= 2:
+            return None if mask is None else mask.to(device)
+        shape = [length for axis, length in enumerate(layout.shape) if axis != layout.channel_axis(self.channel_dim)]
+        real = layout.mask(self.channel_dim)
+        real = torch.ones(shape, dtype=torch.bool, device=device) if real is None else real.to(device)
+        from_start = real.flatten(1).cumsum(1) - 1
+        names = torch.stack([from_start, from_start - from_start[:, -1:] - 1])
+        is_sink = (names[..., None] == indices_on(device, self.sinks)).any(3).any(0).view(shape)
+        return (real if mask is None else mask.to(device)) & ~is_sink
+
     def _pooled(self, values: Tensor, layout: Layout | None, *, is_gradient: bool) -> Tensor:
         values = values.to(float_dtype(values))
         if layout is None or values.ndim <= 2:
@@ -50,15 +68,26 @@ class Pooling:
         axis = layout.channel_axis(self.channel_dim)
         assert axis is not None
         values = values.movedim(axis, -1).flatten(1, -2)
-        mask = layout.mask(self.channel_dim, keep_special=not self.ignore_special_tokens)
-        real = None if mask is None else mask.flatten(1).to(values.device)
+        mask = self.mask(layout, values.device)
+        real = None if mask is None else mask.flatten(1)
         if self.pool != "mean":
             return _at_end(values, real, last=self.pool == "last")
         if real is not None:
             values = values.where(real[..., None], 0)
         if is_gradient:
             return _sum_or_zero(values)
+        if self.sinks and real is not None:
+            refuse(
+                ~real.any(1),
+                f"An example has no position but the sinks {list(self.sinks)}, which drown its content and are left "
+                "out of the mean. Put a start token or a word before it, or pass `sinks=[]` to keep them.",
+            )
         return values.mean(1) if real is None else values.sum(1) / real.sum(1, keepdim=True)
+
+
+def pooled_layouts(found: Pass, layers: Sequence[str], pool: Pool) -> dict[str, Layout]:
+    """Flattening needs none, and so must not fail for want of one."""
+    return {} if pool is None else dict(zip(layers, found.layouts(layers), strict=True))
 
 
 def _at_end(values: Tensor, real: Tensor | None, *, last: bool) -> Tensor:

@@ -206,12 +206,6 @@ class BoundModel:
         with self.measuring(grad=False), record(self._call, batch.inputs, self._names(batch), hooks) as recording:
             return Pass(batch, facts, recording, self._output)
 
-    def shifted(self, batch: Batch, shifts: Mapping[str, torch.Tensor]) -> Scores:
-        """The scores when something is added to some layers' outputs."""
-        facts, hooks = self.facts(batch), Hooks(self.layers, shifts=shifts)
-        with self.measuring(grad=False), record(self._call, batch.inputs, self._names(batch), hooks) as recording:
-            return Pass(batch, facts, recording, self._output).scores
-
     def outline(self, batch: Batch, sites: Sequence[SiteKey], *, scores: bool) -> Pass:
         """Like :meth:`run`, but without running the model if neither ``scores`` nor the layouts need it."""
         facts = self.facts(batch)
@@ -231,14 +225,22 @@ class BoundModel:
 
     @contextmanager
     def differentiate(
-        self, batch: Batch, sites: Sequence[SiteKey], *, keep: bool = False
+        self,
+        batch: Batch,
+        sites: Sequence[SiteKey],
+        *,
+        keep: bool = False,
+        shifts: Mapping[str, torch.Tensor] | None = None,
     ) -> Iterator[tuple[Pass, Differentiator]]:
-        """A pass whose gradients at ``sites`` can be taken inside the block. ``keep`` keeps the layers' outputs."""
+        """A pass whose gradients at ``sites`` can be taken inside the block.
+
+        ``keep`` keeps the layers' outputs, and ``shifts`` are added to them.
+        """
         facts = self.facts(batch)
         hooks = self._hooks(facts, sites)
         trace = hooks.trace or (None if facts.scale == "logit" else Trace(self.module))
         positions = [site for site in sites if isinstance(site, int)]
-        hooks = replace(hooks, grad=True, keep=keep, variables=positions, trace=trace)
+        hooks = replace(hooks, grad=True, keep=keep, shifts=shifts or {}, variables=positions, trace=trace)
         with self.measuring(grad=True), record(self._call, batch.inputs, self._names(batch), hooks) as recording:
             found = Pass(batch, facts, recording, self._output)
             output = found.scores.output
@@ -253,7 +255,7 @@ class BoundModel:
                 slopes = exact_slopes(ending, trace)
                 if len(ending.steps) == len(slopes) == 1 and not ending.is_tapped:
                     slopes[0].normalise(found.size)
-            anew = None if facts.repeats_backward else partial(self.differentiate, batch, sites)
+            anew = None if facts.repeats_backward else partial(self.differentiate, batch, sites, shifts=shifts)
             yield found, Differentiator(output.table, variables, slopes, self.is_sharded, anew)
         found.drop_graph()
 

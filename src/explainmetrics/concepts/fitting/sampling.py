@@ -30,6 +30,10 @@ class Sampling(NamedTuple):
     def independent(cls, positive: NDArray[np.bool_]) -> "Sampling":
         return cls(np.where(positive, 1, -1), np.arange(len(positive)), np.zeros(len(positive), np.intp))
 
+    def cells(self, rows: Ids) -> Ids:
+        """A number from 0 for each side of each stratum among these rows."""
+        return np.unique(2 * self.strata[rows] + (self.sides[rows] > 0), return_inverse=True)[1]
+
     def balance(self, counts: Floats | None = None) -> Floats:
         """Weights for examples that are used ``counts`` times, with which no stratum tells the sides apart."""
         counts = np.abs(self.sides) * (1.0 if counts is None else counts)

@@ -3,7 +3,9 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -43,6 +45,7 @@ class FittedDirections:
         valid: ``(concepts, runs)``, true for each run that found a CAV.
         width: The number of features.
         differences: ``(concepts, width)``, each concept's mean less its negatives'.
+        spans: Where each concept's examples and negatives stand in a list of all concepts'.
     """
 
     def __init__(
@@ -65,6 +68,24 @@ class FittedDirections:
         self.differences = torch.stack([mean_difference(contrast, origin) for contrast in self.contrasts])
         for block in self._blocks:
             block -= origin
+        ends = accumulate((len(contrast.sampling.sides) for contrast in self.contrasts), initial=0)
+        self.spans = [slice(*pair) for pair in pairwise(ends)]
+
+    def variation(self, concept: int) -> float:
+        """The sum of the squared distances of a concept's examples and negatives from their own side's mean."""
+        contrast = self.contrasts[concept]
+        rows = np.flatnonzero(contrast.sampling.balance())
+        cells = np.full(len(contrast.sampling.sides), -1)
+        cells[rows] = contrast.sampling.cells(rows)
+        numbers = torch.from_numpy(cells).to(self._blocks[0].device).split(list(map(len, contrast.blocks)))
+        pairs, step = list(zip(contrast.blocks, numbers, strict=True)), max(1, 2**20 // self.width)
+        means = self._blocks[0].new_zeros(cells.max() + 2, self.width)  # the first row takes the unused examples
+        for block, own in pairs:
+            means.index_add_(0, own + 1, block)
+        means /= torch.from_numpy(np.bincount(cells + 1).clip(1)).to(means)[:, None]
+        pieces = (piece for block, own in pairs for piece in zip(block.split(step), own.split(step), strict=True))
+        lengths = torch.cat([means[own + 1].sub_(x).norm(dim=1) for x, own in pieces])
+        return float(lengths.cpu().double()[rows].square().sum())
 
     def sensitivities(self, layer: str, gradients: Tensor) -> Tensor:
         """``(B, concepts * runs)``; 0 for a run without a CAV."""

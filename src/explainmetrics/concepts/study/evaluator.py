@@ -1,37 +1,41 @@
 """A study on one set of weights: fit the CAVs, then stream samples past them."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from explainmetrics.concepts.examples.activations import Activations, collect
+from explainmetrics.concepts.examples.activations import collect
 from explainmetrics.concepts.examples.comparisons import ConceptSets
-from explainmetrics.concepts.examples.scale import Peaks, check_scale, peaks
-from explainmetrics.concepts.examples.sets import ExampleSet
+from explainmetrics.concepts.pooling import pooled_layouts
 from explainmetrics.concepts.selection import TargetClasses
+from explainmetrics.concepts.sinks import SinkSearch, sinks_at, sinks_fact
 from explainmetrics.concepts.study.directions import Directions, FittedDirections, FixedDirections
+from explainmetrics.concepts.study.example_passes import ExamplePasses
 from explainmetrics.concepts.study.gradient_sums import GradientSums
-from explainmetrics.concepts.study.impact import drops
+from explainmetrics.concepts.study.impact import Subtraction
 from explainmetrics.concepts.study.options import Study
 from explainmetrics.concepts.study.report import TCAVReport
 from explainmetrics.concepts.study.summary import summarise
 from explainmetrics.core.batch import Batch
-from explainmetrics.core.checks import describe, wide_device
+from explainmetrics.core.checks import wide_device
 from explainmetrics.core.labels import indices_on
 from explainmetrics.core.rows import per_row
-from explainmetrics.core.runtime import Runtime
+from explainmetrics.core.runtime import Runtime, raising_on_every_rank
 from explainmetrics.core.types import Layer
 from explainmetrics.evaluation.runner import Bind, Evaluator
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache, TakenGradients
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.description import Description, conclusions
+from explainmetrics.model.execution.gradients import Selection
 from explainmetrics.model.layout import Layout
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.task import Clues
 
+_SINKS = "The mean at layer {!r} leaves out the sinks at the positions {}, which would drown the others."
 _ASSUMED_CLASSES = (
     "There are no labels, so `impact` takes logits to be those of exclusive classes, unless the model shows otherwise. "
     "Pass `task` to confirm or to change that."
@@ -61,8 +65,11 @@ class TCAVEvaluator(Evaluator):
         if len(self._layers) < len(study.layers):
             raise ValueError(f"`layer` names a layer twice: {self._layers}. List each once.")
         study.check_origins(self.model.module, self._layers)
-        fixed = [FixedDirections(cavs.vectors, runtime.device) for cavs in study.fixed]
-        directions: Sequence[Directions] = fixed if study.concepts is None else self._fit(study.concepts, first)
+        directions: Sequence[Directions] = [FixedDirections(cavs.vectors, runtime.device) for cavs in study.fixed]
+        if study.concepts is None:
+            self._find_sinks(partial(self._search_data, first), first)
+        else:
+            directions = self._fit(study.concepts, first)
         self._directions = dict(zip(self._layers, directions, strict=True))
         self._sums = [self._empty_sums() for _ in range(sources)]
 
@@ -89,7 +96,8 @@ class TCAVEvaluator(Evaluator):
         for piece in self.model.fitted_pieces(batch):
             self._score(piece, self._sums[source])
 
-    def compute(self, source: int = 0) -> TCAVReport:
+    def compute(self, source: int = 0, *, warns: bool) -> TCAVReport:
+        """With ``warns``, whatever limits the result is a warning too."""
         with torch.inference_mode(False):
             if self._runtime.world_size > 1:
                 for sums in self._sums[source].values():
@@ -99,7 +107,37 @@ class TCAVEvaluator(Evaluator):
             [] if self._last is None else conclusions(*self._last, None, self._study.options.channel_dim, inputs=False)
         )
         notes = [*report.notes, _ASSUMED_CLASSES] if self._assumes_classes else report.notes
-        return replace(report, notes=notes, facts=Description(facts))
+        if notes and warns:
+            warnings.warn(" ".join(notes[:10]), stacklevel=4)
+        cavs = {layer: replace(x, sinks=self._poolings[layer].sinks) for layer, x in report.cavs.items()}
+        sinks = {layer: pooling.sinks for layer, pooling in self._poolings.items() if pooling.pool == "mean"}
+        evidence = "the first examples' sizes" if self._study.sinks is None else "your option"
+        facts = [*facts, *(sinks_fact(layer, found, evidence) for layer, found in sinks.items())]
+        notes = [*notes, *(_SINKS.format(layer, list(found)) for layer, found in sinks.items() if found)]
+        return TCAVReport(report.rows, notes, cavs, Description(facts))
+
+    def _find_sinks(self, search: Callable[[], list[SinkSearch]], first: Batch | None) -> None:
+        """Unless the user or the CAVs name them. A rank without batches may not have the evaluated weights."""
+        study = self._study
+        known = [study.sinks] * len(self._layers)
+        if study.sinks is None and study.fixed:
+            known = [cavs.sinks for cavs in study.fixed]
+        searches = []
+        if None in known:
+            with raising_on_every_rank("The search for sinks", self._runtime):
+                own = search()
+            everyones = self._runtime.gather((own, first is not None))
+            searches = [x for theirs, is_busy in everyones if is_busy for x in theirs] or own
+        self._poolings = {
+            layer: replace(study.pooling, sinks=sinks_at(layer, searches) if sinks is None else sinks)
+            for layer, sinks in zip(self._layers, known, strict=True)
+        }
+
+    def _search_data(self, first: Batch | None) -> list[SinkSearch]:
+        search = SinkSearch(self._study.options.channel_dim)
+        if first is not None:
+            search.see(self.model, self.model.prepare(first))
+        return [search]
 
     def _fit(self, concepts: ConceptSets, first: Batch | None) -> list[FittedDirections]:
         study, runtime = self._study, self._runtime
@@ -112,9 +150,11 @@ class TCAVEvaluator(Evaluator):
         like = (
             self.model.prepare(first) if study.options.check_scale and first is not None and first.size != 0 else None
         )
-        sets = collect(
-            concepts.sets, partial(self._activate, like), runtime, is_idle=first is None, spare_rows=spare_rows
-        )
+        passes, ends = ExamplePasses(study, self.model, self._runtime, like), (concepts.sets[0], concepts.sets[-1])
+        # What is large in a concept's examples alone, and not in the negatives, is that concept.
+        self._find_sinks(lambda: [passes.search(examples) for examples in dict.fromkeys(ends)], first)
+        activate = partial(passes.activate, self._poolings)
+        sets = collect(concepts.sets, activate, runtime, is_idle=first is None, spare_rows=spare_rows)
         shuffles = study.options.num_runs if study.options.test == "ttest" else 0
         fitted = []
         for layer in self._layers:
@@ -126,82 +166,41 @@ class TCAVEvaluator(Evaluator):
             )
         return fitted
 
-    def _activate(
-        self, like: Batch | None, examples: ExampleSet, first: int, step: int
-    ) -> Iterator[tuple[int, Activations]]:
-        """``like`` is an evaluated batch, whose scale the examples must have."""
-        study = self._study
-
-        def read(batch: object) -> Batch:
-            return self.model.prepare(examples.read(batch, self._runtime, study.options.unpack, study.options.mask))
-
-        seen: list[Peaks] = []
-        for number, batch in examples.batches(first, step, study.options.seed, read, self._runtime.device):
-            try:
-                pieces = [
-                    self._pooled_activations(x)
-                    for piece in self.model.pieces(batch)
-                    for x in self.model.fitted_pieces(piece)
-                ]
-            except (TypeError, LookupError) as error:
-                raise TypeError(
-                    f"{examples.what} reached the model as {describe(batch.inputs)}, and failed: {error}. "
-                    "Its examples need the structure of the evaluated inputs."
-                ) from error
-            if len(pieces) > 1:
-                pieces = [{layer: torch.cat([piece[layer] for piece in pieces]) for layer in self._layers}]
-            if like is not None:
-                seen.append(peaks(self.model, batch))
-            yield number, pieces[0]
-        if like is not None:
-            check_scale(examples.what, seen, peaks(self.model, like))
-
-    def _pooled_activations(self, batch: Batch) -> Activations:
-        pooling = self._study.pooling
-        found = self.model.activations(batch, masks=pooling.pool is not None, stop_early=True)
-        layouts = self._layouts(found)
-        return {
-            layer: pooling.activations(found.values(layer), layouts.get(layer))[batch.real] for layer in self._layers
-        }
-
-    def _layouts(self, found: Pass) -> dict[str, Layout]:
-        if self._study.pooling.pool is None:
-            return {}
-        return dict(zip(self._layers, found.layouts(self._layers), strict=True))
-
     def _empty_sums(self) -> dict[str, GradientSums]:
         targets, device = len(self._study.targets), wide_device(self._runtime.device)
-        return {layer: GradientSums(targets, found).to(device) for layer, found in self._directions.items()}
+        return {
+            layer: GradientSums(targets, found, impact=self._study.options.impact).to(device)
+            for layer, found in self._directions.items()
+        }
 
     def _score(self, batch: Batch, sums: Mapping[str, GradientSums]) -> None:
         with self.model.differentiate(batch, self._layers) as (found, differentiator):
             selection = self._targets.select(found.scores, batch)
-            layouts = self._layouts(found)
+            layouts = pooled_layouts(found, self._layers, self._study.options.pool)
             for targets, gradients in differentiator.of_selection(selection):
                 self._add(targets, gradients, layouts, sums)
-        self._add_impact(found, selection.members, sums)
+        self._add_impact(found, selection, sums)
 
     def _score_taken(self, batch: Batch, taken: TakenGradients, sums: Mapping[str, GradientSums]) -> None:
         scores = taken.found.scores
-        members = self._targets.select(scores, batch).members
-        targets = members.byte().argmax(1).where(members.any(1), -1)
+        selection = self._targets.select(scores, batch)
+        targets = selection.members.byte().argmax(1).where(selection.members.any(1), -1)
         gradients = [taken.gradients[layer] for layer in self._layers]
         if scores.is_single:  # its two classes have opposite gradients, and either may have been taken
             wanted = indices_on(targets.device, tuple(self._study.classes or [1]))[targets.clamp(min=0)]
             sign = torch.where(wanted == taken.classes.clamp(min=0), 1, -1)
             gradients = [gradient * per_row(sign, gradient) for gradient in gradients]
-        self._add(targets, gradients, self._layouts(taken.found), sums)
-        self._add_impact(taken.found, members, sums)
+        self._add(targets, gradients, pooled_layouts(taken.found, self._layers, self._study.options.pool), sums)
+        self._add_impact(taken.found, selection, sums)
 
-    def _add_impact(self, intact: Pass, members: Tensor, sums: Mapping[str, GradientSums]) -> None:
+    def _add_impact(self, intact: Pass, selection: Selection, sums: Mapping[str, GradientSums]) -> None:
         study = self._study
         for layer, directions in self._directions.items():
             if study.options.impact and isinstance(directions, FittedDirections):
-                classes = indices_on(members.device, tuple(study.classes or [1]))
-                falls = drops(
-                    self.model, intact, layer, directions.differences, study.pooling, study.options.activation
-                )
-                sums[layer].add_drops(torch.stack([fall[:, classes] for fall in falls]), members)
+                subtraction = Subtraction(self.model, intact, layer, self._poolings[layer], study.options.activation)
+                for concept, difference in enumerate(directions.differences):
+                    for found in subtraction.falls(difference, study.classes or [1], selection):
+                        sums[layer].add_falls(directions, concept, *found)
 
     def _add(
         self,
@@ -211,5 +210,5 @@ class TCAVEvaluator(Evaluator):
         sums: Mapping[str, GradientSums],
     ) -> None:
         for layer, gradient in zip(self._layers, gradients, strict=True):
-            pooled = self._study.pooling.gradients(gradient, layouts.get(layer))
+            pooled = self._poolings[layer].gradients(gradient, layouts.get(layer))
             sums[layer].update(layer, self._directions[layer], targets, pooled)

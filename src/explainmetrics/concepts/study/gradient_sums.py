@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from explainmetrics.concepts.study.directions import Directions
+from explainmetrics.concepts.study.directions import Directions, FittedDirections
 from explainmetrics.core.rows import row_peak, unit_scale
 from explainmetrics.functional.tcav import SignCounts
 from explainmetrics.metrics.tcav import SignCounter
@@ -18,21 +18,25 @@ class GradientSums(SignCounter):
         num_moving: The scored samples whose gradient is not zero.
         sensitivity: The sum of the sensitivities along each CAV.
         direction: The sum of the gradients at unit length, in fixed point.
-        drop: The sum of the falls in the output when each concept is subtracted.
+        falls: With ``impact``, the sum of the falls in the output without each concept, and of their squares.
+        slopes: The sum of their slopes, projected on each concept's examples and negatives in turn.
     """
 
     num_moving: Tensor
     sensitivity: Tensor
     direction: Tensor
-    drop: Tensor
+    falls: Tensor
+    slopes: Tensor
 
-    def __init__(self, targets: int, directions: Directions) -> None:
+    def __init__(self, targets: int, directions: Directions, *, impact: bool) -> None:
         super().__init__()
         columns = directions.valid.numel()
         self._add_counts(targets, columns)
         self.add_state("num_moving", torch.zeros(targets, dtype=torch.long), "sum")
         self.add_state("sensitivity", torch.zeros(targets, columns, dtype=torch.float32), "sum")
-        self.add_state("drop", torch.zeros(targets, len(directions.valid), dtype=torch.float32), "sum")
+        if impact and isinstance(directions, FittedDirections):
+            self.add_state("falls", torch.zeros(targets, len(directions.valid), 2, dtype=torch.float64), "sum")
+            self.add_state("slopes", torch.zeros(targets, directions.spans[-1].stop, dtype=torch.float32), "sum")
         self.add_state("direction", torch.zeros(targets, max(1, directions.width), dtype=torch.long), "sum")
 
     def update(self, layer: str, directions: Directions, targets: Tensor, gradients: Tensor) -> None:
@@ -51,9 +55,17 @@ class GradientSums(SignCounter):
             unit = torch.nn.functional.normalize(scaled).masked_fill_(~counted[:, None], 0).to(self.device)
             self.direction.index_add_(0, rows, unit.mul_(DIRECTION_UNIT).round_().long())
 
-    def add_drops(self, drops: Tensor, members: Tensor) -> None:
-        """``(concepts, B, targets)`` falls, and the ``(B, targets)`` samples that count."""
-        self.drop += drops.nan_to_num(0, 0, 0).where(members, 0).sum(1).T.to(self.device)
+    def add_falls(
+        self, directions: FittedDirections, concept: int, targets: Tensor, falls: Tensor, slopes: Tensor
+    ) -> None:
+        ((_, projections),) = directions.onto_examples(slopes, [concept])
+        rows, counted = targets.clamp(min=0).to(self.device), (targets >= 0).to(self.device)[:, None]
+        falls = falls.to(self.device).double()
+        for state, values in (
+            (self.falls[:, concept], torch.stack([falls, falls.square()], dim=1)),
+            (self.slopes[:, directions.spans[concept]], projections.to(self.slopes)),
+        ):
+            state.index_add_(0, rows, values.nan_to_num(0, 0, 0).where(counted, 0))
 
     def compute(self) -> None:
         """The study syncs the states and reads them itself."""

@@ -1,40 +1,90 @@
 """How much of a target's probability hangs on a concept: what is lost when it is subtracted at a layer."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
+import numpy as np
 import torch
+from scipy import stats
 from torch import Tensor
 
+from explainmetrics.concepts.fitting.sampling import Sampling
 from explainmetrics.concepts.pooling import Pooling
+from explainmetrics.concepts.study.permutations import within_strata
+from explainmetrics.concepts.study.tails import Array
+from explainmetrics.core.labels import indices_on
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.layout import Layout
+from explainmetrics.model.execution.gradients import Selection
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.scores import class_values
 from explainmetrics.model.task import Activation
 
 
-def drops(
-    model: BoundModel, intact: Pass, layer: str, differences: Tensor, pooling: Pooling, activation: Activation
-) -> Iterator[Tensor]:
-    """For each concept's difference of means, the ``(B, n_classes)`` fall in the outputs' values. Each takes a pass."""
-    (layout,) = intact.layouts([layer])
-    scale = intact.scores.scale
-    unlabelled = replace(intact.batch, labels=None)  # the study has checked the labels, and numbered them anew
-    transform = model.task(intact.facts, unlabelled).activation(activation, scale, unlabelled)
-    before = class_values(intact.scores.table.float(), scale, transform)
-    for difference in differences:
-        shift = _spread(difference.nan_to_num(0, 0, 0), layout, pooling).movedim(0, intact.sample_axis(layer))
-        after = model.shifted(intact.batch, {layer: -shift}).table
-        yield before - class_values(after.float(), scale, transform)
+class Falls(NamedTuple):
+    """For each sample, its target or -1, the fall in that target's value, and the fall's slope in the difference."""
+
+    targets: Tensor
+    values: Tensor
+    slopes: Tensor
 
 
-def _spread(difference: Tensor, layout: Layout, pooling: Pooling) -> Tensor:
-    """A CAV's features in a shape that broadcasts over the layer's output: if pooled, to every real position."""
-    if pooling.pool is None or len(layout.shape) <= 2:
-        return difference.reshape(1, *layout.shape[1:])
-    axis = layout.channel_axis(pooling.channel_dim)
-    assert axis is not None
-    shift = difference.reshape([-1 if other == axis else 1 for other in range(len(layout.shape))])
-    mask = layout.mask(pooling.channel_dim, keep_special=not pooling.ignore_special_tokens)
-    return shift if mask is None else torch.where(mask.unsqueeze(axis).to(shift.device), shift, 0)
+class Subtraction:
+    """Runs one batch again with a concept's difference of means taken from a layer's output."""
+
+    def __init__(self, model: BoundModel, intact: Pass, layer: str, pooling: Pooling, activation: Activation) -> None:
+        self._model, self._intact, self._layer, self._pooling = model, intact, layer, pooling
+        (self._layout,) = intact.layouts([layer])
+        unlabelled = replace(intact.batch, labels=None)  # the study has checked the labels, and numbered them anew
+        self._transform = model.task(intact.facts, unlabelled).activation(activation, intact.scores.scale, unlabelled)
+
+    def falls(self, difference: Tensor, classes: Sequence[int], selection: Selection) -> list[Falls]:
+        """It takes a forward pass, and a backward pass for each target that a sample counts for."""
+        layer, intact, found = self._layer, self._intact, []
+        shifts = {layer: -self._spread(difference.nan_to_num(0, 0, 0)).movedim(0, intact.sample_axis(layer))}
+        with self._model.differentiate(intact.batch, [layer], shifts=shifts) as (shifted, differentiator):
+            after = self._values(shifted, classes)
+            falls = self._values(intact, classes) - after.detach()
+            for targets, (slopes,) in differentiator.of_selection(selection._replace(table=after)):
+                # Under any pool the difference goes to every position, so their slopes add up.
+                slopes = replace(self._pooling, pool="mean").gradients(slopes, self._pooling.pool and self._layout)
+                found.append(Falls(targets, falls.gather(1, targets.clamp(min=0)[:, None])[:, 0], slopes))
+        return found
+
+    def _values(self, found: Pass, classes: Sequence[int]) -> Tensor:
+        table = class_values(found.scores.table.float(), found.scores.scale, self._transform)
+        return table[:, indices_on(table.device, tuple(classes))]
+
+    def _spread(self, difference: Tensor) -> Tensor:
+        """A CAV's features in a shape that broadcasts over the layer's output: if pooled, to every pooled position."""
+        layout, pooling = self._layout, self._pooling
+        if pooling.pool is None or len(layout.shape) <= 2:
+            return difference.reshape(1, *layout.shape[1:])
+        axis = layout.channel_axis(pooling.channel_dim)
+        assert axis is not None
+        shift = difference.reshape([-1 if other == axis else 1 for other in range(len(layout.shape))])
+        mask = pooling.mask(layout, shift.device)
+        return shift if mask is None else torch.where(mask.unsqueeze(axis), shift, 0)
+
+
+def impact_reach(projections: Array, sampling: Sampling, samples_variance: Array, alpha: float) -> Array:
+    """Half the width of each target's interval, by the delta method.
+
+    Args:
+        projections: ``(examples, targets)``, on the impact's gradient in the difference of means.
+        samples_variance: What the draw of the evaluated samples adds.
+    """
+    rows = np.flatnonzero(weights := sampling.balance())
+    weights, positive = weights[rows], sampling.sides[rows] > 0
+    groups, cells = np.unique(sampling.groups[rows], return_inverse=True)[1], sampling.cells(rows)
+    shares = np.where(positive, weights / weights[positive].sum(), -weights / weights[~positive].sum())
+    # A source pulls its cell's mean towards itself, the more so the larger its part in that cell.
+    parts = np.unique(groups * (cells.max() + 1) + cells, return_inverse=True)[1]
+    pull = np.bincount(parts)[parts] / np.bincount(cells)[cells]
+    with np.errstate(divide="ignore", invalid="ignore"):
+        terms = within_strata(projections[rows], cells) * np.where(pull < 1, shares / np.sqrt(1 - pull), 0)[:, None]
+    by_source = np.zeros((groups.max() + 1, projections.shape[1]))
+    np.add.at(by_source, groups, terms)
+    sources = min(len(np.unique(groups[side])) for side in (positive, ~positive))
+    reach: Array = stats.t.isf(alpha / 2, sources - 1) * np.sqrt(np.square(by_source).sum(0) + samples_variance)
+    return reach

@@ -14,6 +14,7 @@ from explainmetrics.concepts.examples.comparisons import Concepts, ConceptSets
 from explainmetrics.concepts.examples.images import Transform
 from explainmetrics.concepts.fitting.solvers import Solver, check_solver
 from explainmetrics.concepts.pooling import Pool, Pooling
+from explainmetrics.concepts.sinks import Sinks, read_sinks
 from explainmetrics.core import files
 from explainmetrics.core.checks import as_index, check_alpha, check_choice, check_count, check_repeats, distinct
 from explainmetrics.core.types import Examples, FilePath, Layer, Layers, NanStrategy
@@ -30,12 +31,13 @@ GivenCAVs = Mapping[str, FilePath | CAVsLike] | FilePath | CAVsLike
 
 
 class FixedCAVs(NamedTuple):
-    """``layer`` and ``pool`` are those that they were fitted with, if that is known and is to be checked."""
+    """``layer``, ``pool`` and ``sinks`` are those that they were fitted with, if known and to be checked."""
 
     names: list[str]
     vectors: Tensor
     layer: str | None = None
     pool: str | None = None
+    sinks: Sinks | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +50,7 @@ class StudyOptions(ReadingOptions):
     test: Test = "permutation"
     alpha: float = 0.05
     pool: Pool = None
+    sinks: Literal["auto"] | Sequence[int] = "auto"
     seed: int = 0
     cavs: GivenCAVs | None = None
     channel_dim: int | Literal["auto"] = "auto"
@@ -77,6 +80,7 @@ class Study:
         targets: The targets' names. ``classes`` has their indices, or is None for a single output.
         concepts: The examples and their comparisons; None if there are ``fixed`` CAVs for each layer.
         names: The concepts' names, for each layer.
+        sinks: Those that the user has named; None if they are to be found.
     """
 
     def __init__(
@@ -91,6 +95,7 @@ class Study:
             raise ValueError("Pass either `concepts` and their `negatives`, to fit CAVs, or fixed `cavs`.")
         self.layers, self.options = as_list(layer), options
         self.pooling = Pooling(options.pool, options.channel_dim, options.ignore_special_tokens)
+        self.sinks = read_sinks(options.sinks, options.pool)
         if targets is None and isinstance(options.forward, ClassPositions):
             targets = options.forward.index
         self.targets, self.classes = _read_targets(targets)
@@ -146,4 +151,6 @@ def _read_fixed(given: FilePath | CAVsLike, check: bool) -> FixedCAVs:
     else:
         cavs = given
     fixed = FixedCAVs(distinct(cav_names(cavs)), read_cavs(cavs).clone())
-    return fixed._replace(layer=cavs.layer, pool=cavs.pool) if check and isinstance(cavs, CAVs) else fixed
+    if check and isinstance(cavs, CAVs):
+        return fixed._replace(layer=cavs.layer, pool=cavs.pool, sinks=cavs.sinks)
+    return fixed

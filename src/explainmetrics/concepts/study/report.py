@@ -34,8 +34,10 @@ class TCAVRow:
         significant: Whether ``p_adjusted`` is at most ``alpha``.
         num_samples: The evaluated samples of this target.
         alignment: The cosine between the target's mean unit-length gradient and the difference of the two sets' means.
-        specific: Whether the row is significant, and more aligned than a random direction is at level ``alpha``.
+        specific: Whether the row is significant, and more aligned at level ``alpha`` than a random direction that
+            is drawn like the examples' own variation.
         impact: With ``impact=True``, the mean fall in the target's probability when that difference is subtracted.
+        impact_low: With ``impact_high``, its interval at level ``1 - alpha``, for other draws of examples and samples.
     """
 
     layer: str
@@ -53,6 +55,8 @@ class TCAVRow:
     alignment: float = math.nan
     specific: bool = False
     impact: float = math.nan
+    impact_low: float = math.nan
+    impact_high: float = math.nan
 
     def __eq__(self, other: object) -> bool:
         """A figure that is NaN in both rows is the same."""
@@ -75,6 +79,8 @@ _FORMATS = {
     "effect": "+.2f",
     "alignment": "+.2f",
     "impact": "+.3f",
+    "impact_low": "+.3f",
+    "impact_high": "+.3f",
     "p_adjusted": ".2g",
     "num_samples": "d",
 }
@@ -107,7 +113,7 @@ class TCAVReport:
     def __repr__(self) -> str:
         shown = self.rows if len(self.rows) <= _MOST_PRINTED else self.strongest(_MOST_PRINTED // 2)
         has_impact = any(not math.isnan(row.impact) for row in shown)
-        formats = {name: spec for name, spec in _FORMATS.items() if name != "impact" or has_impact}
+        formats = {name: spec for name, spec in _FORMATS.items() if has_impact or not name.startswith("impact")}
         table = [["layer", "target", "concept", *formats, "significant", "specific"]]
         for row in shown:
             numbers = [(getattr(row, name), spec) for name, spec in formats.items()]

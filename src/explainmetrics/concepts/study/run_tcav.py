@@ -1,6 +1,5 @@
 """The whole TCAV method in one call."""
 
-import warnings
 from typing import Any
 
 from torch import nn
@@ -53,6 +52,8 @@ def run_tcav(
         alpha: The chance of any false finding in the report.
         pool: ``"mean"`` averages positions or real tokens, ``"first"`` and ``"last"`` take the first and
             the last real token, and ``None`` flattens.
+        sinks: The positions that ``"mean"`` leaves out, among the real ones and from the end if negative. ``"auto"``
+            finds those that are many times the others' size in nearly every example, such as a decoder's first.
         forward: ``forward(model, inputs)``, for a model that is called in another way.
         unpack: ``unpack(batch)`` returns ``(inputs, labels)``, for batches of another structure.
         seed: Fixes the resamples, the folds and the permutations.
@@ -66,7 +67,8 @@ def run_tcav(
         check_cavs: Refuse ``cavs`` that were fitted at another layer, or with another ``pool``.
         check_scale: Refuse examples that are plainly not scaled or normalised as the evaluated inputs are.
         transform: Makes a tensor, like an evaluated input, of each PIL image among the examples.
-        impact: Also estimate each row's ``impact``, which takes a forward pass per concept, layer and batch.
+        impact: Also estimate each row's ``impact`` with an interval, which takes a gradient pass per concept, layer
+            and batch.
         activation: What ``impact`` follows: ``"auto"`` for the class's probability or a regression's output, or
             ``None`` for raw outputs.
         task: What the outputs mean: ``"binary"``, ``"multiclass"``, ``"multilabel"`` or ``"regression"``. ``"auto"``
@@ -84,7 +86,4 @@ def run_tcav(
         study.options.seed,
         "Gradients",
     )
-    report = evaluator.compute()
-    if report.notes:
-        warnings.warn(" ".join(report.notes[:10]), stacklevel=2)
-    return report
+    return evaluator.compute(warns=True)

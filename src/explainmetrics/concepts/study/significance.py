@@ -42,7 +42,7 @@ def effect_size(values: Array, sampling: Sampling) -> Array:
     weights = sampling.balance()
     rows = np.flatnonzero(weights)
     values = values[rows] - values[rows[0]]
-    cells = np.unique(2 * sampling.strata[rows] + (sampling.sides[rows] > 0), return_inverse=True)[1]
+    cells = sampling.cells(rows)
     sides = [sampling.sides[rows] == side for side in (1, -1)]
     ours, theirs = (np.average(values[side], 0, weights[rows][side]) for side in sides)
     with np.errstate(divide="ignore", invalid="ignore"):
@@ -50,9 +50,17 @@ def effect_size(values: Array, sampling: Sampling) -> Array:
         return np.where(ours == theirs, 0.0, (ours - theirs) / spread)
 
 
-def chance_alignment(features: int, alpha: float) -> float:
-    """The size of cosine that a random direction exceeds with probability ``alpha``."""
-    return math.sqrt(stats.beta.isf(alpha, 0.5, (features - 1) / 2)) if features > 1 else math.inf
+def chance_alignment(values: Array, sampling: Sampling, variation: float, features: int, alpha: float) -> Array:
+    """The size of cosine that a random direction exceeds with probability ``alpha``, for each column.
+
+    The direction is drawn like the examples' own ``variation``, which favours some directions far over others. Along a
+    unit vector that has the projections ``values``, it behaves as if there were fewer ``features``.
+    """
+    rows = np.flatnonzero(sampling.balance())
+    along = np.square(within_strata(values[rows], sampling.cells(rows))).sum(0)
+    with np.errstate(divide="ignore", invalid="ignore"):
+        effective = np.fmin(variation / along, features)
+        return np.where(effective > 1, np.sqrt(stats.beta.isf(alpha, 0.5, (effective - 1) / 2)), np.inf)
 
 
 def t_test(scores: Array, random_scores: Array) -> float:

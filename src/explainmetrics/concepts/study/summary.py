@@ -11,6 +11,7 @@ from torch.nn.functional import normalize
 
 from explainmetrics.concepts.study.directions import Directions, FittedDirections
 from explainmetrics.concepts.study.gradient_sums import DIRECTION_UNIT, GradientSums
+from explainmetrics.concepts.study.impact import impact_reach
 from explainmetrics.concepts.study.options import Study
 from explainmetrics.concepts.study.permutations import Units, permutation_test
 from explainmetrics.concepts.study.report import TCAVReport, TCAVRow
@@ -36,11 +37,11 @@ def summarise(study: Study, directions: Mapping[str, Directions], sums: Mapping[
             cavs[layer] = replace(found.cavs, layer=layer, pool=study.pooling.pool)
     adjusted = iter(holm(np.concatenate([columns["p_value"].ravel() for columns in layers])).tolist())
     rows = []
-    for (layer, found), names, columns in zip(directions.items(), study.names, layers, strict=True):
-        by_chance = chance_alignment(found.width, study.options.alpha)
+    for layer, names, columns in zip(directions, study.names, layers, strict=True):
         figures = zip(*(column.ravel().tolist() for column in columns.values()), strict=True)
         for (target, concept), values in zip(product(study.targets, names), figures, strict=True):
             named, p = dict(zip(columns, values, strict=True)), next(adjusted)
+            by_chance = named.pop("by_chance")
             verdicts = {
                 "significant": p <= study.options.alpha,
                 "specific": p <= study.options.alpha and abs(named["alignment"]) > by_chance,
@@ -58,7 +59,7 @@ def _scores(study: Study, found: Directions, sums: GradientSums) -> Columns:
     magnitudes = (sums.sensitivity.cpu().double() / counts.num_scored[:, None]).reshape(shape)
     runs = scores[..., : study.options.num_runs]
     score, blank = runs.nanmean(2), np.full(shape[:2], np.nan)
-    columns = dict.fromkeys(("score_std", "effect", "p_value", "alignment", "impact"), blank)
+    columns = dict.fromkeys(("score_std", "effect", "p_value", "alignment", "by_chance", "impact"), blank)
     columns["score"] = score.numpy()
     columns["magnitude"] = (
         magnitudes[..., : study.options.num_runs].where(runs.isfinite(), torch.nan).nanmean(2).numpy()
@@ -68,24 +69,34 @@ def _scores(study: Study, found: Directions, sums: GradientSums) -> Columns:
         columns["score_std"] = (runs - score[..., None]).square().nanmean(2).sqrt().numpy()
         columns |= _test(study, found, sums, scores.numpy())
         accuracy = np.broadcast_to([fit.accuracy for fit in found.fits], shape[:2])
-    if study.options.impact:
-        columns["impact"] = (sums.drop.cpu().double() / counts.num_scored[:, None]).numpy()
+        columns |= _impact(found, sums, study.options.alpha) if study.options.impact else {}
     samples = (counts.num_scored if ignore else counts.num_scored + counts.num_nan).numpy()
     measured = {name: np.where(score.isfinite(), column, np.nan) for name, column in columns.items()}
     return {**measured, "accuracy": accuracy, "num_samples": np.broadcast_to(samples[:, None], shape[:2])}
 
 
+def _impact(found: FittedDirections, sums: GradientSums, alpha: float) -> Columns:
+    count = sums.num_scored.cpu().double()[:, None]
+    mean, mean_square = (sums.falls.cpu() / count[..., None]).unbind(2)
+    variance = ((mean_square - mean.square()).clamp(min=0) / (count - 1).clamp(min=1)).numpy()
+    slopes, impact, reach = (sums.slopes.cpu() / count).numpy(), mean.numpy(), np.full(mean.shape, np.nan)
+    for c, (contrast, span) in enumerate(zip(found.contrasts, found.spans, strict=True)):
+        if contrast.flaw is None:
+            reach[:, c] = impact_reach(slopes[:, span].T, contrast.sampling, variance[:, c], alpha)
+    return {"impact": impact, "impact_low": impact - reach, "impact_high": impact + reach}
+
+
 def _test(study: Study, found: FittedDirections, sums: GradientSums, scores: Array) -> Columns:
-    """Effects, alignments and raw p-values."""
-    effects, p_values = np.full((2, *scores.shape[:2]), np.nan)
-    # A sum serves for the mean: none of these depends on the direction's length.
-    gradients = sums.direction.to(found.differences) / DIRECTION_UNIT
-    alignments = project(normalize(gradients, eps=1e-30), normalize(rescale(found.differences), eps=1e-30))
+    """Effects, alignments with the size that chance gives them, and raw p-values."""
+    effects, p_values, by_chance = np.full((3, *scores.shape[:2]), np.nan)
+    gradients = normalize(sums.direction.to(found.differences) / DIRECTION_UNIT, eps=1e-30)
+    alignments = project(gradients, normalize(rescale(found.differences), eps=1e-30))
     sound = [number for number, fit in enumerate(found.fits) if fit.flaw is None]
     alike: dict[bytes, dict[int, Units]] = defaultdict(dict)
     for c, projections in found.onto_examples(gradients, sound):
         values, sampling = projections.cpu().double().numpy().T, found.contrasts[c].sampling
         effects[:, c] = effect_size(values, sampling)
+        by_chance[:, c] = chance_alignment(values, sampling, found.variation(c), found.width, study.options.alpha)
         if study.options.test == "ttest":
             p_values[:, c] = [t_test(*np.split(runs, 2)) for runs in scores[:, c]]
         elif (units := units_of(values, sampling)) is not None:
@@ -93,7 +104,8 @@ def _test(study: Study, found: FittedDirections, sums: GradientSums, scores: Arr
         if sum(units.values.size for group in alike.values() for units in group.values()) > _TESTED_AT_ONCE:
             _permute(alike, study.options.seed, p_values)
     _permute(alike, study.options.seed, p_values)
-    return {"effect": effects, "alignment": alignments.cpu().double().numpy(), "p_value": p_values}
+    cosines = alignments.cpu().double().numpy()
+    return {"effect": effects, "alignment": cosines, "by_chance": by_chance, "p_value": p_values}
 
 
 def _permute(alike: dict[bytes, dict[int, Units]], seed: int, p_values: Array) -> None:

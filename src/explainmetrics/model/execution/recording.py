@@ -20,8 +20,8 @@ class Hooks:
     Attributes:
         layers: The layers to tap, by name.
         keep: Whether to copy their outputs.
-        shifts: What to add to some of their outputs.
         grad: Whether to make their outputs differentiable.
+        shifts: What to add to some of those.
         variables: The positions of the input tensors to make differentiable.
         watched: The modules whose arguments may hold masks.
         tested: The masks that experiments have found.

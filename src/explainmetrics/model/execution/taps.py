@@ -83,15 +83,13 @@ class Taps:
                 self._note(name, value)
             if self._may_stop is not None and all(self._calls.values()) and self._may_stop():
                 raise _SeenEnough
-            if name in self._shifts:
-                return with_tensors(output, {position: value + self._shifts[name].to(value.dtype)})
             if not self._grad:
                 return None
             # Inside a frozen backbone's `no_grad` block, the rest of the block must be recorded too.
             torch.set_grad_enabled(True)
             zero = value.new_zeros(()).expand(value.shape).requires_grad_()
             self.zeros.setdefault(name, zero)
-            tapped = value + zero
+            tapped = value + (zero + self._shifts[name].to(value.dtype) if name in self._shifts else zero)
             if self._trace is not None:
                 self._trace.record("tap", [value], {}, [tapped])
             return with_tensors(output, {position: tapped})

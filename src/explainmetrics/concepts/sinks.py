@@ -1,0 +1,102 @@
+"""Finding sinks: positions of a sequence that are many times the others' size in nearly every example.
+
+A decoder's first token is one, whatever the word. A mean that includes it measures little but the length of the text.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import chain
+from typing import Literal
+
+from torch import Tensor
+
+from explainmetrics.core.batch import Batch
+from explainmetrics.core.checks import as_index
+from explainmetrics.core.types import Axis
+from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.description import Fact
+from explainmetrics.model.facts.model_facts import Site
+from explainmetrics.model.layout import Layout
+
+# Positions among a sample's real ones, counted from the end if negative.
+Sinks = tuple[int, ...]
+
+_TIMES, _NEARLY_EVERY = 3, 0.9
+_MOST = 4  # a larger stretch is content
+_EXAMPLES, _FEW = 16, 4
+
+
+class SinkSearch:
+    """Notes the outsized positions of some data's first examples, at each layer that is a sequence."""
+
+    def __init__(self, channel_dim: Axis) -> None:
+        self._channel_dim, self._seen = channel_dim, 0
+        self._outliers: dict[str, list[tuple[int, set[int]]]] = defaultdict(list)  # with each example's length
+
+    def see(self, model: BoundModel, batch: Batch) -> bool:
+        """Whether it has now seen enough."""
+        if batch.size == 0:
+            return False
+        facts = model.facts(batch)
+        layers = [name for name in model.layers if facts.sites[name].ndim == 3]
+        if not layers:
+            return True
+        if batch.size is not None and facts.batching == "any":
+            batch = batch.rows(slice(max(2, _EXAMPLES - self._seen)), batch.size)
+        for piece in chain.from_iterable(map(model.fitted_pieces, model.pieces(batch))):
+            found = model.activations(piece, masks=True, stop_early=True)
+            rows = range(found.size)[piece.real][: max(0, _EXAMPLES - self._seen)]
+            for name, layout in zip(model.layers, found.layouts(list(model.layers)), strict=True):
+                if name in layers:
+                    sizes = self._sizes(found.values(name), layout)
+                    self._outliers[name] += [_outliers(sizes[row], facts.sites[name]) for row in rows]
+            self._seen += len(rows)
+        return self._seen >= _EXAMPLES
+
+    def _sizes(self, values: Tensor, layout: Layout) -> list[Tensor]:
+        sizes = values.float().norm(dim=layout.channel_axis(self._channel_dim)).cpu()
+        real = layout.mask(self._channel_dim)
+        return list(sizes) if real is None else [row[flags] for row, flags in zip(sizes, real.cpu(), strict=True)]
+
+    def at(self, layer: str) -> list[tuple[int, set[int]]]:
+        """For the examples that have several positions to compare."""
+        return [(length, large) for length, large in self._outliers[layer] if length > 1]
+
+
+def _outliers(sizes: Tensor, site: Site) -> tuple[int, set[int]]:
+    """Unless it holds tokens, only a sequence's ends count: a peak in the middle of a signal may be its point."""
+    length = len(sizes)
+    if length < 2:
+        return length, set()
+    usual = sizes.sort(descending=True).values[min(_MOST, length // 2)]
+    large = ((sizes > _TIMES * usual) & (usual > 0)).nonzero()[:, 0].tolist()
+    first, last = (max(1, count) for count in site.learned)
+    return length, {place for place in large if site.is_tokens or place < first or place >= length - last}
+
+
+def sinks_at(layer: str, searches: Sequence[SinkSearch]) -> Sinks:
+    """Each is counted from the nearer end, if both would do. Very few examples can show only the first position."""
+    examples = [example for search in searches for example in search.at(layer)]
+    votes = Counter(name for length, large in examples for place in large for name in (place, place - length))
+    common = [name for name, count in votes.items() if count >= _NEARLY_EVERY * len(examples)]
+    by_places: dict[tuple[int, ...], int] = {}
+    for name in sorted(common, key=lambda name: max(name, ~name)):
+        if len(examples) >= _FEW or name == 0:
+            by_places.setdefault(tuple(name % length for length, _ in examples), name)
+    return tuple(by_places.values())
+
+
+def read_sinks(sinks: Literal["auto"] | Sequence[int], pool: object) -> Sinks | None:
+    """The user's option; None if they are to be found."""
+    if isinstance(sinks, str) and sinks == "auto":
+        return None if pool == "mean" else ()
+    places = [as_index(place) for place in sinks] if isinstance(sinks, Iterable) else [None]
+    if None in places or (places and pool != "mean"):
+        raise ValueError(
+            f'`sinks` must be "auto", or a list of positions to leave out of `pool="mean"`; got {sinks!r}.'
+        )
+    return tuple(place for place in places if place is not None)
+
+
+def sinks_fact(layer: str, sinks: Sinks, evidence: str) -> Fact:
+    return Fact(f"sinks of layer {layer!r}", f"positions {list(sinks)}" if sinks else "none", evidence, "sinks")

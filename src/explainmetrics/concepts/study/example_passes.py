@@ -1,0 +1,85 @@
+"""The passes that turn a study's examples into activations."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import chain
+
+import torch
+
+from explainmetrics.concepts.examples.activations import Activations
+from explainmetrics.concepts.examples.scale import Peaks, check_scale, peaks
+from explainmetrics.concepts.examples.sets import ExampleSet
+from explainmetrics.concepts.pooling import Pooling, pooled_layouts
+from explainmetrics.concepts.sinks import SinkSearch
+from explainmetrics.concepts.study.options import Study
+from explainmetrics.core.batch import Batch
+from explainmetrics.core.checks import describe
+from explainmetrics.core.runtime import Runtime
+from explainmetrics.model.bound import BoundModel
+
+
+class ExamplePasses:
+    """``like`` is an evaluated batch, whose scale the examples must have."""
+
+    def __init__(self, study: Study, model: BoundModel, runtime: Runtime, like: Batch | None) -> None:
+        self._options, self._model, self._runtime, self._like = study.options, model, runtime, like
+        self._begun: dict[ExampleSet, Iterator[tuple[int, Batch]]] = {}
+
+    def search(self, examples: ExampleSet) -> SinkSearch:
+        """For sinks, in a set's first examples. A stream later goes on from there, since it may not start again."""
+        batches, drawn, search = self._batches(examples, 0, 1), [], SinkSearch(self._options.channel_dim)
+        for number, batch in batches:
+            drawn.append((number, batch))
+            with _naming(examples, batch):
+                if search.see(self._model, batch):
+                    break
+        if examples.num_batches is None or self._runtime.world_size == 1:
+            self._begun[examples] = chain(drawn, batches)
+        return search
+
+    def activate(
+        self, poolings: Mapping[str, Pooling], examples: ExampleSet, first: int, step: int
+    ) -> Iterator[tuple[int, Activations]]:
+        """Every ``step``-th batch from ``first``, numbered."""
+        model, seen = self._model, list[Peaks]()
+        for number, batch in self._begun.pop(examples, None) or self._batches(examples, first, step):
+            if number % step != first:
+                continue
+            with _naming(examples, batch):
+                pieces = [
+                    self._pooled(x, poolings) for piece in model.pieces(batch) for x in model.fitted_pieces(piece)
+                ]
+            if len(pieces) > 1:
+                pieces = [{layer: torch.cat([piece[layer] for piece in pieces]) for layer in model.layers}]
+            if self._like is not None:
+                seen.append(peaks(model, batch))
+            yield number, pieces[0]
+        if self._like is not None:
+            check_scale(examples.what, seen, peaks(model, self._like))
+
+    def _batches(self, examples: ExampleSet, first: int, step: int) -> Iterator[tuple[int, Batch]]:
+        options, runtime = self._options, self._runtime
+
+        def read(batch: object) -> Batch:
+            return self._model.prepare(examples.read(batch, runtime, options.unpack, options.mask))
+
+        return examples.batches(first, step, options.seed, read, runtime.device)
+
+    def _pooled(self, batch: Batch, poolings: Mapping[str, Pooling]) -> Activations:
+        found = self._model.activations(batch, masks=self._options.pool is not None, stop_early=True)
+        layouts = pooled_layouts(found, list(poolings), self._options.pool)
+        return {
+            layer: pooling.activations(found.values(layer), layouts.get(layer))[batch.real]
+            for layer, pooling in poolings.items()
+        }
+
+
+@contextmanager
+def _naming(examples: ExampleSet, batch: Batch) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, LookupError) as error:
+        raise TypeError(
+            f"{examples.what} reached the model as {describe(batch.inputs)}, and failed: {error}. "
+            "Its examples need the structure of the evaluated inputs."
+        ) from error
