@@ -1,24 +1,24 @@
 """Which explainer is truest to a pretrained ResNet-18? Prints a table and writes explainers.png.
 
-It downloads the model, needs `transformers`, and takes about two minutes on two CPU cores.
+It downloads the model, needs `transformers`, and takes about a minute on two CPU cores.
 """
 
-from photographs import crops
+from photographs import EVERY, crops
 from transformers import AutoModelForImageClassification
 
 import explainmetrics as em
 
 
-def main(count=32):
+def main(count=48):
     model = AutoModelForImageClassification.from_pretrained("microsoft/resnet-18")
     metrics = {
-        "relevance gain": em.RelevanceGain(steps=5, baseline="impute"),
         "correlation": em.FaithfulnessCorrelation(segments=16),
+        "relevance gain": em.RelevanceGain(steps=5, baseline="impute"),
         "likeness under random weights": em.ParameterRandomisation(),
     }
-    result = em.evaluate(
-        model, crops(count), metrics, ["saliency", "input_x_gradient", "grad_cam"], target="prediction"
-    )
+    images, photographs = crops(count, names=EVERY), [number % len(EVERY) for number in range(count)]
+    explainers = ["saliency", "input_x_gradient", "grad_cam"]
+    result = em.evaluate(model, images, metrics, explainers, target="prediction", groups=photographs)
     print(result)
     result.plot()[0].savefig("explainers.png")
     return result

@@ -1,5 +1,6 @@
 """Real models: a pretrained ResNet-18, a pretrained DistilBERT, and a regression on tabular data."""
 
+import os
 from itertools import product
 
 import pytest
@@ -9,11 +10,18 @@ from captum.attr import InputXGradient, IntegratedGradients, LayerGradientXActiv
 from sklearn.datasets import load_diabetes
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
-from transformers import AutoModelForImageClassification, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageClassification,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
 
-from explainmetrics import run_tcav
+from explainmetrics import Concept, NextToken, Tokenized, run_tcav
 from explainmetrics.callbacks import SparsenessCallback, TCAVCallback
 from tests.support.trainers import Wrapped, close, gini, validate
+
+DECODER = os.environ.get("DECODER", "distilbert/distilgpt2")
 
 
 def crops(photograph, count, size):
@@ -122,3 +130,47 @@ def test_tabular_regression():
     found = validate(ours, Wrapped(net), data)
     assert found["val/sparseness"] == close(gini(IntegratedGradients(net).attribute(x[:60])))
     assert found["val/tcav/net.1/output/bmi"] == close(bmi.score)
+
+
+def test_static_is_specific_for_few_classes_and_fur_for_the_cats():
+    net = AutoModelForImageClassification.from_pretrained("microsoft/resnet-18")
+    others = [skimage.data.astronaut(), skimage.data.coffee(), skimage.data.rocket(), skimage.data.camera()]
+    negatives = torch.cat([crops(photograph, 10, 150) for photograph in others])
+    concepts = {"static": torch.randn(40, 3, 112, 112), "fur": crops(skimage.data.chelsea(), 40, 150)}
+    labelled = negatives[:4].repeat(250, 1, 1, 1)[..., ::4, ::4], torch.arange(1000)
+    options = {"targets": range(1000), "pool": "mean", "num_runs": 1}
+    rows = run_tcav(net, "resnet.encoder.stages.3", concepts, negatives, labelled, **options).rows
+    static, fur = ([row.target for row in rows if row.concept == name and row.specific] for name in concepts)
+    print(f"\nSpecific: static for {len(static)} classes, and fur for {len(fur)}")
+    assert len(static) <= 100
+    assert set(fur) >= {281, 282, 283, 284, 285}
+
+
+def test_a_decoders_first_token_does_not_drown_the_mean():
+    net, tokenizer = (kind.from_pretrained(DECODER) for kind in (AutoModelForCausalLM, AutoTokenizer))
+    net, tokenizer.pad_token = net.float(), tokenizer.eos_token
+    layer = "transformer.h.3" if hasattr(net, "transformer") else "model.layers.15"
+
+    def sentences(words):
+        subjects = ["You are", "He is", "My neighbour is", "That man was", "She seems", "They said I was"]
+        return [f"{subject} {word}" for subject, word in product(subjects, words)]
+
+    def words(count):
+        """These differ from each other by nothing but their length."""
+        nouns = ["table", "river", "window", "paper", "road", "garden", "letter", "market", "stone", "train", "door"]
+        return [" ".join(nouns[x] for x in torch.randint(len(nouns), (count,))) for _ in range(24)]
+
+    concepts = {
+        "praise": sentences(["wonderful", "brilliant", "so kind", "a genius"]),
+        "insult": sentences(["stupid", "pathetic", "an idiot", "so ugly"]),
+        "short": Concept(words(4), negatives=words(8)),
+    }
+    neutral = sentences(["here", "in the next room", "at home today", "on the way to work"])
+    target = tokenizer.encode(" thank")[0]
+    for sinks in ([], "auto"):
+        options = {"targets": [target], "pool": "mean", "forward": NextToken(Tokenized(tokenizer)), "sinks": sinks}
+        report = run_tcav(net, layer, concepts, neutral, neutral[:8], **options)
+        praise, insult, _ = report.cavs[layer].vectors
+        print(f"\nsinks={sinks}: cosine {praise @ insult:.4f}; p {[f'{row.p_value:.2g}' for row in report.rows]}")
+        assert praise @ insult < 0.9 if sinks else praise @ insult > 0.99
+    assert report.cavs[layer].sinks == (0,)
