@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -69,7 +70,7 @@ class Batch:
         special = _entry("special_tokens_mask", inputs)
         return cls(inputs, tuple(key for key, _ in keyed_tensors(inputs)), labels, special_tokens_mask=special)
 
-    @property
+    @cached_property
     def size(self) -> int | None:
         """The length of the inputs' first axis, if they agree on one."""
         return count_rows(self.inputs)

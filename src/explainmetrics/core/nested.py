@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import fields, is_dataclass
 from itertools import count
 from numbers import Number
-from typing import TypeGuard, TypeVar, cast
+from typing import Any, TypeGuard, TypeVar, cast
 
 import numpy as np
 import torch
@@ -20,12 +20,19 @@ T = TypeVar("T")
 def map_tensors(value: T, function: Callable[[Tensor], Tensor]) -> T:
     if isinstance(value, Tensor):
         return cast(T, function(value))
+    if value is None:
+        return value
+    items: Any = value
+    if type(value) is dict:  # the usual containers first, since the general walk is slow
+        return cast(T, {key: map_tensors(item, function) for key, item in items.items()})
+    if type(value) in (tuple, list):
+        return cast(T, type(items)([map_tensors(item, function) for item in items]))
     return cast(T, apply_to_collection(value, Tensor, function, allow_frozen=True))
 
 
 def tensors_in(value: object) -> list[Tensor]:
     """The tensors in a fixed order, in which their positions are counted."""
-    return [tensor for _, tensor in keyed_tensors(value)]
+    return [value] if isinstance(value, Tensor) else [tensor for _, tensor in keyed_tensors(value)]
 
 
 def keyed_tensors(value: object, key: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -76,12 +83,14 @@ def listed(value: T) -> T | list[object]:
 
 def plain(value: object) -> object:
     """The same structure, with a tokenizer's mappings as dicts, and arrays and tables as tensors."""
+    if isinstance(value, Tensor):
+        return value
     value = listed(value)
     if isinstance(value, Mapping):
         return {key: plain(item) for key, item in value.items()}
     if type(value) is list or type(value) is tuple:
         return type(value)(map(plain, value))
-    if is_array(value) and not isinstance(value, Tensor | np.generic):
+    if is_array(value) and not isinstance(value, np.generic):
         return as_tensor(value, "inputs")
     return apply_to_collection(value, np.ndarray, as_tensor, "inputs", allow_frozen=True)
 

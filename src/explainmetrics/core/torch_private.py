@@ -2,10 +2,11 @@
 
 import inspect
 import sys
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
 
+import torch
 from torch import Tag, Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.nn.parallel import DistributedDataParallel
@@ -43,6 +44,15 @@ def buffer_slots(module: nn.Module) -> MutableMapping[str, Tensor | None]:
 
 def parameter_slots(module: nn.Module) -> MutableMapping[str, nn.Parameter | None]:
     return module._parameters
+
+
+def child_slots(module: nn.Module) -> Mapping[str, nn.Module | None]:
+    return module._modules
+
+
+def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """In one launch, for tensors of one dtype on one device."""
+    torch._foreach_copy_(targets, sources)
 
 
 @cache

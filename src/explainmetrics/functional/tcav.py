@@ -1,7 +1,7 @@
 """How a target output responds to moving along concept directions."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
@@ -18,7 +18,6 @@ from explainmetrics.model.execution.outputs import OutputName, check_target
 Head = Callable[[Tensor], object]
 
 
-@runtime_checkable
 class NamedVectors(Protocol):
     """What :class:`~explainmetrics.CAVs` is to a score."""
 
@@ -127,7 +126,7 @@ def _not_empty(embeddings: ArrayLike) -> Tensor:
 
 def cav_tensor(cavs: CAVsLike) -> Tensor:
     """The vectors themselves, not a copy, and whatever their values."""
-    vectors = as_tensor(cavs.vectors if isinstance(cavs, NamedVectors) else cavs, "cavs")
+    vectors = as_tensor(getattr(cavs, "vectors", cavs), "cavs")
     if vectors.ndim < 2 or not vectors.numel():
         raise ValueError(
             f"`cavs` must have shape (n_concepts, *features), got {tuple(vectors.shape)}. "
@@ -148,7 +147,7 @@ def read_cavs(cavs: CAVsLike) -> Tensor:
 
 def cav_names(cavs: CAVsLike) -> list[str]:
     """The names in a ``CAVs``; a bare tensor's concepts are numbered."""
-    return list(cavs.names) if isinstance(cavs, NamedVectors) else [str(i) for i in range(len(cav_tensor(cavs)))]
+    return list(cast(NamedVectors, cavs).names if hasattr(cavs, "vectors") else map(str, range(len(cav_tensor(cavs)))))
 
 
 def check_features(values: Tensor, cavs: Tensor, name: str) -> None:

@@ -130,6 +130,12 @@ class GuardedMetric(Metric):
         if not self._is_in_forward:  # which resets the state for each batch
             self._forget_model()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if type(value) is Tensor and name in vars(self):  # a state; a module's checks take longer than an update
+            vars(self)[name] = value
+        else:
+            super().__setattr__(name, value)
+
     def _forget_model(self) -> None:
         """Drop what was learned about the model, which may change before the next run."""
 

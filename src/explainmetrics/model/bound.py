@@ -81,9 +81,9 @@ class BoundModel:
         self.module = owner(self.model)
         self.layers = {} if layer is None else find_layers(self.module, layer)
         self.is_sharded = is_sharded(self.module)
-        self._guard = StateGuard(self.module, weights=not self.is_sharded)  # FSDP itself rewrites them
+        self._guard = StateGuard(weights=not self.is_sharded)  # FSDP itself rewrites them
         self.clues = clues or Clues()
-        self._adapter = forward if isinstance(forward, ShapesBatches) else None
+        self._adapter = _as_adapter(forward)
         if self._adapter is not None and self._adapter.is_classifier:
             self.clues = replace(self.clues, is_classifier=True)
         self._output, self._usual_size = output, usual_size
@@ -262,7 +262,7 @@ class BoundModel:
     @contextmanager
     def measuring(self, *, grad: bool, spared: nn.Module | None = None) -> Iterator[None]:
         """The modes and the precision of a pass. Whatever it writes into the model is undone, except in ``spared``."""
-        with self.precision(), measuring(self.module, self._guard.undoing(spared), grad=grad):
+        with self.precision(), measuring(self.module, partial(self._guard.undoing, spared), grad=grad):
             yield
 
     def scores(self, inputs: object, scale: Scale) -> Scores:
@@ -317,7 +317,12 @@ class BoundModel:
 
 
 def summarise_labels(batch: Batch, forward: Forward | None) -> LabelSummary | None:
-    return LabelSummary.of(forward.label_rows(batch) if isinstance(forward, ShapesBatches) else batch.labels)
+    adapter = _as_adapter(forward)
+    return LabelSummary.of(batch.labels if adapter is None else adapter.label_rows(batch))
+
+
+def _as_adapter(forward: Forward | None) -> ShapesBatches | None:
+    return forward if forward is not None and isinstance(forward, ShapesBatches) else None  # which is slow
 
 
 def _structure(batch: Batch) -> tuple[object, ...]:

@@ -14,6 +14,7 @@ from explainmetrics.core.checks import describe
 from explainmetrics.core.nested import is_texts, map_tensors, plain, tensors_in
 from explainmetrics.core.signatures import parameter_names
 from explainmetrics.core.types import Forward, Model
+from explainmetrics.model.execution.parts import Parts
 
 T = TypeVar("T")
 
@@ -39,12 +40,12 @@ def unwrap(model: Model) -> Model:
 
 def device_of(model: Model) -> torch.device | None:
     module = owner(model)
-    return next((t.device for group in (module.parameters(), module.buffers()) for t in group), None)
+    return next((t.device for group in (module.parameters, module.buffers) for t in group()), None)
 
 
 def to_model(inputs: T, model: Model) -> T:
     """Inputs on the model's device, with floats in its dtype if it has just one."""
-    device, dtypes = device_of(model), {p.dtype for p in owner(model).parameters() if p.is_floating_point()}
+    device, dtypes = device_of(model), _float_dtypes(owner(model))
 
     def convert(tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point() or len(dtypes) != 1 or tensor.dtype in dtypes:
@@ -52,16 +53,19 @@ def to_model(inputs: T, model: Model) -> T:
         # Timestamps and the like would lose whole units, so their float64 is taken to be on purpose.
         if tensor.dtype == torch.float64 and (tensor.abs().nan_to_num(0, 0) > 2**24).any():
             return tensor.to(device)
-        return tensor.to(device, next(iter(dtypes)))
+        return tensor.to(device, dtypes[0])
 
     return map_tensors(cast(T, plain(inputs)), convert)
 
 
+def _float_dtypes(module: nn.Module) -> list[torch.dtype]:
+    return [dtype for dtype in {weight.dtype for weight in Parts.of(module).weights} if dtype.is_floating_point]
+
+
 def to_device(batch: Batch, model: Model) -> Batch:
     """The batch with its inputs as :func:`to_model` gives them, and its masks and regions beside them."""
-    device = device_of(model)
-    beside = ("regions", "mask", "attention_mask", "special_tokens_mask")
-    moved = {name: map_tensors(getattr(batch, name), lambda tensor: tensor.to(device)) for name in beside}
+    beside = {name: getattr(batch, name) for name in ("regions", "mask", "attention_mask", "special_tokens_mask")}
+    moved = {name: map_tensors(x, lambda t: t.to(device_of(model))) for name, x in beside.items() if x is not None}
     return replace(batch, inputs=to_model(batch.inputs, model), **moved)
 
 

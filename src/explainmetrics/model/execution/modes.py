@@ -3,6 +3,8 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
+from functools import partial
+from operator import setitem
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +12,7 @@ from torch import Tensor, nn
 from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.model.execution.calling import device_of
+from explainmetrics.model.execution.parts import Parts, has_any, has_lazy
 
 # Torch's switches and a model's modes belong to the whole process, so threads take turns with their passes.
 PASS_LOCK = threading.RLock()
@@ -17,7 +20,11 @@ PASS_LOCK = threading.RLock()
 
 def is_sharded(module: nn.Module) -> bool:
     """Whether each pass is a collective (FSDP2), so that every rank must make the same passes."""
-    return any(hasattr(type(part), "reshard") for part in module.modules())
+    return _has_shards(Parts.of(module).modules)
+
+
+def _has_shards(modules: Iterable[nn.Module]) -> bool:
+    return any(hasattr(kind, "reshard") for kind in set(map(type, modules)))
 
 
 @contextmanager
@@ -34,14 +41,17 @@ def override(objects: Iterable[object], attribute: str, value: object) -> Iterat
 
 
 @contextmanager
-def measuring(module: nn.Module, undoing: AbstractContextManager[None], *, grad: bool) -> Iterator[None]:
+def measuring(
+    module: nn.Module, undoing: Callable[[Parts], AbstractContextManager[None]], *, grad: bool
+) -> Iterator[None]:
     """Eval mode, eager execution and the given grad mode, whatever the caller's modes are.
 
     ``undoing`` takes back what the passes write into the model. Weights need no gradient here, so the graph starts
     at the first tensor that asks for one.
     """
     with PASS_LOCK, ExitStack() as stack:
-        modules, weights = list(module.modules()), list(module.parameters())
+        modules, weights = parts = Parts.of(module)
+        is_lazy = has_lazy(weights)
         # Also without grad: a cache that the model fills now must be usable by a later backward pass.
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(grad))
@@ -51,21 +61,26 @@ def measuring(module: nn.Module, undoing: AbstractContextManager[None], *, grad:
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
         # Not `eval()`: overrides of `train` have side effects, such as merging LoRA weights.
-        stack.enter_context(override([m for m in modules if hasattr(m, "training")], "training", False))
+        for part in [part for part in modules if getattr(part, "training", False)]:
+            # A module's own way to assign is slow, and only TorchScript needs it.
+            assign = partial(setitem, vars(part)) if "training" in vars(part) else partial(setattr, part)
+            stack.callback(assign, "training", True)
+            assign("training", False)
         # Some backward passes have no deterministic kernel, and must not end a run that never takes them.
         if grad and torch.are_deterministic_algorithms_enabled():
             warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
             stack.callback(torch.use_deterministic_algorithms, True, warn_only=warn_only)
             torch.use_deterministic_algorithms(True, warn_only=True)
-        if grad and not is_sharded(module):  # FSDP records once which weights train
-            ordinary = [p for p in weights if nn.parameter.is_lazy(p) or not p.is_inference()]
+        if grad and not _has_shards(modules):  # FSDP records once which weights train
+            trained = (p for p in weights if p.requires_grad)
+            ordinary = [p for p in trained if (is_lazy and nn.parameter.is_lazy(p)) or not p.is_inference()]
             stack.enter_context(override(ordinary, "requires_grad", False))
-        if grad and any(isinstance(m, nn.RNNBase) for m in modules):  # cuDNN has no backward in eval mode
+        if grad and has_any(modules, nn.RNNBase):  # cuDNN has no backward in eval mode
             stack.enter_context(override([torch.backends.cudnn], "enabled", False))
         # Lazy weights are drawn in this pass instead of the user's first one, so those draws must stand.
-        if not any(map(nn.parameter.is_lazy, weights)):
+        if not is_lazy:
             stack.enter_context(keep_random_state(device_of(module)))
-        stack.enter_context(undoing)
+        stack.enter_context(undoing(parts))
         try:
             yield
         except RuntimeError as error:
@@ -81,7 +96,7 @@ def measuring(module: nn.Module, undoing: AbstractContextManager[None], *, grad:
 @contextmanager
 def own_weight_gradients(module: nn.Module) -> Iterator[None]:
     """Shield the weights' gradients from code that calls ``backward`` or ``zero_grad`` during accumulation."""
-    weights = list(module.parameters())
+    weights = Parts.of(module).weights
     with override(weights, "grad", None):
         try:
             yield

@@ -1,19 +1,30 @@
 """Undoing what a forward pass writes into its model, as some do even in eval mode."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import copy
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from explainmetrics.core.nested import tensors_in
-from explainmetrics.core.torch_private import TorchDispatchMode, buffer_slots, parameter_slots, written_arguments
+from explainmetrics.core.torch_private import (
+    TorchDispatchMode,
+    buffer_slots,
+    copy_each,
+    parameter_slots,
+    written_arguments,
+)
+from explainmetrics.model.execution.parts import Parts, has_any, has_lazy
 
 _TORCHS, _CONTAINERS = set(vars(nn.Module())), (list, dict, deque)
 _COPIED_UP_TO = 2**20  # elements; larger buffers are treated like weights, and copied only when they are written
+_form = attrgetter("layout", "dtype", "device", "shape", "requires_grad")
+
+Slots = MutableMapping[str, Any]
 
 
 class StateGuard:
@@ -25,10 +36,11 @@ class StateGuard:
         keeps_state: Whether a pass has been seen to change the model.
     """
 
-    def __init__(self, module: nn.Module, *, weights: bool) -> None:
-        self._module, self._guards_weights = module, weights
+    def __init__(self, *, weights: bool) -> None:
+        self._guards_weights = weights
         self._watches, self.keeps_state = weights, False
         self._rewinds: list[Callable[[], None]] = []
+        self._copies: dict[int, _Copies] = defaultdict(_Copies)  # for each depth of nested blocks
 
     def note_whole_pass(self) -> None:
         self._watches = self._watches and self.keeps_state
@@ -39,71 +51,115 @@ class StateGuard:
             self._rewinds[-1]()
 
     @contextmanager
-    def undoing(self, spared: nn.Module | None = None) -> Iterator[None]:
+    def undoing(self, spared: nn.Module | None, parts: Parts) -> Iterator[None]:
         """``spared`` is a part of the model that is meant to change in the block."""
         self.rewind()
-        copies: dict[Tensor, Tensor] = {}
-        left_out = set() if spared is None else {id(part) for part in spared.modules()}  # a metric has no stable hash
-        parts = [part for part in self._module.modules() if id(part) not in left_out and not _is_lazy(part)]
-        modules = [_ModuleState(part, copies, with_weights=self._guards_weights) for part in parts]
-        writes = _Writes([x for state in modules for x in state.tensors()] if self._watches else [])
+        modules = parts.modules
+        if spared is not None:
+            left_out = {id(part) for part in spared.modules()}  # a metric has no stable hash
+            modules = [part for part in modules if id(part) not in left_out]
+        buffers = list(map(buffer_slots, modules))
+        if has_lazy(parts.weights) or has_lazy(_values(buffers)):
+            modules = [part for part in modules if not _is_lazy(part)]
+            buffers = list(map(buffer_slots, modules))
+        attributes = list(map(vars, modules))
+        weights = list(map(parameter_slots, modules)) if self._guards_weights else []
+        holders = [*attributes, *buffers] if has_any(_values(attributes), Tensor) else buffers
+        with self._copies[len(self._rewinds)].lent_to(holders):
+            start = _Snapshot([*attributes, *buffers, *weights])
+            writes = _Writes(start.tensors()) if self._watches else None
 
-        def rewind() -> None:
-            # A flag such as `initialised`, in whichever module, must go back along with the tensors that it describes.
-            if writes.undo() | any(state.has_other_tensors() for state in modules):
-                self.keeps_state = True
-                for state in modules:
-                    state.rewind()
+            def rewind() -> None:
+                # A flag such as `initialised`, in whichever module, must go back with the tensors that it describes.
+                if (writes is not None and writes.undo()) | start.has_other_tensors():
+                    self.keeps_state = True
+                    start.restore()
 
-        self._rewinds.append(rewind)
+            self._rewinds.append(rewind)
+            try:
+                with writes or nullcontext():
+                    yield
+            finally:
+                self._rewinds.pop()()
+
+
+class _Copies:
+    """Stand-ins for a model's small tensors. They are filled again for each block, which is cheaper than new ones."""
+
+    def __init__(self) -> None:
+        self._copies: list[Tensor] = []
+
+    @contextmanager
+    def lent_to(self, holders: Sequence[Slots]) -> Iterator[None]:
+        held = [(slots, name, x) for slots in holders for name, x in slots.items() if _is_copied(x)]
+        originals = {id(x): x for _, _, x in held}  # a shared tensor's copy stays shared
+        copies = dict(zip(originals, self._filled(list(originals.values())), strict=True))
         try:
-            with writes if self._watches else nullcontext():
-                yield
+            for slots, name, x in held:
+                slots[name] = copies[id(x)]
+            yield
         finally:
-            self._rewinds.pop()()
-            for state in modules:
-                state.give_back_originals()
+            for slots, name, x in held:
+                slots[name] = x
+
+    def _filled(self, originals: list[Tensor]) -> list[Tensor]:
+        if not originals:
+            return []
+        forms = list(map(_form, originals))
+        is_plain = set(map(type, originals)) == {Tensor} and all(form[0] == torch.strided for form in set(forms))
+        if not is_plain or forms != list(map(_form, self._copies)):
+            self._copies = [x.clone() for x in originals]
+            return self._copies
+        by_dtype: dict[object, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
+        for form, copied, original in zip(forms, self._copies, originals, strict=True):
+            targets, sources = by_dtype[form[1]]
+            targets.append(copied)
+            sources.append(original)
+        for pair in by_dtype.values():
+            copy_each(*pair)
+        return self._copies
 
 
-class _ModuleState:
-    """One module's own parameters, buffers and plain attributes. ``copies`` keeps a shared tensor's copy shared."""
+class _Snapshot:
+    """What some modules' parameters, buffers and plain attributes are at one moment."""
 
-    def __init__(self, module: nn.Module, copies: dict[Tensor, Tensor], *, with_weights: bool) -> None:
-        self._originals: list[tuple[MutableMapping[str, Any], str, Tensor]] = []
-        places: list[MutableMapping[str, Any]] = [vars(module), buffer_slots(module)]
-        for slots in places:
-            for name, x in list(slots.items()):
-                if isinstance(x, Tensor) and _is_copied(x):
-                    self._originals.append((slots, name, x))
-                    slots[name] = copies[x] = copies[x] if x in copies else x.clone()
-        self._starts = [(x, dict(x.items())) for x in (*places, *[parameter_slots(module)] * with_weights)]
+    def __init__(self, places: Sequence[Slots]) -> None:
+        self._places, self._values = places, _values(places)
+        self._starts = [x.copy() if isinstance(x, dict) else dict(x.items()) for x in places]
 
     def tensors(self) -> list[Tensor]:
-        """Those that it held at the start, also inside an attribute such as a recurrent layer's pair of states."""
-        held = (x for _, start in self._starts for x in start.values())
-        return tensors_in([x for x in held if isinstance(x, Tensor | tuple)])
+        """Also those inside an attribute, such as a recurrent layer's pair of states."""
+        return tensors_in([x for x in self._values if isinstance(x, Tensor | tuple)])
 
     def has_other_tensors(self) -> bool:
-        """Whether a tensor was assigned or dropped since the start."""
+        """Whether a tensor was assigned or dropped since then."""
+        values = _values(self._places)
+        if len(values) == len(self._values) and all(map(is_, values, self._values)):
+            return False
         return any(
             x is not (before := start.get(name)) and tensors_in([x, before])
-            for slots, start in self._starts
+            for slots, start in zip(self._places, self._starts, strict=True)
             for name, x in slots.items()
         )
 
-    def rewind(self) -> None:
-        for slots, start in self._starts:
+    def restore(self) -> None:
+        for slots, start in zip(self._places, self._starts, strict=True):
             for name in [name for name in slots.keys() if name not in start]:  # noqa: SIM118, TorchScript's are no dicts
                 del slots[name]
             for name, value in start.items():
                 slots[name] = value
 
-    def give_back_originals(self) -> None:
-        for slots, name, original in self._originals:
-            slots[name] = original
+
+def _values(places: Iterable[Slots]) -> list[Any]:
+    values: list[Any] = []
+    for slots in places:
+        values += slots.values()
+    return values
 
 
-def _is_copied(tensor: Tensor) -> bool:
+def _is_copied(tensor: object) -> bool:
+    if not isinstance(tensor, Tensor):
+        return False
     # A copy of a cache from inference mode can also pass gradients, which the original cannot.
     return not tensor.requires_grad and (tensor.numel() <= _COPIED_UP_TO or tensor.is_inference())
 

@@ -14,6 +14,7 @@ from explainmetrics.core.nested import count_rows, tensors_in
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.model.execution.modes import PASS_LOCK, differentiable_embeddings
 from explainmetrics.model.execution.outputs import Output, OutputName, find_output
+from explainmetrics.model.execution.parts import Parts, has_lazy
 from explainmetrics.model.execution.recording import Hooks, Recording, record, watching_outputs
 from explainmetrics.model.execution.state_guard import undoing_all_on_error
 from explainmetrics.model.facts.conclusions import read_facts
@@ -91,7 +92,7 @@ class Probe:
         grad, variables = depth != "nowhere", floats if depth == "inputs" else []
         hooks = replace(hooks, layers=self.layers, grad=grad, variables=variables, tested=self.tested)
         with self.measuring(grad=grad), ExitStack() as stack:
-            if not any(map(nn.parameter.is_lazy, self.module.parameters())):  # whose draws must stand
+            if not has_lazy(Parts.of(self.module).weights):  # whose draws must stand
                 stack.enter_context(keep_random_state(None, seed))
             if depth == "inputs":
                 stack.enter_context(differentiable_embeddings(self.module))
