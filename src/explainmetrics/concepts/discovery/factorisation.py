@@ -17,6 +17,7 @@ _MAX_ROUNDS, _SWEEPS_PER_ROUND = 20, 10
 _TOLERANCE = 1e-3  # the share by which a round must lower the cost
 _SPARSITY = 0.1  # of a typical position's distance from the mean
 _CODING_SWEEPS = 200
+_EXACT_UP_TO, _POWERS = 512, 8  # features; a full decomposition takes the cube of their number
 _TINY = 1e-12
 
 
@@ -70,12 +71,24 @@ def _sweep(rows: Tensor, gram: Tensor, wanted: Tensor, *, non_negative: bool) ->
 
 def _from_principal_axes(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The larger one-signed part of each singular pair (NNDSVD; Boutsidis and Gallopoulos, 2008)."""
-    gram = (values.T @ values).to(wide_device(values.device)).double()
-    axes = torch.linalg.eigh(gram).eigenvectors[:, -count:].T.flip(0).to(values.dtype).to(values.device)
+    axes = _principal_axes(values, count)
     along = axes @ values.T
     strengths = [(sign * along).clamp(min=0).norm(dim=1) * (sign * axes).clamp(min=0).norm(dim=1) for sign in (1, -1)]
     signs = torch.where(strengths[0] >= strengths[1], 1, -1)[:, None]
     return (signs * along).clamp(min=0).contiguous(), (signs * axes).clamp(min=0).contiguous()
+
+
+def _principal_axes(values: Tensor, count: int) -> Tensor:
+    """``(count, d)``. For many features, within a subspace that powers of a random one lead to (Halko et al., 2011)."""
+    basis, width = None, values.shape[1]
+    if width > max(_EXACT_UP_TO, 4 * count):
+        basis = torch.from_numpy(np.random.default_rng(0).standard_normal((width, 2 * count + 20))).to(values)
+        for _ in range(_POWERS):
+            basis = torch.linalg.qr((values.T @ (values @ basis)).to(wide_device(values.device))).Q.to(values.device)
+        values = values @ basis
+    gram = (values.T @ values).to(wide_device(values.device)).double()
+    axes: Tensor = torch.linalg.eigh(gram).eigenvectors[:, -count:].T.flip(0).to(values.dtype).to(values.device)
+    return axes if basis is None else axes @ basis.T
 
 
 def _from_clusters(values: Tensor, count: int, seed: int) -> tuple[Tensor, Tensor]:
