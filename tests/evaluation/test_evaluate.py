@@ -137,7 +137,7 @@ def test_passes_are_shared_and_each_batch_is_explained_once():
         calls = []
         with LINEAR.register_forward_hook(lambda module, args, output: calls.append(len(output))):
             evaluate(LINEAR, (ROWS[:9], Y[:9]), metrics, explainers, controls=False)
-        return calls.count(9)
+        return sum(rows // 9 for rows in calls)
 
     assert passes([em.Sparseness(), em.Complexity()], ["saliency", "input_x_gradient"]) == 1
     assert passes(em.MaxSensitivity(), ["saliency", "input_x_gradient"]) == 1 + 10

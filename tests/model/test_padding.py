@@ -261,9 +261,9 @@ def test_special_tokens_are_never_deleted_and_can_be_left_out():
     inputs = {"input_ids": IDS, "attention_mask": REAL, "special_tokens_mask": special.long()}
     net.bert.embeddings.word_embeddings.register_forward_pre_hook(lambda module, args: seen.append(args[0]))
     fn.deletion(net, torch.randn(8, 8), inputs, Y, baseline=29)
-    assert torch.equal(seen[-1], torch.where(REAL & ~special, 29, IDS))
+    assert torch.equal(seen[-1][-8:], torch.where(REAL & ~special, 29, IDS))
     logs(AttributionCallback({"d": em.Deletion(baseline=29)}, layer="net.bert.embeddings"), net, (inputs, Y))
-    assert torch.equal(seen[-1], torch.where(REAL & ~special, 29, IDS))
+    assert torch.equal(seen[-1][-8:], torch.where(REAL & ~special, 29, IDS))
 
     gradient = gradient_at(net.bert.embeddings, lambda: net(IDS, REAL))
     for ignore, real in ((False, REAL), (True, REAL & ~special)):

@@ -79,7 +79,7 @@ def test_steps_as_shares():
 def test_imputation_is_the_baseline_with_a_little_noise():
     seen = []
     fn.deletion(lambda x: seen.append(x) or CNN(x), MAPS, IMAGES, steps=2, baseline="impute")
-    *_, half, nothing = seen
+    *_, half, nothing = seen[-1].split(len(IMAGES))
     removed = MAPS.sum(1) > MAPS.sum(1).flatten(1).median(1).values[:, None, None]
     assert torch.equal((half != IMAGES).any(1), removed)
     noise = (half - fn.impute(IMAGES, removed)).movedim(1, -1)[removed]

@@ -47,6 +47,7 @@ class Batch:
         classes: Those outputs' classes, once they are chosen and must stay.
         positions: Each sample's place in the ``extent`` of the data, on the CPU. None if the batch is all of the data.
         groups: The number of each sample's source, if the batch names it.
+        parts: The sizes of the batches that it was joined from, if it was.
         real: The leading rows that count. The others are repeats, by a sampler or by us.
     """
 
@@ -61,6 +62,7 @@ class Batch:
     classes: Tensor | None = None
     positions: Tensor | None = None
     groups: Tensor | None = None
+    parts: tuple[int, ...] = ()
     extent: Extent = field(default_factory=Extent)
     real: slice = field(default_factory=lambda: slice(None))
 
@@ -106,7 +108,9 @@ class Batch:
         whole = self.starting_at(0, size) if self.positions is None else self
         if isinstance(rows, Tensor) and rows.device.type != "cpu":  # reading them would wait, and a study needs none
             whole = replace(whole, positions=None)
-        return replace(whole, real=real, **{name: take(getattr(whole, name), rows, size) for name in _PER_SAMPLE})
+        return replace(
+            whole, real=real, parts=(), **{name: take(getattr(whole, name), rows, size) for name in _PER_SAMPLE}
+        )
 
     def pieces(self, rows: Iterable[Tensor], size: int) -> Iterator["Batch"]:
         """The batch in order, in pieces whose ``rows`` rise one by one and may then repeat some to fill up."""
@@ -115,6 +119,14 @@ class Batch:
             start, stop = int(indices[0]), int(indices.max()) + 1
             chosen = slice(start, stop) if len(indices) == stop - start else indices
             yield self.rows(chosen, size, slice(max(0, min(stop, num_real) - start)))
+
+    @property
+    def per_sample(self) -> tuple[object, ...]:
+        """Whatever is cut along with the inputs."""
+        return tuple(getattr(self, name) for name in _PER_SAMPLE)
+
+    def with_per_sample(self, values: Sequence[Any]) -> "Batch":
+        return replace(self, **dict(zip(_PER_SAMPLE, values, strict=True)))
 
     def has_row_per_sample(self, option: Sized) -> bool:
         """Whether an option is as long as the data of which this batch is only a part."""

@@ -38,6 +38,11 @@ def position_keys(positions: Tensor) -> Tensor:
     return fingerprints(positions.contiguous().view(torch.int32).view(-1, 2))
 
 
+def seeded(keys: Tensor, seeds: Sequence[int]) -> Tensor:
+    """The keys once for each seed. With the seed 0 they then draw what each of these seeds would."""
+    return (keys ^ keys.new_tensor(seeds)[:, None]).flatten()
+
+
 def random_integers(keys: Tensor, width: int, real: Tensor | None, seed: int) -> Tensor:
     """``(B, width)`` integers from 0 to 2**31 - 1. The k-th real place gets the same wherever the padding is."""
     return _mixed(_counters(width, real, keys.device) + _mixed(keys[:, None] ^ seed)).bitwise_and_(2**31 - 1)

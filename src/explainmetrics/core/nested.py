@@ -126,5 +126,16 @@ def take(value: T, rows: Tensor | slice, size: int) -> T:
     return map_tensors(value, lambda tensor: _rows_of(tensor, rows) if tensor.shape[:1] == (size,) else tensor)
 
 
+def repeated(value: T, copies: int) -> T:
+    """Copies of all rows, one after another. Even a single copy is new, so a model may overwrite it."""
+    if isinstance(value, Tensor) and value.ndim:
+        return cast(T, value.repeat(copies, *[1] * (value.ndim - 1)))
+    if copies == 1 or value is None:
+        return map_tensors(value, Tensor.clone)
+    size = count_rows(value)
+    assert size is not None
+    return take(map_tensors(value, lambda x: x if x.ndim else x.clone()), torch.arange(size).repeat(copies), size)
+
+
 def _rows_of(tensor: Tensor, rows: Tensor | slice) -> Tensor:
     return tensor[rows if isinstance(rows, slice) else rows.to(tensor.device)]

@@ -29,7 +29,7 @@ def explain(
     forward: Forward | None = None,
     attribute_kwargs: Mapping[str, Any] | None = None,
     features: FeatureNames | None = None,
-    batch_size: int = 32,
+    batch_size: int | None = None,
     seed: int = 0,
 ) -> Tensor | tuple[Tensor, ...]:
     """Attributions with a row per sample, on the model's device: a tensor, or a tuple for several explained inputs.
@@ -48,7 +48,7 @@ def explain(
         forward: ``forward(model, inputs)``, for a model that is called in another way.
         attribute_kwargs: Keywords for Captum's ``attribute``, or for your function.
         features: The names or positions of the inputs to explain. The default is all that the model uses.
-        batch_size: The most samples in one pass.
+        batch_size: The most samples in one pass. The default is 32, or more while a pass is cheap.
         seed: Fixes the explainer's random draws.
 
     Example:
@@ -58,11 +58,7 @@ def explain(
     """
     method, seed = make_explainer(explainer, attribute_kwargs or {}), check_count("seed", seed, 0)
     bound = BoundModel(
-        model,
-        explained_layer(method, model, layer),
-        forward=forward,
-        clues=Clues(task),
-        batch_size=check_count("batch_size", batch_size),
+        model, explained_layer(method, model, layer), forward=forward, clues=Clues(task), batch_size=batch_size
     )
     if isinstance(target, str) and target != "prediction":
         raise ValueError(f"`target` must be 'prediction', an output's index or a class per sample; got {target!r}.")
@@ -73,7 +69,9 @@ def explain(
     if batch.size == 0:
         raise ValueError("`inputs` has 0 samples. Give at least one.")
     pieces = []
-    for request in Request(bound, batch if index is None else replace(batch, target=index), features, seed).pieces():
+    for request in Request(bound, batch if index is None else replace(batch, target=index), features, seed).pieces(
+        method
+    ):
         attributions, _, classes = method.explain(request)
         if batch.labels is not None:  # without any, a single output of an unknown task is explained as it is
             method.require_side(request, reads_sign=True)

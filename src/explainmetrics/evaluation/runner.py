@@ -11,6 +11,7 @@ import torch
 from tqdm.auto import tqdm
 from typing_extensions import Self
 
+from explainmetrics.adapters.base import Adapter
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import check_count
 from explainmetrics.core.faults import Faults, collecting, raise_first
@@ -20,14 +21,15 @@ from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Runtime, raising_on_every_rank
 from explainmetrics.core.types import Data, Forward, Layer, MaskOf, Model, TargetRule, Unpack
 from explainmetrics.evaluation.data import read_item
+from explainmetrics.evaluation.joining import joined
 from explainmetrics.evaluation.source import OwnSource, Source
+from explainmetrics.explainers.base import USUAL_ROWS
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
 from explainmetrics.model.bound import BoundModel, summarise_labels
 from explainmetrics.model.execution.calling import to_device
 from explainmetrics.model.task import Clues, TaskOption, check_task
 
 _SHARED_OPTIONS = ("task", "forward", "mask", "batch_size")
-_BATCH_SIZE = 32  # for data that does not come in batches
 
 # From some layers to the model that is bound to them.
 Bind = Callable[[Sequence[Layer]], BoundModel]
@@ -56,7 +58,7 @@ class ReadingOptions:
     @property
     def step(self) -> int:
         """The size of the batches that we make ourselves."""
-        return self.batch_size or _BATCH_SIZE
+        return self.batch_size or USUAL_ROWS
 
 
 class Evaluator(ABC):
@@ -66,6 +68,7 @@ class Evaluator(ABC):
         model: The model that it measures, once it has started.
         needs_regions: What needs the batches' regions, if anything does.
         follows_outputs: False if it reads only a layer, so that ``forward`` has nothing to hold.
+        takes_joined_batches: Whether its results are the same if small batches are joined.
     """
 
     options: ReadingOptions
@@ -74,6 +77,7 @@ class Evaluator(ABC):
     max_batches: int | None = None
     needs_regions: str | None = None
     follows_outputs = True
+    takes_joined_batches = False
 
     @abstractmethod
     def start(self, bind: Bind, runtime: Runtime, sources: int, first: Batch | None) -> None:
@@ -153,6 +157,12 @@ class Runner:
             for group, batch in _groups(readings):
                 self._update_group(group, self._placed(batch), source)
 
+    def rows_that_fit(self, batch: Batch) -> int:
+        """How large a batch every evaluator takes gladly. An adapter converts the batches as they come."""
+        if not all(x.takes_joined_batches and not isinstance(x.options.forward, Adapter) for x in self._evaluators):
+            return 0
+        return min(x.model.rows_that_fit(self._placed(batch)) for x in self._evaluators)
+
     def finish(self) -> None:
         """Call on every rank. One without batches starts only now, and so joins the others' collectives in order."""
         if self._has_finished:
@@ -216,8 +226,9 @@ def run(
             first = next(batches, {})
         runner.start(first, source.whole)
         with raising_on_every_rank("The evaluation", runtime):
-            for readings in chain([first], batches):
-                runner.update(readings)
+            own = (readings[evaluator] for readings in chain([first], batches) if readings)
+            for batch in joined(own, runner.rows_that_fit):
+                runner.update({evaluator: batch})
         runner.finish()
     return source
 

@@ -72,6 +72,7 @@ class TableEvaluator(Evaluator):
     """ScoreTable each explainer's maps and, with ``controls``, the same maps displaced and the two controls'."""
 
     options: AttributionOptions
+    takes_joined_batches = True
 
     def __init__(
         self,

@@ -2,8 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Literal, NamedTuple
 
 import torch
@@ -21,6 +22,8 @@ from explainmetrics.model.facts.model_facts import SiteKey
 from explainmetrics.model.layout import Layout
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.task import Task
+
+USUAL_ROWS = 32  # for data that does not come in batches
 
 
 class Explanation(NamedTuple):
@@ -92,10 +95,22 @@ class Request:
             return torch.tensor([seed_of(item) for item in items], dtype=torch.int32, device=found.scores.table.device)
         return content_keys([found.values(x) for x in positions], [x.mask(None) for x in found.layouts(positions)])
 
-    def pieces(self) -> Iterator["Request"]:
-        """A request for each piece of the batch that fits into one pass."""
-        for piece in self.model.pieces(self.batch):
-            yield Request(self.model, self.model.hold(piece), self.features, self.seed)
+    def pieces(self, explainer: "Explainer") -> Iterator["Request"]:
+        """A request for each piece of the batch that fits into one pass, which by default has 32 rows or is cheap."""
+        model = self.model
+        if model.batch_size is None:
+            is_large = explainer.explains_rows_alone and (self.batch.size or 0) > USUAL_ROWS
+            rows = max(USUAL_ROWS, model.rows_that_fit(self.batch) if is_large else 0)
+            model = model if explainer.explains_rows_alone and not is_large else model.with_batch_size(rows)
+        for piece in model.pieces(self.batch):
+            yield Request(model, model.hold(piece), self.features, self.seed)
+
+    def parts(self) -> list["Request"]:
+        """A request for each of the batches that this one was joined from."""
+        if len(self.batch.parts) < 2:
+            return [self]
+        ends = list(accumulate(self.batch.parts, initial=0))
+        return [replace(self, batch=self.batch.rows(slice(*pair), ends[-1])) for pair in pairwise(ends)]
 
     def answer(self, *attributions: Tensor) -> Explanation:
         """The explanation with these attributions, which may be for only some of the inputs."""
@@ -119,12 +134,16 @@ class Explainer(ABC):
     Attributes:
         scales_gradients: Whether its gradients are safe from float16's underflow.
         lays_on_inputs: Whether its maps are the inputs', also at a layer.
+        explains_rows_alone: Whether a sample's map follows from that sample and the seed, whatever else is in its
+            batch. It may then be given larger batches.
+        is_random: Whether the seed matters.
         own_layer: The layer that it explains without being told to.
         other_side_changes: What differs in its maps when a single output is turned round.
     """
 
     scales_gradients = False
     lays_on_inputs = False
+    explains_rows_alone, is_random = False, True
     own_layer: nn.Module | None = None
     other_side_changes: Literal["nothing", "signs", "magnitudes"] = "signs"
 

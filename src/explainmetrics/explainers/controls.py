@@ -13,7 +13,7 @@ from explainmetrics.model.layout import Layout
 
 
 class Control(Explainer):
-    scales_gradients = True
+    scales_gradients = explains_rows_alone = True
     other_side_changes = "nothing"
 
 

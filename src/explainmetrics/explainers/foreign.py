@@ -43,6 +43,11 @@ class ForeignExplainer(Explainer):
         """The attributions for the request's classes. It is called while the model is lent."""
 
     def explain(self, request: Request) -> Explanation:
+        """It sees the user's own batches, which its draws and its memory depend on."""
+        if len(parts := request.parts()) > 1:
+            maps, _, classes = zip(*map(self.explain, parts), strict=True)
+            whole = replace(request, batch=replace(request.batch, classes=torch.cat(classes)))
+            return whole.answer(*map(torch.cat, zip(*maps, strict=True)))
         if (unscaled := request.model.unscaled_precision) is not None:
             model = request.model.at_precision(unscaled)
             request = replace(request, model=model, batch=model.prepare(request.batch))

@@ -20,7 +20,8 @@ from explainmetrics.model.placement import cells_of, find_placement
 class GradCAM(Explainer):
     """The maps belong to the input, so a model that is bound to a layer only lends that layer."""
 
-    scales_gradients = lays_on_inputs = True
+    scales_gradients = lays_on_inputs = explains_rows_alone = True
+    is_random = False
     other_side_changes = "magnitudes"
 
     def __init__(self, options: Mapping[str, object]) -> None:

@@ -9,7 +9,7 @@ from explainmetrics.model.bound import BoundModel
 class GradientExplainer(Explainer):
     """The gradient's magnitude, or the gradient times the input."""
 
-    scales_gradients = True
+    scales_gradients, explains_rows_alone, is_random = True, True, False
 
     def __init__(self, *, times_input: bool) -> None:
         self.times_input, self.other_side_changes = times_input, "signs" if times_input else "nothing"

@@ -22,7 +22,7 @@ _OPTIONS = {"nt_samples": 20, "stdevs": None, "nt_type": "smoothgrad", "abs": Tr
 class SmoothGrad(Explainer):
     """The mean saliency over noisy copies, or with ``nt_type`` its mean square or its variance."""
 
-    scales_gradients = True
+    scales_gradients = explains_rows_alone = True
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         if others := sorted(options.keys() - _OPTIONS.keys()):

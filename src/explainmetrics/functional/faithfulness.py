@@ -7,18 +7,21 @@ from itertools import pairwise
 from numbers import Real
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from explainmetrics.core.checks import check_repeats
-from explainmetrics.core.draws import random_integers, seed_of, uniform
+from explainmetrics.core.draws import random_integers, seed_of, seeded, uniform
 from explainmetrics.core.maps import centred_ranks, ranked
+from explainmetrics.core.nested import repeated
 from explainmetrics.core.rows import row_cosine, row_sort, row_sum
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Attributions, Inputs, Labels, Model
 from explainmetrics.model.task import Activation
 from explainmetrics.perturbation.baselines import Imputer
-from explainmetrics.perturbation.experiment import Experiment, score_removal
+from explainmetrics.perturbation.experiment import Change, Experiment, score_removal
+from explainmetrics.perturbation.units import Counts
 
 # A number of equal shares of the features, or the shares themselves.
 Steps = int | Sequence[float]
@@ -385,7 +388,7 @@ def perturbation_curves(
             the model uses.
         channel_dim: The axis to average over, ``None`` for none, or ``"auto"`` for the one that the model reads
             as an image's channels or a token's embedding.
-        batch_size: The most samples in a forward pass, which never holds more than the given batch.
+        batch_size: The most samples in a forward pass. By default, changed copies of a small batch share one.
         forward: ``forward(model, inputs)``, for a model that is called in another way.
         features: The names or positions of the inputs that ``attributions`` belong to. The others stay fixed.
         seed: Fixes the random draws. A sample's draws follow from it and from that sample's values.
@@ -410,8 +413,7 @@ def shares_of(steps: Steps) -> list[Fraction]:
 
 
 def curve(experiment: Experiment, steps: Steps, *, insert: bool) -> Tensor:
-    value_at = experiment.only_top if insert else experiment.without_top
-    return torch.stack([value_at(_counts(experiment, share)) for share in shares_of(steps)], dim=1)
+    return experiment.by_counts(_counts(experiment, shares_of(steps)), keep=insert)
 
 
 def area(curves: Tensor, steps: Steps) -> Tensor:
@@ -426,23 +428,20 @@ def curve_area(experiment: Experiment, steps: Steps, *, insert: bool) -> Tensor:
 
 
 def area_between_orders(experiment: Experiment, steps: Steps) -> Tensor:
-    totals, least_first = experiment.counts, []
-    for share in shares_of(steps):
-        kept = [total - removed for total, removed in zip(totals, _counts(experiment, share), strict=True)]
-        least_first.append(experiment.only_top(kept))
-    return area(torch.stack(least_first, dim=1) - curve(experiment, steps, insert=False), steps)
+    kept = experiment.features().counts - _counts(experiment, shares_of(steps))
+    return area(experiment.by_counts(kept, keep=True) - curve(experiment, steps, insert=False), steps)
 
 
 def mean_fall(experiment: Experiment, steps: Steps, *, keep_top: bool) -> Tensor:
     """Each share is at least one feature, so that a short text is not scored on empty sets."""
-    value_at = experiment.only_top if keep_top else experiment.without_top
-    values = [value_at(_counts(experiment, share, least=1)) for share in shares_of(steps)[1:]]
-    return experiment.before - row_sum(torch.stack(values, dim=1)) / len(values)
+    values = experiment.by_counts(_counts(experiment, shares_of(steps)[1:]).clip(min=1), keep=keep_top)
+    return experiment.before - row_sum(values) / values.shape[1]
 
 
-def _counts(experiment: Experiment, share: Fraction, least: int = 0) -> list[int]:
-    top, bottom = share.as_integer_ratio()
-    return [max(least, total * top // bottom) for total in experiment.counts]
+def _counts(experiment: Experiment, shares: Sequence[Fraction]) -> Counts:
+    tops, bottoms = np.array([share.as_integer_ratio() for share in shares]).T[..., None]
+    counts: Counts = experiment.features().counts * tops // bottoms
+    return counts
 
 
 class Changes(NamedTuple):
@@ -470,7 +469,7 @@ def correlation_with_single_falls(experiment: Experiment, max_units: int) -> Ten
             f"A sample has {max(experiment.counts):,} units, and each takes a pass. Remove patches or words with "
             "`segments`, as in `segments=56` for a 4 x 4 grid on 224 pixels, or raise `max_units`."
         )
-    units, falls = experiment.units, experiment.before[:, None] - experiment.without_each()
+    units, falls = experiment.units, -experiment.without_each() + experiment.before[:, None]
     observed = centred_ranks(units._replace(values=falls.to(units.values)))
     return row_cosine(centred_ranks(units), observed).where(falls.isfinite().all(1).to(observed.device), torch.nan)
 
@@ -488,13 +487,14 @@ def _under_removal(experiment: Experiment, num_draws: int, share: float) -> Chan
     totals, real, count, *_ = experiment.units
     last = (count * share).round().long().clamp(min=1)[:, None] - 1
     predicted, observed = [], []
-    for draw in range(num_draws):
-        seed = seed_of(experiment.seed, "subset", draw)
-        lots = random_integers(experiment.keys.to(totals.device), totals.shape[1], real, seed)
+    for draws in experiment.in_runs(num_draws):
+        keys = seeded(experiment.keys.to(totals.device), [seed_of(experiment.seed, "subset", draw) for draw in draws])
+        lots = random_integers(keys, totals.shape[1], repeated(real, len(draws)), 0).unflatten(0, (len(draws), -1))
         lots = lots if real is None else lots.masked_fill_(~real, 2**31 - 1)
-        subset = lots <= row_sort(lots).gather(1, last)
-        predicted.append(row_sum(totals * subset))
-        observed.append(experiment.after(("subset", share, draw), partial(experiment.removed, subset), any_map=True))
+        subsets = lots <= row_sort(lots).gather(2, last.expand(len(draws), -1, -1))
+        predicted.append(row_sum((totals * subsets).flatten(0, 1)).view(len(draws), -1).T)
+        changes = [Change(("subset", share, draw), any_map=True) for draw in draws]
+        observed.append(experiment.after(changes, partial(_without_some, experiment, subsets)))
     return _changes(experiment, predicted, observed)
 
 
@@ -508,25 +508,35 @@ def _under_noise(experiment: Experiment, num_draws: int, radius: float) -> Chang
             )
     masks = experiment.removable()
     predicted, observed = [], []
-    for draw in range(num_draws):
-        shifts, terms = [], []
-        for number, (mask, gradient) in enumerate(zip(masks, experiment.maps, strict=True)):
-            seed = seed_of(experiment.seed, "noise", draw, number)
-            shifts.append(uniform(experiment.keys, mask.shape, mask, seed).sub_(0.5).mul_(2 * radius).mul_(mask))
-            terms.append((gradient.to(mask.device).where(mask, 0) * shifts[-1]).flatten(1))
-        predicted.append(row_sum(torch.cat(terms, dim=1)))
-        moved = [x - shift.to(x.dtype) for x, shift in zip(originals, shifts, strict=True)]
-        observed.append(experiment.after(("noise", radius, draw), moved.copy, any_map=True))
+    for draws in experiment.in_runs(num_draws):
+        moved, terms = [], []
+        for number, (mask, gradient, x) in enumerate(zip(masks, experiment.maps, originals, strict=True)):
+            keys = seeded(experiment.keys, [seed_of(experiment.seed, "noise", draw, number) for draw in draws])
+            real = repeated(mask, len(draws))
+            shifts = uniform(keys, real.shape, real, 0).sub_(0.5).mul_(2 * radius).mul_(real).view(-1, *mask.shape)
+            terms.append((gradient.to(mask.device).where(mask, 0) * shifts).reshape(len(real), -1))
+            moved.append(x - shifts.to(x.dtype))
+        predicted.append(row_sum(torch.cat(terms, dim=1)).view(len(draws), -1).T)
+        changes = [Change(("noise", radius, draw), any_map=True) for draw in draws]
+        observed.append(experiment.after(changes, partial(_some_of, moved)))
     return _changes(experiment, predicted, observed)
 
 
+def _without_some(experiment: Experiment, subsets: Tensor, numbers: list[int]) -> list[Tensor]:
+    return experiment.removed(*_some_of([subsets], numbers))
+
+
+def _some_of(stacks: Sequence[Tensor], numbers: list[int]) -> list[Tensor]:
+    return [x if len(numbers) == len(x) else x[numbers] for x in stacks]
+
+
 def _changes(experiment: Experiment, predicted: list[Tensor], observed: list[Tensor]) -> Changes:
-    falls = experiment.before[:, None] - torch.stack(observed, dim=1)
-    return Changes(torch.stack(predicted, dim=1).to(falls.device).double(), falls)
+    falls = experiment.before[:, None] - torch.cat(observed, dim=1)
+    return Changes(torch.cat(predicted, dim=1).to(falls.device).double(), falls)
 
 
 def relative_drop(experiment: Experiment) -> Tensor:
-    before, after = experiment.before, _faded(experiment)
+    after, before = _faded(experiment), experiment.before
     return (before - after).clamp(min=0) / before.where(before > 0, 1)
 
 
@@ -535,14 +545,14 @@ def has_risen(experiment: Experiment) -> Tensor:
 
 
 def relative_gain(experiment: Experiment) -> Tensor:
-    before, after = experiment.before, _faded(experiment)
+    after, before = _faded(experiment), experiment.before
     return (after - before).clamp(min=0) / (1 - before).where(before < 1, 1)
 
 
 def _faded(experiment: Experiment) -> Tensor:
     if experiment.activation is None:
         raise ValueError("Average drop, increase and gain compare probabilities, so they are not for a regression.")
-    return experiment.after("faded", lambda: _faded_inputs(experiment))
+    return experiment.after([Change("faded")], lambda _: _faded_inputs(experiment))[:, 0]
 
 
 def _faded_inputs(experiment: Experiment) -> list[Tensor]:
@@ -558,5 +568,5 @@ def _faded_inputs(experiment: Experiment) -> list[Tensor]:
                 "Average drop, increase and gain fade float inputs towards a `baseline` of values, so they take "
                 "neither token ids nor 'impute'. Use `Sufficiency`, which removes whole features."
             )
-        changed.append(torch.lerp(x, fill, weights.to(x)))
+        changed.append(torch.lerp(x, fill, weights.to(x))[None])
     return changed

@@ -9,16 +9,16 @@ import torch
 from torch import Tensor
 
 from explainmetrics.core.checks import check_repeats, float_dtype, wide_device
-from explainmetrics.core.draws import seed_of, uniform
+from explainmetrics.core.draws import seed_of, seeded, uniform
 from explainmetrics.core.faults import refuse
-from explainmetrics.core.nested import with_tensors
+from explainmetrics.core.nested import repeated, with_tensors
 from explainmetrics.core.rows import row_sum
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Inputs, Labels, Model
 from explainmetrics.explainers.choose import Method
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.model.layout import Layout
-from explainmetrics.perturbation.reexplaining import explain_again, score_explainer
+from explainmetrics.perturbation.reexplaining import copies_at_once, explain_again, score_explainer
 
 
 @takes_options_of(score_explainer)
@@ -42,7 +42,7 @@ def max_sensitivity(
         num_draws: The number of noisy copies, each of which is explained.
         radius: The noise is uniform from ``-radius`` to ``radius``, in the inputs' units.
         options: ``layer``, ``attribute_kwargs``, ``task``, ``forward``, ``features`` and ``seed``, as for ``explain``;
-            ``mask``, true at real features; ``channel_dim``; ``batch_size``, by default 32; and ``reduction``.
+            ``mask``, true at real features; ``channel_dim``; ``batch_size``; and ``reduction``.
 
     Example:
         >>> import torch
@@ -72,20 +72,22 @@ def largest_change(explained: ExplainedBatch, num_draws: int, radius: float) -> 
     found = model.outline(batch.masked(None) if model.layers else batch, sites, scores=False)
     keys, layouts = explained.sample_keys, dict(zip(sites, found.layouts(sites), strict=True))
     original, changes = _elements(explained.maps, explained.layouts or ()), []
-    for draw in range(num_draws):
-        noisy = {}
+    step, size = copies_at_once(explained), explained.size
+    for draws in (range(start, min(num_draws, start + step)) for start in range(0, num_draws, step)):
+        noisy, copies = {}, batch if len(draws) == 1 else batch.resized(len(draws) * size, size)
         for position in positions:
-            values, real = found.values(position), layouts[position].mask(None)
-            noise = uniform(keys, values.shape, real, seed_of(explained.seed, "sensitivity", draw, position))
-            noise = noise.sub_(0.5).mul_(2 * radius) if real is None else (noise - 0.5) * (2 * radius) * real
-            noisy[position] = (values + noise.to(values)).movedim(0, found.sample_axis(position))
-        if not draw:
-            _check_moved([(found.values(x), noisy[x].movedim(found.sample_axis(x), 0)) for x in positions], radius)
-        again = explain_again(
-            explained, ("noise", radius, draw), replace(batch, inputs=with_tensors(batch.inputs, noisy))
-        )
-        changes.append(_length(_elements(again.attributions, again.layouts) - original))
-    largest = torch.stack(changes).amax(0)
+            values, real = found.values(position), repeated(layouts[position].mask(None), len(draws))
+            own = seeded(keys, [seed_of(explained.seed, "sensitivity", draw, position) for draw in draws])
+            noise = uniform(own, (len(own), *values.shape[1:]), real, 0).sub_(0.5).mul_(2 * radius)
+            noise = (noise if real is None else noise * real).to(values).view(-1, *values.shape)
+            noisy[position] = (values + noise).flatten(0, 1)
+        if not draws[0]:
+            _check_moved([(found.values(x), noisy[x][:size]) for x in positions], radius)
+        inputs = with_tensors(copies.inputs, {x: noisy[x].movedim(0, found.sample_axis(x)) for x in positions})
+        again = explain_again(explained, ("noise", radius, *draws), replace(copies, inputs=inputs))
+        moves = _elements(again.attributions, again.layouts).view(len(draws), size, -1) - original
+        changes.append(_length(moves.flatten(0, 1)).view(len(draws), size))
+    largest = torch.cat(changes).amax(0)
     ratio = (largest / _length(original)).where(largest != 0, 0)
     return ratio.where(ratio.isfinite(), torch.nan).to(float_dtype(*explained.maps))
 

@@ -16,7 +16,7 @@ from explainmetrics.metrics.model_metric import ModelMetric
 from explainmetrics.model.execution.calling import owner
 from explainmetrics.model.layers import layer_names
 from explainmetrics.model.task import Clues
-from explainmetrics.perturbation.reexplaining import SAMPLES_AT_ONCE, explain_and_score
+from explainmetrics.perturbation.reexplaining import explain_and_score
 
 
 class ExplainerMetric(ModelMetric):
@@ -71,8 +71,8 @@ class ExplainerMetric(ModelMetric):
                 f"On its own, it needs a model and an explainer, as in `{type(self).__name__}(model, 'saliency')`."
             )
         explainer = make_explainer(self.explainer, self.attribute_kwargs)
-        layer, limit = explained_layer(explainer, self.model, self.layer), self.batch_size or SAMPLES_AT_ONCE
-        bound = self._bind(None, None, layer=layer, clues=Clues(self.task), batch_size=limit)
+        layer = explained_layer(explainer, self.model, self.layer)
+        bound = self._bind(None, None, layer=layer, clues=Clues(self.task), batch_size=self.batch_size)
         with bound.keeping_task_on_error():
             batch = bound.following(inputs, labels).masked(mask)
             batch = batch.starting_at(self._num_seen, batch.size or 1)

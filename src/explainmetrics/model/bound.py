@@ -22,9 +22,11 @@ from explainmetrics.model.execution.gradients import Differentiator, Variable
 from explainmetrics.model.execution.modes import is_sharded, measuring
 from explainmetrics.model.execution.outputs import OutputName, find_output
 from explainmetrics.model.execution.recording import Hooks, record
-from explainmetrics.model.execution.state_guard import StateGuard
+from explainmetrics.model.execution.state_guard import StateGuard, undoing_all_on_error
+from explainmetrics.model.facts.experiments import minds_company
 from explainmetrics.model.facts.model_facts import Facts, SiteKey
 from explainmetrics.model.facts.probe import Probe
+from explainmetrics.model.facts.recognition import recognised, remember
 from explainmetrics.model.layers import find_layers
 from explainmetrics.model.padding_probe import with_tested_padding
 from explainmetrics.model.passes import Pass
@@ -32,6 +34,9 @@ from explainmetrics.model.scores import Scores
 from explainmetrics.model.task import Clues, Task, find_task
 from explainmetrics.model.trace.endings import ExactSlope, Scale, exact_slopes, find_ending
 from explainmetrics.model.trace.graph import Trace
+
+# The elements of a pass that we fill ourselves: in all its activations, and in the largest, which a CPU should cache.
+_ON_CPU, _ON_DEVICE = (2**25, 2**19), (2**28, 2**26)
 
 
 @runtime_checkable
@@ -108,6 +113,12 @@ class BoundModel:
             self._variants[layer] = BoundModel(self.model, layer, forward=self.forward, batch_size=self.batch_size)
         return self._variants[layer].at_precision(self.precision).with_clues(self.clues)
 
+    def with_batch_size(self, batch_size: int) -> "BoundModel":
+        """The same model, with that limit to its passes."""
+        other = copy(self)
+        other.batch_size = batch_size
+        return other
+
     def with_clues(self, clues: Clues) -> "BoundModel":
         """The same model, with other clues to its task."""
         other = copy(self)
@@ -173,13 +184,45 @@ class BoundModel:
         known = self._facts.get(key)
         # One sample cannot show whether samples interact, so a larger batch is probed again.
         if known is None or (known.size == 1 and self.batch_size != 1 and (batch.size or 1) > 1):
-            known = self._facts[key] = self.probe(batch).run(batch)
+            known = self._facts[key] = self._learn(batch)
             self._guard.note_whole_pass()
         if any(x not in self._seen_inputs for x in inputs) and batch.mask is None and batch.size != 0:
             if known.width and not self.is_sharded:
                 known = self._facts[key] = with_tested_padding(self.probe(batch), known, batch)
             self._seen_inputs.update((x, True) for x in inputs)
         return known
+
+    def _learn(self, batch: Batch) -> Facts:
+        x, module, options = batch.inputs, self.module, (self._output, self.batch_size)
+        is_table = isinstance(x, torch.Tensor) and x.ndim == 2 and x.is_floating_point()
+        is_plain = self.model is module and self.forward is None and type(module).__hash__ is object.__hash__
+        if not is_table or not is_plain or self.layers or self.is_sharded:
+            return self.probe(batch).run(batch)
+
+        def scores(rows: torch.Tensor) -> torch.Tensor:
+            with self.measuring(grad=False):
+                return self.scores(rows, "logit").table.clone()
+
+        with undoing_all_on_error(module):
+            known = recognised(module, batch, options, scores)
+            if known is not None and not self.keeps_state:
+                return known
+            return self.probe(batch).run(batch, partial(remember, module, options))
+
+    def rows_that_fit(self, batch: Batch) -> int:
+        """How many rows like the batch's one pass should take at most; 0 if rows cannot be moved between passes."""
+        facts, inputs = self.facts(batch), tensors_in(batch.inputs)
+        if (work := facts.work) is None or not batch.size or self.keeps_state:
+            return 0
+        growth = max(1.0, sum(x.numel() for x in inputs) / batch.size / work.inputs) ** 2  # as attention grows
+        total, largest = _ON_CPU if inputs[0].device.type == "cpu" else _ON_DEVICE
+        rows = int(min(total / work.total, largest / work.largest) / growth)
+        rows = min(rows, self.batch_size or rows)
+        if rows > 1 and not facts.has_moved_rows and (rows > batch.size or "attention_mask" in batch.names):
+            facts.has_moved_rows = batch.size > 1
+            if minds_company(self.probe(batch).bench(facts, 2), batch):
+                facts.work, rows = None, 0
+        return rows
 
     def pieces(self, batch: Batch) -> Iterable[Batch]:
         """The batch in pieces of at most ``batch_size`` rows, unless the model takes only whole batches."""
@@ -204,6 +247,12 @@ class BoundModel:
         facts = self.facts(batch)
         hooks = self._hooks(facts, [role.position for role in facts.roles] if sites is None else sites)
         with self.measuring(grad=False), record(self._call, batch.inputs, self._names(batch), hooks) as recording:
+            return Pass(batch, facts, recording, self._output)
+
+    def without_running(self, batch: Batch) -> Pass:
+        """The inputs' layouts by the masks that the batch itself shows, with no scores."""
+        facts = self.facts(batch)
+        with record(lambda inputs: None, batch.inputs, self._names(batch), Hooks(tested=facts.tested)) as recording:
             return Pass(batch, facts, recording, self._output)
 
     def outline(self, batch: Batch, sites: Sequence[SiteKey], *, scores: bool) -> Pass:

@@ -28,7 +28,7 @@ class Pass:
 
     @cached_property
     def scores(self) -> Scores:
-        if self.recording is None:  # enough to resolve labels and indices
+        if self.recording is None or self.recording.outputs is None:  # enough to resolve labels and indices
             outputs: object = torch.zeros(self.size, self.facts.width or 1, device=self._inputs[0].device)
         else:
             outputs = self.recording.outputs

@@ -61,5 +61,7 @@ class Imputer:
         self._noise = (_IMPUTATION_NOISE * normal(keys, images.shape, None, seed_of(seed, "impute"))).to(images)
 
     def __call__(self, removed: Tensor) -> Tensor:
-        filled = impute(self._images.movedim(self._channels, 1), removed.squeeze(self._channels))
-        return filled.movedim(1, self._channels) + self._noise
+        """For ``(k, B, ...)`` flags, which are all solved at once."""
+        images = self._images.movedim(self._channels, 1).expand(len(removed), -1, -1, -1, -1).flatten(0, 1)
+        filled = impute(images, removed.flatten(0, 1).squeeze(self._channels))
+        return filled.movedim(1, self._channels).view(-1, *self._images.shape) + self._noise

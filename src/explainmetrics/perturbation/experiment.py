@@ -2,9 +2,10 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import NamedTuple, TypeVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +13,7 @@ from explainmetrics.core.checks import check_count, float_dtype, wide_device
 from explainmetrics.core.draws import content_keys
 from explainmetrics.core.faults import refuse
 from explainmetrics.core.maps import Block, reduce
-from explainmetrics.core.nested import tensors_in, with_tensors
+from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.rows import per_row
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import (
@@ -28,15 +29,17 @@ from explainmetrics.core.types import (
 )
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.scores import Scores, class_values
+from explainmetrics.model.scores import class_values
+from explainmetrics.model.stacking import Stacker
 from explainmetrics.model.task import Activation, Clues, TaskOption, check_activation
 from explainmetrics.perturbation.baselines import Baseline, Fill, Imputer, default_fill, fill_values
-from explainmetrics.perturbation.units import Features, Segments, read_maps, segment_ids
+from explainmetrics.perturbation.units import Counts, Features, Segments, read_maps, segment_ids
 
 T = TypeVar("T")
 _PASS_ELEMENTS = 2**23  # a forward pass holds at most this many elements of inputs or attributions, or one sample
 
 Measure = Callable[["Experiment"], Tensor]
+Known = dict[Hashable, Tensor]  # by the name of a change
 
 
 class Removal(NamedTuple):
@@ -50,6 +53,19 @@ class Removal(NamedTuple):
     def shows_classes(self) -> bool:
         """Whether the user has said how the outputs become probabilities, and so that they are no regression's."""
         return self.activation not in ("auto", None)
+
+
+class Change(NamedTuple):
+    """A change of the inputs, under a name that other metrics know it by.
+
+    Attributes:
+        any_map: Whether it is the same for any attributions.
+        is_none: Whether it leaves every sample as it is.
+    """
+
+    name: Hashable
+    any_map: bool = False
+    is_none: bool = False
 
 
 @uncompiled
@@ -105,33 +121,50 @@ class Experiment:
     """Some samples, whose followed value can be asked for with any of their units removed.
 
     A unit is what is removed whole: a pixel, a token, or one of the ``segments``. Each value is a ``(B,)`` tensor in
-    float64, and takes a pass unless another metric of the batch has asked for the same.
-
-    Attributes:
-        before: The value for the intact inputs.
+    float64, and takes a pass unless another metric of the batch has asked for the same. Changes that are asked for
+    together share their passes, and give a column each.
     """
 
     def __init__(self, explained: ExplainedBatch, removal: Removal) -> None:
         self._explained, self._removal, self._model = explained, removal, explained.model
         self.maps, self.seed = explained.maps, explained.seed
-        self._intact = explained.once(
-            "intact", lambda: self._model.run(self._model.hold(explained.batch)), any_map=True
+        self._stacker = explained.once(
+            "stacker", lambda: Stacker(self._model, self._model.hold(explained.batch)), any_map=True
         )
-        batch, scores = replace(self._intact.batch, classes=explained.batch.classes), self._intact.scores
+        self._intact = self._stacker.outline
+        self._batch = batch = replace(self._intact.batch, classes=explained.batch.classes)
         self._intact.facts.check_independent()
-        task = self._model.task(self._intact.facts, batch)
-        if removal.activation == "probability":
-            scores = replace(scores, scale="probability")
-        self._classes = task.classes(scores, batch).to(wide_device(scores.table.device))
+        self._task = task = self._model.task(self._intact.facts, batch)
+        scores = self._intact.scores
+        self._scores = scores = replace(scores, scale="probability") if removal.activation == "probability" else scores
+        if batch.target != "prediction":  # so that wrong labels are refused before any pass
+            _ = self._classes
         self.activation = task.activation(removal.activation, scores.scale, batch)
         if removal.activation is not None or batch.labels is not None:  # else a lone output is followed as it is
             task.require_side(batch)
         is_unnamed = batch.labels is None and batch.classes is None
         self._guesses_side = task.has_two_sides and scores.scale == "logit" and is_unnamed
-        self.before, self.valid = self._follow(self._intact.scores), self._classes >= 0
         self._reading = _key((removal.segments, explained.channel_dim, explained.features))
         self._changing = _key((removal.baseline, self.activation, self.seed))
         self._features: dict[bool, Features] = {}
+
+    @cached_property
+    def before(self) -> Tensor:
+        """The value for the intact inputs. Asked for after the changed ones, it has shared their pass."""
+        return self._follow(self._stacker.intact()[None])[0]
+
+    @property
+    def valid(self) -> Tensor:
+        """Which samples have a class, and a map that can be read."""
+        flags = [x.units.valid.to(self._classes.device) for x in self._features.values()]
+        return torch.stack([self._classes >= 0, *flags]).all(0)
+
+    @cached_property
+    def _classes(self) -> Tensor:
+        scores = self._scores
+        if self._batch.target == "prediction" and self._batch.classes is None:
+            scores = replace(scores, output=scores.output._replace(table=self._stacker.intact()))
+        return self._task.classes(scores, self._batch).to(wide_device(scores.table.device))
 
     @property
     def units(self) -> Block:
@@ -141,51 +174,63 @@ class Experiment:
     @property
     def counts(self) -> list[int]:
         """Each sample's number of units."""
-        return self.features().counts
+        counts: list[int] = self.features().counts.tolist()
+        return counts
 
     def without_top(self, counts: int | Sequence[int]) -> Tensor:
         """The value when each sample loses that many of its highest units, or all that it has."""
-        counts = self._at_most_all(counts)
-        if not any(counts) and not self._model.is_sharded:
-            return self.before
-        top = partial(self.features().top, counts)
-        return self.after(("without", *counts), lambda: self.removed(top()), any_map=counts == self.counts)
+        return self.by_counts(np.array([counts]).reshape(1, -1), keep=False)[:, 0]
 
     def only_top(self, counts: int | Sequence[int]) -> Tensor:
         """The value when each sample keeps only that many of its highest units."""
-        counts = self._at_most_all(counts)
-        if not any(counts) or counts == self.counts:
-            return self.without_top([total - kept for total, kept in zip(self.counts, counts, strict=True)])
-        return self.after(("only", *counts), lambda: self.removed(~self.features().top(counts)))
+        return self.by_counts(np.array([counts]).reshape(1, -1), keep=True)[:, 0]
+
+    def by_counts(self, counts: Counts, *, keep: bool) -> Tensor:
+        """For each row of ``(K, B)`` counts, :meth:`only_top` if they are to ``keep``, and else :meth:`without_top`."""
+        features, totals = self.features(), self.features().counts
+        counts = np.minimum(counts.astype(np.int64), totals)
+        removed = totals - counts if keep else counts
+        are_all, are_none = np.stack([(removed == totals).all(1), ~removed.any(1)]).tolist()
+        changes = [
+            Change((keep and not is_all, row.tobytes()), is_all, is_none)
+            for row, is_all, is_none in zip(removed, are_all, are_none, strict=True)
+        ]
+        return self.after(changes, lambda rows: self.removed(features.top(counts[rows]) ^ keep))
 
     def without(self, flags: Tensor) -> Tensor:
         """The value without the flagged units. The flags broadcast to the shape of ``units.values``."""
         values = self.features().units.values
-        return self._value(self.removed(flags.to(values.device, torch.bool).expand_as(values)))
+        return self._values(self.removed(flags.to(values.device, torch.bool).expand_as(values)[None]))[0]
 
     def without_each(self) -> Tensor:
         """The value without each unit alone, in the shape of ``units.values``. At padding it is ``before``."""
         real = self.units.mask
         real = torch.ones_like(self.units.values, dtype=torch.bool) if real is None else real
         numbers = real.cumsum(1).where(real, 0)  # from 1, wherever the padding is
-        values = [
-            self.after(("alone", number), partial(self._removed_where, numbers, number), any_map=True)
-            for number in range(1, max(self.counts) + 1)
+        changes = [Change(("alone", number), any_map=True) for number in range(max(self.counts))]
+        values = self.after(changes, lambda rows: self.removed(numbers == numbers.new_tensor(rows)[:, None, None] + 1))
+        return torch.cat([self.before[:, None], values], dim=1).gather(1, numbers.to(values.device))
+
+    def in_runs(self, count: int) -> list[range]:
+        """The numbers up to ``count``, as many at a time as share a pass."""
+        return [
+            range(start, min(count, start + self._stacker.copies)) for start in range(0, count, self._stacker.copies)
         ]
-        return torch.stack([self.before, *values], dim=1).gather(1, numbers.to(self.before.device))
 
-    def _removed_where(self, numbers: Tensor, number: int) -> list[Tensor]:
-        return self.removed(numbers == number)
-
-    def after(self, change: Hashable, inputs: Callable[[], Sequence[Tensor]], *, any_map: bool = False) -> Tensor:
-        """The value for changed ``inputs``, one for each of the features' roles.
-
-        ``change`` names them for other metrics. ``any_map`` says that they do not depend on the attributions.
-        """
-        if self._model.is_sharded:  # every rank must make the same number of passes
-            return self._value(inputs())
-        key = change, self._reading, self._changing, *self.features().shapes
-        return self._explained.once(key, lambda: self._value(inputs()), any_map=any_map)
+    def after(self, changes: Sequence[Change], inputs: Callable[[list[int]], Sequence[Tensor]]) -> Tensor:
+        """``(B, K)`` values. Given some changes' numbers, ``inputs`` gives ``(k, B, ...)`` for each of the features."""
+        key, shares = (self._reading, self._changing, *self.features().shapes), not self._model.is_sharded
+        # Every rank of a sharded model must make the same number of passes.
+        own, any_maps = (self._explained.once(key, Known, any_map=x) if shares else Known() for x in (False, True))
+        places = [(any_maps if x.any_map else own, x.name if shares else number) for number, x in enumerate(changes)]
+        needed = (number for number, change in enumerate(changes) if not (change.is_none and shares))
+        numbers = list({places[n][1]: n for n in needed if places[n][1] not in places[n][0]}.values())
+        for run in self.in_runs(len(numbers)):
+            chosen = numbers[run.start : run.stop]
+            for number, values in zip(chosen, self._values(inputs(chosen)), strict=True):
+                known, name = places[number]
+                known[name] = values
+        return torch.stack([known.get(name, self.before) for known, name in places], dim=1)
 
     def features(self, *, signed: bool = True) -> Features:
         """The features with their attributions, or with the magnitudes of those."""
@@ -199,14 +244,14 @@ class Experiment:
 
         if signed not in self._features:
             self._features[signed] = explained.once((signed, self._reading), read)
-            self.valid = self.valid & self._features[signed].units.valid.to(self.valid.device)
             self._check_class_is_known(self._features[signed].units.values)
         return self._features[signed]
 
     @cached_property
     def keys(self) -> Tensor:
         """What each sample's random draws follow."""
-        return content_keys(self.originals(), self.removable())
+        is_whole = self.features().units.mask is None
+        return content_keys(self.originals(), [None] * len(self.maps) if is_whole else self.removable())
 
     def originals(self) -> list[Tensor]:
         return [self._intact.values(role.position) for role in self.features().roles]
@@ -217,7 +262,7 @@ class Experiment:
         return [real.to(x.device).expand_as(x) for real, x in zip(flags, self.originals(), strict=True)]
 
     def removed(self, units: Tensor) -> list[Tensor]:
-        """The inputs with the baseline in place of the flagged units."""
+        """``(k, B, ...)`` inputs, with the baseline in place of the units that ``(k, B, n)`` flags mark."""
         changed = []
         for flags, original, fill in zip(self.features().spread(units), self.originals(), self.fills, strict=True):
             gone = flags.to(original.device)
@@ -237,10 +282,6 @@ class Experiment:
                 fills.append(fill_values(given, original, self._intact.batch))
         return fills
 
-    def _at_most_all(self, counts: int | Sequence[int]) -> list[int]:
-        asked = [counts] * len(self.counts) if isinstance(counts, int) else counts
-        return [min(int(count), total) for count, total in zip(asked, self.counts, strict=True)]
-
     def _check_class_is_known(self, maps: Tensor) -> None:
         """Explainers take a lone logit as it is. Its signed maps are then the opposite of class 0's."""
         if self._guesses_side:
@@ -251,15 +292,28 @@ class Experiment:
                 'what `explain` and Captum give by default. For a regression, pass `task="regression"`.',
             )
 
-    def _value(self, inputs: Sequence[Tensor]) -> Tensor:
+    def _values(self, inputs: Sequence[Tensor]) -> Tensor:
         changed = {role.position: x for role, x in zip(self.features().roles, inputs, strict=True)}
-        everything = with_tensors(self._intact.batch.inputs, changed)
-        return self._follow(self._model.scores(everything, self._intact.scores.scale))
+        tables, intact = self._stacker.tables(changed, len(inputs[0])), self._stacker.intact()
+        if self._stacker.regroups:  # in other company a row is rounded otherwise, which must not pass for a change
+            pairs = zip(inputs, self.originals(), strict=True)
+            is_same = torch.stack([_are_equal(x, original) for x, original in pairs]).all(0).to(tables.device)
+            size = intact.abs().amax(1, keepdim=True) if self._intact.scores.scale == "logit" else intact.abs()
+            rounding = 4 * torch.finfo(float_dtype(intact)).eps * size
+            tables = torch.where(is_same[..., None] | ((tables - intact).abs() <= rounding), intact, tables)
+        return self._follow(tables)
 
-    def _follow(self, scores: Scores) -> Tensor:
-        table = scores.table.to(self._classes.device).double()
-        values = class_values(table, scores.scale, self.activation)
-        return values.gather(1, self._classes.clamp(min=0)[:, None])[:, 0]
+    def _follow(self, tables: Tensor) -> Tensor:
+        """From ``(k, B, outputs)`` to ``(k, B)``."""
+        table = tables.flatten(0, 1).to(self._classes.device).double()
+        values = class_values(table, self._intact.scores.scale, self.activation).reshape(*tables.shape[:2], -1)
+        return values.gather(2, self._classes.clamp(min=0).expand(len(tables), -1)[..., None])[..., 0]
+
+
+def _are_equal(copies: Tensor, original: Tensor) -> Tensor:
+    """``(k, B)``. A sum of magnitudes is several times faster than a reduction of flags."""
+    gaps = (copies - original).abs_() if original.is_floating_point() else copies != original
+    return gaps.reshape(*copies.shape[:2], -1).sum(2) == 0
 
 
 def _per_input(option: T | tuple[T, ...], inputs: int, name: str) -> Sequence[T]:

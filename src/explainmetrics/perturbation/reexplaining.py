@@ -20,8 +20,6 @@ from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.task import Clues, TaskOption
 
-SAMPLES_AT_ONCE = 32
-
 Score = Callable[[ExplainedBatch], Tensor]
 
 
@@ -46,8 +44,8 @@ def score_explainer(
 ) -> Tensor:
     """A functional twin's work."""
     explainer = make_explainer(method, attribute_kwargs or {})
-    layer, limit = explained_layer(explainer, model, layer), batch_size or SAMPLES_AT_ONCE
-    bound = BoundModel(model, layer, forward=forward, clues=Clues(task), batch_size=limit)
+    layer = explained_layer(explainer, model, layer)
+    bound = BoundModel(model, layer, forward=forward, clues=Clues(task), batch_size=batch_size)
     request = Request(bound, bound.following(inputs, labels).masked(mask), features, check_count("seed", seed, 0))
     return reduce(explain_and_score(score, explainer, request, channel_dim), reduction)
 
@@ -57,7 +55,7 @@ def explain_and_score(score: Score, explainer: Explainer, whole: Request, channe
     if whole.batch.size == 0:
         return torch.empty(0, device=next(iter(tensors_in(whole.batch.inputs)), torch.empty(0)).device)
     scores = []
-    for request in whole.pieces():
+    for request in whole.pieces(explainer):
         explained = ExplainedBatch.by(explainer, request, reads_sign=False)
         found = score(replace(explained, axes=channel_dim))
         scores.append(found.where(explained.has_class.to(found.device), torch.nan)[request.batch.real])
@@ -69,3 +67,11 @@ def explain_again(explained: ExplainedBatch, change: Hashable, batch: Batch) -> 
     assert explained.explainer is not None
     seed, key = seed_of(explained.seed, change), (explained.place, explained.seed, change)
     return explained.explainer.explain(Request(explained.model, batch, explained.features, seed, explained.cache, key))
+
+
+def copies_at_once(explained: ExplainedBatch) -> int:
+    """How many changed copies of the batch its explainer can be given as one."""
+    explainer, size = explained.explainer, explained.size
+    if explainer is None or explainer.is_random or not explainer.explains_rows_alone or explained.batch.size != size:
+        return 1
+    return max(1, explained.model.rows_that_fit(explained.batch) // size)

@@ -1,11 +1,12 @@
 """The things that can be removed from a batch's inputs, each with its attribution: pixels, tokens, patches or words."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from explainmetrics.core.batch import Batch
@@ -21,6 +22,7 @@ from explainmetrics.model.passes import Pass
 # A patch size, an id per feature, the name of an input that holds such ids, or a function from the inputs to them.
 OneSegments = int | ArrayLike | str | Callable[[Any], ArrayLike] | None
 Segments = OneSegments | tuple[OneSegments, ...]
+Counts = NDArray[np.int64]
 
 
 class InputsMaps(NamedTuple):
@@ -73,25 +75,24 @@ class Features:
         if unit_of is not None:
             self.units = _gathered(self._block._replace(values=self._summed_over_channels()), unit_of)
 
-    def top(self, counts: Sequence[int]) -> Tensor:
-        """Flags at that many of each sample's highest units."""
-        return self._ranks < self._ranks.new_tensor(counts)[:, None]
+    def top(self, counts: Counts) -> Tensor:
+        """For ``(k, B)`` counts, ``(k, B, n)`` flags at that many of each sample's highest units."""
+        return self._ranks < torch.from_numpy(counts).to(self._ranks)[..., None]
 
     @cached_property
-    def counts(self) -> list[int]:
+    def counts(self) -> Counts:
         """Each sample's number of units."""
-        return self.units.count.tolist()
+        if self.units.mask is None:  # which needs no wait for the device
+            return np.full(len(self.units.values), self.units.values.shape[1])
+        return self.units.count.numpy(force=True)
 
     @cached_property
     def _ranks(self) -> Tensor:
         """Each unit's place from 0, highest attribution first and padding last."""
         values, mask = ranked(self.units), self.units.mask
         # Ties fall in a fixed shuffled order of the real units, so padding does not change how they fall.
-        keys = torch.from_numpy(np.random.default_rng(0).random(values.shape[1]).argsort().argsort()).to(values.device)
-        if mask is None:
-            shuffle = keys.argsort().expand_as(values)
-        else:
-            shuffle = keys[(mask.cumsum(1) - 1).clamp(min=0)].argsort(dim=1)
+        shuffle, keys = _order_of_ties(values.shape[1], values.device)
+        shuffle = shuffle.expand_as(values) if mask is None else keys[(mask.cumsum(1) - 1).clamp(min=0)].argsort(dim=1)
         order = shuffle.gather(1, values.gather(1, shuffle).argsort(dim=1, descending=True, stable=True))
         places = torch.arange(values.shape[1], dtype=torch.int32, device=values.device).expand_as(order)
         return torch.empty_like(places).scatter_(1, order, places)
@@ -110,12 +111,15 @@ class Features:
         return _gathered(self._block, self._unit_of).values / sizes.clamp(min=1)
 
     def spread(self, per_unit: Tensor) -> list[Tensor]:
-        """A value per unit as a tensor for each input, which is 0 or false at whatever is never removed."""
+        """``(..., B, n)`` values as a tensor for each input, which is 0 or false at whatever is never removed."""
         values, real = per_unit, self._block.mask
         if self._unit_of is not None:
-            values, real = per_unit.gather(1, self._unit_of.clamp(min=0)), self._unit_of >= 0
-        pieces = (values if real is None else values * real).split(self._maps.widths, dim=1)
-        return [piece.reshape(len(piece), *shape) for piece, shape in zip(pieces, self.shapes, strict=True)]
+            values, real = (
+                per_unit.gather(-1, self._unit_of.clamp(min=0).expand(*per_unit.shape[:-1], -1)),
+                self._unit_of >= 0,
+            )
+        pieces = (values if real is None else values * real).split(self._maps.widths, dim=-1)
+        return [piece.reshape(*piece.shape[:-1], *shape) for piece, shape in zip(pieces, self.shapes, strict=True)]
 
     def _summed_over_channels(self) -> Tensor:
         """A block holds the channels' means, where it has several inputs to compare."""
@@ -123,6 +127,14 @@ class Features:
         if len(self._maps.parts) == 1:
             return self._block.values
         return torch.cat([piece * part.values.shape[1] for piece, part in pieces], dim=1)
+
+
+@lru_cache(maxsize=4)
+def _order_of_ties(width: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """A fixed shuffle, and each place's turn in it."""
+    shuffle, turns = np.random.default_rng(0).random(width).argsort(), np.empty(width, np.int64)
+    turns[shuffle] = np.arange(width)
+    return torch.from_numpy(shuffle).to(device), torch.from_numpy(turns).to(device)
 
 
 def _gathered(block: Block, unit_of: Tensor) -> Block:

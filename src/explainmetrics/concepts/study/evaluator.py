@@ -45,6 +45,8 @@ _ASSUMED_CLASSES = (
 class TCAVEvaluator(Evaluator):
     """One run of a study over some sources of batches. Every rank must start and compute it."""
 
+    takes_joined_batches = True
+
     def __init__(self, study: Study, layers: Sequence[Layer]) -> None:
         self._study, self._given_layers = study, layers
         self._targets = TargetClasses(study.classes, unpacks=study.options.unpack is not None)

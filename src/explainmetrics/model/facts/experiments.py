@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -28,7 +29,7 @@ def differs(ours: Tensor, theirs: Tensor, share: float = _NOTICEABLE, among: Ten
     return bool((a - b).abs().max() > share * (table.amax(0) - table.amin(0)).max() + rounding * table.abs().max())
 
 
-def do_samples_interact(bench: Bench, batch: Batch, seen: Tensor, *, rows_move: bool) -> bool:
+def do_samples_interact(bench: Bench, batch: Batch, seen: Tensor, *, rows_move: bool) -> Literal["no", "hardly", "yes"]:
     """Whether the first sample scores otherwise among copies of itself. ``seen`` has the scores of an earlier pass.
 
     It also refuses a model whose passes interact. If all is well, one pass shows both. Unless ``rows_move``,
@@ -38,7 +39,7 @@ def do_samples_interact(bench: Bench, batch: Batch, seen: Tensor, *, rows_move: 
     alike = batch.rows(torch.zeros(size, dtype=torch.long), size) if batch.size == size else batch
     copies, expected = bench(alike.inputs), seen if alike is batch else seen[:1].expand_as(seen)
     if not differs(copies, expected, among=seen):
-        return False
+        return "no"
     table = bench(batch.inputs)
     if differs(bench(batch.inputs), table):
         raise ValueError(
@@ -47,11 +48,19 @@ def do_samples_interact(bench: Bench, batch: Batch, seen: Tensor, *, rows_move: 
             "it in `forward=lambda model, inputs: ...`."
         )
     if alike is batch:
-        return False
+        return "hardly"
     if differs(copies[:1], table[:1], _INTERACTING, table):
-        return True
+        return "yes"
     by_place = rows_move and differs(copies, copies[:1].expand_as(copies), _INTERACTING, table)
-    return by_place and not differs(bench(batch.inputs, seed=1), table)  # random draws differ by place too
+    # Random draws differ by place too.
+    return "yes" if by_place and not differs(bench(batch.inputs, seed=1), table) else "hardly"
+
+
+def minds_company(bench: Bench, batch: Batch) -> bool:
+    """Whether the second sample scores otherwise without the first, as under a scale that the larger one sets."""
+    size = batch.size or 1
+    pair, twins = (bench(batch.rows(torch.tensor(rows) % size, size).inputs) for rows in ([0, 1], [1, 1]))
+    return differs(twins[1:], pair[1:], among=pair)
 
 
 def moves_output(bench: Bench, batch: Batch, position: int) -> bool:

@@ -81,6 +81,14 @@ class Site:
         return axes[0]
 
 
+class Work(NamedTuple):
+    """The elements of one probed sample: in its inputs, in all its activations, and in the largest of those."""
+
+    inputs: float
+    total: float
+    largest: float
+
+
 @dataclass
 class Facts:
     """What a model was seen to do with one kind of batch.
@@ -90,6 +98,9 @@ class Facts:
         ends_in_sigmoid: Whether each output is a probability of its own.
         has_scale_by_value: Whether the outputs' values showed the ``scale``, where the trace did not.
         interacts: Whether a sample's output depends on the other rows of its batch.
+        work: What a sample takes. None unless it scores the same in a pass of any size, so that rows can be stacked.
+        has_moved_rows: Whether a second experiment has confirmed that, before the first stack.
+        ignores_trimming: Whether columns that are all padding can be cut off, for each set of inputs that was tested.
         repeats_backward: Whether one graph can be differentiated twice.
         follows_weights: Whether random parameters have been seen to change how it responds.
         tested: The masks that experiments have found.
@@ -106,6 +117,9 @@ class Facts:
     ends_in_sigmoid: bool = False
     has_scale_by_value: bool = False
     interacts: bool = False
+    work: Work | None = None
+    has_moved_rows: bool = False
+    ignores_trimming: dict[object, bool] = field(default_factory=dict)
     repeats_backward: bool = True
     follows_weights: bool = False
     depth: Depth = "nowhere"

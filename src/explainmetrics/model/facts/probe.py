@@ -1,5 +1,6 @@
 """Finding out what a model does: a traced pass over two samples proposes, and experiments on them confirm."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -7,6 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from explainmetrics.core.batch import Batch
@@ -25,7 +27,7 @@ from explainmetrics.model.facts.experiments import (
     moves_output,
     sum_to_one_by_value,
 )
-from explainmetrics.model.facts.model_facts import Depth, Facts, SiteKey
+from explainmetrics.model.facts.model_facts import Depth, Facts, SiteKey, Work
 from explainmetrics.model.facts.sample_axes import SampleAxes, find_sample_axes
 from explainmetrics.model.trace.endings import exact_slopes, find_ending
 from explainmetrics.model.trace.graph import Trace, ancestors
@@ -38,6 +40,7 @@ class _Traced(NamedTuple):
     facts: Facts
     output: Output | None
     module_outputs: list[Tensor]
+    work: Work | None
     read: Callable[[Collection[int]], Facts]
 
 
@@ -64,10 +67,15 @@ class Probe:
     keeps_state: Callable[[], bool]
     tested: tuple[InputMask, ...] = ()
 
-    def run(self, batch: Batch) -> Facts:
+    def run(self, batch: Batch, see: Callable[[Batch, Tensor, Facts], None] | None = None) -> Facts:
+        """``see`` is shown the probed rows, their scores and the facts, once those are confirmed."""
         with PASS_LOCK, undoing_all_on_error(self.module):  # no other thread may meet the hooks
             traced, rows = self._trace_few(batch)
-            return traced.facts if traced.output is None or not self.may_experiment else self._confirmed(traced, rows)
+            if traced.output is not None and self.may_experiment:
+                self._confirm(traced, rows)
+                if see is not None:
+                    see(rows, traced.output.table, traced.facts)
+            return traced.facts
 
     def _trace_few(self, batch: Batch) -> tuple[_Traced, Batch]:
         """Try a few of the batch's rows, and then, if the model will not have them, a batch of the usual size."""
@@ -105,13 +113,15 @@ class Probe:
 
         return scores
 
-    def _confirmed(self, traced: _Traced, rows: Batch) -> Facts:
+    def _confirm(self, traced: _Traced, rows: Batch) -> None:
         assert traced.output is not None
         facts, table = traced.facts, traced.output.table.detach()
         bench = self.bench(facts, facts.size)
         interact = do_samples_interact(bench, rows, table, rows_move=facts.batching == "any")
         # What a pass writes is a statistic of its batch, as in a layer that initialises itself from data.
-        facts.interacts |= interact and not self.keeps_state()
+        facts.interacts |= interact == "yes" and not self.keeps_state()
+        is_free = interact == "no" and not facts.interacts and not self.keeps_state()
+        facts.work = traced.work if is_free and facts.batching == "any" and _differ(rows) else None
         unread = [role.position for role in facts.roles if role.role == "unread"]
         if used := [position for position in unread if moves_output(bench, rows, position)]:
             again = traced.read(used)
@@ -120,7 +130,6 @@ class Probe:
             facts.ends_in_sigmoid = is_sigmoid_of_any(table, traced.module_outputs)
             facts.has_scale_by_value = facts.ends_in_sigmoid or sum_to_one_by_value(table)
             facts.scale = "probability" if facts.has_scale_by_value else "logit"
-        return facts
 
     def _as_deep_as_possible(self, batch: Batch) -> _Traced:
         with suppress(Exception):
@@ -165,7 +174,7 @@ class Probe:
         checked = [by_site[key] for key in (*self.layers, *features) if key in by_site] + found[len(tensors) :]
         facts.interacts, facts.repeats_backward = any(axes.interact for axes in checked), repeats
         facts.tested, facts.depth = self.tested, depth
-        return _Traced(facts, output, list(last_outputs), read)
+        return _Traced(facts, output, list(last_outputs), _work(recording, output, size), read)
 
     def _output_and_size(self, recording: Recording, batch: Batch) -> tuple[Output | None, int]:
         """The table of scores, if the model returns one with a row per sample, and the number of samples."""
@@ -177,3 +186,21 @@ class Probe:
                 return output, rows
         shapes = [*lengths, *(shape[0] for shape in recording.taps.shapes.values() if shape), 1]
         return None, batch.size or shapes[0]
+
+
+def _work(recording: Recording, output: Output | None, size: int) -> Work | None:
+    """Where the trace cannot see into the model, floats are taken to grow as in a CNN, and token ids give no clue."""
+    trace, inputs = recording.trace, sum(x.numel() for x in recording.inputs)
+    if trace is None or output is None or not inputs:
+        return None
+    sizes = [math.prod(x.shape) for step in trace.steps for x in step.outputs if not x.is_weight]
+    if ancestors(trace.node(output.source)).isdisjoint(recording.input_nodes):
+        if not all(x.is_floating_point() for x in recording.inputs):
+            return None
+        sizes += [8 * inputs] * 8
+    return Work(inputs / size, (inputs + sum(sizes)) / size, max([inputs, *sizes]) / size)
+
+
+def _differ(rows: Batch) -> bool:
+    """Copies of one sample cannot show that samples leave each other alone."""
+    return any(x.ndim and not torch.equal(x[:1], x[1:2]) and len(x) > 1 for x in tensors_in(rows.inputs))

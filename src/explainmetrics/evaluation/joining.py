@@ -1,0 +1,56 @@
+"""Joining small batches while a pass is so cheap that its overhead would be most of the time."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from explainmetrics.core.batch import Batch
+from explainmetrics.core.nested import fresh, is_numbers, is_texts, tensors_in, with_tensors
+
+
+def joined(batches: Iterable[Batch], rows_that_fit: Callable[[Batch], int]) -> Iterator[Batch]:
+    """The same samples in the same order. Batches are joined only if they are alike but for their number of rows."""
+    waiting: list[Batch] = []
+    form, room = None, 0
+    for batch in batches:
+        own, size = _form_of(batch), batch.size or 0
+        if waiting and (own != form or size > room):
+            yield _concatenated(waiting)
+            waiting = []
+        if not waiting:
+            form, room = own, 0 if own is None else rows_that_fit(batch)
+        room -= size
+        if waiting or room >= size > 0:
+            waiting.append(batch.with_per_sample(fresh(batch.per_sample)))  # a loader may reuse its buffers
+        else:
+            yield batch
+    if waiting:
+        yield _concatenated(waiting)
+
+
+def _form_of(batch: Batch) -> object:
+    """None if anything in the batch is more than a tensor with a row per sample, or a constant."""
+
+    def form(value: object) -> object:
+        if isinstance(value, Tensor) and value.shape[:1] == (batch.size,):
+            return value.shape[1:], value.dtype, value.device
+        if type(value) is dict:
+            return [(key, form(item)) for key, item in value.items()]
+        if isinstance(value, tuple | list) and not is_texts(value) and not is_numbers(value):
+            return type(value), [form(item) for item in value]
+        if value is None or isinstance(value, int | float | str):
+            return value
+        raise TypeError
+
+    with suppress(TypeError):
+        return (form(batch.per_sample), batch.names, batch.extent) if batch.real == slice(None) else None
+    return None
+
+
+def _concatenated(batches: Sequence[Batch]) -> Batch:
+    columns = zip(*(tensors_in(batch.per_sample) for batch in batches), strict=True)
+    whole = batches[0].with_per_sample(with_tensors(batches[0].per_sample, dict(enumerate(map(torch.cat, columns)))))
+    return replace(whole, parts=tuple(batch.size or 0 for batch in batches))

@@ -1,0 +1,133 @@
+"""Running copies of a batch in few passes: stacked while passes are cheap, and without the columns of padding."""
+
+import math
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
+from typing import cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from explainmetrics.core.batch import Batch
+from explainmetrics.core.nested import map_tensors, repeated, take, tensors_in, with_tensors
+from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.facts.experiments import differs
+from explainmetrics.model.passes import Pass
+from explainmetrics.model.trace.masks import MaskKey, real_positions
+
+_SPARE_LENGTH = 1.15  # a pass may be this much longer than its shortest row
+_WORTH_A_PASS = {"cpu": 2**20}  # elements of activations, below which a pass costs more than its padding
+_WORTH_A_LAUNCH = 2**26
+
+Ids = NDArray[np.intp]
+
+
+class Stacker:
+    """Gives the scores of copies of one batch. Call it while the model is ``measuring``.
+
+    Attributes:
+        copies: How many it should be given at once.
+        regroups: Whether a sample may run among other rows than its batch's.
+    """
+
+    def __init__(self, model: BoundModel, batch: Batch) -> None:
+        self._model, self._batch, self._facts = model, batch, model.facts(batch)
+        self._rows = model.rows_that_fit(batch)
+        self._spans = self._find_spans()
+        if self._spans is not None:
+            self._rows = int(self._rows * self._width / np.mean(self._spans[1] - self._spans[0]))
+            self._rows = min(self._rows, model.batch_size or self._rows)
+        self.copies = max(1, self._rows // (batch.size or 1))
+        self.regroups, self._intact = self.copies > 1, cast(Tensor | None, None)
+
+    @cached_property
+    def outline(self) -> Pass:
+        """The batch's inputs and layouts. It takes a pass only if the model must show its masks."""
+        sites = [role.position for role in self._facts.roles]
+        if self._spans is not None:
+            return self._model.without_running(self._batch)
+        found = self._model.outline(self._batch, sites, scores=not self.regroups)
+        self._intact = None if found.recording is None else found.scores.table
+        return found
+
+    def intact(self) -> Tensor:
+        """The scores of the batch as it is."""
+        if self._intact is None:
+            self._intact = self._stacked({}, 1)[0]
+        return self._intact
+
+    def tables(self, changed: Mapping[int, Tensor], copies: int) -> Tensor:
+        """``(copies, B, outputs)``, for ``(copies, B, ...)`` tensors in place of the inputs at some positions."""
+        if self.copies > 1:
+            try:
+                if self._intact is not None or copies == self.copies:
+                    return self._stacked(changed, copies)
+                inputs = tensors_in(self._batch.inputs)  # there is room for the intact batch too
+                tables = self._stacked({n: torch.cat([inputs[n][None], x]) for n, x in changed.items()}, copies + 1)
+                self._intact = tables[0]
+                return tables[1:]
+            except (RuntimeError, AssertionError, IndexError, ValueError):  # the model, or the memory, has a limit
+                self.copies, self._facts.work = 1, None
+        each = ({position: x[number, None] for position, x in changed.items()} for number in range(copies))
+        return torch.cat([self._stacked(one, 1) for one in each])
+
+    def _stacked(self, changed: Mapping[int, Tensor], copies: int) -> Tensor:
+        flat = {position: x.flatten(0, 1) for position, x in changed.items()}
+        is_all = isinstance(self._batch.inputs, Tensor) and flat
+        inputs = flat[0] if is_all else with_tensors(repeated(self._batch.inputs, copies), flat)
+        table = self._table(inputs) if self._spans is None else self._by_length(inputs, *np.tile(self._spans, copies))
+        return table.reshape(copies, -1, table.shape[1])
+
+    def _table(self, inputs: object) -> Tensor:
+        return self._model.scores(inputs, self._facts.scale).table.clone()  # the model may reuse its buffer
+
+    def _by_length(self, inputs: object, starts: Ids, stops: Ids) -> Tensor:
+        order = np.argsort(stops - starts, kind="stable")
+        lengths, tables, first = (stops - starts)[order], [], 0
+        while first < len(order):
+            enough = first + math.ceil(self._fewest_tokens / lengths[first])
+            last = max(enough, int(np.searchsorted(lengths, _SPARE_LENGTH * lengths[first], "right")))
+            rows = order[first : min(last, first + max(self._rows, 2))]
+            tables.append(self._trimmed(inputs, len(order), rows, slice(starts[rows].min(), stops[rows].max())))
+            first += len(rows)
+        return torch.cat(tables)[torch.from_numpy(order.argsort()).to(tables[0].device)]
+
+    def _trimmed(self, inputs: object, size: int, rows: Ids, columns: slice) -> Tensor:
+        chosen = take(inputs, torch.from_numpy(rows.repeat(2) if len(rows) == 1 else rows), size)  # none is squeezed
+        cut = map_tensors(chosen, lambda x: x[:, columns].contiguous() if x.shape[1:2] == (self._width,) else x)
+        return self._table(cut)[: len(rows)]
+
+    def _find_spans(self) -> Ids | None:
+        """Each row's first real column and its end, if there is padding worth cutting and the model ignores that."""
+        batch, facts, inputs = self._batch, self._facts, tensors_in(self._batch.inputs)
+        features = [role.position for role in facts.roles if role.role == "feature"]
+        if facts.work is None or not self._rows or len(features) != 1 or batch.names.count("attention_mask") != 1:
+            return None
+        mask, (source, *_) = inputs[batch.names.index("attention_mask")], [*facts.mask_sources(features), None]
+        if mask.ndim != 2 or mask.shape != inputs[features[0]].shape[:2] or source is None:
+            return None
+        self._width = mask.shape[1]
+        per_token = facts.work.total / facts.work.inputs * sum(x.numel() for x in inputs) / mask.numel()
+        self._fewest_tokens = _WORTH_A_PASS.get(mask.device.type, _WORTH_A_LAUNCH) / per_token
+        if mask.numel() < 2 * self._fewest_tokens or source.key != MaskKey(None, "attention_mask", False):
+            return None
+        real = real_positions(mask).numpy(force=True)
+        spans = np.stack([real.argmax(1), self._width - real[:, ::-1].argmax(1)])
+        if np.mean(spans[1] - spans[0]) * _SPARE_LENGTH > self._width:
+            return None
+        key = tuple(x.shape[1:2] == (self._width,) for x in inputs), spans[0].any(), (spans[1] < self._width).any()
+        if key not in facts.ignores_trimming:
+            facts.ignores_trimming[key] = self._ignores_trimming(*spans)
+        return spans if facts.ignores_trimming[key] else None
+
+    def _ignores_trimming(self, starts: Ids, stops: Ids) -> bool:
+        """Whether the two shortest rows score as before, but for rounding."""
+        inputs, rows = self._batch.inputs, np.argsort(stops - starts, kind="stable")[:2]
+        with self._model.measuring(grad=False), suppress(Exception):
+            cut = self._trimmed(inputs, len(starts), rows, slice(starts[rows].min(), stops[rows].max()))
+            is_shorter = stops[rows].max() - starts[rows].min() < self._width
+            return bool(is_shorter) and not differs(cut, self._trimmed(inputs, len(starts), rows, slice(None)), 1e-5)
+        return False
