@@ -226,6 +226,9 @@ def fsdp2():
     for rows in (slice(None), slice(1), slice(9)):
         found = validate(callbacks(), loader(rows), Sharded(), **strategy())
         assert found == close(expected(Model(), rows), TOLERANCE)
+    subset = em.evaluate(Model(), (X, Y), em.Sparseness(), max_samples=5, progress=False).rows[0].mean
+    found = validate([SparsenessCallback(max_samples=5)], trainers.pairs(), Sharded(), **strategy())
+    assert found == close({"val/sparseness": subset}, TOLERANCE)
     several = torch.stack([Y >= 0, Y == 2, Y == 2], dim=1)  # one rank alone needs more backward passes
     tcav = TCAVCallback("net.1", CONCEPTS, NEGATIVES, targets=range(3))
     validate([tcav], DataLoader(TensorDataset(X, several), batch_size=4), Sharded(), **strategy())
@@ -317,6 +320,19 @@ def shards_in_a_row():
         Model(), (X[mine], Y[mine]), em.Sparseness(), explainers, process_group=dist.group.WORLD, **options
     )
     torch.testing.assert_close(shared.scores, alone.scores, rtol=0, atol=1e-6)
+
+
+def one_subset():
+    """`max_samples` picks the same samples under Lightning, from a shared dataset, from shards and in one process."""
+    options, mine = {"max_samples": 9, "progress": False}, torch.arange(23).tensor_split(WORLD)[dist.get_rank()]
+    alone = em.evaluate(Model(), (X, Y), em.Sparseness(), **options)
+    shared = DataLoader(TensorDataset(X, Y), 4, sampler=DistributedSampler(range(23), shuffle=True))
+    for data in (shared, (X[mine], Y[mine])):
+        found = em.evaluate(Model(), data, em.Sparseness(), process_group=dist.group.WORLD, **options)
+        torch.testing.assert_close(found.scores, alone.scores, rtol=0, atol=1e-6)
+    callback = SparsenessCallback(max_samples=9)
+    assert validate([callback], trainers.pairs()) == close({"val/sparseness": alone.rows[0].mean})
+    assert total(int(callback.metrics["sparseness"].num_scored)) == 9
 
 
 class Logging(L.LightningModule):

@@ -16,6 +16,7 @@ ANY_RANKS = [
     "process_groups",
     "one_task",
     "shards_in_a_row",
+    "one_subset",
 ]
 FSDP2 = ["fsdp2"] if hasattr(torch.cpu.Stream, "record_event") else []  # older torch has it on GPUs alone
 

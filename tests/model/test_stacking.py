@@ -44,7 +44,7 @@ def test_large_activations_are_not_stacked():
 
 class RoundedPerBatch(nn.Linear):
     def forward(self, x):
-        step = x.abs().max().detach() / 30
+        step = x.abs().max().detach() / 30 + 1e-9
         return super().forward(x + ((x / step).round() * step - x).detach())
 
 

@@ -45,7 +45,8 @@ class AttributionCallback(EvaluationCallback[AttributionEvaluator]):
         every_n_epochs: In ``fit``, measure only in every n-th epoch. In the others, nothing goes to the loggers,
             and monitors see NaN.
         batch_size: The most samples in one of our passes, for a batch whose backward pass does not fit.
-        max_batches: Score only this many batches of each loader, on each rank.
+        max_samples: Score only a random subset of each loader, which is the same in every run and on any ranks.
+        max_batches: Score only the first so many batches of each loader, on each rank.
         forward: ``forward(pl_module, inputs)``, for a module that is called in another way.
         unpack: ``unpack(batch)`` returns ``(inputs, labels)`` or ``(inputs, labels, regions)``. By default,
             regions are a batch's third item or its ``"regions"`` entry.

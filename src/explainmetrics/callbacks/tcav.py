@@ -46,7 +46,8 @@ class TCAVCallback(EvaluationCallback[TCAVEvaluator]):
             and monitors see NaN.
         batch_size: The most samples in one of our passes. By default a loader's batches stay whole, and other
             examples go in 32s.
-        max_batches: Score only this many batches of each loader, on each rank.
+        max_samples: Score only a random subset of each loader, which is the same in every run and on any ranks.
+        max_batches: Score only the first so many batches of each loader, on each rank.
         log_figures: Send the report's plot to the Trainer's loggers.
         prog_bar: Show the logged values in the progress bar.
 

@@ -7,7 +7,6 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from explainmetrics.core.batch import Batch
-from explainmetrics.core.checks import check_count
 from explainmetrics.core.maps import check_channel_dim
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Runtime
@@ -31,13 +30,11 @@ class AttributionOptions(ReadingOptions):
     features: FeatureNames | None = None
     channel_dim: ChannelDim = "auto"
     ignore_special_tokens: bool = False
-    seed: int = 0
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_target_rule(self.target)
         check_channel_dim(self.channel_dim)
-        check_count("seed", self.seed, 0)
 
 
 class Explaining:

@@ -47,7 +47,7 @@ def describe(
     reading = {"task": task, "forward": forward, "unpack": unpack, "mask": mask, "batch_size": batch_size}
     options = AttributionOptions(target=target, features=features, channel_dim=channel_dim, **reading)  # type: ignore[arg-type]
     describer = _Describer(layer, options)
-    run(model, batch, describer, Runtime.of_group(device_of(model), None, progress=False), 0, "")
+    run(model, batch, describer, Runtime.of_group(device_of(model), None, progress=False), "")
     if not describer.rows:
         raise ValueError("`batch` holds no sample.")
     return Description(describer.rows)

@@ -52,6 +52,7 @@ def evaluate(
     channel_dim: ChannelDim = "auto",
     ignore_special_tokens: bool = False,
     batch_size: int | None = None,
+    max_samples: int | None = None,
     max_batches: int | None = None,
     forward: Forward | None = None,
     unpack: Unpack | None = None,
@@ -84,8 +85,10 @@ def evaluate(
         features: The names or positions of the inputs to explain. The default is all that the model uses.
         channel_dim: For the metrics that leave theirs at ``"auto"``. The default is the model's channel axis.
         ignore_special_tokens: Leave a ViT's class token, and what ``special_tokens_mask`` marks, out of the scores.
-        batch_size: The most samples in one pass. By default a loader's batches stay whole, and other data goes in 32s.
-        max_batches: Score only this many batches, on each rank.
+        batch_size: The most samples in one pass. By default a loader's batches stay whole, other data goes in 32s,
+            and those are joined while a pass is cheap.
+        max_samples: Score only a random subset of this size, which follows ``seed`` and is the same on any ranks.
+        max_batches: Score only the first so many batches, on each rank.
         forward: ``forward(model, inputs)``, for a model that is called in another way.
         unpack: ``unpack(batch)`` returns ``(inputs, labels)`` or ``(inputs, labels, regions)``.
         mask: ``mask(inputs)`` marks the real positions. The default is the mask that the model uses.
@@ -108,6 +111,7 @@ def evaluate(
         channel_dim=channel_dim,
         ignore_special_tokens=ignore_special_tokens,
         batch_size=batch_size,
+        max_samples=max_samples,
         forward=forward,
         unpack=unpack,
         mask=mask,
@@ -118,7 +122,7 @@ def evaluate(
     table.max_batches = None if max_batches is None else check_count("max_batches", max_batches)
     runtime = Runtime.of_group(device_of(model), process_group, progress=progress)
     source = run(
-        model, data if sources is None else sources.taken_from(data), table, runtime, seed, "Explaining", regions=True
+        model, data if sources is None else sources.taken_from(data), table, runtime, "Explaining", regions=True
     )
     with raising_on_every_rank("The evaluation", runtime):
         local = table.compute()

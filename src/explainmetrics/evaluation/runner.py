@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, cast
 
 import torch
 from tqdm.auto import tqdm
@@ -21,15 +21,16 @@ from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Runtime, raising_on_every_rank
 from explainmetrics.core.types import Data, Forward, Layer, MaskOf, Model, TargetRule, Unpack
 from explainmetrics.evaluation.data import read_item
-from explainmetrics.evaluation.joining import joined
+from explainmetrics.evaluation.regrouping import joined, narrowed
 from explainmetrics.evaluation.source import OwnSource, Source
 from explainmetrics.explainers.base import USUAL_ROWS
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
 from explainmetrics.model.bound import BoundModel, summarise_labels
-from explainmetrics.model.execution.calling import to_device
+from explainmetrics.model.execution.calling import owner, to_device
+from explainmetrics.model.execution.modes import is_sharded
 from explainmetrics.model.task import Clues, TaskOption, check_task
 
-_SHARED_OPTIONS = ("task", "forward", "mask", "batch_size")
+_SHARED_OPTIONS = ("task", "forward", "mask", "batch_size", "max_samples")
 
 # From some layers to the model that is bound to them.
 Bind = Callable[[Sequence[Layer]], BoundModel]
@@ -44,11 +45,16 @@ class ReadingOptions:
     unpack: Unpack | None = None
     mask: MaskOf | None = None
     batch_size: int | None = None
+    max_samples: int | None = None
+    seed: int = 0
 
     def __post_init__(self) -> None:
         check_task(self.task)
         if self.batch_size is not None:
             check_count("batch_size", self.batch_size)
+        if self.max_samples is not None:
+            check_count("max_samples", self.max_samples)
+        object.__setattr__(self, "seed", check_count("seed", self.seed, 0))
 
     @classmethod
     def taken_from(cls, options: dict[str, Any]) -> Self:
@@ -124,7 +130,7 @@ class Runner:
         readings = self.read(item, source)
         if not self.has_started:
             self.start(readings)
-        self.update(readings, source)
+        self.update(self.chosen(readings, source), source)
         return readings
 
     def read(self, item: object, source: int = 0) -> Readings:
@@ -152,16 +158,33 @@ class Runner:
             bind = partial(self._bind, evaluator.options, clues, None if first is None else first.size)
             evaluator.start(bind, self._runtime, len(self.sources), first and self._placed(first))
 
+    def chosen(self, readings: Readings, source: int = 0) -> Readings:
+        """The rows among each evaluator's ``max_samples``. Evaluators that choose alike get the same tensors."""
+        if all(evaluator.options.max_samples is None for evaluator in readings):
+            return readings
+        found: Readings = {}
+        for group, whole in _groups(readings):
+            options, batch = group[0].options, cast(Batch | None, whole)
+            if options.max_samples is not None:
+                subset = self.sources[source].subset(options.max_samples, options.seed)
+                batch = narrowed(self._placed(whole), subset, group[0].model)
+            if batch is not None:
+                found.update(dict.fromkeys(group, batch))
+        return found
+
     def update(self, readings: Readings, source: int = 0) -> None:
         with collecting(self._faults):
             for group, batch in _groups(readings):
                 self._update_group(group, self._placed(batch), source)
 
-    def rows_that_fit(self, batch: Batch) -> int:
-        """How large a batch every evaluator takes gladly. An adapter converts the batches as they come."""
-        if not all(x.takes_joined_batches and not isinstance(x.options.forward, Adapter) for x in self._evaluators):
+    def rows_that_fit(self, evaluator: Evaluator, usual_size: int, batch: Batch) -> int:
+        """How large a batch the evaluator takes gladly. An adapter converts the batches as they come."""
+        if not evaluator.takes_joined_batches or isinstance(evaluator.options.forward, Adapter):
             return 0
-        return min(x.model.rows_that_fit(self._placed(batch)) for x in self._evaluators)
+        model, batch = evaluator.model, self._placed(batch)
+        if evaluator.options.max_samples is None:
+            return model.rows_that_fit(batch)
+        return 0 if model.facts(batch).work is None else usual_size
 
     def finish(self) -> None:
         """Call on every rank. One without batches starts only now, and so joins the others' collectives in order."""
@@ -182,6 +205,9 @@ class Runner:
         if len(needs) > 1 and not all(need.is_study for need in needs):
             layers = list(dict.fromkeys(layer for need in needs for layer in need.layers))
             model = shared = self._bind(group[0].options, model.clues, None, layers)
+        if group[0].options.max_samples is not None:  # what is left of the user's batches are no batches of theirs
+            is_lone = batch.size == 1 and model.batch_size != 1 and not model.is_sharded  # which many models squeeze
+            batch = batch.rows(torch.zeros(2, dtype=torch.long), 1, slice(1)) if is_lone else replace(batch, parts=())
         for piece in model.pieces(batch):
             if piece.size is None or len(range(piece.size)[piece.real]) or model.is_sharded:
                 piece, cache = model.hold(piece) if group[0].follows_outputs else piece, PassCache(needs, shared)
@@ -212,22 +238,27 @@ class Runner:
 
 
 def run(
-    model: Model, data: Data, evaluator: Evaluator, runtime: Runtime, seed: int, title: str, *, regions: bool = False
+    model: Model, data: Data, evaluator: Evaluator, runtime: Runtime, title: str, *, regions: bool = False
 ) -> OwnSource:
     """Be the host: take an evaluator through ``data``. With ``regions``, a tuple of three is not three batches."""
     options = evaluator.options
     with keep_random_state(runtime.device), torch.inference_mode(False), torch.no_grad():
         with raising_on_every_rank("Reading the data", runtime):
-            source = OwnSource(data, options.step, seed, runtime, unpacks=options.unpack is not None, regions=regions)
+            source = OwnSource(
+                data, options.step, options.seed, runtime, unpacks=options.unpack is not None, regions=regions
+            )
         source.follow_earlier_ranks()
+        if options.max_samples is not None:
+            source.narrow_to(options.max_samples, may_skip=not is_sharded(owner(model)))
         runner = Runner(model, [evaluator], [source], runtime)
         batches = _readings(runner, source, evaluator, title if runtime.progress else None)
         with raising_on_every_rank("Reading the data", runtime):
             first = next(batches, {})
         runner.start(first, source.whole)
         with raising_on_every_rank("The evaluation", runtime):
-            own = (readings[evaluator] for readings in chain([first], batches) if readings)
-            for batch in joined(own, runner.rows_that_fit):
+            own = (batch for readings in chain([first], batches) for batch in runner.chosen(readings).values())
+            usual_size = sum(batch.size or 0 for batch in first.values())
+            for batch in joined(own, partial(runner.rows_that_fit, evaluator, usual_size)):
                 runner.update({evaluator: batch})
         runner.finish()
     return source
@@ -256,6 +287,7 @@ def _groups(readings: Readings) -> list[tuple[list[Evaluator], Batch]]:
     for evaluator, batch in readings.items():
         for number, (group, theirs) in enumerate(groups):
             alike = all(getattr(evaluator.options, x) == getattr(group[0].options, x) for x in _SHARED_OPTIONS)
+            alike &= evaluator.options.max_samples is None or evaluator.options.seed == group[0].options.seed
             if alike and _hold_the_same(batch, theirs):
                 groups[number] = [*group, evaluator], batch if theirs.regions is None else theirs
                 break

@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Sized
 from dataclasses import replace
 from functools import cached_property
 from operator import length_hint
-from typing import TypeGuard, cast
+from typing import Any, TypeGuard, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import (
@@ -21,15 +22,21 @@ from torch.utils.data import (
 
 from explainmetrics.core.batch import Batch, Extent, read_batch
 from explainmetrics.core.checks import as_index
+from explainmetrics.core.draws import seed_of
 from explainmetrics.core.nested import count_rows, tensors_in
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.regions import as_corners, box_format
-from explainmetrics.core.runtime import Runtime
+from explainmetrics.core.runtime import Runtime, raising_on_every_rank
 from explainmetrics.core.types import Data
 from explainmetrics.evaluation.data import Piece, batches_of
 from explainmetrics.evaluation.loaders import RecordedDraws, is_listed, row_sampler, sampler_of, unshuffled
 
 _FAR = 2**32  # beyond the samples of any one rank
+_NO_SUBSET = (
+    "`max_samples` picks samples by their place in the data, which this loader does not show: it is a stream, or its "
+    "sampler or `collate_fn` hides the order. Use a DataLoader with `shuffle=False`, a `Subset`, or `max_batches`."
+)
+
 # The samplers of torch and of both Lightning packages, which are known to put the padding last in a rank's stream.
 _KNOWN = ("DistributedSampler.__iter__", "DistributedSamplerWrapper.__iter__")
 _LIBRARIES = ("torch", "lightning", "lightning_fabric")
@@ -49,6 +56,7 @@ class Source:
         self._loader, self._runtime, self._repeat = loader, runtime, RepeatedSample(loader)
         self._indices: Tensor | None = None
         self._rows_before = self._rows = 0
+        self._subsets: dict[tuple[int, int], Tensor] = {}
         # Without indices, the ranks count in turn, as a DistributedSampler deals samples out.
         self._start, self._stride, self.size = runtime.rank, runtime.world_size, _length(loader)
         self._counts_in_order = runtime.world_size == 1 and not _draws_rows(loader)
@@ -78,6 +86,20 @@ class Source:
             positions, is_known = self._start + self._stride * counted, self._counts_in_order
         extent = Extent(self.size, self._start if is_known else None)
         return replace(batch, positions=positions, extent=extent, real=self._repeat.real_rows(self.number, size))
+
+    def subset(self, count: int, seed: int) -> Tensor:
+        """The positions of a random subset, which depends on neither the batches nor the ranks."""
+        if (count, seed) not in self._subsets:
+            population = self._population()
+            generator = np.random.default_rng(seed_of(seed, "subset"))
+            drawn = generator.choice(len(population), min(count, len(population)), replace=False)
+            self._subsets[count, seed] = population[torch.from_numpy(drawn)]
+        return self._subsets[count, seed]
+
+    def _population(self) -> Tensor:
+        if self.size is None or not (self._counts_in_order or self._draws is not None):
+            raise ValueError(_NO_SUBSET)
+        return torch.arange(self.size, device="cpu")
 
     def with_corners(self, batch: Batch, item: object) -> Batch:
         """Collating drops the format that the dataset's boxes carry. An ``unpack`` may have converted them, though."""
@@ -123,14 +145,19 @@ class OwnSource(Source):
         self.length = length_hint(loader) or None
         self._is_shared = isinstance(sampler_of(loader), DistributedSampler)
         self._items, self._start, self._stride, self._draws = loader, 0, 1, None
+        self._seed, self._sampler, self._everyones = seed, cast(Any, None), torch.zeros(0, dtype=torch.long)
         self._counts_in_order = not _draws_rows(loader) and not self._is_shared
         if isinstance(loader, DataLoader) and loader is not data:
             self.has_order = not is_listed(sampler_of(loader)) and not is_listed(loader.batch_sampler)
             vars(loader)["in_order"] = True
             if _draws_rows(loader) and type(loader).__iter__ is DataLoader.__iter__:
-                recorded = RecordedDraws(row_sampler(loader) or (), seed)
-                vars(loader)["sampler" if loader.batch_sampler is None else "batch_sampler"] = recorded
-                self._draws = recorded.replayed()
+                self._sampler = row_sampler(loader)
+                self._draw_from(self._sampler)
+
+    def _draw_from(self, batches: Iterable[object]) -> None:
+        recorded, loader = RecordedDraws(batches, self._seed), cast(DataLoader[object], self._items)
+        vars(loader)["sampler" if loader.batch_sampler is None else "batch_sampler"] = recorded
+        self._draws = recorded.replayed()
 
     def __iter__(self) -> Iterator[object]:
         return iter(self._items)
@@ -140,6 +167,27 @@ class OwnSource(Source):
         sizes = self._runtime.gather(_FAR if self.size is None else self.size)
         if not self._is_shared or self._draws is None:
             self._start = sum(sizes[: self._runtime.rank])
+
+    def narrow_to(self, count: int, *, may_skip: bool) -> None:
+        """Call on every rank, before the run. With ``may_skip``, a stock loader does not even load the others."""
+        with raising_on_every_rank("Reading the data", self._runtime):
+            if self._sampler is None:
+                own = super()._population()
+            else:
+                rows = [list(cast(Any, x)) for x in RecordedDraws(self._sampler, self._seed)]
+                indices = [index for n, x in enumerate(rows) for index in x[self._repeat.real_rows(n, len(x))]]
+                if any(as_index(index) is None for index in indices[:1]):
+                    raise ValueError(_NO_SUBSET)
+                own = torch.tensor(indices, dtype=torch.long, device="cpu")
+        self._everyones = torch.cat(self._runtime.gather(own + self._start)).unique()
+        if may_skip and type(self._sampler) is BatchSampler:
+            kept = own[torch.isin(own + self._start, self.subset(count, self._seed))].tolist()
+            batches = list(BatchSampler(kept, self._sampler.batch_size, drop_last=False))
+            self._draw_from(batches)
+            self._repeat, self.length = RepeatedSample(None), len(batches) or None
+
+    def _population(self) -> Tensor:
+        return self._everyones
 
 
 def _draws_rows(loader: object) -> TypeGuard[DataLoader[object]]:

@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -159,5 +159,6 @@ class TargetSamples(Evaluator):
     def run_through(self, data: Data, seed: int, *, progress: bool) -> None:
         """``seed`` also fixes the data's augmentations."""
         runtime = Runtime.of_group(device_of(self.reader.model), None, progress=progress)
+        self.options = replace(self.options, seed=seed)
         with keep_random_state(runtime.device, seed % 2**32):
-            run(self.reader.model, data, self, runtime, seed, "Activations")
+            run(self.reader.model, data, self, runtime, "Activations")

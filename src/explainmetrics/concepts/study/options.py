@@ -16,7 +16,7 @@ from explainmetrics.concepts.fitting.solvers import Solver, check_solver
 from explainmetrics.concepts.pooling import Pool, Pooling
 from explainmetrics.concepts.sinks import Sinks, read_sinks
 from explainmetrics.core import files
-from explainmetrics.core.checks import as_index, check_alpha, check_choice, check_count, check_repeats, distinct
+from explainmetrics.core.checks import as_index, check_alpha, check_choice, check_repeats, distinct
 from explainmetrics.core.types import Examples, FilePath, Layer, Layers, NanStrategy
 from explainmetrics.evaluation.runner import ReadingOptions
 from explainmetrics.functional.tcav import CAVsLike, cav_names, read_cavs
@@ -51,7 +51,6 @@ class StudyOptions(ReadingOptions):
     alpha: float = 0.05
     pool: Pool = None
     sinks: Literal["auto"] | Sequence[int] = "auto"
-    seed: int = 0
     cavs: GivenCAVs | None = None
     channel_dim: int | Literal["auto"] = "auto"
     ignore_special_tokens: bool = False
@@ -70,7 +69,6 @@ class StudyOptions(ReadingOptions):
         check_choice("nan_strategy", self.nan_strategy, get_args(NanStrategy))
         check_alpha(self.alpha)
         object.__setattr__(self, "num_runs", check_repeats("num_runs", self.num_runs, 2 if self.test == "ttest" else 1))
-        object.__setattr__(self, "seed", check_count("seed", self.seed, 0))
 
 
 class Study:

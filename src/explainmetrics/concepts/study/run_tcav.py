@@ -63,6 +63,7 @@ def run_tcav(
         channel_dim: The axis that ``pool`` keeps. ``"auto"`` takes it from the operations around the layer.
         ignore_special_tokens: Leave a ViT's class token, and what ``special_tokens_mask`` marks, out of the pool.
         batch_size: The most samples in one pass. By default a loader's batches stay whole, and other data goes in 32s.
+        max_samples: Score only a random subset of ``data`` of this size, which follows ``seed``.
         nan_strategy: ``"ignore"`` leaves out samples with a non-finite output or gradient.
         check_cavs: Refuse ``cavs`` that were fitted at another layer, or with another ``pool``.
         check_scale: Refuse examples that are plainly not scaled or normalised as the evaluated inputs are.
@@ -78,12 +79,5 @@ def run_tcav(
     """
     study = Study(layer, concepts, negatives, StudyOptions(**options))
     evaluator = TCAVEvaluator(study, study.layers)
-    run(
-        model,
-        data,
-        evaluator,
-        Runtime.of_group(device_of(model), process_group, progress=progress),
-        study.options.seed,
-        "Gradients",
-    )
+    run(model, data, evaluator, Runtime.of_group(device_of(model), process_group, progress=progress), "Gradients")
     return evaluator.compute(warns=True)

@@ -1,4 +1,4 @@
-"""Joining small batches while a pass is so cheap that its overhead would be most of the time."""
+"""Making other batches of the user's: fewer rows for a subset, and more while a pass is cheap."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -9,6 +9,21 @@ from torch import Tensor
 
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.nested import fresh, is_numbers, is_texts, tensors_in, with_tensors
+from explainmetrics.model.bound import BoundModel
+
+
+def narrowed(batch: Batch, subset: Tensor, model: BoundModel) -> Batch | None:
+    """The rows at the ``subset`` of positions, or None if that leaves no pass to make."""
+    if batch.size is None or batch.positions is None:
+        raise ValueError("`max_samples` picks rows, and these batches have no row per sample. Pass a `Subset`.")
+    is_chosen = torch.isin(batch.positions, subset)
+    is_chosen[len(range(batch.size)[batch.real]) :] = False
+    rows = is_chosen.nonzero()[:, 0]
+    if len(rows) == batch.size or not (len(rows) or model.is_sharded):
+        return batch if len(rows) else None
+    if model.is_sharded or model.facts(model.prepare(batch)).batching != "any":  # it needs the others for company
+        return batch.rows(torch.cat([rows, (~is_chosen).nonzero()[:, 0]]), batch.size, slice(len(rows)))
+    return batch.rows(rows, batch.size)
 
 
 def joined(batches: Iterable[Batch], rows_that_fit: Callable[[Batch], int]) -> Iterator[Batch]:
