@@ -62,7 +62,9 @@ def test_the_others_are_neither_loaded_nor_run():
 
 def test_the_callbacks_score_that_subset_in_every_run():
     net, rows, ran = Squeezing(), chosen((X, Y)), set()
-    net.register_forward_pre_hook(lambda module, args: ran.update(numbers(args[0]) * (len(args[0]) > 2)))
+    net.register_forward_pre_hook(
+        lambda module, args: ran.update(numbers(args[0]) * (len(args[0]) > 3))
+    )  # the probe has fewer
     study = {"cavs": torch.eye(8)[:1], "targets": [0, 1, 2, 3], "max_samples": 24}
     ours = [SparsenessCallback(max_samples=24), TCAVCallback("net.1", **study)]
     found = [validate(ours, Wrapped(net), DataLoader(TensorDataset(X, Y), size)) for size in (10, 25)]

@@ -107,6 +107,11 @@ def test_a_grid_is_turned_by_half_a_circle():
     assert torch.equal(moved(model, x, x), x.rot90(2, (2, 3)))
 
 
+def test_a_flat_series_is_turned_if_the_model_unfolds_it():
+    model, x = nn.Sequential(nn.Unflatten(1, (1, 12)), nn.Conv1d(1, 2, 3), nn.Flatten()), torch.randn(5, 12)
+    assert torch.equal(moved(model, x, x), x.flip(1))
+
+
 def test_tokens_are_shuffled_among_the_real_ones_in_any_batch():
     model, ids = Words(), ragged(40)
     maps = torch.rand(ids.shape)
@@ -134,6 +139,10 @@ def test_a_padded_series_is_turned_within_its_length_also_for_a_coarse_map():
     for row, length in zip(turned, mask.sum(1), strict=True):
         row[:, :length] = row[:, :length].flip(1)
     assert result.rows[0].chance == pytest.approx(fn.deletion(model, turned, inputs).item())
+
+    longer = {name: nn.functional.pad(x, (0, 4)) for name, x in inputs.items()}
+    short, long = (evaluate(model, x, em.Complexity(), "grad_cam").scores["random"] for x in (inputs, longer))
+    torch.testing.assert_close(short, long)
 
 
 def test_chance_is_the_score_of_the_turned_maps_and_the_verdict_their_paired_test():
@@ -194,6 +203,15 @@ def test_maps_that_have_no_place_on_the_input_are_said_not_to_compare():
     with pytest.warns(UserWarning, match="'hidden' at another size"):
         evaluate(model, torch.randn(5, 9), em.Sparseness(), {"a": "saliency", "hidden": ("saliency", {"layer": "0"})})
 
+    pooled = nn.Sequential(CNN[0], nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(8, 2))
+    with pytest.warns(UserWarning, match="'hidden' at another size"):
+        evaluate(
+            pooled,
+            torch.randn(5, 3, 16, 16),
+            em.Sparseness(),
+            {"a": "saliency", "hidden": ("saliency", {"layer": "2"})},
+        )
+
 
 def test_the_random_row_has_one_draw_per_token():
     ids = torch.randint(1, 30, (200, 50))
@@ -235,6 +253,9 @@ def test_groups_in_any_form_give_the_test_of_the_groups_means():
         (DataLoader(TensorDataset(x, y, ids), 5), 2),
         (DataLoader(records, 5, shuffle=True), "who"),
         ({"x": x, "label": y, "who": ids.tolist()}, "who"),
+        ((x, y, ids), 2),
+        (({"x": x, "who": names}, y), "who"),
+        ((x, y), pd.DataFrame({"who": names})),
         (iter(list(zip(x.split(7), y.split(7), strict=True))), names),
     ]
     for data, groups in forms:
@@ -262,6 +283,7 @@ def test_a_sample_that_is_drawn_twice_is_one_source():
         (torch.randn(8, 6), [0, 1], "2 values, and the data has 8"),
         (iter([torch.randn(8, 6)]), range(9), "9 values, and the data has 8"),
         (torch.randn(2, 6), [0, float("nan")], "none may be missing"),
+        (DataLoader([(torch.ones(6), ("a", "b"))] * 2, 2), 1, "collating transposes"),
         (torch.randn(8, 6), "patient", "no such entry"),
         (DataLoader(torch.randn(8, 6), 4, collate_fn=torch.stack), range(8), "pass their key"),
     ],

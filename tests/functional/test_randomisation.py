@@ -27,6 +27,15 @@ class Cached(nn.Linear):
         return x @ self.ready + (0 if self.bias is None else self.bias)
 
 
+class Unregistered(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.backbone, self.adapter = [nn.Linear(20, 3)], nn.Linear(3, 3)
+
+    def forward(self, x):
+        return self.adapter(self.backbone[0](x))
+
+
 class Offloaded(Cached):
     def __init__(self):
         super().__init__(bias=True)
@@ -40,6 +49,7 @@ class Offloaded(Cached):
     [
         (Integers, "are integers"),
         (Offloaded, "offloaded"),
+        (Unregistered, "does not register"),
         (lambda: Cached(bias=False), "as before"),
         (lambda: Cached(bias=True), "as before"),
         (lambda: nn.Sequential(Cached(bias=True), nn.Softmax(1)), "as before"),
@@ -66,7 +76,9 @@ def test_an_explainer_may_reuse_its_buffer(score):
 
 
 def test_a_sound_explainer_of_a_linear_model_passes():
-    assert abs(fn.parameter_randomisation(nn.Linear(400, 2), "saliency", torch.randn(9, 400))) < 0.15
+    model = nn.Linear(400, 2)
+    model.register_buffer("causal", torch.ones(64, 64, dtype=torch.uint8).tril())
+    assert abs(fn.parameter_randomisation(model, "saliency", torch.randn(9, 400))) < 0.15
 
 
 def test_a_flat_map_is_drawn_again_and_does_not_pass():
@@ -79,7 +91,9 @@ def test_a_flat_map_is_drawn_again_and_does_not_pass():
     assert fn.parameter_randomisation(nn.Linear(20, 3), blind, torch.randn(9, 20)) == pytest.approx(1)
 
 
-@pytest.mark.parametrize("model", [nn.Linear(20, 1), nn.Sequential(nn.Linear(20, 2), nn.Softmax(1))])
+@pytest.mark.parametrize(
+    "model", [nn.Linear(20, 1), *(nn.Sequential(nn.Linear(20, 2), end(1)) for end in (nn.Softmax, nn.LogSoftmax))]
+)
 def test_without_another_class_there_is_no_score(model):
     x = torch.randn(9, 20)
     assert fn.target_randomisation(model, "saliency", x, reduction="none").isnan().all()

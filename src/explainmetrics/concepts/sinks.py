@@ -6,8 +6,9 @@ A decoder's first token is one, whatever the word. A mean that includes it measu
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from itertools import chain
-from typing import Literal
+from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 from explainmetrics.core.batch import Batch
@@ -24,6 +25,14 @@ Sinks = tuple[int, ...]
 _TIMES, _NEARLY_EVERY = 3, 0.9
 _MOST = 4  # a larger stretch is content
 _EXAMPLES, _FEW = 16, 4
+_ALIKE = 0.25  # of its size, by which a sink may differ from example to example
+
+
+class Outliers(NamedTuple):
+    """One example's outsized positions, with their values where those must be alike."""
+
+    length: int
+    large: dict[int, Tensor | None]
 
 
 class SinkSearch:
@@ -31,7 +40,7 @@ class SinkSearch:
 
     def __init__(self, channel_dim: Axis) -> None:
         self._channel_dim, self._seen = channel_dim, 0
-        self._outliers: dict[str, list[tuple[int, set[int]]]] = defaultdict(list)  # with each example's length
+        self._outliers: dict[str, list[Outliers]] = defaultdict(list)
 
     def see(self, model: BoundModel, batch: Batch) -> bool:
         """Whether it has now seen enough."""
@@ -48,30 +57,33 @@ class SinkSearch:
             rows = range(found.size)[piece.real][: max(0, _EXAMPLES - self._seen)]
             for name, layout in zip(model.layers, found.layouts(list(model.layers)), strict=True):
                 if name in layers:
-                    sizes = self._sizes(found.values(name), layout)
-                    self._outliers[name] += [_outliers(sizes[row], facts.sites[name]) for row in rows]
+                    values = self._real_positions(found.values(name), layout)
+                    self._outliers[name] += [_outliers(values[row], facts.sites[name]) for row in rows]
             self._seen += len(rows)
         return self._seen >= _EXAMPLES
 
-    def _sizes(self, values: Tensor, layout: Layout) -> list[Tensor]:
-        sizes = values.float().norm(dim=layout.channel_axis(self._channel_dim)).cpu()
+    def _real_positions(self, values: Tensor, layout: Layout) -> list[Tensor]:
+        """``(positions, channels)`` for each example."""
+        values = values.movedim(layout.channel_axis(self._channel_dim) or -1, -1).float().cpu()
         real = layout.mask(self._channel_dim)
-        return list(sizes) if real is None else [row[flags] for row, flags in zip(sizes, real.cpu(), strict=True)]
+        return list(values) if real is None else [row[flags] for row, flags in zip(values, real.cpu(), strict=True)]
 
-    def at(self, layer: str) -> list[tuple[int, set[int]]]:
+    def at(self, layer: str) -> list[Outliers]:
         """For the examples that have several positions to compare."""
-        return [(length, large) for length, large in self._outliers[layer] if length > 1]
+        return [example for example in self._outliers[layer] if example.length > 1]
 
 
-def _outliers(sizes: Tensor, site: Site) -> tuple[int, set[int]]:
-    """Unless it holds tokens, only a sequence's ends count: a peak in the middle of a signal may be its point."""
-    length = len(sizes)
+def _outliers(values: Tensor, site: Site) -> Outliers:
+    """Outside token models a peak may be the signal, so it must lie at an end, and be alike in the examples."""
+    length, sizes = len(values), values.norm(dim=1)
     if length < 2:
-        return length, set()
+        return Outliers(length, {})
     usual = sizes.sort(descending=True).values[min(_MOST, length // 2)]
     large = ((sizes > _TIMES * usual) & (usual > 0)).nonzero()[:, 0].tolist()
+    if site.is_tokens:
+        return Outliers(length, dict.fromkeys(large))
     first, last = (max(1, count) for count in site.learned)
-    return length, {place for place in large if site.is_tokens or place < first or place >= length - last}
+    return Outliers(length, {place: values[place].clone() for place in large if not first <= place < length - last})
 
 
 def sinks_at(layer: str, searches: Sequence[SinkSearch]) -> Sinks:
@@ -81,9 +93,14 @@ def sinks_at(layer: str, searches: Sequence[SinkSearch]) -> Sinks:
     common = [name for name, count in votes.items() if count >= _NEARLY_EVERY * len(examples)]
     by_places: dict[tuple[int, ...], int] = {}
     for name in sorted(common, key=lambda name: max(name, ~name)):
-        if len(examples) >= _FEW or name == 0:
+        if (len(examples) >= _FEW or name == 0) and _are_alike([x.large.get(name % x.length) for x in examples]):
             by_places.setdefault(tuple(name % length for length, _ in examples), name)
     return tuple(by_places.values())
+
+
+def _are_alike(values: Sequence[Tensor | None]) -> bool:
+    rows = torch.stack([x for x in values if x is not None] or [torch.ones(1)])
+    return bool((rows - rows.mean(0)).norm(dim=1).max() <= _ALIKE * rows.mean(0).norm())
 
 
 def read_sinks(sinks: Literal["auto"] | Sequence[int], pool: object) -> Sinks | None:

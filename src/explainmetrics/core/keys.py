@@ -1,6 +1,7 @@
 """A value per sample that says which samples belong together, such as a patient or a class."""
 
 from collections.abc import Iterable
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,9 +19,11 @@ def numbered(keys: Iterable[object]) -> NDArray[np.intp]:
 
 
 def read_keys(keys: Keys, what: str, size: int | None = None) -> list[object]:
+    if hasattr(keys, "columns") and np.shape(cast(Any, keys))[1] == 1:  # a DataFrame's one column
+        keys = np.asarray(keys)[:, 0]
     items: list[object] = keys.tolist() if hasattr(keys, "tolist") else list(keys)  # type: ignore[arg-type]
     items = [item.item() if hasattr(item, "item") else item for item in items]
-    if any(item is None or isinstance(item, list) or str(item) in ("nan", "<NA>") for item in items):
+    if any(item is None or isinstance(item, list) or str(item) in ("nan", "<NA>", "NaT") for item in items):
         raise ValueError(f"`{what}` must have one value for each example, and none may be missing.")
     if size not in (None, len(items)):
         raise ValueError(f"`{what}` has {len(items)} values for {size} rows: give one each.")

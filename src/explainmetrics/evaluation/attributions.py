@@ -15,6 +15,7 @@ from explainmetrics.evaluation.named_arguments import intake_of, named_in_update
 from explainmetrics.evaluation.runner import Bind, Evaluator, ReadingOptions
 from explainmetrics.explainers.base import Explainer, Request
 from explainmetrics.explainers.choose import explained_layer
+from explainmetrics.explainers.controls import EdgeExplainer
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
 from explainmetrics.model.description import Fact, conclusions
@@ -65,7 +66,7 @@ class Explaining:
         options = self._options
         request = Request(self.model, batch, options.features, options.seed, cache)
         explained = ExplainedBatch.by(self._explainer, request, reads_sign=reads_sign)
-        if options.ignore_special_tokens:
+        if options.ignore_special_tokens and not isinstance(self._explainer, EdgeExplainer):
             check_special_tokens(explained.layouts or ())
         self._last = replace(request, cache=PassCache())
         return replace(explained, axes=options.channel_dim, keep_special=not options.ignore_special_tokens)

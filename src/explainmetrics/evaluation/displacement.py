@@ -51,7 +51,12 @@ def _are_ordered(explained: ExplainedBatch) -> list[bool]:
     if len(sites) != len(explained.maps):
         return [x.ndim > 2 for x in explained.maps]
     are_embeddings = [not explained.is_at_layer and site.ndim == 3 and site.averaged == 2 for site in sites]
-    return [site.ndim > 2 and not site.is_tokens and not x for site, x in zip(sites, are_embeddings, strict=True)]
+    # A flat input that the model unfolds may be a series or an image. Turning is fair for columns too.
+    unfolds = explained.facts.unfolds and not explained.is_at_layer and len(sites) == 1
+    return [
+        (site.ndim > 2 or unfolds) and not site.is_tokens and not is_embedded
+        for site, is_embedded in zip(sites, are_embeddings, strict=True)
+    ]
 
 
 def _is_smooth(values: Tensor, real: Tensor, places: Tensor) -> Tensor:

@@ -117,13 +117,13 @@ def evaluate(
         mask=mask,
         seed=seed,
     )
-    sources = None if groups is None else Groups(groups, options, model)
+    runtime = Runtime.of_group(device_of(model), process_group, progress=progress)
+    with raising_on_every_rank("Reading the groups", runtime):
+        sources = None if groups is None else Groups(groups, options, model)
+        data = data if sources is None else sources.taken_from(data)
     table = TableEvaluator(entrants, named, options, sources, controls=controls)
     table.max_batches = None if max_batches is None else check_count("max_batches", max_batches)
-    runtime = Runtime.of_group(device_of(model), process_group, progress=progress)
-    source = run(
-        model, data if sources is None else sources.taken_from(data), table, runtime, "Explaining", regions=True
-    )
+    source = run(model, data, table, runtime, "Explaining", regions=True)
     with raising_on_every_rank("The evaluation", runtime):
         local = table.compute()
         if sources is not None and source.size is None and max_batches is None:

@@ -10,6 +10,7 @@ from torch import Tensor
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import as_index
 from explainmetrics.core.keys import Keys, read_keys
+from explainmetrics.core.nested import is_array, is_numbers, is_texts
 from explainmetrics.core.signatures import parameter_names
 from explainmetrics.core.types import Data, Model
 from explainmetrics.evaluation.data import Piece
@@ -27,7 +28,8 @@ class Groups:
 
     def taken_from(self, data: Data) -> Data:
         """For data that is given whole, the entry becomes a value per sample."""
-        if self._key is None or not isinstance(data, Mapping):
+        is_whole = isinstance(data, Mapping) or (isinstance(data, tuple) and len(data) > 1 and _is_column(data[1]))
+        if self._key is None or not is_whole:
             return data
         rest, self._given = self._split(data)
         self._key = None
@@ -73,6 +75,9 @@ class Groups:
 
     def _split(self, item: Any) -> tuple[object, Tensor]:
         """The batch without the entry, unless the user's own code reads it, and the entry."""
+        if isinstance(self._key, str) and isinstance(item, tuple | list) and item and isinstance(item[0], Mapping):
+            inputs, numbers = self._split(item[0])
+            return (inputs, *item[1:]), numbers
         try:
             values = None if isinstance(item, Piece | Tensor) else item[self._key]
         except (LookupError, TypeError):
@@ -85,5 +90,14 @@ class Groups:
         if isinstance(item, Mapping) and not self._is_an_input:
             item = {key: value for key, value in item.items() if key != self._key}
         elif isinstance(item, tuple | list) and not self._is_an_input:
-            item = [x for place, x in enumerate(item) if place != cast(int, self._key) % len(item)]
+            item = tuple(x for place, x in enumerate(item) if place != cast(int, self._key) % len(item))
+        if isinstance(values, list | tuple) and any(isinstance(x, tuple) for x in values):
+            raise ValueError(
+                f"The entry {self._key!r} holds tuples, which collating transposes. Join each to one text."
+            )
         return item, self._numbered(values)
+
+
+def _is_column(item: object) -> bool:
+    """Whether it is part of data that is given whole, and not one of several batches."""
+    return item is None or is_array(item) or is_texts(item) or is_numbers(item)

@@ -3,13 +3,13 @@
 import math
 from dataclasses import replace
 
-from torch import Tensor
 from torch.nn.functional import interpolate
 
+from explainmetrics.core.draws import position_keys, seed_of
 from explainmetrics.core.maps import InputMaps, Maps
 from explainmetrics.core.regions import enlarged
+from explainmetrics.explainers.controls import RandomExplainer, noise
 from explainmetrics.explainers.explained_batch import ExplainedBatch
-from explainmetrics.model.layout import Layout
 
 Shapes = tuple[tuple[int, ...], ...]
 
@@ -26,14 +26,17 @@ def at_input_size(explained: ExplainedBatch, *, signed: bool, per_channel: bool 
     Unless ``per_channel``, a map with one value for all of a time series' channels keeps that.
     """
     laid = explained.on_inputs(signed=signed)
-    if len(laid.maps) != 1 or len(laid.roles) != 1:
+    has_no_positions = laid is explained and laid.is_at_layer and laid.maps[0].ndim == 2
+    if len(laid.maps) != 1 or len(laid.roles) != 1 or has_no_positions:
         return laid
     site, layout = laid.facts.sites[laid.roles[0].position], laid.input_layout()
     axis = layout.channel_axis("auto") if site.ndim > 2 else None
     size = [length for number, length in enumerate(layout.shape) if number not in (0, axis)]
     (part,) = Maps(laid.maps, None, laid.channel_dim).parts
     values = part.values
-    if len(part.shape) == 1 < len(size) and layout.channels is not None:  # a value per step of a time series
+    if (
+        len(part.shape) == 1 and site.ndim == 3 and axis is None and layout.channels is not None
+    ):  # a value per step of a time series
         values = values.unsqueeze(1 + layout.channels)
     if not per_channel and axis is None and layout.channels and values.ndim == 2 + len(size):
         size[layout.channels - 1] = values.shape[1 + layout.channels]
@@ -41,21 +44,24 @@ def at_input_size(explained: ExplainedBatch, *, signed: bool, per_channel: bool 
     if not fits or list(part.shape) == size or (site.ndim == 2 and laid is explained):  # columns cannot be resized
         return laid
     resized = enlarged(InputMaps(values, 1), size, signed=signed)
-    return _with_map(laid, resized[:, 0] if axis is None else resized.movedim(1, axis), layout)
+    values = resized[:, 0] if axis is None else resized.movedim(1, axis)
+    layouts = [layout.of_attributions(tuple(values.shape))]
+    return replace(laid, maps=(values,), layouts=layouts, axes="auto", maps_key=object())
 
 
-def thinned(control: ExplainedBatch, shape: tuple[int, ...], *, signed: bool) -> ExplainedBatch:
-    """A control's values at evenly spaced features. Averaging would make noise flat."""
-    (part,) = Maps(control.maps, None, control.channel_dim).parts
-    values = (part.values if signed else part.values.abs()).mean(1, keepdim=True)
-    if len(shape) != len(part.shape):
-        values = interpolate(values.flatten(2), math.prod(shape), mode="nearest-exact")
+def shaped_like(control: ExplainedBatch, lead: ExplainedBatch, *, signed: bool) -> ExplainedBatch:
+    """Noise is drawn anew. Of edges, the values at evenly spaced pixels are taken, since a mean would be flatter."""
+    assert lead.layouts is not None
+    (part,), (layout,) = Maps(lead.maps, None, lead.channel_dim).parts, lead.layouts
+    if isinstance(control.explainer, RandomExplainer):
+        keys = position_keys(lead.batch.positions_of(lead.size)).to(part.values.device)
+        values = noise(keys, replace(layout, averaged=part.axis), seed_of(lead.seed, "control", 0))
     else:
-        values = interpolate(values, shape, mode="nearest-exact")
-    values = values.reshape(len(values), *shape)
-    return _with_map(control, values, Layout("the attributions", tuple(values.shape), averaged=None))
-
-
-def _with_map(explained: ExplainedBatch, values: Tensor, on: Layout) -> ExplainedBatch:
-    layouts = [on.of_attributions(tuple(values.shape))]
-    return replace(explained, maps=(values,), layouts=layouts, axes="auto", maps_key=object())
+        (own,) = Maps(control.maps, None, control.channel_dim).parts
+        values = (own.values if signed else own.values.abs()).mean(1, keepdim=True)
+        if len(own.shape) != len(part.shape):
+            values = values.flatten(2)
+        size = part.shape if values.ndim == part.values.ndim else math.prod(part.shape)
+        values = interpolate(values, size, mode="nearest-exact").reshape(-1, 1, *part.shape).expand_as(part.values)
+        values = values[:, 0] if part.axis is None else values.movedim(1, part.axis)
+    return replace(lead, maps=(values,), maps_key=object())

@@ -14,7 +14,7 @@ from explainmetrics.core.types import Layer
 from explainmetrics.evaluation.attributions import AttributionOptions, Explaining, in_need_of_regions
 from explainmetrics.evaluation.displacement import displaced
 from explainmetrics.evaluation.groups import Groups
-from explainmetrics.evaluation.map_sizes import at_input_size, feature_shapes, thinned
+from explainmetrics.evaluation.map_sizes import at_input_size, feature_shapes, shaped_like
 from explainmetrics.evaluation.named_arguments import intake_of
 from explainmetrics.evaluation.result import RANDOM
 from explainmetrics.evaluation.runner import Bind, Evaluator
@@ -152,7 +152,8 @@ class TableEvaluator(Evaluator):
 
     def _score(self, name: str, everyones: dict[str, ExplainedBatch]) -> None:
         metric = self._metrics[name]
-        if not isinstance(metric, ModelMetric | RegionMetric):  # those lay each map where they need it
+        # The first two lay each map where they need it, and an `update` of the user's expects the explainer's shape.
+        if not isinstance(metric, ModelMetric | RegionMetric) and metric.takes_explained_batch:
             everyones = self._at_one_size(name, everyones)
         for explainer, explained in everyones.items():
             self._cells[explainer, name].intake.update_explained(explained)
@@ -171,7 +172,7 @@ class TableEvaluator(Evaluator):
         for name, explained in everyones.items():
             differs = (shapes := feature_shapes(explained)) != wanted
             if differs and name not in self._users and len(shapes) == len(wanted) == 1 and wanted[0]:
-                explained = thinned(explained, wanted[0], signed=signed)
+                explained = shaped_like(explained, everyones[self._users[0]], signed=signed)
             elif differs and name in self._users and (note := _UNEQUAL.format(metric, name)) not in self._notes:
                 self._notes.append(note)
             resized[name] = explained

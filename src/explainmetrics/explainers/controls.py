@@ -28,10 +28,10 @@ class RandomExplainer(Control):
             raise ValueError("The inputs hold no tensor to explain. Tokenize in the loader, or name a `layer`.")
         keys = position_keys(request.batch.positions_of(request.outline.size)).to(request.outline.scores.table.device)
         seeds = (seed_of(request.seed, "control", number) for number in count())
-        return request.answer(*(_noise(keys, layout, next(seeds)) for layout in request.layouts))
+        return request.answer(*(noise(keys, layout, next(seeds)) for layout in request.layouts))
 
 
-def _noise(keys: Tensor, layout: Layout, seed: int) -> Tensor:
+def noise(keys: Tensor, layout: Layout, seed: int) -> Tensor:
     axis = layout.averaged if isinstance(layout.averaged, int) else None
     if axis is None:
         return uniform(keys, layout.shape, layout.mask(None), seed)

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -30,6 +31,11 @@ class SmoothGrad(Explainer):
         chosen: dict[str, Any] = {**_OPTIONS, **options}
         check_choice("nt_type", chosen["nt_type"], ("smoothgrad", "smoothgrad_sq", "vargrad"))
         self._copies, self._spreads = check_repeats("nt_samples", chosen["nt_samples"]), chosen["stdevs"]
+        for spread in self._spreads if isinstance(self._spreads, tuple) else [self._spreads or 0]:
+            if np.ndim(spread) or not float(spread) >= 0:
+                raise ValueError(
+                    f"`stdevs` must be a number of 0 or more, or a tuple with one per input; got {spread}."
+                )
         self._kind, self._is_absolute = chosen["nt_type"], chosen["abs"]
         self.other_side_changes = "nothing" if self._is_absolute else "signs"
 

@@ -83,7 +83,7 @@ def likeness_under_random_weights(explained: ExplainedBatch) -> Tensor:
 def likeness_to_another_class(explained: ExplainedBatch) -> Tensor:
     classes, facts, width = explained.batch.classes, explained.facts, explained.facts.width or 0
     assert classes is not None
-    if width == 1 or (width == 2 and facts.scale == "probability" and not facts.ends_in_sigmoid):
+    if width == 1 or (width == 2 and facts.scale != "logit" and not facts.ends_in_sigmoid):
         # The other class's score is this one's opposite, so a sound explainer gives the same magnitudes.
         return torch.full_like(classes, torch.nan, dtype=float_dtype(*explained.maps))
     draws = uniform(explained.sample_keys, (len(classes), 1), None, seed_of(explained.seed, "class"))[:, 0]

@@ -1,11 +1,13 @@
 """Giving a model random weights for a while, without writing to its own, and checking that they take effect."""
 
 import math
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import float_dtype
@@ -19,7 +21,6 @@ from explainmetrics.model.facts.experiments import differs, noise_like
 from explainmetrics.model.facts.model_facts import Facts
 
 _DRAWN_AT_ONCE = 2**19
-_QUANTISED = (torch.int8, torch.uint8, torch.int16, torch.int32)
 _TRIALS, _ENOUGH = 6, 5  # inputs; with fewer different ones, two responses may be proportional by chance
 _ROUNDING = 1e-6
 _REMEDY = "Evaluate a copy whose weights are float parameters that it reads at each call."
@@ -38,7 +39,6 @@ def random_weights(model: BoundModel, seed: int) -> Iterator[None]:
         )
     if model.is_sharded:
         raise ValueError("A sharded model's parameters cannot be randomised. Evaluate an unsharded copy.")
-    _check_reachable(model.module, weights)
     with PASS_LOCK, ExitStack() as stack:
         drawn = {weight: _drawn_like(weight, seed_of(seed, "weights", n)) for n, weight in enumerate(weights)}
         for part in model.module.modules():
@@ -50,12 +50,21 @@ def random_weights(model: BoundModel, seed: int) -> Iterator[None]:
         yield
 
 
-def _check_reachable(module: nn.Module, weights: Sequence[Tensor]) -> None:
-    if any(weight.is_meta for weight in weights):
-        raise ValueError(f"The model's weights are offloaded, so they cannot be randomised. {_REMEDY}")
-    others = [x for x in (*module.parameters(), *module.buffers()) if x.ndim > 1 and x.dtype in _QUANTISED]
-    if sum(x.numel() for x in others) > sum(weight.numel() for weight in weights):
-        raise ValueError(f"Most of the model's weights are integers, so they cannot be randomised. {_REMEDY}")
+def _check_reachable(module: nn.Module, called: Iterable[nn.Module]) -> None:
+    """Most of the weights must be float parameters of the model itself. ``called`` has the modules that it runs."""
+    own = {id(weight): weight for weight in module.parameters()}
+    foreign = {id(x): x for part in called for x in part.parameters(recurse=False) if id(x) not in own}
+    integers = [x for x in tensors_in(module.state_dict()) if x.is_quantized or _holds_codes(x)]
+    floats = sum(weight.numel() for weight in own.values() if weight.is_floating_point())
+    for what, others in {"integers": integers, "in modules that it does not register": foreign.values()}.items():
+        if sum(x.numel() for x in others) > floats:
+            raise ValueError(f"Most of the model's weights are {what}, so they cannot be randomised. {_REMEDY}")
+
+
+def _holds_codes(x: Tensor) -> bool:
+    """Unlike a mask, or a list of edges."""
+    is_table = x.dtype in (torch.int8, torch.uint8, torch.int32) and x.ndim > 1 and min(x.shape[:2]) > 2
+    return is_table and bool(x.max() > 1)
 
 
 @torch.inference_mode(False)
@@ -81,7 +90,17 @@ def check_answers_differently(model: BoundModel, batch: Batch, seed: int) -> Non
     if facts.follows_weights:
         return
     bench, trials = model.probe(batch).bench(facts, facts.size), list(_varied_inputs(model, batch))
-    trained = torch.cat([bench(inputs) for inputs in trials])
+    if any(weight.is_meta for weight in model.module.parameters()):
+        raise ValueError(f"The model's weights are offloaded, so they cannot be randomised. {_REMEDY}")
+    called, thread = list[nn.Module](), threading.current_thread()
+
+    def see(part: nn.Module, args: object) -> None:
+        called.extend([part] if threading.current_thread() is thread else [])
+
+    with register_module_forward_pre_hook(see):
+        trained = torch.cat([bench(inputs) for inputs in trials])
+    if next(model.module.parameters(), None) is not None:
+        _check_reachable(model.module, called)
     with random_weights(model, seed):
         drawn = torch.cat([bench(inputs) for inputs in trials])
     shows = trained.isfinite().all(1) & (trained != 0).any(1)

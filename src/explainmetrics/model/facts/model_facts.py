@@ -98,6 +98,7 @@ class Facts:
         ends_in_sigmoid: Whether each output is a probability of its own.
         has_scale_by_value: Whether the outputs' values showed the ``scale``, where the trace did not.
         interacts: Whether a sample's output depends on the other rows of its batch.
+        unfolds: Whether any activation has axes beyond samples and units, as when a flat input is read as a series.
         work: What a sample takes. None unless it scores the same in a pass of any size, so that rows can be stacked.
         has_moved_rows: Whether a second experiment has confirmed that, before the first stack.
         ignores_trimming: Whether columns that are all padding can be cut off, for each set of inputs that was tested.
@@ -117,6 +118,7 @@ class Facts:
     ends_in_sigmoid: bool = False
     has_scale_by_value: bool = False
     interacts: bool = False
+    unfolds: bool = False
     work: Work | None = None
     has_moved_rows: bool = False
     ignores_trimming: dict[object, bool] = field(default_factory=dict)
