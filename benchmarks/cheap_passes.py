@@ -6,11 +6,14 @@ import torch
 from captum.attr import Saliency
 from captum.metrics import infidelity, sensitivity_max
 from torch import nn
+from torch.utils.data import DataLoader
 from transformers import BertConfig, BertForSequenceClassification
 
 import explainmetrics as em
 from benchmarks.harness import race
 from explainmetrics import functional as fn
+from explainmetrics.callbacks import SparsenessCallback
+from tests.support.trainers import Wrapped, trainer
 
 BARE = {"controls": False, "progress": False}
 
@@ -45,14 +48,18 @@ def deep_and_narrow(device):
     floor = {"bare gradients": lambda: [gradient(model, *batch) for batch in batches]}
     ours = partial(em.evaluate, model, batches, em.Sparseness(), **BARE)
     race("evaluate, Sparseness, 50 layers, 64 batches of 8", ours, floor, device)
+    run, loader = trainer([SparsenessCallback()], accelerator=device.type), DataLoader(batches, batch_size=None)
+    ours = partial(run.validate, Wrapped(model), loader, verbose=False)
+    race("SparsenessCallback, the same", ours, floor, device)
+    model.to(device).eval()
     x, y = batches[0]
     for metric, passes in [(em.Deletion(model), 11), (em.FaithfulnessCorrelation(model), 31)]:
         floor = {"its passes, stacked into one": partial(forwards, model, [x.repeat(passes, 1, 1, 1)])}
         race(f"{type(metric).__name__}.update, 50 layers, 8 rows", partial(metric.update, x, x, y), floor, device, 20)
 
 
-def few_rows(device):
-    model, x, y = mlp(device), torch.randn(32, 32, device=device), torch.randint(4, (32,), device=device)
+def beside_captum(device, rows):
+    model, x, y = mlp(device), torch.randn(rows, 32, device=device), torch.randint(4, (rows,), device=device)
 
     def subsets(inputs):
         chosen = torch.rand_like(inputs).lt(0.2)
@@ -72,7 +79,7 @@ def few_rows(device):
         ),
         ("explain", partial(em.explain, model, x, target=y), partial(saliency, x)),
     ]:
-        race(f"{work}, MLP, 32 rows", ours, {"Captum": theirs}, device, 100)
+        race(f"{work}, MLP, {rows:,} rows", ours, {"Captum": theirs}, device, max(3, 3200 // rows))
 
 
 def tcav(device):
@@ -119,6 +126,8 @@ def wide_discovery(device):
 def main(device):
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    for part in (tables, deep_and_narrow, few_rows, tcav, ragged_texts, wide_discovery):
+    for part in (tables, deep_and_narrow, tcav, ragged_texts, wide_discovery):
         part(device)
+    for rows in (32, 4096):
+        beside_captum(device, rows)
     torch.set_num_threads(threads)

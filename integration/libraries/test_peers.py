@@ -116,7 +116,7 @@ def shown(run):
     net, seen = Model().net.eval(), []
     with net.register_forward_pre_hook(lambda _, args: seen.append(args[0].detach().clone())):
         scores = run(net)
-    return net, scores, [x for x in seen if x.shape == X.shape and not torch.equal(x, X)]
+    return net, scores, [x for rows in seen for x in rows.split(len(X)) if x.shape == X.shape and not torch.equal(x, X)]
 
 
 @pytest.mark.parametrize("noise", [None, 0.5])

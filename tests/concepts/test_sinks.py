@@ -89,7 +89,7 @@ def test_a_stream_that_cannot_start_again_loses_no_example():
 
 
 def test_a_last_step_whose_size_is_the_concept_is_content():
-    model, (high, low, x) = nn.Sequential(nn.Conv1d(1, 4, 1), nn.Flatten(), nn.Linear(80, 2)), torch.randn(3, 20, 1, 20)
+    model, (high, low) = nn.Sequential(nn.Conv1d(1, 4, 1), nn.Flatten(), nn.Linear(80, 2)), torch.randn(2, 20, 1, 20)
     high[..., -1], low[..., -1] = 200, 50
     assert em.run_tcav(model, "0", {"c": high}, low, low, targets=[0], pool="mean").cavs["0"].sinks == ()
 

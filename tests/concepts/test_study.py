@@ -168,11 +168,11 @@ def test_each_example_and_sample_goes_through_once_and_no_further_than_needed():
     net[0].register_forward_hook(at_the_start)
     net[4].register_forward_hook(at_the_end)
     study(net, ["1", "3"], test="ttest")
-    probed = 2  # rows, which go forward twice and backward twice
+    probed = 2  # rows, which go forward four times, since batches are joined, and backward twice
     assert rows == {
-        "first": 60 + 33 + 2 * probed,
-        "recorded": 2 * probed,
-        "last": 33 + 2 * probed,
+        "first": 60 + 33 + 4 * probed,
+        "recorded": 4 * probed,
+        "last": 33 + 4 * probed,
         "back": 33 + 2 * probed,
     }
 

@@ -18,7 +18,7 @@ def check_everywhere(net, forward, data, layer, concepts, negatives, wanted, *, 
     np.testing.assert_allclose(result.scores["saliency"]["sparseness"], sparseness, atol=1e-4)
     np.testing.assert_allclose(result.scores["saliency"]["deletion"], deletion, atol=1e-4)
 
-    studying = {"forward": forward, "targets": targets, "pool": "mean"}
+    studying = {"forward": forward, "targets": targets, "pool": "mean", "sinks": []}
     report = em.run_tcav(net, layer, concepts, negatives, data, num_runs=1, progress=False, **studying)
     fixed = em.run_tcav(net, layer, None, None, data, cavs=report.cavs[layer], progress=False, **studying).rows[0]
     assert (fixed.num_samples, fixed.magnitude) == close(

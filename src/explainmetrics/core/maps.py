@@ -177,6 +177,11 @@ def row_slices(size: int, rows_that_fit: int, batch_size: int | None) -> Iterato
     return (slice(start, start + step) for start in range(0, size, step))
 
 
+def in_runs(count: int, step: int) -> list[range]:
+    """The numbers up to ``count``, ``step`` at a time."""
+    return [range(start, min(count, start + step)) for start in range(0, count, step)]
+
+
 def _squeezed(shape: tuple[int, ...]) -> list[int]:
     return [size for size in shape[1:] if size != 1]
 

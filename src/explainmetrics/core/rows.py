@@ -25,7 +25,15 @@ def row_sum(values: Tensor) -> Tensor:
 
 def row_count(flags: Tensor) -> Tensor:
     """The number of true entries in each row."""
-    return flags.sum(1, dtype=torch.int32).long()
+    if _suits_numpy(flags) and flags.shape[1] >= 2**13:
+        return torch.tensor([np.count_nonzero(row) for row in flags.numpy()], dtype=torch.long, device="cpu")
+    return flags.view(torch.uint8).sum(1, dtype=torch.int32).long()  # torch is slow with booleans
+
+
+def row_maxima(values: Tensor) -> Tensor:
+    """Flags at each row's largest values."""
+    highest = values.amax(1, keepdim=True)
+    return torch.from_numpy(values.numpy() == highest.numpy()) if _suits_numpy(values) else values == highest
 
 
 def row_peak(values: Tensor) -> Tensor:
@@ -74,7 +82,7 @@ def row_cosine(first: Tensor, second: Tensor, *, centred: bool = False) -> Tenso
 
 
 def _suits_numpy(values: Tensor) -> bool:
-    """NumPy's sorts are vectorised, unlike torch's on the CPU."""
+    """NumPy's sorts and comparisons are vectorised, unlike torch's on the CPU."""
     return values.device.type == "cpu" and not values.requires_grad
 
 

@@ -44,7 +44,7 @@ class ForeignExplainer(Explainer):
 
     def explain(self, request: Request) -> Explanation:
         """It sees the user's own batches, which its draws and its memory depend on."""
-        if len(parts := request.parts()) > 1:
+        if not self.explains_rows_alone and len(parts := request.parts()) > 1:
             maps, _, classes = zip(*map(self.explain, parts), strict=True)
             whole = replace(request, batch=replace(request.batch, classes=torch.cat(classes)))
             return whole.answer(*map(torch.cat, zip(*maps, strict=True)))

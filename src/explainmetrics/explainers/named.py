@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from types import ModuleType
+from typing import Any, cast
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from explainmetrics.core.checks import check_repeats
 from explainmetrics.explainers.base import Explainer, Request
-from explainmetrics.explainers.captum import CaptumClass, CaptumExplainer
+from explainmetrics.explainers.captum import CaptumClass, CaptumExplainer, CaptumMethod
 from explainmetrics.explainers.foreign import Options
 from explainmetrics.explainers.grad_cam import GradCAM
 from explainmetrics.explainers.smoothgrad import SmoothGrad
@@ -28,20 +29,36 @@ def _captum() -> ModuleType:
 
 
 class IntegratedGradients(CaptumExplainer):
-    """It takes one step of the whole batch at a time. Token ids start from their padding id."""
+    """It takes one step of the whole batch at a time, or more if they are cheap. Token ids start from their padding."""
 
     def __init__(self, options: Options) -> None:
         _captum()  # a missing extra should not show only after the first epoch
         check_repeats("n_steps", options.get("n_steps", 1))
         super().__init__(None, options)
+        self.explains_rows_alone, self.is_random = options.keys() <= {"n_steps", "method"}, False
 
     def attribute(self, request: Request, options: Options) -> tuple[Tensor, ...]:
         at_layer, found = bool(request.model.layers), request.outline
-        defaults: dict[str, object] = {"internal_batch_size": found.size}
+        defaults: dict[str, object] = {"internal_batch_size": max(found.size, request.model.rows_that_fit(found.batch))}
         if "baselines" not in options and at_layer:
             defaults["baselines"] = tuple(_start(role, found) for role in request.roles)
-        kind = _captum().LayerIntegratedGradients if at_layer else _captum().IntegratedGradients
+        kind = _captum().LayerIntegratedGradients if at_layer else _on_inputs
         return CaptumClass(kind, {}).attribute(request, {**defaults, **options})
+
+
+def _on_inputs(model: nn.Module) -> CaptumMethod:
+    method = _captum().IntegratedGradients(model)
+    method.gradient_func = _gradients
+    return cast(CaptumMethod, method)
+
+
+@torch.enable_grad()
+def _gradients(
+    forward_fn: nn.Module, inputs: tuple[Tensor, ...], target_ind: Tensor, additional_forward_args: Any
+) -> tuple[Tensor, ...]:
+    """Captum's own makes a node of autograd's for every row, which takes ten times as long as a small model."""
+    scores = forward_fn(*inputs, *(additional_forward_args or ()))
+    return torch.autograd.grad(scores.gather(1, target_ind.expand(len(scores))[:, None]).sum(), inputs)
 
 
 def _start(role: InputRole, found: Pass) -> Tensor:

@@ -1,6 +1,6 @@
 """SmoothGrad (Smilkov et al., 2017), whose noise depends on nothing but the sample and the seed."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from explainmetrics.core.checks import check_choice, check_repeats, float_dtype
-from explainmetrics.core.draws import normal, seed_of
-from explainmetrics.core.nested import with_tensors
+from explainmetrics.core.draws import normal, seed_of, seeded
+from explainmetrics.core.maps import in_runs
+from explainmetrics.core.nested import repeated, with_tensors
 from explainmetrics.explainers.base import Explainer, Explanation, Request
 from explainmetrics.explainers.pass_cache import GradientNeed, take_gradients
 from explainmetrics.model.layout import Layout
 
 _NOISE_LEVEL = 0.15  # of a sample's range of values
-# Captum's names, with their defaults. Each of our passes holds one copy of the batch, whatever the last one says.
+# Captum's names, with their defaults. The last is ignored, since `batch_size` bounds our passes.
 _OPTIONS = {"nt_samples": 20, "stdevs": None, "nt_type": "smoothgrad", "abs": True, "nt_samples_batch_size": 1}
 
 
@@ -49,16 +50,18 @@ class SmoothGrad(Explainer):
             raise ValueError(f"`stdevs` has {len(spreads)} entries for {len(sites)} inputs: give one each.")
         inputs = list(map(_NoisyInput, map(found.values, sites), request.layouts, spreads))
         moments = [torch.zeros(2, *x.values.shape, dtype=float_dtype(x.values), device=x.values.device) for x in inputs]
-        for copy in range(self._copies):
-            noisy = {}
+        step = max(1, request.model.rows_that_fit(batch) // found.size)
+        for copies in in_runs(self._copies, step):
+            stack, noisy = batch if len(copies) == 1 else batch.resized(len(copies) * found.size, found.size), {}
             for role, x in zip(request.roles, inputs, strict=True):
-                drawn = x.draw(request.sample_keys, seed_of(request.seed, "smoothgrad", copy, role.position))
-                noisy[role.position] = drawn.movedim(0, found.sample_axis(role.position))
-            changed = replace(batch, inputs=with_tensors(batch.inputs, noisy))
+                seeds = [seed_of(request.seed, "smoothgrad", copy, role.position) for copy in copies]
+                noisy[role.position] = x.draw(request.sample_keys, seeds).movedim(0, found.sample_axis(role.position))
+            changed = replace(stack, inputs=with_tensors(stack.inputs, noisy))
             gradients = take_gradients(request.model, changed, [need]).gradients
-            for (total, squares), gradient in zip(moments, gradients.values(), strict=True):
-                total += gradient.abs() if self._is_absolute else gradient
-                squares.addcmul_(gradient, gradient)
+            for (total, squares), stacked in zip(moments, gradients.values(), strict=True):
+                for gradient in stacked.split(found.size):  # in turn, so that the stack changes no sum
+                    total += gradient.abs() if self._is_absolute else gradient
+                    squares.addcmul_(gradient, gradient)
         return request.answer(*(self._summary(*(x / self._copies)) for x in moments))
 
     def _summary(self, mean: Tensor, mean_square: Tensor) -> Tensor:
@@ -78,6 +81,8 @@ class _NoisyInput:
         level = _NOISE_LEVEL * ranges if spread is None else torch.full_like(ranges, float(spread))
         self._spread = level[:, None].where(real, 0).view(values.shape)
 
-    def draw(self, keys: Tensor, seed: int) -> Tensor:
-        noise = normal(keys.to(self.values.device), self.values.shape, self._real, seed)
-        return (self.values + noise * self._spread).to(self.values.dtype)
+    def draw(self, keys: Tensor, seeds: Sequence[int]) -> Tensor:
+        """A noisy copy for each seed, one after another."""
+        keys, shape = seeded(keys.to(self.values.device), seeds), self.values.shape
+        noise = normal(keys, (len(keys), *shape[1:]), repeated(self._real, len(seeds)), 0).view(-1, *shape)
+        return (self.values + noise * self._spread).to(self.values.dtype).flatten(0, 1)

@@ -8,7 +8,7 @@ from torch import Tensor
 from explainmetrics.core.checks import as_tensor
 from explainmetrics.core.maps import Block, Maps, ranked, reduce
 from explainmetrics.core.regions import are_boxes, enlarged, filled_boxes, is_coarser, stacked_boxes, widened
-from explainmetrics.core.rows import row_count, row_sort, row_sum
+from explainmetrics.core.rows import row_count, row_maxima, row_sort, row_sum
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Attributions, ChannelDim, Flags, Reduction
 from explainmetrics.functional._scoring import Formula, score_all
@@ -213,14 +213,13 @@ def _unless_empty(formula: Callable[[Block, Tensor, Tensor], Tensor]) -> Formula
 @_unless_empty
 def _mass(block: Block, regions: Tensor, size: Tensor) -> Tensor:
     total = row_sum(block.values)
-    share = row_sum(block.values * regions) / total.where(total > 0, 1)
+    share = row_sum(block.values * regions.view(torch.uint8)) / total.where(total > 0, 1)
     return share.where(total > 0, size.to(total.dtype) / block.count)
 
 
 @_unless_empty
 def _pointing(block: Block, regions: Tensor, size: Tensor) -> Tensor:
-    values = ranked(block)
-    return _share(values == values.amax(1, keepdim=True), regions, values.dtype)
+    return _share(row_maxima(ranked(block)), regions, block.values.dtype)
 
 
 @_unless_empty

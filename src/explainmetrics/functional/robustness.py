@@ -11,6 +11,7 @@ from torch import Tensor
 from explainmetrics.core.checks import check_repeats, float_dtype, wide_device
 from explainmetrics.core.draws import seed_of, seeded, uniform
 from explainmetrics.core.faults import refuse
+from explainmetrics.core.maps import in_runs
 from explainmetrics.core.nested import repeated, with_tensors
 from explainmetrics.core.rows import row_sum
 from explainmetrics.core.signatures import takes_options_of
@@ -73,7 +74,7 @@ def largest_change(explained: ExplainedBatch, num_draws: int, radius: float) -> 
     keys, layouts = explained.sample_keys, dict(zip(sites, found.layouts(sites), strict=True))
     original, changes = _elements(explained.maps, explained.layouts or ()), []
     step, size = copies_at_once(explained), explained.size
-    for draws in (range(start, min(num_draws, start + step)) for start in range(0, num_draws, step)):
+    for draws in in_runs(num_draws, step):
         noisy, copies = {}, batch if len(draws) == 1 else batch.resized(len(draws) * size, size)
         for position in positions:
             values, real = found.values(position), repeated(layouts[position].mask(None), len(draws))

@@ -218,7 +218,11 @@ class BoundModel:
         total, largest = _ON_CPU if inputs[0].device.type == "cpu" else _ON_DEVICE
         rows = int(min(total / work.total, largest / work.largest) / growth)
         rows = min(rows, self.batch_size or rows)
-        if rows > 1 and not facts.has_moved_rows and (rows > batch.size or "attention_mask" in batch.names):
+        if (
+            rows > 1
+            and not facts.has_moved_rows
+            and (rows >= 2 * min(batch.size, 32) or "attention_mask" in batch.names)
+        ):
             facts.has_moved_rows = batch.size > 1
             if minds_company(self.probe(batch).bench(facts, 2), batch):
                 facts.work, rows = None, 0

@@ -12,7 +12,7 @@ from torch import Tensor
 from explainmetrics.core.checks import check_count, float_dtype, wide_device
 from explainmetrics.core.draws import content_keys
 from explainmetrics.core.faults import refuse
-from explainmetrics.core.maps import Block, reduce
+from explainmetrics.core.maps import Block, in_runs, reduce
 from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.rows import per_row
 from explainmetrics.core.torch_private import uncompiled
@@ -38,6 +38,7 @@ from explainmetrics.perturbation.units import Counts, Features, Segments, read_m
 T = TypeVar("T")
 _PASS_ELEMENTS = 2**23  # a forward pass holds at most this many elements of inputs or attributions, or one sample
 
+_MANY_ROWS = 256  # a batch may be cut into pieces of this size for the cache, without its passes growing in cost
 Measure = Callable[["Experiment"], Tensor]
 Known = dict[Hashable, Tensor]  # by the name of a change
 
@@ -107,6 +108,8 @@ def run_experiments(
         return maps[0].new_full((explained.size, *shape), torch.nan, dtype=dtype)
     elements = max(sum(x.numel() for x in group) for group in (maps, tensors_in(explained.batch.inputs)))
     fitting = max(1, _PASS_ELEMENTS * explained.size // elements)
+    if (cheap := explained.model.rows_that_fit(explained.batch)) >= _MANY_ROWS:
+        fitting = min(fitting, cheap)
     for piece in explained.pieces(min(fitting, batch_size or fitting)):
         experiment = Experiment(piece, removal)
         with piece.model.measuring(grad=False):
@@ -213,9 +216,7 @@ class Experiment:
 
     def in_runs(self, count: int) -> list[range]:
         """The numbers up to ``count``, as many at a time as share a pass."""
-        return [
-            range(start, min(count, start + self._stacker.copies)) for start in range(0, count, self._stacker.copies)
-        ]
+        return in_runs(count, self._stacker.copies)
 
     def after(self, changes: Sequence[Change], inputs: Callable[[list[int]], Sequence[Tensor]]) -> Tensor:
         """``(B, K)`` values. Given some changes' numbers, ``inputs`` gives ``(k, B, ...)`` for each of the features."""

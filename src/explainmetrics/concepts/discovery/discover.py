@@ -102,6 +102,8 @@ def discover_concepts(
 class _Collector(TargetSamples):
     """Fills a reservoir with the activations and gradients of the target's samples."""
 
+    takes_joined_batches = True
+
     def __init__(self, reader: LayerReader, target: TargetClasses, reservoir: Reservoir, count: int) -> None:
         super().__init__(reader, target)
         self._reservoir, self._count = reservoir, count

@@ -16,7 +16,7 @@ from explainmetrics.core.checks import wide_device
 _MAX_ROUNDS, _SWEEPS_PER_ROUND = 20, 10
 _TOLERANCE = 1e-3  # the share by which a round must lower the cost
 _SPARSITY = 0.1  # of a typical position's distance from the mean
-_CODING_SWEEPS = 200
+_SETTLED = 1e-5  # what a round may still change of a position's largest amount
 _EXACT_UP_TO, _POWERS = 512, 8  # features; a full decomposition takes the cube of their number
 _TINY = 1e-12
 
@@ -28,12 +28,15 @@ class Factors(NamedTuple):
     centre: Tensor
 
     def amounts(self, activations: Tensor) -> Tensor:
-        """The ``(n, k)`` non-negative least-squares amounts. A fixed number of sweeps keeps the rows independent."""
+        """The ``(n, k)`` non-negative least-squares amounts. The sweeps end when only rounding is left."""
         directions = self.directions.to(activations)
         gram, wanted = directions @ directions.T, directions @ (activations - self.centre.to(activations)).T
         amounts = torch.zeros_like(wanted)
-        for _ in range(_CODING_SWEEPS):
-            _sweep(amounts, gram, wanted, non_negative=True)
+        for _ in range(_MAX_ROUNDS):
+            before = amounts.clone()
+            _sweep(amounts, gram, wanted, non_negative=True, times=_SWEEPS_PER_ROUND)
+            if ((amounts - before).abs().amax(0) <= _SETTLED * amounts.amax(0)).all():
+                break
         return amounts.T
 
 
@@ -59,14 +62,13 @@ def factorise(activations: Tensor, count: int, seed: int, *, signed: bool) -> Fa
     return Factors(normalize(directions, eps=_TINY), centre)
 
 
-def _sweep(rows: Tensor, gram: Tensor, wanted: Tensor, *, non_negative: bool) -> None:
+def _sweep(rows: Tensor, gram: Tensor, wanted: Tensor, *, non_negative: bool, times: int = 1) -> None:
     """Move each row to its optimum for ``gram @ rows = wanted``, given the others."""
     diagonal = gram.diagonal().clamp(min=_TINY)[:, None]
-    gram, wanted = gram / diagonal, wanted / diagonal
-    for number, row in enumerate(rows):
-        row += torch.addmv(wanted[number], rows.T, gram[number], alpha=-1)
-        if non_negative:
-            row.clamp_(min=0)
+    others = gram / diagonal - torch.eye(len(gram), dtype=gram.dtype, device=gram.device)
+    steps, columns = list(zip(rows, wanted / diagonal, others, strict=True)), rows.T
+    for row, own, weights in steps * times:
+        torch.clamp(torch.addmv(own, columns, weights, alpha=-1), min=0 if non_negative else -math.inf, out=row)
 
 
 def _from_principal_axes(values: Tensor, count: int) -> tuple[Tensor, Tensor]:

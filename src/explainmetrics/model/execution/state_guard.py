@@ -4,7 +4,9 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import copy
-from operator import attrgetter, is_
+from functools import cached_property
+from itertools import chain, islice
+from operator import attrgetter, is_, methodcaller
 from typing import Any
 
 import torch
@@ -22,6 +24,7 @@ from explainmetrics.model.execution.parts import Parts, has_any, has_lazy
 
 _TORCHS, _CONTAINERS = set(vars(nn.Module())), (list, dict, deque)
 _COPIED_UP_TO = 2**20  # elements; larger buffers are treated like weights, and copied only when they are written
+_keys = methodcaller("keys")
 _form = attrgetter("layout", "dtype", "device", "shape", "requires_grad")
 
 Slots = MutableMapping[str, Any]
@@ -125,7 +128,13 @@ class _Snapshot:
 
     def __init__(self, places: Sequence[Slots]) -> None:
         self._places, self._values = places, _values(places)
-        self._starts = [x.copy() if isinstance(x, dict) else dict(x.items()) for x in places]
+        self._names, self._sizes = list(chain.from_iterable(map(_keys, places))), list(map(len, places))
+
+    @cached_property
+    def _starts(self) -> list[dict[str, Any]]:
+        """Few passes need them, and so many new dicts would keep the garbage collector busy."""
+        entries = zip(self._names, self._values, strict=True)
+        return [dict(islice(entries, size)) for size in self._sizes]
 
     def tensors(self) -> list[Tensor]:
         """Also those inside an attribute, such as a recurrent layer's pair of states."""
