@@ -281,3 +281,12 @@ def test_discovery(layer):
     torch.testing.assert_close(found.importance, wanted.importance, atol=1e-3, rtol=0)
     assert found.maps(X).device == em.concept_maps(models[0], layer, found.cavs, X).device == DEVICE
     assert len(found.plot()[1]) == 3
+
+
+@without_mps
+def test_imputed_copies_are_solved_together():
+    metric, data = em.Deletion(Model().to(DEVICE), baseline="impute").to(DEVICE), moved(X, X, Y)
+    metric.update(*data)
+    with waits() as found:
+        metric.update(*data)
+    assert len(found) <= 20

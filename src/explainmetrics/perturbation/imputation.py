@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 _TOLERANCE = 2e-4  # of a channel's range
 _MAX_ITERATIONS = 200
 _DAMPING = 0.95
-_CPU_ELEMENTS = 2**19  # solved together, so that they stay in the cache
+_CPU_ELEMENTS, _DEVICE_ELEMENTS = 2**19, 2**24  # solved together: what stays in the cache, or keeps a device busy
 
 
 def impute(images: Tensor, removed: Tensor) -> Tensor:
@@ -34,7 +34,7 @@ def impute(images: Tensor, removed: Tensor) -> Tensor:
             f"Expected `images` of shape (B, C, H, W) and `removed` of shape (B, H, W), got {tuple(images.shape)} "
             f"and {tuple(removed.shape)}."
         )
-    step = max(1, _CPU_ELEMENTS // images.shape[1:].numel() if images.device.type == "cpu" else len(images))
+    step = max(1, (_CPU_ELEMENTS if images.device.type == "cpu" else _DEVICE_ELEMENTS) // images.shape[1:].numel())
     with torch.no_grad(), torch.autocast(images.device.type, enabled=False):
         pairs = zip(images.split(step), removed[:, None].bool().split(step), strict=True)
         return torch.cat([torch.where(holes, _solve(x.float(), holes).to(x.dtype), x) for x, holes in pairs])

@@ -25,7 +25,7 @@ from explainmetrics.model.execution.parts import Parts, has_any, has_lazy
 _TORCHS, _CONTAINERS = set(vars(nn.Module())), (list, dict, deque)
 _COPIED_UP_TO = 2**20  # elements; larger buffers are treated like weights, and copied only when they are written
 _keys = methodcaller("keys")
-_form = attrgetter("layout", "dtype", "device", "shape", "requires_grad")
+_form = attrgetter("dtype", "shape")
 
 Slots = MutableMapping[str, Any]
 
@@ -90,7 +90,9 @@ class _Copies:
     """Stand-ins for a model's small tensors. They are filled again for each block, which is cheaper than new ones."""
 
     def __init__(self) -> None:
+        self._originals: list[Tensor] = []
         self._copies: list[Tensor] = []
+        self._by_dtype: list[tuple[list[Tensor], list[Tensor]]] = []
 
     @contextmanager
     def lent_to(self, holders: Sequence[Slots]) -> Iterator[None]:
@@ -108,18 +110,17 @@ class _Copies:
     def _filled(self, originals: list[Tensor]) -> list[Tensor]:
         if not originals:
             return []
-        forms = list(map(_form, originals))
-        is_plain = set(map(type, originals)) == {Tensor} and all(form[0] == torch.strided for form in set(forms))
-        if not is_plain or forms != list(map(_form, self._copies)):
-            self._copies = [x.clone() for x in originals]
+        are_same = len(originals) == len(self._originals) and all(map(is_, originals, self._originals))
+        if are_same and list(map(_form, originals)) == list(map(_form, self._copies)):
+            for copies, sources in self._by_dtype:
+                copy_each(copies, sources)
             return self._copies
-        by_dtype: dict[object, tuple[list[Tensor], list[Tensor]]] = defaultdict(lambda: ([], []))
-        for form, copied, original in zip(forms, self._copies, originals, strict=True):
-            targets, sources = by_dtype[form[1]]
-            targets.append(copied)
-            sources.append(original)
-        for pair in by_dtype.values():
-            copy_each(*pair)
+        self._copies = [x.clone() for x in originals]
+        is_plain = all(type(x) is Tensor and x.layout == torch.strided for x in originals)
+        self._originals, by_dtype = originals if is_plain else [], defaultdict(list)
+        for copied, original in zip(self._copies, self._originals, strict=False):
+            by_dtype[original.dtype].append((copied, original))
+        self._by_dtype = [([x for x, _ in pairs], [x for _, x in pairs]) for pairs in by_dtype.values()]
         return self._copies
 
 
@@ -189,6 +190,7 @@ class _Writes(TorchDispatchMode):
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._memories = [(x, x.data) for x in tensors if x.layout == torch.strided]
+        self._storages = [x.untyped_storage() for x, _ in self._memories]  # a wrapper's `data` has another
         self._in_storage: dict[int, list[Tensor]] = defaultdict(list)
         for _, memory in self._memories:
             self._in_storage[id(memory.untyped_storage())].append(memory)
@@ -205,11 +207,12 @@ class _Writes(TorchDispatchMode):
 
     def undo(self) -> bool:
         """Whether there was anything to undo. Assigning to ``data`` is no operation, and shows in the storage."""
-        moved = [(x, memory) for x, memory in self._memories if x.untyped_storage() is not memory.untyped_storage()]
+        pairs = zip(self._memories, self._storages, strict=True)
+        moved = [(x, memory) for (x, memory), storage in pairs if x.untyped_storage() is not storage]
         for tensor, memory in moved:
             with torch.inference_mode(memory.is_inference()):
                 tensor.data = memory
-        written = [pair for pairs in self._saved.values() for pair in pairs]
+        written = list(chain.from_iterable(self._saved.values()))
         for memory, values in written:
             with torch.inference_mode(memory.is_inference()):
                 memory.copy_(values)
