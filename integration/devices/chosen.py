@@ -12,11 +12,11 @@ IS_STAND_IN = NAME != "cuda"
 if IS_STAND_IN:
     from integration.devices.stand_in import device, hosts
 
-    DEVICE = device.DEVICE
+    DEVICE, SECOND = device.DEVICE, device.SECOND
     device.RULES.like_mps = NAME == "strict-mps"
 else:
     DEVICE = torch.device("cuda", 0)
-    torch.backends.cudnn.allow_tf32 = False
+    SECOND = torch.device("cuda", 1) if torch.cuda.device_count() > 1 else torch.device("cpu")
 
 
 def trainer_options(precision="32-true"):

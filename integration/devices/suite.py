@@ -14,7 +14,7 @@ import explainmetrics as em
 from explainmetrics import functional as fn
 from explainmetrics.callbacks import AttributionCallback, SparsenessCallback, TCAVCallback
 from integration.devices import chosen
-from integration.devices.chosen import DEVICE, trainer_options, waits
+from integration.devices.chosen import DEVICE, SECOND, trainer_options, waits
 from tests.support.metric_cases import CASES, CAVS, MAPS, REGIONS
 from tests.support.trainers import (
     CONCEPTS,
@@ -30,6 +30,7 @@ from tests.support.trainers import (
     validate,
 )
 
+TF32 = 5e-3  # a device convolves with 10 bits of mantissa, and the CPU with 23
 every = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 without_mps = pytest.mark.skipif(chosen.NAME == "strict-mps", reason="MPS adds 64-bit numbers on the CPU")
 
@@ -123,7 +124,7 @@ def test_the_study(options):
     options = {"concepts": CONCEPTS, "negatives": NEGATIVES, "data": (X, Y), "targets": [0, 2], **options}
     found, wanted = (em.run_tcav(model, "net.1", **options) for model in (Model().to(DEVICE), Model()))
     for ours, theirs in zip(found.rows, wanted.rows, strict=True):
-        assert (ours.score, ours.magnitude, ours.effect) == close((theirs.score, theirs.magnitude, theirs.effect), 1e-4)
+        assert (ours.score, ours.magnitude, ours.effect) == close((theirs.score, theirs.magnitude, theirs.effect), TF32)
 
 
 def test_float64_cavs_in_a_metric():
@@ -264,7 +265,7 @@ def test_a_table_with_every_kind_of_explainer_and_baseline():
     explainers = ["saliency", ("integrated_gradients", {"n_steps": 2}), "grad_cam"]
     data = X[:6], Y[:6], torch.tensor([[1, 1, 3, 4]] * 6)
     found, wanted = (em.evaluate(model, data, metrics, explainers) for model in (Model().to(DEVICE), Model()))
-    torch.testing.assert_close(found.scores, wanted.scores, rtol=0, atol=1e-3, equal_nan=True)
+    torch.testing.assert_close(found.scores, wanted.scores, rtol=0, atol=4 * TF32, equal_nan=True)  # ranks may swap
 
 
 def test_an_explainer_that_draws_on_the_device_follows_the_seed():
@@ -290,3 +291,63 @@ def test_imputed_copies_are_solved_together():
     with waits() as found:
         metric.update(*data)
     assert len(found) <= 20
+
+
+def test_rounding_in_front_of_an_instance_norm_is_no_gradient():
+    layers = nn.Conv2d(1, 8, 3), nn.Conv2d(8, 8, 1), nn.InstanceNorm2d(8), nn.Tanh(), nn.Flatten(), nn.Linear(128, 3)
+    with pytest.warns(UserWarning, match="gradient there is zero"):
+        report = em.run_tcav(nn.Sequential(*layers).to(DEVICE), "0", CONCEPTS, NEGATIVES, X, targets=[0], pool="mean")
+    assert not any(row.significant for row in report.rows)
+
+
+class Split(nn.Module):
+    """As `device_map` spreads a model: its output comes back to the inputs' device."""
+
+    def __init__(self, net, first, second):
+        super().__init__()
+        net = copy.deepcopy(net)
+        self.early, self.late, self.places = net[:1].to(first), net[1:].to(second), (first, second)
+
+    def forward(self, x):
+        return self.late(self.early(x).to(self.places[1])).to(self.places[0])
+
+
+@without_mps
+@pytest.mark.parametrize("pool", [None, "mean"])
+def test_a_model_on_two_devices(pool):
+    def measure(model):
+        options = {"targets": [0, 2], "pool": pool, "impact": True}
+        report = em.run_tcav(model, ["early.0", "late.1"], CONCEPTS, NEGATIVES, (X, Y), **options)
+        fixed = em.run_tcav(model, "late.1", None, None, (X, Y), cavs=report.cavs["late.1"], targets=[0], pool=pool)
+        explainers = {"input": "saliency", "cam": "grad_cam", "layer": ("input_x_gradient", {"layer": "late.1"})}
+        metrics = [em.Sparseness(), em.Deletion(), em.RelevanceMassAccuracy(), em.MaxSensitivity(num_draws=2)]
+        table = em.evaluate(model, (X, Y, X[:, 0] > 0), [*metrics, em.ParameterRandomisation()], explainers)
+        found = em.discover_concepts(model, "late.2", (X, Y), target=0, n_concepts=3)
+        assert found.maps(X).isfinite().all()
+        rows = [x for row in (*report.rows, *fixed.rows) for x in (row.score, row.magnitude, row.impact)]
+        return [*rows, *table.means().values(), *found.importance.tolist()]
+
+    net = Model().net
+    assert measure(Split(net, DEVICE, SECOND)) == close(
+        measure(Split(net, DEVICE, DEVICE)), 0.02 * (SECOND.type == "cpu") + 1e-5
+    )
+
+
+def test_a_packed_sequence_gets_its_lengths_on_the_cpu():
+    class Packing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.rnn = nn.LSTM(4, 3, batch_first=True)
+
+        def forward(self, x, lengths):
+            return self.rnn(nn.utils.rnn.pack_padded_sequence(x, lengths, True, enforce_sorted=False))[1][0][0]
+
+    model, data = Packing(), ((torch.randn(5, 6, 4), torch.tensor([6, 2, 4, 3, 6])), Y[:5])
+    wanted = em.evaluate(model, data, em.Sparseness()).means()
+    assert em.evaluate(model.to(DEVICE), data, em.Sparseness()).means() == close(wanted, 1e-3)
+
+
+def test_boxes_from_numpy():
+    data = X, Y, torch.tensor([[1, 1, 3, 4]] * 23).double().numpy()
+    found, wanted = (em.evaluate(x, data, em.RelevanceMassAccuracy()).means() for x in (Model().to(DEVICE), Model()))
+    assert found == close(wanted, 1e-3)

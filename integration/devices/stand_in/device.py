@@ -1,7 +1,8 @@
 """The device ``"strict"``, which computes on the CPU and refuses what CUDA refuses.
 
 That is: mixed devices (but for 0-d CPU operands and CPU indices), ``.numpy()``, integer matrix products and CPU
-generators. It has a random stream of its own, and autocast. ``RULES.like_mps`` adds MPS's limits. ``WAITS`` counts, by
+generators. There are two of it. It convolves in TF32 unless cuDNN is told not to.
+It has a random stream of its own, and autocast. ``RULES.like_mps`` adds MPS's limits. ``WAITS`` counts, by
 our source line, the calls that would wait for a GPU, and ``RESEEDED`` lists those that would disturb cuDNN's dropout.
 """
 
@@ -15,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 aten = torch.ops.aten
-RULES = types.SimpleNamespace(like_mps=False)
+RULES = types.SimpleNamespace(like_mps=False, current=0)
 WAITS = collections.Counter()
 RESEEDED = []
 _generator = torch.Generator().manual_seed(1234)
@@ -35,13 +36,21 @@ class _Module(_DummyBackendModule):
 
     manual_seed = manual_seed_all
 
+    @contextlib.contextmanager
+    def device(self, device):
+        before, RULES.current = RULES.current, torch.device(device).index or 0
+        try:
+            yield
+        finally:
+            RULES.current = before
+
     def get_amp_supported_dtype(self):
         return [torch.float16, torch.bfloat16]
 
 
 _setup_privateuseone_for_python_backend("strict", _Module())
 torch.autograd.set_multithreading_enabled(False)  # a device thread that holds Python objects can abort at exit
-DEVICE, CPU = torch.device("strict", 0), torch.device("cpu")
+DEVICE, SECOND, CPU = torch.device("strict", 0), torch.device("strict", 1), torch.device("cpu")
 
 _MATMULS = {aten.mm, aten.bmm, aten.addmm, aten.addmm_, aten.baddbmm, aten.mv, aten.addmv, aten.dot}
 _INDEXING = {aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_}
@@ -60,14 +69,19 @@ class Strict(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     @staticmethod
-    def __new__(cls, inner):
+    def __new__(cls, inner, device=DEVICE):
         if inner.dtype == torch.float64 and RULES.like_mps:
             raise TypeError("MPS has no float64.")
         self = torch.Tensor._make_wrapper_subclass(
             cls, inner.shape, inner.stride(), inner.storage_offset(), dtype=inner.dtype, device=DEVICE
         )
-        self._host = inner
+        self._host, self._place = inner, device
         return self
+
+    @property
+    def device(self):
+        """Autograd takes only one device of a Python backend, so the second is known to Python alone."""
+        return self._place
 
     @property
     def is_mps(self):
@@ -78,6 +92,9 @@ class Strict(torch.Tensor):
 
     def __format__(self, spec):
         return format(self.item(), spec) if self.ndim == 0 else repr(self)
+
+    def new_tensor(self, *args, **kwargs):
+        return super().new_tensor(*args, **kwargs).to(self.device)
 
     def tolist(self):
         return self.detach().cpu().tolist()
@@ -106,6 +123,12 @@ def _check(op, args, kwargs):
     host = [x for x in tensors if not isinstance(x, Strict)]
     if kind is aten.copy_:
         return _wait() if host else None
+    if len({x.device for x in tensors if isinstance(x, Strict) and x.ndim}) > 1 and not _is_in_backward():
+        raise RuntimeError(f"Expected all tensors to be on the same device, but found strict:0 and strict:1! ({op})")
+    if kind is aten._pack_padded_sequence:
+        if isinstance(args[1], Strict):
+            raise RuntimeError("'lengths' argument should be a 1D CPU int64 tensor")
+        return None
     if kind in _INDEXING:
         if not isinstance(args[0], Strict) and any(isinstance(i, Strict) for i in args[1]):
             raise RuntimeError("indices should be either on cpu or on the same device as the indexed tensor (cpu)")
@@ -135,6 +158,13 @@ def _own_stream():
         torch.set_rng_state(host)
 
 
+def _in_tf32(x):
+    """With 10 bits of mantissa."""
+    if x.dtype != torch.float32:
+        return x
+    return ((x.detach().contiguous().view(torch.int32) + 2**12) & -(2**13)).view(torch.float32)
+
+
 def _run(op, args, kwargs):
     kind = op.overloadpacket
     if op.namespace == "aten":
@@ -143,6 +173,7 @@ def _run(op, args, kwargs):
         if kind is not aten._to_copy:
             _check(op, args, kwargs)
     target = kwargs.get("device") or DEVICE
+    places = [target, *(x.device for x in tree_leaves(args) if isinstance(x, Strict))]
     if kind is aten._to_copy and isinstance(args[0], Strict) != (target.type == "strict"):
         _wait()
     given = {}
@@ -156,6 +187,10 @@ def _run(op, args, kwargs):
     plain, named = tree_map(unwrap, (args, kwargs))
     if RULES.like_mps and kind in (aten.index_add_, aten.scatter_add_) and plain[3].dtype == torch.long:
         raise RuntimeError("MPS cannot add int64 by index before torch 2.9.")
+    if kind in (aten.convolution, aten.convolution_backward) and torch.backends.cudnn.allow_tf32 and not RULES.like_mps:
+        plain = [
+            _in_tf32(x) if number < (2 if kind is aten.convolution else 3) else x for number, x in enumerate(plain)
+        ]
     random = torch.Tag.nondeterministic_seeded in op.tags
     # Inner tensors are never inference tensors: the wrappers carry that state.
     inference = kind is aten.copy_ and any(x.is_inference() for x in given.values() if not isinstance(x, Strict))
@@ -176,9 +211,34 @@ def _run(op, args, kwargs):
                     aten.as_strided_.default.redispatch(meta, outer, x.shape, x.stride(), x.storage_offset())
             return outer
         with torch.inference_mode(args[0].is_inference()) if op.is_view else contextlib.nullcontext():
-            return Strict(x)
+            return Strict(x, SECOND if SECOND in places else DEVICE)
 
-    return tree_map(wrap, result)
+    return (wrap(result[0]), result[1]) if kind is aten._pack_padded_sequence else tree_map(wrap, result)
+
+
+def _is_in_backward():
+    return torch._C._current_graph_task_id() != -1
+
+
+class _Moved(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, device):
+        context.origin = x.device
+        return Strict(x._host.clone(), device)
+
+    @staticmethod
+    def backward(context, gradient):
+        return Strict(gradient._host.clone(), context.origin), None
+
+
+def _to(x, *args, _plain=torch.Tensor.to, **kwargs):
+    device = getattr(args[0], "device", args[0]) if args else kwargs.get("device")
+    is_second = bool(args) and isinstance(args[0], torch.device) and args[0] == SECOND
+    result = _plain(x, *((DEVICE, *args[1:]) if is_second else args), **kwargs)
+    return _Moved.apply(result, device) if device in (DEVICE, SECOND) and result.device != device else result
+
+
+torch.Tensor.to = _to
 
 
 _backend = torch.library.Library("aten", "IMPL", "PrivateUse1")
