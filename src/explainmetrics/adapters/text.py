@@ -159,15 +159,27 @@ class NextToken(Adapter):
         is_shifted = mask is not None and mask is named_input("attention_mask", model, inputs) and not mask[:, 0].all()
         if mask is not None and is_shifted and isinstance(inputs, Mapping) and _takes_positions(model):
             inputs = {"position_ids": (mask.long().cumsum(1) - 1).clamp(min=0), **inputs}
+        last = None if mask is None else mask.shape[1] - 1 - mask.flip(1).byte().argmax(1)
+        # Each sample's last position for all of them, which spares the logits of the others.
+        is_spared = isinstance(inputs, Mapping) and self._may_spare_logits(model, inputs, mask)
+        if is_spared and isinstance(inputs, Mapping):
+            inputs = {**inputs, "logits_to_keep": 1 if last is None else last}
         logits = find_tensor(self._outputs(model, inputs))
-        if logits.ndim != 3 or (mask is not None and mask.shape != logits.shape[:2]):
+        if is_spared and mask is not None and logits.shape[:2] == (len(mask), len(mask)):
+            last = torch.arange(len(mask), device=logits.device)
+        elif logits.ndim != 3 or (mask is not None and mask.shape != logits.shape[:2]):
             raise ValueError(
                 f"`NextToken` needs logits of shape (B, T, n_tokens) for the inputs' T tokens, got {describe(logits)}."
             )
-        if mask is None:
+        if last is None:
             return logits[:, -1]
-        last = mask.shape[1] - 1 - mask.flip(1).byte().argmax(1)
-        return logits[torch.arange(len(logits), device=logits.device), last]
+        return logits[torch.arange(len(logits), device=logits.device), last.to(logits.device)]
+
+    def _may_spare_logits(self, model: Model, inputs: Mapping[str, object], mask: Tensor | None) -> bool:
+        is_own_call = self.forward is None or (isinstance(self.forward, Tokenized) and self.forward.forward is None)
+        inner = getattr(model, "get_base_model", lambda: model)()  # PEFT's wrapper hands its keywords on
+        is_worth_it = mask is None or len(mask) < mask.shape[1]
+        return is_own_call and is_worth_it and "logits_to_keep" in {*parameter_names(inner)} - inputs.keys()
 
 
 def named_input(name: str, model: Model, inputs: object) -> Tensor | None:

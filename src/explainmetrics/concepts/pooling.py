@@ -10,13 +10,16 @@ from torch import Tensor
 from explainmetrics.core.checks import as_index, check_choice, float_dtype
 from explainmetrics.core.faults import refuse
 from explainmetrics.core.labels import indices_on
+from explainmetrics.core.rows import row_peak, unit_scale
 from explainmetrics.model.layout import Layout, check_special_tokens
 from explainmetrics.model.passes import Pass
 
 PoolName = Literal["mean", "first", "last"]
 Pool = PoolName | None
 
-_CANCELLED = 32  # roundings; a sum this small beside its terms is zero, as it is in front of an instance norm
+# A sum this small beside the root of its terms' squares is zero but for rounding, as in front of an instance norm.
+# cuDNN convolves float32 in TF32, which rounds as float16 does.
+_CANCELLED, _CANCELLED_IN_BFLOAT16 = 4 * 2**-10, 4 * 2**-7
 
 
 @dataclass(frozen=True)
@@ -36,11 +39,11 @@ class Pooling:
             raise ValueError('`ignore_special_tokens` leaves tokens out of a pool. Pass `pool="mean"` with it.')
 
     def activations(self, values: Tensor, layout: Layout | None) -> Tensor:
-        return self._pooled(values, layout, is_gradient=False)
+        return self._pooled(values, layout, None)
 
-    def gradients(self, values: Tensor, layout: Layout | None) -> Tensor:
+    def gradients(self, values: Tensor, layout: Layout | None, coarsest: torch.dtype) -> Tensor:
         """Moving every real position by v moves their mean by v, so the mean's gradient is the positions' sum."""
-        return self._pooled(values, layout, is_gradient=True)
+        return self._pooled(values, layout, _CANCELLED_IN_BFLOAT16 if coarsest == torch.bfloat16 else _CANCELLED)
 
     def mask(self, layout: Layout, device: torch.device) -> Tensor | None:
         """True at the positions that are pooled, in the layer's shape less its channels; None if all are."""
@@ -55,7 +58,8 @@ class Pooling:
         is_sink = (names[..., None] == indices_on(device, self.sinks)).any(3).any(0).view(shape)
         return (real if mask is None else mask.to(device)) & ~is_sink
 
-    def _pooled(self, values: Tensor, layout: Layout | None, *, is_gradient: bool) -> Tensor:
+    def _pooled(self, values: Tensor, layout: Layout | None, cancelled: float | None) -> Tensor:
+        """A mean, or with the share below which it has ``cancelled``, a sum."""
         values = values.to(float_dtype(values))
         if layout is None or values.ndim <= 2:
             return values if values.ndim > 1 else values[:, None]
@@ -74,8 +78,8 @@ class Pooling:
             return _at_end(values, real, last=self.pool == "last")
         if real is not None:
             values = values.where(real[..., None], 0)
-        if is_gradient:
-            return _sum_or_zero(values)
+        if cancelled is not None:
+            return _sum_or_zero(values, cancelled)
         if self.sinks and real is not None:
             refuse(
                 ~real.any(1),
@@ -98,7 +102,7 @@ def _at_end(values: Tensor, real: Tensor | None, *, last: bool) -> Tensor:
     return values[torch.arange(len(values), device=values.device), position]
 
 
-def _sum_or_zero(gradients: Tensor) -> Tensor:
-    total, terms = gradients.sum(1), gradients.abs().sum(1)
-    rounding = _CANCELLED * torch.finfo(total.dtype).eps * terms.amax(1, keepdim=True)
-    return total.masked_fill(total.abs().amax(1, keepdim=True) < rounding, 0)
+def _sum_or_zero(gradients: Tensor, cancelled: float) -> Tensor:
+    scale = unit_scale(row_peak(gradients))[:, None]  # so that the squares neither vanish nor overflow
+    total, terms = gradients.sum(1), (gradients * scale[..., None]).square_().sum(1).amax(1, keepdim=True).sqrt()
+    return total.masked_fill(total.abs().amax(1, keepdim=True) * scale < cancelled * terms, 0)

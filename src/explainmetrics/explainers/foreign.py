@@ -19,7 +19,13 @@ from explainmetrics.core.types import Model
 from explainmetrics.explainers.base import Explainer, Explanation, Request
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import to_model
-from explainmetrics.model.execution.modes import differentiable_embeddings, own_weight_gradients
+from explainmetrics.model.execution.libraries import without_accelerates_autocast
+from explainmetrics.model.execution.modes import (
+    PASS_LOCK,
+    deterministic_if_possible,
+    differentiable_embeddings,
+    own_weight_gradients,
+)
 from explainmetrics.model.execution.outputs import find_output
 from explainmetrics.model.facts.input_roles import InputRole
 from explainmetrics.model.passes import Pass
@@ -53,10 +59,15 @@ class ForeignExplainer(Explainer):
             request = replace(request, model=model, batch=model.prepare(request.batch))
         found, layouts = request.outline, request.layouts
         found.facts.check_independent()
-        with lent(request.model):  # whose tensors, unlike those of inference mode, can take part in a backward pass
+        # Their gradients cannot be scaled against float16's underflow.
+        is_rough = found.facts.coarsest == torch.float16
+        in_float32 = without_accelerates_autocast(request.model.module) if is_rough else nullcontext()
+        with PASS_LOCK, in_float32, lent(request.model):
+            # Inside, since tensors of inference mode cannot take part in a backward pass.
             own = {name: self._own_rows(name, value, request.batch) for name, value in self._options.items()}
             options = to_model(own, request.model.module)
-            attributions = self._seeded(partial(self.attribute, request, options), found, request.seed)
+            attribute = partial(self._seeded, partial(self.attribute, request, options), found, request.seed)
+            attributions = deterministic_if_possible(attribute)
         for x, role, layout in zip(attributions, request.roles, [] if request.model.layers else layouts, strict=False):
             if role.is_float:
                 found.scores.check_one_class(x, layout.shape)

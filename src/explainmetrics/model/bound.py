@@ -19,8 +19,10 @@ from explainmetrics.core.runtime import Precision
 from explainmetrics.core.types import Forward, Labels, Layers, Model
 from explainmetrics.model.execution.calling import argument_names, measured_call, owner, to_device, unwrap
 from explainmetrics.model.execution.gradients import Differentiator, Variable
+from explainmetrics.model.execution.libraries import check_weights_are_whole
 from explainmetrics.model.execution.modes import is_sharded, measuring
 from explainmetrics.model.execution.outputs import OutputName, find_output
+from explainmetrics.model.execution.parts import Parts
 from explainmetrics.model.execution.recording import Hooks, record
 from explainmetrics.model.execution.state_guard import StateGuard, undoing_all_on_error
 from explainmetrics.model.facts.experiments import minds_company
@@ -85,6 +87,7 @@ class BoundModel:
         self.unscaled_precision = unscaled_precision
         self.module = owner(self.model)
         self.layers = {} if layer is None else find_layers(self.module, layer)
+        check_weights_are_whole(Parts.of(self.module).weights)
         self.is_sharded = is_sharded(self.module)
         self._guard = StateGuard(weights=not self.is_sharded)  # FSDP itself rewrites them
         self.clues = clues or Clues()
@@ -309,7 +312,7 @@ class BoundModel:
                 if len(ending.steps) == len(slopes) == 1 and not ending.is_tapped:
                     slopes[0].normalise(found.size)
             anew = None if facts.repeats_backward else partial(self.differentiate, batch, sites, shifts=shifts)
-            yield found, Differentiator(output.table, variables, slopes, self.is_sharded, anew)
+            yield found, Differentiator(output.table, variables, slopes, self.is_sharded, facts.coarsest, anew)
         found.drop_graph()
 
     @contextmanager

@@ -31,7 +31,6 @@ from explainmetrics.explainers.pass_cache import GradientNeed, PassCache, TakenG
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.description import Description, conclusions
 from explainmetrics.model.execution.gradients import Selection
-from explainmetrics.model.layout import Layout
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.task import Clues
 
@@ -178,9 +177,8 @@ class TCAVEvaluator(Evaluator):
     def _score(self, batch: Batch, sums: Mapping[str, GradientSums]) -> None:
         with self.model.differentiate(batch, self._layers) as (found, differentiator):
             selection = self._targets.select(found.scores, batch)
-            layouts = pooled_layouts(found, self._layers, self._study.options.pool)
             for targets, gradients in differentiator.of_selection(selection):
-                self._add(targets, gradients, layouts, sums)
+                self._add(targets, gradients, found, sums)
         self._add_impact(found, selection, sums)
 
     def _score_taken(self, batch: Batch, taken: TakenGradients, sums: Mapping[str, GradientSums]) -> None:
@@ -192,7 +190,7 @@ class TCAVEvaluator(Evaluator):
             wanted = indices_on(targets.device, tuple(self._study.classes or [1]))[targets.clamp(min=0)]
             sign = torch.where(wanted == taken.classes.clamp(min=0), 1, -1)
             gradients = [gradient * per_row(sign, gradient) for gradient in gradients]
-        self._add(targets, gradients, pooled_layouts(taken.found, self._layers, self._study.options.pool), sums)
+        self._add(targets, gradients, taken.found, sums)
         self._add_impact(taken.found, selection, sums)
 
     def _add_impact(self, intact: Pass, selection: Selection, sums: Mapping[str, GradientSums]) -> None:
@@ -204,13 +202,8 @@ class TCAVEvaluator(Evaluator):
                     for found in subtraction.falls(difference, study.classes or [1], selection):
                         sums[layer].add_falls(directions, concept, *found)
 
-    def _add(
-        self,
-        targets: Tensor,
-        gradients: Sequence[Tensor],
-        layouts: Mapping[str, Layout],
-        sums: Mapping[str, GradientSums],
-    ) -> None:
+    def _add(self, targets: Tensor, gradients: Sequence[Tensor], found: Pass, sums: Mapping[str, GradientSums]) -> None:
+        layouts = pooled_layouts(found, self._layers, self._study.options.pool)
         for layer, gradient in zip(self._layers, gradients, strict=True):
-            pooled = self._poolings[layer].gradients(gradient, layouts.get(layer))
-            sums[layer].update(layer, self._directions[layer], targets, pooled)
+            pooled = self._poolings[layer].gradients(gradient, layouts.get(layer), found.facts.coarsest)
+            sums[layer].update(layer, self._directions[layer], targets.to(pooled.device), pooled)

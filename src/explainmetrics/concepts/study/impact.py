@@ -47,7 +47,8 @@ class Subtraction:
             falls = self._values(intact, classes) - after.detach()
             for targets, (slopes,) in differentiator.of_selection(selection._replace(table=after)):
                 # Under any pool the difference goes to every position, so their slopes add up.
-                slopes = replace(self._pooling, pool="mean").gradients(slopes, self._pooling.pool and self._layout)
+                layout = self._pooling.pool and self._layout
+                slopes = replace(self._pooling, pool="mean").gradients(slopes, layout, intact.facts.coarsest)
                 found.append(Falls(targets, falls.gather(1, targets.clamp(min=0)[:, None])[:, 0], slopes))
         return found
 

@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar, cast
 
 import torch
@@ -14,6 +15,7 @@ from explainmetrics.core.checks import describe
 from explainmetrics.core.nested import is_texts, map_tensors, plain, tensors_in
 from explainmetrics.core.signatures import parameter_names
 from explainmetrics.core.types import Forward, Model
+from explainmetrics.model.execution.libraries import outside_deepspeed
 from explainmetrics.model.execution.parts import Parts
 
 T = TypeVar("T")
@@ -32,15 +34,17 @@ def owner(model: Model) -> nn.Module:
 
 
 def unwrap(model: Model) -> Model:
-    """The model inside Fabric's and DDP's wrappers, which expect a training step after each forward."""
+    """The model inside Fabric's, DDP's and DeepSpeed's wrappers, which expect a training step after each forward."""
     if isinstance(model, nn.Module) and hasattr(model, "mark_forward_method"):  # Fabric's
         model = cast(nn.Module, model.module)
+    model = outside_deepspeed(model)
     return model.module if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) else model
 
 
 def device_of(model: Model) -> torch.device | None:
+    """That of its first weight. Offloaded ones have none, and what loads them also moves their inputs."""
     module = owner(model)
-    return next((t.device for group in (module.parameters, module.buffers) for t in group()), None)
+    return next((t.device for group in (module.parameters, module.buffers) for t in group() if not t.is_meta), None)
 
 
 def to_model(inputs: T, model: Model) -> T:
@@ -58,6 +62,11 @@ def to_model(inputs: T, model: Model) -> T:
     return map_tensors(cast(T, plain(inputs)), convert)
 
 
+def _beside(model: Model, tensor: Tensor) -> Tensor:
+    """Boxes and masks need no float64, which not every device has."""
+    return (tensor.float() if tensor.dtype == torch.float64 else tensor).to(device_of(model))
+
+
 def _float_dtypes(module: nn.Module) -> list[torch.dtype]:
     return [dtype for dtype in {weight.dtype for weight in Parts.of(module).weights} if dtype.is_floating_point]
 
@@ -65,7 +74,7 @@ def _float_dtypes(module: nn.Module) -> list[torch.dtype]:
 def to_device(batch: Batch, model: Model) -> Batch:
     """The batch with its inputs as :func:`to_model` gives them, and its masks and regions beside them."""
     beside = {name: getattr(batch, name) for name in ("regions", "mask", "attention_mask", "special_tokens_mask")}
-    moved = {name: map_tensors(x, lambda t: t.to(device_of(model))) for name, x in beside.items() if x is not None}
+    moved = {name: map_tensors(x, partial(_beside, model)) for name, x in beside.items() if x is not None}
     return replace(batch, inputs=to_model(batch.inputs, model), **moved)
 
 

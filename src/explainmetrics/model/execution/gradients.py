@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,7 @@ from torch.autograd.graph import Node
 
 from explainmetrics.core.checks import float_dtype
 from explainmetrics.core.rows import per_row
+from explainmetrics.model.execution.modes import deterministic_if_possible
 from explainmetrics.model.trace.endings import ExactSlope
 
 # float16 flushes small gradients to zero, so they are scaled up, and less for samples that overflow.
@@ -39,6 +41,7 @@ class Differentiator:
 
     Attributes:
         table: That pass's scores.
+        coarsest: The least precise dtype on the way to them.
         anew: Makes the pass again, for a graph that serves only one backward pass.
     """
 
@@ -46,6 +49,7 @@ class Differentiator:
     variables: Sequence[Variable]
     slopes: Sequence[ExactSlope]
     sharded: bool
+    coarsest: torch.dtype
     anew: "Callable[[], AbstractContextManager[tuple[object, Differentiator]]] | None" = None
     _is_used: bool = False
 
@@ -105,7 +109,7 @@ class Differentiator:
     def _uses_float16(self, chosen: Tensor) -> bool:
         device = chosen.device.type
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
-        return torch.float16 in (autocast, chosen.dtype, *(variable.tensor.dtype for variable in self.variables))
+        return torch.float16 in (autocast, self.coarsest, chosen.dtype, *(x.tensor.dtype for x in self.variables))
 
     def _largest_on_any_rank(self, value: Tensor) -> int:
         """The ranks of a sharded model must all repeat a pass, or none."""
@@ -133,4 +137,7 @@ def backward(outputs: Tensor, tensors: Sequence[Tensor], seed: Tensor, keep_grap
     if not outputs.requires_grad or not tensors:
         return [None] * len(tensors)
     with torch.autocast(outputs.device.type, enabled=False):
-        return torch.autograd.grad(outputs, tensors, seed, keep_graph, allow_unused=True)
+        keep_graph = keep_graph or torch.are_deterministic_algorithms_enabled()  # for a second try
+        return deterministic_if_possible(
+            partial(torch.autograd.grad, outputs, tensors, seed, keep_graph, allow_unused=True)
+        )

@@ -5,26 +5,31 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from operator import setitem
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.model.execution.calling import device_of
+from explainmetrics.model.execution.libraries import checkpointing_as_in_training
 from explainmetrics.model.execution.parts import Parts, has_any, has_lazy
+
+T = TypeVar("T")
 
 # Torch's switches and a model's modes belong to the whole process, so threads take turns with their passes.
 PASS_LOCK = threading.RLock()
 
 
 def is_sharded(module: nn.Module) -> bool:
-    """Whether each pass is a collective (FSDP2), so that every rank must make the same passes."""
+    """Whether each pass is a collective (FSDP), so that every rank must make the same passes."""
     return _has_shards(Parts.of(module).modules)
 
 
 def _has_shards(modules: Iterable[nn.Module]) -> bool:
-    return any(hasattr(kind, "reshard") for kind in set(map(type, modules)))
+    return any(hasattr(kind, "reshard") or hasattr(kind, "summon_full_params") for kind in set(map(type, modules)))
 
 
 @contextmanager
@@ -66,17 +71,16 @@ def measuring(
             assign = partial(setitem, vars(part)) if "training" in vars(part) else partial(setattr, part)
             stack.callback(assign, "training", True)
             assign("training", False)
-        # Some backward passes have no deterministic kernel, and must not end a run that never takes them.
-        if grad and torch.are_deterministic_algorithms_enabled():
-            warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
-            stack.callback(torch.use_deterministic_algorithms, True, warn_only=warn_only)
-            torch.use_deterministic_algorithms(True, warn_only=True)
         if grad and not _has_shards(modules):  # FSDP records once which weights train
             trained = (p for p in weights if p.requires_grad)
             ordinary = [p for p in trained if (is_lazy and nn.parameter.is_lazy(p)) or not p.is_inference()]
             stack.enter_context(override(ordinary, "requires_grad", False))
         if grad and has_any(modules, nn.RNNBase):  # cuDNN has no backward in eval mode
             stack.enter_context(override([torch.backends.cudnn], "enabled", False))
+        if has_any(modules, nn.RNNBase) and device_of(module) not in (None, torch.device("cpu")):
+            stack.enter_context(_LengthsOnCPU())
+        if grad:
+            stack.enter_context(checkpointing_as_in_training(modules))
         # Lazy weights are drawn in this pass instead of the user's first one, so those draws must stand.
         if not is_lazy:
             stack.enter_context(keep_random_state(device_of(module)))
@@ -91,6 +95,32 @@ def measuring(
                 "no gradient can pass through it. Create it under `torch.no_grad()`; in Lightning, use "
                 "`Trainer(inference_mode=False)` from the model's first run."
             ) from error
+
+
+class _LengthsOnCPU(TorchFunctionMode):
+    """We move all inputs to the device, and a packed sequence takes its lengths only from the CPU."""
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+        if getattr(func, "__name__", "") == "_pack_padded_sequence":
+            args = args[0], args[1].cpu(), *args[2:]
+        return func(*args, **(kwargs or {}))
+
+
+def deterministic_if_possible(run: Callable[[], T]) -> T:
+    """Some backward passes have no deterministic kernel, and must not end a run that never takes them.
+
+    Strict mode comes first, since attention chooses its deterministic kernels only there.
+    """
+    try:
+        return run()
+    except RuntimeError as error:
+        if not torch.are_deterministic_algorithms_enabled() or "use_deterministic_algorithms" not in str(error):
+            raise
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        return run()
+    finally:
+        torch.use_deterministic_algorithms(True)
 
 
 @contextmanager

@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+import torch
+
 from explainmetrics.core.types import Axis
 from explainmetrics.model.facts.input_roles import InputRole
 from explainmetrics.model.trace.endings import Scale
@@ -98,6 +100,7 @@ class Facts:
         ends_in_sigmoid: Whether each output is a probability of its own.
         has_scale_by_value: Whether the outputs' values showed the ``scale``, where the trace did not.
         interacts: Whether a sample's output depends on the other rows of its batch.
+        coarsest: The least precise dtype among its activations, which autocast inside the model hides from its outputs.
         unfolds: Whether any activation has axes beyond samples and units, as when a flat input is read as a series.
         work: What a sample takes. None unless it scores the same in a pass of any size, so that rows can be stacked.
         has_moved_rows: Whether a second experiment has confirmed that, before the first stack.
@@ -118,6 +121,7 @@ class Facts:
     ends_in_sigmoid: bool = False
     has_scale_by_value: bool = False
     interacts: bool = False
+    coarsest: torch.dtype = torch.float32
     unfolds: bool = False
     work: Work | None = None
     has_moved_rows: bool = False

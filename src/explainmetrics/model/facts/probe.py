@@ -174,9 +174,10 @@ class Probe:
         checked = [by_site[key] for key in (*self.layers, *features) if key in by_site] + found[len(tensors) :]
         facts.interacts, facts.repeats_backward = any(axes.interact for axes in checked), repeats
         facts.tested, facts.depth = self.tested, depth
-        facts.unfolds = any(
-            sum(length > 1 for length in x.shape) > 2 and not x.is_weight for step in trace.steps for x in step.outputs
-        )
+        made = [x for step in trace.steps for x in step.outputs if not x.is_weight]
+        facts.unfolds = any(sum(length > 1 for length in x.shape) > 2 for x in made)
+        dtypes = {x.dtype for x in made if not x.is_discrete}
+        facts.coarsest = next((x for x in (torch.float16, torch.bfloat16) if x in dtypes), torch.float32)
         return _Traced(facts, output, list(last_outputs), _work(recording, output, size), read)
 
     def _output_and_size(self, recording: Recording, batch: Batch) -> tuple[Output | None, int]:
