@@ -17,8 +17,8 @@ from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import ChannelDim, Data, FeatureNames, Forward, Layer, MaskOf, Model, TargetRule, Unpack
 from explainmetrics.evaluation.attributions import AttributionOptions
 from explainmetrics.evaluation.groups import Groups
+from explainmetrics.evaluation.own_loop import run
 from explainmetrics.evaluation.result import Evaluation, MetricFacts
-from explainmetrics.evaluation.runner import run
 from explainmetrics.evaluation.table import Entrant, LocalScores, ScoreTable, TableEvaluator
 from explainmetrics.explainers.base import Explainer
 from explainmetrics.explainers.choose import BUILT_IN, Method, make_explainer
