@@ -76,8 +76,13 @@ class Tokenized(Adapter):
         return {**found, "word_ids": torch.tensor(words)}
 
     def _special(self, ids: Tensor) -> Tensor:
-        marks = (getattr(self.tokenizer, f"{name}_token_id", None) for name in ("cls", "sep", "bos", "eos", "pad"))
-        return torch.isin(ids, ids.new_tensor([mark for mark in marks if mark is not None])).long()
+        return torch.isin(ids, ids.new_tensor(special_ids(self.tokenizer))).long()
+
+
+def special_ids(tokenizer: object) -> list[int]:
+    """Those that frame a text. An unknown or a masked word is still a word."""
+    marks = (getattr(tokenizer, f"{name}_token_id", None) for name in ("cls", "sep", "bos", "eos", "pad"))
+    return [mark for mark in marks if mark is not None]
 
 
 def _texts_in(inputs: object) -> list[list[str]]:

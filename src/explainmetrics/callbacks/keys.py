@@ -1,12 +1,10 @@
-"""Log keys: those for a metric's result, and those that the Trainer, a logger or a monitor would mishandle."""
+"""Log keys that the Trainer, a logger or a monitor would mishandle."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 
-import torch
 from lightning.pytorch import Trainer
-from torch import Tensor
 
 _MLFLOW_DELETES = re.compile(r"[^a-zA-Z0-9_/. -]")  # what Lightning's MLflow logger takes out of a key
 _MLFLOW_ROOM = 250 - len("test/") - len("/dataloader_idx_00")
@@ -19,11 +17,6 @@ def is_a(item: object, class_name: str) -> bool:
 
 def check_keys(keys: Sequence[str], trainer: Trainer) -> None:
     """``keys`` are those of all our callbacks, without the stage and the loader."""
-    if len(set(keys)) < len(keys):  # Lightning would average the two values
-        raise ValueError(
-            f"Two values would be logged under the key 'val/{max(keys, key=keys.count)}'. "
-            "Give each callback, or each of its metrics, a `name` of its own."
-        )
     if any(is_a(logger, "MLFlowLogger") for logger in trainer.loggers):
         for fault in _mlflow_faults(keys):
             raise ValueError(
@@ -63,14 +56,3 @@ def check_skipping(trainer: Trainer, keys: Sequence[str]) -> None:
                 f"With `every_n_epochs`, {monitor!r} is NaN in the epochs between, at which EarlyStopping would stop. "
                 "Give it `check_finite=False`, and a `patience` that counts those epochs too."
             )
-
-
-def scalars(name: str, value: object) -> Iterator[tuple[str, Tensor]]:
-    """A metric's result as single values: a dict's entries and a vector's elements go under its name."""
-    if isinstance(value, Tensor) and value.ndim:
-        value = dict(enumerate(value))
-    if isinstance(value, Mapping):
-        for key, item in value.items():
-            yield from scalars(f"{name}/{key}", item)
-    else:
-        yield name, torch.as_tensor(value)

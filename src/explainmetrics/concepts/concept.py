@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Ra
 
 from explainmetrics.concepts.fitting.sampling import Ids
 from explainmetrics.core.checks import distinct
-from explainmetrics.core.keys import Keys, numbered, read_keys
+from explainmetrics.core.keys import Keys, read_keys
 from explainmetrics.core.types import ArrayLike, Examples
 
 _CODES = "It must be 0 or 1, or else -1 or 1, with NaN for unknown."
@@ -48,9 +48,9 @@ class Concept:
 class LabelledConcept(Concept):
     """One column of a table. ``examples`` are all of the table's inputs, which its columns share."""
 
-    def __init__(self, inputs: Examples, sides: Ids, groups: list[object] | None, strata: Ids) -> None:
+    def __init__(self, inputs: Examples, sides: Ids, groups: list[object] | None, within: list[object]) -> None:
         super().__init__(inputs)
-        self.groups, self.sides, self.strata = groups, sides, strata
+        self.groups, self.sides, self.within = groups, sides, within
 
 
 def concepts_from_labels(
@@ -83,7 +83,7 @@ def concepts_from_labels(
     read = read_table(table, names, "table")
     size = len(read.sides)
     sources = None if groups is None else read_keys(groups, "groups", size)
-    strata = np.zeros(size, np.intp) if within is None else numbered(read_keys(within, "within", size))
+    strata: list[object] = [0] * size if within is None else read_keys(within, "within", size)
     columns = zip(read.names, read.sides.T, strict=True)
     return {name: LabelledConcept(inputs, sides, sources, strata) for name, sides in columns}
 

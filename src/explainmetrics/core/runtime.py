@@ -4,13 +4,24 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 
 T = TypeVar("T")
 Precision = Callable[[], AbstractContextManager[object]]
+
+_IS_TOLD = "is_known_to_all_ranks"
+
+
+class _Failure(NamedTuple):
+    message: str
+
+
+def _told(error: Exception) -> Exception:
+    setattr(error, _IS_TOLD, True)
+    return error
 
 
 @dataclass(frozen=True)
@@ -48,26 +59,30 @@ class Runtime:
         return cls(device or torch.device("cpu"), rank, size, local_size, progress=progress and rank == 0, group=group)
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value. All ranks must call this."""
-        return gather_objects(value, self.world_size, self.group)
+        """Every rank's value. All ranks must call this, and it raises if one of them has failed in its place."""
+        everyones = self._exchanged(value)
+        for rank, found in enumerate(everyones):
+            if isinstance(found, _Failure):
+                raise _told(RuntimeError(f"The run failed on rank {rank}. {found.message}"))
+        return everyones
 
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """An error on one rank answers the others' next :meth:`gather`, so any other collective must follow one."""
+        try:
+            yield
+        except Exception as error:
+            if self.world_size > 1 and not getattr(error, _IS_TOLD, False):
+                self._exchanged(_Failure(f"{type(error).__name__}: {error}"))
+                _told(error)
+            raise
+        self.gather(None)
 
-def gather_objects(value: T, world_size: int, group: dist.ProcessGroup | None = None) -> list[T]:
-    """Every rank's value. All ranks must call this."""
-    everyones = [value] * world_size
-    if world_size > 1:
-        dist.all_gather_object(everyones, value, group)
-    return everyones
-
-
-@contextmanager
-def raising_on_every_rank(what: str, runtime: Runtime) -> Iterator[None]:
-    """For a block in which the ranks do not communicate: if one fails, the others do not wait for it afterwards."""
-    try:
-        yield
-    except Exception as error:
-        runtime.gather(f"{type(error).__name__}: {error}")
-        raise
-    for rank, message in enumerate(runtime.gather("")):
-        if message:
-            raise RuntimeError(f"{what} failed on rank {rank}. {message}")
+    def _exchanged(self, value: T) -> list[T]:
+        everyones = [value] * self.world_size
+        if self.world_size > 1:
+            # NCCL sends objects from the current device, which a plain script may have left at 0 on every rank.
+            on_device = getattr(torch.get_device_module(self.device), "device", nullcontext)
+            with on_device(self.device):
+                dist.all_gather_object(everyones, value, self.group)
+        return everyones

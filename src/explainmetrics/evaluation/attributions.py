@@ -18,6 +18,7 @@ from explainmetrics.explainers.choose import explained_layer
 from explainmetrics.explainers.controls import EdgeExplainer
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
+from explainmetrics.metrics.base import GuardedMetric
 from explainmetrics.model.description import Fact, conclusions
 from explainmetrics.model.layout import check_special_tokens
 from explainmetrics.model.task import check_target_rule
@@ -124,6 +125,15 @@ class AttributionEvaluator(Evaluator):
                 intake.update_explained(explained)
         if self.watch is not None:
             self.watch(source, explained)
+
+    def raise_faults(self) -> None:
+        for metric in (part for metrics in self.metrics for x in metrics.values() for part in x.modules()):
+            if isinstance(metric, GuardedMetric):
+                metric.raise_faults()
+
+    def discard(self, source: int) -> None:
+        for metric in self.metrics[source].values():
+            metric.reset()
 
     def compute(self, source: int) -> dict[str, object]:
         """Each metric's result over every rank."""

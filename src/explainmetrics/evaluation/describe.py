@@ -48,7 +48,7 @@ def describe(
     reading = {"task": task, "forward": forward, "unpack": unpack, "mask": mask, "batch_size": batch_size}
     options = AttributionOptions(target=target, features=features, channel_dim=channel_dim, **reading)  # type: ignore[arg-type]
     describer = _Describer(layer, options)
-    run(model, batch, describer, Runtime.of_group(device_of(model), None, progress=False), "")
+    run(model, batch, [describer], Runtime.of_group(device_of(model), None, progress=False), "")
     if not describer.rows:
         raise ValueError("`batch` holds no sample.")
     return Description(describer.rows)
@@ -72,6 +72,9 @@ class _Describer(Evaluator):
         self.rows += conclusions(model, batch, options.features, options.channel_dim, inputs=not model.layers)
         if model.facts(batch).width:
             self.rows += self._grad_cam(batch)
+
+    def discard(self, source: int) -> None:
+        """It works in one process."""
 
     def _grad_cam(self, batch: Batch) -> list[Fact]:
         """The layer that it takes if it is given none."""

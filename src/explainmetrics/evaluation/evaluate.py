@@ -12,7 +12,7 @@ from torchmetrics import MetricCollection
 
 from explainmetrics.core.checks import check_alpha, check_count, distinct
 from explainmetrics.core.keys import Keys
-from explainmetrics.core.runtime import Runtime, raising_on_every_rank
+from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import ChannelDim, Data, FeatureNames, Forward, Layer, MaskOf, Model, TargetRule, Unpack
 from explainmetrics.evaluation.attributions import AttributionOptions
@@ -102,31 +102,30 @@ def evaluate(
         >>> [(row.explainer, row.beats_random) for row in result.rows]
         [('input_x_gradient', True), ('random', None)]
     """
-    check_alpha(alpha)
-    named, entrants = named_metrics(metrics), named_entrants(explainers, layer, attribute_kwargs or {})
-    options = AttributionOptions(
-        target=target,
-        task=task,
-        features=features,
-        channel_dim=channel_dim,
-        ignore_special_tokens=ignore_special_tokens,
-        batch_size=batch_size,
-        max_samples=max_samples,
-        forward=forward,
-        unpack=unpack,
-        mask=mask,
-        seed=seed,
-    )
     runtime = Runtime.of_group(device_of(model), process_group, progress=progress)
-    with raising_on_every_rank("Reading the groups", runtime):
+    with runtime.failing_together():
+        check_alpha(alpha)
+        named, entrants = named_metrics(metrics), named_entrants(explainers, layer, attribute_kwargs or {})
+        options = AttributionOptions(
+            target=target,
+            task=task,
+            features=features,
+            channel_dim=channel_dim,
+            ignore_special_tokens=ignore_special_tokens,
+            batch_size=batch_size,
+            max_samples=max_samples,
+            forward=forward,
+            unpack=unpack,
+            mask=mask,
+            seed=seed,
+        )
         sources = None if groups is None else Groups(groups, options, model)
         data = data if sources is None else sources.taken_from(data)
-    table = TableEvaluator(entrants, named, options, sources, controls=controls)
-    table.max_batches = None if max_batches is None else check_count("max_batches", max_batches)
-    source = run(model, data, table, runtime, "Explaining", regions=True)
-    with raising_on_every_rank("The evaluation", runtime):
+        table = TableEvaluator(entrants, named, options, sources, controls=controls)
+        table.max_batches = None if max_batches is None else check_count("max_batches", max_batches)
+        source = run(model, data, [table], runtime, "Explaining", regions=True)
         local = table.compute()
-        if sources is not None and source.size is None and max_batches is None:
+        if sources is not None and source.size is None and max_batches is None and not source.repeats_an_earlier_rank:
             sources.check_length(len(local.positions))
     everyones = runtime.gather((local, source.has_order))
     whole, of_metrics = _joined(everyones), {name: MetricFacts.of(metric) for name, metric in named.items()}

@@ -28,6 +28,8 @@ def private_copy(source: T) -> T:
         return _twin(source)
     if not isinstance(source, DataLoader):
         return source
+    if (base := getattr(source, "base_dataloader", None)) is not None:
+        return cast(T, _unprepared(base))
     loader = _twin(source)
     if loader is source:
         return source
@@ -44,6 +46,19 @@ def private_copy(source: T) -> T:
     return loader
 
 
+def _unprepared(base: DataLoader[object]) -> DataLoader[object]:
+    """The loader inside Accelerate's, which talks to the other ranks. A stream is read whole, without its padding."""
+    loader = private_copy(base)
+    if type(loader.dataset).__name__ == "IterableDatasetShard":
+        vars(loader)["dataset"] = private_copy(cast(Any, loader.dataset).dataset)
+    return loader
+
+
+def whole_batches(batches: Any) -> Any:
+    """The batch sampler of all ranks, if this is Accelerate's shard of it; else itself."""
+    return batches.batch_sampler if hasattr(batches, "even_batches") else batches
+
+
 def _private_sampler(sampler: T) -> T:
     original, sampler = sampler, _twin(sampler)
     if sampler is original:  # None, or plain indices
@@ -51,7 +66,7 @@ def _private_sampler(sampler: T) -> T:
     for name, value in vars(sampler).items():
         if isinstance(value, torch.Generator):
             vars(sampler)[name] = torch.Generator(value.device).manual_seed(0)
-        elif name == "sampler":
+        elif name in ("sampler", "batch_sampler"):
             vars(sampler)[name] = _private_sampler(value)
     return sampler
 
@@ -78,7 +93,7 @@ def row_sampler(loader: object) -> Any:
 
 def sampler_of(loader: object) -> object:
     """The sampler of single items. Beside a ``batch_sampler``, the loader's own is a dummy."""
-    batches = row_sampler(loader)
+    batches = whole_batches(row_sampler(loader))
     return getattr(loader if batches is None else batches, "sampler", None)
 
 
@@ -98,7 +113,7 @@ def unshuffled(loader: DataLoader[object], seed: int) -> DataLoader[object]:
             vars(own)["sampler"] = sorted(own.sampler)
     shuffles = type(sampler) is RandomSampler and not sampler.replacement and len(sampler) == len(sampler.data_source)
     if shuffles and row_sampler(own) is not row_sampler(loader):
-        vars(row_sampler(own))["sampler"] = SequentialSampler(range(len(cast(Sized, sampler))))
+        vars(whole_batches(row_sampler(own)))["sampler"] = SequentialSampler(range(len(cast(Sized, sampler))))
     return own
 
 

@@ -1,6 +1,8 @@
-"""Hosting the runner ourselves, for data that no Trainer iterates."""
+"""Hosting the runner ourselves, for data that no Trainer hands us batch by batch."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 
@@ -8,7 +10,7 @@ import torch
 from tqdm.auto import tqdm
 
 from explainmetrics.core.randomness import keep_random_state
-from explainmetrics.core.runtime import Runtime, raising_on_every_rank
+from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Data, Model
 from explainmetrics.evaluation.regrouping import joined
 from explainmetrics.evaluation.runner import Evaluator, Readings, Runner
@@ -16,40 +18,69 @@ from explainmetrics.evaluation.source import OwnSource
 from explainmetrics.model.execution.calling import owner
 from explainmetrics.model.execution.modes import is_sharded
 
+_SECONDS_BETWEEN_CHECKS = 2.0
+
 
 def run(
-    model: Model, data: Data, evaluator: Evaluator, runtime: Runtime, title: str, *, regions: bool = False
+    model: Model, data: Data, evaluators: Sequence[Evaluator], runtime: Runtime, title: str, *, regions: bool = False
 ) -> OwnSource:
-    """Be the host: take an evaluator through ``data``. With ``regions``, a tuple of three is not three batches."""
-    options = evaluator.options
-    with keep_random_state(runtime.device), torch.inference_mode(False), torch.no_grad():
-        with raising_on_every_rank("Reading the data", runtime):
-            source = OwnSource(
-                data, options.step, options.seed, runtime, unpacks=options.unpack is not None, regions=regions
-            )
+    """Take evaluators through ``data``. With ``regions``, a tuple of three is not three batches."""
+    lead, has_shards = evaluators[0], is_sharded(owner(model))
+    with runtime.failing_together(), keep_random_state(runtime.device), torch.inference_mode(False), torch.no_grad():
+        unpacks, options = lead.options.unpack is not None, lead.options
+        source = OwnSource(data, options.step, options.seed, runtime, unpacks=unpacks, regions=regions)
         source.follow_earlier_ranks()
-        if options.max_samples is not None:
-            source.narrow_to(options.max_samples, may_skip=not is_sharded(owner(model)))
-        runner = Runner(model, [evaluator], [source], runtime)
-        batches = _readings(runner, source, evaluator, title if runtime.progress else None)
-        with raising_on_every_rank("Reading the data", runtime):
-            first = next(batches, {})
-        runner.start(first, source.whole)
-        with raising_on_every_rank("The evaluation", runtime):
-            own = (batch for readings in chain([first], batches) for batch in runner.chosen(readings).values())
-            usual_size = sum(batch.size or 0 for batch in first.values())
-            for batch in joined(own, partial(runner.rows_that_fit, evaluator, usual_size)):
-                runner.update({evaluator: batch})
+        if any(evaluator.options.max_samples for evaluator in evaluators):
+            source.find_population()
+        if options.max_samples is not None and len(evaluators) == 1 and not has_shards:
+            source.skip_all_but(options.max_samples)
+        runner = Runner(model, evaluators, [source], runtime)
+        batches = _readings(runner, source, evaluators, title if runtime.progress else None)
+        first = runner.start(lambda: next(batches, {}), source.whole)
+        read = chain([first], batches if has_shards else _checking_in(batches, runtime))
+        work: Iterable[Readings] = filter(None, map(runner.chosen, read))
+        if len(evaluators) == 1:
+            fitting = partial(runner.rows_that_fit, lead, sum(batch.size or 0 for batch in first.values()))
+            work = ({lead: batch} for batch in joined((readings[lead] for readings in work), fitting))
+        for readings in _in_lockstep(work, runtime) if has_shards else work:
+            runner.update(readings)
         runner.finish()
     return source
 
 
-def _readings(runner: Runner, source: OwnSource, evaluator: Evaluator, title: str | None) -> Iterator[Readings]:
-    """Those of the batches that are not empty. None is drawn that the evaluator would not take."""
-    total = min(filter(None, (source.length, evaluator.max_batches)), default=None)
+def _readings(
+    runner: Runner, source: OwnSource, evaluators: Sequence[Evaluator], title: str | None
+) -> Iterator[Readings]:
+    """Those of the batches that are not empty. None is drawn that no evaluator would take."""
+    total = min(filter(None, (source.length, evaluators[0].max_batches)), default=None)
     for item in tqdm(iter(source), title, total, leave=False, disable=title is None):
-        readings = runner.read(item)
-        if readings[evaluator].size != 0:
+        if readings := {evaluator: batch for evaluator, batch in runner.read(item).items() if batch.size != 0}:
             yield readings
-        if not evaluator.takes(source.number + 1):
+        if not any(evaluator.takes(source.number + 1) for evaluator in evaluators):
             return
+
+
+def _checking_in(work: Iterable[Readings], runtime: Runtime) -> Iterator[Readings]:
+    """The ranks meet every few seconds, so that all hear of a failure soon, and none waits long for a slower one."""
+    last = time.monotonic()
+    for readings in work:
+        yield readings
+        if time.monotonic() - last > _SECONDS_BETWEEN_CHECKS:
+            runtime.gather(True)
+            last = time.monotonic()
+    while any(runtime.gather(False)):
+        pass
+
+
+def _in_lockstep(work: Iterable[Readings], runtime: Runtime) -> Iterator[Readings]:
+    """A sharded model needs every rank in each pass. A rank that has run out repeats its last piece, uncounted."""
+    pieces = (
+        {evaluator: piece}
+        for readings in work
+        for evaluator, batch in readings.items()
+        for piece in evaluator.model.pieces(batch)
+    )
+    last: Readings = {}
+    while any(runtime.gather((own := next(pieces, None)) is not None)):
+        last = own or {evaluator: replace(batch, real=slice(0)) for evaluator, batch in last.items()}
+        yield last

@@ -1,7 +1,8 @@
 """The one loop over batches: it reads and cuts them, and lets evaluators share their passes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any, cast
@@ -15,7 +16,7 @@ from explainmetrics.core.checks import check_count
 from explainmetrics.core.faults import Faults, collecting, raise_first
 from explainmetrics.core.labels import LabelSummary
 from explainmetrics.core.nested import tensors_in
-from explainmetrics.core.runtime import Runtime, raising_on_every_rank
+from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Forward, Layer, MaskOf, Model, TargetRule, Unpack
 from explainmetrics.evaluation.data import read_item
 from explainmetrics.evaluation.regrouping import narrowed
@@ -23,7 +24,8 @@ from explainmetrics.evaluation.source import Source
 from explainmetrics.explainers.base import USUAL_ROWS
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
 from explainmetrics.model.bound import BoundModel, summarise_labels
-from explainmetrics.model.execution.calling import to_device
+from explainmetrics.model.execution.calling import owner, to_device
+from explainmetrics.model.execution.modes import is_sharded
 from explainmetrics.model.task import Clues, TaskOption, check_task
 
 _SHARED_OPTIONS = ("task", "forward", "mask", "batch_size", "max_samples")
@@ -103,6 +105,13 @@ class Evaluator(ABC):
         """The gradients that it can take from a pass that others share."""
         return []
 
+    def raise_faults(self) -> None:  # noqa: B027
+        """Raise whatever it has put off, before the ranks exchange their results."""
+
+    @abstractmethod
+    def discard(self, source: int) -> None:
+        """Forget this rank's samples, which an earlier rank has had too."""
+
     def takes(self, batch_number: int) -> bool:
         return self.max_batches is None or batch_number < self.max_batches
 
@@ -116,18 +125,32 @@ class Runner:
     def __init__(
         self, model: Model, evaluators: Sequence[Evaluator], sources: Sequence[Source], runtime: Runtime
     ) -> None:
-        self._model, self._evaluators, self.sources, self._runtime = model, evaluators, sources, runtime
+        self._model, self._evaluators, self.sources, self.runtime = model, evaluators, sources, runtime
         self.has_started = self._has_finished = False
         self._bound: list[tuple[object, BoundModel]] = []
         self._faults: Faults = {}
+        self._error: Exception | None = None
 
     def step(self, item: object, source: int = 0) -> Readings:
         """Evaluate one of the user's batches."""
-        readings = self.read(item, source)
+        read: Callable[[], Readings] = partial(self.read, item, source)
+        readings = Readings()
         if not self.has_started:
-            self.start(readings)
-        self.update(self.chosen(readings, source), source)
+            read = self.start(read).copy
+        with self.putting_off_errors():
+            if self._error is None:
+                self.update(self.chosen(readings := read(), source), source)
         return readings
+
+    @contextmanager
+    def putting_off_errors(self) -> Iterator[None]:
+        """A rank that left a Trainer's loop would keep the others waiting, so it raises with them when the run ends."""
+        try:
+            yield
+        except Exception as error:
+            if self.runtime.world_size == 1 or is_sharded(owner(self._model)):  # whose other ranks are in a pass
+                raise
+            self._error = self._error or error
 
     def read(self, item: object, source: int = 0) -> Readings:
         """The batch as each evaluator that takes it reads it."""
@@ -139,20 +162,27 @@ class Runner:
                 twins = (readings[other] for other in readings if _unpack_alike(evaluator, other))
                 batch = next(twins, None) or followed.place(followed.with_corners(evaluator.read(item), item))
                 readings[evaluator] = replace(batch, target=evaluator.target)
+        for batch in list(readings.values())[:1]:
+            followed.note_contents(batch)
         return readings
 
-    def start(self, firsts: Readings, whole: Batch | None = None) -> None:
+    def start(self, read: Callable[[], Readings], whole: Batch | None = None) -> Readings:
         """Settle the task from the first labels of every rank, or from all of them if the data is there ``whole``."""
         self.has_started = True
-        shown = [whole or firsts.get(evaluator) for evaluator in self._evaluators]
-        own = [
-            batch and summarise_labels(batch, x.options.forward)
-            for x, batch in zip(self._evaluators, shown, strict=True)
-        ]
-        for evaluator, *summaries in zip(self._evaluators, *self._runtime.gather(own), strict=True):
-            first, clues = firsts.get(evaluator), Clues(evaluator.options.task, labels=LabelSummary.joined(summaries))
-            bind = partial(self._bind, evaluator.options, clues, None if first is None else first.size)
-            evaluator.start(bind, self._runtime, len(self.sources), first and self._placed(first))
+        with self.runtime.failing_together():
+            firsts = read()
+            if not firsts and self.runtime.world_size > 1 and is_sharded(owner(self._model)):
+                raise ValueError("A sharded model needs every rank in each pass, and this one has no batch.")
+            shown = [(whole or firsts.get(x), x.options.forward) for x in self._evaluators]
+            own = [batch and summarise_labels(batch, forward) for batch, forward in shown]
+            for evaluator, *summaries in zip(self._evaluators, *self.runtime.gather(own), strict=True):
+                first, options = firsts.get(evaluator), evaluator.options
+                clues = Clues(options.task, labels=LabelSummary.joined(summaries))
+                bind = partial(self._bind, options, clues, None if first is None else first.size)
+                evaluator.start(bind, self.runtime, len(self.sources), first and self._placed(first))
+                if first is not None and evaluator.model.is_sharded:  # now, while the ranks are in step
+                    evaluator.model.facts(evaluator.model.prepare(first))
+        return firsts
 
     def chosen(self, readings: Readings, source: int = 0) -> Readings:
         """The rows among each evaluator's ``max_samples``. Evaluators that choose alike get the same tensors."""
@@ -188,11 +218,17 @@ class Runner:
             return
         self._has_finished = True
         if not self.has_started:
-            self.start({})
-        with raising_on_every_rank("The evaluation", self._runtime):
+            self.start(dict)
+        with self.runtime.failing_together():
+            if self._error is not None:
+                raise self._error
             raise_first(self._faults)
-        for source in self.sources:
-            source.finish()
+            for evaluator in self._evaluators:
+                evaluator.raise_faults()
+            for number, source in enumerate(self.sources):
+                source.finish()
+                for evaluator in self._evaluators if source.repeats_an_earlier_rank else ():
+                    evaluator.discard(number)
 
     def _update_group(self, group: Sequence[Evaluator], batch: Batch, source: int) -> None:
         model, shared = group[0].model, None
@@ -211,7 +247,7 @@ class Runner:
                     evaluator.update(piece, source, cache)
 
     def _placed(self, batch: Batch) -> Batch:
-        return batch if self._runtime.places_batches else to_device(batch, self._model)
+        return batch if self.runtime.places_batches else to_device(batch, self._model)
 
     def _bind(
         self, options: ReadingOptions, clues: Clues, usual_size: int | None, layers: Sequence[Layer]
@@ -225,8 +261,8 @@ class Runner:
                 forward=options.forward,
                 clues=clues,
                 batch_size=options.batch_size,
-                precision=self._runtime.precision,
-                unscaled_precision=self._runtime.unscaled_precision,
+                precision=self.runtime.precision,
+                unscaled_precision=self.runtime.unscaled_precision,
                 usual_size=usual_size,
             )
             self._bound.append((key, model))

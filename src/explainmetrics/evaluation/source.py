@@ -1,6 +1,5 @@
 """Following one loader through one run: where each batch's samples lie in the data, and which of them are padding."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Sized
 from dataclasses import replace
 from functools import cached_property
@@ -26,20 +25,17 @@ from explainmetrics.core.draws import seed_of
 from explainmetrics.core.nested import count_rows, tensors_in
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.regions import as_corners, box_format
-from explainmetrics.core.runtime import Runtime, raising_on_every_rank
+from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Data
 from explainmetrics.evaluation.data import Piece, batches_of
 from explainmetrics.evaluation.loaders import RecordedDraws, is_listed, row_sampler, sampler_of, unshuffled
+from explainmetrics.evaluation.repeats import Checksum, RepeatedSample, is_shared_out
 
 _FAR = 2**32  # beyond the samples of any one rank
 _NO_SUBSET = (
     "`max_samples` picks samples by their place in the data, which this loader does not show: it is a stream, or its "
     "sampler or `collate_fn` hides the order. Use a DataLoader with `shuffle=False`, a `Subset`, or `max_batches`."
 )
-
-# The samplers of torch and of both Lightning packages, which are known to put the padding last in a rank's stream.
-_KNOWN = ("DistributedSampler.__iter__", "DistributedSamplerWrapper.__iter__")
-_LIBRARIES = ("torch", "lightning", "lightning_fabric")
 
 
 class Source:
@@ -48,11 +44,13 @@ class Source:
     Attributes:
         number: The current batch's, from 0.
         size: The number of samples, if it is known.
+        repeats_an_earlier_rank: Whether it turned out to hold the very samples that an earlier rank's did.
         has_order: Whether results belong in the order of their positions, and not in that of their arrival.
     """
 
     def __init__(self, loader: object, runtime: Runtime) -> None:
-        self.number, self.has_order = -1, True
+        self.number, self.has_order, self.repeats_an_earlier_rank = -1, True, False
+        self._checksum = Checksum() if runtime.world_size > 1 and not is_shared_out(loader) else None
         self._loader, self._runtime, self._repeat = loader, runtime, RepeatedSample(loader)
         self._indices: Tensor | None = None
         self._rows_before = self._rows = 0
@@ -86,6 +84,11 @@ class Source:
             positions, is_known = self._start + self._stride * counted, self._counts_in_order
         extent = Extent(self.size, self._start if is_known else None)
         return replace(batch, positions=positions, extent=extent, real=self._repeat.real_rows(self.number, size))
+
+    def note_contents(self, batch: Batch) -> None:
+        """Call once for each batch."""
+        if self._checksum is not None:
+            self._checksum.add(batch)
 
     def subset(self, count: int, seed: int) -> Tensor:
         """The positions of a random subset, which depends on neither the batches nor the ranks."""
@@ -125,6 +128,9 @@ class Source:
     def finish(self) -> None:
         """Call on every rank, after the run."""
         self._repeat.check_total(self.number + 1, self._rows_before + self._rows, self._runtime)
+        totals = self._runtime.gather(self._checksum and self._checksum.total())
+        own = totals[self._runtime.rank]
+        self.repeats_an_earlier_rank = own is not None and own in totals[: self._runtime.rank]
 
 
 class OwnSource(Source):
@@ -139,11 +145,11 @@ class OwnSource(Source):
         self._items = batches_of(data, step, unpacks=unpacks, regions=regions)
         loader = unshuffled(self._items, seed) if isinstance(self._items, DataLoader) else self._items
         super().__init__(loader, runtime)
-        if runtime.world_size == 1:
+        if runtime.world_size == 1 and isinstance(sampler_of(loader), DistributedSampler):
             self._repeat = RepeatedSample(None)
         self.whole = read_batch(data, regions=True) if _are_pieces(loader) else None
         self.length = length_hint(loader) or None
-        self._is_shared = isinstance(sampler_of(loader), DistributedSampler)
+        self._is_shared = is_shared_out(loader)
         self._items, self._start, self._stride, self._draws = loader, 0, 1, None
         self._seed, self._sampler, self._everyones = seed, cast(Any, None), torch.zeros(0, dtype=torch.long)
         self._counts_in_order = not _draws_rows(loader) and not self._is_shared
@@ -168,23 +174,35 @@ class OwnSource(Source):
         if not self._is_shared or self._draws is None:
             self._start = sum(sizes[: self._runtime.rank])
 
-    def narrow_to(self, count: int, *, may_skip: bool) -> None:
-        """Call on every rank, before the run. With ``may_skip``, a stock loader does not even load the others."""
-        with raising_on_every_rank("Reading the data", self._runtime):
-            if self._sampler is None:
-                own = super()._population()
-            else:
-                rows = [list(cast(Any, x)) for x in RecordedDraws(self._sampler, self._seed)]
-                indices = [index for n, x in enumerate(rows) for index in x[self._repeat.real_rows(n, len(x))]]
-                if any(as_index(index) is None for index in indices[:1]):
-                    raise ValueError(_NO_SUBSET)
-                own = torch.tensor(indices, dtype=torch.long, device="cpu")
-        self._everyones = torch.cat(self._runtime.gather(own + self._start)).unique()
-        if may_skip and type(self._sampler) is BatchSampler:
-            kept = own[torch.isin(own + self._start, self.subset(count, self._seed))].tolist()
+    def find_population(self) -> None:
+        """Call on every rank before a run that takes a subset, which is drawn from what all ranks' samplers give."""
+        if self._sampler is None:
+            self._own = super()._population()
+        else:
+            rows = [list(cast(Any, x)) for x in RecordedDraws(self._sampler, self._seed)]
+            indices = [index for n, x in enumerate(rows) for index in x[self._repeat.real_rows(n, len(x))]]
+            if any(as_index(index) is None for index in indices[:1]):
+                raise ValueError(_NO_SUBSET)
+            self._own = torch.tensor(indices, dtype=torch.long, device="cpu")
+        signs = self._runtime.gather((self.size, self._checksum and self._first_checksum()))
+        if signs[0][1] is not None and len(set(signs)) == 1:  # nobody sharded it, so all must pick the same
+            self._start = 0
+        self._everyones = torch.cat(self._runtime.gather(self._own + self._start)).unique()
+
+    def skip_all_but(self, count: int) -> None:
+        """A stock loader then does not even load the samples outside the subset."""
+        if type(self._sampler) is BatchSampler:
+            kept = self._own[torch.isin(self._own + self._start, self.subset(count, self._seed))].tolist()
             batches = list(BatchSampler(kept, self._sampler.batch_size, drop_last=False))
             self._draw_from(batches)
             self._repeat, self.length = RepeatedSample(None), len(batches) or None
+
+    def _first_checksum(self) -> int | None:
+        checksum, item = Checksum(), next(iter(self._items), None)
+        checksum.add(Batch.of(tuple(item) if isinstance(item, Piece) else item))
+        if self._sampler is not None:
+            self._draw_from(self._sampler)  # which forgets the draws so far
+        return checksum.total()
 
     def _population(self) -> Tensor:
         return self._everyones
@@ -219,59 +237,3 @@ def _length(loader: object) -> int | None:
         return None
     sizes = [count_rows(item.inputs if isinstance(item, Piece) else item) for item in loader]
     return None if None in sizes else sum(filter(None, sizes))
-
-
-class RepeatedSample:
-    """Follows one loader through one run. A rank has at most one repeated sample, and it comes last."""
-
-    def __init__(self, loader: object) -> None:
-        self._batch, self._rows = -1, 0
-        self._loader = loader
-        batches, sampler = row_sampler(loader), sampler_of(loader)
-        self._is_foreign = not isinstance(sampler, DistributedSampler)
-        if not isinstance(sampler, DistributedSampler):
-            return
-        real = len(sampler.dataset)  # type: ignore[arg-type]
-        if len(range(sampler.rank, real, sampler.num_replicas)) >= len(sampler):
-            return
-        stock = batches is None or type(batches).__iter__ is BatchSampler.__iter__
-        if not stock or not _is_known(sampler) or not getattr(loader, "in_order", True):
-            _warn("a custom sampler or `in_order=False` hides where it is")
-        elif batches is None:  # each item is a batch already
-            self._batch = len(sampler) - 1
-        else:
-            self._batch, row = divmod(len(sampler) - 1, batches.batch_size)
-            self._rows = row + 1
-
-    def real_rows(self, batch_number: int, rows: int | None) -> slice:
-        """The rows of a batch that are not the repeat."""
-        if batch_number != self._batch:
-            return slice(None)
-        if not self._rows:
-            return slice(0)
-        if rows not in (None, self._rows):
-            _warn("the `collate_fn` adds or removes rows")
-            return slice(None)
-        return slice(-1)
-
-    def check_total(self, batches: int, rows: int, runtime: Runtime) -> None:
-        """Call on every rank, after the run. Another sampler's padding shows only in how much the ranks have drawn."""
-        dataset = getattr(self._loader, "dataset", None)
-        drawn = batches if row_sampler(self._loader) is None else rows
-        sizes, draws = zip(*runtime.gather((len(dataset) if isinstance(dataset, Sized) else 0, drawn)), strict=True)
-        # Ranks with datasets of their own draw all of them, and so do ranks that do not share one out.
-        if self._is_foreign and len(set(sizes)) == 1 and sizes[0] < sum(draws) < sum(sizes):
-            _warn(f"the ranks drew {sum(draws)} of {sizes[0]}, through a sampler that is no DistributedSampler")
-
-
-def _is_known(sampler: DistributedSampler[object]) -> bool:
-    method = type(sampler).__iter__
-    return method.__qualname__ in _KNOWN and method.__module__.split(".")[0] in _LIBRARIES
-
-
-def _warn(reason: str) -> None:
-    warnings.warn(
-        f"A sample that pads a rank's share is counted twice, because {reason}. "
-        "Use the stock sampler, or a dataset whose size the number of ranks divides.",
-        stacklevel=2,
-    )

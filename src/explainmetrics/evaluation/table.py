@@ -123,6 +123,12 @@ class TableEvaluator(Evaluator):
         self._positions.append(batch.positions_of(explained.size)[batch.real])
         self._labelled.append(explained.has_class[batch.real])
 
+    def discard(self, source: int) -> None:
+        for kept in (self._positions, self._labelled, self._sources):
+            del kept[1:]
+        for cell in (*self._cells.values(), *self._displaced.values()):
+            cell.metric.reset()
+
     def compute(self) -> LocalScores:
         labelled = torch.cat([flags.cpu() for flags in self._labelled])
         scores, chance = ScoreTable(), ScoreTable()

@@ -119,10 +119,14 @@ class GuardedMetric(Metric):
         @wraps(compute)
         def checked(*args: object, **kwargs: object) -> object:
             value = synced(*args, **kwargs)
-            raise_first(self._faults)  # only now, so that no rank is left waiting and the state is unsynced
+            self.raise_faults()  # only now, so that no rank is left waiting and the state is unsynced
             return value
 
         return checked
+
+    def raise_faults(self) -> None:
+        """Raise for the first of the put-off checks that has failed."""
+        raise_first(self._faults)
 
     def reset(self) -> None:
         super().reset()

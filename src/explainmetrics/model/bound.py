@@ -89,7 +89,7 @@ class BoundModel:
         self.layers = {} if layer is None else find_layers(self.module, layer)
         check_weights_are_whole(Parts.of(self.module).weights)
         self.is_sharded = is_sharded(self.module)
-        self._guard = StateGuard(weights=not self.is_sharded)  # FSDP itself rewrites them
+        self._guard = StateGuard(weights=not self.is_sharded)
         self.clues = clues or Clues()
         self._adapter = _as_adapter(forward)
         if self._adapter is not None and self._adapter.is_classifier:

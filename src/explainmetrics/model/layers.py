@@ -8,7 +8,8 @@ from torch import nn
 from explainmetrics.core.types import Layer, Layers
 
 # Path segments that torch.compile and activation checkpointing insert.
-_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module")
+_IN_PEFT = "base_model.model."  # its wrapper hands attributes on, so the old names still lead to their layers
+_WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 def as_list(layer: Layers) -> list[Layer]:
@@ -31,6 +32,8 @@ def find_layers(model: nn.Module, layer: Layers) -> dict[str, nn.Module]:
             name = match
         else:
             raise ValueError(f"This {type(item).__name__} is not part of the model. Pass the layer's name.")
+        if _short(name) not in modules and f"{_IN_PEFT}{name}" in modules:
+            modules[_short(name)] = modules[f"{_IN_PEFT}{name}"]
         if _short(name) not in modules:
             near = [n for n in modules if n.endswith(f".{name}")] + get_close_matches(name, modules, 5)
             hint = "Did you mean" if near else "Is it one of"

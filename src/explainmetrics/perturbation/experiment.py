@@ -29,6 +29,7 @@ from explainmetrics.core.types import (
 )
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.execution.gradients import largest_on_any_rank
 from explainmetrics.model.scores import class_values
 from explainmetrics.model.stacking import Stacker
 from explainmetrics.model.task import Activation, Clues, TaskOption, check_activation
@@ -210,7 +211,8 @@ class Experiment:
         real = self.units.mask
         real = torch.ones_like(self.units.values, dtype=torch.bool) if real is None else real
         numbers = real.cumsum(1).where(real, 0)  # from 1, wherever the padding is
-        changes = [Change(("alone", number), any_map=True) for number in range(max(self.counts))]
+        most = largest_on_any_rank(numbers.max(), sharded=self._model.is_sharded)
+        changes = [Change(("alone", number), any_map=True) for number in range(max(1, most))]
         values = self.after(changes, lambda rows: self.removed(numbers == numbers.new_tensor(rows)[:, None, None] + 1))
         return torch.cat([self.before[:, None], values], dim=1).gather(1, numbers.to(values.device))
 

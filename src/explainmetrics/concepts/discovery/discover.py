@@ -4,6 +4,7 @@ from typing import Literal
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from explainmetrics.concepts.cavs import CAVs
 from explainmetrics.concepts.discovery.factorisation import Factors, factorise
@@ -12,9 +13,11 @@ from explainmetrics.concepts.discovery.positions import LayerReader, Positions, 
 from explainmetrics.concepts.selection import TargetClasses
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import check_count
+from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Data, Forward, Layer, MaskOf, Unpack
 from explainmetrics.evaluation.runner import ReadingOptions
+from explainmetrics.model.execution.calling import device_of
 from explainmetrics.model.task import TaskOption
 
 _FEWEST_SAMPLES = 4  # two for each half
@@ -37,6 +40,7 @@ def discover_concepts(
     channel_dim: int | Literal["auto"] = "auto",
     ignore_special_tokens: bool = True,
     batch_size: int | None = None,
+    process_group: ProcessGroup | None = None,
     progress: bool = True,
 ) -> DiscoveredConcepts:
     """Find the patterns that make up a layer's activations for one class, and rank them by what they add to its output.
@@ -61,6 +65,7 @@ def discover_concepts(
         channel_dim: The layer's channel axis, if the model does not show it.
         ignore_special_tokens: Leave out a ViT's class token, and what ``special_tokens_mask`` marks.
         batch_size: The most samples in one pass. By default a loader's batches stay whole, and other data goes in 32s.
+        process_group: Each of its ranks passes its shard of ``data``, and gets the concepts of all of it.
         progress: Show a progress bar.
 
     Example:
@@ -69,16 +74,20 @@ def discover_concepts(
         >>> found.cavs.names, found.maps(torch.ones(5, 3, 6, 6)).shape
         (['concept 0', 'concept 1', 'concept 2'], torch.Size([5, 3, 4, 4]))
     """
-    count, seed = check_count("n_concepts", n_concepts), check_count("seed", seed, 0)
-    classes = TargetClasses(
-        None if target is None else [check_count("target", target, 0)], unpack is not None, "target"
-    )
-    positions = Positions(channel_dim, ignore_special_tokens)
-    options = ReadingOptions(task=task, forward=forward, unpack=unpack, mask=mask, batch_size=batch_size)
-    reader = LayerReader(model, layer, positions, options)
-    reservoir = Reservoir(check_count("max_positions", max_positions, 10 * count), seed)
-    collector = _Collector(reader, classes, reservoir, count)
-    collector.run_through(data, seed, progress=progress)
+    runtime = Runtime.of_group(device_of(model), process_group, progress=progress)
+    with runtime.failing_together():
+        count, seed = check_count("n_concepts", n_concepts), check_count("seed", seed, 0)
+        classes = TargetClasses(
+            None if target is None else [check_count("target", target, 0)], unpack is not None, "target"
+        )
+        positions = Positions(channel_dim, ignore_special_tokens)
+        options = ReadingOptions(task=task, forward=forward, unpack=unpack, mask=mask, batch_size=batch_size)
+        reader = LayerReader(model, layer, positions, options)
+        reservoir = Reservoir(check_count("max_positions", max_positions, 10 * count), seed)
+        collector = _Collector(reader, classes, reservoir, count)
+        collector.run_through(data, seed, progress=progress, group=process_group)
+    if process_group is not None:
+        reservoir.join_ranks(runtime, is_discarded=collector.is_discarded)
     (name,) = collector.model.layers
     with torch.inference_mode(False), torch.no_grad():
         _check_sample(reservoir, count, name, target)

@@ -8,6 +8,7 @@ from typing import Literal
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from explainmetrics.concepts.selection import TargetClasses
 from explainmetrics.core.batch import Batch, read_batch
@@ -91,6 +92,20 @@ class Reservoir:
     def gradients(self) -> Tensor:
         return self._gradients[: self.positions]
 
+    def join_ranks(self, runtime: Runtime, *, is_discarded: bool) -> None:
+        """Become the same sample of all ranks' positions on each. A rank sends only its part of that."""
+        samples, positions = np.array(runtime.gather((0, 0) if is_discarded else (self.samples, self.positions))).T
+        generator, rank = np.random.default_rng(self._seed), runtime.rank
+        parts = generator.multivariate_hypergeometric(positions, min(self._capacity, int(positions.sum())))
+        rows = np.sort(np.random.default_rng([self._seed, rank]).permutation(len(self.activations))[: parts[rank]])
+        own = [x[torch.from_numpy(rows)].cpu() for x in (self.activations, self.gradients)]
+        everyones = [x for x in runtime.gather((*own, self._sample_of[rows] + samples[:rank].sum())) if len(x[2])]
+        if everyones:
+            activations, gradients, sample_of = zip(*everyones, strict=True)
+            self._activations, self._gradients = (torch.cat(x).to(runtime.device) for x in (activations, gradients))
+            self._sample_of = np.concatenate(sample_of)
+        self.samples, self.positions = int(samples.sum()), int(positions.sum())
+
     def halves(self) -> list[Tensor]:
         """The rows of a random half of the samples, and the rest. No sample has rows in both."""
         samples, sample_of = np.unique(self._sample_of[: self.positions], return_inverse=True)
@@ -140,6 +155,8 @@ class LayerReader:
 class TargetSamples(Evaluator):
     """Goes through the samples of one class, at a reader's layer."""
 
+    is_discarded = False
+
     def __init__(self, reader: LayerReader, target: TargetClasses) -> None:
         self.reader, self.classes, self.options = reader, target, reader.options
         self.follows_outputs = target.classes is not None
@@ -157,9 +174,12 @@ class TargetSamples(Evaluator):
             for piece in self.model.fitted_pieces(batch):
                 self.take_in(piece)
 
-    def run_through(self, data: Data, seed: int, *, progress: bool) -> None:
+    def discard(self, source: int) -> None:
+        self.is_discarded = True
+
+    def run_through(self, data: Data, seed: int, *, progress: bool, group: ProcessGroup | None = None) -> None:
         """``seed`` also fixes the data's augmentations."""
-        runtime = Runtime.of_group(device_of(self.reader.model), None, progress=progress)
+        runtime = Runtime.of_group(device_of(self.reader.model), group, progress=progress)
         self.options = replace(self.options, seed=seed)
         with keep_random_state(runtime.device, seed % 2**32):
-            run(self.reader.model, data, self, runtime, "Activations")
+            run(self.reader.model, data, [self], runtime, "Activations")

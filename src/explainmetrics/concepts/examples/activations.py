@@ -10,7 +10,7 @@ from tqdm.auto import tqdm
 from explainmetrics.concepts.examples.sets import ExampleSet
 from explainmetrics.concepts.fitting.contrasts import check_size
 from explainmetrics.core.memory import check_fits, free_bytes
-from explainmetrics.core.runtime import Runtime, raising_on_every_rank
+from explainmetrics.core.runtime import Runtime
 
 Activations = dict[str, Tensor]  # by layer
 # From a set, and the first and the step of its batches to run, to each one's number and activations.
@@ -19,14 +19,14 @@ Batches = dict[int, Activations]  # one set's, by number
 
 
 def collect(
-    sets: Sequence[ExampleSet], activate: Activate, runtime: Runtime, *, is_idle: bool, spare_rows: int
+    sets: Sequence[ExampleSet], activate: Activate, runtime: Runtime, *, is_idle: bool, sharded: bool, spare_rows: int
 ) -> list[Activations]:
     """Each set's activations, whole on every rank.
 
     A rank ``is_idle`` if it got no batch to evaluate, so that its weights may no longer be the evaluated ones.
     ``spare_rows`` is what the rest of the study will hold, in examples' worth of memory.
     """
-    budget = _MemoryBudget(sets, runtime, spare_rows)
+    budget = _MemoryBudget(sets, runtime, spare_rows, runtime.world_size if sharded else 1)
     with tqdm(desc="Concept examples", total=budget.examples or None, disable=not runtime.progress, leave=False) as bar:
 
         def run(number: int, first: int, step: int) -> Batches:
@@ -40,7 +40,7 @@ def collect(
         if runtime.world_size == 1:  # each set is joined at once, so that the next can reuse its batches' memory
             result = [_join(run(number, 0, 1), examples) for number, examples in enumerate(sets)]
         else:
-            shared = _run_shared_out(sets, run, runtime, is_idle)
+            shared = _run_own_shares(sets, run, runtime) if sharded else _run_shared_out(sets, run, runtime, is_idle)
             result = [_join(batches, examples) for batches, examples in zip(shared, sets, strict=True)]
     for examples, joined in zip(sets, result, strict=True):
         for layer, values in joined.items():
@@ -59,8 +59,8 @@ def check_shape(layer: str, what: str, shape: Sequence[int], other: str, expecte
 class _MemoryBudget:
     """Refuses a study as soon as a batch shows that its activations cannot fit."""
 
-    def __init__(self, sets: Sequence[ExampleSet], runtime: Runtime, spare_rows: int) -> None:
-        self._sizes = [examples.expected_size for examples in sets]
+    def __init__(self, sets: Sequence[ExampleSet], runtime: Runtime, spare_rows: int, shares: int) -> None:
+        self._sizes = [shares * examples.expected_size for examples in sets]
         self._is_stream = [examples.size is None for examples in sets]
         self._seen = [0] * len(sets)
         self._runtime, self._spare_rows = runtime, spare_rows
@@ -106,13 +106,20 @@ def _run_shared_out(
     idle = runtime.gather(is_idle)
     workers = [rank for rank in range(runtime.world_size) if not idle[rank] or all(idle)]
     mine: list[Batches] = [{} for _ in sets]
-    with raising_on_every_rank("The concept examples", runtime):
-        if runtime.rank in workers:
-            turn = workers.index(runtime.rank)
-            for number, examples in enumerate(sets):
-                mine[number] = run(number, turn % len(workers), len(workers))
-                turn -= examples.num_batches or 1
+    if runtime.rank in workers:
+        turn = workers.index(runtime.rank)
+        for number, examples in enumerate(sets):
+            mine[number] = run(number, turn % len(workers), len(workers))
+            turn -= examples.num_batches or 1
     return [_exchange(batches, runtime) for batches in mine]
+
+
+def _run_own_shares(
+    sets: Sequence[ExampleSet], run: Callable[[int, int, int], Batches], runtime: Runtime
+) -> list[Batches]:
+    """The ranks' batches follow one another."""
+    mine = [run(number, 0, 1) for number in range(len(sets))]
+    return [_exchange({(runtime.rank << 32) + n: x for n, x in batches.items()}, runtime) for batches in mine]
 
 
 def _exchange(mine: Batches, runtime: Runtime) -> Batches:

@@ -2,7 +2,8 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence, Sized
-from typing import NamedTuple
+from copy import copy
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ from explainmetrics.concepts.fitting.fit import check_has_others, concept_names
 from explainmetrics.concepts.fitting.matrix import ExampleMatrix
 from explainmetrics.concepts.fitting.sampling import Ids, Sampling
 from explainmetrics.core.keys import numbered
+from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Examples, FilePath
 
 # The mapping comes first, since LightningCLI would make a path of anything.
@@ -40,19 +42,38 @@ class Comparison(NamedTuple):
 
     name: str
     members: list[Member]
-    labelled: LabelledConcept | None = None
+    sides: Ids | None = None
+    within: list[object] | None = None
+
+    def joined(self, others: Sequence["Comparison"]) -> "Comparison":
+        """With the groups and the table's rows of further ranks' shares."""
+        shares = [self, *others]
+        members = [
+            x._replace(groups=None if x.groups is None else [group for y in same for group in y.groups or ()])
+            for x, same in zip(self.members, zip(*(share.members for share in shares), strict=True), strict=True)
+        ]
+        if self.sides is None:
+            return self._replace(members=members)
+        sides = np.concatenate([cast(Ids, share.sides) for share in shares])
+        return Comparison(self.name, members, sides, [key for share in shares for key in share.within or ()])
 
 
 class ConceptSets:
     """Every set that a study runs through its model, once each, and the comparisons that are made of them."""
 
     def __init__(
-        self, concepts: Concepts, negatives: Examples | Concept | None, batch_size: int, transform: Transform | None
+        self,
+        concepts: Concepts,
+        negatives: Examples | Concept | None,
+        batch_size: int,
+        transform: Transform | None,
+        *,
+        sharded: bool = False,
     ) -> None:
         given = concept_folders(concepts) if isinstance(concepts, str | os.PathLike) else concepts
         self.names = concept_names(given)
         self.sets: list[ExampleSet] = []
-        self._batch_size, self._transform = batch_size, transform
+        self._batch_size, self._transform, self._sharded = batch_size, transform, sharded
         self._shared: list[tuple[object, int]] = []
         items = dict(zip(self.names, map(_as_concept, given.values()), strict=True))
         own = {
@@ -62,8 +83,8 @@ class ConceptSets:
         self.comparisons = []
         for name, item in items.items():
             if isinstance(item, LabelledConcept):
-                check_size(f"Concept {name!r}", int((item.sides > 0).sum()))
-                check_size(f"The set without concept {name!r}", int((item.sides < 0).sum()))
+                check_size(f"Concept {name!r}", int((item.sides > 0).sum()), is_share=sharded)
+                check_size(f"The set without concept {name!r}", int((item.sides < 0).sum()), is_share=sharded)
                 others = []
             elif item.negatives is not None:
                 others = [self._member(f"The negatives of {name!r}", _as_concept(item.negatives), shared=True)]
@@ -72,10 +93,20 @@ class ConceptSets:
             else:  # sorted, so that the order in which concepts are listed changes nothing
                 others = [own[x] for x in sorted(own) if x != name and not isinstance(items[x], LabelledConcept)]
                 check_has_others(len(others))
-            labelled = item if isinstance(item, LabelledConcept) else None
-            self.comparisons.append(Comparison(name, [own[name], *others], labelled))
+            table = (item.sides, item.within) if isinstance(item, LabelledConcept) else (None, None)
+            self.comparisons.append(Comparison(name, [own[name], *others], *table))
         for comparison in self.comparisons:
             self._check_lengths(comparison, [examples.size for examples in self.sets])
+
+    def of_all_ranks(self, runtime: Runtime) -> "ConceptSets":
+        """With the comparisons of the whole sets, in the ranks' order. All ranks must call this."""
+        names, everyones = zip(*runtime.gather((self.names, self.comparisons if self._sharded else [])), strict=True)
+        if any(theirs != self.names for theirs in names):
+            raise ValueError("The ranks have different concepts. Give each rank the same names, in the same order.")
+        whole = copy(self)
+        if self._sharded:
+            whole.comparisons = [first.joined(rest) for first, *rest in zip(*everyones, strict=True)]
+        return whole
 
     def samplings(self, blocks: Sequence[Tensor]) -> list[Sampling]:
         """For each comparison, given each set's ``(n, d)`` activations at one layer."""
@@ -87,7 +118,7 @@ class ConceptSets:
     ) -> Sampling:
         sizes = [len(block) for block in blocks]
         self._check_lengths(comparison, sizes)
-        strata = None if comparison.labelled is None else comparison.labelled.strata
+        strata = None if comparison.within is None else numbered(comparison.within)
         keys: list[object] = []
         for number, groups in comparison.members:
             if groups is not None:
@@ -97,15 +128,14 @@ class ConceptSets:
             if search not in found:
                 found[search] = find_sources(blocks[number], strata)
             keys += [(number, source) for source in found[search].tolist()]
-        if comparison.labelled is not None:
-            return Sampling(comparison.labelled.sides, numbered(keys), comparison.labelled.strata)
+        if comparison.sides is not None and strata is not None:
+            return Sampling(comparison.sides, numbered(keys), strata)
         positive = np.arange(len(keys)) < sizes[comparison.members[0].number]
         return Sampling.independent(positive)._replace(groups=numbered(keys))
 
     def _check_lengths(self, comparison: Comparison, sizes: Sequence[int | None]) -> None:
         for number, groups in comparison.members:
-            table = None if comparison.labelled is None else comparison.labelled.sides
-            described: dict[str, Sized | None] = {"`groups`": groups, "its `table`": table}
+            described: dict[str, Sized | None] = {"`groups`": groups, "its `table`": comparison.sides}
             for what, rows in described.items():
                 if rows is not None and sizes[number] not in (None, len(rows)):
                     raise ValueError(
@@ -118,7 +148,7 @@ class ConceptSets:
         if known:
             return Member(known[0], item.groups)
         what = "The table's `inputs`" if isinstance(item, LabelledConcept) else what
-        self.sets.append(ExampleSet(what, item.examples, self._batch_size, self._transform))
+        self.sets.append(ExampleSet(what, item.examples, self._batch_size, self._transform, is_share=self._sharded))
         if shared:
             self._shared.append((item.examples, len(self.sets) - 1))
         return Member(len(self.sets) - 1, item.groups)

@@ -28,7 +28,7 @@ from explainmetrics.core.randomness import device_state, keep_random_state
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Examples, FilePath, MaskOf, Unpack
 from explainmetrics.evaluation.data import split
-from explainmetrics.evaluation.loaders import private_copy
+from explainmetrics.evaluation.loaders import private_copy, sampler_of
 
 
 class ExampleSet:
@@ -39,9 +39,12 @@ class ExampleSet:
     Attributes:
         what: The set in words, for errors.
         size: The number of examples, and ``num_batches`` that of batches; None where it is not known in advance.
+        is_in_memory: Whether its batches cost nothing to draw.
     """
 
-    def __init__(self, what: str, source: Examples, step: int, transform: Transform | None = None) -> None:
+    def __init__(
+        self, what: str, source: Examples, step: int, transform: Transform | None = None, *, is_share: bool = False
+    ) -> None:
         self.what = what
         self.size: int | None = None
         self.num_batches: int | None = None
@@ -54,8 +57,9 @@ class ExampleSet:
         # Images, tensors, and tuples or dicts of them are model inputs. Anything else yields batches, perhaps labelled.
         is_tuple = isinstance(source, tuple) and all(map(is_array, source))
         self._is_inputs = images is not None or is_bare(source) or is_tuple or isinstance(source, Mapping)
+        self.is_in_memory = self._is_inputs and images is None
         if images is not None:
-            check_size(what, len(images))
+            check_size(what, len(images), is_share=is_share)
             if transform is None:
                 raise ValueError(
                     f"{what} is images. Pass the `transform` that makes a PIL image a tensor like the evaluated inputs."
@@ -72,7 +76,7 @@ class ExampleSet:
             self._plan = [indices[start : start + step] for start in range(0, len(indices), step)]
             self.size, self.num_batches = None if batches is None else len(indices), len(self._plan)
         if self.size is not None:
-            check_size(what, self.size)
+            check_size(what, self.size, is_share=is_share)
 
     @property
     def expected_size(self) -> int:
@@ -164,7 +168,7 @@ def _indices(loader: DataLoader[object]) -> list[int] | None:
     if not stock or isinstance(loader.dataset, IterableDataset):
         return None
     batches = loader.batch_sampler
-    sampler = loader.sampler if batches is None else getattr(batches, "sampler", None)
+    sampler: Any = loader.sampler if batches is None else sampler_of(loader)
     if isinstance(sampler, WeightedRandomSampler):
         return sampler.weights.nonzero()[:, 0].tolist()
     if isinstance(sampler, DistributedSampler | RandomSampler):

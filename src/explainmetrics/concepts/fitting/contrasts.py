@@ -50,8 +50,9 @@ class FeatureSums(NamedTuple):
         return cls(block.sum(0), len(block), torch.maximum(block.amax(0), -block.amin(0)))
 
 
-def check_size(what: str, size: int) -> None:
-    if size < MIN_EXAMPLES:
+def check_size(what: str, size: int, *, is_share: bool = False) -> None:
+    """One rank's share may have any size."""
+    if size < MIN_EXAMPLES and not is_share:
         raise ValueError(
             f"{what} has {size} examples. A CAV needs at least {MIN_EXAMPLES} on each side; aim for 30 or more."
         )

@@ -24,7 +24,7 @@ from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import wide_device
 from explainmetrics.core.labels import indices_on
 from explainmetrics.core.rows import per_row
-from explainmetrics.core.runtime import Runtime, raising_on_every_rank
+from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Layer
 from explainmetrics.evaluation.runner import Bind, Evaluator
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache, TakenGradients
@@ -97,6 +97,9 @@ class TCAVEvaluator(Evaluator):
         for piece in self.model.fitted_pieces(batch):
             self._score(piece, self._sums[source])
 
+    def discard(self, source: int) -> None:
+        self._sums[source] = self._empty_sums()
+
     def compute(self, source: int = 0, *, warns: bool) -> TCAVReport:
         """With ``warns``, whatever limits the result is a warning too."""
         with torch.inference_mode(False):
@@ -125,8 +128,7 @@ class TCAVEvaluator(Evaluator):
             known = [cavs.sinks for cavs in study.fixed]
         searches = []
         if None in known:
-            with raising_on_every_rank("The search for sinks", self._runtime):
-                own = search()
+            own = search()
             everyones = self._runtime.gather((own, first is not None))
             searches = [x for theirs, is_busy in everyones if is_busy for x in theirs] or own
         self._poolings = {
@@ -146,16 +148,22 @@ class TCAVEvaluator(Evaluator):
         copies = 2 if runtime.world_size == 1 else 4 + 2 * runtime.world_size
         # Then come each concept's CAV and difference of means, and the working copies of a batch's gradients.
         spare_rows = 2 * copies * len(study.targets) + 3 * len(concepts.names) + 6 * study.options.step
+        sharded = study.options.sharded_examples
         if self.model.is_sharded:  # it needs every rank in every pass
+            if sharded:
+                raise ValueError("A sharded model needs all examples on every rank. Leave `sharded_examples` out.")
             runtime = replace(runtime, rank=0, world_size=1)
         like = (
             self.model.prepare(first) if study.options.check_scale and first is not None and first.size != 0 else None
         )
         passes, ends = ExamplePasses(study, self.model, self._runtime, like), (concepts.sets[0], concepts.sets[-1])
+        concepts = concepts.of_all_ranks(self._runtime)
+        if not sharded:
+            passes.check_same_on_every_rank(concepts.sets)
         # What is large in a concept's examples alone, and not in the negatives, is that concept.
         self._find_sinks(lambda: [passes.search(examples) for examples in dict.fromkeys(ends)], first)
         activate = partial(passes.activate, self._poolings)
-        sets = collect(concepts.sets, activate, runtime, is_idle=first is None, spare_rows=spare_rows)
+        sets = collect(concepts.sets, activate, runtime, is_idle=first is None, sharded=sharded, spare_rows=spare_rows)
         shuffles = study.options.num_runs if study.options.test == "ttest" else 0
         fitted = []
         for layer in self._layers:

@@ -1,9 +1,10 @@
 """The passes that turn a study's examples into activations."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, islice, tee
 
+import numpy as np
 import torch
 
 from explainmetrics.concepts.examples.activations import Activations
@@ -14,6 +15,7 @@ from explainmetrics.concepts.sinks import SinkSearch
 from explainmetrics.concepts.study.options import Study
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import describe
+from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.model.bound import BoundModel
 
@@ -26,16 +28,36 @@ class ExamplePasses:
         self._begun: dict[ExampleSet, Iterator[tuple[int, Batch]]] = {}
 
     def search(self, examples: ExampleSet) -> SinkSearch:
-        """For sinks, in a set's first examples. A stream later goes on from there, since it may not start again."""
-        batches, drawn, search = self._batches(examples, 0, 1), [], SinkSearch(self._options.channel_dim)
-        for number, batch in batches:
-            drawn.append((number, batch))
+        """For sinks, in a set's first examples."""
+        search = SinkSearch(self._options.channel_dim)
+        for _, batch in self._preview(examples):
             with _naming(examples, batch):
                 if search.see(self._model, batch):
                     break
-        if examples.num_batches is None or self._runtime.world_size == 1:
-            self._begun[examples] = chain(drawn, batches)
         return search
+
+    def check_same_on_every_rank(self, sets: Sequence[ExampleSet]) -> None:
+        """By their sizes and their values; of sets that must be loaded, only by the first batch's."""
+        if self._runtime.world_size == 1:
+            return
+        own = [
+            (x.size, [_outline(batch) for _, batch in islice(self._preview(x), None if x.is_in_memory else 1)])
+            for x in sets
+        ]
+        everyones = self._runtime.gather(own)
+        for examples, ((size, first), *others) in zip(sets, zip(*everyones, strict=True), strict=True):
+            if not all(size == theirs[0] and _are_close(first, theirs[1]) for theirs in others):
+                raise ValueError(
+                    f"{examples.what} differs between the ranks. Give every rank the same examples, drawn with one "
+                    "seed. If each rank holds its own share of them, pass `sharded_examples=True`."
+                )
+
+    def _preview(self, examples: ExampleSet) -> Iterator[tuple[int, Batch]]:
+        """A set's first batches. A stream later goes on from there, since it may not start again."""
+        batches = self._begun.pop(examples, None) or self._batches(examples, 0, 1)
+        if examples.num_batches is None or self._runtime.world_size == 1:
+            batches, self._begun[examples] = tee(batches)
+        return batches
 
     def activate(
         self, poolings: Mapping[str, Pooling], examples: ExampleSet, first: int, step: int
@@ -83,3 +105,15 @@ def _naming(examples: ExampleSet, batch: Batch) -> Iterator[None]:
             f"{examples.what} reached the model as {describe(batch.inputs)}, and failed: {error}. "
             "Its examples need the structure of the evaluated inputs."
         ) from error
+
+
+def _outline(batch: Batch) -> list[tuple[float, float]]:
+    """For each tensor, a sum that any change of a value or of its place moves, and its length."""
+    values = [x.detach().cpu().double().nan_to_num(0, 0, 0).flatten() for x in tensors_in(batch.inputs)]
+    return [(float(x @ torch.arange(len(x), device="cpu").double().cos()), float(x.norm())) for x in values]
+
+
+def _are_close(ours: Sequence[list[tuple[float, float]]], theirs: Sequence[list[tuple[float, float]]]) -> bool:
+    """Two machines may round a transform differently."""
+    first, second = (np.array(list(chain.from_iterable(x))).reshape(-1, 2) for x in (ours, theirs))
+    return first.shape == second.shape and bool((abs(first - second) <= 1e-5 * first[:, 1:]).all())

@@ -58,6 +58,7 @@ class StudyOptions(ReadingOptions):
     check_cavs: bool = True
     check_scale: bool = True
     transform: Transform | None = None
+    sharded_examples: bool = False
     impact: bool = False
     activation: Activation = "auto"
 
@@ -99,7 +100,10 @@ class Study:
         self.targets, self.classes = _read_targets(targets)
         given = [] if cavs is None else _per_layer(cavs, self.layers)
         self.fixed = [_read_fixed(vectors, options.check_cavs) for vectors in given]
-        self.concepts = None if concepts is None else ConceptSets(concepts, negatives, options.step, options.transform)
+        self.concepts = None
+        if concepts is not None:
+            sharded = options.sharded_examples
+            self.concepts = ConceptSets(concepts, negatives, options.step, options.transform, sharded=sharded)
         self.names = (
             [x.names for x in self.fixed] if self.concepts is None else [self.concepts.names] * len(self.layers)
         )

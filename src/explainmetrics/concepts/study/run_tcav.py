@@ -75,9 +75,12 @@ def run_tcav(
         task: What the outputs mean: ``"binary"``, ``"multiclass"``, ``"multilabel"`` or ``"regression"``. ``"auto"``
             takes it from the labels. In a regression, every sample counts for every target.
         process_group: Each of its ranks passes its shard of ``data`` and all the examples, and gets the whole report.
+        sharded_examples: Each rank passes only its share of every set of examples, and of their ``groups``.
         progress: Show progress bars.
     """
-    study = Study(layer, concepts, negatives, StudyOptions(**options))
-    evaluator = TCAVEvaluator(study, study.layers)
-    run(model, data, evaluator, Runtime.of_group(device_of(model), process_group, progress=progress), "Gradients")
-    return evaluator.compute(warns=True)
+    runtime = Runtime.of_group(device_of(model), process_group, progress=progress)
+    with runtime.failing_together():
+        study = Study(layer, concepts, negatives, StudyOptions(**options))
+        evaluator = TCAVEvaluator(study, study.layers)
+        run(model, data, [evaluator], runtime, "Gradients")
+        return evaluator.compute(warns=True)

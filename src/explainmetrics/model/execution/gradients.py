@@ -62,7 +62,7 @@ class Differentiator:
         for scale in _FP16_SCALES[1:]:
             finite = torch.stack([g.isfinite().reshape(len(g), -1).all(1).to(chosen.device) for g in gradients])
             overflowed = ~finite.all(0) & chosen.detach().isfinite()
-            if not self._largest_on_any_rank(overflowed.any()):
+            if not largest_on_any_rank(overflowed.any(), sharded=self.sharded):
                 break
             pairs = zip(self._backward(chosen, scale, True), gradients, strict=True)
             gradients = [new.where(per_row(overflowed, new), old) for new, old in pairs]
@@ -75,7 +75,7 @@ class Differentiator:
         """
         left, passes = selection.members, selection.passes
         if passes is None:
-            passes = self._largest_on_any_rank(left.sum(1).max())
+            passes = largest_on_any_rank(left.sum(1).max(), sharded=self.sharded)
         for number in reversed(range(max(1, passes))):
             active, columns = left.any(1), left.byte().argmax(1)
             left = left.scatter(1, columns[:, None], False)
@@ -111,12 +111,13 @@ class Differentiator:
         autocast = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
         return torch.float16 in (autocast, self.coarsest, chosen.dtype, *(x.tensor.dtype for x in self.variables))
 
-    def _largest_on_any_rank(self, value: Tensor) -> int:
-        """The ranks of a sharded model must all repeat a pass, or none."""
-        count = value.int()
-        if self.sharded:
-            torch.distributed.all_reduce(count, torch.distributed.ReduceOp.MAX)
-        return int(count)
+
+def largest_on_any_rank(value: Tensor, *, sharded: bool) -> int:
+    """The ranks of a sharded model must all repeat a pass, or none."""
+    count = value.int()
+    if sharded:
+        torch.distributed.all_reduce(count, torch.distributed.ReduceOp.MAX)
+    return int(count)
 
 
 def no_gradient(what: str) -> ValueError:

@@ -65,7 +65,8 @@ class StateGuard:
         if has_lazy(parts.weights) or has_lazy(_values(buffers)):
             modules = [part for part in modules if not _is_lazy(part)]
             buffers = list(map(buffer_slots, modules))
-        attributes = list(map(vars, modules))
+        # FSDP itself rewrites the weights, which its first version keeps in plain attributes.
+        attributes = list(map(vars, modules)) if self._guards_weights else []
         weights = list(map(parameter_slots, modules)) if self._guards_weights else []
         holders = [*attributes, *buffers] if has_any(_values(attributes), Tensor) else buffers
         with self._copies[len(self._rewinds)].lent_to(holders):

@@ -166,7 +166,10 @@ class Probe:
             found, repeats = list[SampleAxes](), True
             if output is not None and depth != "nowhere":
                 exact_slopes(find_ending(trace.node(output.source), self.module), trace)
-                found, repeats = find_sample_axes(output.table, [*tensors.values(), *embedded])
+                # FSDP frees its gathered weights after one backward pass.
+                found, repeats = find_sample_axes(
+                    output.table, [*tensors.values(), *embedded], may_repeat=self.may_experiment
+                )
         by_site = dict(zip(tensors, found, strict=False))
         read = partial(read_facts, recording, output, self.module, self.names, size, by_site)
         facts = read(())

@@ -25,15 +25,15 @@ def axes_of_length(shape: Sequence[int], size: int) -> SampleAxes:
     return SampleAxes([axis for axis, length in enumerate(shape) if length == size])
 
 
-def find_sample_axes(table: Tensor, tensors: Sequence[Tensor]) -> tuple[list[SampleAxes], bool]:
+def find_sample_axes(table: Tensor, tensors: Sequence[Tensor], *, may_repeat: bool) -> tuple[list[SampleAxes], bool]:
     """Differentiate every other row of ``table``, then the rest, and see which slices each half reaches.
 
     Also says whether the graph can be differentiated twice. If not, the first half must do.
     """
     even = torch.arange(len(table), device=table.device) % 2 == 0
-    gradients = backward(table, tensors, even[:, None] * mixing_weights(table), True)
+    gradients = backward(table, tensors, even[:, None] * mixing_weights(table), may_repeat)
     halves = [(even, [x if x is None else x.clone() for x in gradients])]
-    repeats = not _has_custom_backward(table) or _repeats(table, tensors, *halves[0])
+    repeats = may_repeat and (not _has_custom_backward(table) or _repeats(table, tensors, *halves[0]))
     if repeats:
         halves.append((~even, list(backward(table, tensors, ~even[:, None] * mixing_weights(table), False))))
     found = []

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from explainmetrics.core.maps import Maps
 from explainmetrics.core.nested import take, tensors_in
-from explainmetrics.core.runtime import gather_objects
+from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Attributions, ChannelDim, Flags
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.functional import sparseness
@@ -54,10 +54,10 @@ class Extremes:
             self._ranked.append(ShownMap(float(scores[row]), _array(values), picture))
         self._ranked = _ends(sorted(self._ranked, key=lambda shown: shown.score))
 
-    def figure(self, rank: int, world_size: int) -> "Figure | None":
+    def figure(self, runtime: Runtime) -> "Figure | None":
         """Call on every rank. Rank 0 gets the figure, if any map had a score."""
-        everyones = [shown for ranked in gather_objects(self._ranked, world_size) for shown in ranked]
-        if rank or not everyones:
+        everyones = [shown for ranked in runtime.gather(self._ranked) for shown in ranked]
+        if runtime.rank or not everyones:
             return None
         return plot_extremes(sorted(everyones, key=lambda shown: shown.score), _SHOWN)
 

@@ -1,0 +1,114 @@
+"""What a TCAV callback measures and logs in each run, whichever Trainer hosts it."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from torch import nn
+
+from explainmetrics.concepts.concept import Concept
+from explainmetrics.concepts.examples.comparisons import Concepts
+from explainmetrics.concepts.study.evaluator import TCAVEvaluator
+from explainmetrics.concepts.study.options import Study, StudyOptions
+from explainmetrics.concepts.study.report import MOST_BARS, TCAVReport
+from explainmetrics.core.runtime import Runtime
+from explainmetrics.core.signatures import takes_options_of
+from explainmetrics.core.types import Examples, Layers
+from explainmetrics.evaluation.logged import Logged
+from explainmetrics.model.layers import layer_names
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+# Every row, none but the counts of findings, or the rows of some (target, concept) pairs.
+LoggedRows = Literal["all", "summary"] | Sequence[tuple[int | str, str]]
+
+
+class LoggedStudy(Logged[TCAVEvaluator]):
+    @takes_options_of(StudyOptions, Logged.__init__)
+    def __init__(
+        self,
+        layer: Layers,
+        concepts: Concepts | None = None,
+        negatives: Examples | Concept | None = None,
+        *,
+        name: str = "tcav",
+        log_rows: LoggedRows = "all",
+        **options: Any,
+    ) -> None:
+        self._study = Study(layer, concepts, negatives, StudyOptions.taken_from(options))
+        super().__init__(self._study.layers, **options)
+        check_logged_rows(log_rows, self._study)
+        self.name, self.log_rows = name, log_rows
+        self.reports: list[TCAVReport] = []
+
+    @property
+    def report(self) -> TCAVReport | None:
+        """The last run's report, for the first loader; ``None`` before one, and in ``ddp_spawn``'s parent."""
+        return self.reports[0] if self.reports else None
+
+    def log_keys(self, model: nn.Module) -> list[str]:
+        return [entry.key for entry in entries(self.name, layer_names(model, self._layers), self._study, self.log_rows)]
+
+    def new_evaluator(self, loaders: int, *, is_trial: bool) -> TCAVEvaluator:
+        return TCAVEvaluator(self._study, self._layers)
+
+    def results(
+        self, evaluator: TCAVEvaluator, loader: int, runtime: Runtime, *, is_trial: bool
+    ) -> Iterator[tuple[str, float]]:
+        report = evaluator.compute(loader, warns=runtime.rank == 0 and not is_trial)
+        if not is_trial:  # whose few batches miss most classes
+            self.reports = [*self.reports[:loader], report]
+        for entry in entries(self.name, self._layers, self._study, self.log_rows):
+            yield entry.key, entry.value(report)
+
+    def figures(self, evaluator: TCAVEvaluator, loader: int, runtime: Runtime) -> Iterator[tuple[str, "Figure"]]:
+        if runtime.rank == 0:
+            report = self.reports[loader]
+            yield f"{self.name}_scores", report.plot("bars" if len(report.rows) <= MOST_BARS else "heatmap")[0]
+
+
+class Entry(NamedTuple):
+    """A key, with the field that it logs: of one row, or summed over several."""
+
+    key: str
+    field: str
+    rows: range
+
+    def value(self, report: TCAVReport) -> float:
+        return float(sum(getattr(report.rows[row], self.field) for row in self.rows))
+
+
+def check_logged_rows(logged: LoggedRows, study: Study) -> None:
+    if logged == "summary" and study.concepts is None:
+        raise ValueError("Fixed `cavs` have no test, and so no summary of findings. Choose `log_rows` by name.")
+    if logged not in ("all", "summary"):
+        targets, concepts = set(map(str, study.targets)), {name for names in study.names for name in names}
+        for pair in logged:
+            if isinstance(pair, str) or len(pair) != 2 or str(pair[0]) not in targets or str(pair[1]) not in concepts:
+                raise ValueError(
+                    f"`log_rows` must be 'all', 'summary', or pairs of one of the targets and one of the concepts; "
+                    f"got {logged if isinstance(logged, str) else pair!r}."
+                )
+
+
+def entries(name: str, layers: Sequence[object], study: Study, logged: LoggedRows) -> Iterator[Entry]:
+    fields = {name: "score"}
+    if study.concepts is not None:
+        fields |= {f"{name}_p": "p_adjusted", f"{name}_specific": "specific"}
+        fields |= {f"{name}_impact": "impact"} if study.options.impact else {}
+    accuracy = "cav_accuracy" if name == "tcav" else f"{name}_cav_accuracy"
+    chosen = set() if isinstance(logged, str) else {(str(target), str(concept)) for target, concept in logged}
+    start = 0
+    for layer, concepts in zip(layers, study.names, strict=True):
+        rows = range(start, start := start + len(study.targets) * len(concepts))
+        if logged == "summary":
+            yield from (Entry(f"{name}_summary/{layer}/{field}", field, rows) for field in ("significant", "specific"))
+        with_accuracy = set()
+        for row, (target, concept) in zip(rows, product(study.targets, concepts), strict=True):
+            if logged == "all" or (str(target), concept) in chosen:
+                for prefix, field in fields.items():
+                    yield Entry(f"{prefix}/{layer}/{target}/{concept}", field, range(row, row + 1))
+                if study.concepts is not None and concept not in with_accuracy:
+                    with_accuracy.add(concept)
+                    yield Entry(f"{accuracy}/{layer}/{concept}", "accuracy", range(row, row + 1))

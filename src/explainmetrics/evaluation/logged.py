@@ -1,0 +1,185 @@
+"""What a callback measures and logs in each run, and its options, whichever Trainer hosts it."""
+
+import warnings
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from explainmetrics.core.checks import check_count
+from explainmetrics.core.runtime import Runtime
+from explainmetrics.core.signatures import takes_options_of
+from explainmetrics.core.types import Layer, NanStrategy
+from explainmetrics.evaluation.attributions import AttributionEvaluator, AttributionOptions
+from explainmetrics.evaluation.extremes import Extremes
+from explainmetrics.evaluation.named_arguments import intake_of
+from explainmetrics.evaluation.runner import Evaluator
+from explainmetrics.explainers.choose import Method, make_explainer
+from explainmetrics.metrics.concentration import Sparseness
+from explainmetrics.metrics.removal import CurveMetric
+from explainmetrics.model.layers import as_list, layer_names
+from explainmetrics.plots.canvas import pyplot
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+E = TypeVar("E", bound=Evaluator)
+
+
+class Logged(ABC, Generic[E]):
+    """A host makes an evaluator for each run, and then asks for the results and the figures on every rank."""
+
+    def __init__(
+        self,
+        layers: Sequence[Layer],
+        *,
+        every_n_epochs: int = 1,
+        max_batches: int | None = None,
+        log_figures: bool = False,
+        prog_bar: bool = False,
+    ) -> None:
+        self.every_n_epochs = check_count("every_n_epochs", every_n_epochs)
+        self.max_batches = None if max_batches is None else check_count("max_batches", max_batches)
+        self.log_figures, self.prog_bar = log_figures, prog_bar
+        self._layers = layers
+        if log_figures:
+            pyplot()  # a missing extra should not show only after the first epoch
+
+    def name_layers(self, model: nn.Module) -> None:
+        """Names outlive the wrapping of modules, and serve for another instance of the model."""
+        self._layers = layer_names(model, self._layers)
+
+    @abstractmethod
+    def log_keys(self, model: nn.Module) -> list[str]:
+        """What is logged, without the stage and the loader."""
+
+    @abstractmethod
+    def new_evaluator(self, loaders: int, *, is_trial: bool) -> E:
+        """A trial, such as a sanity check, leaves no report, figure or warning."""
+
+    @abstractmethod
+    def results(
+        self, evaluator: E, loader: int, runtime: Runtime, *, is_trial: bool
+    ) -> Iterator[tuple[str, Tensor | float]]: ...
+
+    @abstractmethod
+    def figures(self, evaluator: E, loader: int, runtime: Runtime) -> Iterator[tuple[str, "Figure"]]:
+        """Only rank 0 yields any."""
+
+    def release(self, *, finished: bool) -> None:
+        """Let go of the run, which holds the model, its loaders and perhaps gigabytes of activations."""
+
+
+class LoggedAttributions(Logged[AttributionEvaluator]):
+    @takes_options_of(AttributionOptions, Logged.__init__)
+    def __init__(
+        self,
+        metrics: Mapping[str, Metric],
+        explainer: Method = "saliency",
+        *,
+        layer: Layer | None = None,
+        attribute_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        self._options = AttributionOptions.taken_from(options)
+        super().__init__([] if layer is None else as_list(layer), **options)
+        if len(self._layers) > 1:
+            raise ValueError("`layer` must be one layer. Use a callback for each.")
+        if not hasattr(metrics, "items") or not metrics:
+            raise ValueError("`metrics` must map names to metrics, as in `{'sparseness': Sparseness()}`.")
+        self.metrics = dict(metrics.items())
+        for name, metric in self.metrics.items():
+            intake_of(name, metric)
+            if getattr(metric, "reduction", None) == "none":
+                raise ValueError(
+                    f"Metric {name!r} keeps a score per sample, which cannot be logged. Use `reduction='mean'`."
+                )
+        self._explainer = make_explainer(explainer, attribute_kwargs or {})
+        self._extremes: list[Extremes] = []
+
+    def log_keys(self, model: nn.Module) -> list[str]:
+        return [str(name) for name in self.metrics]
+
+    def warn_of_monitor(self, watcher: str, key: str, name: str) -> None:
+        """For something that selects checkpoints by the metric of this name."""
+        if any(getattr(part, "compares_across_models", None) is False for part in self.metrics[name].modules()):
+            warnings.warn(
+                f"{watcher} monitors {key!r}, which does not compare across models or checkpoints: it moves with the "
+                "model's confidence, so an untrained one can score best. Monitor `SingleDeletion`, "
+                "`FaithfulnessCorrelation` or `Infidelity` instead.",
+                stacklevel=3,
+            )
+
+    def new_evaluator(self, loaders: int, *, is_trial: bool) -> AttributionEvaluator:
+        evaluator = AttributionEvaluator(self.metrics, self._explainer, next(iter(self._layers), None), self._options)
+        self._extremes = extremes = [Extremes() for _ in range(loaders)]
+        if self.log_figures and not is_trial:
+            evaluator.watch = lambda loader, explained: extremes[loader].update_explained(explained)
+        return evaluator
+
+    def release(self, *, finished: bool) -> None:
+        self._extremes = []
+        if not finished:
+            for metric in self.metrics.values():
+                metric.reset()
+
+    def results(
+        self, evaluator: AttributionEvaluator, loader: int, runtime: Runtime, *, is_trial: bool
+    ) -> Iterator[tuple[str, Tensor]]:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The ``compute`` method")  # a rank may rightly have no sample
+            results = evaluator.compute(loader)
+        if not is_trial and not any(runtime.gather(evaluator.has_counted(loader))):
+            warnings.warn(
+                "The metrics are NaN, since no sample had a class to explain. Check the labels.", stacklevel=2
+            )
+        for name, result in results.items():
+            yield from _scalars(str(name), result)
+
+    def figures(self, evaluator: AttributionEvaluator, loader: int, runtime: Runtime) -> Iterator[tuple[str, "Figure"]]:
+        curves = {name: (x, x.curve()) for name, x in evaluator.metrics[loader].items() if isinstance(x, CurveMetric)}
+        if figure := self._extremes[loader].figure(runtime):
+            yield f"{next(iter(self.metrics))}_maps", figure
+        for name, (metric, curve) in curves.items() if runtime.rank == 0 else ():
+            yield f"{name}_curve", metric.plot_curve(curve)[0]
+
+
+class LoggedSparseness(LoggedAttributions):
+    @takes_options_of(LoggedAttributions.__init__)
+    def __init__(
+        self,
+        explainer: Method = "saliency",
+        *,
+        name: str = "sparseness",
+        nan_strategy: NanStrategy = "propagate",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__({name: Sparseness(nan_strategy=nan_strategy)}, explainer, **kwargs)
+
+
+def check_distinct(everyone: Sequence[Logged[Any]], model: nn.Module, prefix: str) -> list[str]:
+    """The keys of one Trainer's callbacks."""
+    keys = [key for logged in everyone for key in logged.log_keys(model)]
+    if len(set(keys)) < len(keys):
+        raise ValueError(
+            f"Two values would be logged under the key '{prefix}{max(keys, key=keys.count)}'. "
+            "Give each callback, or each of its metrics, a `name` of its own."
+        )
+    used = [id(metric) for x in everyone if isinstance(x, LoggedAttributions) for metric in x.metrics.values()]
+    if len(set(used)) < len(used):
+        raise ValueError("One metric object is used under two names, and would count twice. Pass a `clone()`.")
+    return keys
+
+
+def _scalars(name: str, value: object) -> Iterator[tuple[str, Tensor]]:
+    """A metric's result as single values: a dict's entries and a vector's elements go under its name."""
+    if isinstance(value, Tensor) and value.ndim:
+        value = dict(enumerate(value))
+    if isinstance(value, Mapping):
+        for key, item in value.items():
+            yield from _scalars(f"{name}/{key}", item)
+    else:
+        yield name, torch.as_tensor(value)
