@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch.utils.data import DataLoader, TensorDataset
 
 from explainmetrics.callbacks import SparsenessCallback
-from explainmetrics.callbacks.extremes import Extremes
+from explainmetrics.evaluation.extremes import Extremes
 from explainmetrics.functional import sparseness
 from tests.support.trainers import Model, Wrapped, X, Y, callbacks, close, expected, loader, trainer, validate
 
