@@ -4,9 +4,8 @@ import lightning as L
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks.harness import race, resnet
+from benchmarks.harness import race, resnet, trainer_on
 from explainmetrics.callbacks import SparsenessCallback, TCAVCallback
-from tests.support.trainers import trainer
 
 
 class Idle(L.LightningModule):
@@ -51,7 +50,7 @@ def main(device):
             lambda: by_hand(4, (concept, negatives)),
         ),
     ]:
-        run, model = trainer([callback], accelerator=device.type), Idle(net)
+        run, model = trainer_on(device, [callback]), Idle(net)
         ours = lambda run=run, model=model: run.validate(model, data, verbose=False)  # noqa: E731
         race(f"{work}, ResNet-18, 128 x 3 x 112 x 112", ours, {"hand-written loop": loop}, device, rounds=4)
     both(net, data, device)
@@ -73,7 +72,7 @@ def both(net, data, device):
                 torch.autograd.grad(self.net[4:](hidden).gather(1, labels[:, None]).sum(), [x, hidden])
 
     def run(model, callbacks=()):
-        runner = trainer(list(callbacks), accelerator=device.type)
+        runner = trainer_on(device, list(callbacks))
         return lambda: runner.validate(model, data, verbose=False)
 
     net.requires_grad_(False)

@@ -10,10 +10,10 @@ from torch.utils.data import DataLoader
 from transformers import BertConfig, BertForSequenceClassification
 
 import explainmetrics as em
-from benchmarks.harness import race
+from benchmarks.harness import race, trainer_on
 from explainmetrics import functional as fn
 from explainmetrics.callbacks import SparsenessCallback
-from tests.support.trainers import Wrapped, trainer
+from tests.support.trainers import Wrapped
 
 BARE = {"controls": False, "progress": False}
 
@@ -48,7 +48,7 @@ def deep_and_narrow(device):
     floor = {"bare gradients": lambda: [gradient(model, *batch) for batch in batches]}
     ours = partial(em.evaluate, model, batches, em.Sparseness(), **BARE)
     race("evaluate, Sparseness, 50 layers, 64 batches of 8", ours, floor, device)
-    run, loader = trainer([SparsenessCallback()], accelerator=device.type), DataLoader(batches, batch_size=None)
+    run, loader = trainer_on(device, [SparsenessCallback()]), DataLoader(batches, batch_size=None)
     ours = partial(run.validate, Wrapped(model), loader, verbose=False)
     race("SparsenessCallback, the same", ours, floor, device)
     model.to(device).eval()

@@ -16,7 +16,7 @@ def main(device):
     sys.path.append(str(ROOT / "docs/examples"))
     from photographs import crops
 
-    model, images = resnet(device), crops(64, 224).to(device)
+    model, images = resnet(device, pretrained=True), crops(64, 224).to(device)
     activations = em.layer_activations(model, "3", images).movedim(1, -1).flatten(0, 2)
     array, peer = activations.cpu().numpy(), NMF(10, init="nndsvda", random_state=0)
 

@@ -20,6 +20,7 @@ def quieten():
 
 def race(work, ours, rivals, device, rounds=5, warm=True):
     """Print median times, each rival's as a multiple of ours. With ``warm``, a first round is made and dropped."""
+    rounds, warm = (1, False) if device.type == "strict" else (rounds, warm)  # the stand-in's times mean nothing
     calls = {"explainmetrics": ours, **rivals}
     times = {name: [] for name in calls}
     for _ in range(warm + rounds):
@@ -37,10 +38,12 @@ def race(work, ours, rivals, device, rounds=5, warm=True):
 
 
 def print_ranges():
-    print("\nOver all runs: our median time, and the range of each ratio")
+    """As a table for the manual: our median time over all runs, and the range of each ratio."""
+    print("\n| Work | Ours | Rival | Ratio |\n|---|---|---|---|")
     for (work, rival), runs in RACES.items():
         seconds, ratios = zip(*runs, strict=True)
-        print(f"{work} | {_show(statistics.median(seconds))} | {rival} | {min(ratios):.2f}x to {max(ratios):.2f}x")
+        ends = dict.fromkeys(f"{ratio:.2f}" for ratio in (min(ratios), max(ratios)))
+        print(f"| {work} | {_show(statistics.median(seconds))} | {rival} | {' to '.join(ends)} |")
 
 
 def _show(seconds):
@@ -56,10 +59,24 @@ def label(shape):
     return " x ".join(f"{size:,}" for size in shape)
 
 
-def resnet(device):
-    """The pretrained ResNet-18 as a plain module, whose layer "3" is the third stage."""
-    from transformers import AutoModelForImageClassification
+def resnet(device, pretrained=False):
+    """ResNet-18 as a plain module, whose layer "3" is the third stage. Its weights do not change its speed."""
+    from transformers import ResNetConfig, ResNetForImageClassification
 
-    full = AutoModelForImageClassification.from_pretrained("microsoft/resnet-18")
+    sizes = {"hidden_sizes": [64, 128, 256, 512], "depths": [2] * 4, "layer_type": "basic", "num_labels": 1000}
+    if pretrained:
+        full = ResNetForImageClassification.from_pretrained("microsoft/resnet-18")
+    else:
+        full = ResNetForImageClassification(ResNetConfig(**sizes))
     parts = [full.resnet.embedder, *full.resnet.encoder.stages, full.resnet.pooler, full.classifier]
     return torch.nn.Sequential(*parts).eval().to(device)
+
+
+def trainer_on(device, callbacks):
+    from tests.support.trainers import trainer
+
+    if device.type != "strict":
+        return trainer(callbacks, accelerator=device.type)
+    from integration.devices.stand_in.hosts import trainer_options
+
+    return trainer(callbacks, **trainer_options())

@@ -335,6 +335,41 @@ def one_subset():
     assert total(int(callback.metrics["sparseness"].num_scored)) == 9
 
 
+def a_failure_on_one_rank():
+    """The step communicates in every batch, so the failing rank must stay in the loop."""
+
+    class Talking(Model):
+        def validation_step(self, batch, batch_idx):
+            super().validation_step(batch, batch_idx)
+            total(1)
+
+    for batch in (0, 1):
+
+        def unpack(item, calls=iter(range(99)), batch=batch):  # noqa: B008
+            assert next(calls) != batch or dist.get_rank() != WORLD - 1, "a malformed shard"
+            return item[:2]
+
+        with pytest.raises((AssertionError, RuntimeError), match="a malformed shard"):
+            validate([SparsenessCallback(unpack=unpack)], loader(), Talking())
+
+
+def nobody_sharded_it():
+    for data in (loader(), loader(shuffle=True)):
+        validate([*callbacks(), Check(slice(None), "whole")], data, use_distributed_sampler=False)
+
+
+def objects_leave_from_the_models_device():
+    if ACCELERATOR == "strict":
+        from integration.devices.stand_in.device import RULES, SECOND
+
+        RULES.own = dist.get_rank()
+        model = Model().to(SECOND if RULES.own else own_device())
+        mine = slice(dist.get_rank(), None, WORLD)
+        found = em.evaluate(model, (X[mine], Y[mine]), em.Sparseness(), process_group=dist.group.WORLD)
+        assert found.rows[0].num_samples == 23
+        RULES.own = 0
+
+
 class Logging(L.LightningModule):
     def __init__(self):
         super().__init__()

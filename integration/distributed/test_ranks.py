@@ -1,5 +1,6 @@
 """Real processes, which run the scenarios in scenarios.py."""
 
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from tests.support.processes import NEEDS_STAND_IN, free_port, run_python, torchrun
 
 SCRIPT = Path(__file__).with_name("scenarios.py")
+PLAIN = SCRIPT.with_name("plain_scenarios.py")
 CORE = ["exact", "padding", "iterable", "concepts_are_shared_out"]
 ANY_RANKS = [
     "augmented_examples",
@@ -17,6 +19,8 @@ ANY_RANKS = [
     "one_task",
     "shards_in_a_row",
     "one_subset",
+    "a_failure_on_one_rank",
+    "nobody_sharded_it",
 ]
 FSDP2 = ["fsdp2"] if hasattr(torch.cpu.Stream, "record_event") else []  # older torch has it on GPUs alone
 
@@ -40,6 +44,23 @@ def test_torchrun():
     assert_ran(scenarios, 3)
 
 
+@pytest.mark.parametrize(("ranks", "more"), [(2, ["failures", "hugging_face_trainer"]), (3, [])])
+def test_without_lightning(ranks, more):
+    scenarios = ["accelerates_loaders", "data_that_nobody_sharded", "sharded_examples", "discovery", *more]
+    scenarios += ["fully_sharded"] * len(FSDP2)
+    run_python([*torchrun(ranks, free_port()), PLAIN, *scenarios])
+    assert_ran(scenarios, ranks)
+
+
+@pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed: tox -e deepspeed")
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_deepspeed_under_accelerate(stage, monkeypatch):
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+    run_python([*torchrun(2, free_port()), PLAIN, f"deepspeed={stage}"])
+    assert_ran([f"deepspeed={stage}"], 2)
+
+
 def test_ddp_spawn():
     run_python([SCRIPT, "ddp_spawn", 2, 1, "cpu", "exact"])
     assert_ran(["exact"], 2)
@@ -59,7 +80,14 @@ def test_two_nodes():
     ],
 )
 def test_two_ranks_under_nccls_rules(device):
-    scenarios = [*CORE, "metrics", "self_log", "left_on_the_cpu", "process_groups"]
+    scenarios = [
+        *CORE,
+        "metrics",
+        "self_log",
+        "left_on_the_cpu",
+        "process_groups",
+        "objects_leave_from_the_models_device",
+    ]
     run_python([SCRIPT, "ddp", 2, 1, device, *scenarios])
     assert_ran(scenarios, 2)
 

@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
 
 aten = torch.ops.aten
-RULES = types.SimpleNamespace(like_mps=False, current=0)
+RULES = types.SimpleNamespace(like_mps=False, current=0, own=0)
 WAITS = collections.Counter()
 RESEEDED = []
 _generator = torch.Generator().manual_seed(1234)

@@ -1,5 +1,7 @@
 """The stand-in device under torch.distributed and Lightning."""
 
+import sys
+
 import torch
 import torch.distributed as dist
 from lightning.pytorch.accelerators import CPUAccelerator
@@ -7,7 +9,7 @@ from lightning.pytorch.plugins import MixedPrecision
 from lightning.pytorch.strategies import DDPStrategy, SingleDeviceStrategy, ddp
 from torch.utils._pytree import tree_leaves, tree_map
 
-from integration.devices.stand_in.device import DEVICE, Strict
+from integration.devices.stand_in.device import DEVICE, RULES, Strict
 
 
 def nccl_rules():
@@ -28,6 +30,14 @@ def nccl_rules():
 
     for name in ("all_gather", "all_reduce", "broadcast"):
         setattr(dist, name, guarded(getattr(dist, name)))
+
+    def gather_objects(*args, _plain=dist.all_gather_object, **kwargs):
+        """A plain script leaves the current device at 0, and NCCL sends objects from there."""
+        if sys._getframe(1).f_globals["__name__"].startswith("explainmetrics") and RULES.current != RULES.own:
+            raise RuntimeError("Duplicate GPU detected")
+        return _plain(*args, **kwargs)
+
+    dist.all_gather_object = gather_objects
     dist.barrier = lambda group=None, **_: dist.distributed_c10d.all_reduce(torch.zeros(1), group=group)
 
 
