@@ -1,36 +1,26 @@
 """Several explainers under several metrics, in one call."""
 
-import re
 import warnings
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch.distributed import ProcessGroup
-from torchmetrics import MetricCollection
 
-from explainmetrics.core.checks import check_alpha, check_count, distinct
+from explainmetrics.core.checks import check_alpha, check_count
 from explainmetrics.core.keys import Keys
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import ChannelDim, Data, FeatureNames, Forward, Layer, MaskOf, Model, TargetRule, Unpack
 from explainmetrics.evaluation.attributions import AttributionOptions
 from explainmetrics.evaluation.groups import Groups
+from explainmetrics.evaluation.naming import Explainers, Metrics, named_entrants, named_metrics
 from explainmetrics.evaluation.own_loop import run
 from explainmetrics.evaluation.result import Evaluation, MetricFacts
-from explainmetrics.evaluation.table import Entrant, LocalScores, ScoreTable, TableEvaluator
-from explainmetrics.explainers.base import Explainer
-from explainmetrics.explainers.choose import BUILT_IN, Method, make_explainer
-from explainmetrics.metrics.sample_metric import SampleMetric
+from explainmetrics.evaluation.table import LocalScores, ScoreTable, TableEvaluator
 from explainmetrics.model.description import Description
 from explainmetrics.model.execution.calling import device_of
 from explainmetrics.model.task import TaskOption
-
-Metrics = Mapping[str, SampleMetric] | Sequence[SampleMetric] | SampleMetric
-# An explainer, alone or with keywords of its own, among which may be its ``layer``.
-Entry = Method | tuple[Method, Mapping[str, Any]]
-Explainers = Mapping[str, Entry] | Sequence[Entry] | Entry
 
 
 @uncompiled
@@ -176,56 +166,3 @@ def _joined(everyones: Sequence[tuple[LocalScores, bool]]) -> LocalScores:
         parts[0].facts,
         list(dict.fromkeys(note for part in parts for note in part.notes)),
     )
-
-
-def named_metrics(metrics: Metrics) -> dict[str, SampleMetric]:
-    given = dict(metrics.items()) if isinstance(metrics, Mapping | MetricCollection) else None
-    items: list[Any] = list(metrics) if isinstance(metrics, Sequence) else [metrics]
-    items = items if given is None else list(given.values())
-    for metric in items:
-        if not isinstance(metric, SampleMetric):
-            raise TypeError(
-                "`evaluate` needs a score for each sample, so each metric must be an instance of one of ours, such as "
-                f"`Deletion()`, or of your own subclass of `SampleMetric`; got {metric!r}."
-            )
-    if not items:
-        raise ValueError("`metrics` must map names to metrics, as in `{'deletion': Deletion()}`.")
-    names = map(_name_of, items) if given is None else given
-    return dict(zip(distinct(names), items, strict=True))
-
-
-def named_entrants(explainers: Explainers, layer: Layer | None, shared: Mapping[str, Any]) -> dict[str, Entrant]:
-    """``shared`` keywords go to every explainer that takes any."""
-    given: list[Any] = [explainers]
-    if isinstance(explainers, Mapping):
-        given = list(explainers.values())
-    elif isinstance(explainers, list | tuple) and not _has_keywords(explainers):
-        given = list(explainers)
-    entries: list[tuple[Method, Mapping[str, Any]]] = [
-        entry if _has_keywords(entry) else (entry, {}) for entry in given
-    ]
-    names = distinct(explainers if isinstance(explainers, Mapping) else (_name_of(method) for method, _ in entries))
-    if not entries:
-        raise ValueError("`explainers` is empty. Pass a name such as 'saliency', or map names to explainers.")
-    takes_keywords = [method not in BUILT_IN and not isinstance(method, Explainer) for method, _ in entries]
-    entrants = {}
-    for name, (method, own), takes in zip(names, entries, takes_keywords, strict=True):
-        if name == "random" and method != "random":
-            raise ValueError("The name 'random' is kept for the control. Give this explainer another.")
-        keywords = {**(shared if takes or not any(takes_keywords) else {}), **own}
-        own_layer = keywords.pop("layer", None if method == "edges" else layer)
-        entrants[name] = Entrant(make_explainer(method, keywords), own_layer)
-    return entrants
-
-
-def _has_keywords(entry: object) -> bool:
-    return isinstance(entry, tuple | list) and len(entry) == 2 and isinstance(entry[1], Mapping)
-
-
-def _name_of(item: object) -> str:
-    """A name as it is, and a function's or class's in snake case."""
-    if isinstance(item, str):
-        return item
-    named = item.func if isinstance(item, partial) else item
-    name = getattr(named, "__name__", type(named).__name__).strip("<>")
-    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()

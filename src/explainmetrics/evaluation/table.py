@@ -10,15 +10,15 @@ from torch import Tensor
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Runtime
-from explainmetrics.core.types import Layer
 from explainmetrics.evaluation.attributions import AttributionOptions, Explaining, in_need_of_regions
 from explainmetrics.evaluation.displacement import displaced
 from explainmetrics.evaluation.groups import Groups
 from explainmetrics.evaluation.map_sizes import at_input_size, feature_shapes, shaped_like
 from explainmetrics.evaluation.named_arguments import intake_of
+from explainmetrics.evaluation.naming import Entrant
 from explainmetrics.evaluation.result import RANDOM
 from explainmetrics.evaluation.runner import Bind, Evaluator
-from explainmetrics.explainers.base import Explainer, Request
+from explainmetrics.explainers.base import Request
 from explainmetrics.explainers.controls import Control, EdgeExplainer, RandomExplainer, reads_images
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
@@ -33,13 +33,6 @@ _UNEQUAL = (
     "Metric {!r} scores the maps of explainer {!r} at another size than the first explainer's, since one of them has "
     "no place on the input. Do not compare the two."
 )
-
-
-class Entrant(NamedTuple):
-    """An explainer, and the layer that it explains."""
-
-    explainer: Explainer
-    layer: Layer | None
 
 
 class LocalScores(NamedTuple):

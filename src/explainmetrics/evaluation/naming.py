@@ -1,0 +1,80 @@
+"""From the metrics and explainers that ``evaluate`` is given to a name for each."""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+from torchmetrics import MetricCollection
+
+from explainmetrics.core.checks import distinct
+from explainmetrics.core.types import Layer
+from explainmetrics.explainers.base import Explainer
+from explainmetrics.explainers.choose import BUILT_IN, Method, make_explainer
+from explainmetrics.metrics.sample_metric import SampleMetric
+
+
+class Entrant(NamedTuple):
+    """An explainer, and the layer that it explains."""
+
+    explainer: Explainer
+    layer: Layer | None
+
+
+Metrics = Mapping[str, SampleMetric] | Sequence[SampleMetric] | SampleMetric
+# An explainer, alone or with keywords of its own, among which may be its ``layer``.
+Entry = Method | tuple[Method, Mapping[str, Any]]
+Explainers = Mapping[str, Entry] | Sequence[Entry] | Entry
+
+
+def named_metrics(metrics: Metrics) -> dict[str, SampleMetric]:
+    given = dict(metrics.items()) if isinstance(metrics, Mapping | MetricCollection) else None
+    items: list[Any] = list(metrics) if isinstance(metrics, Sequence) else [metrics]
+    items = items if given is None else list(given.values())
+    for metric in items:
+        if not isinstance(metric, SampleMetric):
+            raise TypeError(
+                "`evaluate` needs a score for each sample, so each metric must be an instance of one of ours, such as "
+                f"`Deletion()`, or of your own subclass of `SampleMetric`; got {metric!r}."
+            )
+    if not items:
+        raise ValueError("`metrics` must map names to metrics, as in `{'deletion': Deletion()}`.")
+    names = map(_name_of, items) if given is None else given
+    return dict(zip(distinct(names), items, strict=True))
+
+
+def named_entrants(explainers: Explainers, layer: Layer | None, shared: Mapping[str, Any]) -> dict[str, Entrant]:
+    """``shared`` keywords go to every explainer that takes any."""
+    given: list[Any] = [explainers]
+    if isinstance(explainers, Mapping):
+        given = list(explainers.values())
+    elif isinstance(explainers, list | tuple) and not _has_keywords(explainers):
+        given = list(explainers)
+    entries: list[tuple[Method, Mapping[str, Any]]] = [
+        entry if _has_keywords(entry) else (entry, {}) for entry in given
+    ]
+    names = distinct(explainers if isinstance(explainers, Mapping) else (_name_of(method) for method, _ in entries))
+    if not entries:
+        raise ValueError("`explainers` is empty. Pass a name such as 'saliency', or map names to explainers.")
+    takes_keywords = [method not in BUILT_IN and not isinstance(method, Explainer) for method, _ in entries]
+    entrants = {}
+    for name, (method, own), takes in zip(names, entries, takes_keywords, strict=True):
+        if name == "random" and method != "random":
+            raise ValueError("The name 'random' is kept for the control. Give this explainer another.")
+        keywords = {**(shared if takes or not any(takes_keywords) else {}), **own}
+        own_layer = keywords.pop("layer", None if method == "edges" else layer)
+        entrants[name] = Entrant(make_explainer(method, keywords), own_layer)
+    return entrants
+
+
+def _has_keywords(entry: object) -> bool:
+    return isinstance(entry, tuple | list) and len(entry) == 2 and isinstance(entry[1], Mapping)
+
+
+def _name_of(item: object) -> str:
+    """A name as it is, and a function's or class's in snake case."""
+    if isinstance(item, str):
+        return item
+    named = item.func if isinstance(item, partial) else item
+    name = getattr(named, "__name__", type(named).__name__).strip("<>")
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
