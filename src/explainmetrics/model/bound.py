@@ -16,6 +16,7 @@ from explainmetrics.core.checks import as_tensor, check_count
 from explainmetrics.core.labels import LabelSummary
 from explainmetrics.core.nested import count_rows, tensors_in
 from explainmetrics.core.runtime import Precision
+from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Forward, Labels, Layers, Model
 from explainmetrics.model.execution.calling import argument_names, measured_call, owner, to_device, unwrap
 from explainmetrics.model.execution.gradients import Differentiator, Variable
@@ -69,6 +70,7 @@ class BoundModel:
         usual_size: The size of the user's own batches, for a model that takes no other.
     """
 
+    @uncompiled
     def __init__(
         self,
         model: Model,
