@@ -416,6 +416,8 @@ def plain_loops():
 STRATEGY, DEVICES, NODES, ACCELERATOR, *SCENARIOS = sys.argv[1:]
 SETTINGS = {"strategy": STRATEGY, "devices": int(DEVICES), "num_nodes": int(NODES), "accelerator": ACCELERATOR}
 WORLD, TOLERANCE = int(DEVICES) * int(NODES), 0.02 if ACCELERATOR == "cuda" else 1e-6
+if ACCELERATOR == "strict":  # whose imitation of TF32 would hide a sample that is counted twice
+    torch.backends.cudnn.allow_tf32 = False
 BACKWARDS = [20, 20, *range(11, 0, -1)]  # a repeat on purpose, which must count twice
 
 if __name__ == "__main__":
