@@ -7,16 +7,14 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from PIL import Image, ImageOps
 from torch.utils.data import Dataset
 
 from explainmetrics.core.nested import plain, tensors_in
 from explainmetrics.core.types import FilePath
-
-if TYPE_CHECKING:
-    from PIL.Image import Image
 
 # From a PIL image to one example: a tensor without a batch axis, or a dict of them.
 Transform = Callable[[Any], object]
@@ -33,7 +31,7 @@ def concept_folders(folder: FilePath) -> dict[str, Path]:
     return found
 
 
-def images_in(source: object) -> "Sequence[FilePath | Image] | None":
+def images_in(source: object) -> Sequence[FilePath | Image.Image] | None:
     """The images that ``source`` stands for; None if it is something else."""
     if isinstance(source, str | os.PathLike) and Path(source).is_dir():
         return sorted(filter(_holds_image, _files_in(Path(source))))
@@ -43,7 +41,7 @@ def images_in(source: object) -> "Sequence[FilePath | Image] | None":
 
 
 class Images(Dataset[object]):
-    def __init__(self, images: "Sequence[FilePath | Image]", transform: Transform) -> None:
+    def __init__(self, images: Sequence[FilePath | Image.Image], transform: Transform) -> None:
         self._images, self._transform = images, transform
 
     def __len__(self) -> int:
@@ -96,62 +94,47 @@ def _is_image(item: object) -> bool:
     """A PIL image, or a text that ends as an image's name does."""
     if isinstance(item, str):
         return Path(item).suffix.lower() in _suffixes()
-    return any(kind.__module__ == "PIL.Image" for kind in type(item).__mro__)
+    return isinstance(item, Image.Image)
 
 
 def _suffixes() -> set[str]:
     """Those of the formats that Pillow can draw, and of any other image, which then gets an error."""
     known = {suffix for suffix, kind in mimetypes.types_map.items() if kind.startswith("image/")}
     known |= {".heic", ".heif", ".webp", ".avif", ".jfif", ".dcm"}
-    with suppress(ModuleNotFoundError):
-        pillow = _pillow()
-        known |= {suffix for suffix, name in pillow.registered_extensions().items() if _can_draw(name)}
-    return known
+    return known | {suffix for suffix, name in Image.registered_extensions().items() if _can_draw(name)}
 
 
-def _can_draw(name: str) -> bool:
+def _can_draw(name: str | None) -> bool:
     """Pillow also recognises some formats of data and of video."""
-    return name in _pillow().OPEN and name not in ("BUFR", "GRIB", "HDF5", "MPEG")
+    return name in Image.OPEN and name not in ("BUFR", "GRIB", "HDF5", "MPEG")
 
 
 def _holds_image(file: Path) -> bool:
     if _is_image(file.name):
         return True
-    with suppress(OSError, SyntaxError, ValueError), _pillow().open(file) as image:  # downloads often lack a suffix
+    with suppress(OSError, SyntaxError, ValueError), Image.open(file) as image:  # downloads often lack a suffix
         return _can_draw(image.format)
     return False
 
 
-def _pillow() -> Any:
-    try:
-        from PIL import Image
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            "Image files need Pillow, from the `images` extra: run `pip install pillow`."
-        ) from error
-    return Image
-
-
-def _opened(image: "FilePath | Image") -> "Image":
+def _opened(image: FilePath | Image.Image) -> Image.Image:
     if not isinstance(image, str | os.PathLike):
         return image
     try:
         # From a path, Pillow maps an uncompressed TIFF into memory, and then turns it wrongly.
-        opened: Image = _pillow().open(io.BytesIO(Path(image).read_bytes()))
+        opened = Image.open(io.BytesIO(Path(image).read_bytes()))
         opened.load()
     except (OSError, SyntaxError) as error:
         raise ValueError(f"Cannot read the image {str(image)!r} ({error}). Convert, replace or remove it.") from error
     return opened
 
 
-def _has_16_bits(image: "Image") -> bool:
+def _has_16_bits(image: Image.Image) -> bool:
     return image.mode.startswith("I;16") or (image.mode == "I" and image.format in ("PPM", "PNG"))
 
 
-def _in_rgb(image: "Image", source: object) -> "Image":
+def _in_rgb(image: Image.Image, source: object) -> Image.Image:
     """Upright, in 8 bits, and on white where it is transparent."""
-    from PIL import Image, ImageOps
-
     upright = ImageOps.exif_transpose(image)
     if _has_16_bits(image):  # `convert` would clip it to white
         return Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8)).convert("RGB")
