@@ -6,10 +6,10 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from explainmetrics.callbacks.base import EvaluationCallback
-from explainmetrics.concepts.cavs import check_version
 from explainmetrics.concepts.study.evaluator import TCAVEvaluator
 from explainmetrics.concepts.study.logged import LoggedStudy
 from explainmetrics.concepts.study.report import TCAVReport, TCAVRow
+from explainmetrics.core.files import check_version
 
 STATE_VERSION = 2  # format 1 lacks the rows' last three fields, which have defaults
 

@@ -6,18 +6,11 @@ import torch
 from torch import Tensor
 
 from explainmetrics.core import files
+from explainmetrics.core.checks import float_dtype
+from explainmetrics.core.documents import Document, from_array, to_array
+from explainmetrics.core.files import check_version
 
 FORMAT_VERSION = 2
-
-
-def check_version(stored: object, what: str, current: int) -> None:
-    if not isinstance(stored, dict) or not isinstance(stored.get("version"), int):
-        raise ValueError(f"This is not {what} saved by explainmetrics.")
-    if stored["version"] > current:
-        raise ValueError(
-            f"This is {what} in format {stored['version']}, and this release reads up to {current}. "
-            "Upgrade explainmetrics."
-        )
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,6 +55,18 @@ class CAVs:
     def load(cls, file: files.File) -> "CAVs":
         """Read what :meth:`save` wrote, in this or any earlier release, onto the CPU."""
         return cls.from_dict(files.load(file, "a CAV file"))
+
+    def to_document(self) -> Document:
+        """As part of a saved report."""
+        own = {name: x.to(float_dtype(x)) for name, x in vars(self).items() if isinstance(x, Tensor)}
+        arrays = {name: from_array(x.numpy(force=True)) for name, x in own.items()}
+        return {**vars(self), **arrays, "names": [str(name) for name in self.names]}
+
+    @classmethod
+    def from_document(cls, stored: Document) -> "CAVs":
+        tensors: Document = {name: torch.from_numpy(to_array(x)) for name, x in stored.items() if isinstance(x, dict)}
+        sinks = None if stored["sinks"] is None else tuple(stored["sinks"])
+        return replace(cls(**stored | tensors), sinks=sinks)
 
     @classmethod
     def from_dict(cls, stored: object) -> "CAVs":

@@ -5,6 +5,8 @@ import pickle
 import shutil
 import struct
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import IO
 
@@ -37,15 +39,18 @@ def load(file: File, what: str) -> object:
 
 
 def save(value: object, file: File) -> None:
-    """A path holds either its old contents or all of the new ones, whatever happens."""
-    if not isinstance(file, str | os.PathLike):
-        torch.save(value, file)
-        return
+    with replacing(file) if isinstance(file, str | os.PathLike) else nullcontext(file) as stream:
+        torch.save(value, stream)
+
+
+@contextmanager
+def replacing(file: FilePath) -> Iterator[IO[bytes]]:
+    """The path holds either its old contents or all of the new ones, whatever happens."""
     path = Path(file).resolve()
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with partial.open("wb") as stream:
-            torch.save(value, stream)
+            yield stream
             stream.flush()
             os.fsync(stream.fileno())
         if path.exists():
@@ -53,3 +58,13 @@ def save(value: object, file: File) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def check_version(stored: object, what: str, current: int) -> None:
+    if not isinstance(stored, dict) or not isinstance(stored.get("version"), int):
+        raise ValueError(f"This is not {what} saved by explainmetrics.")
+    if stored["version"] > current:
+        raise ValueError(
+            f"This is {what} in format {stored['version']}, and this release reads up to {current}. "
+            "Upgrade explainmetrics."
+        )

@@ -6,6 +6,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from explainmetrics.core.documents import from_number
 from explainmetrics.core.types import ArrayLike
 
 # A hashable value per example: numbers, strings, a tensor or a Series.
@@ -28,3 +29,12 @@ def read_keys(keys: Keys, what: str, size: int | None = None) -> list[object]:
     if size not in (None, len(items)):
         raise ValueError(f"`{what}` has {len(items)} values for {size} rows: give one each.")
     return items
+
+
+def plain_key(key: object) -> object:
+    """As JSON holds it: a date or a path as text, and None for a missing number."""
+    if isinstance(key, tuple):
+        return tuple(plain_key(item.item() if hasattr(item, "item") else item) for item in key)
+    if isinstance(key, float):
+        return from_number(key)
+    return key if key is None or isinstance(key, int | str) else str(key)

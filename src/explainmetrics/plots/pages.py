@@ -1,0 +1,73 @@
+"""One page that needs no other file. Everything that it shows is escaped by the template."""
+
+import base64
+import io
+from collections.abc import Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+from numpy.typing import NDArray
+from PIL import Image
+
+from explainmetrics.core.files import replacing
+from explainmetrics.core.types import FilePath
+from explainmetrics.plots.pictures import Picture, Values, overlaid, tints
+from explainmetrics.plots.tables import Table
+
+_LOSSLESS_UP_TO = 64  # pixels, below which single ones matter
+
+
+class Section(NamedTuple):
+    """Each of the ``galleries`` has rows of captioned pictures, under their names."""
+
+    title: str
+    text: Sequence[str] = ()
+    tables: Sequence[Table] = ()
+    galleries: Sequence[tuple[str, Mapping[str, Sequence[tuple[str, Picture]]]]] = ()
+    is_folded: bool = False
+
+
+def page(title: str, sections: Sequence[Section], path: FilePath | None) -> str:
+    """A whole document, which is also written to ``path``."""
+    text = _template().render(title=title, sections=sections, is_whole=True)
+    if path is not None:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as stream:
+            stream.write(text.encode(errors="replace"))
+    return text
+
+
+def fragment(sections: Sequence[Section]) -> str:
+    """For a notebook, where all but the first section start folded."""
+    folded = [section._replace(is_folded=number > 0) for number, section in enumerate(sections)]
+    return _template().render(title="", sections=folded, is_whole=False)
+
+
+@cache
+def _template() -> Template:
+    environment = Environment(
+        loader=PackageLoader(__package__, "templates"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters.update(image_url=_image_url, overlaid=overlaid, colours=_colours, points=_points)
+    return environment.get_template("page.html")
+
+
+def _image_url(pixels: NDArray[np.uint8]) -> str:
+    stream, kind = io.BytesIO(), "png" if max(pixels.shape) <= _LOSSLESS_UP_TO else "jpeg"
+    Image.fromarray(pixels).save(stream, kind, quality=90, subsampling=0)
+    return f"data:image/{kind};base64,{base64.b64encode(stream.getvalue()).decode()}"
+
+
+def _colours(shares: Values) -> list[str]:
+    return [f"#{bytes(tint).hex()}" for tint in (255 * tints(shares)).round().astype(np.uint8)]
+
+
+def _points(line: NDArray[np.uint8]) -> str:
+    return " ".join(f"{step + 0.5},{255 - value}" for step, value in enumerate(line.tolist()))
