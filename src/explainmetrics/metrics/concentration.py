@@ -62,6 +62,7 @@ class Sparseness(_Concentration):
         tensor(0.5000)
     """
 
+    asks = "How much of the map lies on a few features?"
     _function = staticmethod(sparseness)
     higher_is_better = True
     plot_upper_bound = 1.0
@@ -89,5 +90,6 @@ class Complexity(_Concentration):
         tensor(0.6931)
     """
 
+    asks = "Over how many features is the map spread?"
     _function = staticmethod(complexity)
     higher_is_better = False

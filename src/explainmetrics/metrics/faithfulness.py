@@ -43,6 +43,7 @@ class Deletion(CurveMetric):
         (tensor(1.5000), tensor([4., 1., 0.]))
     """
 
+    asks = "How much confidence is left while the features that the map ranks highest are removed?"
     _insert = False
     higher_is_better = False
 
@@ -65,6 +66,7 @@ class Insertion(CurveMetric):
         (tensor(2.5000), tensor([0., 3., 4.]))
     """
 
+    asks = "How quickly does confidence return while the features that the map ranks highest are put back?"
     _insert = True
     higher_is_better = True
 
@@ -87,6 +89,7 @@ class RelevanceGain(SteppedMetric):
         tensor(1.)
     """
 
+    asks = "How much more does it harm the answer to remove the map's strongest features than its weakest?"
     higher_is_better = True
 
     def measure(self, experiment: Experiment) -> Tensor:
@@ -116,6 +119,7 @@ class Comprehensiveness(_Eraser):
         tensor(3.)
     """
 
+    asks = "How much confidence is lost without the map's strongest features?"
     higher_is_better = True
 
     def measure(self, experiment: Experiment) -> Tensor:
@@ -139,6 +143,7 @@ class Sufficiency(_Eraser):
         tensor(1.)
     """
 
+    asks = "How much confidence is lost with nothing but the map's strongest features?"
     higher_is_better = False
 
     def measure(self, experiment: Experiment) -> Tensor:
@@ -183,6 +188,7 @@ class FaithfulnessCorrelation(_Sampled):
         tensor(1.)
     """
 
+    asks = "Does the answer fall further when the features that are removed have more of the map?"
     higher_is_better = True
     plot_lower_bound, plot_upper_bound = -1.0, 1.0
 
@@ -210,6 +216,7 @@ class Infidelity(_Sampled):
         tensor(1.)
     """
 
+    asks = "How far off is the map in predicting what a random change of the input does?"
     _settings = (*_Sampled._settings, "noise")
     higher_is_better = False
     plot_lower_bound, plot_upper_bound = 0.0, 1.0
@@ -242,6 +249,7 @@ class SingleDeletion(RemovalMetric):
         tensor(1.)
     """
 
+    asks = "Does the map rank the features by what removing each one alone does?"
     higher_is_better = compares_across_models = True
     plot_lower_bound, plot_upper_bound = -1.0, 1.0
 
@@ -278,6 +286,7 @@ class AverageDrop(_Faded):
         tensor(0.3333)
     """
 
+    asks = "What share of its confidence does the model lose if all outside the map is faded?"
     higher_is_better = False
 
     def measure(self, experiment: Experiment) -> Tensor:
@@ -301,6 +310,7 @@ class AverageIncrease(_Faded):
         tensor(1.)
     """
 
+    asks = "How often does confidence rise if all outside the map is faded?"
     higher_is_better = True
 
     def measure(self, experiment: Experiment) -> Tensor:
@@ -324,6 +334,7 @@ class AverageGain(_Faded):
         tensor(0.5000)
     """
 
+    asks = "How much confidence is gained if all outside the map is faded?"
     higher_is_better = True
 
     def measure(self, experiment: Experiment) -> Tensor:

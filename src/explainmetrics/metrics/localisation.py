@@ -90,6 +90,7 @@ class PointingGame(_Ranking):
         tensor(0.5000)
     """
 
+    asks = "How often does the map's peak lie in the marked region?"
     _function = staticmethod(pointing_game)
     _settings = (*_Ranking._settings, "tolerance")
 
@@ -119,6 +120,7 @@ class RelevanceMassAccuracy(RegionMetric):
         tensor(0.7500)
     """
 
+    asks = "What share of the map lies in the marked region?"
     _function = staticmethod(relevance_mass_accuracy)
 
     @property
@@ -143,6 +145,7 @@ class RelevanceRankAccuracy(_Ranking):
         tensor(0.5000)
     """
 
+    asks = "What share of the map's strongest features lie in the marked region?"
     _function = staticmethod(relevance_rank_accuracy)
 
 
@@ -164,6 +167,7 @@ class RegionAUROC(_Ranking):
         tensor(0.)
     """
 
+    asks = "How often does a feature inside the marked region outrank one outside it?"
     _function = staticmethod(region_auroc)
 
 
@@ -185,4 +189,5 @@ class RegionAveragePrecision(_Ranking):
         tensor(0.5833)
     """
 
+    asks = "How much of the marked region does the map find before it strays outside?"
     _function = staticmethod(region_average_precision)

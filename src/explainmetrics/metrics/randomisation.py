@@ -30,6 +30,8 @@ class ParameterRandomisation(_Randomisation):
         tensor(1.)
     """
 
+    asks = "How alike does the map stay when all that the model has learned is erased?"
+
     def score(self, explained: ExplainedBatch) -> Tensor:
         return likeness_under_random_weights(explained)
 
@@ -52,6 +54,7 @@ class TargetRandomisation(_Randomisation):
         tensor(1.)
     """
 
+    asks = "How alike does the map stay when another class is explained?"
     nan_causes = "a model with one output or two probabilities, which has no other class; or NaN or inf attributions"
 
     def score(self, explained: ExplainedBatch) -> Tensor:

@@ -31,6 +31,7 @@ class MaxSensitivity(ExplainerMetric):
         tensor(0.)
     """
 
+    asks = "How much does the map change under a little noise in the input?"
     _settings = (*ExplainerMetric._settings, "num_draws", "radius")
     nan_causes = "NaN or inf attributions, no label, or an all-zero map that noise changes"
     higher_is_better, compares_across_models = False, True

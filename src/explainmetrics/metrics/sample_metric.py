@@ -2,6 +2,8 @@
 
 import math
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any, TypedDict, get_args
@@ -15,6 +17,7 @@ from explainmetrics.core.checks import as_tensor, check_choice, check_count
 from explainmetrics.core.exact_sums import DIGITS, exact_sum, from_digits
 from explainmetrics.core.faults import raise_first
 from explainmetrics.core.maps import check_channel_dim
+from explainmetrics.core.signatures import parameter_names
 from explainmetrics.core.types import Attributions, ChannelDim, Flags, NanStrategy, Reduction
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.metrics.base import GuardedMetric
@@ -39,10 +42,12 @@ class SampleMetric(GuardedMetric):
         kwargs: Passed to ``torchmetrics.Metric``.
 
     Attributes:
+        asks: Its question in plain words, for the readers of a page.
         tested_against_chance: Whether ``evaluate`` compares its scores with those of the same maps displaced. With
             ``None`` it does, unless that changes no score.
     """
 
+    asks = ""
     tested_against_chance: bool | None = None
 
     _settings: tuple[str, ...] = ("channel_dim",)
@@ -100,6 +105,24 @@ class SampleMetric(GuardedMetric):
         """Add a batch of maps, ``(B, ...)``. ``mask`` is true at real features."""
         self._add(ExplainedBatch.of(attributions, mask=mask, channel_dim=self.options["channel_dim"]))
 
+    @contextmanager
+    def noting(self, counted: Tensor) -> Iterator[list[Tensor]]:
+        """After the block, the list holds its batch's ``(B,)`` scores, if it recorded one for each ``counted`` row."""
+        noted: list[Tensor] = []
+        vars(self)["_noted"] = noted
+        try:
+            yield noted
+        finally:
+            del vars(self)["_noted"]
+        if noted:
+            scores = torch.cat(noted)
+            counted = counted.to(scores.device)
+            noted.clear()
+            if len(scores) == len(counted):
+                noted.append(scores.where(counted, torch.nan))
+            elif len(scores) == counted.sum():  # an `update` of the user's gets only those rows
+                noted.append(scores.new_full(counted.shape, torch.nan).masked_scatter_(counted, scores))
+
     def update_explained(self, explained: ExplainedBatch) -> None:
         """Add a batch that an evaluator has explained."""
         with self.updating():
@@ -129,6 +152,7 @@ class SampleMetric(GuardedMetric):
         if scores.ndim != 1 or (counted is not None and len(scores) != len(counted)):
             raise ValueError(f"Expected a score per sample, of shape (B,), got {tuple(scores.shape)}.")
         scores = self._here(scores.detach().float())
+        vars(self).get("_noted", []).append(scores)
         if self.reduction == "none":
             self.scores.append(scores if counted is None else scores[counted.to(self.device)])
             return
@@ -140,6 +164,12 @@ class SampleMetric(GuardedMetric):
         self.total = self.total + exact_sum(scores.where(scored, 0))
         self.num_scored = self.num_scored + scored.sum()
         self.num_nan = self.num_nan + invalid.sum()
+
+    def settings_of_scores(self) -> dict[str, object]:
+        """The options that its scores depend on."""
+        own = [name for name in parameter_names(type(self).__init__) if name in vars(self)]  # a subclass's
+        skipped = ("batch_size", "reduction")
+        return {name: getattr(self, name) for name in (*self._settings, *own, "nan_strategy") if name not in skipped}
 
     def keeping_scores(self) -> Self:
         """An empty copy that keeps every score, for :meth:`local_scores`."""
