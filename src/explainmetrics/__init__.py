@@ -13,10 +13,14 @@ from explainmetrics.concepts.layer_values import layer_activations, layer_gradie
 from explainmetrics.concepts.study.report import TCAVReport, TCAVRow
 from explainmetrics.concepts.study.run_tcav import run_tcav
 from explainmetrics.core.batch import Batch
+from explainmetrics.evaluation.comparison import ModelComparison, ModelComparisonRow
 from explainmetrics.evaluation.describe import describe
 from explainmetrics.evaluation.evaluate import evaluate
 from explainmetrics.evaluation.explain import explain
-from explainmetrics.evaluation.result import Evaluation, EvaluationRow, MetricFacts
+from explainmetrics.evaluation.result import Evaluation
+from explainmetrics.evaluation.rows import EvaluationRow
+from explainmetrics.evaluation.sheet import MetricFacts
+from explainmetrics.evaluation.slices import Slices
 from explainmetrics.evaluation.statistics import Difference
 from explainmetrics.explainers.base import Explainer, Explanation, Request
 from explainmetrics.explainers.explained_batch import ExplainedBatch
@@ -81,6 +85,8 @@ __all__ = [
     "Insertion",
     "MaxSensitivity",
     "MetricFacts",
+    "ModelComparison",
+    "ModelComparisonRow",
     "NextToken",
     "ParameterRandomisation",
     "PointingGame",
@@ -95,6 +101,7 @@ __all__ = [
     "SampleMetric",
     "Segmentation",
     "SingleDeletion",
+    "Slices",
     "Sparseness",
     "Sufficiency",
     "TCAVReport",

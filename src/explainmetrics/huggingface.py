@@ -78,6 +78,8 @@ class _Host(TrainerCallback):
         callback.name_layers(model)
         check_distinct([*self._callbacks, callback], model, "eval_")
         self._callbacks.append(callback)
+        if isinstance(callback, LoggedAttributions):
+            callback.name_tokens(_tokenizer_of(self._trainer))
         monitored = (args.metric_for_best_model or "").removeprefix("eval_")
         if isinstance(callback, LoggedAttributions) and monitored in callback.metrics:
             callback.warn_of_monitor("The Trainer", f"eval_{monitored}", monitored)

@@ -11,8 +11,8 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.utils.data import DataLoader, TensorDataset
 
-from explainmetrics.callbacks import SparsenessCallback
-from explainmetrics.evaluation.extremes import Extremes
+import explainmetrics as em
+from explainmetrics.callbacks import AttributionCallback, SparsenessCallback
 from explainmetrics.functional import sparseness
 from tests.support.trainers import Model, Wrapped, X, Y, callbacks, close, expected, loader, trainer, validate
 
@@ -38,28 +38,33 @@ def test_figures_are_sent_only_on_request():
     assert EventAccumulator(board.log_dir).Reload().Tags()["images"] == []
 
 
-def test_the_maps_shown_are_the_extremes_of_the_whole_run():
-    extremes, scores = Extremes(), sparseness(X, reduction="none").sort().values.tolist()
-    for batch in X.split(3):
-        extremes.update(batch, None, "auto")
-    figure = extremes.figure(0, 1)
-    plt.close(figure)
-    assert [ax.get_title() for ax in figure.axes] == [f"Gini {x:.3f}" for x in scores[:-5:-1] + scores[:4]]
+def figure_of(callback, model, data):
+    class Keeping(CSVLogger):
+        experiment = SimpleNamespace(add_figure=lambda key, figure, *args, **kwargs: figures.setdefault(key, figure))
+        log_metrics = log_hyperparams = save = finalize = lambda *args, **kwargs: None
+
+    figures = {}
+    validate([callback], model, data, logger=Keeping("."))
+    return next(iter(figures.items()))
+
+
+def test_the_examples_are_the_extremes_of_the_named_metric_with_their_classes():
+    model, metrics = Model().eval(), {"deletion": em.Deletion(steps=3), "gini": em.Sparseness()}
+    key, figure = figure_of(AttributionCallback(metrics, log_figures=True), model, DataLoader(TensorDataset(X, Y), 3))
+    scores = em.evaluate(model, (X, Y), metrics, progress=False).scores["saliency"]["deletion"]
+    order, predicted = scores.argsort().tolist(), model(X).argmax(1)
+    titles = [f"{scores[x]:.3g}\ntrue: {Y[x]}\npredicted: {predicted[x]}" for x in order[:4] + order[:-5:-1]]
+    assert (key, [ax.get_title() for ax in figure.axes]) == ("val/deletion_maps", titles)
 
 
 @pytest.mark.parametrize("shape", [(3, 5, 6), (1, 7, 5, 6)], ids=["image", "volume"])
-def test_each_map_is_shown_beside_its_input(shape):
-    class Keeping(CSVLogger):
-        experiment = SimpleNamespace(add_figure=lambda key, figure, *args, **kwargs: figures.append(figure))
-        log_metrics = log_hyperparams = save = finalize = lambda *args, **kwargs: None
-
-    figures, x, net = [], torch.rand(3, *shape), torch.nn.Sequential(torch.nn.Flatten(), torch.nn.LazyLinear(2))
-    callback = SparsenessCallback(lambda model, inputs, target: inputs**8, log_figures=True)
-    validate([callback], Wrapped(net), DataLoader(TensorDataset(x, Y[:3]), 2), logger=Keeping("."))
-    sparsest = x[sparseness(x**8, reduction="none").argmax()]
+def test_each_map_is_shown_over_its_input(shape):
+    x, net = torch.rand(3, *shape), torch.nn.Sequential(torch.nn.Flatten(), torch.nn.LazyLinear(2))
+    callback = SparsenessCallback(lambda model, inputs, target: inputs * (inputs > 0.9), log_figures=True)
+    _, figure = figure_of(callback, Wrapped(net), DataLoader(TensorDataset(x, Y[:3] % 2), 2))
+    sparsest = x[sparseness(x * (x > 0.9), reduction="none").argmax()]
     middle = sparsest if len(shape) == 3 else sparsest[:, 3]
-    picture, values = (torch.tensor(ax.images[0].get_array()).float() for ax in figures[0].axes[:2])
-    torch.testing.assert_close(
-        picture, ((middle - middle.min()) / (middle.max() - middle.min())).movedim(0, -1).squeeze()
-    )
-    torch.testing.assert_close(values / values.max(), (middle**8).sum(0) / (middle**8).sum(0).max())
+    red, _, blue = torch.tensor(figure.axes[0].images[0].get_array()).float().unbind(-1)
+    is_marked = (middle > 0.9).any(0)
+    assert torch.equal(red > blue, is_marked)
+    assert torch.corrcoef(torch.stack([red[~is_marked], middle.mean(0)[~is_marked]]))[0, 1] > 0.999

@@ -36,8 +36,8 @@ class AttributionCallback(LoggedAttributions, EvaluationCallback[AttributionEval
         mask: ``mask(inputs)`` marks the real positions. The default is the mask that the model uses.
         attribute_kwargs: Keywords for Captum's ``attribute``, or for your function.
         seed: Fixes the draws of the explainer, and of the metrics that have no seed of their own.
-        log_figures: Send the most and least sparse maps with their inputs,
-            and any Deletion or Insertion curve, to the loggers.
+        log_figures: Send the first metric's best and worst maps over their inputs, and any Deletion or Insertion
+            curve, to the loggers. ``tokenizer``, ``column_names`` and ``class_names`` give them words.
         prog_bar: Show the logged values in the progress bar.
     """
 

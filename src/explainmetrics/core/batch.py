@@ -15,7 +15,7 @@ from explainmetrics.core.types import MaskOf, TargetRule, Unpack
 
 _LABEL_KEYS = ("labels", "label")
 _MASKS = ("mask", "attention_mask", "special_tokens_mask")
-_PER_SAMPLE = ("inputs", "labels", "regions", *_MASKS, "classes", "positions", "groups")
+_PER_SAMPLE = ("inputs", "labels", "regions", *_MASKS, "classes", "positions", "groups", "records")
 HELD = "held_positions"
 
 
@@ -47,6 +47,7 @@ class Batch:
         classes: Those outputs' classes, once they are chosen and must stay.
         positions: Each sample's place in the ``extent`` of the data, on the CPU. None if the batch is all of the data.
         groups: The number of each sample's source, if the batch names it.
+        records: Whatever else a result keeps of each sample, by name.
         parts: The sizes of the batches that it was joined from, if it was.
         real: The leading rows that count. The others are repeats, by a sampler or by us.
     """
@@ -62,6 +63,7 @@ class Batch:
     classes: Tensor | None = None
     positions: Tensor | None = None
     groups: Tensor | None = None
+    records: dict[str, Tensor] | None = None
     parts: tuple[int, ...] = ()
     extent: Extent = field(default_factory=Extent)
     real: slice = field(default_factory=lambda: slice(None))
@@ -136,14 +138,24 @@ class Batch:
         """This batch's rows of an option that has one for each sample of the data; any other option as it is."""
         if not self.has_row_per_sample(option):
             return option
-        if self.positions is None or self.extent.start is None:
+        rows = self.rows_among(len(option), f"`{name}`", "a function of the inputs")
+        return [option[row] for row in rows.tolist()] if isinstance(option, list) else as_tensor(option, name)[rows]
+
+    def rows_among(self, length: int, what: str, alternative: str) -> Tensor:
+        """Where its samples are in something of this ``length``, which must have a row for each sample of the data."""
+        if self.positions is None:
+            rows = torch.arange(length if self.size is None else self.size, device="cpu")
+            check_row_count(what, length, len(rows))
+            return rows
+        if self.extent.start is None or self.size is None:
             raise ValueError(
-                f"`{name}` has a row for each sample, but the loader does not show which samples a batch holds. Use a "
-                "DataLoader in the dataset's order and with the default `collate_fn`, a list of batches, or a function "
-                "of the inputs."
+                f"{what} has a row for each sample, but the loader does not show which samples a batch holds, as a "
+                "`collate_fn` may sort them. Use a DataLoader in the dataset's order and with the default "
+                f"`collate_fn`, a list of batches such as `list(loader)`, or {alternative}."
             )
         rows = self.positions - self.extent.start
-        return [option[row] for row in rows.tolist()] if isinstance(option, list) else as_tensor(option, name)[rows]
+        check_row_count(what, length, self.extent.size or max(length, int(rows.max()) + 1))
+        return rows
 
     def masked(self, mask: object) -> "Batch":
         """The batch with a mask of the user's, or without one."""
@@ -152,6 +164,11 @@ class Batch:
     def resized(self, new_size: int, size: int) -> "Batch":
         """The first ``new_size`` samples, starting again at the first if there are too few."""
         return self.rows(torch.arange(new_size) % size, size)
+
+
+def check_row_count(what: str, length: int, samples: int) -> None:
+    if length != samples:
+        raise ValueError(f"{what} has {length} values, and the data has {samples} samples: give one each.")
 
 
 def is_bare(batch: object) -> bool:

@@ -1,7 +1,8 @@
 """Explaining batches, and scoring the explanations with several metrics."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from torch import Tensor
 from torchmetrics import Metric
@@ -11,7 +12,9 @@ from explainmetrics.core.maps import check_channel_dim
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import ChannelDim, FeatureNames, Layer, TargetRule
+from explainmetrics.evaluation.extremes import Extremes
 from explainmetrics.evaluation.named_arguments import intake_of, named_in_update
+from explainmetrics.evaluation.pictures import Names
 from explainmetrics.evaluation.runner import Bind, Evaluator, ReadingOptions
 from explainmetrics.explainers.base import Explainer, Request
 from explainmetrics.explainers.choose import explained_layer
@@ -19,6 +22,8 @@ from explainmetrics.explainers.controls import EdgeExplainer
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
 from explainmetrics.metrics.base import GuardedMetric
+from explainmetrics.metrics.concentration import Sparseness
+from explainmetrics.metrics.sample_metric import SampleMetric
 from explainmetrics.model.description import Fact, conclusions
 from explainmetrics.model.layout import check_special_tokens
 from explainmetrics.model.task import check_target_rule
@@ -32,11 +37,19 @@ class AttributionOptions(ReadingOptions):
     features: FeatureNames | None = None
     channel_dim: ChannelDim = "auto"
     ignore_special_tokens: bool = False
+    tokenizer: Any = None
+    column_names: Sequence[str] | None = None
+    class_names: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         check_target_rule(self.target)
         check_channel_dim(self.channel_dim)
+
+    @property
+    def names(self) -> Names:
+        columns, classes = (None if x is None else [str(y) for y in x] for x in (self.column_names, self.class_names))
+        return Names(self.tokenizer, columns, classes)
 
 
 class Explaining:
@@ -89,7 +102,7 @@ class AttributionEvaluator(Evaluator):
     """Explains each batch once for all its metrics. Those take the first source, and clones of them the others.
 
     Attributes:
-        watch: Is shown each explained batch, with its source.
+        extremes: If they are wanted, each source's examples under the metric that ``ranked_by`` names.
     """
 
     options: AttributionOptions
@@ -103,7 +116,8 @@ class AttributionEvaluator(Evaluator):
         self.needs_regions = in_need_of_regions(metrics)
         self._has_counted: dict[int, Tensor] = {}
         self.metrics = [dict(metrics)]
-        self.watch: Callable[[int, ExplainedBatch], None] | None = None
+        self.extremes: list[Extremes] = []
+        self.ranked_by = next((name for name, x in metrics.items() if isinstance(x, SampleMetric)), "sparseness")
 
     def start(self, bind: Bind, runtime: Runtime, sources: int, first: Batch | None) -> None:
         self._explaining.start(bind)
@@ -120,11 +134,23 @@ class AttributionEvaluator(Evaluator):
         explained = self._explaining.explain(batch, cache, reads_sign=self._reads_sign)
         assert explained.counted is not None
         self._has_counted[source] = explained.counted.any() | self._has_counted.get(source, False)
-        with keep_random_state(explained.counted.device):  # a user's `score` may draw
+        if not self.extremes:
+            self._score(explained, source)
+            return
+        metric = self.metrics[source].get(self.ranked_by)
+        ranking = metric if isinstance(metric, SampleMetric) else Sparseness().to(explained.counted.device)
+        with ranking.noting(explained.counted) as noted:
+            self._score(explained, source)
+            if ranking is not metric:
+                ranking.update_explained(explained)
+        scores = cache.scores or self.model.run(explained.batch, []).scores
+        if noted:
+            self.extremes[source].see(ranking.reading(explained), {self.ranked_by: noted[0]}, scores.predicted())
+
+    def _score(self, explained: ExplainedBatch, source: int) -> None:
+        with keep_random_state(explained.has_class.device):  # a user's `score` may draw
             for intake in self._intakes[source]:
                 intake.update_explained(explained)
-        if self.watch is not None:
-            self.watch(source, explained)
 
     def raise_faults(self) -> None:
         for metric in (part for metrics in self.metrics for x in metrics.values() for part in x.modules()):

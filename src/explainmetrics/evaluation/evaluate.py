@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,15 +12,30 @@ from explainmetrics.core.checks import check_alpha, check_count
 from explainmetrics.core.keys import Keys
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.torch_private import uncompiled
-from explainmetrics.core.types import ChannelDim, Data, FeatureNames, Forward, Layer, MaskOf, Model, TargetRule, Unpack
+from explainmetrics.core.types import (
+    ChannelDim,
+    Data,
+    FeatureNames,
+    FilePath,
+    Forward,
+    Layer,
+    MaskOf,
+    Model,
+    TargetRule,
+    Unpack,
+)
 from explainmetrics.evaluation.attributions import AttributionOptions
 from explainmetrics.evaluation.groups import Groups
-from explainmetrics.evaluation.naming import Explainers, Metrics, named_entrants, named_metrics
+from explainmetrics.evaluation.naming import Explainers, Metrics, column_names_of, named_entrants, named_metrics
 from explainmetrics.evaluation.own_loop import run
-from explainmetrics.evaluation.result import Evaluation, MetricFacts
-from explainmetrics.evaluation.table import LocalScores, ScoreTable, TableEvaluator
-from explainmetrics.model.description import Description
-from explainmetrics.model.execution.calling import device_of
+from explainmetrics.evaluation.result import Evaluation
+from explainmetrics.evaluation.resuming import Progress
+from explainmetrics.evaluation.settings import settings_of, weights_checksum
+from explainmetrics.evaluation.sheet import MetricFacts, Sheet
+from explainmetrics.evaluation.table import TableEvaluator
+from explainmetrics.explainers.given import GivenAttributions
+from explainmetrics.model.execution.calling import device_of, owner, unwrap
+from explainmetrics.model.execution.modes import is_sharded
 from explainmetrics.model.task import TaskOption
 
 
@@ -48,6 +64,11 @@ def evaluate(
     unpack: Unpack | None = None,
     mask: MaskOf | None = None,
     attribute_kwargs: Mapping[str, Any] | None = None,
+    resume: FilePath | None = None,
+    examples: int = 3,
+    tokenizer: Any = None,
+    column_names: Sequence[str] | None = None,
+    class_names: Sequence[str] | None = None,
     progress: bool = True,
 ) -> Evaluation:
     """Score each explainer under each metric, with intervals and a test against its own maps, displaced.
@@ -60,7 +81,9 @@ def evaluate(
         data: A ``DataLoader``, a ``Dataset``, bare inputs, or a tuple of inputs, labels and perhaps regions.
         metrics: Names with their metrics, or a list of metrics, which are named after their classes.
         explainers: Anything that :func:`explain` takes, a list of those, or names with them. A pair such as
-            ``("grad_cam", {"layer": "stage3"})`` gives one explainer a layer or keywords of its own.
+            ``("grad_cam", {"layer": "stage3"})`` gives one explainer a layer or keywords of its own. Attributions
+            that were made elsewhere serve too: a tensor, an array, a ``.npy`` or ``.pt`` file or a SHAP
+            ``Explanation``, with a row per sample.
         target: The output to explain: ``"label"``, ``"prediction"`` or an index.
         task: What the outputs mean: ``"binary"``, ``"multiclass"``, ``"multilabel"`` or ``"regression"``. ``"auto"``
             takes it from the labels, and asks where they do not show it.
@@ -83,6 +106,11 @@ def evaluate(
         unpack: ``unpack(batch)`` returns ``(inputs, labels)`` or ``(inputs, labels, regions)``.
         mask: ``mask(inputs)`` marks the real positions. The default is the mask that the model uses.
         attribute_kwargs: Keywords for every explainer that is Captum's or yours.
+        resume: A file for the run's progress, from which the same call goes on. In the end it holds the result.
+        examples: How many of the best and of the worst samples to keep as small pictures, per explainer and metric.
+        tokenizer: Turns the examples' token ids into words. The default is that of ``forward``.
+        column_names: The names of a table's columns. The default is a DataFrame's.
+        class_names: The classes' names, in their order. The default is a Hugging Face config's.
         progress: Show a progress bar.
 
     Example:
@@ -96,6 +124,11 @@ def evaluate(
     with runtime.failing_together():
         check_alpha(alpha)
         named, entrants = named_metrics(metrics), named_entrants(explainers, layer, attribute_kwargs or {})
+        given = [x.explainer for x in entrants.values() if isinstance(x.explainer, GivenAttributions)]
+        column_names = column_names_of(data) if column_names is None else list(column_names)
+        for attributions in given:
+            attributions.follow_columns(column_names or ())
+            column_names = column_names or attributions.column_names or None
         options = AttributionOptions(
             target=target,
             task=task,
@@ -108,61 +141,59 @@ def evaluate(
             unpack=unpack,
             mask=mask,
             seed=seed,
+            tokenizer=tokenizer,
+            column_names=column_names,
+            class_names=class_names,
         )
+        examples = check_count("examples", examples, 0)
+        settings = settings_of(entrants, named, options, controls=controls, max_batches=max_batches, examples=examples)
+        if resume is not None and not is_sharded(owner(model)):
+            settings["the model"] = weights_checksum(owner(unwrap(model)))
+            settings["the given attributions"] = runtime.gather([x.checksum() for x in given]) if given else None
+        of_metrics = {name: MetricFacts.of(metric) for name, metric in named.items()}
+        blank = Sheet({}, torch.zeros(0, dtype=torch.bool), of_metrics, float(alpha), settings=settings)
         sources = None if groups is None else Groups(groups, options, model)
         data = data if sources is None else sources.taken_from(data)
-        table = TableEvaluator(entrants, named, options, sources, controls=controls)
+        table = TableEvaluator(entrants, named, options, sources, controls=controls, examples=examples, blank=blank)
         table.max_batches = None if max_batches is None else check_count("max_batches", max_batches)
-        source = run(model, data, [table], runtime, "Explaining", regions=True)
+        saving = None if resume is None else Progress(resume, table, blank, runtime, examples)
+        source = run(model, data, [table], runtime, "Explaining", regions=True, progress=saving)
         local = table.compute()
-        if sources is not None and source.size is None and max_batches is None and not source.repeats_an_earlier_rank:
-            sources.check_length(len(local.positions))
-    everyones = runtime.gather((local, source.has_order))
-    whole, of_metrics = _joined(everyones), {name: MetricFacts.of(metric) for name, metric in named.items()}
-    result = Evaluation(
-        whole.scores,
-        whole.labelled,
-        of_metrics,
-        alpha,
-        Description(whole.facts),
-        chance=whole.chance,
-        groups=whole.groups,
-        notes=whole.notes,
+        if saving is not None and not source.repeats_an_earlier_rank:
+            local = saving.with_restored(local)
+        if source.size is None and max_batches is None and not source.repeats_an_earlier_rank:
+            for attributions in given:
+                attributions.check_length(len(local))
+            if sources is not None:
+                sources.check_length(len(local))
+    whole = _joined(runtime.gather((local, source.has_order)), examples)
+    whole = replace(
+        whole,
+        alpha=blank.alpha,
+        metrics=blank.metrics,
+        data_size=sum(dict(runtime.gather(source.share)).values()) or None,
     )
+    if saving is not None:
+        saving.finish(whole)
+    result = Evaluation(**vars(whole))
     if result.notes:
         warnings.warn(" ".join(result.notes[:10]), stacklevel=2)
     return result
 
 
-def _joined(everyones: Sequence[tuple[LocalScores, bool]]) -> LocalScores:
+def _joined(everyones: Sequence[tuple[Sheet, bool]], examples: int) -> Sheet:
     """All ranks' samples: by position if all ranks have that order, or else rank by rank."""
-    parts = [part for part, _ in everyones if len(part.labelled)]
-    if not parts:
+    whole = Sheet.joined([part for part, _ in everyones], examples)
+    if whole.positions is None or not len(whole):
         raise ValueError("`data` holds no sample to evaluate.")
-    if not any(part.labelled.any() for part in parts):
+    if not whole.labelled.any():
         raise ValueError(
             "No sample has a class to explain: each is labelled -100, or has no position of the class that `forward` "
             "follows. Check the labels; a mask of 0 and 255 must become 0 and 1."
         )
-    positions = torch.cat([part.positions for part in parts])
-    is_ordered = all(has_order for part, has_order in everyones if len(part.labelled))
-    order = positions.argsort(stable=True) if is_ordered else torch.arange(len(positions))
-
-    def joined(tables: Sequence[ScoreTable]) -> ScoreTable:
-        return {
-            explainer: {metric: torch.cat([table[explainer][metric] for table in tables])[order] for metric in found}
-            for explainer, found in tables[0].items()
-        }
-
-    groups = [group for part in parts for group in part.groups or ()]
-    if not groups and is_ordered and len(positions.unique()) < len(positions):  # a sampler that draws with replacement
-        groups = positions.tolist()
-    return LocalScores(
-        joined([part.scores for part in parts]),
-        joined([part.chance for part in parts]),
-        positions[order],
-        [groups[row] for row in order.tolist()] if groups else None,
-        torch.cat([part.labelled for part in parts])[order],
-        parts[0].facts,
-        list(dict.fromkeys(note for part in parts for note in part.notes)),
-    )
+    positions = whole.positions
+    if not all(has_order for part, has_order in everyones if len(part)) or (positions.diff() > 0).all():
+        return whole
+    if whole.groups is None and len(positions.unique()) < len(positions):  # a sampler that draws with replacement
+        whole = replace(whole, groups=positions.tolist())
+    return whole.rows(positions.argsort(stable=True))

@@ -1,88 +1,133 @@
-"""The most and the least sparse maps of a run, each with its input, for a figure."""
+"""The samples with the lowest and the highest scores of a run, each as a picture."""
 
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
+import torch
 from torch import Tensor
 
-from explainmetrics.core.maps import Maps
-from explainmetrics.core.nested import take, tensors_in
-from explainmetrics.core.runtime import Runtime
-from explainmetrics.core.types import Attributions, ChannelDim, Flags
+from explainmetrics.core.labels import label_table
+from explainmetrics.core.nested import fresh, tensors_in
+from explainmetrics.core.randomness import keep_random_state
+from explainmetrics.evaluation.pictures import Names, map_pictures
 from explainmetrics.explainers.explained_batch import ExplainedBatch
-from explainmetrics.functional import sparseness
-from explainmetrics.plots.maps import ShownMap, plot_extremes
+from explainmetrics.explainers.pass_cache import PassCache
+from explainmetrics.plots.pictures import Picture
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+_WAITING_BYTES, _WAITING_BATCHES = 2**25, 256
 
-T = TypeVar("T")
 
-_SHOWN = 4
+class Example(NamedTuple):
+    """A sample's position in the data, its score, its classes in words, and its map over it."""
+
+    position: int
+    score: float
+    caption: str
+    picture: Picture
+
+
+class _Waiting(NamedTuple):
+    explained: ExplainedBatch
+    scores: Mapping[str, Tensor]
+    predicted: Tensor | None
+
+
+def ends(examples: Iterable[Example], count: int) -> list[Example]:
+    """The lowest and the highest ``count``, in rising order. Ties go by position, whatever the batches were."""
+    ranked = sorted({(x.score, x.position): x for x in examples}.items(), key=lambda pair: pair[0])
+    return [x for _, x in ranked[:count] + ranked[max(count, len(ranked) - count) :]]
+
+
+def sides(ranked: list[Example], count: int, higher_is_better: bool | None) -> dict[str, list[Example]]:
+    """The two ends under their titles, the most extreme first. No example is in both."""
+    count = min(count, (len(ranked) + 1) // 2)
+    highest, lowest = ranked[::-1][:count], ranked[: len(ranked) - count][:count]
+    if higher_is_better is None:
+        return {"Highest": highest, "Lowest": lowest}
+    return {"Best": highest, "Worst": lowest} if higher_is_better else {"Best": lowest, "Worst": highest}
 
 
 class Extremes:
-    """Keeps only the maps that may end up in the figure."""
+    """For one explainer. Batches wait for a while, since ranking them waits for the device and most are not drawn."""
 
-    def __init__(self) -> None:
-        self._ranked: list[ShownMap] = []
+    def __init__(self, count: int, names: Names) -> None:
+        self._count, self._names = count, names
+        self._waiting: list[_Waiting] = []
+        self._bytes = 0
+        self._ranked: dict[str, list[Example]] = {}
 
-    def update_explained(self, explained: ExplainedBatch) -> None:
-        assert explained.counted is not None
-        counted = explained.counted.cpu()
-        whole = explained.maps, explained.mask, _first_input(explained)
-        attributions, masks, inputs = take(whole, counted, len(counted))
-        self.update(attributions, masks, explained.channel_dim, inputs)
+    def see(self, explained: ExplainedBatch, scores: Mapping[str, Tensor], predicted: Tensor | None) -> None:
+        """``scores`` has a ``(B,)`` tensor for each metric, with NaN at the samples that do not count."""
+        if not self._count or not scores:
+            return
+        batch = explained.batch
+        batch = replace(batch, inputs=fresh(batch.inputs), labels=fresh(batch.labels))  # a loader may reuse its buffers
+        self._waiting.append(_Waiting(replace(explained, batch=batch, cache=PassCache()), scores, predicted))
+        self._bytes += sum(x.nbytes for x in tensors_in((explained.maps, batch.per_sample)) if not x.is_sparse)
+        if self._bytes > _WAITING_BYTES or len(self._waiting) >= _WAITING_BATCHES:
+            self.examples()
 
-    def update(
-        self, attributions: Attributions, mask: Flags | None, channel_dim: ChannelDim, inputs: Tensor | None = None
-    ) -> None:
-        """``inputs`` are images and volumes with their channels first, or anything else as it is."""
-        maps = Maps(attributions, mask, channel_dim)
-        scores = sparseness(attributions, mask=mask, channel_dim=channel_dim, reduction="none")
-        for row in _ends(scores.argsort()[: int(scores.isfinite().sum())].tolist()):
-            block, positions = maps.block(slice(row, row + 1)), maps.parts[0].shape
-            values, shown = block.values[0], None if inputs is None else inputs[row]
-            if len(maps.parts) == 1 and len(positions) in (2, 3):
-                values = _middle_slice(values.reshape(positions), 2)
-            elif block.mask is not None:
-                real = block.mask[0]
-                values = values[real]
-                shown = shown[real.to(shown.device)] if shown is not None and shown.shape == real.shape else shown
-            picture = None if shown is None else _array(_middle_slice(shown, 3))
-            self._ranked.append(ShownMap(float(scores[row]), _array(values), picture))
-        self._ranked = _ends(sorted(self._ranked, key=lambda shown: shown.score))
+    def examples(self) -> dict[str, list[Example]]:
+        """So far, by metric."""
+        waiting, self._waiting, self._bytes = self._waiting, [], 0
+        if not waiting:
+            return dict(self._ranked)
+        places = [(number, row) for number, x in enumerate(waiting) for row in range(x.explained.size)]
+        positions = torch.cat([x.explained.batch.positions_of(x.explained.size) for x in waiting])
+        winners: dict[str, dict[int, float]] = {}
+        for metric in waiting[0].scores:
+            scores = torch.cat([x.scores[metric] for x in waiting]).cpu()
+            winners[metric] = self._winners(scores, positions, self._ranked.get(metric, []))
+        drawn: dict[int, tuple[str, Picture]] = {}
+        wanted = sorted({index for found in winners.values() for index in found})
+        for number in dict.fromkeys(places[index][0] for index in wanted):
+            indices = [index for index in wanted if places[index][0] == number]
+            drawn.update(zip(indices, self._drawn(waiting[number], [places[i][1] for i in indices]), strict=True))
+        for metric, found in winners.items():
+            new = [Example(int(positions[index]), score, *drawn[index]) for index, score in found.items()]
+            self._ranked[metric] = ends([*self._ranked.get(metric, []), *new], self._count)
+        return dict(self._ranked)
 
-    def figure(self, runtime: Runtime) -> "Figure | None":
-        """Call on every rank. Rank 0 gets the figure, if any map had a score."""
-        everyones = [shown for ranked in runtime.gather(self._ranked) for shown in ranked]
-        if runtime.rank or not everyones:
-            return None
-        return plot_extremes(sorted(everyones, key=lambda shown: shown.score), _SHOWN)
+    def _winners(self, scores: Tensor, positions: Tensor, kept: list[Example]) -> dict[int, float]:
+        """The indices that are among the ends so far, with their scores."""
+        order = positions.argsort(stable=True)
+        order = order[scores[order].argsort(stable=True)]
+        order = order[scores[order].isfinite()]
+        outer = order[: self._count].tolist() + order[-self._count :].tolist()
+        keys = {i: (float(scores[i]), int(positions[i])) for i in outer}
+        ranked = sorted({*keys.values(), *((x.score, x.position) for x in kept)})
+        return {i: key[0] for i, key in keys.items() if key in ranked[: self._count] + ranked[-self._count :]}
 
-
-def _first_input(explained: ExplainedBatch) -> Tensor | None:
-    for role in explained.roles:
-        values = tensors_in(explained.batch.inputs)[role.position]
-        site = explained.facts.sites[role.position]
-        if site.sample_axes != [0] or values.ndim > 5:
-            return None
-        if values.ndim < 4:
-            return values
-        smaller_end = 1 if values.shape[1] <= values.shape[-1] else -1  # only a picture hangs on this
-        return values.movedim(site.channels or smaller_end, 1)
-    return None
-
-
-def _middle_slice(values: Tensor, ndim: int) -> Tensor:
-    """A volume's middle slice, which has ``ndim`` axes."""
-    return values.select(-3, values.shape[-3] // 2) if values.ndim > ndim else values
-
-
-def _array(values: Tensor) -> NDArray[np.generic]:
-    return (values.float() if values.is_floating_point() else values).numpy(force=True).copy()
+    def _drawn(self, waiting: _Waiting, rows: list[int]) -> list[tuple[str, Picture]]:
+        explained = waiting.explained
+        names = self._names.completed_by(explained.model, explained.facts.width)
+        with keep_random_state(explained.has_class.device):
+            pictures = map_pictures(explained, rows, names)
+        return list(zip(_captions(waiting, rows, names), pictures, strict=True))
 
 
-def _ends(items: list[T]) -> list[T]:
-    return items[:_SHOWN] + items[_SHOWN:][-_SHOWN:]
+def own_labels(explained: ExplainedBatch) -> Tensor | None:
+    """``(B, columns)``, with a binary task's as 0 and 1. None for labels that are no classes or numbers."""
+    task, batch = explained.task, explained.batch
+    table = label_table(task.sides(batch.labels) if task.has_two_sides else batch.labels)
+    return table if table is not None and len(table) == explained.size else None
+
+
+def _captions(waiting: _Waiting, rows: list[int], names: Names) -> list[str]:
+    explained, task = waiting.explained, waiting.explained.task
+    has_classes = task.name != "regression" and (task.has_two_sides or not task.is_single)
+    labels, classes = own_labels(explained), explained.batch.classes
+    assert classes is not None
+    captions = []
+    for row in rows:
+        true = [] if labels is None else labels[row].tolist()
+        if has_classes and len(true) > 1:
+            true = [number for number, share in enumerate(true) if share > 0 and share == max(true)]
+        found = {"true": [int(x) for x in true if x >= 0] if has_classes else []}
+        found["predicted"] = [] if waiting.predicted is None else [int(waiting.predicted[row])]
+        found["explained"] = [] if [int(classes[row])] in found.values() else [int(classes[row])]
+        words = {what: [names.of_class(x, task.width) for x in numbers] for what, numbers in found.items()}
+        words = words if has_classes else {"true": [f"{x:.4g}" for x in true]}
+        captions.append("\n".join(f"{what}: {', '.join(texts)}" for what, texts in words.items() if texts))
+    return captions

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import islice
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
-from explainmetrics.core.batch import Batch
+from explainmetrics.core.batch import Batch, check_row_count
 from explainmetrics.core.checks import as_index
-from explainmetrics.core.keys import Keys, read_keys
+from explainmetrics.core.keys import Keys, plain_key, read_keys
 from explainmetrics.core.nested import is_array, is_numbers, is_texts
 from explainmetrics.core.signatures import parameter_names
 from explainmetrics.core.types import Data, Model
@@ -18,10 +19,16 @@ from explainmetrics.evaluation.runner import ReadingOptions
 
 
 class Groups:
-    """Numbers this rank's sources as they come, and gives each batch those of its samples."""
+    """Numbers this rank's sources as they come, and gives each batch those of its samples.
+
+    Attributes:
+        entry: The name of the batches' entry that holds them, if one does.
+    """
 
     def __init__(self, given: str | int | Keys, options: ReadingOptions, model: Model) -> None:
         self._key = given if isinstance(given, str) else as_index(given)
+        self.entry = None if self._key is None else str(self._key)
+        self._names: list[object] = []
         self._numbers: dict[object, int] = {}
         self._given = self._numbered(cast(Keys, given)) if self._key is None else None
         self._is_an_input = options.unpack is not None or self._key in parameter_names(model)
@@ -46,28 +53,22 @@ class Groups:
 
     def of(self, batch: Batch, size: int) -> Tensor:
         """The numbers for a batch's ``size`` samples."""
-        numbers, (length, start) = batch.groups, batch.extent
+        numbers = batch.groups
         if self._given is not None:
-            if start is None or batch.positions is None:
-                raise ValueError(
-                    "`groups` has a value for each sample, but the loader does not show which samples a batch holds, "
-                    "as a `collate_fn` may sort them. Put the values into the batches, and pass their key."
-                )
-            rows = batch.positions - start
-            self.check_length(max(len(self._given), int(rows.max()) + 1) if length is None else length)
-            numbers = self._given[rows]
+            numbers = self._given[batch.rows_among(len(self._given), "`groups`", "the key of a batch's entry")]
         if numbers is None or len(numbers) != size:
             raise ValueError(f"`groups` does not have one value for each of a batch's {size} samples.")
         return numbers
 
     def check_length(self, samples: int) -> None:
-        if self._given is not None and len(self._given) != samples:
-            raise ValueError(f"`groups` has {len(self._given)} values, and the data has {samples} samples.")
+        if self._given is not None:
+            check_row_count("`groups`", len(self._given), samples)
 
     def names(self, numbers: Tensor) -> list[object]:
         """Unlike their numbers, these mean the same on every rank."""
-        known = list(self._numbers)
-        return [known[number] for number in numbers.tolist()]
+        if len(self._names) < len(self._numbers):
+            self._names += map(plain_key, islice(self._numbers, len(self._names), None))
+        return [self._names[number] for number in numbers.tolist()]
 
     def _numbered(self, keys: Keys) -> Tensor:
         numbers = [self._numbers.setdefault(key, len(self._numbers)) for key in read_keys(keys, "groups")]

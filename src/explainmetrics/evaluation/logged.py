@@ -3,6 +3,8 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import torch
@@ -14,7 +16,7 @@ from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Layer, NanStrategy
 from explainmetrics.evaluation.attributions import AttributionEvaluator, AttributionOptions
-from explainmetrics.evaluation.extremes import Extremes
+from explainmetrics.evaluation.extremes import Extremes, ends, sides
 from explainmetrics.evaluation.named_arguments import intake_of
 from explainmetrics.evaluation.runner import Evaluator
 from explainmetrics.explainers.choose import Method, make_explainer
@@ -22,11 +24,14 @@ from explainmetrics.metrics.concentration import Sparseness
 from explainmetrics.metrics.removal import CurveMetric
 from explainmetrics.model.layers import as_list, layer_names
 from explainmetrics.plots.canvas import pyplot
+from explainmetrics.plots.picture_figures import plot_pictures
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 E = TypeVar("E", bound=Evaluator)
+
+_SHOWN = 4
 
 
 class Logged(ABC, Generic[E]):
@@ -98,10 +103,14 @@ class LoggedAttributions(Logged[AttributionEvaluator]):
                     f"Metric {name!r} keeps a score per sample, which cannot be logged. Use `reduction='mean'`."
                 )
         self._explainer = make_explainer(explainer, attribute_kwargs or {})
-        self._extremes: list[Extremes] = []
 
     def log_keys(self, model: nn.Module) -> list[str]:
         return [str(name) for name in self.metrics]
+
+    def name_tokens(self, tokenizer: object) -> None:
+        """With a host's tokenizer, unless the user has given one."""
+        if self._options.tokenizer is None:
+            self._options = replace(self._options, tokenizer=tokenizer)
 
     def warn_of_monitor(self, watcher: str, key: str, name: str) -> None:
         """For something that selects checkpoints by the metric of this name."""
@@ -115,13 +124,11 @@ class LoggedAttributions(Logged[AttributionEvaluator]):
 
     def new_evaluator(self, loaders: int, *, is_trial: bool) -> AttributionEvaluator:
         evaluator = AttributionEvaluator(self.metrics, self._explainer, next(iter(self._layers), None), self._options)
-        self._extremes = extremes = [Extremes() for _ in range(loaders)]
         if self.log_figures and not is_trial:
-            evaluator.watch = lambda loader, explained: extremes[loader].update_explained(explained)
+            evaluator.extremes = [Extremes(_SHOWN, self._options.names) for _ in range(loaders)]
         return evaluator
 
     def release(self, *, finished: bool) -> None:
-        self._extremes = []
         if not finished:
             for metric in self.metrics.values():
                 metric.reset()
@@ -141,8 +148,13 @@ class LoggedAttributions(Logged[AttributionEvaluator]):
 
     def figures(self, evaluator: AttributionEvaluator, loader: int, runtime: Runtime) -> Iterator[tuple[str, "Figure"]]:
         curves = {name: (x, x.curve()) for name, x in evaluator.metrics[loader].items() if isinstance(x, CurveMetric)}
-        if figure := self._extremes[loader].figure(runtime):
-            yield f"{next(iter(self.metrics))}_maps", figure
+        ranked_by, own = evaluator.ranked_by, evaluator.extremes[loader].examples() if evaluator.extremes else {}
+        ranked = ends(chain(*runtime.gather(own.get(ranked_by, []))), _SHOWN)
+        if ranked and runtime.rank == 0:
+            metric = self.metrics.get(ranked_by)
+            rows = sides(ranked, _SHOWN, None if metric is None else metric.higher_is_better)
+            shown = {side: [(f"{x.score:.3g}\n{x.caption}", x.picture) for x in row] for side, row in rows.items()}
+            yield f"{ranked_by}_maps", plot_pictures(str(ranked_by), shown)
         for name, (metric, curve) in curves.items() if runtime.rank == 0 else ():
             yield f"{name}_curve", metric.plot_curve(curve)[0]
 

@@ -1,8 +1,10 @@
 """From the metrics and explainers that ``evaluate`` is given to a name for each."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from torchmetrics import MetricCollection
@@ -10,20 +12,23 @@ from torchmetrics import MetricCollection
 from explainmetrics.core.checks import distinct
 from explainmetrics.core.types import Layer
 from explainmetrics.explainers.base import Explainer
-from explainmetrics.explainers.choose import BUILT_IN, Method, make_explainer
+from explainmetrics.explainers.choose import BUILT_IN, Given, Method, make_explainer
+from explainmetrics.explainers.given import are_attributions
 from explainmetrics.metrics.sample_metric import SampleMetric
 
 
 class Entrant(NamedTuple):
-    """An explainer, and the layer that it explains."""
+    """An explainer, the layer that it explains, and what the user gave for it."""
 
     explainer: Explainer
     layer: Layer | None
+    method: object = None
+    keywords: Mapping[str, object] | None = None
 
 
 Metrics = Mapping[str, SampleMetric] | Sequence[SampleMetric] | SampleMetric
 # An explainer, alone or with keywords of its own, among which may be its ``layer``.
-Entry = Method | tuple[Method, Mapping[str, Any]]
+Entry = Method | Given | tuple[Method | Given, Mapping[str, Any]]
 Explainers = Mapping[str, Entry] | Sequence[Entry] | Entry
 
 
@@ -50,21 +55,27 @@ def named_entrants(explainers: Explainers, layer: Layer | None, shared: Mapping[
         given = list(explainers.values())
     elif isinstance(explainers, list | tuple) and not _has_keywords(explainers):
         given = list(explainers)
-    entries: list[tuple[Method, Mapping[str, Any]]] = [
+    entries: list[tuple[Method | Given, Mapping[str, Any]]] = [
         entry if _has_keywords(entry) else (entry, {}) for entry in given
     ]
     names = distinct(explainers if isinstance(explainers, Mapping) else (_name_of(method) for method, _ in entries))
     if not entries:
         raise ValueError("`explainers` is empty. Pass a name such as 'saliency', or map names to explainers.")
-    takes_keywords = [method not in BUILT_IN and not isinstance(method, Explainer) for method, _ in entries]
+    takes_keywords = [_takes_keywords(method) for method, _ in entries]
     entrants = {}
     for name, (method, own), takes in zip(names, entries, takes_keywords, strict=True):
-        if name == "random" and method != "random":
+        known = method if isinstance(method, str) else None
+        if name == "random" and known != "random":
             raise ValueError("The name 'random' is kept for the control. Give this explainer another.")
         keywords = {**(shared if takes or not any(takes_keywords) else {}), **own}
-        own_layer = keywords.pop("layer", None if method == "edges" else layer)
-        entrants[name] = Entrant(make_explainer(method, keywords), own_layer)
+        own_layer = keywords.pop("layer", None if known == "edges" else layer)
+        entrants[name] = Entrant(make_explainer(method, keywords), own_layer, method, keywords)
     return entrants
+
+
+def _takes_keywords(method: object) -> bool:
+    is_built_in = isinstance(method, str) and method in BUILT_IN
+    return not is_built_in and not isinstance(method, Explainer) and not are_attributions(method)
 
 
 def _has_keywords(entry: object) -> bool:
@@ -72,9 +83,18 @@ def _has_keywords(entry: object) -> bool:
 
 
 def _name_of(item: object) -> str:
-    """A name as it is, and a function's or class's in snake case."""
+    """A name as it is, a file's without its suffix, and a function's or class's in snake case."""
+    if are_attributions(item):
+        return Path(item).stem if isinstance(item, str | os.PathLike) else "given"
     if isinstance(item, str):
         return item
     named = item.func if isinstance(item, partial) else item
     name = getattr(named, "__name__", type(named).__name__).strip("<>")
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
+
+
+def column_names_of(data: object) -> list[str] | None:
+    """Those of a DataFrame that is the inputs, or those of the first batch in a list."""
+    while isinstance(data, tuple | list) and data:
+        data = data[0]
+    return [str(name) for name in data.columns] if hasattr(data, "columns") and hasattr(data, "iloc") else None

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -13,6 +14,7 @@ from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Data, Model
 from explainmetrics.evaluation.regrouping import joined
+from explainmetrics.evaluation.resuming import Progress
 from explainmetrics.evaluation.runner import Evaluator, Readings, Runner
 from explainmetrics.evaluation.source import OwnSource
 from explainmetrics.model.execution.calling import owner
@@ -22,7 +24,14 @@ _SECONDS_BETWEEN_CHECKS = 2.0
 
 
 def run(
-    model: Model, data: Data, evaluators: Sequence[Evaluator], runtime: Runtime, title: str, *, regions: bool = False
+    model: Model,
+    data: Data,
+    evaluators: Sequence[Evaluator],
+    runtime: Runtime,
+    title: str,
+    *,
+    regions: bool = False,
+    progress: Progress | None = None,
 ) -> OwnSource:
     """Take evaluators through ``data``. With ``regions``, a tuple of three is not three batches."""
     lead, has_shards = evaluators[0], is_sharded(owner(model))
@@ -39,12 +48,17 @@ def run(
         first = runner.start(lambda: next(batches, {}), source.whole)
         read = chain([first], batches if has_shards else _checking_in(batches, runtime))
         work: Iterable[Readings] = filter(None, map(runner.chosen, read))
+        if progress is not None:
+            work = progress.remaining(work, runner)
         if len(evaluators) == 1:
             fitting = partial(runner.rows_that_fit, lead, sum(batch.size or 0 for batch in first.values()))
             work = ({lead: batch} for batch in joined((readings[lead] for readings in work), fitting))
-        for readings in _in_lockstep(work, runtime) if has_shards else work:
-            runner.update(readings)
-        runner.finish()
+        with nullcontext() if progress is None else progress.saving_on_error(runner):
+            for readings in _in_lockstep(work, runtime) if has_shards else work:
+                runner.update(readings)
+                if progress is not None:
+                    progress.note_batch(runner)
+            runner.finish()
     return source
 
 

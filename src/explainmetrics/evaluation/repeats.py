@@ -1,7 +1,7 @@
 """Samples that come twice: as a sampler's padding, or because several ranks were given the same data."""
 
 import warnings
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Sized
 from typing import Any
 
 import torch
@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from explainmetrics.core.batch import Batch
+from explainmetrics.core.checksums import texts_in
 from explainmetrics.core.draws import fingerprints, seed_of
-from explainmetrics.core.nested import is_texts, tensors_in
+from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.evaluation.loaders import row_sampler, sampler_of, whole_batches
 
@@ -106,17 +107,10 @@ class Checksum:
         tensors, size = [x for x in tensors_in((batch.inputs, batch.labels)) if x.numel()], batch.size
         if self._sums is None or size is None:
             self._sums = None
-        elif size and (tensors or _texts_in(batch.inputs)):
+        elif size and (tensors or texts_in(batch.inputs)):
             rows = [fingerprints(x).long() for x in tensors if x.shape[:1] == (size,)]
-            rows += [torch.tensor([seed_of(text) for text in texts]) for texts in _texts_in(batch.inputs)]
+            rows += [torch.tensor([seed_of(text) for text in texts]) for texts in texts_in(batch.inputs)]
             self._sums += [size, fingerprints(torch.stack([row.to(rows[0].device) for row in rows], dim=1)).sum()]
 
     def total(self) -> int | None:
         return sum(map(int, self._sums)) if self._sums else None
-
-
-def _texts_in(value: object) -> list[Sequence[str]]:
-    if is_texts(value):
-        return [value]
-    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
-    return [texts for item in items for texts in _texts_in(item)]

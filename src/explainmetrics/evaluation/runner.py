@@ -212,6 +212,12 @@ class Runner:
             return model.rows_that_fit(batch)
         return 0 if model.facts(batch).work is None else usual_size
 
+    def raise_faults(self) -> None:
+        """Raise for the checks that were put off, which waits for the device."""
+        raise_first(self._faults)
+        for evaluator in self._evaluators:
+            evaluator.raise_faults()
+
     def finish(self) -> None:
         """Call on every rank. One without batches starts only now, and so joins the others' collectives in order."""
         if self._has_finished:
@@ -222,9 +228,7 @@ class Runner:
         with self.runtime.failing_together():
             if self._error is not None:
                 raise self._error
-            raise_first(self._faults)
-            for evaluator in self._evaluators:
-                evaluator.raise_faults()
+            self.raise_faults()
             for number, source in enumerate(self.sources):
                 source.finish()
                 for evaluator in self._evaluators if source.repeats_an_earlier_rank else ():

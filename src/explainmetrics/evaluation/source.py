@@ -165,6 +165,11 @@ class OwnSource(Source):
         vars(loader)["sampler" if loader.batch_sampler is None else "batch_sampler"] = recorded
         self._draws = recorded.replayed()
 
+    @property
+    def share(self) -> tuple[int, int]:
+        """Its first position and its number of samples, which ranks with one dataset have in common. 0 if unknown."""
+        return self._start, 0 if self.repeats_an_earlier_rank and self._start else self.size or 0
+
     def __iter__(self) -> Iterator[object]:
         return iter(self._items)
 

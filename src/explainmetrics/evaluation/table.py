@@ -1,50 +1,42 @@
 """Scoring each batch under several explainers, which share whatever they can."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import cast
 
 import torch
 from torch import Tensor
 
+from explainmetrics.adapters.base import Adapter
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.evaluation.attributions import AttributionOptions, Explaining, in_need_of_regions
 from explainmetrics.evaluation.displacement import displaced
+from explainmetrics.evaluation.extremes import Extremes
 from explainmetrics.evaluation.groups import Groups
 from explainmetrics.evaluation.map_sizes import at_input_size, feature_shapes, shaped_like
 from explainmetrics.evaluation.named_arguments import intake_of
 from explainmetrics.evaluation.naming import Entrant
-from explainmetrics.evaluation.result import RANDOM
+from explainmetrics.evaluation.records import Records
+from explainmetrics.evaluation.rows import RANDOM
 from explainmetrics.evaluation.runner import Bind, Evaluator
+from explainmetrics.evaluation.sheet import ScoreTable, Sheet
 from explainmetrics.explainers.base import Request
 from explainmetrics.explainers.controls import Control, EdgeExplainer, RandomExplainer, reads_images
 from explainmetrics.explainers.explained_batch import ExplainedBatch
+from explainmetrics.explainers.given import CANNOT_EXPLAIN_AGAIN
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
 from explainmetrics.metrics.localisation import RegionMetric
 from explainmetrics.metrics.model_metric import ModelMetric
+from explainmetrics.metrics.reexplaining import ExplainerMetric
 from explainmetrics.metrics.sample_metric import SampleMetric
-from explainmetrics.model.description import Fact
-
-ScoreTable = dict[str, dict[str, Tensor]]  # by explainer and metric
 
 _UNEQUAL = (
     "Metric {!r} scores the maps of explainer {!r} at another size than the first explainer's, since one of them has "
     "no place on the input. Do not compare the two."
 )
-
-
-class LocalScores(NamedTuple):
-    """One rank's scores on the CPU, and its samples' positions, groups and whether they have a class."""
-
-    scores: ScoreTable
-    chance: ScoreTable
-    positions: Tensor
-    groups: list[object] | None
-    labelled: Tensor
-    facts: list[Fact]
-    notes: list[str]
 
 
 class _Cell:
@@ -54,15 +46,19 @@ class _Cell:
         self._name, self.metric = name, metric.keeping_scores()
         self.intake = intake_of(name, self.metric)
 
-    def scores(self, labelled: Tensor) -> Tensor:
-        found = self.metric.local_scores().cpu()
-        if len(found) != labelled.sum():
-            raise ValueError(f"Metric {self._name!r} recorded {len(found)} scores for {int(labelled.sum())} samples.")
-        return found.new_full(labelled.shape, torch.nan).masked_scatter_(labelled, found)
+    def scores(self, labelled: Tensor, *, may_have_more: bool) -> Tensor:
+        found, count = self.metric.local_scores().cpu(), int(labelled.sum())
+        if len(found) < count or (len(found) > count and not may_have_more):
+            raise ValueError(f"Metric {self._name!r} recorded {len(found)} scores for {count} samples.")
+        return found.new_full(labelled.shape, torch.nan).masked_scatter_(labelled, found[:count])
 
 
 class TableEvaluator(Evaluator):
-    """ScoreTable each explainer's maps and, with ``controls``, the same maps displaced and the two controls'."""
+    """Scores each explainer's maps and, with ``controls``, the same maps displaced and the two controls'.
+
+    Attributes:
+        records: What is kept of the samples.
+    """
 
     options: AttributionOptions
     takes_joined_batches = True
@@ -75,9 +71,13 @@ class TableEvaluator(Evaluator):
         groups: Groups | None,
         *,
         controls: bool,
+        examples: int,
+        blank: Sheet,
     ) -> None:
+        """``blank`` is the sheet without any sample."""
         self._metrics, self.options, self.target = metrics, options, options.target
         self._groups, self._has_controls, self.needs_regions = groups, controls, in_need_of_regions(metrics)
+        self._blank, self._examples, self._unscored = blank, examples, list[tuple[str, str]]()
         self._explainers: dict[str, Explaining] = {}
         self._cells: dict[tuple[str, str], _Cell] = {}
         self._displaced: dict[tuple[str, str], _Cell] = {}
@@ -85,11 +85,13 @@ class TableEvaluator(Evaluator):
             self._add(name, entrant)
         self._users = [name for name, x in entrants.items() if not isinstance(x.explainer, Control)] or list(entrants)
         self._reads_sign = any(cell.intake.reads_sign for cell in self._cells.values())
-        self._positions, self._labelled = [torch.zeros(0, dtype=torch.long)], [torch.zeros(0, dtype=torch.bool)]
-        self._sources, self._notes = [torch.zeros(0, dtype=torch.long)], list[str]()
+        self.records = Records(groups, reads_texts=isinstance(options.forward, Adapter))
+        self._notes, self._width = list[str](), cast(int | None, None)
+        self._extremes = {name: Extremes(examples, options.names) for name in self._users}
 
     def read(self, item: object) -> Batch:
-        return super().read(item) if self._groups is None else self._groups.read(item, super().read)
+        batch = super().read(item) if self._groups is None else self._groups.read(item, super().read)
+        return self.records.read(item, batch)
 
     def start(self, bind: Bind, runtime: Runtime, sources: int, first: Batch | None) -> None:
         for explaining in self._explainers.values():
@@ -108,37 +110,59 @@ class TableEvaluator(Evaluator):
         for name, explaining in self._explainers.items():
             everyones[name] = explained = explaining.explain(batch, cache, reads_sign=self._reads_sign)
             batch = explained.batch  # with the classes, which the first explainer picks for all
-        if self._groups is not None:
-            self._sources.append(self._groups.of(batch, explained.size)[batch.real])
         with keep_random_state(explained.has_class.device):  # a user's `score` may draw
-            for name, metric in self._metrics.items():
-                self._score(name, {key: metric.reading(x) for key, x in everyones.items()})
-        self._positions.append(batch.positions_of(explained.size)[batch.real])
-        self._labelled.append(explained.has_class[batch.real])
+            scores = {
+                x: self._score(x, {key: y.reading(z) for key, z in everyones.items()}) for x, y in self._metrics.items()
+            }
+        predicted = cache.scores.predicted() if self._examples and cache.scores is not None else None
+        for name, extremes in self._extremes.items():
+            extremes.see(everyones[name], {x: found[name] for x, found in scores.items() if name in found}, predicted)
+        self._width = explained.facts.width
+        self.records.add(explained)
 
     def discard(self, source: int) -> None:
-        for kept in (self._positions, self._labelled, self._sources):
-            del kept[1:]
+        self.records.clear()
+        self._extremes = {name: Extremes(self._examples, self.options.names) for name in self._users}
         for cell in (*self._cells.values(), *self._displaced.values()):
             cell.metric.reset()
 
-    def compute(self) -> LocalScores:
-        labelled = torch.cat([flags.cpu() for flags in self._labelled])
-        scores, chance = ScoreTable(), ScoreTable()
+    def compute(self, batches: int | None = None) -> Sheet:
+        """This rank's samples. After an interruption, only those of the first ``batches`` are whole."""
+        columns = self.records.columns(len(self.records) if batches is None else batches)
+        missing = torch.full(columns["labelled"].shape, torch.nan, dtype=torch.float32)
+        scores, chance = (
+            {explainer: dict.fromkeys(self._metrics, missing) for explainer in self._explainers},
+            ScoreTable(),
+        )
         for found, cells in ((scores, self._cells), (chance, self._displaced)):
             for (explainer, metric), cell in cells.items():
-                found.setdefault(explainer, {})[metric] = cell.scores(labelled)
-        groups = None if self._groups is None else self._groups.names(torch.cat(self._sources))
-        facts = [fact for explaining in self._explainers.values() for fact in explaining.conclusions()]
-        return LocalScores(scores, chance, torch.cat(self._positions), groups, labelled, facts, self._notes)
+                own = cell.scores(columns["labelled"], may_have_more=batches is not None)
+                found.setdefault(explainer, {})[metric] = own
+        excuses = [f"Metric {y!r} has no score for explainer {x!r}: {CANNOT_EXPLAIN_AGAIN}." for x, y in self._unscored]
+        return replace(
+            self._blank,
+            **columns,
+            scores=scores,
+            chance=chance,
+            facts=[fact for explaining in self._explainers.values() for fact in explaining.conclusions()],
+            notes=[*self._notes, *excuses],
+            examples={name: extremes.examples() for name, extremes in self._extremes.items()},
+            class_names=self.options.names.completed_by(self.model, self._width).classes,
+            unscored=self._unscored,
+            data_size=self.records.extent.size,
+            is_placed=self.records.is_placed,
+        )
 
     def _add(self, explainer: str, entrant: Entrant) -> Explaining:
         for name, metric in self._metrics.items():
+            if isinstance(metric, ExplainerMetric) and not entrant.explainer.can_explain_again:
+                self._unscored.append((explainer, name))
+                continue
             self._cells[explainer, name] = _Cell(name, metric)
             is_tested = metric.tested_against_chance is not False and metric.higher_is_better is not None
             if self._has_controls and is_tested and explainer != RANDOM:
                 self._displaced[explainer, name] = _Cell(name, metric)
-        return self._explainers.setdefault(explainer, Explaining(*entrant, self.options))
+        return self._explainers.setdefault(explainer, Explaining(entrant.explainer, entrant.layer, self.options))
 
     def _add_controls(self, bind: Bind, first: Batch | None) -> None:
         if RANDOM not in self._explainers:  # at a layer if all are, since raw texts have no other place
@@ -149,16 +173,23 @@ class TableEvaluator(Evaluator):
         if reads_images(Request(self.model, self.model.prepare(first), self.options.features)):
             self._add("edges", Entrant(EdgeExplainer(), None)).start(bind)
 
-    def _score(self, name: str, everyones: dict[str, ExplainedBatch]) -> None:
-        metric = self._metrics[name]
+    def _score(self, name: str, everyones: dict[str, ExplainedBatch]) -> dict[str, Tensor]:
+        """The batch's scores, by explainer."""
+        metric, scores = self._metrics[name], {}
         # The first two lay each map where they need it, and an `update` of the user's expects the explainer's shape.
         if not isinstance(metric, ModelMetric | RegionMetric) and metric.takes_explained_batch:
             everyones = self._at_one_size(name, everyones)
         for explainer, explained in everyones.items():
-            self._cells[explainer, name].intake.update_explained(explained)
+            if (cell := self._cells.get((explainer, name))) is None:
+                continue
+            with cell.metric.noting(cast(Tensor, explained.counted)) as noted:
+                cell.intake.update_explained(explained)
+            if noted:
+                scores[explainer] = noted[0]
             if (control := self._displaced.get((explainer, name))) is not None:
                 moved = explained.once(("displaced", explained.axes), partial(displaced, explained))
                 control.intake.update_explained(moved)
+        return scores
 
     def _at_one_size(self, metric: str, everyones: dict[str, ExplainedBatch]) -> dict[str, ExplainedBatch]:
         """The size of the user's explainers if they agree on one, and else the input's. The controls follow."""

@@ -137,13 +137,14 @@ class Explainer(ABC):
         explains_rows_alone: Whether a sample's map follows from that sample and the seed, whatever else is in its
             batch. It may then be given larger batches.
         is_random: Whether the seed matters.
+        can_explain_again: False if it knows only the intact samples under the intact model.
         own_layer: The layer that it explains without being told to.
         other_side_changes: What differs in its maps when a single output is turned round.
     """
 
     scales_gradients = False
     lays_on_inputs = False
-    explains_rows_alone, is_random = False, True
+    explains_rows_alone, is_random, can_explain_again = False, True, True
     own_layer: nn.Module | None = None
     other_side_changes: Literal["nothing", "signs", "magnitudes"] = "signs"
 

@@ -4,11 +4,12 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Literal, cast, get_args
 
-from explainmetrics.core.types import Layer, Model
+from explainmetrics.core.types import Attributions, FilePath, Layer, Model
 from explainmetrics.explainers.base import Explainer
 from explainmetrics.explainers.captum import CaptumClass, CaptumMethod, CaptumObject
 from explainmetrics.explainers.controls import EdgeExplainer, RandomExplainer
 from explainmetrics.explainers.foreign import FunctionExplainer
+from explainmetrics.explainers.given import GivenAttributions, are_attributions
 from explainmetrics.explainers.gradient import GradientExplainer
 from explainmetrics.explainers.named import NAMED
 from explainmetrics.model.execution.calling import owner
@@ -16,6 +17,8 @@ from explainmetrics.model.execution.calling import owner
 Name = Literal["saliency", "input_x_gradient", "random", "edges", "integrated_gradients", "smoothgrad", "grad_cam"]
 # A name, an explainer, a Captum class or a ``partial`` of one, or a function ``(model, inputs, target)``.
 Method = Name | Explainer | type[object] | Callable[..., object]
+# Attributions with a row for each sample, or their file.
+Given = Attributions | FilePath
 
 _OURS: dict[str, Callable[[], Explainer]] = {
     "saliency": partial(GradientExplainer, times_input=False),
@@ -26,7 +29,9 @@ _OURS: dict[str, Callable[[], Explainer]] = {
 BUILT_IN = tuple(_OURS)
 
 
-def make_explainer(method: Method, options: Mapping[str, object]) -> Explainer:
+def make_explainer(method: Method | Given, options: Mapping[str, object]) -> Explainer:
+    if are_attributions(method):
+        return GivenAttributions(method, options)
     if {**getattr(method, "keywords", {}), **options}.get("return_convergence_delta"):
         raise ValueError("`return_convergence_delta` would be scored as a feature. Leave it out.")
     if isinstance(method, Explainer):
@@ -47,8 +52,8 @@ def make_explainer(method: Method, options: Mapping[str, object]) -> Explainer:
     if callable(method):
         return FunctionExplainer(method, options)
     raise ValueError(
-        f"`explainer` must be one of {get_args(Name)}, a Captum attribution class, or a function "
-        f"(model, inputs, target) -> attributions; got {method!r}."
+        f"`explainer` must be one of {get_args(Name)}, a Captum attribution class, a function "
+        f"(model, inputs, target) -> attributions, or attributions or their .npy or .pt file; got {method!r}."
     )
 
 

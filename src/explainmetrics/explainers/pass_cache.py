@@ -13,6 +13,7 @@ from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.facts.input_roles import InputRole, pick_features
 from explainmetrics.model.facts.model_facts import SiteKey
 from explainmetrics.model.passes import Pass
+from explainmetrics.model.scores import Scores
 
 T = TypeVar("T")
 
@@ -56,12 +57,16 @@ class PassCache:
     Args:
         needs: The gradients that will be asked for, which then all come from one pass.
         model: The model for that pass, bound to all of their layers.
+
+    Attributes:
+        scores: The intact batch's, once an explainer's pass has given them.
     """
 
     def __init__(self, needs: Sequence[GradientNeed] = (), model: BoundModel | None = None) -> None:
         self._needs, self._model = needs, model
         self._results: dict[Hashable, Any] = {}
         self._room = _GRADIENT_BYTES
+        self.scores: Scores | None = None
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self._results:
@@ -77,7 +82,9 @@ class PassCache:
     def gradients(self, model: BoundModel, batch: Batch, need: GradientNeed, change: Hashable) -> TakenGradients:
         """For the batch after some ``change``, or None. They are kept for the next explainer if there is room."""
         if change is None:
-            return (need in self._needs and self.shared_gradients(batch)) or take_gradients(model, batch, [need])
+            intact = (need in self._needs and self.shared_gradients(batch)) or take_gradients(model, batch, [need])
+            self.scores = intact.found.scores
+            return intact
         sharers = [other for other in self._needs if other[:2] == need[:2] and not other.is_study]
         key = "gradients", need.layers, repr(need.features), change
         taken: TakenGradients = self._results.get(key) or take_gradients(model, batch, [need, *sharers])

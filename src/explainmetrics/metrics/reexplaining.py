@@ -9,9 +9,10 @@ from torch import Tensor
 
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Flags, Inputs, Labels, Layer, Model
-from explainmetrics.explainers.base import Request
+from explainmetrics.explainers.base import Explainer, Request
 from explainmetrics.explainers.choose import Method, explained_layer, make_explainer
 from explainmetrics.explainers.explained_batch import ExplainedBatch
+from explainmetrics.explainers.given import CANNOT_EXPLAIN_AGAIN
 from explainmetrics.metrics.model_metric import ModelMetric
 from explainmetrics.model.execution.calling import owner
 from explainmetrics.model.layers import layer_names
@@ -52,7 +53,7 @@ class ExplainerMetric(ModelMetric):
         self.attribute_kwargs = dict(attribute_kwargs or {})
         self._shared = _Shared(explainer)
         if explainer is not None:
-            make_explainer(explainer, self.attribute_kwargs)
+            self._check_can_explain(make_explainer(explainer, self.attribute_kwargs))
         elif layer is not None or attribute_kwargs:
             raise ValueError("`layer` and `attribute_kwargs` belong to an `explainer`. Pass them where you pass that.")
 
@@ -92,7 +93,12 @@ class ExplainerMetric(ModelMetric):
                 f"`evaluate` and the callback score their own model and explainer. Pass `{type(self).__name__}()` "
                 "without a model, an explainer, `forward` or `features`."
             )
+        self._check_can_explain(explained.explainer)
         return super()._with_own_options(explained)
+
+    def _check_can_explain(self, explainer: Explainer | None) -> None:
+        if explainer is not None and not explainer.can_explain_again:
+            raise ValueError(f"{type(self).__name__} has no score: {CANNOT_EXPLAIN_AGAIN}. Pass what made them.")
 
     def _add(self, explained: ExplainedBatch) -> None:
         self._record(torch.cat([self.score(piece) for piece in explained.pieces(self.batch_size)]), explained.counted)

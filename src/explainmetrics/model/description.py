@@ -1,6 +1,6 @@
 """What has been concluded about a model, with the evidence and the option that overrides each conclusion."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from explainmetrics.core.batch import Batch
@@ -12,6 +12,8 @@ from explainmetrics.model.facts.input_roles import pick_features
 from explainmetrics.model.facts.model_facts import Facts, Site, SiteKey
 from explainmetrics.model.task import Task
 from explainmetrics.model.trace.masks import Trust
+from explainmetrics.plots.pages import Section
+from explainmetrics.plots.tables import Cell, Table
 
 _YOURS = "your option"
 _ROLES = {"structure": "marks positions", "shared": "has no row per sample", "unread": "changes nothing"}
@@ -48,6 +50,13 @@ class Description:
     def to_dicts(self) -> list[dict[str, str]]:
         """The rows as plain dicts, for ``pandas.DataFrame``, ``csv`` or ``json``."""
         return [row._asdict() for row in self.rows]
+
+    def sections(self, notes: Sequence[str]) -> list[Section]:
+        """The last parts of a result's page."""
+        header = [Cell(name) for name in ("About", "Conclusion", "Evidence")]
+        table = Table(header, [[Cell(text) for text in row[:3]] for row in self.rows], "", text_columns=3)
+        found = [Section("Notes", notes[:100])] if notes else []
+        return [*found, Section("How the model was read", tables=[table], is_folded=True)] if self.rows else found
 
     def __repr__(self) -> str:
         lines = format_table([("fact", *Fact._fields[1:]), *self.rows], text_columns=4)

@@ -100,7 +100,7 @@ class Task:
                 'The batch has no labels to explain. Pass `target="prediction"`, or `unpack` to find them.'
             )
         if self.is_single:
-            labels = self._sides(labels)
+            labels = self.sides(labels)
         return scores.labelled(labels, 'Name the class to follow: pass an index, or `target="prediction"`.')
 
     def class_labels(self, batch: Batch) -> object:
@@ -109,7 +109,7 @@ class Task:
             return None
         if self.is_single and not isinstance(batch.inputs, Held):
             self.require(batch)
-            return self._sides(batch.labels)
+            return self.sides(batch.labels)
         return batch.labels
 
     def activation(self, asked: Activation, scale: Scale, batch: Batch) -> Conversion:
@@ -157,7 +157,7 @@ class Task:
         fits = [labels == code for code in self.codes] or [(labels >= 0) & (labels <= 1)]
         return is_known(labels) & ~torch.stack(fits).any(0)
 
-    def _sides(self, labels: object) -> object:
+    def sides(self, labels: object) -> object:
         """A binary task's labels as 0 and 1."""
         table = label_table(labels)
         if table is None or table.shape[1] > 1:

@@ -17,6 +17,7 @@ from explainmetrics.core.types import ChannelDim, FeatureNames, Flags, Forward, 
 from explainmetrics.explainers.base import Explainer, Explanation, Request
 from explainmetrics.explainers.choose import Method, explained_layer, make_explainer
 from explainmetrics.explainers.explained_batch import ExplainedBatch
+from explainmetrics.explainers.given import CANNOT_EXPLAIN_AGAIN
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.task import Clues, TaskOption
 
@@ -44,6 +45,8 @@ def score_explainer(
 ) -> Tensor:
     """A functional twin's work."""
     explainer = make_explainer(method, attribute_kwargs or {})
+    if not explainer.can_explain_again:
+        raise ValueError(f"This metric has no score: {CANNOT_EXPLAIN_AGAIN}. Pass what made them.")
     layer = explained_layer(explainer, model, layer)
     bound = BoundModel(model, layer, forward=forward, clues=Clues(task), batch_size=batch_size)
     request = Request(bound, bound.following(inputs, labels).masked(mask), features, check_count("seed", seed, 0))

@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 from scipy import ndimage
 
 from explainmetrics.plots.canvas import as_text, pyplot, wrap
+from explainmetrics.plots.picture_figures import draw_words
+from explainmetrics.plots.pictures import Picture, of_image, of_series, of_words
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -25,6 +27,12 @@ class Sighting(NamedTuple):
     values: NDArray[np.floating]
     sample: NDArray[np.floating] | list[str]
 
+    def picture(self) -> Picture:
+        shares = _shares(self.values)
+        if isinstance(self.sample, list):
+            return of_words([f" {word}" for word in self.sample], shares)
+        return of_series(self.sample, shares) if self.sample.ndim == 2 else of_image(self.sample, np.atleast_2d(shares))
+
 
 def plot_gallery(titles: Sequence[str], sightings: Sequence[Sequence[Sighting]]) -> Gallery:
     first = sightings[0][0].sample
@@ -37,7 +45,7 @@ def plot_gallery(titles: Sequence[str], sightings: Sequence[Sequence[Sighting]])
     for row, title, found in zip(grid, titles, sightings, strict=True):
         if is_text:
             _draw_words(row[0], found)
-            _draw_text(row[1], found[0])
+            draw_words(row[1], list(map(str, found[0].sample)), _shares(found[0].values), _LINE, _LINES, "medium")
         else:
             for ax, sighting in zip(row[:_CROPS], found, strict=False):
                 _draw_sample(ax, sighting, whole=False)
@@ -90,19 +98,3 @@ def _around(cell: int, cells: int, length: int) -> tuple[float, float]:
 def _draw_words(ax: "Axes", sightings: Sequence[Sighting]) -> None:
     words = list(dict.fromkeys(str(found.sample[int(found.values.argmax())]) for found in sightings))
     as_text([ax.text(0.04, 0.5, wrap(", ".join(words[:8]), 24), va="center", transform=ax.transAxes)])
-
-
-def _draw_text(ax: "Axes", sighting: Sighting) -> None:
-    """The lines around the strongest word, each word on a colour as strong as the concept is there."""
-    places, line, column = [], 0, 0
-    for word in sighting.sample:
-        if column + len(word) > _LINE:
-            line, column = line + 1, 0
-        places.append((line, column))
-        column += len(word) + 1
-    top = max(0, min(places[int(sighting.values.argmax())][0] - 1, line + 1 - _LINES))
-    ax.set(xlim=(-1, _LINE + 1), ylim=(top + _LINES - 0.3, top - 0.7))
-    for word, (line, column), share in zip(sighting.sample, places, _shares(sighting.values), strict=True):
-        if top <= line < top + _LINES:
-            box = {"facecolor": (1, 0.55, 0.1, float(share)), "edgecolor": "none", "pad": 1.5}
-            as_text([ax.text(column, line, str(word), va="center", family="monospace", bbox=box)])

@@ -10,10 +10,13 @@ from explainmetrics.concepts.discovery.positions import LayerReader
 from explainmetrics.concepts.discovery.sightings import Tokenizer, find_sightings
 from explainmetrics.concepts.selection import TargetClasses
 from explainmetrics.core.tables import format_table
-from explainmetrics.core.types import Data, Inputs
-from explainmetrics.plots.gallery import Gallery, plot_gallery
+from explainmetrics.core.types import Data, FilePath, Inputs
+from explainmetrics.plots.gallery import Gallery, Sighting, plot_gallery
+from explainmetrics.plots.latex import latex_table
+from explainmetrics.plots.pages import Section, fragment, page
+from explainmetrics.plots.tables import Cell, Table, number, number_format
 
-_STABLE_FROM = 0.9
+_STABLE_FROM, _SHOWN = 0.9, 3
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -66,11 +69,52 @@ class DiscoveredConcepts:
         Returns:
             The figure and a grid of axes.
         """
-        data = self._data if data is None else data
-        sightings = find_sightings(self._reader, self._factors.amounts, data, self._target, tokenizer, max_samples)
+        sightings = self._sightings(data, tokenizer, max_samples)
         figures = zip(self.cavs.names, self.importance.tolist(), self.stable.tolist(), strict=True)
         titles = [f"{name}\nimportance {x:+.2g}" + ("" if stable else "\nunstable") for name, x, stable in figures]
         return plot_gallery(titles[:count], sightings[:count])
+
+    def to_latex(self, *, caption: str | None = None, label: str | None = None) -> str:
+        """A ``table`` that needs no package."""
+        return latex_table(self._table(), caption, label)
+
+    def to_html(
+        self,
+        path: FilePath | None = None,
+        *,
+        data: Data | None = None,
+        tokenizer: Tokenizer | None = None,
+        max_samples: int = 500,
+        title: str = "Concepts found in the model",
+    ) -> str:
+        """One page that needs no other file, with the samples that show each concept most, as for :meth:`plot`."""
+        pairs = zip(self.cavs.names, self._sightings(data, tokenizer, max_samples), strict=True)
+        galleries = [(name, {"": [("", x.picture()) for x in found[:_SHOWN]]}) for name, found in pairs]
+        examples = Section("Examples", ["Orange marks where the concept is."], galleries=galleries)
+        return page(title, [Section("Concepts", tables=[self._table()]), examples], path)
+
+    def _repr_html_(self) -> str:
+        """Without examples, since showing a value should not run the model."""
+        return fragment([Section("Concepts", tables=[self._table()])])
+
+    def _sightings(self, data: Data | None, tokenizer: Tokenizer | None, most: int) -> list[list[Sighting]]:
+        data = self._data if data is None else data
+        return find_sightings(self._reader, self._factors.amounts, data, self._target, tokenizer, most)
+
+    def _table(self) -> Table:
+        spec = number_format(self.importance.tolist())
+        columns = self.cavs.names, self.importance.tolist(), self.stability.tolist(), self.stable.tolist()
+        rows = [
+            [Cell(name), Cell(number(importance, spec)), Cell(number(stability, ".2f"), mark="" if is_stable else "†")]
+            for name, importance, stability, is_stable in zip(*columns, strict=True)
+        ]
+        caption = (
+            f"Patterns that recur in {self.num_samples:,} samples at layer {self.cavs.layer}, where they explain "
+            f"{self.explained:.0%} of the variance. Importance is what a concept adds to the model's output. "
+            "Stability says how alike it is when found in half of the samples, and † marks one that other samples "
+            "may not give."
+        )
+        return Table([Cell("Concept"), Cell("Importance"), Cell("Stability")], rows, caption)
 
     def __repr__(self) -> str:
         table = [["concept", "importance", "stability", ""]]

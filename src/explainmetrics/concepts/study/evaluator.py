@@ -1,6 +1,7 @@
 """A study on one set of weights: fit the CAVs, then stream samples past them."""
 
 import warnings
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -33,6 +34,7 @@ from explainmetrics.model.description import Description, conclusions
 from explainmetrics.model.execution.gradients import Selection
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.task import Clues
+from explainmetrics.plots.pictures import Picture
 
 _SINKS = "The mean at layer {!r} leaves out the sinks at the positions {}, which would drown the others."
 _ASSUMED_CLASSES = (
@@ -47,6 +49,7 @@ class TCAVEvaluator(Evaluator):
     takes_joined_batches = True
 
     def __init__(self, study: Study, layers: Sequence[Layer]) -> None:
+        self._pictures: dict[str, list[Picture]] = {}
         self._study, self._given_layers = study, layers
         self._targets = TargetClasses(study.classes, unpacks=study.options.unpack is not None)
         self._has_run = False
@@ -118,7 +121,7 @@ class TCAVEvaluator(Evaluator):
         evidence = "the first examples' sizes" if self._study.sinks is None else "your option"
         facts = [*facts, *(sinks_fact(layer, found, evidence) for layer, found in sinks.items())]
         notes = [*notes, *(_SINKS.format(layer, list(found)) for layer, found in sinks.items() if found)]
-        return TCAVReport(report.rows, notes, cavs, Description(facts))
+        return TCAVReport(report.rows, notes, cavs, Description(facts), self._pictures)
 
     def _find_sinks(self, search: Callable[[], list[SinkSearch]], first: Batch | None) -> None:
         """Unless the user or the CAVs name them. A rank without batches may not have the evaluated weights."""
@@ -157,6 +160,7 @@ class TCAVEvaluator(Evaluator):
             self.model.prepare(first) if study.options.check_scale and first is not None and first.size != 0 else None
         )
         passes, ends = ExamplePasses(study, self.model, self._runtime, like), (concepts.sets[0], concepts.sets[-1])
+        passes.draw(concepts)
         concepts = concepts.of_all_ranks(self._runtime)
         if not sharded:
             passes.check_same_on_every_rank(concepts.sets)
@@ -164,6 +168,7 @@ class TCAVEvaluator(Evaluator):
         self._find_sinks(lambda: [passes.search(examples) for examples in dict.fromkeys(ends)], first)
         activate = partial(passes.activate, self._poolings)
         sets = collect(concepts.sets, activate, runtime, is_idle=first is None, sharded=sharded, spare_rows=spare_rows)
+        self._pictures = dict(ChainMap(*self._runtime.gather(passes.pictures)))
         shuffles = study.options.num_runs if study.options.test == "ttest" else 0
         fitted = []
         for layer in self._layers:

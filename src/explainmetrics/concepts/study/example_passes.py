@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from explainmetrics.concepts.examples.activations import Activations
+from explainmetrics.concepts.examples.comparisons import ConceptSets
 from explainmetrics.concepts.examples.scale import Peaks, check_scale, peaks
 from explainmetrics.concepts.examples.sets import ExampleSet
 from explainmetrics.concepts.pooling import Pooling, pooled_layouts
@@ -17,15 +18,36 @@ from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import describe
 from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.runtime import Runtime
+from explainmetrics.evaluation.pictures import Names, sample_pictures
 from explainmetrics.model.bound import BoundModel
+from explainmetrics.plots.pictures import Picture
+
+_DRAWN, _MOST_DRAWN = 5, 50  # examples of a set, and concepts
 
 
 class ExamplePasses:
-    """``like`` is an evaluated batch, whose scale the examples must have."""
+    """``like`` is an evaluated batch, whose scale the examples must have.
+
+    Attributes:
+        pictures: By name, the first examples of the sets whose first batch this rank has run.
+    """
 
     def __init__(self, study: Study, model: BoundModel, runtime: Runtime, like: Batch | None) -> None:
         self._options, self._model, self._runtime, self._like = study.options, model, runtime, like
         self._begun: dict[ExampleSet, Iterator[tuple[int, Batch]]] = {}
+        self._shown: dict[ExampleSet, dict[str, Sequence[int]]] = {}
+        self.pictures: dict[str, list[Picture]] = {}
+
+    def draw(self, concepts: ConceptSets) -> None:
+        """Have :meth:`activate` keep pictures of these."""
+        for name, (own, *_), sides, _ in concepts.comparisons[:_MOST_DRAWN]:
+            rows = range(_DRAWN) if sides is None else np.flatnonzero(sides > 0).tolist()
+            self._shown.setdefault(concepts.sets[own.number], {})[name] = rows[:_DRAWN]
+        for name, (_, *others), *_ in concepts.comparisons[:_MOST_DRAWN]:
+            for other in others:
+                shared = sum(other in x.members for x in concepts.comparisons) > 1
+                title = "Without the concepts" if shared else f"Without {name}"
+                self._shown.setdefault(concepts.sets[other.number], {title: range(_DRAWN)})
 
     def search(self, examples: ExampleSet) -> SinkSearch:
         """For sinks, in a set's first examples."""
@@ -73,6 +95,9 @@ class ExamplePasses:
                 ]
             if len(pieces) > 1:
                 pieces = [{layer: torch.cat([piece[layer] for piece in pieces]) for layer in model.layers}]
+            for name, rows in self._shown.get(examples, {}).items() if number == 0 else ():
+                names = Names().completed_by(model, None)
+                self.pictures[name] = sample_pictures(model, batch, [x for x in rows if x < (batch.size or 0)], names)
             if self._like is not None:
                 seen.append(peaks(model, batch))
             yield number, pieces[0]

@@ -3,16 +3,23 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from explainmetrics.concepts.cavs import CAVs
-from explainmetrics.core.checks import check_choice
+from explainmetrics.concepts.study.presenting import study_sections, study_table
+from explainmetrics.core.checks import check_choice, distinct
+from explainmetrics.core.documents import Document, from_number, load_document, save_document, to_number
 from explainmetrics.core.tables import format_notes, format_table
-from explainmetrics.model.description import Description
+from explainmetrics.core.types import FilePath
+from explainmetrics.model.description import Description, Fact
 from explainmetrics.plots.canvas import Plot
 from explainmetrics.plots.concepts import plot_bars, plot_heatmap
+from explainmetrics.plots.latex import latex_table
+from explainmetrics.plots.pages import Section, fragment, page
+from explainmetrics.plots.pictures import Picture
+from explainmetrics.plots.tables import Table
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -71,6 +78,8 @@ class TCAVRow:
 
 
 _MOST_PRINTED, MOST_BARS, _MOST_CELLS = 100, 40, 40  # rows; rows; and a heat map's rows and columns
+FORMAT_VERSION, _MOST_TYPESET = 1, 20
+_NAMES = ("layer", "target", "concept", "significant", "specific", "num_samples")  # the fields that are no floats
 _FORMATS = {
     "score": ".3f",
     "score_std": ".3f",
@@ -95,16 +104,72 @@ class TCAVReport:
         notes: The cause of each NaN, and anything else that limits the result.
         cavs: By layer, the CAVs fitted on all examples. Checkpoints leave them out.
         facts: What was concluded about the model, as :func:`describe` gives it. Checkpoints leave that out too.
+        examples: For its page, small pictures of each set's first examples, which checkpoints leave out as well.
     """
 
     rows: list[TCAVRow]
     notes: list[str] = field(default_factory=list)
     cavs: dict[str, CAVs] = field(default_factory=dict, compare=False)
     facts: Description = field(default_factory=Description, compare=False)
+    examples: dict[str, list[Picture]] = field(default_factory=dict, compare=False)
 
     def to_dicts(self) -> list[dict[str, str | int | float]]:
         """The rows as plain dicts, for ``pandas.DataFrame``, ``csv`` or ``json``."""
         return [dict(vars(row)) for row in self.rows]
+
+    def means(self) -> dict[str, float]:
+        """Each score under ``"{layer}/{target}/{concept}"``, for a logger."""
+        keys = distinct(f"{row.layer}/{row.target}/{row.concept}" for row in self.rows)
+        return {key: row.score for key, row in zip(keys, self.rows, strict=True)}
+
+    def save(self, path: FilePath) -> None:
+        """Write it all as JSON, with its CAVs. If that fails, a file that was at the path stays as it was."""
+        contents = {
+            "rows": [
+                {name: from_number(x) if name not in _NAMES else x for name, x in vars(row).items()}
+                for row in self.rows
+            ],
+            "notes": self.notes,
+            "cavs": {layer: cavs.to_document() for layer, cavs in self.cavs.items()},
+            "facts": self.facts.to_dicts(),
+            "examples": {name: [x.to_document() for x in pictures] for name, pictures in self.examples.items()},
+        }
+        save_document(path, "TCAVReport", FORMAT_VERSION, contents)
+
+    @classmethod
+    def load(cls, path: FilePath) -> "TCAVReport":
+        """Read what :meth:`save` wrote."""
+        return load_document(path, "TCAVReport", FORMAT_VERSION, cls._from_document)
+
+    @classmethod
+    def _from_document(cls, stored: Document) -> "TCAVReport":
+        rows: list[Any] = [
+            {name: x if name in _NAMES else to_number(x) for name, x in row.items()} for row in stored["rows"]
+        ]
+        return cls(
+            [TCAVRow(**row) for row in rows],
+            stored["notes"],
+            {layer: CAVs.from_document(cavs) for layer, cavs in stored["cavs"].items()},
+            Description(Fact(**fact) for fact in stored["facts"]),
+            {name: [Picture.from_document(x) for x in pictures] for name, pictures in stored["examples"].items()},
+        )
+
+    def to_latex(self, *, caption: str | None = None, label: str | None = None) -> str:
+        """A ``table`` that needs no package, with specific scores in bold. A large report shows its strongest rows."""
+        return latex_table(self._table(_MOST_TYPESET), caption, label)
+
+    def to_html(self, path: FilePath | None = None, *, title: str = "Concepts that the model relies on") -> str:
+        """One page that needs no other file, with examples of each concept. It is also written to ``path``."""
+        return page(title, self._sections(), path)
+
+    def _repr_html_(self) -> str:
+        return fragment(self._sections())
+
+    def _table(self, most: int) -> Table:
+        return study_table(self.rows if len(self.rows) <= most else self.strongest(most), len(self.rows))
+
+    def _sections(self) -> list[Section]:
+        return [*study_sections(self._table(_MOST_PRINTED), self.examples), *self.facts.sections(self.notes)]
 
     def strongest(self, count: int) -> list[TCAVRow]:
         """The specific rows, then the significant ones, then the others, each by the size of their alignment."""

@@ -1,0 +1,47 @@
+"""A study as the table and the sections that people read."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from explainmetrics.plots.pages import Section
+from explainmetrics.plots.pictures import Picture
+from explainmetrics.plots.tables import Cell, Table, estimate, number
+
+if TYPE_CHECKING:
+    from explainmetrics.concepts.study.report import TCAVRow
+
+_ABOUT = (
+    "Each concept is given by examples. Its score is the share of a class's samples in which more of the concept would "
+    "raise the model's output for that class. Near 1 the concept counts for the class, and near 0 against it. Only a "
+    "significant score is more than chance."
+)
+
+
+def study_table(rows: Sequence["TCAVRow"], total: int) -> Table:
+    layers = list(dict.fromkeys(row.layer for row in rows))
+    has_test, has_impact = (any(not math.isnan(getattr(row, x)) for row in rows) for x in ("p_adjusted", "impact"))
+    header = [*["Layer"] * (len(layers) > 1), "Class", "Concept"]
+    lines = []
+    for row in rows:
+        cells = [*[Cell(row.layer)] * (len(layers) > 1), Cell(str(row.target)), Cell(row.concept)]
+        cells.append(Cell(number(row.score, ".2f"), is_bold=row.specific, mark="*" * row.significant))
+        cells += [Cell(number(row.p_adjusted, ".2g")), Cell(number(row.accuracy, ".2f"))] * has_test
+        cells += [estimate(row.impact, row.impact_low, row.impact_high, ".3f")] * has_impact
+        lines.append([*cells, Cell(f"{row.num_samples:,}")])
+    caption = ["TCAV scores" + (f" at layer {layers[0]}." if len(layers) == 1 else ".")]
+    if has_test:
+        caption.append(
+            "* marks a significant score, by the p-value after Holm's correction. A bold one is also specific: the "
+            "concept counts for more than the examples' other differences do. Accuracy says how well the layer tells "
+            "the concept's examples from the others."
+        )
+    caption += ["Impact is the fall in the class's output without the concept, with its interval."] * has_impact
+    caption += [f"These are the strongest {len(rows)} of {total:,} rows."] * (len(rows) < total)
+    figures = ["Score", *["p-value", "Accuracy"] * has_test, *["Impact"] * has_impact, "Samples"]
+    return Table([Cell(name) for name in (*header, *figures)], lines, " ".join(caption), len(header))
+
+
+def study_sections(table: Table, examples: Mapping[str, Sequence[Picture]]) -> list[Section]:
+    galleries = [(name, {"": [("", x) for x in pictures]}) for name, pictures in examples.items() if pictures]
+    return [Section("Scores", [_ABOUT], [table]), *[Section("Examples", galleries=galleries)] * bool(galleries)]

@@ -1,0 +1,158 @@
+"""Two models or checkpoints on the same samples."""
+
+import math
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from explainmetrics.core.keys import numbered
+from explainmetrics.core.tables import format_notes, format_table
+from explainmetrics.core.types import FilePath
+from explainmetrics.evaluation.presenting import metric_titles, questions
+from explainmetrics.evaluation.rows import Summary
+from explainmetrics.evaluation.settings import OF_THE_MODEL, first_difference
+from explainmetrics.evaluation.sheet import Sheet
+from explainmetrics.evaluation.statistics import holm, paired_difference
+from explainmetrics.model.description import Description
+from explainmetrics.plots.latex import latex_table
+from explainmetrics.plots.pages import Section, fragment, page
+from explainmetrics.plots.tables import Cell, Table, estimate, number_format, percent
+
+_NOT_COMPARABLE = (
+    "The metric moves with a model's confidence, so a difference does not show that one is better explained."
+)
+
+
+@dataclass(frozen=True)
+class ModelComparisonRow:
+    """One explainer under one metric.
+
+    Attributes:
+        difference: The first model's mean score less the second's. ``low`` and ``high`` bound it at the level
+            ``1 - alpha``.
+        p_value: That of the two-sided paired test, over the samples or their groups.
+        p_adjusted: The same after Holm's correction over all rows.
+        num_samples: The number of samples that both have a score for.
+        compares_across_models: False if the metric's value does not mean the same for two models.
+    """
+
+    explainer: str
+    metric: str
+    difference: float
+    low: float
+    high: float
+    p_value: float
+    p_adjusted: float
+    num_samples: int
+    compares_across_models: bool | None
+
+
+class ModelComparison:
+    """What :meth:`Evaluation.against` found. It prints as a table.
+
+    Attributes:
+        rows: A :class:`ModelComparisonRow` per explainer and metric.
+        notes: Whatever limits it.
+    """
+
+    def __init__(self, ours: Sheet, theirs: Sheet, *, check_inputs: bool) -> None:
+        if difference := first_difference(ours.settings, theirs.settings, OF_THE_MODEL):
+            raise ValueError(f"The results differ in {difference}. Evaluate both models with the same settings.")
+        theirs = _paired(ours, theirs, check_inputs=check_inputs)
+        self._sheet, self.notes = ours, _notes(ours, theirs)
+        summary = Summary(replace(ours, scores={}, labelled=ours.labelled & theirs.labelled))
+        pairs, found, sizes = [(x, y) for x in ours.scores if x in theirs.scores for y in ours.metrics], [], []
+        for explainer, metric in pairs:
+            both, sources = summary.counted(metric, ours.scores[explainer][metric], theirs.scores[explainer][metric])
+            found.append(paired_difference(both[0], both[1], ours.alpha, sources))
+            sizes.append(int(np.isfinite(both).all(0).sum()))
+        adjusted = holm(np.array([x.p_value for x in found])).tolist()
+        self.rows = [
+            ModelComparisonRow(*pair, *difference, p, size, ours.metrics[pair[1]].compares_across_models)
+            for pair, difference, p, size in zip(pairs, found, adjusted, sizes, strict=True)
+        ]
+
+    def to_dicts(self) -> list[dict[str, object]]:
+        """The rows as plain dicts, for ``pandas.DataFrame``, ``csv`` or ``json``."""
+        return [dict(vars(row)) for row in self.rows]
+
+    def to_latex(self, *, caption: str | None = None, label: str | None = None) -> str:
+        """A table as :meth:`Evaluation.to_latex` makes it, with the significant differences in bold."""
+        return latex_table(self._table(), caption, label)
+
+    def to_html(self, path: FilePath | None = None, *, title: str = "Two models compared") -> str:
+        """A page that needs no other file. It is also written to ``path``."""
+        return page(title, self._sections(), path)
+
+    def _repr_html_(self) -> str:
+        return fragment(self._sections())
+
+    def __repr__(self) -> str:
+        table = [["metric", "explainer", "difference", "low", "high", "p_adjusted", "samples", ""]]
+        for metric, facts in self._sheet.metrics.items():
+            for number, row in enumerate(row for row in self.rows if row.metric == metric):
+                numbers = [
+                    "-" if math.isnan(x) else f"{x:#.4g}" for x in (row.difference, row.low, row.high, row.p_adjusted)
+                ]
+                remark = "does not compare across models" * (row.compares_across_models is False)
+                table.append(
+                    ["" if number else facts.title(metric), row.explainer, *numbers, str(row.num_samples), remark]
+                )
+        return "\n".join([*(line.rstrip() for line in format_table(table, text_columns=2)), *format_notes(self.notes)])
+
+    def _sections(self) -> list[Section]:
+        return [
+            Section("Differences", tables=[self._table()]),
+            questions(self._sheet),
+            *Description().sections(self.notes),
+        ]
+
+    def _table(self) -> Table:
+        rows: dict[str, list[Cell]] = {row.explainer: [Cell(row.explainer)] for row in self.rows}
+        for row in self.rows:
+            spec = number_format(x.difference for x in self.rows if x.metric == row.metric)
+            cell = estimate(row.difference, row.low, row.high, spec)
+            mark = "†" * (row.compares_across_models is False)
+            rows[row.explainer].append(cell._replace(is_bold=row.p_adjusted <= self._sheet.alpha, mark=mark))
+        caption = (
+            f"The first model's mean score less the second's, with {percent(1 - self._sheet.alpha)} intervals. Bold "
+            "differences are significant after Holm's correction."
+        )
+        if any(row.compares_across_models is False for row in self.rows):
+            caption += f" †: {_NOT_COMPARABLE}"
+        return Table([Cell("Explainer"), *metric_titles(self._sheet)], list(rows.values()), caption)
+
+
+def _paired(ours: Sheet, theirs: Sheet, *, check_inputs: bool) -> Sheet:
+    """Their samples in our order."""
+    if len(ours) != len(theirs):
+        raise ValueError(f"The results are from other data: they have {len(ours)} and {len(theirs)} samples.")
+    if ours.positions is not None and theirs.positions is not None:
+        theirs = theirs.rows(theirs.positions.argsort(stable=True)[ours.positions.argsort(stable=True).argsort()])
+    for name in ("positions", "labels"):
+        own, other = getattr(ours, name), getattr(theirs, name)
+        if own is not None and other is not None and not np.array_equal(own, other, equal_nan=True):
+            raise ValueError(f"The results are from other data: the samples' {name} differ.")
+    if check_inputs and ours.checksums is not None and not np.array_equal(ours.checksums, np.asarray(theirs.checksums)):
+        raise ValueError(
+            "The results are from other data, or from the same in another order. If the samples are the same, and "
+            "each model has its own tokenizer or preprocessing, pass `check_inputs=False`."
+        )
+    if not np.array_equal(numbered(ours.groups or ()), numbered(theirs.groups or ())):
+        raise ValueError("The results differ in `groups`. Evaluate both models with the same ones.")
+    return theirs
+
+
+def _notes(ours: Sheet, theirs: Sheet) -> list[str]:
+    notes = [
+        f"Metric {name!r}: {_NOT_COMPARABLE}" for name, x in ours.metrics.items() if x.compares_across_models is False
+    ]
+    if ours.settings.get("the layers") != theirs.settings.get("the layers"):
+        notes.append("The models were explained at different layers, and a map's size changes its scores.")
+    if (
+        ours.targets is not None
+        and theirs.targets is not None
+        and (count := int((ours.targets != theirs.targets).sum()))
+    ):
+        notes.append(f"For {count} of {len(ours)} samples, the two models were explained for different classes.")
+    return notes

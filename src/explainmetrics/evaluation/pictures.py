@@ -1,0 +1,153 @@
+"""Pictures of a batch's samples, with the names that people know their parts by."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from explainmetrics.adapters.base import Adapter
+from explainmetrics.adapters.text import Tokenized
+from explainmetrics.core.batch import Batch
+from explainmetrics.core.checksums import texts_in
+from explainmetrics.core.maps import Maps
+from explainmetrics.core.nested import tensors_in
+from explainmetrics.evaluation.map_sizes import at_input_size
+from explainmetrics.explainers.explained_batch import ExplainedBatch
+from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.facts.input_roles import InputRole
+from explainmetrics.plots.pictures import Picture, Values, of_columns, of_image, of_series, of_words
+
+_MOST_COLUMNS = 256  # a longer row without names is a waveform or a flattened image
+
+
+class Names(NamedTuple):
+    """What is known of tokens, columns and classes."""
+
+    tokenizer: Any = None
+    columns: Sequence[str] | None = None
+    classes: Sequence[str] | None = None
+
+    def completed_by(self, model: BoundModel, width: int | None) -> "Names":
+        """With the tokenizer of ``forward``, and the classes of a Hugging Face config."""
+        forward = model.forward
+        while isinstance(forward, Adapter) and not isinstance(forward, Tokenized):
+            forward = forward.forward
+        tokenizer = getattr(forward, "tokenizer", None) if self.tokenizer is None else self.tokenizer
+        found = (getattr(vars(part).get("config"), "id2label", None) for part in model.module.modules())
+        table = next((x for x in found if isinstance(x, dict) and x.keys() == set(range(width or 0))), None)
+        classes = [table[number] for number in range(len(table))] if table and len(table) > 1 else None
+        return Names(tokenizer, self.columns, classes if self.classes is None else self.classes)
+
+    def of_class(self, number: int, width: int | None) -> str:
+        if self.classes is not None and number < len(self.classes):
+            return str(self.classes[number])
+        is_token = self.tokenizer is not None and (width or 0) >= len(self.tokenizer) > 2
+        return repr(self.tokenizer.decode([number])) if is_token else str(number)
+
+
+def map_pictures(explained: ExplainedBatch, rows: Sequence[int], names: Names) -> list[Picture]:
+    """Each map over the first explained input, or alone if it has no place there."""
+    roles, model = explained.roles, explained.model
+    role = (
+        next((x for x in roles if x.is_ids), roles[0]) if roles and explained.is_at_layer else next(iter(roles), None)
+    )
+    if role is not None and role.is_float and not model.is_sharded:  # whose other ranks would miss the experiments
+        with suppress(ValueError):
+            explained = at_input_size(explained, signed=True, per_channel=False)
+    maps = Maps(explained.maps, None, explained.channel_dim)
+    (mask, *_) = explained.mask if isinstance(explained.mask, tuple) else (explained.mask,)
+    pictures = []
+    for row in rows:
+        values = maps.parts[0].values[row].detach().float().mean(0).cpu()
+        real = None if mask is None else torch.as_tensor(mask)[row].cpu().reshape(values.shape)
+        sample = None if role is None else _sample(model, explained.batch, role, row)
+        is_placed = sample is not None and (values.shape in (sample.shape, sample.shape[1:]) or values.ndim > 1)
+        if explained.is_at_layer and role is not None and role.is_float and values.ndim == 1:
+            is_placed = is_placed and sample is not None and sample.ndim > 1  # a hidden layer as wide as a table
+        pictures.append(_picture(sample if is_placed else None, values, real, names))
+    return pictures
+
+
+def sample_pictures(model: BoundModel, batch: Batch, rows: Sequence[int], names: Names) -> list[Picture]:
+    """The samples alone, as far as they can be drawn."""
+    if texts := texts_in(batch.users_inputs):
+        return [of_words([f" {word}" for word in texts[0][row].split()], None) for row in rows]
+    role = next((role for role in model.facts(batch).roles if role.role == "feature"), None)
+    named = dict(zip(batch.names, tensors_in(batch.inputs), strict=True))
+    mask, pictures = named.get("attention_mask", batch.attention_mask), []
+    for row in rows:
+        if role is not None and (sample := _sample(model, batch, role, row)) is not None:
+            fits = mask is not None and mask.shape[1:] == sample.shape
+            pictures.append(_picture(sample, None, mask[row].cpu() != 0 if mask is not None and fits else None, names))
+    return pictures
+
+
+def _sample(model: BoundModel, batch: Batch, role: InputRole, row: int) -> Tensor | None:
+    """With its channels first, and as integers only if it is ids."""
+    values, site = tensors_in(batch.inputs)[role.position], model.facts(batch).sites[role.position]
+    if site.sample_axes[:1] != [0] or len(values) != batch.size or not 1 < values.ndim <= 5 or not values.numel():
+        return None
+    sample = values[row].detach().cpu()
+    if sample.ndim > 1 and (site.channels or sample.ndim > 2):
+        smaller_end = 1 if sample.shape[0] <= sample.shape[-1] else sample.ndim  # only a picture hangs on this
+        sample = sample.movedim((site.channels or smaller_end) - 1, 0)
+    elif sample.ndim == 2:  # a grid without channels
+        sample = sample[None]
+    return sample if role.is_ids and sample.ndim == 1 else sample.float()
+
+
+def _picture(sample: Tensor | None, values: Tensor | None, real: Tensor | None, names: Names) -> Picture:
+    if values is not None and real is not None:
+        values = values.where(real, 0)
+    if sample is not None and not sample.is_floating_point():
+        kept = slice(None) if real is None else real
+        return _words(sample[kept].tolist(), _array(None if values is None else values[kept]), names)
+    if sample is not None and sample.ndim == 1 and (values is None or values.ndim == 1):
+        is_named = names.columns is not None and len(names.columns) == len(sample)
+        if is_named or len(sample) <= _MOST_COLUMNS:
+            columns = names.columns if is_named else None
+            return of_columns(
+                list(columns or (f"column {n}" for n in range(len(sample)))), sample.numpy(), _array(values)
+            )
+    if sample is not None and sample.ndim < 3:
+        if values is not None and values.ndim > 1:  # a value for each channel, whose axis is the model's
+            values = values.sum(0) if values.shape == sample.shape else values.sum(-1)
+        return of_series(np.atleast_2d(sample.numpy()), None if values is None else values.flatten().numpy())
+    if values is not None and values.ndim < 2:
+        return of_series(None, values.numpy())
+    return of_image(_array(_middle_slice(sample, 3)), _array(_middle_slice(values, 2)))
+
+
+def _words(ids: list[int], values: Values | None, names: Names) -> Picture:
+    """Tokens are joined to words, each with the sum of their values."""
+    if names.tokenizer is None and names.columns is not None and len(names.columns) == len(ids):
+        return of_columns(list(names.columns), np.array(ids, float), values)
+    if names.tokenizer is None:
+        return of_words([f" {number}" for number in ids], values)
+    decode, words, starts, first = names.tokenizer.decode, list[str](), list[int](), 0
+    for stop in range(1, len(ids) + 1):
+        context = starts[-1] if starts else 0  # only the tokens before it show whether a space comes first
+        piece = decode(ids[context:stop])[len(decode(ids[context:first])) :]
+        if piece.endswith("\ufffd") and stop < min(len(ids), first + 4):  # half a letter
+            continue
+        if words and words[-1][-1:].isalnum() and piece[:1].isalnum() and len(words[-1]) < 30:
+            words[-1] += piece
+        else:
+            words.append(piece)
+            starts.append(first)
+        first = stop
+    return of_words(words, None if values is None or not starts else np.add.reduceat(values, starts))
+
+
+def _middle_slice(values: Tensor | None, ndim: int) -> Tensor | None:
+    """A volume's middle slice, which has ``ndim`` axes."""
+    while values is not None and values.ndim > ndim:
+        values = values.select(-3, values.shape[-3] // 2)
+    return values
+
+
+def _array(values: Tensor | None) -> Values | None:
+    return None if values is None else values.numpy()

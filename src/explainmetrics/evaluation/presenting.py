@@ -1,0 +1,92 @@
+"""A result as the tables and the sections that people read."""
+
+import math
+from collections.abc import Sequence
+
+from explainmetrics.evaluation.extremes import sides
+from explainmetrics.evaluation.rows import EvaluationRow
+from explainmetrics.evaluation.sheet import Sheet
+from explainmetrics.plots.pages import Section
+from explainmetrics.plots.tables import Cell, Table, estimate, number_format, percent
+
+_REFERENCES = {"random": "random is noise", "edges": "edges is an edge detector that never looks at the model"}
+_COLOUR = "The stronger the orange, the more weight the map gives to that part."
+_COLOURS = "Orange marks what the map counts for the explained answer, and blue what it counts against it."
+
+
+def entrants_first(sheet: Sheet) -> tuple[list[str], list[str]]:
+    """The user's explainers, and the references that are only there to compare them with."""
+    is_control = {x: sheet.settings.get(f"explainer {x!r}", [x])[0] in list(_REFERENCES) for x in sheet.scores}
+    own = [name for name in sheet.scores if not is_control[name]] or list(sheet.scores)
+    return own, [name for name in sheet.scores if name not in own]
+
+
+def metric_titles(sheet: Sheet) -> list[Cell]:
+    arrows = {True: "↑", False: "↓", None: ""}
+    return [Cell(name, x.direction, mark=arrows[x.higher_is_better]) for name, x in sheet.metrics.items()]
+
+
+def main_table(sheet: Sheet, rows: Sequence[EvaluationRow]) -> Table:
+    own, references = entrants_first(sheet)
+    cells = {name: [Cell(name)] for name in (*own, *references)}
+    for metric, facts in sheet.metrics.items():
+        column = [row for row in rows if row.metric == metric]
+        means = [row.mean for row in column if row.explainer in own and not math.isnan(row.mean)]
+        best = None if facts.higher_is_better is None else (max if facts.higher_is_better else min)(means, default=None)
+        spec = number_format(row.mean for row in column)
+        for row in column:
+            is_best = row.explainer in own and row.mean == best
+            cell = estimate(row.mean, row.low, row.high, spec)
+            cells[row.explainer].append(cell._replace(is_bold=is_best, mark="†" * (row.beats_random is False)))
+    sources = "" if sheet.groups is None else f" from {len(set(sheet.groups)):,} sources"
+    count = int(sheet.labelled.sum())
+    is_fewer = any(0 < row.num_samples < count for row in rows)
+    caption = [
+        f"Mean scores of {'up to ' * is_fewer}{count:,} samples{sources}, with {percent(1 - sheet.alpha)} intervals."
+    ]
+    caption.append("Arrows point to the better side, and the best explainer is in bold.")
+    if any(row.beats_random is False for row in rows):
+        caption.append("† marks a score that is not shown to be better than that of the same maps in the wrong place.")
+    if told := [_REFERENCES[name] for name in references if name in _REFERENCES]:
+        caption.append(f"For reference, {', and '.join(told)}.")
+    header = [Cell("Explainer"), *metric_titles(sheet)]
+    return Table(header, list(cells.values()), " ".join(caption), references=len(own) if references else None)
+
+
+def overview(sheet: Sheet, rows: Sequence[EvaluationRow]) -> Section:
+    text = (
+        "An explainer makes a map of the parts of an input that the model's answer rests on. Each metric puts one "
+        "question to those maps. The brackets show where the mean of all such samples is likely to lie."
+    )
+    return Section("Scores", [text], [main_table(sheet, rows)])
+
+
+def questions(sheet: Sheet) -> Section:
+    rows = [[Cell(name), Cell(x.asks), Cell(x.direction.partition(" ")[0])] for name, x in sheet.metrics.items()]
+    return Section(
+        "What each metric asks", tables=[Table([Cell("Metric"), Cell("Question"), Cell("Better")], rows, "", 3)]
+    )
+
+
+def example_sections(sheet: Sheet) -> list[Section]:
+    sections: list[Section] = []
+    for explainer, by_metric in sheet.examples.items():
+        galleries = []
+        for metric, ranked in by_metric.items():
+            rows = sides(ranked, len(ranked), sheet.metrics[metric].higher_is_better)
+            shown = {
+                side: [(f"sample {x.position}, score {x.score:.3g}\n{x.caption}", x.picture) for x in row]
+                for side, row in rows.items()
+            }
+            galleries += [(metric, shown)] * bool(ranked)
+        if galleries:
+            is_signed = any((x.picture.shares < 0).any() for ranked in by_metric.values() for x in ranked)
+            sections.append(
+                Section(
+                    f"Examples of {explainer}",
+                    [_COLOURS if is_signed else _COLOUR],
+                    galleries=galleries,
+                    is_folded=bool(sections),
+                )
+            )
+    return sections

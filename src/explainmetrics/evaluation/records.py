@@ -1,0 +1,125 @@
+"""What a result keeps of each sample beside its scores, so that it can be sliced, paired and resumed."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeGuard
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from explainmetrics.core.batch import Batch, Extent
+from explainmetrics.core.checksums import checksum, sample_checksums, texts_in
+from explainmetrics.core.keys import plain_key
+from explainmetrics.core.labels import IGNORED, label_table
+from explainmetrics.core.nested import is_numbers, is_texts, tensors_in
+from explainmetrics.evaluation.data import Piece
+from explainmetrics.evaluation.extremes import own_labels
+from explainmetrics.evaluation.groups import Groups
+from explainmetrics.explainers.explained_batch import ExplainedBatch
+
+_CHECKSUMS, _ENTRY = "checksums", "entry "
+_LONGEST = 256  # letters: a path or an id, and no document
+
+
+class Records:
+    """``reads_texts`` says that the texts among the inputs are what the model gets."""
+
+    def __init__(self, groups: Groups | None, *, reads_texts: bool) -> None:
+        self._groups, self._reads_texts = groups, reads_texts
+        self._numbers: dict[str, dict[str, int]] = {}  # of each entry's texts, which batches carry as numbers
+        self._pieces: list[dict[str, Tensor]] = []
+        self.extent = Extent()
+        self.is_placed = True
+
+    def read(self, item: object, batch: Batch) -> Batch:
+        """The batch as the user gave it, with what must follow its rows through any cutting and joining."""
+        if not batch.size:
+            return replace(batch, records={_CHECKSUMS: torch.tensor(checksum(tensors_in(batch.inputs)))})
+        labels = batch.labels if isinstance(batch.labels, Tensor) else label_table(batch.labels)
+        records = {_CHECKSUMS: sample_checksums((batch.inputs, labels, batch.regions), batch.size)}
+        inputs = texts_in(batch.inputs) if self._reads_texts else []
+        for name, values in _entries_of(item):
+            if isinstance(values, Tensor) and values.shape == (batch.size,) and values is not batch.labels:
+                records[_ENTRY + name] = values.detach().clone()
+            elif is_numbers(values) and len(values) == batch.size and values is not batch.labels:
+                records[_ENTRY + name] = torch.from_numpy(np.array(values))
+            elif _are_short_texts(values, batch.size) and values not in inputs:
+                numbers = self._numbers.setdefault(name, {})
+                records[_ENTRY + name] = torch.tensor([numbers.setdefault(text, len(numbers)) for text in values])
+        return replace(batch, records=records)
+
+    def identify(self, batch: Batch) -> tuple[Tensor, list[object] | None]:
+        """The checksums and the groups of a batch that is not scored."""
+        assert batch.records is not None
+        groups = None if self._groups is None else self._groups.names(self._groups.of(batch, batch.size or 0))
+        return batch.records[_CHECKSUMS].long().cpu(), groups
+
+    def add(self, explained: ExplainedBatch) -> None:
+        batch, size = explained.batch, explained.size
+        assert batch.classes is not None
+        own = {name: x.expand(size) for name, x in (batch.records or {}).items() if x.shape in ((), (size,))}
+        own |= {"positions": batch.positions_of(size), "targets": batch.classes, "labelled": explained.has_class}
+        if (labels := _labels(explained)) is not None:
+            own["labels"] = labels
+        if self._groups is not None:
+            own["groups"] = self._groups.of(batch, size)
+        self._pieces.append({name: values[batch.real] for name, values in own.items()})
+        self.extent, self.is_placed = batch.extent, self.is_placed and batch.extent.start is not None
+
+    def clear(self) -> None:
+        self._pieces = []
+
+    def __len__(self) -> int:
+        """The number of batches that were added."""
+        return len(self._pieces)
+
+    def columns(self, batches: int) -> dict[str, Any]:
+        """Of the first batches, as the fields of a sheet."""
+        pieces = self._pieces[:batches]
+        if not pieces:
+            return {"labelled": torch.zeros(0, dtype=torch.bool)}
+        is_whole = {
+            name: all(name in x and x[name].shape[1:] == y.shape[1:] for x in pieces) for name, y in pieces[0].items()
+        }
+        found: dict[str, Any] = {
+            name: torch.cat([x[name] for x in pieces]).cpu() for name in is_whole if is_whole[name]
+        }
+        entries = {}
+        for name in [name.removeprefix(_ENTRY) for name in found if name.startswith(_ENTRY)]:
+            values, texts = found.pop(_ENTRY + name).tolist(), list(self._numbers.get(name, ()))
+            entries[name] = [texts[x] for x in values] if texts else list(map(plain_key, values))
+        if self._groups is not None:
+            found["groups"] = self._groups.names(found["groups"])
+            entries |= {} if self._groups.entry is None else {self._groups.entry: found["groups"]}
+        return found | {"entries": entries, _CHECKSUMS: found[_CHECKSUMS].long() if _CHECKSUMS in found else None}
+
+
+def _are_short_texts(values: object, size: int) -> TypeGuard[Sequence[str]]:
+    return is_texts(values) and len(values) == size and max(map(len, values)) <= _LONGEST
+
+
+def _entries_of(item: object) -> Iterator[tuple[str, object]]:
+    """Those of a mapping, or a tuple's later items under their index and its mappings' entries."""
+    if isinstance(item, Mapping):
+        yield from ((str(name), value) for name, value in item.items())
+    elif isinstance(item, tuple | list) and not is_texts(item):
+        for index, part in enumerate(item):
+            if isinstance(part, Mapping):
+                yield from _entries_of(part)
+            elif index > 1 and not isinstance(item, Piece):
+                yield str(index), part
+
+
+def _labels(explained: ExplainedBatch) -> Tensor | None:
+    """Classes as integers, findings as flags, and anything else as floats."""
+    table, task = own_labels(explained), explained.task
+    if table is None:
+        return None
+    if task.name == "multilabel":
+        return table > 0.5
+    if task.name not in ("binary", "multiclass"):
+        return table.float().squeeze(1).clone()
+    if table.shape[1] > 1:
+        return table.argmax(1).where((table > 0).any(1), IGNORED)
+    return table[:, 0].nan_to_num(IGNORED).long()

@@ -1,0 +1,215 @@
+"""Everything that a run has recorded, sample by sample, and its stored format."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from explainmetrics.core.documents import Document, from_floats, from_number, load_document, save_document, to_floats
+from explainmetrics.core.types import FilePath
+from explainmetrics.evaluation.extremes import Example, ends
+from explainmetrics.metrics.sample_metric import SampleMetric
+from explainmetrics.model.description import Fact
+from explainmetrics.plots.pictures import Picture
+
+FORMAT_VERSION = 1
+ScoreTable = dict[str, dict[str, Tensor]]  # by explainer and metric
+Settings = dict[str, Any]  # by what each is called in an error
+_KIND = "Evaluation"
+_INTEGERS = ("positions", "checksums", "targets")
+
+
+class MetricFacts(NamedTuple):
+    """What the table needs to know of a metric."""
+
+    higher_is_better: bool | None
+    lowest: float | None
+    highest: float | None
+    ignores_nan: bool
+    tested_against_chance: bool | None = None
+    nan_causes: str = ""
+    compares_across_models: bool | None = None
+    asks: str = ""
+
+    @classmethod
+    def of(cls, metric: SampleMetric) -> "MetricFacts":
+        scale = metric.higher_is_better, metric.plot_lower_bound, metric.plot_upper_bound
+        verdicts = metric.tested_against_chance, metric.nan_causes, metric.compares_across_models
+        asks = metric.asks or (type(metric).__doc__ or "").strip().split("\n")[0]
+        return cls(*scale, metric.nan_strategy == "ignore", *verdicts, asks)
+
+    @property
+    def direction(self) -> str:
+        return {True: "higher is better", False: "lower is better", None: ""}[self.higher_is_better]
+
+    def title(self, name: str) -> str:
+        return f"{name} ({self.direction})" if self.direction else name
+
+
+@dataclass(frozen=True, eq=False)
+class Sheet:
+    """Each tensor and list has a row per sample, and is on the CPU. :class:`Evaluation` describes most of them.
+
+    Attributes:
+        labelled: Whether the sample has a class to explain.
+        unscored: The pairs of an explainer and a metric that cannot have a score.
+        data_size: What a value per sample must have as its length, if that is known.
+        is_placed: Whether the positions are the samples' indices in the data.
+        is_finished: False for the progress of a run.
+    """
+
+    scores: ScoreTable
+    labelled: Tensor
+    metrics: Mapping[str, MetricFacts]
+    alpha: float
+    facts: Sequence[Fact] = ()
+    chance: ScoreTable = field(default_factory=dict)
+    groups: Sequence[object] | None = None
+    notes: Sequence[str] = ()
+    positions: Tensor | None = None
+    checksums: Tensor | None = None
+    targets: Tensor | None = None
+    labels: Tensor | None = None
+    entries: Mapping[str, Sequence[object]] = field(default_factory=dict)
+    examples: Mapping[str, Mapping[str, list[Example]]] = field(default_factory=dict)
+    settings: Settings = field(default_factory=dict)
+    class_names: Sequence[str] | None = None
+    unscored: Sequence[tuple[str, str]] = ()
+    data_size: int | None = None
+    is_placed: bool = True
+    is_finished: bool = True
+
+    def __len__(self) -> int:
+        return len(self.labelled)
+
+    def rows(self, rows: Tensor) -> "Sheet":
+        indices = rows.tolist()
+        tensors: dict[str, Any] = {name: x[rows] for name, x in self._tensors()}
+        tables: dict[str, Any] = {
+            name: {explainer: {metric: x[rows] for metric, x in found.items()} for explainer, found in table.items()}
+            for name, table in (("scores", self.scores), ("chance", self.chance))
+        }
+        groups = None if self.groups is None else [self.groups[row] for row in indices]
+        entries = {name: [values[row] for row in indices] for name, values in self.entries.items()}
+        return replace(self, **tensors, **tables, groups=groups, entries=entries)
+
+    @staticmethod
+    def joined(parts: Sequence["Sheet"], examples: int) -> "Sheet":
+        """The parts' samples one after another. What some of them lack is left out."""
+        first, *_ = parts = [part for part in parts if len(part)] or parts[:1]
+        tensors: dict[str, Any] = {name: _joined([getattr(x, name) for x in parts]) for name, _ in first._tensors()}
+        tables: dict[str, Any] = {
+            name: {
+                explainer: {metric: torch.cat([getattr(x, name)[explainer][metric] for x in parts]) for metric in found}
+                for explainer, found in getattr(first, name).items()
+            }
+            for name in ("scores", "chance")
+        }
+        shown = {
+            explainer: {
+                metric: ends(chain(*(x.examples.get(explainer, {}).get(metric, []) for x in parts)), examples)
+                for metric in first.metrics
+            }
+            for explainer in dict.fromkeys(chain(*(x.examples for x in parts)))
+        }
+        common = [name for name in first.entries if all(name in x.entries for x in parts)]
+        return replace(
+            first,
+            **tensors,
+            **tables,
+            groups=None if first.groups is None else list(chain(*(x.groups or () for x in parts))),
+            entries={name: list(chain(*(x.entries[name] for x in parts))) for name in common},
+            examples=shown,
+            notes=list(dict.fromkeys(chain(*(x.notes for x in parts)))),
+            is_placed=all(x.is_placed for x in parts),
+        )
+
+    def _tensors(self) -> Iterator[tuple[str, Tensor]]:
+        return ((name, value) for name, value in vars(self).items() if isinstance(value, Tensor))
+
+    def save(self, path: FilePath) -> None:
+        contents: Document = {
+            **vars(self),
+            "labelled": self.labelled.tolist(),
+            "metrics": {name: {k: from_number(x) for k, x in y._asdict().items()} for name, y in self.metrics.items()},
+            "facts": [fact._asdict() for fact in self.facts],
+            "labels": None if self.labels is None else _from_labels(self.labels),
+            "examples": _mapped(self.examples, lambda found: [_from_example(x) for x in found]),
+        }
+        contents |= {name: _mapped(contents[name], from_floats) for name in ("scores", "chance")}
+        contents |= {name: contents[name].tolist() for name in _INTEGERS if contents[name] is not None}
+        save_document(path, _KIND, FORMAT_VERSION, contents)
+
+    @classmethod
+    def load(cls, path: FilePath) -> "Sheet":
+        return load_document(path, _KIND, FORMAT_VERSION, cls._from_document)
+
+    @classmethod
+    def _from_document(cls, stored: Document) -> "Sheet":
+        found = {name: stored[name] for name in cls.__dataclass_fields__}
+        found |= {name: _mapped(stored[name], to_floats) for name in ("scores", "chance")}
+        found |= {name: _tensor(stored[name], torch.long) for name in _INTEGERS if stored[name] is not None}
+        found["labelled"] = _tensor(stored["labelled"], torch.bool)
+        found["metrics"] = {name: _to_metric(**facts) for name, facts in stored["metrics"].items()}
+        found["facts"] = [Fact(**fact) for fact in stored["facts"]]
+        found["labels"] = stored["labels"] and _to_labels(stored["labels"], len(found["labelled"]))
+        found["groups"] = None if stored["groups"] is None else [_key(x) for x in stored["groups"]]
+        found["entries"] = {name: [_key(x) for x in values] for name, values in stored["entries"].items()}
+        found["examples"] = _mapped(stored["examples"], lambda examples: [_to_example(x) for x in examples])
+        found["unscored"] = [tuple(pair) for pair in stored["unscored"]]
+        sheet = cls(**found)
+        columns = [x for table in (sheet.scores, sheet.chance) for row in table.values() for x in row.values()]
+        if any(len(x) != len(sheet) for x in (*columns, *dict(sheet._tensors()).values(), *sheet.entries.values())):
+            raise ValueError("its lists differ in length")
+        return sheet
+
+
+def _joined(parts: Sequence[Tensor | None]) -> Tensor | None:
+    found = [part for part in parts if part is not None]
+    return torch.cat(found) if len(found) == len(parts) and len({x.shape[1:] for x in found}) == 1 else None
+
+
+def _mapped(table: Mapping[str, Mapping[str, Any]], function: Any) -> dict[str, dict[str, Any]]:
+    return {explainer: {metric: function(x) for metric, x in row.items()} for explainer, row in table.items()}
+
+
+def _tensor(values: list[Any], dtype: torch.dtype) -> Tensor:
+    return torch.tensor(values, dtype=dtype, device="cpu")
+
+
+def _key(value: object) -> object:
+    return tuple(map(_key, value)) if isinstance(value, list) else value
+
+
+def _to_metric(lowest: Any, highest: Any, **facts: Any) -> MetricFacts:
+    lowest, highest = (None if bound is None else float(bound) for bound in (lowest, highest))
+    return MetricFacts(lowest=lowest, highest=highest, **facts)
+
+
+def _from_labels(labels: Tensor) -> Document:
+    if labels.dtype == torch.bool:
+        return {"width": labels.shape[1], "findings": labels.nonzero().tolist()}
+    if labels.is_floating_point():
+        return {"shape": list(labels.shape), "values": from_floats(labels)}
+    return {"classes": labels.tolist()}
+
+
+def _to_labels(stored: Document, size: int) -> Tensor:
+    if "classes" in stored:
+        return _tensor(stored["classes"], torch.long)
+    if "values" in stored:
+        return to_floats(stored["values"]).reshape(stored["shape"])
+    flags = torch.zeros(size, stored["width"], dtype=torch.bool, device="cpu")
+    flags[_tensor(stored["findings"], torch.long).reshape(-1, 2).unbind(1)] = True
+    return flags
+
+
+def _from_example(example: Example) -> Document:
+    return {**example._asdict(), "picture": example.picture.to_document()}
+
+
+def _to_example(stored: Document) -> Example:
+    return Example(stored["position"], stored["score"], stored["caption"], Picture.from_document(stored["picture"]))

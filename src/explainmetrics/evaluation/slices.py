@@ -1,0 +1,183 @@
+"""A result for each class, finding or value of an attribute."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from explainmetrics.core.checks import check_choice
+from explainmetrics.core.keys import Keys, plain_key, read_keys
+from explainmetrics.core.labels import IGNORED
+from explainmetrics.core.tables import format_table
+from explainmetrics.evaluation.presenting import entrants_first, metric_titles
+from explainmetrics.evaluation.rows import EvaluationRow
+from explainmetrics.evaluation.sheet import Sheet
+from explainmetrics.plots.latex import latex_table
+from explainmetrics.plots.pages import Section, fragment
+from explainmetrics.plots.tables import Cell, Table, estimate, number_format, percent
+
+_MOST_SLICES, _MOST_SHOWN = 25_000, 20
+
+
+class _Result(Protocol):
+    sheet: Sheet
+    rows: list[EvaluationRow]
+
+
+R = TypeVar("R", bound=_Result)
+
+
+class Slices(Mapping[Any, R]):
+    """From each value to the :class:`Evaluation` of its samples. It prints as a table, with the worst slice marked.
+
+    For one explainer and metric, the intervals and verdicts of all slices hold together at the level ``1 - alpha``.
+    """
+
+    def __init__(self, sheet: Sheet, key: str | int | Keys, name: str | None, make: Callable[..., R]) -> None:
+        self._sheet, self.name = sheet, name or (key if isinstance(key, str) else "slice")
+        members = _members(sheet, key)
+        self._are_classes = isinstance(key, str) and key in ("label", "target")
+        part = replace(sheet, alpha=sheet.alpha / max(1, len(members)), examples={})
+        self._slices = {value: make(**vars(part.rows(rows))) for value, rows in members.items()}
+
+    def __getitem__(self, value: object) -> R:
+        return self._slices[value]
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._slices)
+
+    def __len__(self) -> int:
+        return len(self._slices)
+
+    def worst(self, explainer: str, metric: str) -> Any:
+        """The value whose slice has the worst mean. A small slice may be that by chance, as its interval shows."""
+        check_choice("explainer", explainer, list(self._sheet.scores))
+        check_choice("metric", metric, list(self._sheet.metrics))
+        if self._sheet.metrics[metric].higher_is_better is None:
+            raise ValueError(f"Metric {metric!r} has no worse side. Set its `higher_is_better`.")
+        if not (ranked := self._ranked(explainer, metric)):
+            raise ValueError(f"No slice has a score for explainer {explainer!r} under metric {metric!r}.")
+        return ranked[0]
+
+    def to_dicts(self) -> list[dict[str, object]]:
+        """Each slice's rows as plain dicts, with its value under ``"slice"``."""
+        return [{"slice": value, **vars(row)} for value, result in self.items() for row in result.rows]
+
+    def to_latex(self, *, caption: str | None = None, label: str | None = None) -> str:
+        """A table for each explainer, as :meth:`Evaluation.to_latex` makes it. Only the first has the ``label``."""
+        return "\n".join(latex_table(x, caption, None if n else label) for n, x in enumerate(self.section().tables))
+
+    def section(self) -> Section:
+        """Its part of a page."""
+        return Section(f"By {self.name}", tables=[self._table(x) for x in entrants_first(self._sheet)[0]])
+
+    def _repr_html_(self) -> str:
+        return fragment([self.section()])
+
+    def __repr__(self) -> str:
+        table = [["metric", "explainer", self.name, "mean", "low", "high", "samples", ""]]
+        for metric, facts in self._sheet.metrics.items():
+            for explainer in entrants_first(self._sheet)[0]:
+                worst = self._ranked(explainer, metric)[: facts.higher_is_better is not None]
+                for number, value in enumerate(self._shown(explainer, [metric])):
+                    row = self._row(value, explainer, metric)
+                    numbers = ["-" if math.isnan(x) else f"{x:#.4g}" for x in (row.mean, row.low, row.high)]
+                    names = ["", ""] if number else [facts.title(metric), explainer]
+                    table.append(
+                        [*names, self._title(value), *numbers, str(row.num_samples), "worst" * (value in worst)]
+                    )
+        return "\n".join([*(line.rstrip() for line in format_table(table, text_columns=3)), self._about()])
+
+    def _table(self, explainer: str) -> Table:
+        metrics, shown = self._sheet.metrics, self._shown(explainer, list(self._sheet.metrics))
+        rows = [[Cell(self._title(x)), Cell(f"{int(self[x].sheet.labelled.sum()):,}")] for x in shown]
+        for metric, facts in metrics.items():
+            found = [self._row(value, explainer, metric) for value in shown]
+            spec = number_format(row.mean for row in found)
+            worst = self._ranked(explainer, metric)[: facts.higher_is_better is not None]
+            for cells, value, row in zip(rows, shown, found, strict=True):
+                cells.append(estimate(row.mean, row.low, row.high, spec)._replace(mark="*" * (value in worst)))
+        caption = f"Mean scores of {explainer} by {self.name}. * marks the worst. {self._about()}"
+        return Table([Cell(self.name), Cell("Samples"), *metric_titles(self._sheet)], rows, caption)
+
+    def _about(self) -> str:
+        text = (
+            f"The intervals of all {len(self):,} slices hold together with {percent(1 - self._sheet.alpha)} confidence."
+        )
+        return text if len(self) <= _MOST_SHOWN else f"{text} Only the worst are shown."
+
+    def _row(self, value: object, explainer: str, metric: str) -> EvaluationRow:
+        return next(row for row in self[value].rows if (row.explainer, row.metric) == (explainer, metric))
+
+    def _ranked(self, explainer: str, metric: str) -> list[object]:
+        """The values that have a mean, worst first."""
+        means = {value: self._row(value, explainer, metric).mean for value in self}
+        known = [value for value, mean in means.items() if not math.isnan(mean)]
+        return sorted(known, key=means.__getitem__, reverse=self._sheet.metrics[metric].higher_is_better is False)
+
+    def _shown(self, explainer: str, metrics: Sequence[str]) -> list[object]:
+        if len(self) <= _MOST_SHOWN:
+            return list(self)
+        worst = {
+            x for metric in metrics for x in self._ranked(explainer, metric)[: max(1, _MOST_SHOWN // 2 // len(metrics))]
+        }
+        return [value for value in self if value in worst]
+
+    def _title(self, value: Any) -> str:
+        names = self._sheet.class_names
+        return names[value] if self._are_classes and names is not None and value < len(names) else str(value)
+
+
+def _members(sheet: Sheet, key: str | int | Keys) -> dict[object, Tensor]:
+    """Each value's rows, in the values' order if they have one. A sample without a class to explain makes no slice."""
+    labels = sheet.labels
+    if isinstance(key, str) and key == "label" and labels is not None and labels.dtype == torch.bool:
+        has_any = (labels & sheet.labelled[:, None]).any(0).nonzero()[:, 0].tolist()
+        return {finding: labels[:, finding].nonzero()[:, 0] for finding in has_any}
+    values = _named(sheet, str(key)) if isinstance(key, str | int) else _given(sheet, key)
+    rows: dict[Any, list[int]] = {}
+    for row, (value, counts) in enumerate(zip(values, sheet.labelled.tolist(), strict=True)):
+        if counts and value is not ...:
+            rows.setdefault(value, []).append(row)
+    are_quantities = any(isinstance(x, float) and not x.is_integer() for x in rows) and len(rows) > max(
+        20, len(sheet) / 4
+    )
+    if are_quantities or len(rows) > _MOST_SLICES:
+        raise ValueError(
+            f"That would make {len(rows):,} slices of {len(sheet):,} samples. Put the values into bins first."
+        )
+    order = list(rows)
+    with suppress(TypeError):
+        order = sorted(rows, key=lambda value: (value is None, 0 if value is None else value))
+    return {value: torch.tensor(rows[value]) for value in order}
+
+
+def _named(sheet: Sheet, key: str) -> Sequence[object]:
+    """``...`` stands for a sample that is in no slice."""
+    classes = {"label": sheet.labels, "target": sheet.targets}.get(key)
+    if classes is not None and classes.ndim == 1:
+        return [... if x == IGNORED else plain_key(x) for x in classes.tolist()]
+    known = {**({} if sheet.groups is None else {"group": sheet.groups}), **sheet.entries}
+    if key not in known:
+        names = ", ".join(map(repr, [*["label"] * (sheet.labels is not None), "target", *known]))
+        raise ValueError(f"The result has no {key!r} to slice by. It has {names}. Or pass a value for each sample.")
+    return known[key]
+
+
+def _given(sheet: Sheet, keys: Keys) -> Sequence[object]:
+    """As for ``groups``, the values are in the order of the data, of which only a part may have been scored."""
+    values = read_keys(keys, "by")
+    if not sheet.is_placed:
+        raise ValueError(
+            "The loader did not show which samples a batch held, as a `collate_fn` may sort them. Put the values into "
+            "the batches and pass their key, or evaluate `list(loader)`."
+        )
+    if sheet.positions is not None and len(values) == sheet.data_size:
+        return [values[position] for position in sheet.positions.tolist()]
+    if len(values) != len(sheet):
+        raise ValueError(f"Got {len(values)} values to slice by, for {sheet.data_size or len(sheet)} samples.")
+    return values

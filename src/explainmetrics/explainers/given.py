@@ -1,0 +1,223 @@
+"""Attributions that were made elsewhere, with a row for each sample of the data."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from explainmetrics.core import files
+from explainmetrics.core.batch import check_row_count
+from explainmetrics.core.checks import as_tensor, check_choice
+from explainmetrics.core.checksums import checksum
+from explainmetrics.core.nested import is_array, tensors_in
+from explainmetrics.core.rows import per_row
+from explainmetrics.explainers.base import Explainer, Explanation, Request
+from explainmetrics.model.layout import Layout
+
+CANNOT_EXPLAIN_AGAIN = "it explains changed inputs or weights, and attributions that are given cannot be made again"
+_WHAT = "The array of attributions"
+
+
+def are_attributions(method: object) -> bool:
+    """Whether it is attributions or their file, and not a way to make them."""
+    if isinstance(method, str):
+        return Path(method).suffix.lower() in (".npy", ".pt", ".pth")
+    if isinstance(method, tuple | list):
+        return bool(method) and all(map(are_attributions, method))
+    return isinstance(method, os.PathLike) or (not callable(method) and (is_array(method) or _is_shap(method)))
+
+
+class GivenAttributions(Explainer):
+    """Reads only each batch's rows, so that a file may be larger than the memory.
+
+    A tuple has an entry for each explained input. A list has one for each sample, and its lengths may differ.
+    """
+
+    scales_gradients = explains_rows_alone = True
+    is_random = can_explain_again = False
+
+    def __init__(self, given: object, options: Mapping[str, object]) -> None:
+        if options.keys() - {"of"}:
+            raise ValueError(f"Attributions that are given take only the keyword `of`, got {list(options)}.")
+        check_choice("of", options.get("of", "class"), ("class", "output"))
+        self._of, self._columns = options.get("of"), list[str]()
+        opened = _opened(given)
+        self._parts = [_opened(part) for part in opened] if isinstance(opened, tuple) else [opened]
+        if len({len(part) for part in self._parts}) != 1:
+            raise ValueError("A tuple of attributions has an entry per input, each with a row for every sample.")
+
+    def __deepcopy__(self, memo: object) -> "GivenAttributions":
+        return self
+
+    @property
+    def column_names(self) -> list[str]:
+        """Those of a DataFrame or a SHAP ``Explanation``."""
+        part = self._parts[0]
+        names = getattr(part, "feature_names" if _is_shap(part) else "columns", None)
+        return list(names) if names is not None and all(isinstance(name, str) for name in names) else []
+
+    def follow_columns(self, names: Sequence[str]) -> None:
+        """Take a table's columns in the order of the data's, if both have the same names."""
+        if len(self._parts) == 1 and sorted(names) == sorted(set(self.column_names)):
+            self._columns = list(names)
+
+    def checksum(self) -> int:
+        """Of rows that are spread over all of them, since a file may be too large to read twice."""
+        rows = torch.linspace(0, len(self._parts[0]) - 1, min(64, len(self._parts[0])), device="cpu").long()
+        return checksum(tensors_in([_rows_of(x.values if _is_shap(x) else x, rows) for x in self._parts]))
+
+    def check_length(self, samples: int) -> None:
+        check_row_count(_WHAT, len(self._parts[0]), samples)
+
+    def explain(self, request: Request) -> Explanation:
+        rows = request.batch.rows_among(len(self._parts[0]), _WHAT, "a function as the explainer")
+        if len(self._parts) != len(request.layouts):
+            raise ValueError(
+                f"Got {len(self._parts)} arrays of attributions for {len(request.layouts)} explained tensors. Give a "
+                "tuple with one for each, or name those that they explain in `features` or `layer`."
+            )
+        parts = zip(self._parts, request.layouts, strict=True)
+        return request.answer(*(self._maps(part, rows, layout, request) for part, layout in parts))
+
+    def _maps(self, part: Any, rows: Tensor, layout: Layout, request: Request) -> Tensor:
+        values = _rows_of(part.values if _is_shap(part) else part, rows)
+        if isinstance(values, list):
+            values = _at_real_positions(values, layout)
+        values = values.to(request.classes.device, torch.float32 if request.classes.is_mps else None)
+        if self._columns:
+            values = values[:, [self.column_names.index(name) for name in self._columns]]
+        if _is_shap(part):
+            self._check_same_data(part.data, rows, request)
+        has_classes = _has_outputs(part) if _is_shap(part) else _ends_in_classes(values, layout, request)
+        if has_classes and values.shape[-1] > 1:
+            values = _of_classes(values, request)
+        else:
+            values = self._of_one_output(values[..., 0] if has_classes else values, request, is_shap=_is_shap(part))
+        return _fitted(values if values.is_floating_point() else values.float(), layout, request)
+
+    def _of_one_output(self, values: Tensor, request: Request, *, is_shap: bool) -> Tensor:
+        """SHAP explains one output for all samples, whereas we explain each sample's class."""
+        task, of = request.task, self._of or ("output" if is_shap else None)
+        if of == "class" or not isinstance(request.batch.target, str):
+            return values
+        if not task.is_single and of == "output":
+            raise ValueError(
+                "The attributions are of one output for all samples, but each sample follows its own class. Pass the "
+                "SHAP values of all classes, or name that output, as in `target=1`."
+            )
+        if not task.has_two_sides:
+            return values
+        is_turned = per_row(request.classes == 0, values)
+        if of is None and (is_turned & (values < 0)).any():
+            raise ValueError(
+                "The model has one output, and these signed attributions may explain that or each sample's class. "
+                "Pass `(attributions, {'of': 'output'})` for those of Captum or SHAP, which are then turned round "
+                "for class 0, or `{'of': 'class'}` for those of `explain`."
+            )
+        return values if of is None else values.where(~is_turned, -values)
+
+    def _check_same_data(self, data: object, rows: Tensor, request: Request) -> None:
+        inputs = tensors_in(request.batch.inputs)[request.roles[0].position] if request.roles else None
+        if inputs is None or not isinstance(data, np.ndarray) or data.dtype.kind != "f":
+            return
+        theirs, ours = as_tensor(data[rows.numpy()], "data").float(), inputs.float().cpu()
+        theirs = theirs[:, [self.column_names.index(name) for name in self._columns]] if self._columns else theirs
+        if theirs.shape == ours.shape and not torch.allclose(theirs, ours, 1e-2, 1e-4, equal_nan=True):
+            raise ValueError(
+                "The SHAP `Explanation` holds other samples than the data, or in another order. If its `data` is only "
+                "scaled differently, set that to None."
+            )
+
+
+def _is_shap(value: object) -> bool:
+    return hasattr(type(value), "base_values")
+
+
+def _opened(given: Any) -> Any:
+    if not isinstance(given, str | os.PathLike):
+        return given
+    if Path(given).suffix.lower() == ".npy":
+        return np.load(given, mmap_mode="r")
+    if not are_attributions(loaded := files.load(given, "attributions")):
+        raise ValueError(f"{given} holds a {type(loaded).__name__}. Load it, and pass the tensor of attributions.")
+    return loaded
+
+
+def _rows_of(values: Any, rows: Tensor) -> Tensor | list[Tensor]:
+    """A list, for samples of different lengths."""
+    if isinstance(values, Tensor):
+        return as_tensor(values[rows.to(values.device)], "attributions").detach()
+    if hasattr(values, "iloc"):
+        return as_tensor(values.iloc[rows.numpy()], "attributions")
+    if isinstance(values, np.ndarray) and values.dtype != object:
+        return as_tensor(values[rows.numpy()], "attributions")
+    return [as_tensor(values[row], "attributions").detach() for row in rows.tolist()]
+
+
+def _has_outputs(explanation: Any) -> bool:
+    """Whether its values end in an axis for the model's outputs."""
+    if explanation.data is None:
+        return np.ndim(explanation.base_values) > 1
+    return np.ndim(explanation.values[0]) > np.ndim(explanation.data[0])
+
+
+def _ends_in_classes(values: Tensor, layout: Layout, request: Request) -> bool:
+    """Token ids aside, whose embeddings may be as wide."""
+    are_floats = bool(request.model.layers) or all(role.is_float for role in request.roles)
+    return are_floats and values.shape == (*layout.shape, request.task.width)
+
+
+def _of_classes(values: Tensor, request: Request) -> Tensor:
+    if values.shape[-1] != max(2, request.task.width):
+        raise ValueError(
+            f"The attributions are for {values.shape[-1]} outputs, and the model has {request.task.width}."
+        )
+    picked = per_row(request.classes.clamp(min=0), values)
+    return values.take_along_dim(picked, -1)[..., 0]
+
+
+def _at_real_positions(samples: list[Tensor], layout: Layout) -> Tensor:
+    """A sequence may lack its padding."""
+    if not layout.padding and len({x.shape for x in samples}) == 1:
+        return torch.stack(samples)
+    real = _real_positions(layout)
+    for sample, count in zip(samples, real.sum(1).tolist(), strict=True):
+        if len(sample) not in (count, real.shape[1]):
+            raise ValueError(
+                f"A sample has {len(sample)} attributions for {count} positions. Give one for each token, special "
+                "tokens included."
+            )
+    placed = samples[0].new_zeros(*real.shape, *samples[0].shape[1:])
+    for row, sample, flags in zip(placed, samples, real, strict=True):
+        row[flags.to(row.device) if len(sample) < len(row) else slice(None)] = sample
+    return placed
+
+
+def _real_positions(layout: Layout) -> Tensor:
+    """``(B, T)``, for a sequence along the second axis."""
+    real = layout.mask(None)
+    real = torch.ones(layout.shape[:2], dtype=torch.bool) if real is None else real
+    return real.reshape(*layout.shape[:2], -1).any(2)
+
+
+def _fitted(values: Tensor, layout: Layout, request: Request) -> Tensor:
+    """Images and series may have coarser maps. Columns and tokens need a value each, however far they were padded."""
+    is_tokens = all(request.model.facts(request.batch).sites[site].is_tokens for site in request.model.layers)
+    is_tokens = is_tokens and any(role.is_ids for role in request.roles) and layout.channels != 1
+    if values.ndim < 2:
+        raise ValueError("The attributions have one number per sample. Give one for each feature.")
+    if is_tokens and values.shape[1] != layout.shape[1]:
+        counts = _real_positions(layout).sum(1).tolist()
+        if not any(row[count:].nan_to_num().any() for row, count in zip(values, counts, strict=True)):
+            return _at_real_positions([row[:count] for row, count in zip(values, counts, strict=True)], layout)
+    is_table = len(layout.shape) == 2 and not request.model.facts(request.batch).unfolds
+    if (is_tokens or is_table) and values.shape[1] != layout.shape[1]:
+        raise ValueError(
+            f"The attributions have {values.shape[1]} values per sample, and {layout.what} has {layout.shape[1]}. "
+            "Give one for each column or token. Any beyond a text's end must be 0."
+        )
+    return values
