@@ -4,6 +4,7 @@ import sys
 import time
 import warnings
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -12,9 +13,10 @@ import torch.distributed as dist
 from accelerate import Accelerator, DeepSpeedPlugin
 from accelerate.data_loader import prepare_data_loader
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
 import explainmetrics as em
+from tests.support.results import assert_same
 from tests.support.trainers import CONCEPTS, NEGATIVES, Model, X, Y, close
 
 METRICS = [em.Sparseness(), em.Deletion(steps=2)]
@@ -41,6 +43,35 @@ def assert_same_report(found, wanted):
 class Stream(IterableDataset):
     def __iter__(self):
         return zip(X, Y, strict=True)
+
+
+def resuming():
+    """One rank fails halfway. Each goes on from its own file, and the result takes the files' place."""
+    rows = []
+
+    def explainer(model, x, target):
+        rows.append(len(x))
+        if RANK == 1 and len(rows) == most:
+            raise OSError("out of time")
+        return x
+
+    dataset, explainers = TensorDataset(X, Y), {"x": explainer, "given": X**2}
+    loader = DataLoader(dataset, 2, sampler=DistributedSampler(dataset))
+    run = partial(together, em.evaluate, Model(), loader, METRICS, explainers, batch_size=2)
+    most = 3
+    with pytest.raises((OSError, RuntimeError), match="out of time"):
+        run(resume="run.json")
+    most, rows[:] = 0, []
+    resumed = run(resume="run.json")
+    assert len(rows) < len(loader)
+    dist.barrier()
+    assert [file.name for file in Path().glob("run.json*")] == ["run.json"]
+    for found in (resumed, em.Evaluation.load("run.json"), run(resume="run.json")):
+        assert_same(found, run())
+    alone = em.evaluate(Model(), (X, Y), METRICS, explainers, progress=False)
+    assert_same_table(resumed, alone, ("x", "given"))
+    assert all(abs(row.difference) < 1e-5 for row in resumed.against(alone).rows)
+    assert resumed.by(Y).keys() == {0, 1, 2}
 
 
 def accelerates_loaders():
