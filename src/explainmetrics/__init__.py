@@ -10,7 +10,8 @@ from explainmetrics.concepts.discovery.discover import discover_concepts
 from explainmetrics.concepts.discovery.found import DiscoveredConcepts
 from explainmetrics.concepts.fitting.fit import fit_cavs, fit_cavs_from_labels
 from explainmetrics.concepts.layer_values import layer_activations, layer_gradients
-from explainmetrics.concepts.study.report import TCAVReport, TCAVRow
+from explainmetrics.concepts.study.report import TCAVReport
+from explainmetrics.concepts.study.row import TCAVRow
 from explainmetrics.concepts.study.run_tcav import run_tcav
 from explainmetrics.core.batch import Batch
 from explainmetrics.evaluation.comparison import ModelComparison, ModelComparisonRow

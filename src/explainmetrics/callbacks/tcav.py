@@ -8,7 +8,8 @@ from lightning.pytorch import LightningModule, Trainer
 from explainmetrics.callbacks.base import EvaluationCallback
 from explainmetrics.concepts.study.evaluator import TCAVEvaluator
 from explainmetrics.concepts.study.logged import LoggedStudy
-from explainmetrics.concepts.study.report import TCAVReport, TCAVRow
+from explainmetrics.concepts.study.report import TCAVReport
+from explainmetrics.concepts.study.row import TCAVRow
 from explainmetrics.core.files import check_version
 
 STATE_VERSION = 2  # format 1 lacks the rows' last three fields, which have defaults

@@ -2,14 +2,11 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
+from explainmetrics.concepts.study.row import TCAVRow
 from explainmetrics.plots.pages import Section
 from explainmetrics.plots.pictures import Picture
 from explainmetrics.plots.tables import Cell, Table, estimate, number
-
-if TYPE_CHECKING:
-    from explainmetrics.concepts.study.report import TCAVRow
 
 _ABOUT = (
     "Each concept is given by examples. Its score is the share of a class's samples in which more of the concept would "
@@ -18,7 +15,7 @@ _ABOUT = (
 )
 
 
-def study_table(rows: Sequence["TCAVRow"], total: int) -> Table:
+def study_table(rows: Sequence[TCAVRow], total: int) -> Table:
     layers = list(dict.fromkeys(row.layer for row in rows))
     has_test, has_impact = (any(not math.isnan(getattr(row, x)) for row in rows) for x in ("p_adjusted", "impact"))
     header = [*["Layer"] * (len(layers) > 1), "Class", "Concept"]

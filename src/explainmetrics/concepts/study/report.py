@@ -9,6 +9,7 @@ import numpy as np
 
 from explainmetrics.concepts.cavs import CAVs
 from explainmetrics.concepts.study.presenting import study_sections, study_table
+from explainmetrics.concepts.study.row import TCAVRow
 from explainmetrics.core.checks import check_choice, distinct
 from explainmetrics.core.documents import Document, from_number, load_document, save_document, to_number
 from explainmetrics.core.tables import format_notes, format_table
@@ -23,58 +24,6 @@ from explainmetrics.plots.tables import Table
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-
-@dataclass(frozen=True)
-class TCAVRow:
-    """One layer, target and concept. A figure that could not be measured is NaN.
-
-    Attributes:
-        score: The share of samples with a positive sensitivity, averaged over the runs' CAVs.
-        score_std: Its standard deviation over the runs.
-        magnitude: The mean sensitivity along the unit CAVs.
-        accuracy: The CAV's balanced accuracy on held-out examples.
-        effect: How far the concept's examples lie beyond the negatives along the target's mean gradient,
-            in standard deviations.
-        p_value: The test's raw p-value.
-        p_adjusted: The same after Holm's correction over the report.
-        significant: Whether ``p_adjusted`` is at most ``alpha``.
-        num_samples: The evaluated samples of this target.
-        alignment: The cosine between the target's mean unit-length gradient and the difference of the two sets' means.
-        specific: Whether the row is significant, and more aligned at level ``alpha`` than a random direction that
-            is drawn like the examples' own variation.
-        impact: With ``impact=True``, the mean fall in the target's probability when that difference is subtracted.
-        impact_low: With ``impact_high``, its interval at level ``1 - alpha``, for other draws of examples and samples.
-    """
-
-    layer: str
-    target: int | str
-    concept: str
-    score: float
-    score_std: float
-    magnitude: float
-    accuracy: float
-    effect: float
-    p_value: float
-    p_adjusted: float
-    significant: bool
-    num_samples: int
-    alignment: float = math.nan
-    specific: bool = False
-    impact: float = math.nan
-    impact_low: float = math.nan
-    impact_high: float = math.nan
-
-    def __eq__(self, other: object) -> bool:
-        """A figure that is NaN in both rows is the same."""
-        if not isinstance(other, TCAVRow):
-            return NotImplemented
-        return all(
-            a == b or (a != a and b != b) for a, b in zip(vars(self).values(), vars(other).values(), strict=True)
-        )
-
-    def __hash__(self) -> int:
-        return hash((self.layer, self.target, self.concept))
 
 
 _MOST_PRINTED, MOST_BARS, _MOST_CELLS = 100, 40, 40  # rows; rows; and a heat map's rows and columns

@@ -14,7 +14,8 @@ from explainmetrics.concepts.study.gradient_sums import DIRECTION_UNIT, Gradient
 from explainmetrics.concepts.study.impact import impact_reach
 from explainmetrics.concepts.study.options import Study
 from explainmetrics.concepts.study.permutations import Units, permutation_test
-from explainmetrics.concepts.study.report import TCAVReport, TCAVRow
+from explainmetrics.concepts.study.report import TCAVReport
+from explainmetrics.concepts.study.row import TCAVRow
 from explainmetrics.concepts.study.significance import chance_alignment, effect_size, smallest_p_value, t_test, units_of
 from explainmetrics.concepts.study.tails import Array
 from explainmetrics.evaluation.statistics import holm
