@@ -87,7 +87,7 @@ DATA = TensorDataset(X, Y)
 RUNS = {
     "whole": {"groups": DAYS},
     "pieces": {"data": DataLoader(DATA, 10, shuffle=True)},
-    "subset": {"max_samples": 30},
+    "subset": {"max_samples": 35},
     "listed": {"data": DataLoader(DATA, 4, sampler=list(range(39, -1, -1)))},
     "repeats": {"data": DataLoader(DATA, 4, sampler=RandomSampler(DATA, replacement=True))},
     "images": {"model": CNN, "data": (IMAGES, Y)},

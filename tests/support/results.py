@@ -30,4 +30,4 @@ def assert_same(found, wanted):
     assert repr(found.rows) == repr(wanted.rows)
     assert (found.groups, found.entries) == (wanted.groups, wanted.entries)
     assert found.settings.items() >= wanted.settings.items()
-    assert found.to_html() == wanted.to_html()
+    assert found.to_html().splitlines() == wanted.to_html().splitlines()

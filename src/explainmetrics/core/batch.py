@@ -138,7 +138,7 @@ class Batch:
         """This batch's rows of an option that has one for each sample of the data; any other option as it is."""
         if not self.has_row_per_sample(option):
             return option
-        rows = self.rows_among(len(option), f"`{name}`", "a function of the inputs")
+        rows = self.rows_among(len(option), f"`{name}`", "pass a function of the inputs")
         return [option[row] for row in rows.tolist()] if isinstance(option, list) else as_tensor(option, name)[rows]
 
     def rows_among(self, length: int, what: str, alternative: str) -> Tensor:
@@ -151,7 +151,7 @@ class Batch:
             raise ValueError(
                 f"{what} has a row for each sample, but the loader does not show which samples a batch holds, as a "
                 "`collate_fn` may sort them. Use a DataLoader in the dataset's order and with the default "
-                f"`collate_fn`, a list of batches such as `list(loader)`, or {alternative}."
+                f"`collate_fn`, or a list of batches such as `list(loader)`. Or {alternative}."
             )
         rows = self.positions - self.extent.start
         check_row_count(what, length, self.extent.size or max(length, int(rows.max()) + 1))

@@ -94,7 +94,9 @@ class Extremes:
         order = positions.argsort(stable=True)
         order = order[scores[order].argsort(stable=True)]
         order = order[scores[order].isfinite()]
-        outer = order[: self._count].tolist() + order[-self._count :].tolist()
+        is_new = torch.ones_like(order, dtype=torch.bool)  # a sampler may draw a sample twice
+        is_new[1:] = (positions[order].diff() != 0) | (scores[order].diff() != 0)
+        outer = order[is_new][: self._count].tolist() + order[is_new][-self._count :].tolist()
         keys = {i: (float(scores[i]), int(positions[i])) for i in outer}
         ranked = sorted({*keys.values(), *((x.score, x.position) for x in kept)})
         return {i: key[0] for i, key in keys.items() if key in ranked[: self._count] + ranked[-self._count :]}

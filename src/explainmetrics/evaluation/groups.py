@@ -55,7 +55,9 @@ class Groups:
         """The numbers for a batch's ``size`` samples."""
         numbers = batch.groups
         if self._given is not None:
-            numbers = self._given[batch.rows_among(len(self._given), "`groups`", "the key of a batch's entry")]
+            numbers = self._given[
+                batch.rows_among(len(self._given), "`groups`", "put the values into the batches and pass their key")
+            ]
         if numbers is None or len(numbers) != size:
             raise ValueError(f"`groups` does not have one value for each of a batch's {size} samples.")
         return numbers

@@ -30,7 +30,7 @@ class Records:
         self._numbers: dict[str, dict[str, int]] = {}  # of each entry's texts, which batches carry as numbers
         self._pieces: list[dict[str, Tensor]] = []
         self.extent = Extent()
-        self.is_placed = True
+        self.is_placed, self.has_groups = True, groups is not None
 
     def read(self, item: object, batch: Batch) -> Batch:
         """The batch as the user gave it, with what must follow its rows through any cutting and joining."""

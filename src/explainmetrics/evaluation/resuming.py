@@ -32,8 +32,11 @@ class Progress:
         self._saved = blank if self._file is None else Sheet.load(self._file)
         if self._file is not None and (difference := first_difference(blank.settings, self._saved.settings)):
             self._refuse(f"this one differs in {difference}")
+        positions = [] if self._saved.positions is None else self._saved.positions.tolist()
+        if not table.records.has_groups and self._saved.groups == positions:  # which a result makes of repeated draws
+            self._saved = replace(self._saved, groups=None)
         self._unused: dict[int, deque[int]] = {}
-        for row, position in enumerate([] if self._saved.positions is None else self._saved.positions.tolist()):
+        for row, position in enumerate(positions):
             self._unused.setdefault(position, deque()).append(row)
         self._restored: list[int] = []
         self._whole = self._stored = 0  # numbers of the table's batches

@@ -74,7 +74,7 @@ class GivenAttributions(Explainer):
         check_row_count(_WHAT, len(self._parts[0]), samples)
 
     def explain(self, request: Request) -> Explanation:
-        rows = request.batch.rows_among(len(self._parts[0]), _WHAT, "a function as the explainer")
+        rows = request.batch.rows_among(len(self._parts[0]), _WHAT, "pass a function as the explainer")
         if len(self._parts) != len(request.layouts):
             raise ValueError(
                 f"Got {len(self._parts)} arrays of attributions for {len(request.layouts)} explained tensors. Give a "
