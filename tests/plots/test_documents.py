@@ -136,3 +136,21 @@ def test_texts_are_shown_as_whole_words():
     np.testing.assert_allclose(long.shares, [0.25, 0.5, -1], atol=0.01)
     assert "we playing <b>" in Page(result.to_html()).text
     assert not result.entries
+
+
+@pytest.mark.parametrize(("layer", "kind"), [("embedding", "words"), ("grid", "image"), ("hidden", "series")])
+def test_only_a_layer_of_tokens_is_drawn_over_the_words(layer, kind):
+    class TextCNN(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embedding, self.grid = nn.Embedding(9, 4), nn.Conv2d(1, 2, 2)
+            self.hidden, self.head = nn.Linear(30, 6), nn.Linear(6, 3)
+
+        def forward(self, ids):
+            return self.head(self.hidden(self.grid(self.embedding(ids)[:, None]).flatten(1)))
+
+    data = torch.arange(30).reshape(5, 6) % 9, Y[:5]
+    result = evaluate(TextCNN(), data, em.Sparseness(), layer=layer, class_names={1: "dog", 0: "cat", 2: "emu"})
+    assert {x.picture.kind for x in result.sheet.examples["input_x_gradient"]["sparseness"]} == {kind}
+    assert "sample 1, score" in (text := result.to_html())
+    assert "true: dog" in text

@@ -48,8 +48,16 @@ class AttributionOptions(ReadingOptions):
 
     @property
     def names(self) -> Names:
-        columns, classes = (None if x is None else [str(y) for y in x] for x in (self.column_names, self.class_names))
-        return Names(self.tokenizer, columns, classes)
+        return Names(self.tokenizer, _in_order(self.column_names), _in_order(self.class_names))
+
+
+def _in_order(names: Sequence[str] | None) -> list[str] | None:
+    """They may also come by their numbers, as in a config's ``id2label``."""
+    if isinstance(names, Mapping):
+        if {str(key) for key in names} != {str(number) for number in range(len(names))}:
+            raise ValueError(f"A mapping of names needs the keys 0 to {len(names) - 1}. Or pass the names as a list.")
+        return [str(names[key]) for key in sorted(names, key=int)]
+    return None if names is None else [str(name) for name in names]
 
 
 class Explaining:

@@ -1,5 +1,6 @@
 """The samples with the lowest and the highest scores of a run, each as a picture."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.evaluation.pictures import Names, map_pictures
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.explainers.pass_cache import PassCache
-from explainmetrics.plots.pictures import Picture
+from explainmetrics.plots.pictures import Picture, of_words
 
 _WAITING_BYTES, _WAITING_BATCHES = 2**25, 256
 
@@ -104,8 +105,12 @@ class Extremes:
     def _drawn(self, waiting: _Waiting, rows: list[int]) -> list[tuple[str, Picture]]:
         explained = waiting.explained
         names = self._names.completed_by(explained.model, explained.facts.width)
-        with keep_random_state(explained.has_class.device):
-            pictures = map_pictures(explained, rows, names)
+        try:
+            with keep_random_state(explained.has_class.device):
+                pictures = map_pictures(explained, rows, names)
+        except Exception as error:  # hours of scores are worth more than a picture
+            warnings.warn(f"Some examples could not be drawn ({error!r}). The scores are not affected.", stacklevel=2)
+            pictures = [of_words(["(no picture)"], None)] * len(rows)
         return list(zip(_captions(waiting, rows, names), pictures, strict=True))
 
 

@@ -50,10 +50,7 @@ class Names(NamedTuple):
 
 def map_pictures(explained: ExplainedBatch, rows: Sequence[int], names: Names) -> list[Picture]:
     """Each map over the first explained input, or alone if it has no place there."""
-    roles, model = explained.roles, explained.model
-    role = (
-        next((x for x in roles if x.is_ids), roles[0]) if roles and explained.is_at_layer else next(iter(roles), None)
-    )
+    role, model = _role_under(explained), explained.model
     if role is not None and role.is_float and not model.is_sharded:  # whose other ranks would miss the experiments
         with suppress(ValueError):
             explained = at_input_size(explained, signed=True, per_channel=False)
@@ -64,11 +61,23 @@ def map_pictures(explained: ExplainedBatch, rows: Sequence[int], names: Names) -
         values = maps.parts[0].values[row].detach().float().mean(0).cpu()
         real = None if mask is None else torch.as_tensor(mask)[row].cpu().reshape(values.shape)
         sample = None if role is None else _sample(model, explained.batch, role, row)
-        is_placed = sample is not None and (values.shape in (sample.shape, sample.shape[1:]) or values.ndim > 1)
-        if explained.is_at_layer and role is not None and role.is_float and values.ndim == 1:
-            is_placed = is_placed and sample is not None and sample.ndim > 1  # a hidden layer as wide as a table
+        is_placed = sample is not None and (
+            values.shape in (sample.shape, sample.shape[1:]) or (values.ndim > 1 and sample.ndim > 1)
+        )
         pictures.append(_picture(sample if is_placed else None, values, real, names))
     return pictures
+
+
+def _role_under(explained: ExplainedBatch) -> InputRole | None:
+    """The input that the first map lies on. A layer's needs positions, and just one input that they can be of."""
+    if not explained.is_at_layer:
+        return next(iter(explained.roles), None)
+    sites = explained.facts.sites
+    layer = sites[next(iter(explained.model.layers))]
+    ids = [role for role in explained.roles if role.is_ids]
+    grids = [role for role in explained.roles if role.is_float and sites[role.position].ndim > 2]
+    candidates = ids[:1] if ids and layer.ndim == 3 else grids
+    return candidates[0] if layer.has_positions and len(candidates) == 1 else None
 
 
 def sample_pictures(model: BoundModel, batch: Batch, rows: Sequence[int], names: Names) -> list[Picture]:
