@@ -77,7 +77,7 @@ def test_texts_may_be_padded_further_or_not_at_all():
     ragged = [row[row > 0] for row in maps]
     wanted = torch.stack([em.functional.sparseness(row[None]) for row in ragged])
     for layer in (None, "embedding"):
-        for given in (maps, ragged):
+        for given in (maps, ragged, [row.tolist() for row in ragged], pd.Series([row.numpy() for row in ragged])):
             result = evaluate(Bag(), batches, em.Sparseness(), {"x": given}, layer=layer, controls=False)
             torch.testing.assert_close(result.scores["x"]["sparseness"], wanted)
 
@@ -105,3 +105,20 @@ def test_a_metric_that_explains_again_has_no_score_and_says_why():
     assert len(result.notes) == 1
     with pytest.raises(ValueError, match="cannot be made again"):
         em.MaxSensitivity(MLP, MAPS)
+
+
+def test_a_frame_that_may_be_misread_is_refused():
+    frame, maps = (pd.DataFrame(x.numpy()) for x in (X, MAPS))
+    assert_scores_alike(maps.iloc[:, ::-1], data=(frame, Y))
+    with pytest.raises(ValueError, match="another order"):
+        assert_scores_alike(maps.iloc[::-1], data=(frame, Y))
+    with pytest.raises(ValueError, match="'0', 'a'"):
+        assert_scores_alike(maps.rename(columns={0: "a"}), data=(frame, Y))
+
+
+def test_a_real_shap_explainers_values():
+    linear = nn.Linear(6, 3)
+    explanation = shap.Explainer(lambda x: linear(torch.tensor(x).float()).detach().numpy(), np.zeros((1, 6)))(
+        X.numpy()
+    )
+    assert_scores_alike(explanation, linear)  # from zeros, a linear model's SHAP values are input times gradient

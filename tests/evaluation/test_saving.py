@@ -160,9 +160,18 @@ def test_another_runs_file_is_refused_and_left_alone(options, message, finished)
 
 
 def test_other_given_attributions_are_refused():
-    run(X, resume="run.json")
-    with pytest.raises(ValueError, match="another run"):
-        run(torch.cat([X[:20], X[20:] ** 3]), resume="run.json")
+    maps, data = X.repeat(8, 1), (X.repeat(8, 1), Y.repeat(8))
+    evaluate(data=data, explainers={"x": maps}, resume="run.json")
+    maps[302, 0] = 9
+    with pytest.raises(ValueError, match="given attributions"):
+        evaluate(data=data, explainers={"x": maps}, resume="run.json")
+
+
+def test_a_resumed_run_has_the_entries_of_todays_data():
+    for site in ("old", "new"):
+        data = [{"x": X, "y": Y, "site": [site] * 40, "day": DAYS}]
+        result = evaluate(data=data, unpack=lambda batch: (batch["x"], batch["y"]), groups="day", resume="run.json")
+    assert (list(result.by("site")), len(result.by("day"))) == (["new"], 9)
 
 
 def test_an_explainer_that_never_repeats_itself_can_be_resumed():

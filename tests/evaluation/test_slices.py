@@ -72,6 +72,8 @@ def test_against_is_the_paired_t_test_with_holms_correction():
         ({"data": (X, Y.flip(0))}, "labels differ"),
         ({"groups": SITES}, "`groups`"),
         ({"seed": 1}, "`seed`"),
+        ({"mask": lambda x: x > -1}, "`mask`"),
+        ({"task": "multilabel"}, "their task"),
         ({"target": "prediction"}, "`target`"),
         ({"metrics": {**METRICS, "gain": em.RelevanceGain(steps=4)}}, "steps: 3 against 4"),
         ({"explainers": {"input_x_gradient": "saliency"}}, "explainer 'input_x_gradient'"),
@@ -83,7 +85,7 @@ def test_against_refuses_other_data_and_settings(options, message):
 
 
 def test_against_takes_each_models_own_preprocessing_on_request():
-    assert len(evaluate().against(evaluate(MLP, (2 * X, Y)), check_inputs=False).rows) == 4
+    assert len(evaluate().against(evaluate(MLP, (2 * X, Y), task="multiclass"), check_inputs=False).rows) == 4
 
 
 @pytest.mark.parametrize("grouped", [False, True])
@@ -119,3 +121,11 @@ def test_two_equally_good_models_rarely_differ(grouped):
     print(f"against, grouped={grouped}: alarms {alarms / trials:.1%}, coverage {covered / trials:.1%}")
     assert alarms / trials <= 0.07
     assert 0.93 <= covered / trials <= 0.97
+
+
+@pytest.mark.parametrize(
+    "ids", [[2**63 + 5, 2**63 + 6, 3, 2**100], np.arange(4), np.array(list("abcd")), [1, 2, 3, None]]
+)
+def test_entries_are_kept_exactly(ids):
+    result = evaluate(data=[{"x": X[:4], "y": Y[:4], "id": ids}], unpack=lambda batch: (batch["x"], batch["y"]))
+    assert (result.entries, len(result.by("id"))) == ({"id": list(ids)}, 4)

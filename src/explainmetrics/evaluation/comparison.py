@@ -58,6 +58,9 @@ class ModelComparison:
     def __init__(self, ours: Sheet, theirs: Sheet, *, check_inputs: bool) -> None:
         if difference := first_difference(ours.settings, theirs.settings, OF_THE_MODEL):
             raise ValueError(f"The results differ in {difference}. Evaluate both models with the same settings.")
+        tasks = {fact.conclusion for fact in (*ours.facts, *theirs.facts) if fact.name == "task"} - {"unknown"}
+        if len(tasks) > 1 and tasks != {"binary", "multiclass"}:
+            raise ValueError(f"The results differ in their task: {' and '.join(sorted(tasks))}. Pass both one `task`.")
         theirs = _paired(ours, theirs, check_inputs=check_inputs)
         self._sheet, self.notes = ours, _notes(ours, theirs)
         summary = Summary(replace(ours, scores={}, labelled=ours.labelled & theirs.labelled))

@@ -26,7 +26,7 @@ from explainmetrics.core.types import (
 )
 from explainmetrics.evaluation.attributions import AttributionOptions
 from explainmetrics.evaluation.groups import Groups
-from explainmetrics.evaluation.naming import Explainers, Metrics, column_names_of, named_entrants, named_metrics
+from explainmetrics.evaluation.naming import Explainers, Metrics, frame_of, named_entrants, named_metrics
 from explainmetrics.evaluation.own_loop import run
 from explainmetrics.evaluation.result import Evaluation
 from explainmetrics.evaluation.resuming import Progress
@@ -125,10 +125,13 @@ def evaluate(
         check_alpha(alpha)
         named, entrants = named_metrics(metrics), named_entrants(explainers, layer, attribute_kwargs or {})
         given = [x.explainer for x in entrants.values() if isinstance(x.explainer, GivenAttributions)]
-        column_names = column_names_of(data) if column_names is None else list(column_names)
-        for attributions in given:
-            attributions.follow_columns(column_names or ())
-            column_names = column_names or attributions.column_names or None
+        if (frame := frame_of(data)) is not None:
+            for attributions in given:
+                attributions.follow(frame)
+        if column_names is None:
+            column_names = (
+                next((x.column_names for x in given if x.column_names), None) if frame is None else frame.columns
+            )
         options = AttributionOptions(
             target=target,
             task=task,

@@ -93,8 +93,8 @@ def _name_of(item: object) -> str:
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
 
 
-def column_names_of(data: object) -> list[str] | None:
-    """Those of a DataFrame that is the inputs, or those of the first batch in a list."""
+def frame_of(data: object) -> Any:
+    """The DataFrame that is the inputs, or those of the first batch in a list; None if there is none."""
     while isinstance(data, tuple | list) and data:
         data = data[0]
-    return [str(name) for name in data.columns] if hasattr(data, "columns") and hasattr(data, "iloc") else None
+    return data if hasattr(data, "columns") and hasattr(data, "iloc") else None

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeGuard
+from datetime import date
+from numbers import Real
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,7 +14,7 @@ from explainmetrics.core.batch import Batch, Extent
 from explainmetrics.core.checksums import checksum, sample_checksums, texts_in
 from explainmetrics.core.keys import plain_key
 from explainmetrics.core.labels import IGNORED, label_table
-from explainmetrics.core.nested import is_numbers, is_texts, tensors_in
+from explainmetrics.core.nested import is_array, is_texts, tensors_in
 from explainmetrics.evaluation.data import Piece
 from explainmetrics.evaluation.extremes import own_labels
 from explainmetrics.evaluation.groups import Groups
@@ -27,7 +29,7 @@ class Records:
 
     def __init__(self, groups: Groups | None, *, reads_texts: bool) -> None:
         self._groups, self._reads_texts = groups, reads_texts
-        self._numbers: dict[str, dict[str, int]] = {}  # of each entry's texts, which batches carry as numbers
+        self._numbers: dict[str, dict[object, int]] = {}  # of the entries that are no tensors, which batches carry so
         self._pieces: list[dict[str, Tensor]] = []
         self.extent = Extent()
         self.is_placed, self.has_groups = True, groups is not None
@@ -40,13 +42,14 @@ class Records:
         records = {_CHECKSUMS: sample_checksums((batch.inputs, labels, batch.regions), batch.size)}
         inputs = texts_in(batch.inputs) if self._reads_texts else []
         for name, values in _entries_of(item):
-            if isinstance(values, Tensor) and values.shape == (batch.size,) and values is not batch.labels:
-                records[_ENTRY + name] = values.detach().clone()
-            elif is_numbers(values) and len(values) == batch.size and values is not batch.labels:
-                records[_ENTRY + name] = torch.from_numpy(np.array(values))
-            elif _are_short_texts(values, batch.size) and values not in inputs:
+            if values is batch.labels:
+                continue
+            if isinstance(values, Tensor):
+                if values.shape == (batch.size,):
+                    records[_ENTRY + name] = values.detach().clone()
+            elif (keys := _short_keys(values, batch.size)) is not None and keys not in inputs:
                 numbers = self._numbers.setdefault(name, {})
-                records[_ENTRY + name] = torch.tensor([numbers.setdefault(text, len(numbers)) for text in values])
+                records[_ENTRY + name] = torch.tensor([numbers.setdefault(key, len(numbers)) for key in keys])
         return replace(batch, records=records)
 
     def identify(self, batch: Batch) -> tuple[Tensor, list[object] | None]:
@@ -67,6 +70,18 @@ class Records:
         self._pieces.append({name: values[batch.real] for name, values in own.items()})
         self.extent, self.is_placed = batch.extent, self.is_placed and batch.extent.start is not None
 
+    def entries_in(self, records: Mapping[str, Tensor]) -> dict[str, list[object]]:
+        entries = {}
+        for name in (name.removeprefix(_ENTRY) for name in records if name.startswith(_ENTRY)):
+            values, keys = records[_ENTRY + name].tolist(), list(self._numbers.get(name, ()))
+            entries[name] = [keys[x] for x in values] if keys else list(map(plain_key, values))
+        return entries
+
+    def groups_as_entry(self, groups: Sequence[object] | None) -> dict[str, list[object]]:
+        """Under their key, if the batches held them."""
+        name = None if self._groups is None else self._groups.entry
+        return {} if name is None else {name: list(groups or ())}
+
     def clear(self) -> None:
         self._pieces = []
 
@@ -79,24 +94,34 @@ class Records:
         pieces = self._pieces[:batches]
         if not pieces:
             return {"labelled": torch.zeros(0, dtype=torch.bool)}
-        is_whole = {
-            name: all(name in x and x[name].shape[1:] == y.shape[1:] for x in pieces) for name, y in pieces[0].items()
-        }
-        found: dict[str, Any] = {
-            name: torch.cat([x[name] for x in pieces]).cpu() for name in is_whole if is_whole[name]
-        }
-        entries = {}
-        for name in [name.removeprefix(_ENTRY) for name in found if name.startswith(_ENTRY)]:
-            values, texts = found.pop(_ENTRY + name).tolist(), list(self._numbers.get(name, ()))
-            entries[name] = [texts[x] for x in values] if texts else list(map(plain_key, values))
+        found: dict[str, Any] = joined_records(pieces)
+        entries = self.entries_in(found)
+        found = {name: values for name, values in found.items() if not name.startswith(_ENTRY)}
         if self._groups is not None:
             found["groups"] = self._groups.names(found["groups"])
-            entries |= {} if self._groups.entry is None else {self._groups.entry: found["groups"]}
+            entries |= self.groups_as_entry(found["groups"])
         return found | {"entries": entries, _CHECKSUMS: found[_CHECKSUMS].long() if _CHECKSUMS in found else None}
 
 
-def _are_short_texts(values: object, size: int) -> TypeGuard[Sequence[str]]:
-    return is_texts(values) and len(values) == size and max(map(len, values)) <= _LONGEST
+def joined_records(pieces: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
+    """What all pieces have in one shape, on the CPU."""
+    return {
+        name: torch.cat([piece[name] for piece in pieces]).cpu()
+        for name, first in pieces[0].items()
+        if all(name in piece and piece[name].shape[1:] == first.shape[1:] for piece in pieces)
+    }
+
+
+def _short_keys(values: Any, size: int) -> list[object] | None:
+    """A list or an array with one number or short text per sample; None for anything else."""
+    is_column = isinstance(values, list | tuple) or (is_array(values) and np.ndim(values) == 1)
+    if not is_column or len(values) != size:
+        return None
+    keys = [x.item() if isinstance(x, np.generic) else x for x in values]
+    are_short = all(
+        x is None or isinstance(x, Real | date) or (isinstance(x, str) and len(x) <= _LONGEST) for x in keys
+    )
+    return list(map(plain_key, keys)) if are_short else None
 
 
 def _entries_of(item: object) -> Iterator[tuple[str, object]]:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import FilePath
+from explainmetrics.evaluation.records import joined_records
 from explainmetrics.evaluation.runner import Readings, Runner
 from explainmetrics.evaluation.settings import first_difference
 from explainmetrics.evaluation.sheet import Sheet
@@ -39,6 +40,7 @@ class Progress:
         for row, position in enumerate(positions):
             self._unused.setdefault(position, deque()).append(row)
         self._restored: list[int] = []
+        self._records: list[dict[str, Tensor]] = []  # of the restored batches, as the data has them now
         self._whole = self._stored = 0  # numbers of the table's batches
         self._next_save = 0.0
 
@@ -64,6 +66,7 @@ class Progress:
                 yield from work
                 return
             self._restored += rows
+            self._records.append({name: x[batch.real] for name, x in (batch.records or {}).items()})
         if self._file == self._own and len(self._restored) < len(self._saved):
             self._refuse("it has more samples than the data")
 
@@ -85,8 +88,12 @@ class Progress:
             raise
 
     def with_restored(self, new: Sheet) -> Sheet:
-        restored = self._saved.rows(torch.tensor(self._restored, dtype=torch.long))
-        return replace(Sheet.joined([restored, new], self._examples), is_finished=True) if self._restored else new
+        if not self._restored:
+            return new
+        restored, records = self._saved.rows(torch.tensor(self._restored, dtype=torch.long)), self._table.records
+        entries = records.entries_in(joined_records(self._records)) | records.groups_as_entry(restored.groups)
+        restored = replace(restored, entries=entries, class_names=new.class_names)
+        return replace(Sheet.joined([restored, new], self._examples), is_finished=True)
 
     def finish(self, whole: Sheet) -> None:
         """Call on every rank. The result takes the place of the progress."""

@@ -21,8 +21,8 @@ from explainmetrics.explainers.given import are_attributions
 from explainmetrics.metrics.sample_metric import SampleMetric
 
 _MEASURED = ("target", "task", "features", "channel_dim", "ignore_special_tokens", "max_samples", "seed")
-# What two models may differ in, and still be measured alike.
-OF_THE_MODEL = ("the model", "the given attributions", "the layers", "`batch_size`", "`examples`")
+# What two models may differ in, and still be measured alike. Their tasks are compared as they were settled.
+OF_THE_MODEL = ("the model", "the given attributions", "the layers", "`task`", "`batch_size`", "`examples`")
 
 
 def settings_of(
@@ -35,6 +35,7 @@ def settings_of(
     found |= {f"explainer {name!r}": [_method(x.method), _plain(x.keywords)] for name, x in entrants.items()}
     layers = {name: x.layer if isinstance(x.layer, str) else _plain(x.layer) for name, x in entrants.items()}
     followed = _plain(options.forward) if isinstance(options.forward, Adapter) else None
+    found["`mask`"] = None if options.mask is None else "a function"
     return found | {"`forward`": followed, "the layers": layers, "`batch_size`": options.batch_size}
 
 

@@ -1,7 +1,7 @@
 """Attributions that were made elsewhere, with a row for each sample of the data."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,13 @@ from explainmetrics.core import files
 from explainmetrics.core.batch import check_row_count
 from explainmetrics.core.checks import as_tensor, check_choice
 from explainmetrics.core.checksums import checksum
-from explainmetrics.core.nested import is_array, tensors_in
+from explainmetrics.core.nested import is_array, is_numbers, tensors_in
 from explainmetrics.core.rows import per_row
 from explainmetrics.explainers.base import Explainer, Explanation, Request
 from explainmetrics.model.layout import Layout
 
 CANNOT_EXPLAIN_AGAIN = "it explains changed inputs or weights, and attributions that are given cannot be made again"
+_READ_AT_ONCE = 256  # rows
 _WHAT = "The array of attributions"
 
 
@@ -27,7 +28,7 @@ def are_attributions(method: object) -> bool:
     if isinstance(method, str):
         return Path(method).suffix.lower() in (".npy", ".pt", ".pth")
     if isinstance(method, tuple | list):
-        return bool(method) and all(map(are_attributions, method))
+        return bool(method) and (all(map(are_attributions, method)) or (type(method) is list and is_numbers(method)))
     return isinstance(method, os.PathLike) or (not callable(method) and (is_array(method) or _is_shap(method)))
 
 
@@ -55,20 +56,34 @@ class GivenAttributions(Explainer):
 
     @property
     def column_names(self) -> list[str]:
-        """Those of a DataFrame or a SHAP ``Explanation``."""
-        part = self._parts[0]
-        names = getattr(part, "feature_names" if _is_shap(part) else "columns", None)
-        return list(names) if names is not None and all(isinstance(name, str) for name in names) else []
+        """Those of a DataFrame or a SHAP ``Explanation``, unless they only count its columns."""
+        names = getattr(self._parts[0], "feature_names" if _is_shap(self._parts[0]) else "columns", None)
+        texts = [] if names is None or len(self._parts) > 1 or np.ndim(names[:1]) != 1 else [str(x) for x in names]
+        return [] if all(name in (str(n), f"Feature {n}") for n, name in enumerate(texts)) else texts
 
-    def follow_columns(self, names: Sequence[str]) -> None:
-        """Take a table's columns in the order of the data's, if both have the same names."""
-        if len(self._parts) == 1 and sorted(names) == sorted(set(self.column_names)):
-            self._columns = list(names)
+    def follow(self, frame: Any) -> None:
+        """Take the columns in the order of the DataFrame that is the inputs."""
+        ours, theirs, part = self.column_names, [str(name) for name in frame.columns], self._parts[0]
+        if hasattr(part, "iloc") and not part.index.equals(frame.index) and set(part.index) == set(frame.index):
+            raise ValueError(
+                "The attributions' index has the data's rows in another order. Pass `attributions.loc[data.index]` to "
+                "match them by it, or `attributions.set_axis(data.index)` to take them as they stand."
+            )
+        if ours and ours != theirs:
+            if sorted(set(ours)) != sorted(theirs):
+                raise ValueError(
+                    f"The attributions and the data differ in the columns {sorted(set(ours) ^ set(theirs))}. Name "
+                    "them alike, or pass the attributions' `.values` to take the columns as they stand."
+                )
+            self._columns = theirs
 
     def checksum(self) -> int:
-        """Of rows that are spread over all of them, since a file may be too large to read twice."""
-        rows = torch.linspace(0, len(self._parts[0]) - 1, min(64, len(self._parts[0])), device="cpu").long()
-        return checksum(tensors_in([_rows_of(x.values if _is_shap(x) else x, rows) for x in self._parts]))
+        pieces = (
+            _rows_of(part.values if _is_shap(part) else part, rows)
+            for part in self._parts
+            for rows in torch.arange(len(part), device="cpu").split(_READ_AT_ONCE)
+        )
+        return checksum(x for piece in pieces for x in tensors_in(piece))
 
     def check_length(self, samples: int) -> None:
         check_row_count(_WHAT, len(self._parts[0]), samples)
@@ -152,7 +167,7 @@ def _rows_of(values: Any, rows: Tensor) -> Tensor | list[Tensor]:
     if isinstance(values, Tensor):
         return as_tensor(values[rows.to(values.device)], "attributions").detach()
     if hasattr(values, "iloc"):
-        return as_tensor(values.iloc[rows.numpy()], "attributions")
+        return _rows_of(values.iloc[rows.numpy()].to_numpy(), torch.arange(len(rows), device="cpu"))
     if isinstance(values, np.ndarray) and values.dtype != object:
         return as_tensor(values[rows.numpy()], "attributions")
     return [as_tensor(values[row], "attributions").detach() for row in rows.tolist()]
