@@ -49,9 +49,12 @@ def deep_and_narrow(device):
     ours = partial(em.evaluate, model, batches, em.Sparseness(), **BARE)
     race("evaluate, Sparseness, 50 layers, 64 batches of 8", ours, floor, device)
     run, loader = trainer_on(device, [SparsenessCallback()]), DataLoader(batches, batch_size=None)
-    ours = partial(run.validate, Wrapped(model), loader, verbose=False)
-    race("SparsenessCallback, the same", ours, floor, device)
-    model.to(device).eval()
+
+    def validate():
+        run.validate(Wrapped(model), loader, verbose=False)
+        model.to(device).eval()  # Lightning has left it on the CPU
+
+    race("SparsenessCallback, the same", validate, floor, device)
     x, y = batches[0]
     for metric, passes in [(em.Deletion(model), 11), (em.FaithfulnessCorrelation(model), 31)]:
         floor = {"its passes, stacked into one": partial(forwards, model, [x.repeat(passes, 1, 1, 1)])}
