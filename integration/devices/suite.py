@@ -351,3 +351,14 @@ def test_boxes_from_numpy():
     data = X, Y, torch.tensor([[1, 1, 3, 4]] * 23).double().numpy()
     found, wanted = (em.evaluate(x, data, em.RelevanceMassAccuracy()).means() for x in (Model().to(DEVICE), Model()))
     assert found == close(wanted, 1e-3)
+
+
+@pytest.mark.filterwarnings("error:Some examples")
+def test_a_run_with_given_maps_on_the_device_is_resumed_and_compared_with_the_cpus():
+    def run(model, data, **options):
+        explainers = {"live": "saliency", "given": (X**2).numpy()}
+        return em.evaluate(model, data, [em.Sparseness(), em.Deletion(steps=2)], explainers, progress=False, **options)
+
+    first, again = (run(*moved(Model()), tuple(moved(X, Y)), resume="run.json") for _ in range(2))
+    assert again.to_html() == first.to_html()
+    assert max(abs(row.difference) for row in again.against(run(Model(), (X, Y))).rows) < TF32

@@ -23,8 +23,12 @@ if __name__ == "__main__":
         model, negatives, explainmetrics.RelevanceGain(), "input_x_gradient", target=0, task="regression"
     )
     assert result.rows[0].beats_random
+    assert "Examples of input_x_gradient" in result.to_html()
 
-    for package, call in {"matplotlib": result.plot, "captum": lambda: SparsenessCallback("smoothgrad")}.items():
+    for package, call in {
+        "matplotlib": result.plot,
+        "captum": lambda: SparsenessCallback("integrated_gradients"),
+    }.items():
         message = ""
         try:
             call()
