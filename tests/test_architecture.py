@@ -18,6 +18,7 @@ LAYERS = [
     "evaluation",
     "metrics",
     "functional",
+    "methods",
     "perturbation",
     "explainers",
     "adapters",

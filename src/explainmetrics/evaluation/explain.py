@@ -12,7 +12,7 @@ from explainmetrics.core.rows import per_row
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import FeatureNames, Forward, Inputs, Labels, Layer, Model
 from explainmetrics.explainers.base import Request
-from explainmetrics.explainers.choose import Method, explained_layer, make_explainer
+from explainmetrics.methods.choose import Method, explained_layer, make_explainer
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.task import Clues, TaskOption
 

@@ -19,7 +19,7 @@ from explainmetrics.evaluation.attributions import AttributionEvaluator, Attribu
 from explainmetrics.evaluation.extremes import Extremes, ends, sides
 from explainmetrics.evaluation.named_arguments import intake_of
 from explainmetrics.evaluation.runner import Evaluator
-from explainmetrics.explainers.choose import Method, make_explainer
+from explainmetrics.methods.choose import Method, make_explainer
 from explainmetrics.metrics.concentration import Sparseness
 from explainmetrics.metrics.removal import CurveMetric
 from explainmetrics.model.layers import as_list, layer_names

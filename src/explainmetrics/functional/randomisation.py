@@ -13,10 +13,10 @@ from explainmetrics.core.maps import Maps, centred_ranks
 from explainmetrics.core.rows import row_cosine
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Inputs, Labels, Model
-from explainmetrics.explainers.choose import Method
 from explainmetrics.explainers.explained_batch import ExplainedBatch
+from explainmetrics.methods.choose import Method
+from explainmetrics.methods.reexplaining import explain_again, score_explainer
 from explainmetrics.perturbation.random_weights import check_answers_differently, random_weights
-from explainmetrics.perturbation.reexplaining import explain_again, score_explainer
 
 _MOST_DRAWS = 4
 

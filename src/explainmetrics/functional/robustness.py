@@ -16,10 +16,10 @@ from explainmetrics.core.nested import repeated, with_tensors
 from explainmetrics.core.rows import row_sum
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Inputs, Labels, Model
-from explainmetrics.explainers.choose import Method
 from explainmetrics.explainers.explained_batch import ExplainedBatch
+from explainmetrics.methods.choose import Method
+from explainmetrics.methods.reexplaining import copies_at_once, explain_again, score_explainer
 from explainmetrics.model.layout import Layout
-from explainmetrics.perturbation.reexplaining import copies_at_once, explain_again, score_explainer
 
 
 @takes_options_of(score_explainer)

@@ -15,9 +15,9 @@ from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import ChannelDim, FeatureNames, Flags, Forward, Inputs, Labels, Layer, Model, Reduction
 from explainmetrics.explainers.base import Explainer, Explanation, Request
-from explainmetrics.explainers.choose import Method, explained_layer, make_explainer
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.explainers.given import CANNOT_EXPLAIN_AGAIN
+from explainmetrics.methods.choose import Method, explained_layer, make_explainer
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.task import Clues, TaskOption
 
