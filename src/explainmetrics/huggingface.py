@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -15,7 +16,6 @@ from torch.utils.data import Dataset, IterableDataset
 from transformers import Trainer, TrainerCallback
 from typing_extensions import Self
 
-from explainmetrics.adapters.text import special_ids
 from explainmetrics.concepts.study.logged import LoggedStudy
 from explainmetrics.core.randomness import in_training_thread
 from explainmetrics.core.runtime import Runtime
@@ -78,8 +78,6 @@ class _Host(TrainerCallback):
         callback.name_layers(model)
         check_distinct([*self._callbacks, callback], model, "eval_")
         self._callbacks.append(callback)
-        if isinstance(callback, LoggedAttributions):
-            callback.name_tokens(_tokenizer_of(self._trainer))
         monitored = (args.metric_for_best_model or "").removeprefix("eval_")
         if isinstance(callback, LoggedAttributions) and monitored in callback.metrics:
             callback.warn_of_monitor("The Trainer", f"eval_{monitored}", monitored)
@@ -114,8 +112,10 @@ class _Host(TrainerCallback):
         evaluators = [callback.new_evaluator(1, is_trial=False) for callback in due]
         for callback, evaluator in zip(due, evaluators, strict=True):
             evaluator.max_batches = callback.max_batches
+            if evaluator.options.tokenizer is None:
+                evaluator.options = replace(evaluator.options, tokenizer=_tokenizer_of(trainer))
         with in_training_thread(), runtime.failing_together():
-            run(model, _with_notes(loader, dataset, _tokenizer_of(trainer)), evaluators, runtime, "")
+            run(model, _with_notes(loader, dataset), evaluators, runtime, "")
         for callback, evaluator in zip(due, evaluators, strict=True):
             with runtime.failing_together():
                 for key, value in callback.results(evaluator, 0, runtime, is_trial=False):
@@ -135,13 +135,12 @@ def _tokenizer_of(trainer: Trainer) -> Any:
     return next((x for x in found if hasattr(x, "all_special_ids")), None)
 
 
-def _with_notes(prepared: Any, original: Any, tokenizer: Any) -> Data:
+def _with_notes(prepared: Any, original: Any) -> Data:
     """A copy of the Trainer's loader, whose batches also have our columns of the ``original`` dataset."""
     loader = private_copy(prepared)
     is_indexed = not isinstance(loader.dataset, IterableDataset)
-    marks = [] if tokenizer is None else special_ids(tokenizer)
     dataset = _RowsWithNotes(loader.dataset, original) if is_indexed else loader.dataset
-    vars(loader).update(dataset=dataset, collate_fn=partial(_collated, loader.collate_fn, marks, is_indexed))
+    vars(loader).update(dataset=dataset, collate_fn=partial(_collated, loader.collate_fn, is_indexed))
     return cast(Data, loader)
 
 
@@ -158,7 +157,7 @@ class _RowsWithNotes(Dataset[object]):
         return row, {name: whole[name] for name in _NOTES if isinstance(whole, Mapping) and name in whole}
 
 
-def _collated(collate: Callable[[Any], Any], marks: list[int], has_notes: bool, items: list[Any]) -> object:
+def _collated(collate: Callable[[Any], Any], has_notes: bool, items: list[Any]) -> object:
     rows = [item[0] if has_notes else item for item in items]
     notes: list[dict[str, Any]] = [item[1] if has_notes else {} for item in items]
     batch = dict(collate(rows))
@@ -169,6 +168,4 @@ def _collated(collate: Callable[[Any], Any], marks: list[int], has_notes: bool, 
             batch[name] = torch.stack(values)
         else:  # a value per token, which the collator has padded
             batch[name] = torch.zeros_like(real, dtype=values[0].dtype).masked_scatter_(real != 0, torch.cat(values))
-    if marks and "input_ids" in batch and "special_tokens_mask" not in batch:
-        batch["special_tokens_mask"] = torch.isin(batch["input_ids"], torch.tensor(marks)).long()
     return batch

@@ -18,6 +18,7 @@ from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import argument_names, owner, to_model
 from explainmetrics.model.execution.outputs import find_tensor
 from explainmetrics.model.facts.experiments import differs
+from explainmetrics.model.facts.vocabulary import special_ids
 
 _NOTES = ("special_tokens_mask", "word_ids")  # for us, and not for the model
 _DECODERS = ("decoder_input_ids", "decoder_inputs_embeds")
@@ -77,12 +78,6 @@ class Tokenized(Adapter):
 
     def _special(self, ids: Tensor) -> Tensor:
         return torch.isin(ids, ids.new_tensor(special_ids(self.tokenizer))).long()
-
-
-def special_ids(tokenizer: object) -> list[int]:
-    """Those that frame a text. An unknown or a masked word is still a word."""
-    marks = (getattr(tokenizer, f"{name}_token_id", None) for name in ("cls", "sep", "bos", "eos", "pad"))
-    return [mark for mark in marks if mark is not None]
 
 
 def _texts_in(inputs: object) -> list[list[str]]:

@@ -24,7 +24,7 @@ class AttributionCallback(LoggedAttributions, EvaluationCallback[AttributionEval
         features: The names or positions of the inputs to explain. The default is every input that the model
             uses, masks aside.
         channel_dim: For the metrics that leave theirs at ``"auto"``. The default is the model's channel axis.
-        ignore_special_tokens: Leave a ViT's class token, and what ``special_tokens_mask`` marks, out of the scores.
+        ignore_special_tokens: Leave special tokens, and a ViT's class token, out of the scores.
         every_n_epochs: In ``fit``, measure only in every n-th epoch. In the others, nothing goes to the loggers,
             and monitors see NaN.
         batch_size: The most samples in one of our passes, for a batch whose backward pass does not fit.

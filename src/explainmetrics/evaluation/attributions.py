@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from torch import Tensor
 from torchmetrics import Metric
@@ -37,7 +36,6 @@ class AttributionOptions(ReadingOptions):
     features: FeatureNames | None = None
     channel_dim: ChannelDim = "auto"
     ignore_special_tokens: bool = False
-    tokenizer: Any = None
     column_names: Sequence[str] | None = None
     class_names: Sequence[str] | None = None
 

@@ -97,7 +97,7 @@ def evaluate(
         layer: Attribute at this layer's output. Token models need it.
         features: The names or positions of the inputs to explain. The default is all that the model uses.
         channel_dim: For the metrics that leave theirs at ``"auto"``. The default is the model's channel axis.
-        ignore_special_tokens: Leave a ViT's class token, and what ``special_tokens_mask`` marks, out of the scores.
+        ignore_special_tokens: Leave special tokens, and a ViT's class token, out of the scores.
         batch_size: The most samples in one pass. By default a loader's batches stay whole, other data goes in 32s,
             and those are joined while a pass is cheap.
         max_samples: Score only a random subset of this size, which follows ``seed`` and is the same on any ranks.
@@ -108,7 +108,7 @@ def evaluate(
         attribute_kwargs: Keywords for every explainer that is Captum's or yours.
         resume: A file for the run's progress, from which the same call goes on. In the end it holds the result.
         examples: How many of the best and of the worst samples to keep as small pictures, per explainer and metric.
-        tokenizer: Turns the examples' token ids into words. The default is that of ``forward``.
+        tokenizer: Shows the special tokens, the blank and the words of token ids. The default is that of ``forward``.
         column_names: The names of a table's columns. The default is a DataFrame's.
         class_names: The classes' names, in their order. The default is a Hugging Face config's.
         progress: Show a progress bar.

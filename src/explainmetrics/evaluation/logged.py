@@ -3,7 +3,6 @@
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -106,11 +105,6 @@ class LoggedAttributions(Logged[AttributionEvaluator]):
 
     def log_keys(self, model: nn.Module) -> list[str]:
         return [str(name) for name in self.metrics]
-
-    def name_tokens(self, tokenizer: object) -> None:
-        """With a host's tokenizer, unless the user has given one."""
-        if self._options.tokenizer is None:
-            self._options = replace(self._options, tokenizer=tokenizer)
 
     def warn_of_monitor(self, watcher: str, key: str, name: str) -> None:
         """For something that selects checkpoints by the metric of this name."""

@@ -8,8 +8,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from explainmetrics.adapters.base import Adapter
-from explainmetrics.adapters.text import Tokenized
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.checksums import texts_in
 from explainmetrics.core.maps import Maps
@@ -32,10 +30,7 @@ class Names(NamedTuple):
 
     def completed_by(self, model: BoundModel, width: int | None) -> "Names":
         """With the tokenizer of ``forward``, and the classes of a Hugging Face config."""
-        forward = model.forward
-        while isinstance(forward, Adapter) and not isinstance(forward, Tokenized):
-            forward = forward.forward
-        tokenizer = getattr(forward, "tokenizer", None) if self.tokenizer is None else self.tokenizer
+        tokenizer = model.tokenizer if self.tokenizer is None else self.tokenizer
         found = (getattr(vars(part).get("config"), "id2label", None) for part in model.module.modules())
         table = next((x for x in found if isinstance(x, dict) and x.keys() == set(range(width or 0))), None)
         classes = [table[number] for number in range(len(table))] if table and len(table) > 1 else None

@@ -28,7 +28,7 @@ from explainmetrics.model.execution.calling import owner, to_device
 from explainmetrics.model.execution.modes import is_sharded
 from explainmetrics.model.task import Clues, TaskOption, check_task
 
-_SHARED_OPTIONS = ("task", "forward", "mask", "batch_size", "max_samples")
+_SHARED_OPTIONS = ("task", "forward", "mask", "batch_size", "max_samples", "tokenizer")
 
 # From some layers to the model that is bound to them.
 Bind = Callable[[Sequence[Layer]], BoundModel]
@@ -45,6 +45,7 @@ class ReadingOptions:
     batch_size: int | None = None
     max_samples: int | None = None
     seed: int = 0
+    tokenizer: Any = None
 
     def __post_init__(self) -> None:
         check_task(self.task)
@@ -257,7 +258,7 @@ class Runner:
         self, options: ReadingOptions, clues: Clues, usual_size: int | None, layers: Sequence[Layer]
     ) -> BoundModel:
         """Evaluators that call the model alike at the same layers get one bound model, which is probed once."""
-        key = options.forward, options.batch_size, clues.stated, clues.labels, list(layers)
+        key = options.forward, id(options.tokenizer), options.batch_size, clues.stated, clues.labels, list(layers)
         if all(key != other for other, _ in self._bound):
             model = BoundModel(
                 self._model,
@@ -268,6 +269,7 @@ class Runner:
                 precision=self.runtime.precision,
                 unscaled_precision=self.runtime.unscaled_precision,
                 usual_size=usual_size,
+                tokenizer=options.tokenizer,
             )
             self._bound.append((key, model))
         return next(model for other, model in self._bound if other == key)

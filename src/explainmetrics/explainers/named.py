@@ -14,7 +14,7 @@ from explainmetrics.explainers.foreign import Options
 from explainmetrics.explainers.grad_cam import GradCAM
 from explainmetrics.explainers.smoothgrad import SmoothGrad
 from explainmetrics.model.facts.input_roles import InputRole
-from explainmetrics.model.passes import Pass
+from explainmetrics.model.replacement import default_fill
 
 
 def _captum() -> ModuleType:
@@ -29,7 +29,7 @@ def _captum() -> ModuleType:
 
 
 class IntegratedGradients(CaptumExplainer):
-    """It takes one step of the whole batch at a time, or more if they are cheap. Token ids start from their padding."""
+    """It takes one step of the whole batch at a time, or more if they are cheap."""
 
     def __init__(self, options: Options) -> None:
         _captum()  # a missing extra should not show only after the first epoch
@@ -41,7 +41,7 @@ class IntegratedGradients(CaptumExplainer):
         at_layer, found = bool(request.model.layers), request.outline
         defaults: dict[str, object] = {"internal_batch_size": max(found.size, request.model.rows_that_fit(found.batch))}
         if "baselines" not in options and at_layer:
-            defaults["baselines"] = tuple(_start(role, found) for role in request.roles)
+            defaults["baselines"] = tuple(_start(request, role) for role in request.roles)
         kind = _captum().LayerIntegratedGradients if at_layer else _on_inputs
         return CaptumClass(kind, {}).attribute(request, {**defaults, **options})
 
@@ -61,17 +61,18 @@ def _gradients(
     return torch.autograd.grad(scores.gather(1, target_ind.expand(len(scores))[:, None]).sum(), inputs)
 
 
-def _start(role: InputRole, found: Pass) -> Tensor:
-    values, special = found.values(role.position), found.batch.special_tokens_mask
-    if not role.is_ids:
-        return torch.zeros_like(values)
-    if role.padding_idx is None:
-        raise ValueError(
-            f"The model reads {role.what} as token ids, and no `padding_idx` says where Integrated Gradients starts. "
-            "Pass the id to use, as in `attribute_kwargs={'baselines': tokenizer.unk_token_id}`."
-        )
-    start = torch.full_like(values, role.padding_idx)
-    return start if special is None or special.shape != values.shape else values.where(special.to(values) != 0, start)
+def _start(request: Request, role: InputRole) -> Tensor:
+    """Token ids start as if all were removed, which special ones never are."""
+    model, batch = request.model.at_layer(None), request.batch
+    found = model.outline(batch, [role.position], scores=False)
+    values, option = found.values(role.position), "attribute_kwargs={'baselines': tokenizer.unk_token_id}"
+    start = torch.full_like(values, default_fill(model, found, role, request.roles, option))
+    if not role.is_ids or (len(request.roles) > 1 and batch.mask is not None):
+        return start
+    (layout,) = found.layouts([role.position])
+    kept = [x for x in layout.special if x.shape == values.shape]
+    kept += [x == 0 for x in batch.mask or () if x is not None and x.shape == values.shape]
+    return values.where(torch.stack(kept).any(0), start) if kept else start
 
 
 NAMED: dict[str, Callable[[Options], Explainer]] = {

@@ -362,8 +362,8 @@ def perturbation_curves(
     """Each sample's Deletion or Insertion curve, with a column for the start and for each step.
 
     Whole pixels or tokens are taken in order of their signed channel mean, highest first. Ties fall in
-    a fixed shuffled order, so a flat map scores like a random one. Padding is never changed, nor are the
-    tokens that a ``special_tokens_mask`` among the inputs marks.
+    a fixed shuffled order, so a flat map scores like a random one. Padding is never changed, nor are
+    special tokens.
 
     Args:
         model: A module or function that returns logits or probabilities. A module is run in eval mode.

@@ -66,7 +66,9 @@ class ModelMetric(SampleMetric):
     def _with_own_options(self, explained: ExplainedBatch) -> ExplainedBatch:
         model, batch = explained.model, explained.batch
         if self._has_other_model(model):
-            own = self._bind(model.model, None, batch_size=self.batch_size or model.batch_size)
+            own = self._bind(
+                model.model, None, batch_size=self.batch_size or model.batch_size, tokenizer=model.tokenizer
+            )
             model = own.at_precision(model.precision).with_clues(model.clues)
             batch = model.prepare(batch)
         if self.task != "auto":

@@ -38,7 +38,7 @@ class RemovalMetric(ModelMetric):
     Args:
         model: A module or function, which stays out of the metric's ``state_dict``.
         baseline: What a removed feature holds: a number, a tensor, a function of the inputs, or ``"impute"``. The
-            default is 0, and for token ids their embedding's ``padding_idx``.
+            default is 0, and for token ids their padding id, or the tokenizer's blank where that disturbs the text.
         segments: What is removed whole: a patch size, or an id per feature.
         activation: ``"auto"`` follows the class's probability, or a regression's output. ``None`` follows raw outputs.
         kwargs: ``task``, ``forward``, ``features`` and ``seed``, which are by default the evaluator's, and the options

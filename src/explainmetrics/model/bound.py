@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 from copy import copy
 from dataclasses import replace
 from functools import partial
-from typing import ClassVar, Protocol, runtime_checkable
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import torch
 from torch import nn
@@ -30,6 +30,7 @@ from explainmetrics.model.facts.experiments import minds_company
 from explainmetrics.model.facts.model_facts import Facts, SiteKey
 from explainmetrics.model.facts.probe import Probe
 from explainmetrics.model.facts.recognition import recognised, remember
+from explainmetrics.model.facts.vocabulary import Vocabulary
 from explainmetrics.model.layers import find_layers
 from explainmetrics.model.padding_probe import with_tested_padding
 from explainmetrics.model.passes import Pass
@@ -68,6 +69,7 @@ class BoundModel:
         unscaled_precision: Replaces it for explainers whose gradients we cannot scale against float16's underflow.
         output: The output that matters, where the model returns several by name.
         usual_size: The size of the user's own batches, for a model that takes no other.
+        tokenizer: That of the token ids. The default is that of ``forward``.
     """
 
     @uncompiled
@@ -83,6 +85,7 @@ class BoundModel:
         unscaled_precision: Precision | None = None,
         output: OutputName = 0,
         usual_size: int | None = None,
+        tokenizer: object = None,
     ) -> None:
         self.model, self.forward, self.precision = unwrap(model), forward, precision
         self.batch_size = None if batch_size is None else check_count("batch_size", batch_size)
@@ -96,9 +99,11 @@ class BoundModel:
         self._adapter = _as_adapter(forward)
         if self._adapter is not None and self._adapter.is_classifier:
             self.clues = replace(self.clues, is_classifier=True)
+        self.tokenizer = tokenizer_of(forward) if tokenizer is None else tokenizer
         self._output, self._usual_size = output, usual_size
         self._tasks: dict[tuple[object, ...], Task] = {}
         self._facts: dict[tuple[object, ...], Facts] = {}
+        self._vocabularies: dict[tuple[object, ...], Vocabulary] = {}
         self._seen_inputs = WeakTensorKeyDictionary()  # of the batches that need no look for padding again
         self._variants: dict[str | None, BoundModel] = {}
         self.checked_adapters: list[object] = []
@@ -115,7 +120,10 @@ class BoundModel:
         if list(self.layers) == ([] if layer is None else [layer]):
             return self
         if layer not in self._variants:
-            self._variants[layer] = BoundModel(self.model, layer, forward=self.forward, batch_size=self.batch_size)
+            self._variants[layer] = BoundModel(
+                self.model, layer, forward=self.forward, batch_size=self.batch_size, tokenizer=self.tokenizer
+            )
+            self._variants[layer]._vocabularies = self._vocabularies
         return self._variants[layer].at_precision(self.precision).with_clues(self.clues)
 
     def with_batch_size(self, batch_size: int) -> "BoundModel":
@@ -195,6 +203,11 @@ class BoundModel:
             if known.width and not self.is_sharded:
                 known = self._facts[key] = with_tested_padding(self.probe(batch), known, batch)
             self._seen_inputs.update((x, True) for x in inputs)
+        ids = [inputs[role.position] for role in known.roles if role.is_ids and role.role == "feature"]
+        if ids and ids[0].ndim and ids[0].numel():
+            if key not in self._vocabularies:
+                self._vocabularies[key] = Vocabulary.of(self.tokenizer, self.module, ids[0])
+            known.vocabulary = self._vocabularies[key]
         return known
 
     def _learn(self, batch: Batch) -> Facts:
@@ -377,6 +390,14 @@ class BoundModel:
 def summarise_labels(batch: Batch, forward: Forward | None) -> LabelSummary | None:
     adapter = _as_adapter(forward)
     return LabelSummary.of(batch.labels if adapter is None else adapter.label_rows(batch))
+
+
+def tokenizer_of(forward: object) -> Any:
+    """That of an adapter, or of the one inside it."""
+    if forward is None or not isinstance(forward, ShapesBatches):
+        return None
+    own = getattr(forward, "tokenizer", None)
+    return tokenizer_of(getattr(forward, "forward", None)) if own is None else own
 
 
 def _as_adapter(forward: Forward | None) -> ShapesBatches | None:

@@ -77,11 +77,12 @@ def conclusions(
     evidence = "; ".join(["the output depends on them", *others]) if features is None else _YOURS
     yield Fact("features", ", ".join(role.what for role in roles) or "none", evidence, "features")
     keys: list[SiteKey] = [role.position for role in roles] if inputs else list(model.layers)
-    for site, axis in zip((facts.sites[key] for key in keys), per_input(channel_dim, len(keys)), strict=True):
+    for key, axis in zip(keys, per_input(channel_dim, len(keys)), strict=True):
+        site = facts.sites[key]
         what = site.what.removeprefix("the output of ")
         yield Fact(f"channels of {what}", *_channels(site, axis), "channel_dim")
         yield Fact(f"padding of {what}", *_padding(site, batch), "mask")
-        yield Fact(f"special tokens of {what}", *_special_tokens(site, batch), "ignore_special_tokens")
+        yield Fact(f"special tokens of {what}", *_special_tokens(facts, key, batch), "ignore_special_tokens")
 
 
 def grad_cam_fact(model: BoundModel, layer: str, batch: Batch, *, is_given: bool) -> Fact:
@@ -141,9 +142,12 @@ def _padding(site: Site, batch: Batch) -> tuple[str, str]:
     return "none", "no mask, length or filler marks any"
 
 
-def _special_tokens(site: Site, batch: Batch) -> tuple[str, str]:
+def _special_tokens(facts: Facts, key: SiteKey, batch: Batch) -> tuple[str, str]:
+    site, vocabulary = facts.sites[key], facts.vocabulary
     if any(site.learned):
         return f"{site.learned[0]} first and {site.learned[1]} last", "weights that are joined to the input"
     if site.is_tokens and batch.special_tokens_mask is not None:
         return "by special_tokens_mask", "the batch's entry"
+    if facts.texts_under(key):
+        return f"the ids {list(vocabulary.special[:10])}", vocabulary.source
     return "none", "nothing marks any"

@@ -131,5 +131,5 @@ def check_special_tokens(layouts: Sequence[Layout]) -> None:
     if not any(layout.special for layout in layouts):
         raise ValueError(
             f"`ignore_special_tokens` is set, but nothing marks any in {layouts[0].what}. "
-            "Tokenize with `return_special_tokens_mask=True`, and keep that entry in the batch."
+            "Pass `forward=Tokenized(tokenizer)`, or tokenize with `return_special_tokens_mask=True`."
         )

@@ -104,7 +104,7 @@ class Pass:
             return layout
         padding = self._padding(site)
         doubt = None if padding and self.batch.attention_mask is not None else site.doubt
-        return replace(layout, padding=padding, doubt=doubt, special=self._special(site, layout))
+        return replace(layout, padding=padding, doubt=doubt, special=self._special(key, layout))
 
     def _padding(self, site: Site) -> tuple[Tensor, ...]:
         uses = self.recording.masks if self.recording else {}
@@ -118,8 +118,11 @@ class Pass:
             masks.insert(0, real_positions(self.batch.attention_mask))
         return tuple(mask for mask in masks if len(mask) == self.size)
 
-    def _special(self, site: Site, layout: Layout) -> tuple[Tensor, ...]:
-        found = []
+    def _special(self, key: SiteKey, layout: Layout) -> tuple[Tensor, ...]:
+        site, found = self.facts.sites[key], []
+        for role in self.facts.texts_under(key):
+            marks = self.facts.vocabulary.marks(self.values(role.position))
+            found += [marks] if layout.fits(marks) else []
         if site.is_tokens and self.batch.special_tokens_mask is not None:
             found.append(self.batch.special_tokens_mask != 0)
         if any(site.learned):

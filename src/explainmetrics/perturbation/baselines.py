@@ -1,6 +1,6 @@
 """What a removed feature holds."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Literal
 
 from torch import Tensor
@@ -10,26 +10,11 @@ from explainmetrics.core.checks import as_tensor
 from explainmetrics.core.draws import normal, seed_of
 from explainmetrics.core.nested import fresh
 from explainmetrics.core.types import ArrayLike
-from explainmetrics.model.facts.input_roles import InputRole
-from explainmetrics.model.layout import Layout
 from explainmetrics.perturbation.imputation import impute
 
 Fill = float | ArrayLike | Literal["impute"] | Callable[[Tensor], Tensor] | None
 Baseline = Fill | tuple[Fill, ...]
 _IMPUTATION_NOISE = 0.01
-
-
-def default_fill(role: InputRole, layout: Layout, roles: Sequence[InputRole]) -> int:
-    if role.padding_idx is not None:
-        return role.padding_idx
-    # Codes beside a table's numbers are columns like those. Any other ids are tokens, and 0 is some word.
-    beside_numbers = any(other.is_float for other in roles)
-    if role.is_ids and (not beside_numbers or layout.padding or "input_ids" in role.names):
-        raise ValueError(
-            f"The model reads {role.what} as token ids, and no `padding_idx` says what a removed token becomes. "
-            "Pass the id to use, as in `baseline=tokenizer.mask_token_id`."
-        )
-    return 0
 
 
 def fill_values(baseline: Fill, inputs: Tensor, batch: Batch) -> Tensor:

@@ -30,10 +30,11 @@ from explainmetrics.core.types import (
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.gradients import largest_on_any_rank
+from explainmetrics.model.replacement import default_fill
 from explainmetrics.model.scores import class_values
 from explainmetrics.model.stacking import Stacker
 from explainmetrics.model.task import Activation, Clues, TaskOption, check_activation
-from explainmetrics.perturbation.baselines import Baseline, Fill, Imputer, default_fill, fill_values
+from explainmetrics.perturbation.baselines import Baseline, Fill, Imputer, fill_values
 from explainmetrics.perturbation.units import Counts, Features, Segments, read_maps, segment_ids
 
 T = TypeVar("T")
@@ -278,7 +279,8 @@ class Experiment:
         baselines: Sequence[Fill] = _per_input(self._removal.baseline, len(features.roles), "baseline")
         for number, (given, original) in enumerate(zip(baselines, self.originals(), strict=True)):
             if given is None:
-                given = default_fill(features.roles[number], features.layouts[number], features.roles)
+                option = "baseline=tokenizer.mask_token_id"
+                given = default_fill(self._model, self._intact, features.roles[number], features.roles, option)
             if isinstance(given, str) and given == "impute":
                 fills.append(Imputer(original, features.shapes[number], self.keys, self.seed))
             else:

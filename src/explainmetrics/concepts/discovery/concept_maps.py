@@ -43,7 +43,7 @@ def concept_maps(
         forward: ``forward(model, inputs)``, for a model that is called in another way.
         mask: ``mask(inputs)`` marks the real positions. The default is the model's own mask.
         channel_dim: The layer's channel axis, if the model does not show it.
-        ignore_special_tokens: Treat a ViT's class token, and what ``special_tokens_mask`` marks, as padding.
+        ignore_special_tokens: Treat special tokens, and a ViT's class token, as padding.
         batch_size: The most samples in one pass.
 
     Example:

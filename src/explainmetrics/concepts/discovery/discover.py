@@ -63,7 +63,7 @@ def discover_concepts(
         unpack: ``unpack(batch)`` returns ``(inputs, labels)``, for batches of another structure.
         mask: ``mask(inputs)`` marks the real positions. The default is the model's own mask.
         channel_dim: The layer's channel axis, if the model does not show it.
-        ignore_special_tokens: Leave out a ViT's class token, and what ``special_tokens_mask`` marks.
+        ignore_special_tokens: Leave out special tokens, and a ViT's class token.
         batch_size: The most samples in one pass. By default a loader's batches stay whole, and other data goes in 32s.
         process_group: Each of its ranks passes its shard of ``data``, and gets the concepts of all of it.
         progress: Show a progress bar.

@@ -61,7 +61,8 @@ def run_tcav(
             the path of either, or a mapping of layer to those.
         mask: ``mask(inputs)`` marks the real positions for ``pool``. The default is the model's own mask.
         channel_dim: The axis that ``pool`` keeps. ``"auto"`` takes it from the operations around the layer.
-        ignore_special_tokens: Leave a ViT's class token, and what ``special_tokens_mask`` marks, out of the pool.
+        ignore_special_tokens: Leave special tokens, and a ViT's class token, out of the pool.
+        tokenizer: Shows the special tokens and the words of token ids. The default is that of ``forward``.
         batch_size: The most samples in one pass. By default a loader's batches stay whole, and other data goes in 32s.
         max_samples: Score only a random subset of ``data`` of this size, which follows ``seed``.
         nan_strategy: ``"ignore"`` leaves out samples with a non-finite output or gradient.

@@ -8,6 +8,7 @@ import torch
 
 from explainmetrics.core.types import Axis
 from explainmetrics.model.facts.input_roles import InputRole
+from explainmetrics.model.facts.vocabulary import Vocabulary
 from explainmetrics.model.trace.endings import Scale
 from explainmetrics.model.trace.masks import InputMask, MaskKey, MaskUse, Trust
 
@@ -110,6 +111,7 @@ class Facts:
         tested: The masks that experiments have found.
         settled: The features whose padding needs no further experiment, and the masks that need none.
         placements: Where a layer's cells were found to lie on an input.
+        counts_by_padding: For the token ids that were tested, whether a padding id moves the tokens after it.
         batching: Whether the model takes any number of a batch's rows, only ``size`` of them, or only whole batches.
     """
 
@@ -132,6 +134,8 @@ class Facts:
     tested: tuple[InputMask, ...] = ()
     settled: set[int | InputMask] = field(default_factory=set)
     placements: dict[object, Any] = field(default_factory=dict)
+    counts_by_padding: dict[int, bool] = field(default_factory=dict)
+    vocabulary: Vocabulary = field(default_factory=Vocabulary)
     batching: Literal["any", "fixed", "whole"] = "any"
 
     def check_independent(self) -> None:
@@ -141,6 +145,12 @@ class Facts:
                 "for BatchNorm without `track_running_stats=True`, a statistic or attention over the batch, or a "
                 "sequence layer without `batch_first=True`. `batch_size=1` runs each sample alone."
             )
+
+    def texts_under(self, key: SiteKey) -> list[InputRole]:
+        """The one input of the vocabulary's ids whose positions a site has. In a decoder, two could be meant."""
+        sources = [key] if isinstance(key, int) else self.sites[key].from_inputs
+        found = [x for x in self.roles if x.position in sources and x.role == "feature"]
+        return found if len(found) == 1 and self.vocabulary.applies_to(found[0], self.roles) else []
 
     def mask_sources(self, keys: Sequence[SiteKey]) -> list[MaskSource]:
         return [source for key in keys for source in self.sites[key].masks]

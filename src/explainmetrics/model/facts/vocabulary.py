@@ -1,0 +1,85 @@
+"""What a tokenizer or a model's config says of token ids: which frame a text, and which can stand for a blank."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from explainmetrics.core.labels import indices_on
+from explainmetrics.model.facts.input_roles import InputRole
+
+_ENDS = ("cls", "sep", "bos", "eos", "decoder_start")
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """An unknown or a masked word is still a word, and so is not special.
+
+    Attributes:
+        special: The ids that are never removed.
+        ends: The ids that start or end a text or a turn.
+        blank: A token that says nothing: the tokenizer's mask, or else its underscore.
+        source: What they are known from, if they are known.
+    """
+
+    special: tuple[int, ...] = ()
+    ends: tuple[int, ...] = ()
+    blank: int | None = None
+    source: str = ""
+
+    @classmethod
+    def of(cls, tokenizer: Any, module: nn.Module, ids: Tensor) -> "Vocabulary":
+        """``ids`` are those of a first batch."""
+        owner = language_model(module)
+        configs = [] if owner is None else [owner.config, getattr(owner, "generation_config", None)]
+        ends, padding = _ids([tokenizer, *configs], _ENDS), _ids(configs, ["pad"])
+        if hasattr(tokenizer, "all_special_ids"):
+            return cls(special_ids(tokenizer), ends, _blank(tokenizer), "the tokenizer")
+        if ends:
+            return cls((*padding, *ends), ends, None, "the model's config")
+        if configs and (frame := _frame(ids, padding)):
+            return cls((*padding, *frame), frame, None, "they open and close every text")
+        return cls()
+
+    def applies_to(self, role: InputRole, roles: Sequence[InputRole]) -> bool:
+        """Other ids may be a table's codes."""
+        is_named = any(name.endswith("input_ids") for name in role.names)
+        is_alone = [x for x in roles if x.role == "feature"] == [role]
+        return bool(self.source) and role.is_ids and (is_named or is_alone)
+
+    def marks(self, ids: Tensor) -> Tensor:
+        """True at the special ones among ``(B, ..., T)`` ids."""
+        return torch.isin(ids, indices_on(ids.device, self.special).to(ids.dtype))
+
+
+def _frame(ids: Tensor, padding: Sequence[int]) -> tuple[int, ...]:
+    """BERT's configs name no start or end. They show as two neighbouring ids that open and close every text."""
+    texts = [[x for x in row if x not in padding] for row in ids.reshape(-1, ids.shape[-1]).tolist()]
+    frames = {(text[0], text[-1]) for text in texts if text}
+    is_frame = len(frames) == 1 and all(0 < abs(first - last) <= 2 for first, last in frames)
+    return frames.pop() if is_frame and all(text[0] not in text[1:] for text in texts if text) else ()
+
+
+def language_model(module: nn.Module) -> Any:
+    """The outermost part that has a Hugging Face config with a vocabulary, or None."""
+    return next((x for x in module.modules() if hasattr(vars(x).get("config"), "vocab_size")), None)
+
+
+def special_ids(tokenizer: Any) -> tuple[int, ...]:
+    """Those that frame a text or a turn."""
+    added = [number for number, token in getattr(tokenizer, "added_tokens_decoder", {}).items() if token.special]
+    others = {*getattr(tokenizer, "all_special_ids", ()), *added} - {*_ids([tokenizer], ["unk", "mask"])}
+    return tuple(sorted({*others, *_ids([tokenizer], (*_ENDS, "pad"))}))
+
+
+def _blank(tokenizer: Any) -> int | None:
+    """Not the unknown token, which ends a document in many decoders."""
+    ids = _ids([tokenizer], ["mask"]) or tokenizer(" _", add_special_tokens=False)["input_ids"]
+    return None if not ids or ids[-1] in special_ids(tokenizer) else int(ids[-1])
+
+
+def _ids(holders: Sequence[object], names: Sequence[str]) -> tuple[int, ...]:
+    found = (getattr(holder, f"{name}_token_id", None) for holder in holders for name in names)
+    return tuple(sorted({x for item in found for x in (item if isinstance(item, list) else [item]) if x is not None}))

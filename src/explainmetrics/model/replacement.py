@@ -1,0 +1,93 @@
+"""What a removed feature holds by default. For a token, that must leave the rest of its text as it was."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from explainmetrics.core.nested import tensors_in, with_tensors
+from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.facts.input_roles import InputRole
+from explainmetrics.model.layout import Layout
+from explainmetrics.model.passes import Pass
+
+_NOTHING_BESIDE = 0.01  # of the change that a comparable edit makes
+
+
+def default_fill(model: BoundModel, found: Pass, role: InputRole, roles: Sequence[InputRole], option: str) -> int:
+    """0, or for token ids their padding if that is harmless, and else the tokenizer's blank.
+
+    ``option`` shows how the user gives an id of their own.
+    """
+    if not role.is_ids:
+        return 0
+    vocabulary, layout = found.facts.vocabulary, _layout(found, role)
+    is_text = vocabulary.applies_to(role, found.facts.roles)
+    if role.padding_idx is None:
+        # Codes beside a table's numbers are columns like those. Any other ids are tokens, and 0 is some word.
+        if any(other.is_float for other in roles) and not layout.padding and "input_ids" not in role.names:
+            return 0
+        fault = "no `padding_idx` says what a removed token becomes"
+    elif is_text and role.padding_idx in vocabulary.ends:
+        fault = "their padding id also ends a text, so it cannot stand for a removed token"
+    elif _moves_other_tokens(model, found, role, layout):
+        fault = "counts its positions by their padding id, which would move or cut the tokens after a removed one"
+    else:
+        return role.padding_idx
+    if is_text and vocabulary.blank is not None:
+        return vocabulary.blank
+    raise ValueError(
+        f"The model reads {role.what} as token ids, and {fault}. Pass `forward=Tokenized(tokenizer)`, or the id to "
+        f"use, as in `{option}`."
+    )
+
+
+def _layout(found: Pass, role: InputRole) -> Layout:
+    """By the model's own mask, since the user's may be for several inputs."""
+    return replace(found, batch=found.batch.masked(None)).layouts([role.position])[0]
+
+
+def _moves_other_tokens(model: BoundModel, found: Pass, role: InputRole, layout: Layout) -> bool:
+    if role.padding_idx not in role.compared_with:
+        return False
+    if "attention_mask" in found.batch.names:  # so it does not look for the padding in order to mask it
+        return True
+    known = found.facts.counts_by_padding
+    if role.position not in known and (seen := _try_a_gap(model, found, role, layout)) is not None:
+        known[role.position] = seen
+    return known.get(role.position, False)
+
+
+def _try_a_gap(model: BoundModel, found: Pass, role: InputRole, layout: Layout) -> bool | None:
+    """Whether a gap's place does not matter though the order does, or a gap hides the last token. None if unseen."""
+    batch, facts, ids = found.batch, found.facts, tensors_in(found.batch.inputs)[role.position]
+    if ids.ndim != 2 or facts.batching != "any" or not batch.size or model.is_sharded or role.padding_idx is None:
+        return None
+    real = ids != role.padding_idx
+    for special in layout.special:
+        real &= ~special
+    row = int(real.sum(1).argmax())
+    text, places = ids[row], real[row].nonzero()[:, 0].tolist()
+    first, second, last = (places[:2] + places[-1:]) if len(places) > 2 else (0, 0, 0)
+    if text[second] == text[last]:
+        return None
+    copies = batch.rows(torch.full((facts.size,), row, device="cpu"), batch.size).inputs
+    bench = model.probe(batch).bench(facts, facts.size)
+
+    def scores(changes: dict[int, Tensor | int]) -> Tensor:
+        changed = text.clone()
+        for place, token in changes.items():
+            changed[place] = token
+        return bench(with_tensors(copies, {role.position: changed.repeat(facts.size, 1)}))[0]
+
+    def is_nothing(change: Tensor, beside: Tensor) -> bool:
+        rounding = 8 * torch.finfo(gapped.dtype).eps * gapped.abs().max()
+        return bool(beside.abs().max() > rounding + change.abs().max() / _NOTHING_BESIDE)
+
+    gap: dict[int, Tensor | int] = {first: role.padding_idx}
+    gapped = scores(gap)
+    moved, swapped = {first: text[second], second: gap[first]}, {**gap, second: text[last], last: text[second]}
+    if is_nothing(scores(moved) - gapped, scores(swapped) - gapped):
+        return True
+    return is_nothing(scores({**gap, last: text[second]}) - gapped, scores({last: text[second]}) - scores({}))
