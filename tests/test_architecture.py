@@ -48,7 +48,7 @@ def faults(path, source):
         private = [i for i, part in enumerate(parts) if part.startswith("_") and not part.endswith("__")]
         if not top:
             yield f"{name} is a relative import"
-        elif (top, path) in (("captum", "explainers/named.py"), ("transformers", "huggingface.py")):
+        elif (top, path) in (("captum", "explainers/integrated.py"), ("transformers", "huggingface.py")):
             continue
         elif top in PEERS or (top in LIGHTNING and packages[:1] != ["callbacks"]):
             yield f"{name} is not for this layer to import"

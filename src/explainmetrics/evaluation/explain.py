@@ -40,7 +40,8 @@ def explain(
         model: A module or function that returns logits or probabilities.
         inputs: A tensor, or a tuple or dict of the model's arguments.
         explainer: ``"saliency"``, ``"input_x_gradient"``, ``"integrated_gradients"``, ``"smoothgrad"``, ``"grad_cam"``,
-            the controls ``"random"`` and ``"edges"``, a Captum class, or a function ``(model, inputs, target)``.
+            ``"occlusion"``, ``"lime"``, ``"kernel_shap"``, the controls ``"random"`` and ``"edges"``, a
+            Captum class, or a function ``(model, inputs, target)``.
         target: ``"prediction"``, an output's index, or a class per sample. A sample labelled -100 gets NaN.
         task: What the outputs mean. Of a single output, ``"binary"`` explains each sample's class and ``"regression"``
             the output as it is. So does ``"auto"``, unless ``target`` or a final sigmoid shows two classes.

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Literal, cast, get_args
+from typing import Any, Literal, cast, get_args
 
 from explainmetrics.core.types import Attributions, FilePath, Layer, Model
 from explainmetrics.explainers.base import Explainer
@@ -10,11 +10,25 @@ from explainmetrics.explainers.captum import CaptumClass, CaptumMethod, CaptumOb
 from explainmetrics.explainers.controls import EdgeExplainer, RandomExplainer
 from explainmetrics.explainers.foreign import FunctionExplainer
 from explainmetrics.explainers.given import GivenAttributions, are_attributions
+from explainmetrics.explainers.grad_cam import GradCAM
 from explainmetrics.explainers.gradient import GradientExplainer
-from explainmetrics.explainers.named import NAMED
+from explainmetrics.explainers.integrated import IntegratedGradients
+from explainmetrics.explainers.smoothgrad import SmoothGrad
+from explainmetrics.methods.by_removal import KernelShap, Lime, Occlusion
 from explainmetrics.model.execution.calling import owner
 
-Name = Literal["saliency", "input_x_gradient", "random", "edges", "integrated_gradients", "smoothgrad", "grad_cam"]
+Name = Literal[
+    "saliency",
+    "input_x_gradient",
+    "random",
+    "edges",
+    "integrated_gradients",
+    "smoothgrad",
+    "grad_cam",
+    "occlusion",
+    "lime",
+    "kernel_shap",
+]
 # A name, an explainer, a Captum class or a ``partial`` of one, or a function ``(model, inputs, target)``.
 Method = Name | Explainer | type[object] | Callable[..., object]
 # Attributions with a row for each sample, or their file.
@@ -27,6 +41,14 @@ _OURS: dict[str, Callable[[], Explainer]] = {
     "edges": EdgeExplainer,
 }
 BUILT_IN = tuple(_OURS)
+_WITH_OPTIONS: dict[str, Callable[[Mapping[str, Any]], Explainer]] = {
+    "integrated_gradients": IntegratedGradients,
+    "smoothgrad": SmoothGrad,
+    "grad_cam": GradCAM,
+    "occlusion": Occlusion,
+    "lime": Lime,
+    "kernel_shap": KernelShap,
+}
 
 
 def make_explainer(method: Method | Given, options: Mapping[str, object]) -> Explainer:
@@ -42,8 +64,8 @@ def make_explainer(method: Method | Given, options: Mapping[str, object]) -> Exp
         if options:
             raise ValueError(f"{method!r} takes no `attribute_kwargs`. Pass a Captum class as `explainer`.")
         return _OURS[method]()
-    if isinstance(method, str) and method in NAMED:
-        return NAMED[method](options)
+    if isinstance(method, str) and method in _WITH_OPTIONS:
+        return _WITH_OPTIONS[method](options)
     inner = method.func if isinstance(method, partial) else method
     if isinstance(inner, type) and hasattr(inner, "attribute"):
         return CaptumClass(cast(Callable[..., CaptumMethod], method), options)

@@ -212,10 +212,16 @@ class Experiment:
         real = self.units.mask
         real = torch.ones_like(self.units.values, dtype=torch.bool) if real is None else real
         numbers = real.cumsum(1).where(real, 0)  # from 1, wherever the padding is
-        most = largest_on_any_rank(numbers.max(), sharded=self._model.is_sharded)
+        most = self.on_every_rank(max(self.counts))
         changes = [Change(("alone", number), any_map=True) for number in range(max(1, most))]
         values = self.after(changes, lambda rows: self.removed(numbers == numbers.new_tensor(rows)[:, None, None] + 1))
         return torch.cat([self.before[:, None], values], dim=1).gather(1, numbers.to(values.device))
+
+    def on_every_rank(self, passes: int) -> int:
+        """How many passes to make where this rank needs so many. A sharded model's ranks must all make the same."""
+        if not self._model.is_sharded:
+            return passes
+        return largest_on_any_rank(torch.tensor(passes, device=self.maps[0].device), sharded=True)
 
     def in_runs(self, count: int) -> list[range]:
         """The numbers up to ``count``, as many at a time as share a pass."""

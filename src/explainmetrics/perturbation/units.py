@@ -110,6 +110,13 @@ class Features:
         sizes = _gathered(self._block._replace(values=torch.ones_like(self._block.values)), self._unit_of).values
         return _gathered(self._block, self._unit_of).values / sizes.clamp(min=1)
 
+    @cached_property
+    def sizes(self) -> Tensor:
+        """Each unit's number of elements, channels included."""
+        ones = torch.ones_like(self._block.values).split(self._maps.widths, dim=1)
+        each = torch.cat([x * part.values.shape[1] for x, part in zip(ones, self._maps.parts, strict=True)], dim=1)
+        return each if self._unit_of is None else _gathered(self._block._replace(values=each), self._unit_of).values
+
     def spread(self, per_unit: Tensor) -> list[Tensor]:
         """``(..., B, n)`` values as a tensor for each input, which is 0 or false at whatever is never removed."""
         values, real = per_unit, self._block.mask
@@ -186,8 +193,8 @@ def _fitting_axes(part: InputMaps, inputs: Layout) -> list[int]:
 
 
 def _line_up(part: InputMaps, inputs: Layout) -> tuple[int, ...]:
-    if part.shape == inputs.shape[1:]:
-        return part.shape
+    if part.shape == inputs.shape[1:] or (part.shape, len(inputs.shape)) == ((1,), 1):
+        return inputs.shape[1:]
     axis = inputs.channels
     if axis is not None and part.shape == (*inputs.shape[1:axis], 1, *inputs.shape[axis + 1 :]):
         return part.shape  # one value for all of a time series' channels

@@ -1,6 +1,5 @@
-"""The methods that have a name and take options, with defaults that suit any model. No other file imports Captum."""
+"""Integrated Gradients (Sundararajan et al., 2017), with defaults that suit any model. No other file imports Captum."""
 
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any, cast
 
@@ -8,11 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from explainmetrics.core.checks import check_repeats
-from explainmetrics.explainers.base import Explainer, Request
+from explainmetrics.explainers.base import Request
 from explainmetrics.explainers.captum import CaptumClass, CaptumExplainer, CaptumMethod
 from explainmetrics.explainers.foreign import Options
-from explainmetrics.explainers.grad_cam import GradCAM
-from explainmetrics.explainers.smoothgrad import SmoothGrad
 from explainmetrics.model.facts.input_roles import InputRole
 from explainmetrics.model.replacement import default_fill
 
@@ -73,10 +70,3 @@ def _start(request: Request, role: InputRole) -> Tensor:
     kept = [x for x in layout.special if x.shape == values.shape]
     kept += [x == 0 for x in batch.mask or () if x is not None and x.shape == values.shape]
     return values.where(torch.stack(kept).any(0), start) if kept else start
-
-
-NAMED: dict[str, Callable[[Options], Explainer]] = {
-    "integrated_gradients": IntegratedGradients,
-    "smoothgrad": SmoothGrad,
-    "grad_cam": GradCAM,
-}

@@ -1,0 +1,97 @@
+"""Linear models of the output over random subsets of a sample's units. Each sample draws and is fitted on its own."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import cast
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from scipy.special import comb
+from torch import Tensor
+
+from explainmetrics.core.draws import seed_of
+from explainmetrics.perturbation.experiment import Change, Experiment
+
+Flags, Values = NDArray[np.bool_], NDArray[np.float64]
+# From a generator and the numbers of units and of draws, to each subset's kept units and its weight.
+Draw = Callable[[np.random.Generator, int, int], tuple[Flags, Values]]
+Fit = Callable[[Flags, Values, Values], Values]
+
+_FEWEST_DRAWS, _DRAWS_PER_UNIT, _MOST_UNITS = 128, 4, 2048
+_KERNEL_WIDTH = 0.25  # in the cosine distance of a subset from the whole
+_RIDGE = 1e-9  # of the weights' sum, which only settles what the draws leave open
+
+
+def lime(experiment: Experiment, draws: int | None) -> Tensor:
+    """Each unit is kept with a chance of a half, and subsets weigh more the nearer they are to the whole."""
+    return _fitted(experiment, "lime", draws, _coin_flips, _least_squares)
+
+
+def kernel_shap(experiment: Experiment, draws: int | None) -> Tensor:
+    """The values add up to the output less that without any unit. They are exact if the draws cover every subset."""
+    return _fitted(experiment, "kernel_shap", draws, _coalitions, _adding_up)
+
+
+def _fitted(experiment: Experiment, name: str, draws: int | None, draw: Draw, fit: Fit) -> Tensor:
+    counts, units = experiment.counts, experiment.units
+    if max(counts) > _MOST_UNITS:
+        raise ValueError(
+            f"{name!r} would fit {max(counts):,} units per sample, and takes at most {_MOST_UNITS:,}. Pass larger "
+            "`segments` in `attribute_kwargs`."
+        )
+    subsets = []
+    for key, count in zip(experiment.keys.tolist(), counts, strict=True):
+        generator = np.random.default_rng(seed_of(experiment.seed, name, key))
+        subsets.append(draw(generator, count, draws or max(_FEWEST_DRAWS, _DRAWS_PER_UNIT * count)))
+    real = np.ones(units.values.shape, bool) if units.mask is None else units.mask.numpy(force=True)
+    gone = np.zeros((experiment.on_every_rank(max(len(kept) for kept, _ in subsets)), *real.shape), bool)
+    for row, (kept, _) in enumerate(subsets):
+        gone[: len(kept), row, real[row]] = ~kept
+    changes = [Change((name, draws, number), any_map=True) for number in range(len(gone))]
+    outputs = experiment.after(changes, lambda rows: experiment.removed(torch.from_numpy(gone[rows]).to(units.valid)))
+    values = np.zeros(real.shape)
+    for row, ((kept, weights), seen) in enumerate(zip(subsets, outputs.numpy(force=True), strict=True)):
+        values[row, real[row]] = fit(kept, weights, seen[: len(kept)]) if kept.size else 0
+    return torch.from_numpy(values)
+
+
+def _every_subset(count: int) -> Flags:
+    return (np.arange(2**count)[:, None] >> np.arange(count) & 1).astype(bool)
+
+
+def _coin_flips(generator: np.random.Generator, count: int, draws: int) -> tuple[Flags, Values]:
+    kept = _every_subset(count) if 2**count <= draws else generator.random((draws, count)) < 0.5
+    kept[-1] = True
+    return kept, np.exp(-0.5 * ((1 - np.sqrt(kept.sum(1) / max(count, 1))) / _KERNEL_WIDTH) ** 2)
+
+
+def _coalitions(generator: np.random.Generator, count: int, draws: int) -> tuple[Flags, Values]:
+    """From the empty one to the whole. Drawn ones come with their complements, which halves the variance."""
+    sizes = np.arange(1, count)
+    chances = 1 / (sizes * (count - sizes))
+    if 2**count <= draws or count < 2:
+        kept = _every_subset(count)
+        return kept, np.array([0, *(chances / comb(count, sizes)), 0])[kept.sum(1)]
+    drawn = generator.choice(sizes, (draws - 2) // 2, p=chances / chances.sum())
+    half = generator.random((len(drawn), count)).argsort(1) < drawn[:, None]
+    kept = np.concatenate([np.zeros((1, count), bool), half, ~half, np.ones((1, count), bool)])
+    return kept, np.ones(len(kept))
+
+
+def _least_squares(kept: Flags, weights: Values, outputs: Values) -> Values:
+    centre = partial(np.average, axis=0, weights=weights)
+    return _solved(kept - centre(kept), weights, outputs - centre(outputs))
+
+
+def _adding_up(kept: Flags, weights: Values, outputs: Values) -> Values:
+    """Every unit starts with an even share of the total, and the fit only moves shares between them."""
+    shares, total = kept.mean(1), outputs[-1] - outputs[0]
+    moved = _solved(kept - shares[:, None], weights, outputs - outputs[0] - shares * total)
+    return cast(Values, moved - moved.mean() + total / kept.shape[1])
+
+
+def _solved(rows: Values, weights: Values, wanted: Values) -> Values:
+    weighted = rows.T * weights
+    ridge = _RIDGE * max(weights.sum(), 1e-3) * np.eye(rows.shape[1])
+    return cast(Values, np.linalg.solve(weighted @ rows + ridge, weighted @ wanted))
