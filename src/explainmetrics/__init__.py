@@ -1,5 +1,6 @@
 """torchmetrics for explanations. The Lightning callbacks are in ``explainmetrics.callbacks``."""
 
+from explainmetrics.adapters.answer import Answer
 from explainmetrics.adapters.base import Adapter
 from explainmetrics.adapters.dense import Segmentation, TokenClassification
 from explainmetrics.adapters.text import NextToken, Tokenized
@@ -23,6 +24,7 @@ from explainmetrics.evaluation.rows import EvaluationRow
 from explainmetrics.evaluation.sheet import MetricFacts
 from explainmetrics.evaluation.slices import Slices
 from explainmetrics.evaluation.statistics import Difference
+from explainmetrics.evaluation.words import Word, explain_words
 from explainmetrics.explainers.base import Explainer, Explanation, Request
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.metrics.concentration import Complexity, Sparseness
@@ -48,6 +50,7 @@ from explainmetrics.metrics.localisation import (
     RelevanceRankAccuracy,
 )
 from explainmetrics.metrics.randomisation import ParameterRandomisation, TargetRandomisation
+from explainmetrics.metrics.rationales import TokenF1, TokenIOU
 from explainmetrics.metrics.reexplaining import ExplainerMetric
 from explainmetrics.metrics.removal import RemovalMetric
 from explainmetrics.metrics.robustness import MaxSensitivity
@@ -61,6 +64,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "Adapter",
+    "Answer",
     "AverageDrop",
     "AverageGain",
     "AverageIncrease",
@@ -110,13 +114,17 @@ __all__ = [
     "TCAVScore",
     "TargetRandomisation",
     "TokenClassification",
+    "TokenF1",
+    "TokenIOU",
     "Tokenized",
+    "Word",
     "concept_maps",
     "concepts_from_labels",
     "describe",
     "discover_concepts",
     "evaluate",
     "explain",
+    "explain_words",
     "fit_cavs",
     "fit_cavs_from_labels",
     "layer_activations",

@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import torch
 from scipy import stats
-from sklearn.metrics import average_precision_score, roc_auc_score
+from sklearn.metrics import average_precision_score, f1_score, jaccard_score, roc_auc_score
 from torch import nn
 
 import explainmetrics as em
@@ -49,6 +49,11 @@ def _mean(formula):
         return known[key]
 
     return lambda *data: np.mean([of_row(*row) for row in zip(data[0].double(), *data[1:], strict=True)])
+
+
+def _overlap_case(metric, function, score):
+    formula = _mean(lambda x, marked: score(marked, x >= x.topk(4).values[-1]))
+    return Case(partial(metric, k=4), partial(function, k=4), formula, (MAPS, REGIONS))
 
 
 def _model_case(metric, function, formula, tolerance=1e-6, **options):
@@ -108,6 +113,8 @@ CASES = {
     "PointingGame": Case(em.PointingGame, fn.pointing_game, _mean(reference.pointing), (MAPS, REGIONS)),
     "Mass": Case(em.RelevanceMassAccuracy, fn.relevance_mass_accuracy, _mean(reference.mass), (MAPS, REGIONS)),
     "Rank": Case(em.RelevanceRankAccuracy, fn.relevance_rank_accuracy, _mean(reference.rank), (MAPS, REGIONS)),
+    "TokenF1": _overlap_case(em.TokenF1, fn.token_f1, f1_score),
+    "TokenIOU": _overlap_case(em.TokenIOU, fn.token_iou, jaccard_score),
     "Deletion": _curve_case(em.Deletion, fn.deletion, False),
     "Insertion": _curve_case(em.Insertion, fn.insertion, True),
     "AUROC": Case(em.RegionAUROC, fn.region_auroc, _mean(lambda x, y: roc_auc_score(y, x)), (MAPS, REGIONS)),

@@ -3,10 +3,12 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
+from explainmetrics.adapters.tokens import Tokens
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.types import Forward, Model
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import call, is_outermost
+from explainmetrics.model.task import TaskOption
 
 
 class Adapter(ABC):
@@ -18,6 +20,8 @@ class Adapter(ABC):
 
     forward: Forward | None = None
     is_classifier: ClassVar[bool] = False  # whether it takes the outputs for classes, unless the user says otherwise
+    task: ClassVar[TaskOption] = "auto"  # what its own outputs mean, whatever the model's do
+    lengthens: ClassVar[bool] = False  # whether `hold` adds positions, which a batch's pieces must then agree on
 
     @abstractmethod
     def __call__(self, model: Model, inputs: object) -> object:
@@ -34,6 +38,12 @@ class Adapter(ABC):
     def hold(self, batch: Batch, model: BoundModel) -> Batch:
         """Add to an evaluated batch whatever must stay as it is while its inputs change."""
         return batch
+
+    def tokens(self, batch: Batch) -> Tokens:
+        """The tokens of raw texts, with their words."""
+        if not isinstance(self.forward, Adapter):
+            raise ValueError(f"`{type(self).__name__}` reads no raw texts. Give it `forward=Tokenized(tokenizer)`.")
+        return self.forward.tokens(batch)
 
     def _check_is_outermost(self) -> None:
         """Only a measurement's own ``forward`` is asked to :meth:`hold`."""

@@ -15,9 +15,10 @@ from explainmetrics.core.batch import HELD, Batch, Held
 from explainmetrics.core.checks import as_tensor, check_choice, check_count, describe
 from explainmetrics.core.faults import refuse
 from explainmetrics.core.labels import IGNORED
-from explainmetrics.core.nested import fresh, is_texts, tensors_in
+from explainmetrics.core.nested import fresh, tensors_in
 from explainmetrics.core.regions import interpolated
 from explainmetrics.core.rows import per_row
+from explainmetrics.core.texts import is_texts
 from explainmetrics.core.types import Forward, Model
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import device_of, to_model

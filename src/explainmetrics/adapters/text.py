@@ -1,18 +1,23 @@
 """Raw texts as inputs, and a language model's next token as the output."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from explainmetrics.adapters.base import Adapter
+from explainmetrics.adapters.tokens import Tokens, are_rationales, located
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import describe
-from explainmetrics.core.nested import fresh, is_texts, keyed_tensors
+from explainmetrics.core.labels import label_table
+from explainmetrics.core.nested import fresh, keyed_tensors
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.signatures import parameter_names
+from explainmetrics.core.texts import Chat, is_texts, texts_in
 from explainmetrics.core.types import Forward, Model
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import argument_names, owner, to_model
@@ -21,6 +26,7 @@ from explainmetrics.model.facts.experiments import differs
 from explainmetrics.model.facts.vocabulary import special_ids
 
 _NOTES = ("special_tokens_mask", "word_ids")  # for us, and not for the model
+_CUT = "Some texts have more than the tokenizer's {} tokens and were cut, so their ends are neither read nor explained."
 _DECODERS = ("decoder_input_ids", "decoder_inputs_embeds")
 _UNFAITHFUL = 0.02  # of the logits' range, which allows for half precision
 
@@ -29,66 +35,111 @@ _UNFAITHFUL = 0.02  # of the logits' range, which allows for half precision
 class Tokenized(Adapter):
     """Pass it as ``forward``, and any data or concept examples may be lists of strings.
 
-    Special tokens are marked, so that they are never removed. With a fast tokenizer, ``segments="word_ids"`` makes a
-    metric remove whole words. Two entries of text in a batch are a sentence pair. Batches that are
-    tokenized already only get their special tokens marked.
+    Special tokens are never removed, and ``segments="word_ids"`` makes a metric remove whole words. A sentence pair is
+    a ``(first, second)`` tuple, or two entries of text in a dict. ``regions`` may be words or character spans.
+    Batches that are tokenized already only get their special tokens marked.
 
     Args:
-        tokenizer: A Hugging Face tokenizer with a padding token. Texts beyond its ``model_max_length`` are cut.
+        tokenizer: A Hugging Face tokenizer with a padding token. Texts beyond its ``model_max_length`` are cut, with a
+            warning.
         forward: ``forward(model, inputs)``, for a model that does not take the tokenizer's entries as keywords.
+        columns: The keys of the text or of the pair, for batches that have other entries of text too.
     """
 
-    tokenizer: Callable[..., Any]
+    tokenizer: Any
     forward: Forward | None = None
+    columns: str | Sequence[str] | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         if isinstance(self.forward, Adapter):
             raise ValueError("`Tokenized` goes inside the others, as in `NextToken(forward=Tokenized(tokenizer))`.")
 
     def __call__(self, model: Model, inputs: object) -> object:
-        if _texts_in(inputs):
+        if _is_raw(inputs):
             inputs = to_model(self.convert(Batch.of(inputs)).inputs, model)
         if isinstance(inputs, Mapping):
-            inputs = {key: value for key, value in inputs.items() if key not in _NOTES}
+            inputs = {key: value for key, value in inputs.items() if key not in _NOTES and not is_texts(value)}
         return self._outputs(model, inputs)
 
     def convert(self, batch: Batch) -> Batch:
-        inputs = batch.inputs
-        if texts := _texts_in(inputs):
-            read = Batch.of(self._encoded(texts))
+        inputs, regions, notes = batch.inputs, batch.regions, batch.notes
+        if _is_raw(inputs):
+            columns = self._columns(batch)
+            tokens, is_cut = self._encoded(columns)
+            inputs = tokens.inputs
+            if are_rationales(regions):
+                pairs = zip(regions, tokens.texts, strict=True)
+                regions = tokens.within([x.spans(text, has_offsets=len(columns) == 1) for x, text in pairs])
+            if is_cut:
+                notes = (*notes, _CUT.format(self.tokenizer.model_max_length))
+                warnings.warn(notes[-1], stacklevel=2)
         elif isinstance(inputs, Mapping) and "input_ids" in inputs and "special_tokens_mask" not in inputs:
-            read = Batch.of({**inputs, "special_tokens_mask": self._special(inputs["input_ids"])})
+            inputs = {**inputs, "special_tokens_mask": self._special(inputs["input_ids"]).long()}
         else:
             return batch
-        return replace(batch, inputs=read.inputs, names=read.names, special_tokens_mask=read.special_tokens_mask)
-
-    def _encoded(self, columns: list[list[str]]) -> dict[str, Tensor]:
-        if len(columns) > 2:
-            raise ValueError(f"The batch has {len(columns)} entries of text. Pick one, or a pair, with `unpack`.")
-        found = self.tokenizer(
-            *columns, padding=True, truncation=True, return_tensors="pt", return_special_tokens_mask=True
+        read = Batch.of(inputs)
+        marks = read.special_tokens_mask
+        return replace(
+            batch, inputs=read.inputs, names=read.names, special_tokens_mask=marks, regions=regions, notes=notes
         )
-        if not found.is_fast:
-            return dict(found)
-        words = []
-        for row in range(len(columns[0])):  # the second text of a pair numbers its words from 0 again
-            places = zip(found.word_ids(row), found.sequence_ids(row), strict=True)
-            words.append([-1 if word is None else len(columns) * word + text for word, text in places])
-        return {**found, "word_ids": torch.tensor(words)}
+
+    def tokens(self, batch: Batch) -> Tokens:
+        if not _is_raw(batch.inputs):
+            raise ValueError("Words are taken from raw texts, and these inputs have none. Pass the strings.")
+        return self._encoded(self._columns(batch))[0]
+
+    def _columns(self, batch: Batch) -> list[list[str]]:
+        inputs = [batch.inputs] if isinstance(batch.inputs, str) else batch.inputs
+        if isinstance(inputs, Mapping) and self.columns is not None:
+            keys = [self.columns] if isinstance(self.columns, str) else list(self.columns)
+            if len(keys) > 2 or not all(is_texts(inputs.get(key)) for key in keys):
+                raise ValueError(f"`columns` must be one or two entries of text among {list(inputs)}, got {keys}.")
+            return [list(inputs[key]) for key in keys]
+        if isinstance(inputs, Mapping):  # what stands beside the labels, under their name, spells them out
+            inputs = {key: value for key, value in inputs.items() if not str(key).lower().startswith("label")}
+        columns = [list(column) for column in texts_in(inputs)]
+        if any(isinstance(text, Chat) for column in columns for text in column):
+            raise ValueError("Chat messages need `forward=Answer(tokenizer)`, or `apply_chat_template` beforehand.")
+        is_named = isinstance(inputs, Mapping)
+        if len(columns) != 1 and (len(columns) != 2 or (is_named and any(_are_tags(x, batch) for x in columns))):
+            raise ValueError(
+                f"Cannot tell which texts the model reads in {describe(inputs)}: some may be ids or names of classes. "
+                "Name one entry, or a pair, as in `Tokenized(tokenizer, columns=['text'])`."
+            )
+        return columns
+
+    def _encoded(self, columns: list[list[str]]) -> tuple[Tokens, bool]:
+        """And whether any text was cut."""
+        found = self.tokenizer(*columns, padding=True, truncation=True, return_special_tokens_mask=True)
+        inputs, spans = {key: torch.from_numpy(np.array(x, np.int64)) for key, x in found.items()}, None
+        inputs["special_tokens_mask"] |= self._special(inputs["input_ids"])
+        if found.is_fast:
+            inputs["word_ids"], spans = located(found.encodings, columns)
+        limit = self.tokenizer.model_max_length
+        is_cut = inputs["input_ids"].shape[1] >= limit and any(
+            len(ids) > limit for ids in self.tokenizer(*columns, verbose=False)["input_ids"]
+        )
+        texts = ["\n".join(sides) for sides in zip(*columns, strict=True)]
+        return Tokens(inputs, texts, spans, inputs["special_tokens_mask"] == 0), is_cut
 
     def _special(self, ids: Tensor) -> Tensor:
-        return torch.isin(ids, ids.new_tensor(special_ids(self.tokenizer))).long()
+        return torch.isin(ids, ids.new_tensor(special_ids(self.tokenizer)))
 
 
-def _texts_in(inputs: object) -> list[list[str]]:
-    """A batch's columns of text, unless it is tokenized already."""
-    if isinstance(inputs, str):
-        return [[inputs]]
-    if isinstance(inputs, Mapping):
-        columns = [] if "input_ids" in inputs else list(inputs.values())
-    else:
-        columns = list(inputs) if isinstance(inputs, tuple | list) and not is_texts(inputs) else [inputs]
-    return [list(column) for column in columns if is_texts(column) and column]
+def _is_raw(inputs: object) -> bool:
+    is_tokenized = isinstance(inputs, Mapping) and "input_ids" in inputs
+    return isinstance(inputs, str) or (not is_tokenized and bool(texts_in(inputs)))
+
+
+def _are_tags(column: list[str], batch: Batch) -> bool:
+    """Whether a column looks like no side of a pair: it has only single words, or just one text for each class."""
+    if len(column) > 1 and all(text.isascii() and len(text.split()) < 2 for text in column):
+        return True
+    table = label_table(batch.labels)
+    if table is None or table.shape != (len(column), 1):
+        return False
+    labels = table[:, 0].tolist()
+    return 1 < len({*labels}) == len({*column}) == len({*zip(labels, column, strict=True)}) <= len(column) / 2
 
 
 @dataclass(frozen=True)
@@ -154,7 +205,7 @@ class NextToken(Adapter):
         return named_input("decoder_attention_mask" if is_decoders else "attention_mask", model, inputs)
 
     def __call__(self, model: Model, inputs: object) -> Tensor:
-        inputs = to_model(self.convert(Batch.of(inputs)).inputs, model) if is_texts(inputs) else inputs
+        inputs = to_model(self.convert(Batch.of(inputs)).inputs, model) if _is_raw(inputs) else inputs
         mask = self._mask(model, inputs)
         is_shifted = mask is not None and mask is named_input("attention_mask", model, inputs) and not mask[:, 0].all()
         if mask is not None and is_shifted and isinstance(inputs, Mapping) and _takes_positions(model):

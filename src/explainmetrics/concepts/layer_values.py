@@ -18,6 +18,7 @@ from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.rows import per_row
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Forward, Inputs, Labels, Layer, Layers, MaskOf, Target, Unpack
+from explainmetrics.evaluation.data import as_loaded_by
 from explainmetrics.evaluation.loaders import private_copy
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.outputs import check_target
@@ -89,7 +90,7 @@ def layer_activations(
     """
     bound, pooling = BoundModel(model, layer, forward=forward), Pooling(pool, channel_dim, ignore_special_tokens=False)
     if isinstance(inputs, DataLoader):
-        batches = (read_batch(batch, unpack, mask) for batch in private_copy(inputs))
+        batches = (read_batch(as_loaded_by(inputs, batch), unpack, mask) for batch in private_copy(inputs))
     else:
         batches = (read_batch(batch, None, mask) for batch in [inputs if isinstance(inputs, Mapping) else (inputs,)])
     pieces: dict[str, list[Tensor]] = {name: [] for name in bound.layers}

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.labels import check_labels, membership, read_labels
-from explainmetrics.core.nested import is_numbers, is_texts
+from explainmetrics.core.nested import is_numbers
+from explainmetrics.core.texts import is_texts
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.gradients import Selection
 from explainmetrics.model.facts.input_roles import InputRole

@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 
 from explainmetrics.core.checks import as_tensor, describe
-from explainmetrics.core.nested import count_rows, is_array, is_texts, keyed_tensors, plain, take, tensors_in
+from explainmetrics.core.nested import count_rows, is_array, keyed_tensors, listed, plain, take, tensors_in
+from explainmetrics.core.rationales import read_rationales
 from explainmetrics.core.regions import stacked_boxes
+from explainmetrics.core.texts import are_pairs, as_columns, is_texts, texts_in
 from explainmetrics.core.types import MaskOf, TargetRule, Unpack
 
 _LABEL_KEYS = ("labels", "label")
@@ -48,6 +50,7 @@ class Batch:
         positions: Each sample's place in the ``extent`` of the data, on the CPU. None if the batch is all of the data.
         groups: The number of each sample's source, if the batch names it.
         records: Whatever else a result keeps of each sample, by name.
+        notes: What users should hear of how it was read.
         parts: The sizes of the batches that it was joined from, if it was.
         real: The leading rows that count. The others are repeats, by a sampler or by us.
     """
@@ -64,13 +67,14 @@ class Batch:
     positions: Tensor | None = None
     groups: Tensor | None = None
     records: dict[str, Tensor] | None = None
+    notes: tuple[str, ...] = ()
     parts: tuple[int, ...] = ()
     extent: Extent = field(default_factory=Extent)
     real: slice = field(default_factory=lambda: slice(None))
 
     @classmethod
     def of(cls, inputs: object, labels: object = None) -> "Batch":
-        inputs = plain(inputs)
+        inputs = as_columns(plain(inputs))
         special = _entry("special_tokens_mask", inputs)
         return cls(inputs, tuple(key for key, _ in keyed_tensors(inputs)), labels, special_tokens_mask=special)
 
@@ -173,7 +177,7 @@ def check_row_count(what: str, length: int, samples: int) -> None:
 
 def is_bare(batch: object) -> bool:
     """Whether a batch is nothing but inputs: an array, a table, or texts."""
-    return is_texts(batch) or is_array(batch)
+    return is_texts(listed(batch)) or is_array(batch) or are_pairs(batch)
 
 
 def read_batch(
@@ -186,10 +190,11 @@ def read_batch(
     keys = {id(tensor): key for key, tensor in keyed_tensors(batch)}
     pairs = zip(read.names, tensors_in(read.inputs), strict=True)
     names = tuple(name or keys.get(id(tensor), "") for name, tensor in pairs)
+    is_raw = found_regions is not None and texts_in(read.inputs) and all(x.ndim < 2 for x in tensors_in(read.inputs))
     return replace(
         read,
         names=names,
-        regions=plain(stacked_boxes(found_regions)),
+        regions=plain(read_rationales(found_regions) if is_raw else stacked_boxes(found_regions)),
         mask=None if mask is None else _masks(mask(read.inputs)),
         attention_mask=None if "attention_mask" in names else _entry("attention_mask", batch),
         special_tokens_mask=_entry("special_tokens_mask", read.inputs, batch),

@@ -1,6 +1,6 @@
 """Numbers that tell whether two runs had the same samples or weights. They guard against mistakes, not forgery."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable
 from functools import lru_cache
 from zlib import crc32
 
@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from explainmetrics.core.draws import random_integers
-from explainmetrics.core.nested import is_texts, keyed_tensors
+from explainmetrics.core.nested import keyed_tensors
+from explainmetrics.core.texts import texts_in
 
 _AT_ONCE = 2**22
 
@@ -29,13 +30,6 @@ def checksum(tensors: Iterable[Tensor]) -> int:
     """One number for all of their values."""
     pieces = (piece for x in tensors for piece in x.detach().reshape(1, -1).split(_AT_ONCE, dim=1))
     return crc32(repr([int(_row_sums(piece)) for piece in pieces]).encode())
-
-
-def texts_in(value: object) -> list[Sequence[str]]:
-    if is_texts(value):
-        return [value] if value else []
-    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
-    return [texts for item in items for texts in texts_in(item)]
 
 
 def _of_text(text: str) -> int:

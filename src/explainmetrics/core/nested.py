@@ -13,6 +13,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from explainmetrics.core.checks import as_tensor
+from explainmetrics.core.texts import are_chats, as_chats, is_chat, is_texts
 
 T = TypeVar("T")
 
@@ -64,26 +65,26 @@ def is_array(value: object) -> bool:
     return hasattr(type(value), "__array__")
 
 
-def is_texts(value: object) -> TypeGuard[Sequence[str]]:
-    return isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
-
-
 def is_numbers(value: object) -> TypeGuard[Sequence[float]]:
     return isinstance(value, list | tuple) and all(isinstance(item, Number) for item in value)
 
 
 def listed(value: T) -> T | list[object]:
-    """A Series or array of texts or paths as a list, and anything else as it is."""
+    """A column of texts, chats or paths as a list, and anything else as it is."""
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes | list | tuple | range):
+        return listed(list(value))  # a column of a `datasets.Dataset`
+    if are_chats(value):
+        return list(as_chats(value))
     if is_array(value) and not isinstance(value, Tensor) and np.ndim(value) == 1:  # type: ignore[arg-type]
         items: list[object] = np.asarray(value[:1]).tolist()  # type: ignore[index]
-        if items and isinstance(items[0], str | os.PathLike):
-            return list(value)  # type: ignore[call-overload, no-any-return]
+        if items and (isinstance(items[0], str | os.PathLike) or is_chat(items[0])):
+            return listed(list(value))  # type: ignore[call-overload]
     return value
 
 
 def plain(value: object) -> object:
     """The same structure, with a tokenizer's mappings as dicts, and arrays and tables as tensors."""
-    if isinstance(value, Tensor):
+    if isinstance(value, Tensor | str):
         return value
     value = listed(value)
     if isinstance(value, Mapping):

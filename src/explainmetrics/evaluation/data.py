@@ -5,11 +5,12 @@ from numbers import Number
 from typing import NamedTuple, TypeGuard
 
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, default_collate
 
 from explainmetrics.core.batch import Batch, is_bare, read_batch
 from explainmetrics.core.checks import as_tensor, describe
-from explainmetrics.core.nested import count_rows, is_array, is_numbers, plain, take
+from explainmetrics.core.nested import count_rows, is_array, is_numbers, listed, plain, take
+from explainmetrics.core.texts import marking_columns, texts_in
 from explainmetrics.core.types import Data, MaskOf, Unpack
 from explainmetrics.evaluation.loaders import private_copy
 
@@ -27,6 +28,12 @@ def read_item(item: object, unpack: Unpack | None, mask: MaskOf | None, *, regio
     if isinstance(item, Piece):
         return read_batch(item, None, mask, regions=True)
     return read_batch(item, unpack, mask, regions=regions)
+
+
+def as_loaded_by(loader: object, item: object) -> object:
+    """One of a loader's batches, in which pairs of texts cannot be taken for columns, or the reverse."""
+    is_collated = getattr(loader, "collate_fn", None) is default_collate
+    return marking_columns(item, is_collated=is_collated) if texts_in(item) else item
 
 
 def split(inputs: object, step: int, what: str) -> tuple[list[object], int]:
@@ -69,7 +76,7 @@ def _pieces(data: object, step: int) -> list[Piece]:
     regions = [take(whole.regions, slice(start, start + step), size) for start in range(0, size, step)]
     if whole.labels is None:
         return [Piece(piece, None, flags) for piece, flags in zip(pieces, regions, strict=True)]
-    inputs, labels = whole.inputs, as_tensor(whole.labels, "labels")
+    inputs, labels = whole.inputs, as_tensor(listed(whole.labels), "labels")
     alike = isinstance(inputs, Tensor) and inputs.shape[1:] == labels.shape[1:] and inputs.shape[1:].numel() > 1
     if alike and labels.is_floating_point() and (labels != labels.round()).any():
         raise ValueError("`data` looks like two batches of inputs, not inputs and labels. Join them with `torch.cat`.")
@@ -89,4 +96,4 @@ def _has_two_entries(value: object) -> TypeGuard[Sequence[object]]:
 
 def _is_pair(data: object) -> bool:
     """``(inputs, labels)``, as opposed to a list of two batches."""
-    return _has_two_entries(data) and (data[1] is None or is_numbers(data[1]) or is_array(data[1]))
+    return _has_two_entries(data) and (data[1] is None or is_numbers(listed(data[1])) or is_array(data[1]))

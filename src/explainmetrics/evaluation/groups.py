@@ -11,8 +11,9 @@ from torch import Tensor
 from explainmetrics.core.batch import Batch, check_row_count
 from explainmetrics.core.checks import as_index
 from explainmetrics.core.keys import Keys, plain_key, read_keys
-from explainmetrics.core.nested import is_array, is_numbers, is_texts
+from explainmetrics.core.nested import is_array, is_numbers
 from explainmetrics.core.signatures import parameter_names
+from explainmetrics.core.texts import is_texts
 from explainmetrics.core.types import Data, Model
 from explainmetrics.evaluation.data import Piece
 from explainmetrics.evaluation.runner import ReadingOptions

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from explainmetrics.core.batch import Batch
-from explainmetrics.core.checksums import texts_in
 from explainmetrics.core.maps import Maps
 from explainmetrics.core.nested import tensors_in
+from explainmetrics.core.texts import texts_in
 from explainmetrics.evaluation.map_sizes import at_input_size
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.model.bound import BoundModel

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from explainmetrics.core.batch import Batch, Extent
-from explainmetrics.core.checksums import checksum, sample_checksums, texts_in
+from explainmetrics.core.checksums import checksum, sample_checksums
 from explainmetrics.core.keys import plain_key
 from explainmetrics.core.labels import IGNORED, label_table
-from explainmetrics.core.nested import is_array, is_texts, tensors_in
+from explainmetrics.core.nested import is_array, tensors_in
+from explainmetrics.core.texts import is_texts, texts_in
 from explainmetrics.evaluation.data import Piece
 from explainmetrics.evaluation.extremes import own_labels
 from explainmetrics.evaluation.groups import Groups

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 
 from explainmetrics.core.batch import Batch
-from explainmetrics.core.nested import fresh, is_numbers, is_texts, tensors_in, with_tensors
+from explainmetrics.core.nested import fresh, is_numbers, tensors_in, with_tensors
+from explainmetrics.core.texts import is_texts
 from explainmetrics.model.bound import BoundModel
 
 

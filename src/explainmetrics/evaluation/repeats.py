@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.utils.data import BatchSampler, DistributedSampler
 
 from explainmetrics.core.batch import Batch
-from explainmetrics.core.checksums import texts_in
 from explainmetrics.core.draws import fingerprints, seed_of
 from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.runtime import Runtime
+from explainmetrics.core.texts import texts_in
 from explainmetrics.evaluation.loaders import row_sampler, sampler_of, whole_batches
 
 # The samplers of torch and of both Lightning packages, which are known to put the padding last in a rank's stream.

@@ -157,6 +157,7 @@ class Runner:
         """The batch as each evaluator that takes it reads it."""
         followed = self.sources[source]
         followed.advance()
+        item = followed.unambiguous(item)
         readings: Readings = {}
         for evaluator in self._evaluators:
             if evaluator.takes(followed.number):

@@ -87,5 +87,5 @@ def _plain(value: Any) -> object:
         return [_plain(value.func), _plain(value.args), _plain(value.keywords)]
     if isinstance(value, Adapter) and is_dataclass(value):  # what it follows, and not how it calls the model
         own = {x.name: _plain(getattr(value, x.name)) for x in fields(value) if x.name not in ("forward", "tokenizer")}
-        return [type(value).__name__, own] if own else None
+        return [type(value).__name__, own] if any(x is not None for x in own.values()) else None
     return getattr(value, "__name__", type(value).__name__)

@@ -27,7 +27,7 @@ from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.regions import as_corners, box_format
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Data
-from explainmetrics.evaluation.data import Piece, batches_of
+from explainmetrics.evaluation.data import Piece, as_loaded_by, batches_of
 from explainmetrics.evaluation.loaders import RecordedDraws, is_listed, row_sampler, sampler_of, unshuffled
 from explainmetrics.evaluation.repeats import Checksum, RepeatedSample, is_shared_out
 
@@ -70,6 +70,10 @@ class Source:
         drawn = None if self._draws is None else next(self._draws, None)
         are_indices = isinstance(drawn, Iterable) and all(as_index(index) is not None for index in drawn)
         self._indices = torch.as_tensor(drawn, dtype=torch.long, device="cpu") if are_indices else None
+
+    def unambiguous(self, item: object) -> object:
+        """The current batch, with what only its loader shows: whether a table of texts is listed by column."""
+        return item if isinstance(item, Piece) else as_loaded_by(self._loader, item)
 
     def place(self, batch: Batch) -> Batch:
         """A reading of the current batch, with its positions and its real rows."""

@@ -117,6 +117,7 @@ class TableEvaluator(Evaluator):
         predicted = cache.scores.predicted() if self._examples and cache.scores is not None else None
         for name, extremes in self._extremes.items():
             extremes.see(everyones[name], {x: found[name] for x, found in scores.items() if name in found}, predicted)
+        self._notes += [note for note in batch.notes if note not in self._notes]
         self._width = explained.facts.width
         self.records.add(explained)
 

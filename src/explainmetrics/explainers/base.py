@@ -12,7 +12,8 @@ from torch import Tensor, nn
 
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.draws import content_keys, seed_of
-from explainmetrics.core.nested import fresh, is_texts
+from explainmetrics.core.nested import fresh
+from explainmetrics.core.texts import is_texts
 from explainmetrics.core.types import FeatureNames
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
 from explainmetrics.model.bound import BoundModel

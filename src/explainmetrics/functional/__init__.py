@@ -25,6 +25,7 @@ from explainmetrics.functional.localisation import (
     relevance_rank_accuracy,
 )
 from explainmetrics.functional.randomisation import parameter_randomisation, target_randomisation
+from explainmetrics.functional.rationales import token_f1, token_iou
 from explainmetrics.functional.robustness import max_sensitivity
 from explainmetrics.functional.tcav import concept_sensitivity, tcav_score
 from explainmetrics.perturbation.imputation import impute
@@ -58,4 +59,6 @@ __all__ = [
     "sufficiency",
     "target_randomisation",
     "tcav_score",
+    "token_f1",
+    "token_iou",
 ]

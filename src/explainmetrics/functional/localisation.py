@@ -43,7 +43,7 @@ def pointing_game(
         >>> pointing_game(torch.tensor([[0.0, 5.0, 1.0, 5.0]]), torch.tensor([[0, 1, 1, 0]]))
         tensor(0.5000)
     """
-    maps = _maps(attributions, regions, mask, channel_dim, signed=not absolute)
+    maps = on_one_grid(attributions, regions, mask, channel_dim, signed=not absolute)
     if check_tolerance(tolerance) and maps.regions is not None:
         real = maps.regions if maps.mask is None else maps.regions & maps.mask
         parts = zip(real.split(maps.widths, dim=1), maps.parts, strict=True)
@@ -78,7 +78,7 @@ def relevance_mass_accuracy(
         >>> relevance_mass_accuracy(torch.tensor([[1.0, -2.0, 1.0, 0.0]]), torch.tensor([[0, 1, 1, 0]]))
         tensor(0.7500)
     """
-    maps = _maps(attributions, regions, mask, channel_dim, signed=False)
+    maps = on_one_grid(attributions, regions, mask, channel_dim, signed=False)
     return reduce(score_all(_mass, maps, batch_size), reduction)
 
 
@@ -109,7 +109,7 @@ def relevance_rank_accuracy(
         >>> relevance_rank_accuracy(torch.tensor([[4.0, 3.0, 2.0, 1.0]]), torch.tensor([[0, 1, 1, 0]]))
         tensor(0.5000)
     """
-    maps = _maps(attributions, regions, mask, channel_dim, signed=not absolute)
+    maps = on_one_grid(attributions, regions, mask, channel_dim, signed=not absolute)
     return reduce(score_all(_rank, maps, batch_size, signed=not absolute), reduction)
 
 
@@ -140,7 +140,7 @@ def region_auroc(
         >>> region_auroc(torch.tensor([[4.0, 3.0, 2.0, 1.0]]), torch.tensor([[0, 1, 1, 0]]))
         tensor(0.5000)
     """
-    maps = _maps(attributions, regions, mask, channel_dim, signed=not absolute)
+    maps = on_one_grid(attributions, regions, mask, channel_dim, signed=not absolute)
     return reduce(score_all(_auroc, maps, batch_size, signed=not absolute), reduction)
 
 
@@ -171,7 +171,7 @@ def region_average_precision(
         >>> region_average_precision(torch.tensor([[4.0, 3.0, 2.0, 1.0]]), torch.tensor([[0, 1, 1, 0]]))
         tensor(0.5833)
     """
-    maps = _maps(attributions, regions, mask, channel_dim, signed=not absolute)
+    maps = on_one_grid(attributions, regions, mask, channel_dim, signed=not absolute)
     return reduce(score_all(_average_precision, maps, batch_size, signed=not absolute), reduction)
 
 
@@ -181,7 +181,7 @@ def check_tolerance(tolerance: float) -> float:
     return tolerance
 
 
-def _maps(
+def on_one_grid(
     attributions: Attributions, regions: Flags | None, mask: Flags | None, channel_dim: ChannelDim, *, signed: bool
 ) -> Maps:
     """The maps and the regions on one grid."""
@@ -224,11 +224,15 @@ def _pointing(block: Block, regions: Tensor, size: Tensor) -> Tensor:
 
 @_unless_empty
 def _rank(block: Block, regions: Tensor, size: Tensor) -> Tensor:
+    return hits_among_top(block, regions, size) / size
+
+
+def hits_among_top(block: Block, regions: Tensor, count: Tensor) -> Tensor:
+    """How many of each row's highest ``count`` features lie in its region. Ties count by expectation."""
     values = ranked(block)
-    last = row_sort(values).gather(1, values.shape[1] - size.clamp(min=1)[:, None])
+    last = row_sort(values).gather(1, values.shape[1] - count.clamp(min=1)[:, None])
     above = values > last
-    tied = (size - row_count(above)) * _share(values == last, regions, values.dtype)
-    return (row_count(above & regions) + tied) / size
+    return row_count(above & regions) + (count - row_count(above)) * _share(values == last, regions, values.dtype)
 
 
 @_unless_empty

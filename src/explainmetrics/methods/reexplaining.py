@@ -49,7 +49,7 @@ def score_explainer(
         raise ValueError(f"This metric has no score: {CANNOT_EXPLAIN_AGAIN}. Pass what made them.")
     layer = explained_layer(explainer, model, layer)
     bound = BoundModel(model, layer, forward=forward, clues=Clues(task), batch_size=batch_size)
-    request = Request(bound, bound.following(inputs, labels).masked(mask), features, check_count("seed", seed, 0))
+    request = Request(bound, bound.following(inputs, labels, mask), features, check_count("seed", seed, 0))
     return reduce(explain_and_score(score, explainer, request, channel_dim), reduction)
 
 

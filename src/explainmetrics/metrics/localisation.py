@@ -55,7 +55,9 @@ def _are_on_inputs(explained: ExplainedBatch) -> bool:
     return Counter(length for length in regions.shape[1:] if length > 1) <= Counter(x.shape[1:])
 
 
-class _Ranking(RegionMetric):
+class RankingMetric(RegionMetric):
+    """Reads only the order of a map's values."""
+
     _settings: tuple[str, ...] = ("channel_dim", "absolute")
 
     @takes_options_of(RegionMetric.__init__)
@@ -71,7 +73,7 @@ class _Ranking(RegionMetric):
         return {**super()._keywords(explained), "absolute": self.absolute}
 
 
-class PointingGame(_Ranking):
+class PointingGame(RankingMetric):
     """How often a map's maximum lies in the true region (Zhang et al., 2018).
 
     A sample scores 1 or 0, and with tied maxima the share of them that lie inside.
@@ -92,9 +94,9 @@ class PointingGame(_Ranking):
 
     asks = "How often does the map's peak lie in the marked region?"
     _function = staticmethod(pointing_game)
-    _settings = (*_Ranking._settings, "tolerance")
+    _settings = (*RankingMetric._settings, "tolerance")
 
-    @takes_options_of(_Ranking.__init__)
+    @takes_options_of(RankingMetric.__init__)
     def __init__(self, *, tolerance: float = 0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
         self.tolerance = float(check_tolerance(tolerance))
@@ -128,7 +130,7 @@ class RelevanceMassAccuracy(RegionMetric):
         return False
 
 
-class RelevanceRankAccuracy(_Ranking):
+class RelevanceRankAccuracy(RankingMetric):
     """The share of a map's top K features that lie in the true region of size K (Arras et al., 2022).
 
     Ties count by their expected value. Maps are ``(B, ...)``, and regions are masks of their positions, or boxes.
@@ -149,7 +151,7 @@ class RelevanceRankAccuracy(_Ranking):
     _function = staticmethod(relevance_rank_accuracy)
 
 
-class RegionAUROC(_Ranking):
+class RegionAUROC(RankingMetric):
     """The area under the ROC curve of a map as a detector of its true region (Fawcett, 2006).
 
     It is the chance that a feature inside outranks one outside, with a tie as a half, so a flat map scores 0.5.
@@ -171,7 +173,7 @@ class RegionAUROC(_Ranking):
     _function = staticmethod(region_auroc)
 
 
-class RegionAveragePrecision(_Ranking):
+class RegionAveragePrecision(RankingMetric):
     """The area under the precision-recall curve of a map as a detector of its region (Manning et al., 2008).
 
     It is ``sum((R[k] - R[k - 1]) * P[k])`` over the map's distinct values, as in scikit-learn, so a flat map scores

@@ -75,7 +75,7 @@ class ExplainerMetric(ModelMetric):
         layer = explained_layer(explainer, self.model, self.layer)
         bound = self._bind(None, None, layer=layer, clues=Clues(self.task), batch_size=self.batch_size)
         with bound.keeping_task_on_error():
-            batch = bound.following(inputs, labels).masked(mask)
+            batch = bound.following(inputs, labels, mask)
             batch = batch.starting_at(self._num_seen, batch.size or 1)
             scores = explain_and_score(
                 self.score, explainer, Request(bound, batch, self.features, self.seed or 0), self.channel_dim

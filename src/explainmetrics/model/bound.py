@@ -35,7 +35,7 @@ from explainmetrics.model.layers import find_layers
 from explainmetrics.model.padding_probe import with_tested_padding
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.scores import Scores
-from explainmetrics.model.task import Clues, Task, find_task
+from explainmetrics.model.task import Clues, Task, TaskOption, find_task
 from explainmetrics.model.trace.endings import ExactSlope, Scale, exact_slopes, find_ending
 from explainmetrics.model.trace.graph import Trace
 
@@ -48,6 +48,8 @@ class ShapesBatches(Protocol):
     """What a bound model asks of a ``forward`` that is an :class:`~explainmetrics.Adapter`."""
 
     is_classifier: ClassVar[bool]
+    task: ClassVar[TaskOption]
+    lengthens: ClassVar[bool]
 
     def convert(self, batch: Batch) -> Batch: ...
     def label_rows(self, batch: Batch) -> object: ...
@@ -138,9 +140,9 @@ class BoundModel:
         other.clues = clues
         return other
 
-    def following(self, inputs: object, labels: Labels | None) -> Batch:
+    def following(self, inputs: object, labels: Labels | None, mask: object = None) -> Batch:
         """The prepared batch of a caller who names each sample's class, or else means the predictions."""
-        batch = replace(Batch.of(inputs), target="prediction")
+        batch = replace(Batch.of(inputs), target="prediction").masked(mask)
         if labels is not None:
             classes = as_tensor(labels, "labels")
             if not classes.ndim or batch.size not in (None, len(classes)):
@@ -149,7 +151,7 @@ class BoundModel:
                 )
             batch = replace(batch, labels=classes, target="given")
             self.note_labels(batch)
-        return self.prepare(batch)
+        return self.hold(batch) if self._adapter is not None and self._adapter.lengthens else self.prepare(batch)
 
     def note_labels(self, batch: Batch) -> None:
         """Take the task from this batch's labels, unless earlier ones have shown it."""
@@ -160,7 +162,9 @@ class BoundModel:
         """What the outputs mean, by the clues and by the ``facts`` for such a batch."""
         key = self.clues, facts.width, facts.scale, facts.ends_in_sigmoid, batch.target == "prediction"
         if key not in self._tasks:
-            self._tasks[key] = find_task(self.clues, facts, self.module, batch.target)
+            own: TaskOption = "auto" if self._adapter is None else self._adapter.task
+            clues = self.clues if own == "auto" else Clues(own)
+            self._tasks[key] = find_task(clues, facts, self.module, batch.target)
         return self._tasks[key]
 
     @contextmanager

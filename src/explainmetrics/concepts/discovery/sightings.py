@@ -11,7 +11,7 @@ from explainmetrics.concepts.discovery.positions import Amounts, LayerReader, Ta
 from explainmetrics.concepts.selection import TargetClasses
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.labels import membership
-from explainmetrics.core.nested import is_texts
+from explainmetrics.core.texts import is_texts
 from explainmetrics.core.types import Data
 from explainmetrics.model.facts.input_roles import pick_features
 from explainmetrics.model.passes import Pass

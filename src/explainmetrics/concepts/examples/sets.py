@@ -27,7 +27,7 @@ from explainmetrics.core.nested import is_array, listed, plain
 from explainmetrics.core.randomness import device_state, keep_random_state
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Examples, FilePath, MaskOf, Unpack
-from explainmetrics.evaluation.data import split
+from explainmetrics.evaluation.data import as_loaded_by, split
 from explainmetrics.evaluation.loaders import private_copy, sampler_of
 
 
@@ -127,6 +127,7 @@ class ExampleSet:
 
     def read(self, batch: object, runtime: Runtime, unpack: Unpack | None, mask: MaskOf | None) -> Batch:
         """Bare inputs go to the model as they are. A whole batch is treated like an evaluated one."""
+        batch = batch if self._is_inputs else as_loaded_by(self._source, batch)
         single = isinstance(batch, list | tuple) and len(batch) == 1 and not is_bare(batch)
         if self._is_inputs or single or is_bare(batch):
             if runtime.has_batch_hooks and not self._is_inputs:

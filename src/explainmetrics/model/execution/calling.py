@@ -10,10 +10,11 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from explainmetrics.core.batch import Batch, is_bare
+from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import describe
-from explainmetrics.core.nested import is_texts, map_tensors, plain, tensors_in
+from explainmetrics.core.nested import map_tensors, plain, tensors_in
 from explainmetrics.core.signatures import parameter_names
+from explainmetrics.core.texts import is_texts
 from explainmetrics.core.types import Forward, Model
 from explainmetrics.model.execution.libraries import outside_deepspeed
 from explainmetrics.model.execution.parts import Parts
@@ -117,7 +118,7 @@ def _arguments(model: Model, inputs: object) -> tuple[tuple[object, ...], dict[s
         if "special_tokens_mask" in kwargs and "special_tokens_mask" not in parameter_names(model):
             del kwargs["special_tokens_mask"]  # the tokenizer's note to us
         return (), kwargs
-    if isinstance(inputs, tuple | list) and not is_bare(inputs):
+    if isinstance(inputs, tuple | list) and not is_texts(inputs):
         return tuple(inputs), {}
     return (inputs,), {}
 

@@ -1,0 +1,234 @@
+"""A language model's whole answer as the output, and its prompt as the input."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
+
+from explainmetrics.adapters.base import Adapter
+from explainmetrics.adapters.prompts import read_entries, rendered, tokenized
+from explainmetrics.adapters.tokens import Tokens, are_rationales
+from explainmetrics.core.batch import HELD, Batch
+from explainmetrics.core.checks import check_count, describe, float_dtype
+from explainmetrics.core.labels import IGNORED
+from explainmetrics.core.maps import in_runs
+from explainmetrics.core.types import Forward, Model
+from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.execution.calling import device_of, owner
+from explainmetrics.model.execution.outputs import find_tensor
+from explainmetrics.model.facts.experiments import differs
+from explainmetrics.model.facts.vocabulary import language_model
+
+Ids = list[int]
+
+_UNFAITHFUL = 0.02  # of the logits' range, which allows for half precision
+_GENERATED_AT_ONCE = 32
+
+
+@dataclass(frozen=True)
+class Answer(Adapter):
+    """Pass it as ``forward`` to follow the summed log-probability of a whole answer.
+
+    It suits causal and encoder-decoder models. The inputs are ``{"prompt": prompts, "answer": answers}``, or just the
+    prompts. A prompt is a string, which is read as it is, or a list of chat messages. Only its own tokens are features:
+    not the chat template's, and never the answer's. With a ``"context"`` entry, only those of that part of it are.
+
+    An encoder-decoder's answer ends with its end token, as in training. A causal model's has none.
+
+    Args:
+        tokenizer: A fast Hugging Face tokenizer.
+        forward: ``forward(model, inputs)``, for a model that does not take ``input_ids`` and ``attention_mask`` as
+            keywords. An encoder-decoder gets the answer as ``labels``.
+        max_new_tokens: Without answers, the model's greedy ones are taken, up to this length. They stay the same while
+            tokens are removed.
+    """
+
+    tokenizer: Any
+    forward: Forward | None = None
+    max_new_tokens: int = field(default=32, kw_only=True)
+
+    task, lengthens = "regression", True
+
+    def __post_init__(self) -> None:
+        check_count("max_new_tokens", self.max_new_tokens)
+        if isinstance(self.forward, Adapter):
+            raise ValueError("`Answer` tokenizes its texts itself. Write `Answer(tokenizer)`.")
+
+    def __call__(self, model: Model, inputs: Any) -> Tensor:
+        self._check_is_outermost()
+        if not _is_tokenized(inputs):
+            inputs = BoundModel(model, forward=self).hold(Batch.of(inputs)).inputs
+        logits, wanted = self._logits(model, inputs)
+        logits = logits.to(float_dtype(logits))
+        each = logits.gather(2, wanted.clamp(min=0)[..., None])[..., 0] - logits.logsumexp(2)
+        return each.where(wanted >= 0, 0).sum(1, keepdim=True)
+
+    def label_rows(self, batch: Batch) -> None:
+        return None
+
+    def tokens(self, batch: Batch) -> Tokens:
+        return tokenized(self.tokenizer, rendered(self.tokenizer, read_entries(batch.inputs)))
+
+    def convert(self, batch: Batch) -> Batch:
+        """The prompts as tokens. The answers wait for :meth:`hold`, which has the model."""
+        if _is_tokenized(batch.inputs) or batch.size == 0:
+            return batch
+        if batch.mask is not None:
+            raise ValueError("`Answer` marks the prompt's tokens itself. For a part of them, give a 'context' entry.")
+        entries, regions = read_entries(batch.inputs), batch.regions
+        prompts = rendered(self.tokenizer, entries)
+        tokens = tokenized(self.tokenizer, prompts)
+        if are_rationales(regions):
+            regions = tokens.within([x.marked_by(rationale) for x, rationale in zip(prompts, regions, strict=True)])
+        texts = {"prompt": list(tokens.texts)} | ({"answer": entries["answer"]} if "answer" in entries else {})
+        inputs, names = {**tokens.inputs, **texts}, tuple(tokens.inputs)
+        return replace(batch, inputs=inputs, names=names, labels=None, regions=regions, mask=(tokens.features,))
+
+    def hold(self, batch: Batch, model: BoundModel) -> Batch:
+        inputs: Any = batch.inputs
+        if HELD in inputs:
+            return batch
+        lengths = inputs["attention_mask"].sum(1).tolist()
+        prompts = [row[:length] for row, length in zip(inputs["input_ids"].tolist(), lengths, strict=True)]
+        apart = _has_decoder(model.module)
+        answers = self._given(inputs, apart) if "answer" in inputs else self._greedy(model, prompts, apart)
+        own = {name: inputs[name] for name in batch.names}
+        held = _beside(own, answers) if apart else _appended(own, prompts, answers, self.tokenizer.pad_token_id or 0)
+        _check_fits(model.module, held["attention_mask"].shape[1])
+        more = (0, held["input_ids"].shape[1] - own["input_ids"].shape[1])
+        batch = replace(
+            batch,
+            inputs=held,
+            names=tuple(held),
+            mask=tuple(None if x is None else pad(x, more) for x in batch.mask or ()) or None,
+            regions=pad(batch.regions, more) if isinstance(batch.regions, Tensor) else batch.regions,
+        )
+        if not model.is_sharded and self not in model.checked_adapters:
+            self._check_is_faithful(model, held, prompts)
+        return batch
+
+    def _given(self, inputs: Mapping[str, Any], apart: bool) -> list[Ids]:
+        if not all(inputs["answer"]):
+            raise ValueError("An answer is empty, so it has no probability to explain. Leave that sample out.")
+        if apart:
+            return list(self.tokenizer(text_target=list(inputs["answer"]))["input_ids"])
+        # Alone, an answer would get the space that some tokenizers put before any text.
+        joined = [prompt + answer for prompt, answer in zip(inputs["prompt"], inputs["answer"], strict=True)]
+        before, whole, alone = (
+            self.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
+            for texts in (inputs["prompt"], joined, inputs["answer"])
+        )
+        rows = zip(before, whole, alone, strict=True)
+        return [both[len(first) :] if both[: len(first)] == first != both else own for first, both, own in rows]
+
+    def _greedy(self, model: BoundModel, prompts: Sequence[Ids], apart: bool) -> list[Ids]:
+        writer = next((part for part in model.module.modules() if hasattr(part, "generate")), None)
+        if writer is None or model.is_sharded:
+            raise ValueError("The model has no `generate`, or is sharded. Give the answers, as the entry 'answer'.")
+        filler, device, answers = self.tokenizer.pad_token_id or 0, device_of(model.module), []
+        ends = writer.generation_config.eos_token_id  # type: ignore[union-attr]
+        ends = {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None}
+        options = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "pad_token_id": filler}
+        for run in in_runs(len(prompts), model.batch_size or _GENERATED_AT_ONCE):
+            rows, side = prompts[run.start : run.stop], "right" if apart else "left"
+            ids, real = _padded(rows, filler, device, side), _padded([[1] * len(x) for x in rows], 0, device, side)
+            _check_fits(model.module, ids.shape[1] + (0 if apart else self.max_new_tokens))
+            with model.measuring(grad=False):
+                written = writer.generate(  # type: ignore[operator]
+                    input_ids=ids, attention_mask=real, max_new_tokens=self.max_new_tokens, **options
+                )
+            for row in getattr(written, "sequences", written)[:, 1 if apart else ids.shape[1] :].tolist():
+                end = next((place for place, token in enumerate(row) if token in ends), len(row))
+                answers.append(row[: max(1, end + apart)])
+        return answers
+
+    def _logits(self, model: Model, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """``(B, A, n_tokens)`` logits, and the ``(B, A)`` tokens that they should give, or -100."""
+        own, module = {name: inputs[name] for name in ("input_ids", "attention_mask")}, owner(model)
+        real = own["attention_mask"]
+        if _has_decoder(module):
+            wanted = inputs.get(HELD, torch.zeros_like(real[:, :1]))
+            logits = find_tensor(self._outputs(model, {**own, "labels": wanted.contiguous()}))
+            return logits, wanted.to(logits.device)
+        # Concept examples have no answer, and only a layer is read of them.
+        wanted = inputs[HELD] if HELD in inputs else torch.where(real.cumsum(1) < real.sum(1, True), IGNORED, 0)
+        places = (wanted < 0).byte().argsort(dim=1, stable=True)[:, : int((wanted >= 0).sum(1).max())]
+        rows, spared = torch.arange(len(places), device=places.device)[:, None], []
+
+        def only_the_answer(head: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+            spared.append(len(args) == 1 and args[0].shape[:-1] == real.shape)
+            return (args[0][rows.to(args[0].device), places.to(args[0].device)],) if spared[-1] else None
+
+        head = getattr(language_model(module), "get_output_embeddings", lambda: None)()
+        with nullcontext() if head is None else head.register_forward_pre_hook(only_the_answer):
+            logits = find_tensor(self._outputs(model, own))
+        if logits.ndim != 3 or logits.shape[:2] != (places if any(spared) else real).shape:
+            raise ValueError(f"`Answer` needs logits of shape (B, T, n_tokens) for T tokens, got {describe(logits)}.")
+        logits = logits if any(spared) else logits[rows.to(logits.device), places.to(logits.device)]
+        return logits, wanted.gather(1, places).to(logits.device)
+
+    def _check_is_faithful(self, model: BoundModel, held: Mapping[str, Tensor], prompts: Sequence[Ids]) -> None:
+        """The shortest prompt must lead to the same first token as in the model's own call, with nothing after it."""
+        row = min(range(len(prompts)), key=lambda number: len(prompts[number]))
+        sample, apart = {name: x[row, None].clone() for name, x in held.items()}, _has_decoder(model.module)
+        bare = {name: sample[name][:, : len(prompts[row])].clone() for name in ("input_ids", "attention_mask")}
+        bare |= {"labels": sample[HELD][:, :1].clone()} if apart else {}
+        with model.measuring(grad=False):
+            ours = self._logits(model.model, sample)[0][0, 0]
+        with model.measuring(grad=False):
+            own = find_tensor(self._outputs(model.model, bare))[0, -1]
+        if differs(ours[:, None], own[:, None], _UNFAITHFUL):
+            raise ValueError(
+                "The model's logits for an answer's first token change with what follows the prompt, so it is not "
+                "causal, or ignores the `attention_mask`. `Answer` is for causal and encoder-decoder models."
+            )
+        model.checked_adapters.append(self)
+
+
+def _is_tokenized(inputs: object) -> bool:
+    return isinstance(inputs, Mapping) and {"input_ids", "word_ids"} <= inputs.keys()
+
+
+def _has_decoder(module: nn.Module) -> bool:
+    return bool(getattr(getattr(language_model(module), "config", None), "is_encoder_decoder", False))
+
+
+def _padded(rows: Sequence[Ids], filler: int, device: torch.device | None, side: Any = "right") -> Tensor:
+    tensors = [torch.tensor(row, device="cpu") for row in rows]
+    return pad_sequence(tensors, batch_first=True, padding_value=filler, padding_side=side).to(device)
+
+
+def _beside(inputs: dict[str, Tensor], answers: Sequence[Ids]) -> dict[str, Tensor]:
+    """Answers as wide as the prompts would be taken to run along them, and be trimmed and masked with them."""
+    wanted = _padded(answers, IGNORED, inputs["input_ids"].device)
+    return {**inputs, HELD: pad(wanted, (0, int(wanted.shape == inputs["input_ids"].shape)), value=IGNORED)}
+
+
+def _appended(
+    inputs: dict[str, Tensor], prompts: Sequence[Ids], answers: Sequence[Ids], filler: int
+) -> dict[str, Tensor]:
+    """Each position holds the token that it must predict. An answer's last token is never read."""
+    device, pairs = inputs["input_ids"].device, list(zip(prompts, answers, strict=True))
+    rows = {
+        "input_ids": ([prompt + answer[:-1] for prompt, answer in pairs], filler),
+        "attention_mask": ([[1] * (len(prompt) + len(answer) - 1) for prompt, answer in pairs], 0),
+        HELD: ([[IGNORED] * (len(prompt) - 1) + answer for prompt, answer in pairs], IGNORED),
+    }
+    found = {name: (_padded(lists, fill, device), fill) for name, (lists, fill) in rows.items()}
+    found["word_ids"] = inputs["word_ids"], -1
+    width = max(x.shape[1] for x, _ in found.values())
+    return {name: pad(x, (0, width - x.shape[1]), value=fill) for name, (x, fill) in found.items()}
+
+
+def _check_fits(module: nn.Module, length: int) -> None:
+    limit = getattr(getattr(language_model(module), "config", None), "max_position_embeddings", None)
+    if limit is not None and length > limit:
+        raise ValueError(
+            f"A prompt with its answer takes {length} tokens, and the model has {limit} positions. Shorten it: "
+            "`Answer` cuts nothing, since that would change the question."
+        )

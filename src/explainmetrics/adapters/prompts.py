@@ -1,0 +1,121 @@
+"""Prompts as tokens, of which only what the user wrote is explained: never a chat template's own words."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from jinja2 import TemplateError
+from torch.nn.utils.rnn import pad_sequence
+
+from explainmetrics.adapters.tokens import Tokens, located
+from explainmetrics.core.checks import describe
+from explainmetrics.core.rationales import Rationale, Span
+from explainmetrics.core.texts import Chat, TextColumns, is_texts
+from explainmetrics.model.facts.vocabulary import special_ids
+
+_HOLE = "\ue000"  # a character for private use, which no template has
+_ENTRIES = ("prompt", "answer", "context")
+
+
+class Prompt(NamedTuple):
+    """What the model reads, and the parts of it that are explained."""
+
+    text: str
+    parts: list[Span]
+    has_template: bool
+
+    def marked_by(self, rationale: Rationale) -> list[Span]:
+        """Character spans count from the start of the explained part."""
+        if len(self.parts) > 1:
+            return rationale.spans(self.text, has_offsets=False)
+        ((start, stop),) = self.parts
+        return [(start + first, start + last) for first, last in rationale.spans(self.text[start:stop])]
+
+
+def read_entries(inputs: object) -> dict[str, Sequence[str]]:
+    """The ``prompt`` of each sample, and its ``answer`` and ``context`` if there are any."""
+    if isinstance(inputs, TextColumns) and len(inputs) == 2:
+        return dict(zip(_ENTRIES, inputs, strict=False))
+    given = inputs if isinstance(inputs, Mapping) else {"prompt": inputs}
+    entries = {key: [x] if isinstance(x, str) else x for key, x in given.items() if key in _ENTRIES}
+    if "prompt" not in entries or not all(is_texts(x) and len(x) == len(entries["prompt"]) for x in entries.values()):
+        raise ValueError(
+            f"`Answer` needs a list of prompts, or a dict of lists under 'prompt', 'answer' and 'context'; got "
+            f"{describe(inputs)}. A prompt is a string or a list of chat messages, and the others are strings. Give "
+            "chats as a whole dict or a `datasets.Dataset`, since a DataLoader takes their messages apart."
+        )
+    others = [key for key, x in given.items() if key not in _ENTRIES and is_texts(x)]
+    if others and "answer" not in entries:
+        raise ValueError(
+            f"The batch has no 'answer', and its entry {others[0]!r} may be it. Rename that, or leave it out to "
+            "explain the model's own answers."
+        )
+    return entries
+
+
+def rendered(tokenizer: Any, entries: Mapping[str, Sequence[str]]) -> list[Prompt]:
+    turns = [["user"], ["system", "user"]] if getattr(tokenizer, "chat_template", None) else []
+    usual = [_pattern(tokenizer, [{"role": role} for role in roles]) for roles in turns]
+    prompts = [_of_chat(tokenizer, x) if isinstance(x, Chat) else _of_text(x, usual) for x in entries["prompt"]]
+    return list(map(_narrowed, prompts, entries["context"])) if "context" in entries else prompts
+
+
+def tokenized(tokenizer: Any, prompts: Sequence[Prompt]) -> Tokens:
+    """Padded on the right, where no causal model can see it. Nothing is cut."""
+    if not tokenizer.is_fast:
+        raise ValueError("`Answer` needs each token's place in its text. Load the tokenizer with `use_fast=True`.")
+    encodings = [tokenizer(x.text, add_special_tokens=not x.has_template, verbose=False).encodings[0] for x in prompts]
+    rows, texts = [torch.tensor(x.ids, dtype=torch.long, device="cpu") for x in encodings], [x.text for x in prompts]
+    if not all(map(len, rows)):
+        raise ValueError("A prompt is empty, so nothing comes before its answer. Leave it out.")
+    ids = pad_sequence(rows, batch_first=True, padding_value=tokenizer.pad_token_id or 0)
+    words, spans = located(encodings, [texts])
+    real = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
+    ordinary = (words >= 0) & ~torch.isin(ids, ids.new_tensor(special_ids(tokenizer)))
+    tokens = Tokens({"input_ids": ids, "attention_mask": real, "word_ids": words}, texts, spans, ordinary)
+    return tokens._replace(features=tokens.within([x.parts for x in prompts]))
+
+
+def _of_text(text: str, usual: Sequence[re.Pattern[str] | None]) -> Prompt:
+    """A string is read as it is. It may have been through the template already."""
+    matches = (pattern and pattern.fullmatch(text) for pattern in usual)
+    match = next(filter(None, matches), None)
+    return Prompt(text, [(0, len(text))], False) if match is None else Prompt(text, list(match.regs[1:]), True)
+
+
+def _of_chat(tokenizer: Any, chat: Chat) -> Prompt:
+    if not getattr(tokenizer, "chat_template", None):
+        raise ValueError("The tokenizer has no chat template. Give the prompts as strings.")
+    text = tokenizer.apply_chat_template(chat.messages, tokenize=False, add_generation_prompt=True)
+    pattern = _pattern(tokenizer, chat.messages)
+    if pattern is None or (match := pattern.fullmatch(text)) is None:
+        raise ValueError(
+            "The chat template's own words depend on the messages, so they cannot be told apart. Give the rendered "
+            "string as the prompt, and the part to explain as its 'context'."
+        )
+    return Prompt(text, list(match.regs[1:]), True)
+
+
+def _pattern(tokenizer: Any, messages: Sequence[Mapping[str, Any]]) -> re.Pattern[str] | None:
+    """The template around holes in place of the messages. Some templates refuse a system's turn."""
+    holed = [{**message, "content": _HOLE} for message in messages]
+    try:
+        text = tokenizer.apply_chat_template(holed, tokenize=False, add_generation_prompt=True)
+    except TemplateError:
+        return None
+    return re.compile("(.*?)".join(map(re.escape, text.split(_HOLE))), re.DOTALL) if _HOLE in text else None
+
+
+def _narrowed(prompt: Prompt, context: str) -> Prompt:
+    pattern = re.compile(re.escape(context.strip()))
+    found = [match.span() for part in prompt.parts for match in pattern.finditer(prompt.text, *part)]
+    if len(found) != 1:
+        raise ValueError(
+            f"A 'context' must stand in its prompt exactly once, and {context[:60]!r} does {len(found)} times. Put it "
+            "into the prompt as the model should read it."
+        )
+    start = found[0][0] - (len(context) - len(context.lstrip()))  # its spans count from its own start
+    return prompt._replace(
+        parts=[(start, start + len(context)) if prompt.text.startswith(context, start) else found[0]]
+    )

@@ -1,0 +1,82 @@
+"""Tokenized texts, with each token's word and its place in its text."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeGuard
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from explainmetrics.core.rationales import Rationale, Span
+
+
+class Tokens(NamedTuple):
+    """A batch of texts.
+
+    Attributes:
+        inputs: ``(B, T)`` tensors by name. A fast tokenizer's include ``word_ids``, which are -1 outside the words.
+        texts: Each sample's text. Those of a pair stand on a line each.
+        spans: ``(B, T, 2)``, each token's characters in that text; None if the tokenizer does not tell.
+        features: ``(B, T)``, true at the tokens that can be explained.
+    """
+
+    inputs: dict[str, Tensor]
+    texts: Sequence[str]
+    spans: Tensor | None
+    features: Tensor
+
+    def within(self, parts: Sequence[Sequence[Span]]) -> Tensor:
+        """``(B, T)``, true at the features that overlap any of their sample's parts."""
+        starts, stops = self._spans().unbind(-1)
+        flags = torch.zeros_like(self.features)
+        for row, (text, spans) in enumerate(zip(self.texts, parts, strict=True)):
+            for start, stop in (_stripped(span, text) for span in spans):
+                flags[row] |= (starts[row] < stop) & (stops[row] > start) & (start < stop)
+        return flags & self.features
+
+    def words(self, row: int) -> Iterator[tuple[str, list[int]]]:
+        """Each word of a sample as it was written, with the positions of its tokens."""
+        spans, places = self._spans()[row].tolist(), dict[int, list[int]]()
+        for place in self.features[row].nonzero()[:, 0].tolist():
+            places.setdefault(int(self.inputs["word_ids"][row, place]), []).append(place)
+        for own in places.values():
+            text = self.texts[row][spans[own[0]][0] : spans[own[-1]][1]]
+            yield text.strip() or text, own
+
+    def _spans(self) -> Tensor:
+        if self.spans is None:
+            raise ValueError("This needs each token's place in its text. Load the tokenizer with `use_fast=True`.")
+        return self.spans
+
+
+def located(encodings: Sequence[Any], columns: Sequence[Sequence[str]]) -> tuple[Tensor, Tensor]:
+    """The ``word_ids`` and the spans of a fast tokenizer's encodings. Shorter ones are filled up on the right."""
+    rows = [
+        torch.tensor(list(_located(encoding, texts)), dtype=torch.long, device="cpu").reshape(-1, 3)
+        for encoding, *texts in zip(encodings, *columns, strict=True)
+    ]
+    table = pad_sequence(rows, batch_first=True, padding_value=-1)
+    return table[..., 0].contiguous(), table[..., 1:]
+
+
+def _located(encoding: Any, texts: Sequence[str]) -> Iterator[tuple[int, int, int]]:
+    """A space starts a word too, since some tokenizers take a whole text for one."""
+    number, last, last_stop = -1, None, 0
+    for word, side, (start, stop) in zip(encoding.word_ids, encoding.sequence_ids, encoding.offsets, strict=True):
+        if word is None:
+            yield -1, 0, 0
+            continue
+        number += (word, side) != last or start > last_stop or texts[side][start:stop].startswith(" ")
+        last, last_stop, shift = (word, side), stop, side * (len(texts[0]) + 1)
+        yield number, start + shift, stop + shift
+
+
+def are_rationales(regions: object) -> TypeGuard[list[Rationale]]:
+    return isinstance(regions, list) and bool(regions) and isinstance(regions[0], Rationale)
+
+
+def _stripped(span: Span, text: str) -> Span:
+    """A space at its edge belongs to the next word's token."""
+    part = text[span[0] : span[1]]
+    start = span[0] + len(part) - len(part.lstrip())
+    return start, start + len(part.strip())

@@ -1,0 +1,87 @@
+"""Texts as users have them: strings, pairs and chats. Inside, a column of any of them is a list of strings."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeGuard
+
+_TWO_BY_TWO = (
+    "Two lists or tuples of two texts could be two pairs, or the first texts and then the second ones. Give a dict "
+    "with an entry for each side, as in `{'query': queries, 'document': documents}`."
+)
+
+
+class Chat(str):
+    """Chat messages as one string, so that they are cut, repeated and compared like any text."""
+
+    @property
+    def messages(self) -> list[dict[str, Any]]:
+        found: list[dict[str, Any]] = json.loads(self)
+        return found
+
+
+class TextColumns(tuple[list[str], ...]):
+    """Lists that are known to have a text for each sample."""
+
+
+def is_texts(value: object) -> TypeGuard[Sequence[str]]:
+    return isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
+
+
+def texts_in(value: object) -> list[Sequence[str]]:
+    if is_texts(value):
+        return [value] if value else []
+    items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
+    return [texts for item in items for texts in texts_in(item)]
+
+
+def is_chat(value: object) -> bool:
+    """Whether it is one sample's messages. Collated ones have lists in place of their strings."""
+    if not isinstance(value, list | tuple) or not value:
+        return False
+    return all(isinstance(x, Mapping) and "content" in x and isinstance(x.get("role"), str) for x in value)
+
+
+def are_chats(value: object) -> TypeGuard[list[Any]]:
+    return isinstance(value, list) and any(map(is_chat, value)) and all(isinstance(x, str) or is_chat(x) for x in value)
+
+
+def as_chats(value: list[Any]) -> list[str]:
+    return [x if isinstance(x, str) else Chat(json.dumps(list(map(dict, x)))) for x in value]
+
+
+def are_pairs(value: object) -> bool:
+    """Whether it is a list of 2-tuples of texts, or a tuple of both sides."""
+    if not _is_table(value):
+        return False
+    return len(value) == 2 if isinstance(value, tuple) else all(type(x) is tuple and len(x) == 2 for x in value)
+
+
+def as_columns(value: object) -> object:
+    """A table of texts by its columns, and anything else as it is. A list of pairs has a pair for each sample."""
+    if not _is_table(value) or isinstance(value, TextColumns):
+        return value
+    if isinstance(value, list) and _is_two_by_two(value) and not are_pairs(value):
+        raise ValueError(_TWO_BY_TWO)
+    are_rows = isinstance(value, list) or len(value) > 2
+    return TextColumns(map(list, zip(*value, strict=True) if are_rows and {*map(len, value)} == {2} else value))
+
+
+def marking_columns(item: Any, *, is_collated: bool) -> Any:
+    """A loader's batch, in which torch's collating has turned pairs into columns. Other code may have, or not."""
+    if not is_collated:
+        if any(map(_is_two_by_two, [item, *item[:1]] if type(item) in (list, tuple) else ())):
+            raise ValueError(_TWO_BY_TWO)
+        return item
+    if _is_table(item):
+        return TextColumns(map(list, item))
+    if type(item) is dict:
+        return {key: marking_columns(x, is_collated=True) for key, x in item.items()}
+    return [marking_columns(x, is_collated=True) for x in item] if type(item) is list and not is_texts(item) else item
+
+
+def _is_table(value: object) -> TypeGuard[Sequence[Sequence[str]]]:
+    return isinstance(value, list | tuple) and bool(value) and all(is_texts(x) and x for x in value)
+
+
+def _is_two_by_two(value: object) -> bool:
+    return isinstance(value, list) and _is_table(value) and [len(x) for x in value] == [2, 2]

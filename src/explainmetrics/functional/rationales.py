@@ -1,0 +1,96 @@
+"""Whether a text's top tokens are those that people marked (ERASER; DeYoung et al., 2020)."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from explainmetrics.core.checks import as_index
+from explainmetrics.core.maps import Block, reduce
+from explainmetrics.core.rows import row_count
+from explainmetrics.core.torch_private import uncompiled
+from explainmetrics.core.types import Attributions, ChannelDim, Flags, Reduction
+from explainmetrics.functional._scoring import score_all
+from explainmetrics.functional.localisation import hits_among_top, on_one_grid
+
+
+@uncompiled
+def token_f1(
+    attributions: Attributions,
+    regions: Flags,
+    *,
+    k: float | None = None,
+    mask: Flags | None = None,
+    absolute: bool = False,
+    channel_dim: ChannelDim = "auto",
+    reduction: Reduction = "mean",
+    batch_size: int | None = None,
+) -> Tensor:
+    """The F1 score of a text's top ``k`` tokens against its rationale. Ties count by their expected overlap.
+
+    Args:
+        attributions: A tensor or array ``(B, T)``, or ``(B, T, E)`` with ``channel_dim=-1``.
+        regions: True at the rationale's tokens. An empty one scores NaN.
+        k: How many tokens to take, or below 1 their share of each text. The default is its rationale's length.
+        mask: True at real tokens. Leave the special ones out too.
+        absolute: Rank tokens by magnitude, not by signed value.
+        channel_dim: The axis to average over, or ``None`` for none.
+        reduction: ``"mean"``, ``"sum"``, or ``"none"`` for a score per sample.
+        batch_size: The most rows scored at once. It never changes a result.
+
+    Example:
+        >>> token_f1(torch.tensor([[4.0, 3.0, 2.0, 1.0]]), torch.tensor([[0, 1, 1, 0]]), k=3)
+        tensor(0.8000)
+    """
+    maps = on_one_grid(attributions, regions, mask, channel_dim, signed=not absolute)
+    formula = partial(_overlap, check_k(k), lambda hits, both: 2 * hits / both)
+    return reduce(score_all(formula, maps, batch_size, signed=not absolute), reduction)
+
+
+@uncompiled
+def token_iou(
+    attributions: Attributions,
+    regions: Flags,
+    *,
+    k: float | None = None,
+    mask: Flags | None = None,
+    absolute: bool = False,
+    channel_dim: ChannelDim = "auto",
+    reduction: Reduction = "mean",
+    batch_size: int | None = None,
+) -> Tensor:
+    """The tokens among both the top ``k`` and the rationale, as a share of those among either.
+
+    Args:
+        attributions: A tensor or array ``(B, T)``, or ``(B, T, E)`` with ``channel_dim=-1``.
+        regions: True at the rationale's tokens. An empty one scores NaN.
+        k: How many tokens to take, or below 1 their share of each text. The default is its rationale's length.
+        mask: True at real tokens. Leave the special ones out too.
+        absolute: Rank tokens by magnitude, not by signed value.
+        channel_dim: The axis to average over, or ``None`` for none.
+        reduction: ``"mean"``, ``"sum"``, or ``"none"`` for a score per sample.
+        batch_size: The most rows scored at once. It never changes a result.
+
+    Example:
+        >>> token_iou(torch.tensor([[4.0, 3.0, 2.0, 1.0]]), torch.tensor([[0, 1, 1, 0]]), k=3)
+        tensor(0.6667)
+    """
+    maps = on_one_grid(attributions, regions, mask, channel_dim, signed=not absolute)
+    formula = partial(_overlap, check_k(k), lambda hits, both: hits / (both - hits))
+    return reduce(score_all(formula, maps, batch_size, signed=not absolute), reduction)
+
+
+def check_k(k: float | None) -> float | None:
+    if k is not None and not 0 < k < 1 and (as_index(k) or 0) < 1:
+        raise ValueError(f"`k` must be a number of tokens, a share between 0 and 1, or None; got {k!r}.")
+    return k
+
+
+def _overlap(k: float | None, score: Callable[[Tensor, Tensor], Tensor], block: Block) -> Tensor:
+    """``score`` gets the size of the overlap, and the summed sizes of the two sets."""
+    assert block.regions is not None
+    size = taken = row_count(block.regions)
+    if k is not None:
+        taken = block.count.clamp(max=int(k)) if k >= 1 else (k * block.count + 0.5).long().clamp(min=1)
+    return score(hits_among_top(block, block.regions, taken), taken + size).where(size > 0, torch.nan)

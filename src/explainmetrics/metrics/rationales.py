@@ -1,0 +1,59 @@
+"""Metrics of whether a text's top tokens are those that people marked."""
+
+from dataclasses import replace
+from typing import Any
+
+from explainmetrics.core.signatures import takes_options_of
+from explainmetrics.explainers.explained_batch import ExplainedBatch
+from explainmetrics.functional.rationales import check_k, token_f1, token_iou
+from explainmetrics.metrics.localisation import RankingMetric
+
+
+class _Overlap(RankingMetric):
+    _settings = (*RankingMetric._settings, "k")
+
+    @takes_options_of(RankingMetric.__init__)
+    def __init__(self, *, k: float | None = None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.k = check_k(k)
+
+    def _keywords(self, explained: ExplainedBatch) -> dict[str, Any]:
+        return {**super()._keywords(replace(explained, keep_special=False)), "k": self.k}
+
+
+class TokenF1(_Overlap):
+    """The F1 score of a text's top ``k`` tokens against its rationale (DeYoung et al., 2020).
+
+    Special tokens take no part. Beside raw texts, ``regions`` may be words or character spans.
+
+    Args:
+        k: How many tokens to take, or below 1 their share of each text. The default is its rationale's length.
+        absolute: Rank tokens by magnitude, not by signed value.
+        kwargs: The options of :class:`SampleMetric`.
+
+    Example:
+        >>> TokenF1(k=3)([[4.0, 3.0, 2.0, 1.0]], [[0, 1, 1, 0]])
+        tensor(0.8000)
+    """
+
+    asks = "How well do the strongest words match the marked ones, in precision and recall?"
+    _function = staticmethod(token_f1)
+
+
+class TokenIOU(_Overlap):
+    """The intersection over union of a text's top ``k`` tokens and its rationale (DeYoung et al., 2020).
+
+    Special tokens take no part. Beside raw texts, ``regions`` may be words or character spans.
+
+    Args:
+        k: How many tokens to take, or below 1 their share of each text. The default is its rationale's length.
+        absolute: Rank tokens by magnitude, not by signed value.
+        kwargs: The options of :class:`SampleMetric`.
+
+    Example:
+        >>> TokenIOU(k=3)([[4.0, 3.0, 2.0, 1.0]], [[0, 1, 1, 0]])
+        tensor(0.6667)
+    """
+
+    asks = "Of the words that are strongest or marked, what share are both?"
+    _function = staticmethod(token_iou)
