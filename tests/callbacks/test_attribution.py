@@ -205,9 +205,11 @@ def test_an_integer_column_is_a_feature():
     data = DataLoader([((numbers, codes, torch.rand(23)), Y)], batch_size=None)
     ablated = FeatureAblation(lambda *xs: model(*xs, None)).attribute((numbers, codes), target=Y)
     assert validate([SparsenessCallback(FeatureAblation)], model, data) == logs_gini(torch.column_stack(ablated))
+    with pytest.raises(ValueError, match=r"embeds some of its columns.*`features`"):
+        validate([SparsenessCallback(Saliency)], model, data)
+    with pytest.raises(ValueError, match=r"uses input 1, whose integers.*`features`"):
+        em.explain(lambda numbers, counts: numbers * counts[:, None], (numbers, codes))
     for explainer in ("saliency", Saliency):
-        with pytest.raises(ValueError, match=r"uses input 1, whose integers.*`features`"):
-            validate([SparsenessCallback(explainer)], model, data)
         maps = Saliency(model).attribute(numbers, Y, additional_forward_args=(codes, None))
         assert validate([SparsenessCallback(explainer, features=[0])], model, data) == logs_gini(maps)
 

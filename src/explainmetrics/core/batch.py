@@ -9,7 +9,17 @@ import torch
 from torch import Tensor
 
 from explainmetrics.core.checks import as_tensor, describe
-from explainmetrics.core.nested import count_rows, is_array, keyed_tensors, listed, plain, take, tensors_in
+from explainmetrics.core.frames import Columns, is_frame
+from explainmetrics.core.nested import (
+    count_rows,
+    is_array,
+    keyed_tensors,
+    listed,
+    plain,
+    take,
+    tensors_in,
+    with_tensors,
+)
 from explainmetrics.core.rationales import read_rationales
 from explainmetrics.core.regions import stacked_boxes
 from explainmetrics.core.texts import are_pairs, as_columns, is_texts, texts_in
@@ -50,6 +60,7 @@ class Batch:
         positions: Each sample's place in the ``extent`` of the data, on the CPU. None if the batch is all of the data.
         groups: The number of each sample's source, if the batch names it.
         records: Whatever else a result keeps of each sample, by name.
+        columns: For each tensor in ``inputs``, those of the DataFrame that it was, or None. It is empty without any.
         notes: What users should hear of how it was read.
         parts: The sizes of the batches that it was joined from, if it was.
         real: The leading rows that count. The others are repeats, by a sampler or by us.
@@ -67,6 +78,7 @@ class Batch:
     positions: Tensor | None = None
     groups: Tensor | None = None
     records: dict[str, Tensor] | None = None
+    columns: tuple[Columns | None, ...] = ()
     notes: tuple[str, ...] = ()
     parts: tuple[int, ...] = ()
     extent: Extent = field(default_factory=Extent)
@@ -74,9 +86,11 @@ class Batch:
 
     @classmethod
     def of(cls, inputs: object, labels: object = None) -> "Batch":
-        inputs = as_columns(plain(inputs))
+        columns, inputs = tuple(_columns_in(inputs)), as_columns(plain(inputs))
         special = _entry("special_tokens_mask", inputs)
-        return cls(inputs, tuple(key for key, _ in keyed_tensors(inputs)), labels, special_tokens_mask=special)
+        names = tuple(key for key, _ in keyed_tensors(inputs))
+        columns = columns if any(columns) and len(columns) == len(names) else ()
+        return cls(inputs, names, labels, special_tokens_mask=special, columns=columns)
 
     @cached_property
     def size(self) -> int | None:
@@ -165,6 +179,19 @@ class Batch:
         """The batch with a mask of the user's, or without one."""
         return replace(self, mask=None if mask is None else _masks(mask))
 
+    def in_columns(self, wanted: tuple[Columns | None, ...], what: str) -> "Batch":
+        """With its DataFrames' columns and categories in the order of another batch's."""
+        if self.columns == wanted or len(self.columns) != len(wanted):
+            return self
+        tables = {
+            position: torch.from_numpy(theirs.adopted(x.numpy(force=True), ours, what)).to(x.device)
+            for position, (x, ours, theirs) in enumerate(
+                zip(tensors_in(self.inputs), self.columns, wanted, strict=True)
+            )
+            if ours and theirs and ours != theirs
+        }
+        return replace(self, inputs=with_tensors(self.inputs, tables), columns=wanted)
+
     def resized(self, new_size: int, size: int) -> "Batch":
         """The first ``new_size`` samples, starting again at the first if there are too few."""
         return self.rows(torch.arange(new_size) % size, size)
@@ -219,6 +246,18 @@ def _split(batch: object, unpack: Unpack | None, regions: bool) -> Sequence[obje
         f"Cannot tell the inputs from the labels in a batch that is {describe(batch)}. "
         "Pass `unpack=lambda batch: (inputs, labels)`."
     )
+
+
+def _columns_in(value: object) -> Iterator[Columns | None]:
+    if isinstance(value, Tensor):
+        yield None
+    elif is_frame(value):
+        yield Columns.of(value)
+    elif isinstance(value, Mapping | tuple | list) and not is_texts(value):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _columns_in(item)
+    elif is_array(listed(value)):
+        yield None
 
 
 def _entry(key: str, *containers: object) -> Tensor | None:

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from explainmetrics.core.frames import Columns, is_frame
+
 MOST_REPEATS = 200_000  # more than a step for each value of a 224 x 224 image
 
 
@@ -21,6 +23,9 @@ def unannotated(value: object) -> object:
 def as_tensor(value: object, name: str) -> Tensor:
     """A dense real tensor that shares ``value``'s memory where it can, so it must not be written to."""
     value = _shap_values(value, name) if hasattr(type(value), "base_values") else unannotated(value)
+    if not isinstance(value, Tensor) and is_frame(value):
+        columns = Columns.of(value)
+        value = columns.encoded(value) if name == "inputs" or columns.have_own_codes else value
     tensor = value if isinstance(value, Tensor) else _from_array(value, name)
     if tensor.is_complex():
         raise TypeError(f"`{name}` must be real, got {tensor.dtype}. Take `.abs()` or `.real` first.")

@@ -21,6 +21,7 @@ from explainmetrics.model.description import Fact
 from explainmetrics.model.facts.input_roles import InputRole, pick_features
 from explainmetrics.model.facts.model_facts import SiteKey
 from explainmetrics.model.layout import Layout
+from explainmetrics.model.lookups import Lookup, find_lookups
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.task import Task
 
@@ -64,6 +65,11 @@ class Request:
     @property
     def sites(self) -> list[SiteKey]:
         return list(self.model.layers) or [role.position for role in self.roles]
+
+    @property
+    def lookups(self) -> list[Lookup]:
+        """The embeddings of the explained inputs' categorical columns."""
+        return [] if self.model.layers else find_lookups(self.model, self.batch, self.roles)
 
     @property
     def task(self) -> Task:

@@ -11,7 +11,7 @@ from explainmetrics.core.nested import tensors_in, with_tensors
 from explainmetrics.core.types import Model
 from explainmetrics.explainers.base import Request
 from explainmetrics.explainers.foreign import ForeignExplainer, Options, on_users_model, read_result, variable_copies
-from explainmetrics.explainers.pass_cache import check_differentiable
+from explainmetrics.explainers.pass_cache import check_differentiable, check_no_lookups
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.gradients import no_gradient
 from explainmetrics.model.facts.input_roles import InputRole
@@ -70,6 +70,7 @@ class CaptumClass(CaptumExplainer):
         if self._takes_layer != ("layer" in settings):
             raise ValueError("Use `layer` with, and only with, a Captum layer method such as LayerIntegratedGradients.")
         if not self._takes_layer and not self._is_a("PerturbationAttribution"):
+            check_no_lookups(model, request.batch, inputs)
             check_differentiable(inputs)
             for site in (found.facts.sites[role.position] for role in inputs):
                 if not site.has_gradient:

@@ -2,6 +2,7 @@
 
 from explainmetrics.core.types import FeatureNames
 from explainmetrics.explainers.base import Explainer, Explanation, Request
+from explainmetrics.explainers.embedded import explain_embedded
 from explainmetrics.explainers.pass_cache import GradientNeed
 from explainmetrics.model.bound import BoundModel
 
@@ -19,6 +20,8 @@ class GradientExplainer(Explainer):
 
     def explain(self, request: Request) -> Explanation:
         need = self.gradient_need(request.model, request.features)
+        if not need.sites(request.model, request.batch):
+            return explain_embedded(request, request.lookups, times_input=self.times_input)
         model, found, classes, gradients = request.cache.gradients(request.model, request.batch, need, request.change)
         sites = need.sites(model, found.batch)
         if self.times_input:

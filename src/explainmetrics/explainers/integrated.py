@@ -3,12 +3,14 @@
 from types import ModuleType
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from explainmetrics.core.checks import check_repeats
-from explainmetrics.explainers.base import Request
+from explainmetrics.explainers.base import Explanation, Request
 from explainmetrics.explainers.captum import CaptumClass, CaptumExplainer, CaptumMethod
+from explainmetrics.explainers.embedded import explain_embedded
 from explainmetrics.explainers.foreign import Options
 from explainmetrics.model.facts.input_roles import InputRole
 from explainmetrics.model.replacement import default_fill
@@ -33,6 +35,15 @@ class IntegratedGradients(CaptumExplainer):
         check_repeats("n_steps", options.get("n_steps", 1))
         super().__init__(None, options)
         self.explains_rows_alone, self.is_random = options.keys() <= {"n_steps", "method"}, False
+
+    def explain(self, request: Request) -> Explanation:
+        if not (lookups := request.lookups):
+            return super().explain(request)
+        if others := sorted(self._options.keys() - {"n_steps"}):
+            raise ValueError(f"With embedded columns, the numbers and the embeddings start from 0. Leave out {others}.")
+        nodes, weights = np.polynomial.legendre.leggauss(cast(int, self._options.get("n_steps", 50)))  # as in Captum
+        path = list(zip(((nodes + 1) / 2).tolist(), (weights / 2).tolist(), strict=True))
+        return explain_embedded(request, lookups, times_input=True, path=path)
 
     def attribute(self, request: Request, options: Options) -> tuple[Tensor, ...]:
         at_layer, found = bool(request.model.layers), request.outline

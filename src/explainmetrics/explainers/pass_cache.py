@@ -4,14 +4,16 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.types import FeatureNames
 from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.execution.parts import Parts, has_any
 from explainmetrics.model.facts.input_roles import InputRole, pick_features
 from explainmetrics.model.facts.model_facts import SiteKey
+from explainmetrics.model.lookups import find_lookups
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.scores import Scores
 
@@ -33,11 +35,18 @@ class GradientNeed(NamedTuple):
     is_study: bool = False
 
     def sites(self, model: BoundModel, batch: Batch) -> list[SiteKey]:
+        """None for a table with embedded columns, which takes a pass of its own."""
         if self.layers:
             return list(self.layers)
-        if not any(tensor.is_floating_point() for tensor in tensors_in(batch.inputs)):  # before the model runs on them
-            raise ValueError(_NO_FLOATS)
+        check_has_gradients(model)
+        tensors = tensors_in(batch.inputs)
+        if not any(x.is_floating_point() for x in tensors):  # before the model runs on integer pixels or texts
+            has_embeddings = has_any(Parts.of(model.module).modules, nn.Embedding)
+            if not (tensors and has_embeddings and all(x.ndim <= 2 for x in tensors)):
+                raise ValueError(_NO_FLOATS)
         inputs = pick_features(model.facts(batch).roles, self.features)
+        if find_lookups(model, batch, inputs):
+            return []
         check_differentiable(inputs)
         return [role.position for role in inputs]
 
@@ -104,6 +113,22 @@ def take_gradients(model: BoundModel, batch: Batch, needs: Sequence[GradientNeed
     return TakenGradients(model, found, classes, dict(zip(sites, gradients, strict=True)))
 
 
+def check_has_gradients(model: BoundModel) -> None:
+    if model.estimator is not None:
+        raise ValueError("An estimator has no gradients. Use the explainer 'occlusion', 'lime' or 'kernel_shap'.")
+
+
+def check_no_lookups(model: BoundModel, batch: Batch, inputs: Sequence[InputRole]) -> None:
+    """For an explainer that differentiates the inputs themselves."""
+    check_has_gradients(model)
+    if find_lookups(model, batch, inputs):
+        raise ValueError(
+            "The model embeds some of its columns, whose codes have no gradient, so this explainer would leave them "
+            "out. Use 'saliency', 'input_x_gradient', 'integrated_gradients' or 'occlusion', or name the numeric "
+            "inputs in `features`."
+        )
+
+
 def check_differentiable(inputs: Sequence[InputRole]) -> None:
     integers = [role.what for role in inputs if not role.is_float]
     if len(integers) == len(inputs):
@@ -111,6 +136,6 @@ def check_differentiable(inputs: Sequence[InputRole]) -> None:
     if integers:
         raise ValueError(
             f"The model uses {integers[0]}, whose integers have no gradient, so the attributions would leave it out. "
-            "Use a perturbation method such as Captum's FeatureAblation, explain a `layer`, or name the inputs to "
+            "Use the explainer 'occlusion' or Captum's FeatureAblation, explain a `layer`, or name the inputs to "
             "explain in `features`."
         )

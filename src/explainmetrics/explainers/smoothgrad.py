@@ -13,7 +13,7 @@ from explainmetrics.core.draws import normal, seed_of, seeded
 from explainmetrics.core.maps import in_runs
 from explainmetrics.core.nested import repeated, with_tensors
 from explainmetrics.explainers.base import Explainer, Explanation, Request
-from explainmetrics.explainers.pass_cache import GradientNeed, take_gradients
+from explainmetrics.explainers.pass_cache import GradientNeed, check_no_lookups, take_gradients
 from explainmetrics.model.layout import Layout
 
 _NOISE_LEVEL = 0.15  # of a sample's range of values
@@ -45,6 +45,7 @@ class SmoothGrad(Explainer):
             raise ValueError("The explainer 'smoothgrad' adds noise to float inputs, and takes no `layer`.")
         need, batch = GradientNeed((), request.features), replace(request.batch, classes=request.classes)
         sites, found = need.sites(request.model, batch), request.outline
+        check_no_lookups(request.model, batch, request.roles)
         spreads = self._spreads if isinstance(self._spreads, tuple) else (self._spreads,) * len(sites)
         if len(spreads) != len(sites):
             raise ValueError(f"`stdevs` has {len(spreads)} entries for {len(sites)} inputs: give one each.")

@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 from copy import copy
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, Protocol, runtime_checkable
+from typing import Any, ClassVar, Protocol, cast, runtime_checkable
 
 import torch
 from torch import nn
@@ -19,6 +19,7 @@ from explainmetrics.core.runtime import Precision
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Forward, Labels, Layers, Model
 from explainmetrics.model.execution.calling import argument_names, measured_call, owner, to_device, unwrap
+from explainmetrics.model.execution.estimators import Estimator
 from explainmetrics.model.execution.gradients import Differentiator, Variable
 from explainmetrics.model.execution.libraries import check_weights_are_whole
 from explainmetrics.model.execution.modes import is_sharded, measuring
@@ -90,6 +91,8 @@ class BoundModel:
         tokenizer: object = None,
     ) -> None:
         self.model, self.forward, self.precision = unwrap(model), forward, precision
+        self.estimator = Estimator.of(model, forward)
+        self.model = self.estimator or self.model
         self.batch_size = None if batch_size is None else check_count("batch_size", batch_size)
         self.unscaled_precision = unscaled_precision
         self.module = owner(self.model)
@@ -144,6 +147,8 @@ class BoundModel:
         """The prepared batch of a caller who names each sample's class, or else means the predictions."""
         batch = replace(Batch.of(inputs), target="prediction").masked(mask)
         if labels is not None:
+            if self.estimator is not None:
+                labels = cast(Labels, self.estimator.with_numbered_labels(replace(batch, labels=labels)).labels)
             classes = as_tensor(labels, "labels")
             if not classes.ndim or batch.size not in (None, len(classes)):
                 raise ValueError(
@@ -162,10 +167,16 @@ class BoundModel:
         """What the outputs mean, by the clues and by the ``facts`` for such a batch."""
         key = self.clues, facts.width, facts.scale, facts.ends_in_sigmoid, batch.target == "prediction"
         if key not in self._tasks:
-            own: TaskOption = "auto" if self._adapter is None else self._adapter.task
-            clues = self.clues if own == "auto" else Clues(own)
-            self._tasks[key] = find_task(clues, facts, self.module, batch.target)
+            self._tasks[key] = find_task(self._own_clues or self.clues, facts, self.module, batch.target)
         return self._tasks[key]
+
+    @property
+    def _own_clues(self) -> Clues | None:
+        """Those of an adapter or an estimator that knows its task."""
+        if self._adapter is not None and self._adapter.task != "auto":
+            return Clues(self._adapter.task)
+        is_regressor = self.estimator is not None and self.estimator.classes is None
+        return Clues("regression") if is_regressor and self.clues.stated == "auto" else None
 
     @contextmanager
     def keeping_task_on_error(self) -> Iterator[None]:
@@ -198,6 +209,7 @@ class BoundModel:
     def facts(self, batch: Batch) -> Facts:
         """What the model does with batches like this one. Padding is tested at the first that seems to have any."""
         key, inputs = _structure(batch), tensors_in(batch.inputs)
+        self._note_columns(batch)
         known = self._facts.get(key)
         # One sample cannot show whether samples interact, so a larger batch is probed again.
         if known is None or (known.size == 1 and self.batch_size != 1 and (batch.size or 1) > 1):
@@ -213,6 +225,15 @@ class BoundModel:
                 self._vocabularies[key] = Vocabulary.of(self.tokenizer, self.module, ids[0])
             known.vocabulary = self._vocabularies[key]
         return known
+
+    def _note_columns(self, batch: Batch) -> None:
+        if self.estimator is not None:
+            self.estimator.columns = next(iter(batch.columns), None)
+        elif names := [x.name for frame in batch.columns if frame for x in frame.columns if not x.has_own_codes]:
+            raise TypeError(
+                f"The column {names[0]!r} holds strings, which have no number of their own. Give it the "
+                "`CategoricalDtype` that the model was trained with. For texts, pass `frame.to_dict('list')`."
+            )
 
     def _learn(self, batch: Batch) -> Facts:
         x, module, options = batch.inputs, self.module, (self._output, self.batch_size)

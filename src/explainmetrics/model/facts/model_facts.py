@@ -112,6 +112,7 @@ class Facts:
         settled: The features whose padding needs no further experiment, and the masks that need none.
         placements: Where a layer's cells were found to lie on an input.
         counts_by_padding: For the token ids that were tested, whether a padding id moves the tokens after it.
+        lookups: For each choice of features, the embeddings that were found to look up their columns.
         batching: Whether the model takes any number of a batch's rows, only ``size`` of them, or only whole batches.
     """
 
@@ -135,6 +136,7 @@ class Facts:
     settled: set[int | InputMask] = field(default_factory=set)
     placements: dict[object, Any] = field(default_factory=dict)
     counts_by_padding: dict[int, bool] = field(default_factory=dict)
+    lookups: dict[tuple[int, ...], list[Any]] = field(default_factory=dict)
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
     batching: Literal["any", "fixed", "whole"] = "any"
 

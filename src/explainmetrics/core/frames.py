@@ -1,0 +1,113 @@
+"""DataFrames as tables of numbers, and back. pandas is known by its interface, and never imported."""
+
+from dataclasses import dataclass
+from numbers import Number
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Table = NDArray[Any]
+
+
+def is_frame(value: object) -> bool:
+    return hasattr(type(value), "columns") and hasattr(type(value), "iloc")
+
+
+@dataclass(frozen=True)
+class Column:
+    """A category is its number among the ``levels``, unless those are numbers themselves."""
+
+    name: object
+    dtype: Any
+    levels: tuple[object, ...] | None
+
+    @classmethod
+    def of(cls, name: object, series: Any) -> "Column":
+        if hasattr(series.dtype, "categories"):
+            return cls(name, series.dtype, tuple(series.dtype.categories))
+        if series.dtype.kind in "biuf":
+            return cls(name, series.dtype, None)
+        if series.dtype.kind != "O":
+            raise TypeError(f"Column {name!r} holds {series.dtype}. Turn it into numbers, or leave it out.")
+        return cls(name, series.dtype, tuple(sorted(series.dropna().unique(), key=str)))
+
+    @property
+    def codes(self) -> Table:
+        levels = self.levels or ()
+        return np.array(levels if all(isinstance(x, Number) for x in levels) else range(len(levels)), float)
+
+    @property
+    def has_own_codes(self) -> bool:
+        """False for plain strings, whose numbers would depend on which of them occur."""
+        return (
+            self.levels is None or hasattr(self.dtype, "categories") or all(isinstance(x, Number) for x in self.levels)
+        )
+
+    def encoded(self, series: Any) -> Table:
+        if self.levels is not None:
+            series = series.astype(object).map(dict(zip(self.levels, self.codes, strict=True)))
+        return np.asarray(series.to_numpy(float, na_value=np.nan))
+
+    def decoded(self, values: Table) -> Table:
+        """A value between two categories is the nearer one."""
+        if self.levels is None:
+            return values > 0.5 if self.dtype == bool else values
+        order = self.codes.argsort()
+        nearest = (
+            order[np.searchsorted((self.codes[order][1:] + self.codes[order][:-1]) / 2, values)] if len(order) else -1
+        )
+        return np.array([*self.levels, np.nan], object)[np.where(np.isnan(values), -1, nearest)]
+
+
+@dataclass(frozen=True)
+class Columns:
+    """What a frame's table of numbers has lost."""
+
+    columns: tuple[Column, ...]
+    kind: type[Any]
+
+    @classmethod
+    def of(cls, frame: Any) -> "Columns":
+        return cls(tuple(Column.of(name, series) for name, series in frame.items()), type(frame))
+
+    @property
+    def names(self) -> list[str]:
+        return [str(column.name) for column in self.columns]
+
+    @property
+    def have_own_codes(self) -> bool:
+        return all(column.has_own_codes for column in self.columns)
+
+    def encoded(self, frame: Any) -> Table:
+        """Floats, unless all columns are integers or all are categories."""
+        if all(isinstance(x.dtype, np.dtype) and x.dtype.kind in "iuf" for x in self.columns):
+            return np.asarray(frame)
+        table = np.stack([x.encoded(series) for x, (_, series) in zip(self.columns, frame.items(), strict=True)], 1)
+        are_codes = all(x.levels is not None for x in self.columns) and (table == table.round()).all()
+        return table.astype(np.int64) if are_codes else table
+
+    def decoded(self, table: Table) -> Any:
+        frame = self.kind({x.name: x.decoded(values) for x, values in zip(self.columns, table.T, strict=True)})
+        categories = {x.name: x.dtype for x in self.columns if x.levels is not None}
+        return frame.astype(categories) if categories else frame
+
+    def adopted(self, table: Table, theirs: "Columns", what: str) -> Table:
+        """Another frame's table, with these columns' order and codes."""
+        if sorted(self.names) != sorted(theirs.names) or len({*self.names}) < len(self.names):
+            raise ValueError(
+                f"{what} and the first of the evaluated data differ in the columns "
+                f"{sorted({*self.names} ^ {*theirs.names})}. Give both the same ones, each once."
+            )
+        places = [theirs.names.index(name) for name in self.names]
+        table = table[:, places]
+        for ours, other, values in zip(self.columns, (theirs.columns[x] for x in places), table.T, strict=True):
+            if ours.levels != other.levels and other.levels is not None:
+                levels, codes = other.decoded(values), dict(zip(ours.levels or (), ours.codes, strict=False))
+                if unknown := {x for x in levels[~np.isnan(values)] if x not in codes}:
+                    raise ValueError(
+                        f"{what} has {min(map(str, unknown))!r} in column {ours.name!r}, which is no category in the "
+                        "first of the evaluated data. Give the column one `CategoricalDtype` everywhere."
+                    )
+                values[:] = [codes.get(x, np.nan) for x in levels]
+        return table

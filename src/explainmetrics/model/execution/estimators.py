@@ -1,0 +1,68 @@
+"""scikit-learn's kind of model, which takes arrays or DataFrames and has its own names for the classes."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from explainmetrics.core.batch import Batch
+from explainmetrics.core.frames import Columns
+from explainmetrics.core.labels import IGNORED
+
+_METHODS = ("predict_proba", "predict", "decision_function", "predict_log_proba")  # a bare estimator's, in this order
+
+
+class Estimator:
+    """An estimator's method as a function from tensors to a table of scores.
+
+    Attributes:
+        columns: Those of the DataFrame that the current batch was.
+    """
+
+    def __init__(self, estimator: Any, method: str) -> None:
+        self._estimator, self._method = estimator, method
+        self.columns: Columns | None = None
+
+    @classmethod
+    def of(cls, model: Any, forward: object = None) -> "Estimator | None":
+        """For an estimator or one of its methods, unless the user's ``forward`` calls it."""
+        estimator = getattr(model, "__self__", model)
+        if forward is not None or isinstance(estimator, torch.nn.Module) or not hasattr(estimator, "get_params"):
+            return None
+        own = [name for name in _METHODS if hasattr(estimator, name) and (estimator is model or name == model.__name__)]
+        return cls(estimator, own[0]) if own else None
+
+    @property
+    def classes(self) -> list[object] | None:
+        """None for a regressor."""
+        found = getattr(self._estimator, "classes_", None)
+        return None if found is None else list(found.tolist() if isinstance(found, np.ndarray) else found)
+
+    def __call__(self, inputs: Any) -> Tensor:
+        table = inputs.numpy(force=True) if isinstance(inputs, Tensor) else inputs
+        if self.columns is not None and isinstance(inputs, Tensor):
+            has_levels = any(column.levels is not None for column in self.columns.columns)
+            table = (
+                self.columns.decoded(table) if has_levels or hasattr(self._estimator, "feature_names_in_") else table
+            )
+        outputs = getattr(self._estimator, self._method)(table)
+        if isinstance(outputs, list):
+            raise ValueError("The estimator gives a table for each of its outputs. Pass a function that picks one.")
+        outputs = np.asarray(outputs)
+        if self._method == "predict" and self.classes is not None and outputs.ndim == 1:
+            outputs = outputs[:, None] == np.asarray(self.classes)
+        outputs = np.exp(outputs) if self._method == "predict_log_proba" else outputs
+        return torch.from_numpy(outputs.astype(np.float64))
+
+    def with_numbered_labels(self, batch: Batch) -> Batch:
+        """Its classes, which may be words or any numbers, become the columns of its outputs."""
+        labels: Any = batch.labels
+        if labels is None or self.classes is None or np.ndim(labels) != 1:
+            return batch
+        numbers = {IGNORED: IGNORED} | {label: number for number, label in enumerate(self.classes)}
+        given = labels.tolist() if hasattr(labels, "tolist") else labels
+        if unknown := [label for label in given if label not in numbers]:
+            raise ValueError(f"`labels` holds {unknown[0]!r}, and the estimator's classes are {self.classes[:20]}.")
+        return replace(batch, labels=torch.tensor([numbers[label] for label in given], device="cpu"))
