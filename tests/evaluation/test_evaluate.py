@@ -106,7 +106,9 @@ def test_the_table_holds_what_the_functions_give_in_the_datas_order():
             elif function.__module__.endswith("faithfulness"):
                 wanted = function(CNN, maps, X, labels, seed=3, **options)
             else:
-                wanted = function(maps, *[regions][: function.__module__.endswith("localisation")], **options)
+                wanted = function(
+                    maps, *[regions][: function.__module__.endswith(("localisation", "rationales"))], **options
+                )
             torch.testing.assert_close(found, wanted, equal_nan=True, atol=1e-4, rtol=1e-3, msg=f"{explainer} {name}")
 
 
@@ -247,7 +249,7 @@ def test_it_prints_plots_and_exports():
         ({"metrics": [em.Deletion(), em.Deletion(steps=3)]}, "'deletion' is used twice"),
         ({"metrics": em.PointingGame()}, "needs `regions`"),
         ({"metrics": em.MaxSensitivity(CNN, "saliency")}, "without a model"),
-        ({"explainers": "lime"}, "must be one of"),
+        ({"explainers": "limes"}, "must be one of"),
         ({"explainers": {"random": noise}}, "kept for the control"),
         ({"attribute_kwargs": {"n_steps": 3}}, "takes no `attribute_kwargs`"),
         ({"model": LINEAR, "data": (ROWS[:13], Y), "explainers": "grad_cam"}, "no layer with positions"),

@@ -38,7 +38,7 @@ def read_entries(inputs: object) -> dict[str, Sequence[str]]:
     if isinstance(inputs, TextColumns) and len(inputs) == 2:
         return dict(zip(_ENTRIES, inputs, strict=False))
     given = inputs if isinstance(inputs, Mapping) else {"prompt": inputs}
-    entries = {key: [x] if isinstance(x, str) else x for key, x in given.items() if key in _ENTRIES}
+    entries: dict[str, Any] = {key: [x] if isinstance(x, str) else x for key, x in given.items() if key in _ENTRIES}
     if "prompt" not in entries or not all(is_texts(x) and len(x) == len(entries["prompt"]) for x in entries.values()):
         raise ValueError(
             f"`Answer` needs a list of prompts, or a dict of lists under 'prompt', 'answer' and 'context'; got "

@@ -17,6 +17,11 @@ def parameter_names(function: Callable[..., object]) -> list[str]:
     return _parameter_names(function)
 
 
+def takes_any_keyword(function: Callable[..., object]) -> bool:
+    parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
+    return any(x.kind is x.VAR_KEYWORD for x in parameters)
+
+
 def _parameter_names(function: Callable[..., object]) -> list[str]:
     names = []
     with suppress(ValueError):  # a built-in has no signature

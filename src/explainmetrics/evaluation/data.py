@@ -1,6 +1,7 @@
 """The samples to evaluate, in any container, as batches."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from numbers import Number
 from typing import NamedTuple, TypeGuard
 
@@ -9,24 +10,27 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 
 from explainmetrics.core.batch import Batch, is_bare, read_batch
 from explainmetrics.core.checks import as_tensor, describe
+from explainmetrics.core.frames import Columns
 from explainmetrics.core.nested import count_rows, is_array, is_numbers, listed, plain, take
-from explainmetrics.core.texts import marking_columns, texts_in
+from explainmetrics.core.texts import is_texts, marking_columns, texts_in
 from explainmetrics.core.types import Data, MaskOf, Unpack
 from explainmetrics.evaluation.loaders import private_copy
+from explainmetrics.evaluation.samples import ByShape, collated, has_columns, samples_in
 
 
 class Piece(NamedTuple):
     """Rows of data that was given whole, and needs no unpacking."""
 
     inputs: object
-    labels: Tensor | None
+    labels: object
     regions: object = None
+    columns: tuple[Columns | None, ...] = ()
 
 
 def read_item(item: object, unpack: Unpack | None, mask: MaskOf | None, *, regions: bool = False) -> Batch:
     """Read a batch of the user's, or one that :func:`batches_of` has cut."""
     if isinstance(item, Piece):
-        return read_batch(item, None, mask, regions=True)
+        return replace(read_batch(item[:3], None, mask, regions=True), columns=item.columns)
     return read_batch(item, unpack, mask, regions=regions)
 
 
@@ -51,8 +55,10 @@ def batches_of(data: Data, step: int, *, unpacks: bool, regions: bool = False) -
 
     With ``regions``, a tuple of three is inputs, labels and regions, and not three batches.
     """
+    if (samples := samples_in(data)) is not None:
+        return DataLoader(samples, batch_sampler=ByShape(samples, step), collate_fn=collated)
     if isinstance(data, Dataset):
-        return DataLoader(private_copy(data), batch_size=step)
+        return DataLoader(private_copy(data), batch_size=step, collate_fn=collated if has_columns(data) else None)
     if isinstance(data, Mapping) and unpacks:
         return split(plain(data), step, "`data`")[0]
     is_triple = regions and isinstance(data, tuple) and len(data) == 3 and _is_pair(data[:2])
@@ -73,16 +79,22 @@ def _pieces(data: object, step: int) -> list[Piece]:
     pieces, size = split(whole.inputs, step, "`data`")
     if whole.regions is not None and count_rows(whole.regions) != size:
         raise ValueError(f"`data` has {size} inputs, and its regions are {describe(whole.regions)}: give one each.")
-    regions = [take(whole.regions, slice(start, start + step), size) for start in range(0, size, step)]
-    if whole.labels is None:
-        return [Piece(piece, None, flags) for piece, flags in zip(pieces, regions, strict=True)]
-    inputs, labels = whole.inputs, as_tensor(listed(whole.labels), "labels")
+    labels = None if whole.labels is None else _checked_labels(whole, size)
+    rest = (take((labels, whole.regions), slice(start, start + step), size) for start in range(0, size, step))
+    return [Piece(piece, *own, whole.columns) for piece, own in zip(pieces, rest, strict=True)]
+
+
+def _checked_labels(whole: Batch, size: int) -> object:
+    """Names are left for a model that knows them."""
+    if is_texts(names := listed(whole.labels)) and len(names) == size:
+        return names
+    inputs, labels = whole.inputs, as_tensor(names, "labels")
     alike = isinstance(inputs, Tensor) and inputs.shape[1:] == labels.shape[1:] and inputs.shape[1:].numel() > 1
     if alike and labels.is_floating_point() and (labels != labels.round()).any():
         raise ValueError("`data` looks like two batches of inputs, not inputs and labels. Join them with `torch.cat`.")
     if labels.shape[:1] != (size,):
         raise ValueError(f"`data` has {size} inputs, and labels of shape {tuple(labels.shape)}: give one each.")
-    return [Piece(*parts) for parts in zip(pieces, labels.split(step), regions, strict=False)]
+    return labels
 
 
 def _is_one_sample(item: object) -> bool:
@@ -96,4 +108,7 @@ def _has_two_entries(value: object) -> TypeGuard[Sequence[object]]:
 
 def _is_pair(data: object) -> bool:
     """``(inputs, labels)``, as opposed to a list of two batches."""
-    return _has_two_entries(data) and (data[1] is None or is_numbers(listed(data[1])) or is_array(data[1]))
+    if not _has_two_entries(data):
+        return False
+    are_names = is_array(data[0]) and is_texts(data[1])
+    return data[1] is None or is_numbers(listed(data[1])) or is_array(data[1]) or are_names

@@ -2,16 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor
 
+from explainmetrics.core.batch import Batch, check_row_count
 from explainmetrics.core.checks import as_index, as_tensor, check_count
+from explainmetrics.core.nested import listed
 from explainmetrics.core.rows import per_row
+from explainmetrics.core.signatures import parameter_names
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import FeatureNames, Forward, Inputs, Labels, Layer, Model
-from explainmetrics.explainers.base import Request
+from explainmetrics.evaluation.samples import ByShape, are_sequences, are_waveforms, collated
+from explainmetrics.explainers.base import Explainer, Request
 from explainmetrics.methods.choose import Method, explained_layer, make_explainer
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.task import Clues, TaskOption
@@ -31,14 +35,15 @@ def explain(
     features: FeatureNames | None = None,
     batch_size: int | None = None,
     seed: int = 0,
-) -> Tensor | tuple[Tensor, ...]:
+) -> Tensor | tuple[Tensor, ...] | list[Tensor]:
     """Attributions with a row per sample, on the model's device: a tensor, or a tuple for several explained inputs.
 
     The model runs in eval mode. Its modes, gradients and hooks, and the global random state, are left as they were.
 
     Args:
         model: A module or function that returns logits or probabilities.
-        inputs: A tensor, or a tuple or dict of the model's arguments.
+        inputs: A tensor, a DataFrame, or a tuple or dict of the model's arguments. A list of sequences of different
+            lengths gives a list.
         explainer: ``"saliency"``, ``"input_x_gradient"``, ``"integrated_gradients"``, ``"smoothgrad"``, ``"grad_cam"``,
             ``"occlusion"``, ``"lime"``, ``"kernel_shap"``, the controls ``"random"`` and ``"edges"``, a
             Captum class, or a function ``(model, inputs, target)``.
@@ -64,17 +69,39 @@ def explain(
     if isinstance(target, str) and target != "prediction":
         raise ValueError(f"`target` must be 'prediction', an output's index or a class per sample; got {target!r}.")
     index = as_index(target)
-    batch = bound.following(
-        inputs, None if isinstance(target, str) or index is not None else as_tensor(target, "target")
-    )
-    if batch.size == 0:
+    labels: Any = None if isinstance(target, str) or index is not None else listed(target)
+
+    def of_batch(inputs: object, labels: Labels | None) -> Tensor | tuple[Tensor, ...]:
+        batch = bound.following(inputs, labels)
+        return _explained(
+            method, Request(bound, batch if index is None else replace(batch, target=index), features, seed)
+        )
+
+    if forward is not None or not _are_samples(inputs, model):
+        return of_batch(inputs, labels)
+    samples, found = cast(list[Any], inputs), dict[int, Tensor]()
+    if labels is not None:
+        labels = as_tensor(labels, "target")
+        check_row_count("`target`", len(labels), len(samples))
+        bound.note_labels(Batch(None, (), labels))
+    for rows in ByShape(samples, len(samples)):
+        maps = of_batch(collated([samples[row] for row in rows]), None if labels is None else labels[rows])
+        found.update(zip(rows, maps, strict=True))
+    return [found[row] for row in range(len(samples))]
+
+
+def _are_samples(inputs: Any, model: Model) -> bool:
+    """A list could also hold the model's several arguments."""
+    return are_waveforms(inputs) or (are_sequences(inputs) and 0 < len(parameter_names(model)) < len(inputs))
+
+
+def _explained(method: Explainer, whole: Request) -> Tensor | tuple[Tensor, ...]:
+    if whole.batch.size == 0:
         raise ValueError("`inputs` has 0 samples. Give at least one.")
     pieces = []
-    for request in Request(bound, batch if index is None else replace(batch, target=index), features, seed).pieces(
-        method
-    ):
+    for request in whole.pieces(method):
         attributions, _, classes = method.explain(request)
-        if batch.labels is not None:  # without any, a single output of an unknown task is explained as it is
+        if whole.batch.labels is not None:  # without any, a single output of an unknown task is explained as it is
             method.require_side(request, reads_sign=True)
         pieces.append([x.where(per_row(classes >= 0, x), torch.nan)[request.batch.real] for x in attributions])
     joined = tuple(torch.cat(parts) for parts in zip(*pieces, strict=True))

@@ -13,7 +13,7 @@ from explainmetrics.core.checks import as_index
 from explainmetrics.core.keys import Keys, plain_key, read_keys
 from explainmetrics.core.nested import is_array, is_numbers
 from explainmetrics.core.signatures import parameter_names
-from explainmetrics.core.texts import is_texts
+from explainmetrics.core.texts import TextColumns, is_texts
 from explainmetrics.core.types import Data, Model
 from explainmetrics.evaluation.data import Piece
 from explainmetrics.evaluation.runner import ReadingOptions
@@ -95,7 +95,9 @@ class Groups:
             item = {key: value for key, value in item.items() if key != self._key}
         elif isinstance(item, tuple | list) and not self._is_an_input:
             item = tuple(x for place, x in enumerate(item) if place != cast(int, self._key) % len(item))
-        if isinstance(values, list | tuple) and any(isinstance(x, tuple) for x in values):
+        if isinstance(values, TextColumns) or (
+            isinstance(values, list | tuple) and any(type(x) is tuple for x in values)
+        ):
             raise ValueError(
                 f"The entry {self._key!r} holds tuples, which collating transposes. Join each to one text."
             )

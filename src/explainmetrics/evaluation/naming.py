@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from torchmetrics import MetricCollection
 
 from explainmetrics.core.checks import distinct
+from explainmetrics.core.frames import is_frame
 from explainmetrics.core.types import Layer
 from explainmetrics.explainers.base import Explainer
 from explainmetrics.explainers.given import are_attributions
@@ -97,4 +98,4 @@ def frame_of(data: object) -> Any:
     """The DataFrame that is the inputs, or those of the first batch in a list; None if there is none."""
     while isinstance(data, tuple | list) and data:
         data = data[0]
-    return data if hasattr(data, "columns") and hasattr(data, "iloc") else None
+    return data if is_frame(data) else None

@@ -34,7 +34,14 @@ class Names(NamedTuple):
         found = (getattr(vars(part).get("config"), "id2label", None) for part in model.module.modules())
         table = next((x for x in found if isinstance(x, dict) and x.keys() == set(range(width or 0))), None)
         classes = [table[number] for number in range(len(table))] if table and len(table) > 1 else None
+        if model.estimator is not None and model.estimator.classes is not None:
+            classes = [str(name) for name in model.estimator.classes]
         return Names(tokenizer, self.columns, classes if self.classes is None else self.classes)
+
+    def for_batch(self, batch: Batch) -> "Names":
+        """With the columns of the DataFrame that it was."""
+        frame = next(iter(batch.columns), None)
+        return self if frame is None or self.columns is not None else self._replace(columns=frame.names)
 
     def of_class(self, number: int, width: int | None) -> str:
         if self.classes is not None and number < len(self.classes):
@@ -45,7 +52,7 @@ class Names(NamedTuple):
 
 def map_pictures(explained: ExplainedBatch, rows: Sequence[int], names: Names) -> list[Picture]:
     """Each map over the first explained input, or alone if it has no place there."""
-    role, model = _role_under(explained), explained.model
+    role, model, names = _role_under(explained), explained.model, names.for_batch(explained.batch)
     if role is not None and role.is_float and not model.is_sharded:  # whose other ranks would miss the experiments
         with suppress(ValueError):
             explained = at_input_size(explained, signed=True, per_channel=False)
@@ -80,6 +87,7 @@ def sample_pictures(model: BoundModel, batch: Batch, rows: Sequence[int], names:
     if texts := texts_in(batch.users_inputs):
         return [of_words([f" {word}" for word in texts[0][row].split()], None) for row in rows]
     role = next((role for role in model.facts(batch).roles if role.role == "feature"), None)
+    names = names.for_batch(batch)
     named = dict(zip(batch.names, tensors_in(batch.inputs), strict=True))
     mask, pictures = named.get("attention_mask", batch.attention_mask), []
     for row in rows:

@@ -14,6 +14,7 @@ from explainmetrics.adapters.base import Adapter
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import check_count
 from explainmetrics.core.faults import Faults, collecting, raise_first
+from explainmetrics.core.frames import Columns
 from explainmetrics.core.labels import LabelSummary
 from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.runtime import Runtime
@@ -25,6 +26,7 @@ from explainmetrics.explainers.base import USUAL_ROWS
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
 from explainmetrics.model.bound import BoundModel, summarise_labels
 from explainmetrics.model.execution.calling import owner, to_device
+from explainmetrics.model.execution.estimators import Estimator
 from explainmetrics.model.execution.modes import is_sharded
 from explainmetrics.model.task import Clues, TaskOption, check_task
 
@@ -129,6 +131,7 @@ class Runner:
         self._model, self._evaluators, self.sources, self.runtime = model, evaluators, sources, runtime
         self.has_started = self._has_finished = False
         self._bound: list[tuple[object, BoundModel]] = []
+        self._columns: dict[Evaluator, tuple[Columns | None, ...]] = {}
         self._faults: Faults = {}
         self._error: Exception | None = None
 
@@ -162,11 +165,21 @@ class Runner:
         for evaluator in self._evaluators:
             if evaluator.takes(followed.number):
                 twins = (readings[other] for other in readings if _unpack_alike(evaluator, other))
-                batch = next(twins, None) or followed.place(followed.with_corners(evaluator.read(item), item))
+                batch = next(twins, None) or self._read(evaluator, item, followed)
                 readings[evaluator] = replace(batch, target=evaluator.target)
         for batch in list(readings.values())[:1]:
             followed.note_contents(batch)
         return readings
+
+    def _read(self, evaluator: Evaluator, item: object, source: Source) -> Batch:
+        batch = source.place(source.with_corners(evaluator.read(item), item))
+        if batch.columns:
+            batch = batch.in_columns(self._columns.setdefault(evaluator, batch.columns), "A batch")
+        return self._with_numbered_labels(batch, evaluator)
+
+    def _with_numbered_labels(self, batch: Batch, evaluator: Evaluator) -> Batch:
+        estimator = Estimator.of(self._model, evaluator.options.forward)
+        return batch if estimator is None else estimator.with_numbered_labels(batch)
 
     def start(self, read: Callable[[], Readings], whole: Batch | None = None) -> Readings:
         """Settle the task from the first labels of every rank, or from all of them if the data is there ``whole``."""
@@ -175,7 +188,10 @@ class Runner:
             firsts = read()
             if not firsts and self.runtime.world_size > 1 and is_sharded(owner(self._model)):
                 raise ValueError("A sharded model needs every rank in each pass, and this one has no batch.")
-            shown = [(whole or firsts.get(x), x.options.forward) for x in self._evaluators]
+            shown = [
+                (self._with_numbered_labels(whole, x) if whole else firsts.get(x), x.options.forward)
+                for x in self._evaluators
+            ]
             own = [batch and summarise_labels(batch, forward) for batch, forward in shown]
             for evaluator, *summaries in zip(self._evaluators, *self.runtime.gather(own), strict=True):
                 first, options = firsts.get(evaluator), evaluator.options

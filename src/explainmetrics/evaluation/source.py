@@ -22,7 +22,7 @@ from torch.utils.data import (
 from explainmetrics.core.batch import Batch, Extent, read_batch
 from explainmetrics.core.checks import as_index
 from explainmetrics.core.draws import seed_of
-from explainmetrics.core.nested import count_rows, tensors_in
+from explainmetrics.core.nested import count_rows, listed, tensors_in
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.regions import as_corners, box_format
 from explainmetrics.core.runtime import Runtime
@@ -30,6 +30,7 @@ from explainmetrics.core.types import Data
 from explainmetrics.evaluation.data import Piece, as_loaded_by, batches_of
 from explainmetrics.evaluation.loaders import RecordedDraws, is_listed, row_sampler, sampler_of, unshuffled
 from explainmetrics.evaluation.repeats import Checksum, RepeatedSample, is_shared_out
+from explainmetrics.evaluation.samples import ByShape, collated
 
 _FAR = 2**32  # beyond the samples of any one rank
 _NO_SUBSET = (
@@ -62,7 +63,7 @@ class Source:
         if _draws_rows(loader) and _is_repeatable(loader):
             self._draws, self._start = iter(row_sampler(loader) or ()), 0
         # Any other `collate_fn` may sort a batch's rows, as those for packed sequences do.
-        self._keeps_rows = not _draws_rows(loader) or loader.collate_fn in (default_collate, default_convert)
+        self._keeps_rows = not _draws_rows(loader) or loader.collate_fn in (default_collate, default_convert, collated)
 
     def advance(self) -> None:
         """Call once for each batch that the loader gives."""
@@ -152,6 +153,8 @@ class OwnSource(Source):
         if runtime.world_size == 1 and isinstance(sampler_of(loader), DistributedSampler):
             self._repeat = RepeatedSample(None)
         self.whole = read_batch(data, regions=True) if _are_pieces(loader) else None
+        if isinstance(data, tuple) and isinstance(row_sampler(loader), ByShape):
+            self.whole = Batch(None, (), listed(data[1]))  # for the labels
         self.length = length_hint(loader) or None
         self._is_shared = is_shared_out(loader)
         self._items, self._start, self._stride, self._draws = loader, 0, 1, None
@@ -208,7 +211,7 @@ class OwnSource(Source):
 
     def _first_checksum(self) -> int | None:
         checksum, item = Checksum(), next(iter(self._items), None)
-        checksum.add(Batch.of(tuple(item) if isinstance(item, Piece) else item))
+        checksum.add(Batch.of(item[:3] if isinstance(item, Piece) else item))
         if self._sampler is not None:
             self._draw_from(self._sampler)  # which forgets the draws so far
         return checksum.total()

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +12,14 @@ from torch import Tensor
 
 from explainmetrics.core import files
 from explainmetrics.core.batch import check_row_count
-from explainmetrics.core.checks import as_tensor, check_choice
+from explainmetrics.core.checks import as_index, as_tensor, check_choice
 from explainmetrics.core.checksums import checksum
+from explainmetrics.core.frames import is_frame
 from explainmetrics.core.nested import is_array, is_numbers, tensors_in
 from explainmetrics.core.rows import per_row
+from explainmetrics.core.types import ChannelDim, Flags
 from explainmetrics.explainers.base import Explainer, Explanation, Request
+from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.model.layout import Layout
 
 CANNOT_EXPLAIN_AGAIN = "it explains changed inputs or weights, and attributions that are given cannot be made again"
@@ -63,13 +67,16 @@ class GivenAttributions(Explainer):
 
     def follow(self, frame: Any) -> None:
         """Take the columns in the order of the DataFrame that is the inputs."""
-        ours, theirs, part = self.column_names, [str(name) for name in frame.columns], self._parts[0]
+        part = self._parts[0]
         if hasattr(part, "iloc") and not part.index.equals(frame.index) and set(part.index) == set(frame.index):
             raise ValueError(
                 "The attributions' index has the data's rows in another order. Pass `attributions.loc[data.index]` to "
                 "match them by it, or `attributions.set_axis(data.index)` to take them as they stand."
             )
-        if ours and ours != theirs:
+        self.follow_columns([str(name) for name in frame.columns])
+
+    def follow_columns(self, theirs: list[str]) -> None:
+        if (ours := self.column_names) and ours != theirs:
             if sorted(set(ours)) != sorted(theirs):
                 raise ValueError(
                     f"The attributions and the data differ in the columns {sorted(set(ours) ^ set(theirs))}. Name "
@@ -111,14 +118,16 @@ class GivenAttributions(Explainer):
         if has_classes and values.shape[-1] > 1:
             values = _of_classes(values, request)
         else:
-            values = self._of_one_output(values[..., 0] if has_classes else values, request, is_shap=_is_shap(part))
+            values = self._of_one_output(values[..., 0] if has_classes else values, request, part)
         return _fitted(values if values.is_floating_point() else values.float(), layout, request)
 
-    def _of_one_output(self, values: Tensor, request: Request, *, is_shap: bool) -> Tensor:
+    def _of_one_output(self, values: Tensor, request: Request, part: Any) -> Tensor:
         """SHAP explains one output for all samples, whereas we explain each sample's class."""
-        task, of = request.task, self._of or ("output" if is_shap else None)
-        if of == "class" or not isinstance(request.batch.target, str):
+        task, of = request.task, self._of or ("output" if _is_shap(part) else None)
+        if of == "class" or not (isinstance(request.batch.target, str) or (_is_shap(part) and task.width == 2)):
             return values
+        if task.width == 2 and task.name == "multiclass" and of == "output":  # its classes have opposite values
+            return values.where(per_row(request.classes == _class_of(part), values), -values)
         if not task.is_single and of == "output":
             raise ValueError(
                 "The attributions are of one output for all samples, but each sample follows its own class. Pass the "
@@ -150,6 +159,29 @@ class GivenAttributions(Explainer):
 
 def _is_shap(value: object) -> bool:
     return hasattr(type(value), "base_values")
+
+
+def _class_of(part: Any) -> int:
+    """Of two classes, SHAP explains class 1, unless an ``Explanation`` remembers being cut to the other."""
+    for step in getattr(part, "op_history", ()):
+        key = step.args[0] if step.name == "__getitem__" and isinstance(step.args[0], tuple) else ()
+        reaches_last = key and (len(key) == len(step.prev_shape) or any(x is ... for x in key))
+        if reaches_last and step.prev_shape[-1] == 2 and (picked := as_index(key[-1])) is not None:
+            return picked % 2
+    return 1
+
+
+def with_given(attributions: Any, request: Request, mask: Flags | None, channel_dim: ChannelDim) -> ExplainedBatch:
+    """For a caller who brings a batch's maps. SHAP's and a DataFrame's are read as in ``evaluate``."""
+    batch = request.batch
+    if (_is_shap(attributions) or (is_frame(attributions) and batch.columns)) and batch.size:
+        given = GivenAttributions(attributions, {} if _is_shap(attributions) else {"of": "class"})
+        if len(batch.columns) == 1 and batch.columns[0] is not None:
+            given.follow_columns(batch.columns[0].names)
+        attributions, _, classes = given.explain(request)
+        batch = replace(batch, classes=classes)
+    explained = ExplainedBatch.of(attributions, batch, mask=mask, channel_dim=channel_dim)
+    return replace(explained, bound=request.model, features=request.features, seed=request.seed)
 
 
 def _opened(given: Any) -> Any:

@@ -46,10 +46,9 @@ class RemovalExplainer(Explainer):
         if not request.roles:
             raise ValueError("The inputs hold no tensor to remove features from. Pass `forward=Tokenized(tokenizer)`.")
         inputs = [request.outline.values(role.position) for role in request.roles]
+        zeros = (torch.zeros_like(x if x.ndim > 1 else x[:, None], dtype=float_dtype(x)) for x in inputs)
         blank = ExplainedBatch(
-            tuple(
-                torch.zeros_like(x, dtype=float_dtype(x)).reshape(x.shape if x.ndim > 1 else (-1, 1)) for x in inputs
-            ),
+            tuple(zeros),
             replace(request.batch, classes=request.classes),
             bound=request.model,
             features=request.features,
@@ -57,13 +56,11 @@ class RemovalExplainer(Explainer):
             cache=request.cache if request.change is None else PassCache(),
         )
         usual = tuple(_usual_units(request, *pair) for pair in zip(request.roles, request.layouts, strict=True))
-        removal = Removal(**{"segments": usual, "activation": None} | self._removal_options())
+        options = self._options
+        removal = Removal(options.get("baseline"), options.get("segments", usual), options.get("activation"))
         widths = [x[0].numel() for x in inputs]
         flat = run_experiments(blank, removal, self._shared_out, (sum(widths),), request.model.batch_size)
         return request.answer(*(part.reshape(x.shape) for part, x in zip(flat.split(widths, 1), inputs, strict=True)))
-
-    def _removal_options(self) -> dict[str, Any]:
-        return {name: value for name, value in self._options.items() if name in Removal._fields}
 
     def _shared_out(self, experiment: Experiment) -> Tensor:
         features = experiment.features()

@@ -13,7 +13,8 @@ from torch import Tensor
 from explainmetrics.core.draws import seed_of
 from explainmetrics.perturbation.experiment import Change, Experiment
 
-Flags, Values = NDArray[np.bool_], NDArray[np.float64]
+Flags = NDArray[np.bool_]
+Values = NDArray[np.float64]
 # From a generator and the numbers of units and of draws, to each subset's kept units and its weight.
 Draw = Callable[[np.random.Generator, int, int], tuple[Flags, Values]]
 Fit = Callable[[Flags, Values, Values], Values]

@@ -6,6 +6,7 @@ from typing import Any
 from explainmetrics.core.types import Model
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import owner
+from explainmetrics.model.execution.estimators import Estimator
 
 
 class ModelReference:
@@ -15,7 +16,7 @@ class ModelReference:
     """
 
     def __init__(self, model: Model | None, memo: dict[int, object] | None = None) -> None:
-        if model is not None and not callable(model):
+        if model is not None and not callable(model) and Estimator.of(model) is None:
             raise TypeError(f"Expected a module or a function as the model, got {type(model).__name__}.")
         self._model = model
         self._memo = memo

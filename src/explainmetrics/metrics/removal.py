@@ -13,7 +13,9 @@ from explainmetrics.core.exact_sums import DIGITS, exact_sum, from_digits
 from explainmetrics.core.labels import indices_on
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Attributions, Flags, Forward, Inputs, Labels, Model
+from explainmetrics.explainers.base import Request
 from explainmetrics.explainers.explained_batch import ExplainedBatch
+from explainmetrics.explainers.given import with_given
 from explainmetrics.functional.faithfulness import Steps, area, curve, shares_of
 from explainmetrics.metrics.model_metric import ModelMetric
 from explainmetrics.model.task import Activation, Clues, TaskName, check_activation
@@ -94,10 +96,8 @@ class RemovalMetric(ModelMetric):
             model, forward, clues=Clues(self.task, self._removal.shows_classes), batch_size=self.batch_size
         )
         with bound.keeping_task_on_error():
-            explained = ExplainedBatch.of(
-                attributions, bound.following(inputs, labels), mask=mask, channel_dim=self.channel_dim
-            )
-            self._add(replace(explained, bound=bound, counted=keep, features=self.features, seed=self.seed or 0))
+            request = Request(bound, bound.following(inputs, labels), self.features, self.seed or 0)
+            self._add(replace(with_given(attributions, request, mask, self.channel_dim), counted=keep))
         names = [task.name for task in bound.inferred_tasks() if task.is_single or self.activation == "auto"]
         self.tasks = self.tasks | indices_on(self.device, tuple(int(name in names) for name in _TASKS))
 

@@ -27,7 +27,9 @@ from explainmetrics.core.types import (
     Model,
     Reduction,
 )
+from explainmetrics.explainers.base import Request
 from explainmetrics.explainers.explained_batch import ExplainedBatch
+from explainmetrics.explainers.given import with_given
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.gradients import largest_on_any_rank
 from explainmetrics.model.replacement import default_fill
@@ -96,8 +98,8 @@ def score_removal(
     check_activation(activation)
     removal = Removal(baseline, segments, activation)
     bound = BoundModel(model, forward=forward, clues=Clues(task, removal.shows_classes), batch_size=batch_size)
-    explained = ExplainedBatch.of(attributions, bound.following(inputs, labels), mask=mask, channel_dim=channel_dim)
-    explained = replace(explained, bound=bound, features=features, seed=check_count("seed", seed, 0))
+    request = Request(bound, bound.following(inputs, labels), features, check_count("seed", seed, 0))
+    explained = with_given(attributions, request, mask, channel_dim)
     return reduce(run_experiments(explained, removal, measure, shape, batch_size), reduction)
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from dataclasses import replace
 from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -23,12 +24,14 @@ from explainmetrics.concepts.fitting.contrasts import check_size
 from explainmetrics.core import files
 from explainmetrics.core.batch import Batch, is_bare, read_batch
 from explainmetrics.core.checks import describe
-from explainmetrics.core.nested import is_array, listed, plain
+from explainmetrics.core.frames import Columns
+from explainmetrics.core.nested import is_array, listed
 from explainmetrics.core.randomness import device_state, keep_random_state
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Examples, FilePath, MaskOf, Unpack
 from explainmetrics.evaluation.data import as_loaded_by, split
 from explainmetrics.evaluation.loaders import private_copy, sampler_of
+from explainmetrics.evaluation.samples import are_sequences, collated, has_columns, runs_of_one_shape
 
 
 class ExampleSet:
@@ -50,6 +53,7 @@ class ExampleSet:
         self.num_batches: int | None = None
         self._source: Iterable[object]
         self._plan: list[list[int]] | None = None
+        self._columns: tuple[Columns | None, ...] = ()
         source = listed(source)
         images = images_in(source)
         if images is None and isinstance(source, str | os.PathLike):
@@ -66,8 +70,13 @@ class ExampleSet:
                 )
             self._source = DataLoader(Images(images, transform), batch_size=step)
         elif self._is_inputs:
-            pieces, self.size = split(plain(source) if is_tuple else read_batch(source).inputs, step, what)
-            self._source, self.num_batches = pieces, len(pieces)
+            whole = Batch.of(source) if is_tuple else read_batch(source)
+            pieces, self.size = split(whole.inputs, step, what)
+            self._source, self.num_batches, self._columns = pieces, len(pieces), whole.columns
+        elif (has_columns(source) and hasattr(source, "__getitems__")) or _differ_in_length(source):
+            rows: Any = source
+            self._source = [collated([rows[index] for index in run]) for run in runs_of_one_shape(rows, step)]
+            self.size, self.num_batches, self._is_inputs = len(rows), len(self._source), isinstance(rows, list)
         else:
             self._source = _as_batches(source, step, what)
         if isinstance(self._source, DataLoader) and (indices := _indices(private_copy(self._source))) is not None:
@@ -135,7 +144,8 @@ class ExampleSet:
                     f"{self.what} yields bare inputs, which may or may not need your batch transfer hooks. Have it "
                     "yield whole batches, with any label, to apply them; or pass a tensor of finished model inputs."
                 )
-            return read_batch(batch if single else (batch, None), None, mask)
+            read = read_batch(batch if single else (batch, None), None, mask)
+            return replace(read, columns=self._columns or read.columns)
         try:
             return read_batch(runtime.prepare(batch), unpack, mask)
         except (TypeError, LookupError, ValueError) as error:
@@ -143,6 +153,10 @@ class ExampleSet:
                 f"{self.what} yields batches that cannot be read like the evaluated ones ({error!r}). "
                 "Have it yield the same structure, or bare inputs, or set `unpack`."
             ) from error
+
+
+def _differ_in_length(source: Any) -> bool:
+    return are_sequences(source) and len({np.shape(x) for x in source}) > 1
 
 
 def _load(path: FilePath, what: str) -> Examples:

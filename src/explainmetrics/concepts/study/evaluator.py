@@ -159,7 +159,11 @@ class TCAVEvaluator(Evaluator):
         like = (
             self.model.prepare(first) if study.options.check_scale and first is not None and first.size != 0 else None
         )
-        passes, ends = ExamplePasses(study, self.model, self._runtime, like), (concepts.sets[0], concepts.sets[-1])
+        columns = max(self._runtime.gather(() if first is None else first.columns), key=len)
+        passes, ends = (
+            ExamplePasses(study, self.model, self._runtime, like, columns),
+            (concepts.sets[0], concepts.sets[-1]),
+        )
         passes.draw(concepts)
         concepts = concepts.of_all_ranks(self._runtime)
         if not sharded:

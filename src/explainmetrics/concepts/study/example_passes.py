@@ -16,6 +16,7 @@ from explainmetrics.concepts.sinks import SinkSearch
 from explainmetrics.concepts.study.options import Study
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import describe
+from explainmetrics.core.frames import Columns
 from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.evaluation.pictures import Names, sample_pictures
@@ -26,13 +27,16 @@ _DRAWN, _MOST_DRAWN = 5, 50  # examples of a set, and concepts
 
 
 class ExamplePasses:
-    """``like`` is an evaluated batch, whose scale the examples must have.
+    """``like`` is an evaluated batch, whose scale the examples must have. DataFrames get the order of ``columns``.
 
     Attributes:
         pictures: By name, the first examples of the sets whose first batch this rank has run.
     """
 
-    def __init__(self, study: Study, model: BoundModel, runtime: Runtime, like: Batch | None) -> None:
+    def __init__(
+        self, study: Study, model: BoundModel, runtime: Runtime, like: Batch | None, columns: tuple[Columns | None, ...]
+    ) -> None:
+        self._columns = columns
         self._options, self._model, self._runtime, self._like = study.options, model, runtime, like
         self._begun: dict[ExampleSet, Iterator[tuple[int, Batch]]] = {}
         self._shown: dict[ExampleSet, dict[str, Sequence[int]]] = {}
@@ -108,7 +112,9 @@ class ExamplePasses:
         options, runtime = self._options, self._runtime
 
         def read(batch: object) -> Batch:
-            return self._model.prepare(examples.read(batch, runtime, options.unpack, options.mask))
+            found = examples.read(batch, runtime, options.unpack, options.mask)
+            self._columns = self._columns or found.columns
+            return self._model.prepare(found.in_columns(self._columns, examples.what))
 
         return examples.batches(first, step, options.seed, read, runtime.device)
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import describe
 from explainmetrics.core.nested import map_tensors, plain, tensors_in
-from explainmetrics.core.signatures import parameter_names
+from explainmetrics.core.signatures import parameter_names, takes_any_keyword
 from explainmetrics.core.texts import is_texts
 from explainmetrics.core.types import Forward, Model
 from explainmetrics.model.execution.libraries import outside_deepspeed
@@ -81,7 +81,7 @@ def to_device(batch: Batch, model: Model) -> Batch:
 
 def argument_names(model: Model, inputs: object) -> list[str]:
     """For each tensor in ``inputs``, the positional parameter that :func:`call` passes it as, or ``""``."""
-    args, _ = _arguments(model, inputs)
+    args = () if isinstance(inputs, Mapping) else _arguments(model, inputs)[0]
     parameters = dict(enumerate(parameter_names(model)))
     names = [parameters.get(position, "") for position, item in enumerate(args) for _ in tensors_in(item)]
     return names or [""] * len(tensors_in(inputs))
@@ -117,10 +117,24 @@ def _arguments(model: Model, inputs: object) -> tuple[tuple[object, ...], dict[s
         kwargs = dict(inputs)
         if "special_tokens_mask" in kwargs and "special_tokens_mask" not in parameter_names(model):
             del kwargs["special_tokens_mask"]  # the tokenizer's note to us
-        return (), kwargs
+        return _by_name_or_alone(model, kwargs)
     if isinstance(inputs, tuple | list) and not is_texts(inputs):
         return tuple(inputs), {}
     return (inputs,), {}
+
+
+def _by_name_or_alone(model: Model, entries: dict[str, object]) -> tuple[tuple[object, ...], dict[str, object]]:
+    """A lone tensor needs no name of the model's. Texts under other names than its own are notes, such as a file's."""
+    names = parameter_names(model)
+    others = {key: x for key, x in entries.items() if key not in names}
+    if not names or not others:
+        return (), entries
+    tensors = [x for x in others.values() if not is_texts(x)]
+    if len(others) == len(entries) and len(tensors) == 1 and isinstance(tensors[0], Tensor):
+        return (tensors[0],), {}
+    if len(others) == len(entries) or takes_any_keyword(model):
+        return (), entries
+    return (), {key: x for key, x in entries.items() if key in names or not is_texts(x)}
 
 
 def measured_call(model: Model, inputs: object, forward: Forward | None) -> object:

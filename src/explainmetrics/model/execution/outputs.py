@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from explainmetrics.core.checks import as_index, as_tensor, describe, unannotated
@@ -68,7 +69,7 @@ def find_output(outputs: object, target: OutputName = 0, size: int | None = None
 
 def find_tensor(outputs: object, ranks: Collection[int] = range(1, 6)) -> Tensor:
     """The outputs as they are, under a usual name, or alone among a tuple's or mapping's floats of these ``ranks``."""
-    found = outputs
+    found = as_tensor(outputs, "outputs") if isinstance(outputs, np.ndarray) else outputs
     if isinstance(outputs, Mapping) and "logits" in outputs:
         found = outputs["logits"]
     elif hasattr(outputs, "logits"):

@@ -1,0 +1,140 @@
+"""Single samples as batches: a ``datasets.Dataset``, or a list of sequences of different lengths.
+
+Nothing is padded, since few models ignore padding without being told of it. Samples of one shape share a batch.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain, groupby
+from numbers import Number
+from typing import Any
+
+import numpy as np
+import torch
+from PIL.Image import Image
+from torch import Tensor
+
+from explainmetrics.core.checks import as_tensor
+from explainmetrics.core.nested import is_array, is_numbers, listed, tensors_in
+from explainmetrics.core.texts import is_texts
+
+Shapes = tuple[tuple[int, ...] | None, ...]  # of a sample's entries
+
+
+def has_columns(data: object) -> bool:
+    """Whether it is from the ``datasets`` library, whose rows hold plain lists."""
+    return hasattr(type(data), "column_names") and not isinstance(data, Mapping)
+
+
+def are_sequences(value: object) -> bool:
+    """Whether it is a list of arrays that differ in nothing but their length along one axis."""
+    if type(value) is not list or not value or not all(_has_axes(x) or (is_numbers(x) and x) for x in value):
+        return False
+    shapes = {x.shape if _has_axes(x) else (len(x),) for x in value}
+    are_alike = len({*map(len, shapes)}) == len({getattr(x, "dtype", None) for x in value}) == 1
+    return are_alike and sum(len({*lengths}) > 1 for lengths in zip(*shapes, strict=True)) <= 1
+
+
+def are_waveforms(value: Any) -> bool:
+    """Flat sequences of different lengths, which can be neither batches nor a model's several inputs."""
+    return are_sequences(value) and np.ndim(value[0]) == 1 and len({*map(len, value)}) > 1
+
+
+def samples_in(data: Any) -> Any:
+    """The samples by their index, if that is what the data is; else None."""
+    if (has_columns(data) and hasattr(data, "__getitems__")) or are_waveforms(data):
+        return data
+    if type(data) not in (tuple, list) or len(data) not in (2, 3) or not are_sequences(data[0]):
+        return None
+    inputs, labels, *regions = data
+    if labels is None:
+        return inputs if len({*map(len, inputs)}) > 1 and not regions else None
+    labels = listed(labels)
+    if not (is_array(labels) or is_numbers(labels)) or all(len(x) == len(labels) for x in inputs):  # several inputs
+        return None
+    if {len(labels), *map(len, regions)} != {len(inputs)}:
+        raise ValueError(f"`data` has {len(inputs)} sequences and {len(labels)} labels: give one each.")
+    return list(zip(inputs, as_tensor(labels, "labels"), *regions, strict=True))
+
+
+class ByShape:
+    """The indices of each batch. The largest come first, since one sample shows little of a model."""
+
+    def __init__(self, samples: Any, step: int) -> None:
+        by_shape: dict[Shapes, list[int]] = {}
+        for index, shape in enumerate(_shapes(samples, step)):
+            by_shape.setdefault(shape, []).append(index)
+        runs = (rows[start : start + step] for rows in by_shape.values() for start in range(0, len(rows), step))
+        self._batches = sorted(runs, key=len, reverse=True)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return iter(self._batches)
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+
+def runs_of_one_shape(samples: Any, step: int) -> list[range]:
+    """Batches that keep the samples' order."""
+    runs, start = [], 0
+    for _, alike in groupby(_shapes(samples, step)):
+        stop = start + len(list(alike))
+        runs += [range(first, min(stop, first + step)) for first in range(start, stop, step)]
+        start = stop
+    return runs
+
+
+def collated(rows: Sequence[Any]) -> Any:
+    """Unlike torch's, it takes a list of numbers for a vector, and leaves texts, chats and rationales whole."""
+    if isinstance(rows[0], Mapping):
+        return _entries(rows)
+    if type(rows[0]) is tuple:
+        return tuple(collated(column) for column in zip(*rows, strict=True))
+    if isinstance(rows[0], Image):
+        raise TypeError("The data holds PIL images. Make them the model's inputs with `dataset.with_transform(...)`.")
+    shapes = {_array_shape(row) for row in rows}
+    if None in shapes:
+        return list(rows)
+    if len(shapes) > 1:
+        raise ValueError("The samples of a batch differ in shape. Resize them, or pass a DataLoader that pads them.")
+    return torch.stack(list(rows)) if isinstance(rows[0], Tensor) else as_tensor(np.array(rows), "inputs")
+
+
+def _entries(rows: Sequence[Mapping[str, Any]]) -> dict[str, object]:
+    """Without those that no model could read, such as lists of tags."""
+    columns = {key: collated([row[key] for row in rows]) for key in rows[0] if key != "regions"}
+    found = {key: x for key, x in columns.items() if not isinstance(x, list) or is_texts(listed(x))}
+    if "regions" in rows[0]:
+        regions = [row["regions"] for row in rows]
+        if any(x.ndim > 1 for x in tensors_in(found)):  # masks or boxes, and no rationales
+            regions = [as_tensor(x, "regions") for x in regions]
+            return {**found, "regions": torch.stack(regions) if len({x.shape for x in regions}) == 1 else regions}
+        found["regions"] = regions
+    return found
+
+
+def _has_axes(value: object) -> bool:
+    return isinstance(value, Tensor | np.ndarray) and value.ndim > 0
+
+
+def _shapes(samples: Any, step: int) -> list[Shapes]:
+    """A dataset's images take long to load, so all are taken to have one shape if the first ones have."""
+    first = [_shapes_in(samples[index]) for index in range(min(step, len(samples)))]
+    if has_columns(samples) and len({*first}) == 1 and any(len(shape or ()) > 2 for shape in first[0]):
+        return first[:1] * len(samples)
+    return first + [_shapes_in(samples[index]) for index in range(len(first), len(samples))]
+
+
+def _shapes_in(sample: object) -> Shapes:
+    if isinstance(sample, Mapping):
+        sample = tuple(x for key, x in sample.items() if key != "regions")
+    return tuple(chain(*map(_shapes_in, sample))) if type(sample) is tuple else (_array_shape(sample),)
+
+
+def _array_shape(value: object) -> tuple[int, ...] | None:
+    """None for what is no number or array of them."""
+    if isinstance(value, list):
+        inner = _array_shape(value[0]) if value else None
+        return None if inner is None else (len(value), *inner)
+    if isinstance(value, np.ndarray | np.generic):
+        return value.shape if value.dtype.kind in "biuf" else None
+    return tuple(value.shape) if isinstance(value, Tensor) else () if isinstance(value, Number) else None
