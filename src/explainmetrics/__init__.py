@@ -28,6 +28,7 @@ from explainmetrics.evaluation.words import Word, explain_words
 from explainmetrics.explainers.base import Explainer, Explanation, Request
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.metrics.concentration import Complexity, Sparseness
+from explainmetrics.metrics.edits import EditEffect
 from explainmetrics.metrics.faithfulness import (
     AverageDrop,
     AverageGain,
@@ -78,6 +79,7 @@ __all__ = [
     "Description",
     "Difference",
     "DiscoveredConcepts",
+    "EditEffect",
     "Evaluation",
     "EvaluationRow",
     "Experiment",

@@ -207,7 +207,7 @@ def test_an_integer_column_is_a_feature():
     assert validate([SparsenessCallback(FeatureAblation)], model, data) == logs_gini(torch.column_stack(ablated))
     with pytest.raises(ValueError, match=r"embeds some of its columns.*`features`"):
         validate([SparsenessCallback(Saliency)], model, data)
-    with pytest.raises(ValueError, match=r"uses input 1, whose integers.*`features`"):
+    with pytest.raises(ValueError, match=r"uses input 'counts', whose integers.*`features`"):
         em.explain(lambda numbers, counts: numbers * counts[:, None], (numbers, codes))
     for explainer in ("saliency", Saliency):
         maps = Saliency(model).attribute(numbers, Y, additional_forward_args=(codes, None))

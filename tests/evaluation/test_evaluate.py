@@ -20,7 +20,7 @@ with torch.random.fork_rng([]):
     LINEAR, ROWS = nn.Linear(20, 3), torch.randn(60, 20)
     CNN = nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.Tanh(), nn.Dropout(), nn.Flatten(), nn.Linear(144, 3))
     X, Y = torch.randn(13, 2, 8, 8), torch.arange(13) % 3
-EVERY = [type(case.make()) for case in CASES.values() if case.per_sample]
+EVERY = [type(case.make()) for case in CASES.values() if case.per_sample and case.make().reads_attributions]
 
 
 def evaluate(*args, **options):

@@ -19,6 +19,7 @@ from tests.support.metric_cases import CASES, CAVS, MODEL, SIZE
 
 every = pytest.mark.parametrize("case", CASES.values(), ids=CASES)
 per_sample = pytest.mark.parametrize("case", [c for c in CASES.values() if c.per_sample], ids=list(CASES)[:-1])
+WITH_MAPS = {name: x for name, x in CASES.items() if x.per_sample and x.make().reads_attributions}
 BASES = {em.SampleMetric, em.RegionMetric, em.RemovalMetric, em.ExplainerMetric}
 FIRST, REST = slice(9), slice(9, None)
 
@@ -236,7 +237,7 @@ def test_nan_strategy(case, bad):
     assert_right(lenient.compute(), case, REST)
 
 
-@per_sample
+@pytest.mark.parametrize("case", WITH_MAPS.values(), ids=WITH_MAPS)
 def test_masked_padding_changes_nothing(case):
     def pad(x, value):
         return torch.cat([x, torch.full((SIZE, 5), value).to(x.dtype)], dim=1) if x.ndim == 2 else x

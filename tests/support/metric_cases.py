@@ -142,6 +142,14 @@ CASES = {
     "MaxSensitivity": _explainer_case(em.MaxSensitivity, fn.max_sensitivity, _sensitivity, num_draws=2, radius=0.5),
     "Parameters": _explainer_case(em.ParameterRandomisation, fn.parameter_randomisation, _spearman),
     "Targets": _explainer_case(em.TargetRandomisation, fn.target_randomisation, _spearman),
+    "EditEffect": Case(
+        partial(em.EditEffect, torch.sin, MODEL, control=torch.neg),
+        partial(fn.edit_effect, MODEL, torch.sin, control=torch.neg),
+        _mean(lambda x, y: (MODEL(x.float().sin()).softmax(0) - MODEL(-x.float()).softmax(0))[y].item()),
+        (INPUTS, LABELS),
+        exact=False,
+        takes_maps=False,
+    ),
     "TCAVScore": Case(
         partial(em.TCAVScore, MODEL, CAVS, 1),
         lambda x: fn.tcav_score(x, MODEL, CAVS, 1),

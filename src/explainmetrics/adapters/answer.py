@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -87,16 +87,28 @@ class Answer(Adapter):
             regions = tokens.within([x.marked_by(rationale) for x, rationale in zip(prompts, regions, strict=True)])
         texts = {"prompt": list(tokens.texts)} | ({"answer": entries["answer"]} if "answer" in entries else {})
         inputs, names = {**tokens.inputs, **texts}, tuple(tokens.inputs)
-        return replace(batch, inputs=inputs, names=names, labels=None, regions=regions, mask=(tokens.features,))
+        batch = replace(batch, raw=batch.inputs, labels=None, regions=regions, mask=(tokens.features,))
+        return replace(batch, inputs=inputs, names=names)
 
     def hold(self, batch: Batch, model: BoundModel) -> Batch:
         inputs: Any = batch.inputs
         if HELD in inputs:
             return batch
-        lengths = inputs["attention_mask"].sum(1).tolist()
-        prompts = [row[:length] for row, length in zip(inputs["input_ids"].tolist(), lengths, strict=True)]
         apart = _has_decoder(model.module)
-        answers = self._given(inputs, apart) if "answer" in inputs else self._greedy(model, prompts, apart)
+        answers = self._given(inputs, apart) if "answer" in inputs else self._greedy(model, _prompts(inputs), apart)
+        return self._holding(batch, answers, model)
+
+    def hold_alike(self, edited: Batch, intact: Batch, model: BoundModel) -> Batch:
+        """Edited prompts keep the answers that the intact ones had. A context need not outlive the edit."""
+        inputs = (
+            edited.inputs.get("prompt") if isinstance(edited.inputs, Mapping) else read_entries(edited.inputs)["prompt"]
+        )
+        answers = [[x for x in row if x >= 0] for row in cast(Any, intact.inputs)[HELD].tolist()]
+        return self._holding(model.prepare(Batch.of(inputs)), answers, model)
+
+    def _holding(self, batch: Batch, answers: Sequence[Ids], model: BoundModel) -> Batch:
+        inputs: Any = batch.inputs
+        prompts, apart = _prompts(inputs), _has_decoder(model.module)
         own = {name: inputs[name] for name in batch.names}
         held = _beside(own, answers) if apart else _appended(own, prompts, answers, self.tokenizer.pad_token_id or 0)
         _check_fits(model.module, held["attention_mask"].shape[1])
@@ -192,6 +204,11 @@ class Answer(Adapter):
 
 def _is_tokenized(inputs: object) -> bool:
     return isinstance(inputs, Mapping) and {"input_ids", "word_ids"} <= inputs.keys()
+
+
+def _prompts(inputs: Mapping[str, Tensor]) -> list[Ids]:
+    lengths = inputs["attention_mask"].sum(1).tolist()
+    return [row[:length] for row, length in zip(inputs["input_ids"].tolist(), lengths, strict=True)]
 
 
 def _has_decoder(module: nn.Module) -> bool:

@@ -1,10 +1,11 @@
 """The adapters' protocol."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import ClassVar
 
 from explainmetrics.adapters.tokens import Tokens
-from explainmetrics.core.batch import Batch
+from explainmetrics.core.batch import HELD, Batch, Held
 from explainmetrics.core.types import Forward, Model
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import call, is_outermost
@@ -38,6 +39,15 @@ class Adapter(ABC):
     def hold(self, batch: Batch, model: BoundModel) -> Batch:
         """Add to an evaluated batch whatever must stay as it is while its inputs change."""
         return batch
+
+    def hold_alike(self, edited: Batch, intact: Batch, model: BoundModel) -> Batch:
+        """Edited inputs, with what :meth:`hold` has fixed for the intact ones."""
+        if not isinstance(intact.inputs, Held):
+            return model.prepare(edited)
+        if intact.raw is not None:
+            raise ValueError("An edit of raw texts moves the tokens that `forward` follows. Edit tokenized batches.")
+        edited = model.prepare(edited)
+        return replace(edited, inputs=intact.like_inputs(edited.inputs), names=(*edited.names, HELD))
 
     def tokens(self, batch: Batch) -> Tokens:
         """The tokens of raw texts, with their words."""

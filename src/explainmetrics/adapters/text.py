@@ -64,6 +64,7 @@ class Tokenized(Adapter):
     def convert(self, batch: Batch) -> Batch:
         inputs, regions, notes = batch.inputs, batch.regions, batch.notes
         if _is_raw(inputs):
+            batch = replace(batch, raw=inputs)
             columns = self._columns(batch)
             tokens, is_cut = self._encoded(columns)
             inputs = tokens.inputs

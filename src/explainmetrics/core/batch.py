@@ -27,7 +27,7 @@ from explainmetrics.core.types import MaskOf, TargetRule, Unpack
 
 _LABEL_KEYS = ("labels", "label")
 _MASKS = ("mask", "attention_mask", "special_tokens_mask")
-_PER_SAMPLE = ("inputs", "labels", "regions", *_MASKS, "classes", "positions", "groups", "records")
+_PER_SAMPLE = ("inputs", "labels", "regions", *_MASKS, "classes", "positions", "groups", "records", "raw")
 HELD = "held_positions"
 
 
@@ -60,6 +60,7 @@ class Batch:
         positions: Each sample's place in the ``extent`` of the data, on the CPU. None if the batch is all of the data.
         groups: The number of each sample's source, if the batch names it.
         records: Whatever else a result keeps of each sample, by name.
+        raw: The texts that ``inputs`` were made of, if they were.
         columns: For each tensor in ``inputs``, those of the DataFrame that it was, or None. It is empty without any.
         notes: What users should hear of how it was read.
         parts: The sizes of the batches that it was joined from, if it was.
@@ -78,6 +79,7 @@ class Batch:
     positions: Tensor | None = None
     groups: Tensor | None = None
     records: dict[str, Tensor] | None = None
+    raw: object = None
     columns: tuple[Columns | None, ...] = ()
     notes: tuple[str, ...] = ()
     parts: tuple[int, ...] = ()

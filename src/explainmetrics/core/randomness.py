@@ -4,6 +4,7 @@ The global generators belong to the whole process, and putting one back undoes e
 that owns them does that: the main one, or one that runs a Trainer. Any other gives torch generators of its own.
 """
 
+import pickle
 import random
 import threading
 from collections.abc import Iterator
@@ -97,6 +98,12 @@ def device_state(device: torch.device | None) -> Tensor:
         return torch.empty(0, device="cpu")
     state: Tensor = torch.get_device_module(device).get_rng_state(device)
     return state
+
+
+def random_state(device: torch.device | None) -> object:
+    """Equal only while nothing draws from a global generator."""
+    tensors = torch.get_rng_state(), device_state(device)
+    return random.getstate(), pickle.dumps(np.random.get_state()), [x.numpy().tobytes() for x in tensors]
 
 
 def _seed(device: torch.device | None, seed: int) -> None:

@@ -18,6 +18,7 @@ from explainmetrics.evaluation.runner import Bind, Evaluator, ReadingOptions
 from explainmetrics.explainers.base import Explainer, Request
 from explainmetrics.explainers.controls import EdgeExplainer
 from explainmetrics.explainers.explained_batch import ExplainedBatch
+from explainmetrics.explainers.no_maps import NoMaps
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
 from explainmetrics.methods.choose import explained_layer
 from explainmetrics.metrics.base import GuardedMetric
@@ -86,7 +87,7 @@ class Explaining:
         options = self._options
         request = Request(self.model, batch, options.features, options.seed, cache)
         explained = ExplainedBatch.by(self._explainer, request, reads_sign=reads_sign)
-        if options.ignore_special_tokens and not isinstance(self._explainer, EdgeExplainer):
+        if options.ignore_special_tokens and not isinstance(self._explainer, EdgeExplainer | NoMaps):
             check_special_tokens(explained.layouts or ())
         self._last = replace(request, cache=PassCache())
         return replace(explained, axes=options.channel_dim, keep_special=not options.ignore_special_tokens)
@@ -98,6 +99,10 @@ class Explaining:
         inputs = self.layer_of_maps is None
         found = conclusions(self.model, request.batch, request.features, self._options.channel_dim, inputs=inputs)
         return [*found, *self._explainer.conclusions(request)]
+
+
+def need_attributions(metrics: Mapping[str, Metric]) -> bool:
+    return any(not isinstance(x, SampleMetric) or x.reads_attributions for x in metrics.values())
 
 
 def in_need_of_regions(metrics: Mapping[str, Metric]) -> str | None:
@@ -119,7 +124,7 @@ class AttributionEvaluator(Evaluator):
         self._explaining, self.options, self.target = Explaining(explainer, layer, options), options, options.target
         self._intakes = [[intake_of(name, metric) for name, metric in metrics.items()]]
         self._reads_sign = any(intake.reads_sign for intake in self._intakes[0])
-        self.needs_regions = in_need_of_regions(metrics)
+        self.needs_regions, self.takes_gradients = in_need_of_regions(metrics), need_attributions(metrics)
         self._has_counted: dict[int, Tensor] = {}
         self.metrics = [dict(metrics)]
         self.extremes: list[Extremes] = []

@@ -24,16 +24,18 @@ from explainmetrics.core.types import (
     TargetRule,
     Unpack,
 )
-from explainmetrics.evaluation.attributions import AttributionOptions
+from explainmetrics.evaluation.attributions import AttributionOptions, need_attributions
 from explainmetrics.evaluation.groups import Groups
-from explainmetrics.evaluation.naming import Explainers, Metrics, frame_of, named_entrants, named_metrics
+from explainmetrics.evaluation.naming import Entrant, Explainers, Metrics, frame_of, named_entrants, named_metrics
 from explainmetrics.evaluation.own_loop import run
 from explainmetrics.evaluation.result import Evaluation
 from explainmetrics.evaluation.resuming import Progress
+from explainmetrics.evaluation.rows import NO_EXPLAINER
 from explainmetrics.evaluation.settings import settings_of, weights_checksum
 from explainmetrics.evaluation.sheet import MetricFacts, Sheet
 from explainmetrics.evaluation.table import TableEvaluator
 from explainmetrics.explainers.given import GivenAttributions
+from explainmetrics.explainers.no_maps import NoMaps
 from explainmetrics.model.execution.calling import device_of, owner, unwrap
 from explainmetrics.model.execution.modes import is_sharded
 from explainmetrics.model.task import TaskOption
@@ -83,7 +85,8 @@ def evaluate(
         explainers: Anything that :func:`explain` takes, a list of those, or names with them. A pair such as
             ``("grad_cam", {"layer": "stage3"})`` gives one explainer a layer or keywords of its own. Attributions
             that were made elsewhere serve too: a tensor, an array, a ``.npy`` or ``.pt`` file or a SHAP
-            ``Explanation``, with a row per sample.
+            ``Explanation``, with a row per sample. If no metric reads attributions, none runs, and the result's one
+            explainer is ``"model"``.
         target: The output to explain: ``"label"``, ``"prediction"`` or an index.
         task: What the outputs mean: ``"binary"``, ``"multiclass"``, ``"multilabel"`` or ``"regression"``. ``"auto"``
             takes it from the labels, and asks where they do not show it.
@@ -124,6 +127,8 @@ def evaluate(
     with runtime.failing_together():
         check_alpha(alpha)
         named, entrants = named_metrics(metrics), named_entrants(explainers, layer, attribute_kwargs or {})
+        if not need_attributions(named):
+            entrants, controls = {NO_EXPLAINER: Entrant(NoMaps(), None)}, False
         given = [x.explainer for x in entrants.values() if isinstance(x.explainer, GivenAttributions)]
         if (frame := frame_of(data)) is not None:
             for attributions in given:

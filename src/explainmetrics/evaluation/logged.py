@@ -14,10 +14,11 @@ from explainmetrics.core.checks import check_count
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Layer, NanStrategy
-from explainmetrics.evaluation.attributions import AttributionEvaluator, AttributionOptions
+from explainmetrics.evaluation.attributions import AttributionEvaluator, AttributionOptions, need_attributions
 from explainmetrics.evaluation.extremes import Extremes, ends, sides
 from explainmetrics.evaluation.named_arguments import intake_of
 from explainmetrics.evaluation.runner import Evaluator
+from explainmetrics.explainers.no_maps import NoMaps
 from explainmetrics.methods.choose import Method, make_explainer
 from explainmetrics.metrics.concentration import Sparseness
 from explainmetrics.metrics.removal import CurveMetric
@@ -102,6 +103,8 @@ class LoggedAttributions(Logged[AttributionEvaluator]):
                     f"Metric {name!r} keeps a score per sample, which cannot be logged. Use `reduction='mean'`."
                 )
         self._explainer = make_explainer(explainer, attribute_kwargs or {})
+        if not need_attributions(self.metrics):
+            self._explainer, self._layers = NoMaps(), []
 
     def log_keys(self, model: nn.Module) -> list[str]:
         return [str(name) for name in self.metrics]

@@ -14,6 +14,7 @@ from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.texts import texts_in
 from explainmetrics.evaluation.map_sizes import at_input_size
 from explainmetrics.explainers.explained_batch import ExplainedBatch
+from explainmetrics.explainers.no_maps import NoMaps
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.facts.input_roles import InputRole
 from explainmetrics.plots.pictures import Picture, Values, of_columns, of_image, of_series, of_words
@@ -52,6 +53,8 @@ class Names(NamedTuple):
 
 def map_pictures(explained: ExplainedBatch, rows: Sequence[int], names: Names) -> list[Picture]:
     """Each map over the first explained input, or alone if it has no place there."""
+    if isinstance(explained.explainer, NoMaps):
+        return sample_pictures(explained.model, explained.batch, rows, names) or [of_words([], None)] * len(rows)
     role, model, names = _role_under(explained), explained.model, names.for_batch(explained.batch)
     if role is not None and role.is_float and not model.is_sharded:  # whose other ranks would miss the experiments
         with suppress(ValueError):

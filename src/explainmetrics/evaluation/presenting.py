@@ -4,12 +4,17 @@ import math
 from collections.abc import Sequence
 
 from explainmetrics.evaluation.extremes import sides
-from explainmetrics.evaluation.rows import EvaluationRow
+from explainmetrics.evaluation.rows import NO_EXPLAINER, EvaluationRow
 from explainmetrics.evaluation.sheet import Sheet
 from explainmetrics.plots.pages import Section
 from explainmetrics.plots.tables import Cell, Table, estimate, number_format, percent
 
 _REFERENCES = {"random": "random is noise", "edges": "edges is an edge detector that never looks at the model"}
+_OF_MAPS = (
+    "An explainer makes a map of the parts of an input that the model's answer rests on. Each metric puts one question "
+    "to those maps."
+)
+_OF_EDITS = "The model was shown each input with and without an edit. Near 0, the edit does not matter to it."
 _COLOUR = "The stronger the orange, the more weight the map gives to that part."
 _COLOURS = "Orange marks what the map counts for the explained answer, and blue what it counts against it."
 
@@ -44,21 +49,24 @@ def main_table(sheet: Sheet, rows: Sequence[EvaluationRow]) -> Table:
     caption = [
         f"Mean scores of {'up to ' * is_fewer}{count:,} samples{sources}, with {percent(1 - sheet.alpha)} intervals."
     ]
-    caption.append("Arrows point to the better side, and the best explainer is in bold.")
+    if any(x.higher_is_better is not None for x in sheet.metrics.values()):
+        caption.append("Arrows point to the better side, and the best explainer is in bold.")
     if any(row.beats_random is False for row in rows):
         caption.append("† marks a score that is not shown to be better than that of the same maps in the wrong place.")
     if told := [_REFERENCES[name] for name in references if name in _REFERENCES]:
         caption.append(f"For reference, {', and '.join(told)}.")
-    header = [Cell("Explainer"), *metric_titles(sheet)]
+    header = [Cell("Explainer" if _has_maps(sheet) else ""), *metric_titles(sheet)]
     return Table(header, list(cells.values()), " ".join(caption), references=len(own) if references else None)
 
 
 def overview(sheet: Sheet, rows: Sequence[EvaluationRow]) -> Section:
-    text = (
-        "An explainer makes a map of the parts of an input that the model's answer rests on. Each metric puts one "
-        "question to those maps. The brackets show where the mean of all such samples is likely to lie."
-    )
-    return Section("Scores", [text], [main_table(sheet, rows)])
+    text = _OF_MAPS if _has_maps(sheet) else _OF_EDITS
+    brackets = "The brackets show where the mean of all such samples is likely to lie."
+    return Section("Scores", [f"{text} {brackets}"], [main_table(sheet, rows)])
+
+
+def _has_maps(sheet: Sheet) -> bool:
+    return sheet.settings.get(f"explainer {NO_EXPLAINER!r}", ["some"])[0] is not None
 
 
 def questions(sheet: Sheet) -> Section:
@@ -83,8 +91,8 @@ def example_sections(sheet: Sheet) -> list[Section]:
             is_signed = any((x.picture.shares < 0).any() for ranked in by_metric.values() for x in ranked)
             sections.append(
                 Section(
-                    f"Examples of {explainer}",
-                    [_COLOURS if is_signed else _COLOUR],
+                    f"Examples of {explainer}" if _has_maps(sheet) else "Examples",
+                    [_COLOURS if is_signed else _COLOUR] if _has_maps(sheet) else ["Each is shown before its edit."],
                     galleries=galleries,
                     is_folded=bool(sections),
                 )

@@ -11,6 +11,7 @@ from explainmetrics.evaluation.sheet import Sheet
 from explainmetrics.evaluation.statistics import Sources, Values, holm, mean_interval, paired_difference
 
 RANDOM = "random"
+NO_EXPLAINER = "model"  # the row of a run whose metrics read no attributions
 _ROUNDING = 1e-6  # of a float32 sum in another order
 
 

@@ -75,6 +75,7 @@ class Evaluator(ABC):
         model: The model that it measures, once it has started.
         needs_regions: What needs the batches' regions, if anything does.
         follows_outputs: False if it reads only a layer, so that ``forward`` has nothing to hold.
+        takes_gradients: False if it never differentiates the model.
         takes_joined_batches: Whether its results are the same if small batches are joined.
     """
 
@@ -83,7 +84,7 @@ class Evaluator(ABC):
     target: TargetRule = "label"
     max_batches: int | None = None
     needs_regions: str | None = None
-    follows_outputs = True
+    follows_outputs = takes_gradients = True
     takes_joined_batches = False
 
     @abstractmethod
@@ -287,6 +288,7 @@ class Runner:
                 unscaled_precision=self.runtime.unscaled_precision,
                 usual_size=usual_size,
                 tokenizer=options.tokenizer,
+                gradients=any(evaluator.takes_gradients for evaluator in self._evaluators),
             )
             self._bound.append((key, model))
         return next(model for other, model in self._bound if other == key)

@@ -12,7 +12,7 @@ from explainmetrics.adapters.base import Adapter
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Runtime
-from explainmetrics.evaluation.attributions import AttributionOptions, Explaining, in_need_of_regions
+from explainmetrics.evaluation.attributions import AttributionOptions, Explaining, in_need_of_regions, need_attributions
 from explainmetrics.evaluation.displacement import displaced
 from explainmetrics.evaluation.extremes import Extremes
 from explainmetrics.evaluation.groups import Groups
@@ -84,6 +84,7 @@ class TableEvaluator(Evaluator):
         for name, entrant in entrants.items():
             self._add(name, entrant)
         self._users = [name for name, x in entrants.items() if not isinstance(x.explainer, Control)] or list(entrants)
+        self.takes_gradients = need_attributions(metrics)
         self._reads_sign = any(cell.intake.reads_sign for cell in self._cells.values())
         self.records = Records(groups, reads_texts=isinstance(options.forward, Adapter))
         self._notes, self._width = list[str](), cast(int | None, None)

@@ -3,6 +3,7 @@
 from explainmetrics.core.maps import Block
 from explainmetrics.functional._scoring import score_maps
 from explainmetrics.functional.concentration import complexity, lorenz_curve, sparseness
+from explainmetrics.functional.edits import edit_effect
 from explainmetrics.functional.faithfulness import (
     average_drop,
     average_gain,
@@ -39,6 +40,7 @@ __all__ = [
     "comprehensiveness",
     "concept_sensitivity",
     "deletion",
+    "edit_effect",
     "faithfulness_correlation",
     "impute",
     "infidelity",

@@ -43,11 +43,13 @@ class SampleMetric(GuardedMetric):
 
     Attributes:
         asks: Its question in plain words, for the readers of a page.
+        reads_attributions: False if its scores are the same under any explainer, so that none needs to run.
         tested_against_chance: Whether ``evaluate`` compares its scores with those of the same maps displaced. With
             ``None`` it does, unless that changes no score.
     """
 
     asks = ""
+    reads_attributions = True
     tested_against_chance: bool | None = None
 
     _settings: tuple[str, ...] = ("channel_dim",)

@@ -55,6 +55,7 @@ class ShapesBatches(Protocol):
     def convert(self, batch: Batch) -> Batch: ...
     def label_rows(self, batch: Batch) -> object: ...
     def hold(self, batch: Batch, model: "BoundModel") -> Batch: ...
+    def hold_alike(self, edited: Batch, intact: Batch, model: "BoundModel") -> Batch: ...
 
 
 class BoundModel:
@@ -73,6 +74,7 @@ class BoundModel:
         output: The output that matters, where the model returns several by name.
         usual_size: The size of the user's own batches, for a model that takes no other.
         tokenizer: That of the token ids. The default is that of ``forward``.
+        gradients: False if none will be taken, so that the probe takes none either.
     """
 
     @uncompiled
@@ -89,6 +91,7 @@ class BoundModel:
         output: OutputName = 0,
         usual_size: int | None = None,
         tokenizer: object = None,
+        gradients: bool = True,
     ) -> None:
         self.model, self.forward, self.precision = unwrap(model), forward, precision
         self.estimator = Estimator.of(model, forward)
@@ -105,7 +108,7 @@ class BoundModel:
         if self._adapter is not None and self._adapter.is_classifier:
             self.clues = replace(self.clues, is_classifier=True)
         self.tokenizer = tokenizer_of(forward) if tokenizer is None else tokenizer
-        self._output, self._usual_size = output, usual_size
+        self._output, self._usual_size, self._has_gradients = output, usual_size, gradients
         self._tasks: dict[tuple[object, ...], Task] = {}
         self._facts: dict[tuple[object, ...], Facts] = {}
         self._vocabularies: dict[tuple[object, ...], Vocabulary] = {}
@@ -205,6 +208,10 @@ class BoundModel:
         if self._adapter is None or batch.size == 0:
             return batch
         return self._adapter.hold(self.prepare(batch), self)
+
+    def hold_alike(self, edited: Batch, intact: Batch) -> Batch:
+        """An edit of a held batch, ready to run."""
+        return self.prepare(edited) if self._adapter is None else self._adapter.hold_alike(edited, intact, self)
 
     def facts(self, batch: Batch) -> Facts:
         """What the model does with batches like this one. Padding is tested at the first that seems to have any."""
@@ -400,6 +407,7 @@ class BoundModel:
             *sizes,
             not self.is_sharded,
             lambda: self.keeps_state,
+            self._has_gradients,
         )
 
     def _hooks(self, facts: Facts, sites: Sequence[SiteKey]) -> Hooks:

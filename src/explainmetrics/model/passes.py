@@ -29,7 +29,9 @@ class Pass:
     @cached_property
     def scores(self) -> Scores:
         if self.recording is None or self.recording.outputs is None:  # enough to resolve labels and indices
-            outputs: object = torch.zeros(self.size, self.facts.width or 1, device=self._inputs[0].device)
+            outputs: object = torch.zeros(
+                self.size, self.facts.width or 1, device=self._inputs[0].device if self._inputs else None
+            )
         else:
             outputs = self.recording.outputs
         return Scores(find_output(outputs, self.target, self.batch.size), self.facts.scale)

@@ -65,6 +65,7 @@ class Probe:
     limit: int | None
     may_experiment: bool
     keeps_state: Callable[[], bool]
+    may_differentiate: bool
     tested: tuple[InputMask, ...] = ()
 
     def run(self, batch: Batch, see: Callable[[Batch, Tensor, Facts], None] | None = None) -> Facts:
@@ -132,11 +133,10 @@ class Probe:
             facts.scale = "probability" if facts.has_scale_by_value else "logit"
 
     def _as_deep_as_possible(self, batch: Batch) -> _Traced:
-        with suppress(Exception):
-            return self._differentiate(batch, "inputs")
-        if self.layers:
+        depths: list[Depth] = ["inputs", "layers"] if self.layers else ["inputs"]
+        for depth in depths if self.may_differentiate else ():
             with suppress(Exception):
-                return self._differentiate(batch, "layers")
+                return self._differentiate(batch, depth)
         return self._differentiate(batch, "nowhere")
 
     def _differentiate(self, batch: Batch, depth: Depth) -> _Traced:
