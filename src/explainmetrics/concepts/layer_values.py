@@ -10,7 +10,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
-from explainmetrics.concepts.pooling import Pool, Pooling
 from explainmetrics.concepts.sinks import SinkSearch, read_sinks, sinks_at
 from explainmetrics.core.batch import Batch, read_batch
 from explainmetrics.core.checks import as_tensor
@@ -22,6 +21,7 @@ from explainmetrics.evaluation.data import as_loaded_by
 from explainmetrics.evaluation.loaders import private_copy
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.outputs import check_target
+from explainmetrics.model.pooling import Pool, Pooling
 from explainmetrics.model.task import Clues, TaskOption
 
 LayerList = list[str] | list[nn.Module] | list[Layer]

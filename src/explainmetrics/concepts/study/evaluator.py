@@ -11,7 +11,6 @@ from torch import Tensor
 
 from explainmetrics.concepts.examples.activations import collect
 from explainmetrics.concepts.examples.comparisons import ConceptSets
-from explainmetrics.concepts.pooling import pooled_layouts
 from explainmetrics.concepts.selection import TargetClasses
 from explainmetrics.concepts.sinks import SinkSearch, sinks_at, sinks_fact
 from explainmetrics.concepts.study.directions import Directions, FittedDirections, FixedDirections
@@ -33,6 +32,7 @@ from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.description import Description, conclusions
 from explainmetrics.model.execution.gradients import Selection
 from explainmetrics.model.passes import Pass
+from explainmetrics.model.pooling import pooled_layouts
 from explainmetrics.model.task import Clues
 from explainmetrics.plots.pictures import Picture
 

@@ -11,7 +11,6 @@ from explainmetrics.concepts.examples.activations import Activations
 from explainmetrics.concepts.examples.comparisons import ConceptSets
 from explainmetrics.concepts.examples.scale import Peaks, check_scale, peaks
 from explainmetrics.concepts.examples.sets import ExampleSet
-from explainmetrics.concepts.pooling import Pooling, pooled_layouts
 from explainmetrics.concepts.sinks import SinkSearch
 from explainmetrics.concepts.study.options import Study
 from explainmetrics.core.batch import Batch
@@ -21,6 +20,7 @@ from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.evaluation.pictures import Names, sample_pictures
 from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.pooling import Pooling, pooled_layouts
 from explainmetrics.plots.pictures import Picture
 
 _DRAWN, _MOST_DRAWN = 5, 50  # examples of a set, and concepts

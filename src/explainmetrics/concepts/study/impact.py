@@ -10,13 +10,13 @@ from scipy import stats
 from torch import Tensor
 
 from explainmetrics.concepts.fitting.sampling import Sampling
-from explainmetrics.concepts.pooling import Pooling
 from explainmetrics.concepts.study.permutations import within_strata
 from explainmetrics.concepts.study.tails import Array
 from explainmetrics.core.labels import indices_on
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.gradients import Selection
 from explainmetrics.model.passes import Pass
+from explainmetrics.model.pooling import Pooling
 from explainmetrics.model.scores import class_values
 from explainmetrics.model.task import Activation
 

@@ -13,7 +13,6 @@ from explainmetrics.concepts.concept import Concept
 from explainmetrics.concepts.examples.comparisons import Concepts, ConceptSets
 from explainmetrics.concepts.examples.images import Transform
 from explainmetrics.concepts.fitting.solvers import Solver, check_solver
-from explainmetrics.concepts.pooling import Pool, Pooling
 from explainmetrics.concepts.sinks import Sinks, read_sinks
 from explainmetrics.core import files
 from explainmetrics.core.checks import as_index, check_alpha, check_choice, check_repeats, distinct
@@ -21,6 +20,7 @@ from explainmetrics.core.types import Examples, FilePath, Layer, Layers, NanStra
 from explainmetrics.evaluation.runner import ReadingOptions
 from explainmetrics.functional.tcav import CAVsLike, cav_names, read_cavs
 from explainmetrics.model.layers import as_list, find_layers, is_same_layer
+from explainmetrics.model.pooling import Pool, Pooling
 from explainmetrics.model.task import Activation, check_activation
 
 Test = Literal["permutation", "ttest"]
