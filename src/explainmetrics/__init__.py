@@ -27,6 +27,7 @@ from explainmetrics.evaluation.statistics import Difference
 from explainmetrics.evaluation.words import Word, explain_words
 from explainmetrics.explainers.base import Explainer, Explanation, Request
 from explainmetrics.explainers.explained_batch import ExplainedBatch
+from explainmetrics.functional.penalty import concept_penalty
 from explainmetrics.metrics.concentration import Complexity, Sparseness
 from explainmetrics.metrics.edits import EditEffect
 from explainmetrics.metrics.faithfulness import (
@@ -121,6 +122,7 @@ __all__ = [
     "Tokenized",
     "Word",
     "concept_maps",
+    "concept_penalty",
     "concepts_from_labels",
     "describe",
     "discover_concepts",

@@ -61,9 +61,22 @@ def test_any_batching_and_order_give_one_result(case, cuts, order):
 def test_forward_returns_the_batch_and_accumulates(case):
     metric = fed(case, FIRST)
     value = metric(case.data[0][REST].clone().requires_grad_(), *case.rows(REST)[1:])
-    assert not value.requires_grad
-    assert_right(value, case, REST)
+    assert value.requires_grad == metric.is_differentiable
+    assert_right(value.detach(), case, REST)
     assert_right(metric.compute(), case)
+
+
+@every
+def test_is_differentiable_is_true(case):
+    first, *rest = case.rows(slice(2))
+    first, metric = first.double().requires_grad_(), case.make()
+    value = case.function(first, *rest)
+    assert (value.requires_grad and bool(torch.autograd.grad(value.sum(), first)[0].any())) == metric.is_differentiable
+    if metric.is_differentiable:
+        assert torch.autograd.gradcheck(lambda x: case.function(x, *rest), first)
+        torch.testing.assert_close(
+            *(torch.autograd.grad(call(first, *rest), first) for call in (metric, case.function))
+        )
 
 
 @every

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from explainmetrics.explainers.base import Explainer, Request
 from explainmetrics.methods.choose import Method, explained_layer, make_explainer
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.task import Clues, TaskOption
+from explainmetrics.model.training import bound_for_loss
 
 
 @uncompiled
@@ -35,6 +36,7 @@ def explain(
     features: FeatureNames | None = None,
     batch_size: int | None = None,
     seed: int = 0,
+    create_graph: bool = False,
 ) -> Tensor | tuple[Tensor, ...] | list[Tensor]:
     """Attributions with a row per sample, on the model's device: a tensor, or a tuple for several explained inputs.
 
@@ -56,6 +58,8 @@ def explain(
         features: The names or positions of the inputs to explain. The default is all that the model uses.
         batch_size: The most samples in one pass. The default is 32, or more while a pass is cheap.
         seed: Fixes the explainer's random draws.
+        create_graph: Keep the maps' graph, so that a loss on them trains the weights. It serves the explainers that
+            take gradients and have a name.
 
     Example:
         >>> model = torch.nn.Linear(3, 2)
@@ -63,11 +67,24 @@ def explain(
         True
     """
     method, seed = make_explainer(explainer, attribute_kwargs or {}), check_count("seed", seed, 0)
-    bound = BoundModel(
-        model, explained_layer(method, model, layer), forward=forward, clues=Clues(task), batch_size=batch_size
-    )
+    layer = explained_layer(method, model, layer)
+    if create_graph and not method.is_differentiable:
+        raise ValueError(
+            "This explainer's maps have no graph, so a loss on them would train nothing. With `create_graph`, use "
+            "'saliency', 'input_x_gradient', 'integrated_gradients', 'smoothgrad' or 'grad_cam'."
+        )
     if isinstance(target, str) and target != "prediction":
         raise ValueError(f"`target` must be 'prediction', an output's index or a class per sample; got {target!r}.")
+    if create_graph:
+        with bound_for_loss(model, layer, forward, task, batch_size) as bound:
+            return _of_inputs(method, bound, inputs, target, features, seed)
+    bound = BoundModel(model, layer, forward=forward, clues=Clues(task), batch_size=batch_size)
+    return _of_inputs(method, bound, inputs, target, features, seed)
+
+
+def _of_inputs(
+    method: Explainer, bound: BoundModel, inputs: Any, target: object, features: FeatureNames | None, seed: int
+) -> Tensor | tuple[Tensor, ...] | list[Tensor]:
     index = as_index(target)
     labels: Any = None if isinstance(target, str) or index is not None else listed(target)
 
@@ -77,17 +94,17 @@ def explain(
             method, Request(bound, batch if index is None else replace(batch, target=index), features, seed)
         )
 
-    if forward is not None or not _are_samples(inputs, model):
+    if bound.forward is not None or not _are_samples(inputs, bound.model):
         return of_batch(inputs, labels)
-    samples, found = cast(list[Any], inputs), dict[int, Tensor]()
+    found = dict[int, Tensor]()
     if labels is not None:
         labels = as_tensor(labels, "target")
-        check_row_count("`target`", len(labels), len(samples))
+        check_row_count("`target`", len(labels), len(inputs))
         bound.note_labels(Batch(None, (), labels))
-    for rows in ByShape(samples, len(samples)):
-        maps = of_batch(collated([samples[row] for row in rows]), None if labels is None else labels[rows])
+    for rows in ByShape(inputs, len(inputs)):
+        maps = of_batch(collated([inputs[row] for row in rows]), None if labels is None else labels[rows])
         found.update(zip(rows, maps, strict=True))
-    return [found[row] for row in range(len(samples))]
+    return [found[row] for row in range(len(inputs))]
 
 
 def _are_samples(inputs: Any, model: Model) -> bool:

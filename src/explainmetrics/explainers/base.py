@@ -105,7 +105,7 @@ class Request:
     def pieces(self, explainer: "Explainer") -> Iterator["Request"]:
         """A request for each piece of the batch that fits into one pass, which by default has 32 rows or is cheap."""
         model = self.model
-        if model.batch_size is None:
+        if model.batch_size is None and not model.trains:  # a loss keeps every piece's graph anyway
             is_large = explainer.explains_rows_alone and (self.batch.size or 0) > USUAL_ROWS
             rows = max(USUAL_ROWS, model.rows_that_fit(self.batch) if is_large else 0)
             model = model if explainer.explains_rows_alone and not is_large else model.with_batch_size(rows)
@@ -132,7 +132,7 @@ class Request:
         else:
             layouts = [Layout("the attributions", tuple(x.shape)) for x in attributions]
         # Copies, since an explainer may write its next maps into the same buffer.
-        return Explanation(fresh(attributions), layouts, self.classes)
+        return Explanation(attributions if self.model.trains else fresh(attributions), layouts, self.classes)
 
 
 class Explainer(ABC):
@@ -145,12 +145,13 @@ class Explainer(ABC):
             batch. It may then be given larger batches.
         is_random: Whether the seed matters.
         can_explain_again: False if it knows only the intact samples under the intact model.
+        is_differentiable: Whether its maps keep their graph if the request's model ``trains``.
         own_layer: The layer that it explains without being told to.
         other_side_changes: What differs in its maps when a single output is turned round.
     """
 
     scales_gradients = False
-    lays_on_inputs = False
+    lays_on_inputs = is_differentiable = False
     explains_rows_alone, is_random, can_explain_again = False, True, True
     own_layer: nn.Module | None = None
     other_side_changes: Literal["nothing", "signs", "magnitudes"] = "signs"

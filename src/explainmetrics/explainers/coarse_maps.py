@@ -47,12 +47,12 @@ def _layer_of(model: BoundModel, batch: Batch, role: InputRole, maps: Tensor, on
     if lengths in (_long(on.shape[1:]), _long(_positions(on))) or isinstance(batch.inputs, Held) or model.layers:
         return None
     key = role.position, on.shape[1:], maps.shape[1:]
-    if key not in model.chosen_layers:
+    if key not in model.knowledge.chosen_layers:
         found = find_feature_maps(model, batch, role)
-        model.chosen_layers[key] = next(
+        model.knowledge.chosen_layers[key] = next(
             (x.name for x in found if lengths in (_long(x.positions), _long(x.shape))), None
         )
-    return model.chosen_layers[key]
+    return model.knowledge.chosen_layers[key]
 
 
 def _positions(layout: Layout) -> tuple[int, ...]:

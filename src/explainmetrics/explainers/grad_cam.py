@@ -20,7 +20,7 @@ from explainmetrics.model.placement import cells_of, find_placement
 class GradCAM(Explainer):
     """The maps belong to the input, so a model that is bound to a layer only lends that layer."""
 
-    scales_gradients = lays_on_inputs = explains_rows_alone = True
+    scales_gradients = lays_on_inputs = explains_rows_alone = is_differentiable = True
     is_random = False
     other_side_changes = "magnitudes"
 
@@ -76,7 +76,7 @@ def grad_cam_layer(model: BoundModel, batch: Batch, role: InputRole) -> str:
     """The model's bound layer, or else the last feature map whose cells lie along the input's longest axis."""
     if model.layers:
         return next(iter(model.layers))
-    if (known := model.chosen_layers.get(("grad_cam", role.position))) is not None:
+    if (known := model.knowledge.chosen_layers.get(("grad_cam", role.position))) is not None:
         return known
     if isinstance(batch.inputs, Held):
         raise ValueError("A segmentation's last feature map is its prediction. Name an earlier `layer` for Grad-CAM.")
@@ -100,7 +100,7 @@ def grad_cam_layer(model: BoundModel, batch: Batch, role: InputRole) -> str:
                 f"not respond to its parts in order. Name an earlier `layer`, such as {name!r}."
             )
         elif any(x.shape[axis] == longest for axis in placement.axes):
-            model.chosen_layers["grad_cam", role.position] = name
+            model.knowledge.chosen_layers["grad_cam", role.position] = name
             return name
     raise ValueError(
         "The model has no layer with positions that its whole signal passes through, so Grad-CAM has none of its own "

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from explainmetrics.core.checks import check_repeats
 from explainmetrics.explainers.base import Explanation, Request
 from explainmetrics.explainers.captum import CaptumClass, CaptumExplainer, CaptumMethod
-from explainmetrics.explainers.embedded import explain_embedded
 from explainmetrics.explainers.foreign import Options
+from explainmetrics.explainers.pass_cache import check_differentiable
+from explainmetrics.explainers.paths import along_path
 from explainmetrics.model.facts.input_roles import InputRole
 from explainmetrics.model.replacement import default_fill
 
@@ -30,6 +31,8 @@ def _captum() -> ModuleType:
 class IntegratedGradients(CaptumExplainer):
     """It takes one step of the whole batch at a time, or more if they are cheap."""
 
+    is_differentiable = True
+
     def __init__(self, options: Options) -> None:
         _captum()  # a missing extra should not show only after the first epoch
         check_repeats("n_steps", options.get("n_steps", 1))
@@ -37,13 +40,16 @@ class IntegratedGradients(CaptumExplainer):
         self.explains_rows_alone, self.is_random = options.keys() <= {"n_steps", "method"}, False
 
     def explain(self, request: Request) -> Explanation:
-        if not (lookups := request.lookups):
+        if not (lookups := request.lookups) and not request.model.trains:
             return super().explain(request)
-        if others := sorted(self._options.keys() - {"n_steps"}):
-            raise ValueError(f"With embedded columns, the numbers and the embeddings start from 0. Leave out {others}.")
+        # Captum can neither start a path at the embeddings of several columns, nor keep its steps' graphs.
+        if others := sorted(self._options.keys() - {"n_steps"}) + ["layer"] * len(request.model.layers):
+            raise ValueError(f"With embedded columns or `create_graph`, the inputs start from 0. Leave out {others}.")
+        if not lookups:
+            check_differentiable(request.roles)
         nodes, weights = np.polynomial.legendre.leggauss(cast(int, self._options.get("n_steps", 50)))  # as in Captum
         path = list(zip(((nodes + 1) / 2).tolist(), (weights / 2).tolist(), strict=True))
-        return explain_embedded(request, lookups, times_input=True, path=path)
+        return along_path(request, lookups, times_input=True, path=path)
 
     def attribute(self, request: Request, options: Options) -> tuple[Tensor, ...]:
         at_layer, found = bool(request.model.layers), request.outline

@@ -16,6 +16,7 @@ from explainmetrics.model.facts.model_facts import SiteKey
 from explainmetrics.model.lookups import find_lookups
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.scores import Scores
+from explainmetrics.model.training import check_trains
 
 T = TypeVar("T")
 
@@ -107,6 +108,7 @@ class PassCache:
 def take_gradients(model: BoundModel, batch: Batch, needs: Sequence[GradientNeed]) -> TakenGradients:
     sites = list(dict.fromkeys(site for need in needs for site in need.sites(model, batch)))
     keep = any(need.needs_values and need.layers for need in needs)
+    check_trains(model, batch, sites, with_values=keep)
     with model.differentiate(batch, sites, keep=keep) as (found, differentiator):
         classes = model.classes(found)
         gradients = differentiator.of_columns(found.scores.per_class(), classes.clamp(min=0))

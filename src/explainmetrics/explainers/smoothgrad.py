@@ -24,7 +24,7 @@ _OPTIONS = {"nt_samples": 20, "stdevs": None, "nt_type": "smoothgrad", "abs": Tr
 class SmoothGrad(Explainer):
     """The mean saliency over noisy copies, or with ``nt_type`` its mean square or its variance."""
 
-    scales_gradients = explains_rows_alone = True
+    scales_gradients = explains_rows_alone = is_differentiable = True
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         if others := sorted(options.keys() - _OPTIONS.keys()):
@@ -50,7 +50,7 @@ class SmoothGrad(Explainer):
         if len(spreads) != len(sites):
             raise ValueError(f"`stdevs` has {len(spreads)} entries for {len(sites)} inputs: give one each.")
         inputs = list(map(_NoisyInput, map(found.values, sites), request.layouts, spreads))
-        moments = [torch.zeros(2, *x.values.shape, dtype=float_dtype(x.values), device=x.values.device) for x in inputs]
+        moments = [[torch.zeros_like(x.values, dtype=float_dtype(x.values)) for _ in range(2)] for x in inputs]
         step = max(1, request.model.rows_that_fit(batch) // found.size)
         for copies in in_runs(self._copies, step):
             stack, noisy = batch if len(copies) == 1 else batch.resized(len(copies) * found.size, found.size), {}
@@ -59,11 +59,13 @@ class SmoothGrad(Explainer):
                 noisy[role.position] = x.draw(request.sample_keys, seeds).movedim(0, found.sample_axis(role.position))
             changed = replace(stack, inputs=with_tensors(stack.inputs, noisy))
             gradients = take_gradients(request.model, changed, [need]).gradients
-            for (total, squares), stacked in zip(moments, gradients.values(), strict=True):
+            for sums, stacked in zip(moments, gradients.values(), strict=True):
                 for gradient in stacked.split(found.size):  # in turn, so that the stack changes no sum
-                    total += gradient.abs() if self._is_absolute else gradient
-                    squares.addcmul_(gradient, gradient)
-        return request.answer(*(self._summary(*(x / self._copies)) for x in moments))
+                    sums[0] += gradient.abs() if self._is_absolute else gradient
+                    sums[1].addcmul_(gradient, gradient)
+        return request.answer(
+            *(self._summary(total / self._copies, squares / self._copies) for total, squares in moments)
+        )
 
     def _summary(self, mean: Tensor, mean_square: Tensor) -> Tensor:
         if self._kind == "smoothgrad":

@@ -25,6 +25,7 @@ from explainmetrics.functional.localisation import (
     relevance_mass_accuracy,
     relevance_rank_accuracy,
 )
+from explainmetrics.functional.penalty import concept_penalty
 from explainmetrics.functional.randomisation import parameter_randomisation, target_randomisation
 from explainmetrics.functional.rationales import token_f1, token_iou
 from explainmetrics.functional.robustness import max_sensitivity
@@ -38,6 +39,7 @@ __all__ = [
     "average_increase",
     "complexity",
     "comprehensiveness",
+    "concept_penalty",
     "concept_sensitivity",
     "deletion",
     "edit_effect",

@@ -62,6 +62,7 @@ class Sparseness(_Concentration):
         tensor(0.5000)
     """
 
+    is_differentiable = True
     asks = "How much of the map lies on a few features?"
     _function = staticmethod(sparseness)
     higher_is_better = True
@@ -90,6 +91,7 @@ class Complexity(_Concentration):
         tensor(0.6931)
     """
 
+    is_differentiable = True
     asks = "Over how many features is the map spread?"
     _function = staticmethod(complexity)
     higher_is_better = False

@@ -123,6 +123,7 @@ class RelevanceMassAccuracy(RegionMetric):
     """
 
     asks = "What share of the map lies in the marked region?"
+    is_differentiable = True
     _function = staticmethod(relevance_mass_accuracy)
 
     @property

@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any, TypedDict, get_args
@@ -16,7 +16,8 @@ from typing_extensions import Self
 from explainmetrics.core.checks import as_tensor, check_choice, check_count
 from explainmetrics.core.exact_sums import DIGITS, exact_sum, from_digits
 from explainmetrics.core.faults import raise_first
-from explainmetrics.core.maps import check_channel_dim
+from explainmetrics.core.maps import check_channel_dim, reduce
+from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.signatures import parameter_names
 from explainmetrics.core.types import Attributions, ChannelDim, Flags, NanStrategy, Reduction
 from explainmetrics.explainers.explained_batch import ExplainedBatch
@@ -107,6 +108,22 @@ class SampleMetric(GuardedMetric):
         """Add a batch of maps, ``(B, ...)``. ``mask`` is true at real features."""
         self._add(ExplainedBatch.of(attributions, mask=mask, channel_dim=self.options["channel_dim"]))
 
+    def forward(self, *args: object, **kwargs: object) -> Tensor:
+        """Add a batch and return its value, which has the attributions' graph if the metric ``is_differentiable``."""
+        wants_graph = self.is_differentiable and torch.is_grad_enabled()
+        if not wants_graph or not any(x.requires_grad for x in tensors_in((args, kwargs))):
+            return super().forward(*args, **kwargs)
+        vars(self)["_attached"] = attached = list[Tensor]()
+        try:
+            value = super().forward(*args, **kwargs)
+        finally:
+            del vars(self)["_attached"]
+        if not attached:  # a subclass has an `update` of its own
+            return value
+        scores = attached[-1][attached[-1].isfinite()] if self.nan_strategy == "ignore" else attached[-1]
+        own = reduce(scores, self.reduction).to(value)
+        return value + (own - own.detach()).nan_to_num().reshape(value.shape)
+
     @contextmanager
     def noting(self, counted: Tensor) -> Iterator[list[Tensor]]:
         """After the block, the list holds its batch's ``(B,)`` scores, if it recorded one for each ``counted`` row."""
@@ -146,7 +163,12 @@ class SampleMetric(GuardedMetric):
         return {**self.options, "mask": explained.mask, "channel_dim": explained.channel_dim}
 
     def _add(self, explained: ExplainedBatch) -> None:
-        self._record(self.score(explained), explained.counted)
+        attached = vars(self).get("_attached")
+        with torch.enable_grad() if attached is not None else nullcontext():
+            scores = self.score(explained)
+        self._record(scores, explained.counted)
+        if attached is not None:
+            attached.append(scores)
 
     def _record(self, scores: Tensor, counted: Tensor | None) -> None:
         """Only the ``counted`` rows. Taking those out beforehand would wait for the device."""

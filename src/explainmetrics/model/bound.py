@@ -32,6 +32,7 @@ from explainmetrics.model.facts.model_facts import Facts, SiteKey
 from explainmetrics.model.facts.probe import Probe
 from explainmetrics.model.facts.recognition import recognised, remember
 from explainmetrics.model.facts.vocabulary import Vocabulary
+from explainmetrics.model.knowledge import Knowledge
 from explainmetrics.model.layers import find_layers
 from explainmetrics.model.padding_probe import with_tested_padding
 from explainmetrics.model.passes import Pass
@@ -75,6 +76,8 @@ class BoundModel:
         usual_size: The size of the user's own batches, for a model that takes no other.
         tokenizer: That of the token ids. The default is that of ``forward``.
         gradients: False if none will be taken, so that the probe takes none either.
+        trains: Whether its gradients are for a loss, and so keep their graph to the weights.
+        knowledge: What is known already of this model, when it is called in this way.
     """
 
     @uncompiled
@@ -92,6 +95,8 @@ class BoundModel:
         usual_size: int | None = None,
         tokenizer: object = None,
         gradients: bool = True,
+        trains: bool = False,
+        knowledge: Knowledge | None = None,
     ) -> None:
         self.model, self.forward, self.precision = unwrap(model), forward, precision
         self.estimator = Estimator.of(model, forward)
@@ -110,12 +115,13 @@ class BoundModel:
         self.tokenizer = tokenizer_of(forward) if tokenizer is None else tokenizer
         self._output, self._usual_size, self._has_gradients = output, usual_size, gradients
         self._tasks: dict[tuple[object, ...], Task] = {}
-        self._facts: dict[tuple[object, ...], Facts] = {}
-        self._vocabularies: dict[tuple[object, ...], Vocabulary] = {}
+        self.trains, self.knowledge = trains, knowledge or Knowledge()
+        self._facts = self.knowledge.facts.setdefault(tuple(self.layers), {})
+        if self._facts and not self.knowledge.keeps_state:
+            self._guard.note_whole_pass()
         self._seen_inputs = WeakTensorKeyDictionary()  # of the batches that need no look for padding again
         self._variants: dict[str | None, BoundModel] = {}
         self.checked_adapters: list[object] = []
-        self.chosen_layers: dict[object, str | None] = {}  # for Grad-CAM, and for coarse maps of each shape
 
     def at_precision(self, precision: Precision) -> "BoundModel":
         """The same model, sharing what is learned about it."""
@@ -129,9 +135,14 @@ class BoundModel:
             return self
         if layer not in self._variants:
             self._variants[layer] = BoundModel(
-                self.model, layer, forward=self.forward, batch_size=self.batch_size, tokenizer=self.tokenizer
+                self.model,
+                layer,
+                forward=self.forward,
+                batch_size=self.batch_size,
+                tokenizer=self.tokenizer,
+                trains=self.trains,
+                knowledge=self.knowledge,
             )
-            self._variants[layer]._vocabularies = self._vocabularies
         return self._variants[layer].at_precision(self.precision).with_clues(self.clues)
 
     def with_batch_size(self, batch_size: int) -> "BoundModel":
@@ -221,6 +232,7 @@ class BoundModel:
         # One sample cannot show whether samples interact, so a larger batch is probed again.
         if known is None or (known.size == 1 and self.batch_size != 1 and (batch.size or 1) > 1):
             known = self._facts[key] = self._learn(batch)
+            self.knowledge.keeps_state |= self.keeps_state
             self._guard.note_whole_pass()
         if any(x not in self._seen_inputs for x in inputs) and batch.mask is None and batch.size != 0:
             if known.width and not self.is_sharded:
@@ -228,9 +240,9 @@ class BoundModel:
             self._seen_inputs.update((x, True) for x in inputs)
         ids = [inputs[role.position] for role in known.roles if role.is_ids and role.role == "feature"]
         if ids and ids[0].ndim and ids[0].numel():
-            if key not in self._vocabularies:
-                self._vocabularies[key] = Vocabulary.of(self.tokenizer, self.module, ids[0])
-            known.vocabulary = self._vocabularies[key]
+            if key not in self.knowledge.vocabularies:
+                self.knowledge.vocabularies[key] = Vocabulary.of(self.tokenizer, self.module, ids[0])
+            known.vocabulary = self.knowledge.vocabularies[key]
         return known
 
     def _note_columns(self, batch: Batch) -> None:
@@ -341,10 +353,17 @@ class BoundModel:
         """
         facts = self.facts(batch)
         hooks = self._hooks(facts, sites)
-        trace = hooks.trace or (None if facts.scale == "logit" else Trace(self.module))
+        # An exact slope replaces a step's backward pass, which a loss would go through once more.
+        is_plain = facts.scale == "logit" or self.trains
+        trace = hooks.trace or (None if is_plain else Trace(self.module))
         positions = [site for site in sites if isinstance(site, int)]
-        hooks = replace(hooks, grad=True, keep=keep, shifts=shifts or {}, variables=positions, trace=trace)
-        with self.measuring(grad=True), record(self._call, batch.inputs, self._names(batch), hooks) as recording:
+        hooks = replace(
+            hooks, grad=True, trains=self.trains, keep=keep, shifts=shifts or {}, variables=positions, trace=trace
+        )
+        with (
+            self.measuring(grad=True, trains=self.trains),
+            record(self._call, batch.inputs, self._names(batch), hooks) as recording,
+        ):
             found = Pass(batch, facts, recording, self._output)
             output = found.scores.output
             variables = []
@@ -353,19 +372,25 @@ class BoundModel:
                 variables.append(Variable(facts.sites[site].what, tensor, found.sample_axis(site)))
             facts.check_independent()
             slopes: list[ExactSlope] = []
-            if trace is not None:
+            if trace is not None and not is_plain:
                 ending = find_ending(trace.node(output.source), self.module)
                 slopes = exact_slopes(ending, trace)
                 if len(ending.steps) == len(slopes) == 1 and not ending.is_tapped:
                     slopes[0].normalise(found.size)
             anew = None if facts.repeats_backward else partial(self.differentiate, batch, sites, shifts=shifts)
-            yield found, Differentiator(output.table, variables, slopes, self.is_sharded, facts.coarsest, anew)
+            yield (
+                found,
+                Differentiator(output.table, variables, slopes, self.is_sharded, facts.coarsest, anew, self.trains),
+            )
         found.drop_graph()
 
     @contextmanager
-    def measuring(self, *, grad: bool, spared: nn.Module | None = None) -> Iterator[None]:
+    def measuring(self, *, grad: bool, spared: nn.Module | None = None, trains: bool = False) -> Iterator[None]:
         """The modes and the precision of a pass. Whatever it writes into the model is undone, except in ``spared``."""
-        with self.precision(), measuring(self.module, partial(self._guard.undoing, spared), grad=grad):
+        with (
+            self.precision(),
+            measuring(self.module, partial(self._guard.undoing, spared, lasting=trains), grad=grad, trains=trains),
+        ):
             yield
 
     def scores(self, inputs: object, scale: Scale) -> Scores:

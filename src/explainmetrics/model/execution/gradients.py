@@ -43,6 +43,7 @@ class Differentiator:
         table: That pass's scores.
         coarsest: The least precise dtype on the way to them.
         anew: Makes the pass again, for a graph that serves only one backward pass.
+        trains: Whether the gradients get a graph of their own. A loss scaler then guards against underflow, and not we.
     """
 
     table: Tensor
@@ -51,12 +52,13 @@ class Differentiator:
     sharded: bool
     coarsest: torch.dtype
     anew: "Callable[[], AbstractContextManager[tuple[object, Differentiator]]] | None" = None
+    trains: bool = False
     _is_used: bool = False
 
     def of_columns(self, table: Tensor, columns: Tensor, *, again: bool = False) -> list[Tensor]:
         """The gradient of ``table[i, columns[i]]`` for each sample ``i``. ``again`` keeps the graph."""
         chosen = table.gather(1, columns.to(table.device)[:, None])[:, 0]
-        if not self._uses_float16(chosen):
+        if self.trains or not self._uses_float16(chosen):
             return self._backward(chosen, 1.0, again)
         gradients = self._backward(chosen, _FP16_SCALES[0], True)
         for scale in _FP16_SCALES[1:]:
@@ -85,7 +87,7 @@ class Differentiator:
         seed = torch.full_like(chosen, scale)
         if self.anew is None or not self._is_used:
             self._is_used = True
-            gradients = backward(chosen, [v.tensor for v in self.variables], seed, keep_graph)
+            gradients = backward(chosen, [v.tensor for v in self.variables], seed, keep_graph, self.trains)
             return self._scaled_back(gradients, chosen, scale)
         (seed,) = torch.autograd.grad(chosen, self.table, seed, retain_graph=True)
         with self.anew() as (_, other):
@@ -133,12 +135,14 @@ def earlier_nodes(node: Node) -> list[Node]:
     return [other for other, _ in node.next_functions if other is not None]
 
 
-def backward(outputs: Tensor, tensors: Sequence[Tensor], seed: Tensor, keep_graph: bool) -> Sequence[Tensor | None]:
+def backward(
+    outputs: Tensor, tensors: Sequence[Tensor], seed: Tensor, keep_graph: bool, create_graph: bool = False
+) -> Sequence[Tensor | None]:
     """The gradient at each tensor, or None where none arrives."""
     if not outputs.requires_grad or not tensors:
         return [None] * len(tensors)
     with torch.autocast(outputs.device.type, enabled=False):
-        keep_graph = keep_graph or torch.are_deterministic_algorithms_enabled()  # for a second try
+        keep_graph = keep_graph or create_graph or torch.are_deterministic_algorithms_enabled()  # for a second try
         return deterministic_if_possible(
-            partial(torch.autograd.grad, outputs, tensors, seed, keep_graph, allow_unused=True)
+            partial(torch.autograd.grad, outputs, tensors, seed, keep_graph, create_graph, allow_unused=True)
         )

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from explainmetrics.core.nested import tensors_in
@@ -47,12 +48,12 @@ def override(objects: Iterable[object], attribute: str, value: object) -> Iterat
 
 @contextmanager
 def measuring(
-    module: nn.Module, undoing: Callable[[Parts], AbstractContextManager[None]], *, grad: bool
+    module: nn.Module, undoing: Callable[[Parts], AbstractContextManager[None]], *, grad: bool, trains: bool = False
 ) -> Iterator[None]:
     """Eval mode, eager execution and the given grad mode, whatever the caller's modes are.
 
-    ``undoing`` takes back what the passes write into the model. Weights need no gradient here, so the graph starts
-    at the first tensor that asks for one.
+    ``undoing`` takes back what the passes write into the model. Unless the pass ``trains`` them, weights need no
+    gradient, so the graph starts at the first tensor that asks for one.
     """
     with PASS_LOCK, ExitStack() as stack:
         modules, weights = parts = Parts.of(module)
@@ -71,7 +72,7 @@ def measuring(
             assign = partial(setitem, vars(part)) if "training" in vars(part) else partial(setattr, part)
             stack.callback(assign, "training", True)
             assign("training", False)
-        if grad and not _has_shards(modules):  # FSDP records once which weights train
+        if grad and not trains and not _has_shards(modules):  # FSDP records once which weights train
             trained = (p for p in weights if p.requires_grad)
             ordinary = [p for p in trained if (is_lazy and nn.parameter.is_lazy(p)) or not p.is_inference()]
             stack.enter_context(override(ordinary, "requires_grad", False))
@@ -79,8 +80,12 @@ def measuring(
             stack.enter_context(override([torch.backends.cudnn], "enabled", False))
         if has_any(modules, nn.RNNBase) and device_of(module) not in (None, torch.device("cpu")):
             stack.enter_context(_LengthsOnCPU())
-        if grad:
+        if trains:  # the fused kernels have no second derivative
+            stack.enter_context(sdpa_kernel(SDPBackend.MATH))
+        elif grad:
             stack.enter_context(checkpointing_as_in_training(modules))
+        else:  # autocast would hand a training step the casts of this pass, which lead to no weight
+            stack.callback(torch.clear_autocast_cache)
         # Lazy weights are drawn in this pass instead of the user's first one, so those draws must stand.
         if not is_lazy:
             stack.enter_context(keep_random_state(device_of(module)))

@@ -21,6 +21,7 @@ class Hooks:
         layers: The layers to tap, by name.
         keep: Whether to copy their outputs.
         grad: Whether to make their outputs differentiable.
+        trains: Whether the copies keep their graph.
         shifts: What to add to some of those.
         variables: The positions of the input tensors to make differentiable.
         watched: The modules whose arguments may hold masks.
@@ -33,6 +34,7 @@ class Hooks:
     keep: bool = False
     shifts: Mapping[str, Tensor] = field(default_factory=dict)
     grad: bool = False
+    trains: bool = False
     variables: Sequence[int] = ()
     watched: Iterable[nn.Module] = ()
     tested: Sequence[InputMask] = ()
@@ -62,7 +64,8 @@ def record(call: Callable[[object], object], inputs: object, names: Sequence[str
     copies = [x.clone() if position in hooks.variables else fresh(x) for position, x in enumerate(tensors)]
     inputs = with_tensors(inputs, dict(enumerate(copies)))
     nodes = [trace.node(copy) for copy in copies] if trace else []
-    taps, watcher = Taps(hooks.layers, trace, grad=hooks.grad, keep=hooks.keep, shifts=hooks.shifts), MaskWatcher(trace)
+    taps = Taps(hooks.layers, trace, grad=hooks.grad, keep=hooks.keep, trains=hooks.trains, shifts=hooks.shifts)
+    watcher = MaskWatcher(trace)
     watcher.see_call(None, _by_name(names, copies))
     watcher.see_tested(hooks.tested, copies)
 

@@ -54,8 +54,8 @@ class StateGuard:
             self._rewinds[-1]()
 
     @contextmanager
-    def undoing(self, spared: nn.Module | None, parts: Parts) -> Iterator[None]:
-        """``spared`` is a part of the model that is meant to change in the block."""
+    def undoing(self, spared: nn.Module | None, parts: Parts, *, lasting: bool = False) -> Iterator[None]:
+        """``spared`` is a part that is meant to change in the block. A ``lasting`` graph needs copies of its own."""
         self.rewind()
         modules = parts.modules
         if spared is not None:
@@ -69,7 +69,7 @@ class StateGuard:
         attributes = list(map(vars, modules)) if self._guards_weights else []
         weights = list(map(parameter_slots, modules)) if self._guards_weights else []
         holders = [*attributes, *buffers] if has_any(_values(attributes), Tensor) else buffers
-        with self._copies[len(self._rewinds)].lent_to(holders):
+        with (_Copies() if lasting else self._copies[len(self._rewinds)]).lent_to(holders):
             start = _Snapshot([*attributes, *buffers, *weights])
             writes = _Writes(start.tensors()) if self._watches else None
 

@@ -21,7 +21,7 @@ class Taps:
     """What one forward pass showed at some layers.
 
     Attributes:
-        activations: With ``keep``, copies of the layers' outputs.
+        activations: With ``keep``, copies of the layers' outputs. They keep their graph if the pass ``trains``.
         zeros: With ``grad``, tensors of zeros that were added to those outputs. Their gradients are the outputs'
             gradients, even where an in-place operation follows or the model is frozen.
         shapes: The outputs' shapes.
@@ -35,6 +35,7 @@ class Taps:
         *,
         grad: bool,
         keep: bool,
+        trains: bool,
         shifts: Mapping[str, Tensor],
     ) -> None:
         self.activations: dict[str, Tensor] = {}
@@ -42,7 +43,7 @@ class Taps:
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.nodes: dict[str, Node] = {}
         self._layers, self._trace, self._grad, self._keep = layers, trace, grad, keep
-        self._shifts = shifts
+        self._shifts, self._trains = shifts, trains
         self._calls = dict.fromkeys(layers, 0)
         self._may_stop: Callable[[], bool] | None = None
 
@@ -97,7 +98,7 @@ class Taps:
     def _note(self, name: str, value: Tensor) -> None:
         self.shapes[name] = tuple(value.shape)
         if self._keep:
-            self.activations[name] = value.detach().clone()
+            self.activations[name] = (value if self._trains else value.detach()).clone()
         if self._trace is not None:
             self.nodes[name] = self._trace.node(value)
 

@@ -1,4 +1,4 @@
-"""Gradients for a table whose categorical columns go through embeddings. Such a column sums over its embedding."""
+"""Gradients along the path from 0 to the inputs, on which a table's categorical columns are their embeddings."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -13,12 +13,16 @@ from explainmetrics.explainers.base import Explanation, Request
 from explainmetrics.model.execution.gradients import Variable
 from explainmetrics.model.execution.modes import PASS_LOCK, differentiable_embeddings
 from explainmetrics.model.lookups import Lookup
+from explainmetrics.model.training import check_trains
 
 
-def explain_embedded(
+def along_path(
     request: Request, lookups: Sequence[Lookup], *, times_input: bool, path: Sequence[tuple[float, float]] = ((1, 1),)
 ) -> Explanation:
-    """``path`` has the shares of the numbers and the embeddings at which gradients are taken, each with its weight."""
+    """``path`` has the shares of the numbers and the embeddings at which gradients are taken, each with its weight.
+
+    An embedded column gets the sum over its embedding.
+    """
     if len(path) > 1:
         request = replace(request, batch=replace(request.batch, classes=request.classes))
     totals: dict[int, Tensor] = {}
@@ -44,8 +48,10 @@ def _at_share(
         replace(request.batch, inputs=with_tensors(request.batch.inputs, numbers)),
         model.facts(request.batch),
     )
-    sites = [position for position in numbers if facts.sites[position].has_gradient]
+    sites = [position for position in numbers if facts.sites[position].has_gradient or not lookups]
     model.facts(batch)  # whose experiments must not meet the hooks
+    if sites:
+        check_trains(model, batch, sites, with_values=False)
     with (
         PASS_LOCK,
         differentiable_embeddings(model.module, scaled),
@@ -56,7 +62,7 @@ def _at_share(
         gradients = slopes.of_columns(found.scores.per_class(), classes.clamp(min=0))
 
     def valued(gradient: Tensor, values: Tensor) -> Tensor:
-        return gradient * values.detach() if times_input else gradient.abs()
+        return gradient * (values if model.trains else values.detach()) if times_input else gradient.abs()
 
     maps = {x.position: torch.zeros_like(inputs[x.position], dtype=float_dtype(*gradients)) for x in request.roles}
     for position, gradient in zip(sites, gradients, strict=False):

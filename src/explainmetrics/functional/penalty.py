@@ -1,0 +1,88 @@
+"""A loss that trains a model not to rely on some concepts."""
+
+from collections.abc import Mapping
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize
+
+from explainmetrics.core.torch_private import uncompiled
+from explainmetrics.core.types import Flags, Forward, Inputs, Labels, Layer, Model
+from explainmetrics.functional.tcav import CAVsLike, check_features, read_cavs, rescale
+from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.layers import is_same_layer
+from explainmetrics.model.pooling import Pool, Pooling, pooled_layouts
+from explainmetrics.model.task import TaskOption
+from explainmetrics.model.training import bound_for_loss, check_trains
+
+
+@uncompiled
+def concept_penalty(
+    model: Model,
+    layer: Layer,
+    cavs: CAVsLike | Mapping[str, CAVsLike],
+    inputs: Inputs,
+    labels: Labels | None = None,
+    *,
+    pool: Pool | Literal["auto"] = "auto",
+    channel_dim: int | Literal["auto"] = "auto",
+    ignore_special_tokens: bool = False,
+    mask: Flags | None = None,
+    task: TaskOption = "auto",
+    forward: Forward | None = None,
+) -> Tensor:
+    """The mean squared slope of each sample's class output along each unit CAV (RR-ClArC; Dreyer et al., 2024).
+
+    Add it to a training step's loss. It takes a pass of its own, in eval mode, and leaves the model as it was. A CAV
+    holds only while the layers up to ``layer`` stay as they were, so freeze those.
+
+    Args:
+        model: A module, which may be wrapped in DDP.
+        layer: The layer that the CAVs belong to.
+        cavs: A :class:`~explainmetrics.CAVs`, a report's ``cavs``, or a tensor ``(n_concepts, ...)``.
+        inputs: A tensor, or a tuple or dict of the model's arguments.
+        labels: Each sample's class. The default is its prediction, and a sample labelled -100 is left out.
+        pool: How the CAVs were pooled. The default is their own, and for a tensor none.
+        channel_dim: The axis that ``pool`` keeps, if the model does not show it.
+        ignore_special_tokens: Leave them out of the pool, if the study did.
+        mask: True at the layer's real positions. The default is the model's own mask.
+        task: What the outputs mean, where the labels do not show it.
+        forward: ``forward(model, inputs)``, for a model that is called in another way.
+
+    Example:
+        >>> model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.Linear(2, 2))
+        >>> penalty = concept_penalty(model, "0", torch.tensor([[5.0, 0.0]]), torch.ones(4, 3), [1, 1, 1, 1])
+        >>> torch.allclose(penalty, model[1].weight[1, 0] ** 2), penalty.requires_grad
+        (True, True)
+    """
+    with bound_for_loss(model, layer, forward, task) as bound:
+        (name,) = bound.layers
+        cavs = _at_layer(cavs, bound, name)
+        pooling = Pooling(
+            getattr(cavs, "pool", None) if pool == "auto" else pool,
+            channel_dim,
+            ignore_special_tokens,
+            getattr(cavs, "sinks", None) or (),
+        )
+        batch = bound.hold(bound.following(inputs, labels, mask))
+        check_trains(bound, batch, [name], with_values=False)
+        with bound.differentiate(batch, [name]) as (found, differentiator):
+            classes = bound.classes(found)
+            (gradients,) = differentiator.of_columns(found.scores.per_class(), classes.clamp(min=0))
+        layout = pooled_layouts(found, [name], pooling.pool).get(name)
+    with torch.autocast(gradients.device.type, enabled=False):
+        pooled, vectors = pooling.gradients(gradients, layout, found.facts.coarsest), read_cavs(cavs)
+        check_features(pooled, vectors, f"The gradients at layer {name!r}")
+        units = normalize(rescale(vectors.flatten(1))).to(pooled)
+        squares, counted = (pooled.flatten(1) @ units.T).square().mean(1), (classes >= 0).to(pooled.device)
+        return squares.where(counted, 0).sum() / counted.sum().clamp(min=1)
+
+
+def _at_layer(cavs: CAVsLike | Mapping[str, CAVsLike], model: BoundModel, layer: str) -> CAVsLike:
+    """CAVs mean nothing at another layer, though their shape may fit."""
+    by_layer = cavs if isinstance(cavs, Mapping) else {getattr(cavs, "layer", None) or layer: cavs}
+    for name, own in by_layer.items():
+        if name == layer or is_same_layer(model.module, layer, name):
+            return own
+    raise ValueError(f"These `cavs` were fitted at {list(by_layer)}, not at layer {layer!r}. Use their own layer.")
