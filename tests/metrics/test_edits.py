@@ -123,6 +123,13 @@ def test_raw_texts():
     )
     wanted, options = (after - before)[range(4), labels].tolist(), {"forward": em.Tokenized(tokenizer), "batch_size": 3}
     assert each(net, edit, TEXTS, labels, **options) == close(wanted)
+
+    def dropout(texts):
+        return [" ".join(word for word in text.split() if random.random() < 0.6) for text in texts]
+
+    assert each(net, dropout, TEXTS, labels, **options) == close(
+        each(net, dropout, TEXTS, labels, forward=options["forward"])
+    )
     metrics = {"x": em.EditEffect(edit), "sparseness": em.Sparseness()}
     result = em.evaluate(net, (TEXTS, labels), metrics, layer="roberta.embeddings", **options)
     assert result.scores["saliency"]["x"].tolist() == close(wanted)
