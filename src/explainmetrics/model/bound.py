@@ -278,6 +278,7 @@ class BoundModel:
             return 0
         growth = max(1.0, sum(x.numel() for x in inputs) / batch.size / work.inputs) ** 2  # as attention grows
         total, largest = _ON_CPU if inputs[0].device.type == "cpu" else _ON_DEVICE
+        largest = max(largest, work.weights // 4)  # no cache holds such weights, so few rows would wait for them
         rows = int(min(total / work.total, largest / work.largest) / growth)
         rows = min(rows, self.batch_size or rows)
         if (

@@ -85,11 +85,15 @@ class Site:
 
 
 class Work(NamedTuple):
-    """The elements of one probed sample: in its inputs, in all its activations, and in the largest of those."""
+    """The elements of one probed sample: in its inputs, in all its activations, and in the largest of those.
+
+    ``weights`` are those of the model, which every pass reads once.
+    """
 
     inputs: float
     total: float
     largest: float
+    weights: int
 
 
 @dataclass

@@ -181,7 +181,7 @@ class Probe:
         facts.unfolds = any(sum(length > 1 for length in x.shape) > 2 for x in made)
         dtypes = {x.dtype for x in made if not x.is_discrete}
         facts.coarsest = next((x for x in (torch.float16, torch.bfloat16) if x in dtypes), torch.float32)
-        return _Traced(facts, output, list(last_outputs), _work(recording, output, size), read)
+        return _Traced(facts, output, list(last_outputs), _work(recording, output, size, self.module), read)
 
     def _output_and_size(self, recording: Recording, batch: Batch) -> tuple[Output | None, int]:
         """The table of scores, if the model returns one with a row per sample, and the number of samples."""
@@ -195,7 +195,7 @@ class Probe:
         return None, batch.size or shapes[0]
 
 
-def _work(recording: Recording, output: Output | None, size: int) -> Work | None:
+def _work(recording: Recording, output: Output | None, size: int, module: nn.Module) -> Work | None:
     """Where the trace cannot see into the model, floats are taken to grow as in a CNN, and token ids give no clue."""
     trace, inputs = recording.trace, sum(x.numel() for x in recording.inputs)
     if trace is None or output is None or not inputs:
@@ -205,7 +205,8 @@ def _work(recording: Recording, output: Output | None, size: int) -> Work | None
         if not all(x.is_floating_point() for x in recording.inputs):
             return None
         sizes += [8 * inputs] * 8
-    return Work(inputs / size, (inputs + sum(sizes)) / size, max([inputs, *sizes]) / size)
+    weights = sum(x.numel() for x in Parts.of(module).weights if not nn.parameter.is_lazy(x))
+    return Work(inputs / size, (inputs + sum(sizes)) / size, max([inputs, *sizes]) / size, weights)
 
 
 def _differ(rows: Batch) -> bool:
