@@ -6,21 +6,13 @@ import pytest
 import torch
 from photographs import crops
 from sklearn.linear_model import LogisticRegression
-from stamped import stamp, trained_model, training_data
+from stamped import on_the_logo, stamp, trained_model, training_data
 from torch.utils.data import DataLoader, TensorDataset
 from transformers import AutoModelForImageClassification, AutoModelForSequenceClassification, AutoTokenizer
 
 import explainmetrics as em
 from explainmetrics.callbacks import TCAVCallback
 from tests.support.trainers import Wrapped, validate
-
-
-def on_the_logo(maps, boxes):
-    """For each concept, the share of images in which the cell of its peak overlaps the logo."""
-    cells = maps.shape[-1]
-    peaks, size = maps.flatten(2).argmax(2), 112 / cells
-    corners = torch.stack([peaks % cells, peaks // cells], dim=-1) * size
-    return ((corners < boxes[:, None, 2:]) & (corners + size > boxes[:, None, :2])).all(-1).float().mean(0)
 
 
 def fit_head(head, features, labels):

@@ -20,6 +20,8 @@ from explainmetrics.evaluation.runner import ReadingOptions
 from explainmetrics.model.execution.calling import device_of
 from explainmetrics.model.task import TaskOption
 
+# With fewer concepts, a small shortcut shares one with whatever looks a little like it.
+_FEWEST, _USUAL = 10, 25
 _FEWEST_SAMPLES = 4  # two for each half
 
 
@@ -30,7 +32,7 @@ def discover_concepts(
     data: Data,
     *,
     target: int | None,
-    n_concepts: int = 10,
+    n_concepts: int | None = None,
     seed: int = 0,
     max_positions: int = 20_000,
     task: TaskOption = "auto",
@@ -45,8 +47,8 @@ def discover_concepts(
 ) -> DiscoveredConcepts:
     """Find the patterns that make up a layer's activations for one class, and rank them by what they add to its output.
 
-    Each position's activation is written as non-negative amounts of a few directions: by NMF, as in CRAFT (Fel et al.,
-    2023), or by Semi-NMF if the activations are signed. A concept's importance is its amount times the gradient along
+    Each position's activation is written as non-negative amounts of a few directions: by NMF, as in ICE (Zhang et al.,
+    2021), or by Semi-NMF if the activations are signed. A concept's importance is its amount times the gradient along
     its direction. Each sample takes one forward and one backward pass, and the model is left as it was.
 
     Args:
@@ -55,7 +57,7 @@ def discover_concepts(
         data: A ``DataLoader``, a ``Dataset`` or an ``(inputs, labels)`` pair. The target's samples are used, and
             without labels all of them.
         target: The class's index, or ``None`` for a single output.
-        n_concepts: The number of concepts.
+        n_concepts: The number of concepts. The default is 25, and down to 10 for a narrow layer or little data.
         seed: Fixes the sample of positions, the factorisation's start and the data's augmentations.
         max_positions: The most positions to keep and factorise, which bounds the memory.
         task: What the outputs mean, where the labels do not show it. A regression's samples all count.
@@ -76,7 +78,10 @@ def discover_concepts(
     """
     runtime = Runtime.of_group(device_of(model), process_group, progress=progress)
     with runtime.failing_together():
-        count, seed = check_count("n_concepts", n_concepts), check_count("seed", seed, 0)
+        count, seed = (
+            _FEWEST if n_concepts is None else check_count("n_concepts", n_concepts),
+            check_count("seed", seed, 0),
+        )
         classes = TargetClasses(
             None if target is None else [check_count("target", target, 0)], unpack is not None, "target"
         )
@@ -94,10 +99,14 @@ def discover_concepts(
         activations = reservoir.activations
         with torch.autocast(activations.device.type, enabled=False):
             is_signed = bool(activations.min() < 0)
-            factors = factorise(activations, count, seed, signed=is_signed)
+            factors = factorise(
+                activations, _usual_count(reservoir) if n_concepts is None else count, seed, signed=is_signed
+            )
+            factors = _in_use(factors, activations, count, name)
+            count = len(factors.directions)
             halves = [factorise(activations[rows], count, seed, signed=is_signed) for rows in reservoir.halves()]
             stability = torch.stack([(factors.directions @ half.directions.T).amax(1) for half in halves]).amin(0)
-            importance, explained = _weigh(factors, reservoir, name)
+            importance, explained = _weigh(factors, reservoir)
             order = importance.argsort(descending=True, stable=True)
             vectors = factors.directions[order]
             bias = -(vectors @ activations.mean(0))
@@ -156,14 +165,23 @@ def _check_sample(reservoir: Reservoir, count: int, layer: str, target: int | No
         )
 
 
-def _weigh(factors: Factors, reservoir: Reservoir, layer: str) -> tuple[Tensor, float]:
+def _usual_count(reservoir: Reservoir) -> int:
+    """No more than a concept for every 4 live channels, and for every 10 positions of a half."""
+    alive = int((reservoir.activations.amax(0) > reservoir.activations.amin(0)).sum())
+    return max(_FEWEST, min(_USUAL, alive // 4, min(map(len, reservoir.halves())) // 10))
+
+
+def _in_use(factors: Factors, activations: Tensor, fewest: int, layer: str) -> Factors:
+    is_used = factors.amounts(activations).any(0)
+    if is_used.sum() < fewest:
+        raise ValueError(f"Layer {layer!r} shows only {int(is_used.sum())} patterns in this data. Lower `n_concepts`.")
+    return factors._replace(directions=factors.directions[is_used])
+
+
+def _weigh(factors: Factors, reservoir: Reservoir) -> tuple[Tensor, float]:
     """Each concept's importance, and the share of the variance that all of them explain."""
     activations, directions = reservoir.activations, factors.directions
     amounts = factors.amounts(activations)
-    if unused := int((~amounts.any(0)).sum()):
-        raise ValueError(
-            f"Layer {layer!r} shows only {len(directions) - unused} patterns in this data. Lower `n_concepts`."
-        )
     per_position = (amounts * (reservoir.gradients @ directions.T)).mean(0)
     error = (activations - factors.centre).addmm_(amounts, directions, alpha=-1).norm()
     explained = 1 - float(error / (activations - activations.mean(0)).norm()) ** 2
