@@ -9,6 +9,7 @@ import torch
 from captum.attr import Saliency
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
+from transformers import LlamaConfig, LlamaForCausalLM
 
 import explainmetrics as em
 from explainmetrics import functional as fn
@@ -16,6 +17,7 @@ from explainmetrics.callbacks import AttributionCallback, SparsenessCallback, TC
 from integration.devices import chosen
 from integration.devices.chosen import DEVICE, SECOND, trainer_options, waits
 from tests.support.metric_cases import CASES, CAVS, MAPS, REGIONS
+from tests.support.texts import SIZES, TEXTS, chat_tokenizer
 from tests.support.trainers import (
     CONCEPTS,
     NEGATIVES,
@@ -362,3 +364,30 @@ def test_a_run_with_given_maps_on_the_device_is_resumed_and_compared_with_the_cp
     first, again = (run(*moved(Model()), tuple(moved(X, Y)), resume="run.json") for _ in range(2))
     assert again.to_html() == first.to_html()
     assert max(abs(row.difference) for row in again.against(run(Model(), (X, Y))).rows) < TF32
+
+
+def test_edits_removal_explainers_and_losses():
+    def run(model, x, y):
+        metrics = {"edit": em.EditEffect(torch.sin, measure="flips"), "f1": em.TokenF1(k=3), "s": em.Sparseness()}
+        result = em.evaluate(model, (x, y, x[:, 0] > 0), metrics, ["occlusion", "kernel_shap"], controls=False)
+        loss = em.explain(model, x, "grad_cam", target=y, create_graph=True).square().mean()
+        loss = loss + em.concept_penalty(model, "net.1", torch.ones(1, 80), x, y)
+        loss.backward()
+        return [*result.means().values(), loss.item(), model.net[0].weight.grad.norm().item()]
+
+    assert run(*moved(Model()), *moved(X, Y)) == close(run(Model(), X, Y), 0.02)
+
+
+@pytest.mark.parametrize("has_answers", [False, True])
+def test_an_answer_and_its_words(has_answers):
+    tokenizer = chat_tokenizer()
+    net = LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **SIZES))
+    data = {
+        "prompt": TEXTS,
+        **({"answer": TEXTS[::-1]} if has_answers else {}),
+        "regions": [["."], "dog", "far", "mat"],
+    }
+    options = {"forward": em.Answer(tokenizer, max_new_tokens=2), "layer": "model.embed_tokens", "controls": False}
+    wanted = em.evaluate(net, data, [em.Comprehensiveness(), em.TokenF1()], **options).means()
+    found = em.evaluate(net.to(DEVICE), data, [em.Comprehensiveness(), em.TokenF1()], **options).means()
+    assert found == close(wanted, TF32)

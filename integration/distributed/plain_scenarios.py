@@ -219,6 +219,24 @@ def hugging_face_trainer():
     assert 0 < sparseness.metrics["sparseness"].num_scored < 21
 
 
+def losses_and_edits():
+    def loss(net, rows):
+        x, y = X[rows], Y[rows]
+        maps = em.explain(net, x, "grad_cam", target=y, create_graph=True)
+        penalty = em.concept_penalty(net, "1", torch.eye(80)[:2] + 1, x, y)
+        return torch.nn.functional.cross_entropy(net(x), y) + maps.square().mean() + penalty
+
+    alone, net = Model().net, torch.nn.parallel.DistributedDataParallel(Model().net)
+    for start in (0, 6):  # the second step uses what the first has learned
+        loss(alone, torch.arange(start, start + 6)).backward()
+        loss(net, share(torch.arange(start, start + 6))).backward()
+    torch.testing.assert_close(*([x.grad for x in model.parameters()] for model in (net, alone)))
+
+    metric = em.EditEffect(lambda x: x + torch.randn_like(x))
+    found = together(em.evaluate, net, (share(X), share(Y)), metric)
+    assert_same_table(found, em.evaluate(alone, (X, Y), metric, progress=False), ["model"])
+
+
 def deepspeed(stage):
     def trained(measures):
         config = {"zero_optimization": {"stage": stage}, "train_micro_batch_size_per_gpu": 4}

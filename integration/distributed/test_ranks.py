@@ -47,6 +47,7 @@ def test_torchrun():
 @pytest.mark.parametrize(("ranks", "more"), [(2, ["failures", "hugging_face_trainer"]), (3, [])])
 def test_without_lightning(ranks, more):
     scenarios = ["accelerates_loaders", "data_that_nobody_sharded", "sharded_examples", "discovery", "resuming", *more]
+    scenarios += ["losses_and_edits"]
     scenarios += ["fully_sharded"] * len(FSDP2)
     run_python([*torchrun(ranks, free_port()), PLAIN, *scenarios])
     assert_ran(scenarios, ranks)
