@@ -178,3 +178,18 @@ def test_one_logit_and_a_frame_of_attributions_in_update():
     assert float(fn.faithfulness_correlation(net, explanation, x, y)) == close(1)
     table, maps = (pd.DataFrame(z.numpy(), columns=list("abcd")) for z in (x, values * (2 * y[:, None] - 1)))
     assert float(em.FaithfulnessCorrelation(net)(maps[list("dcab")], table, y)) == close(1)
+
+
+def test_one_probability_from_outside_torch_is_not_squashed_again():
+    x = np.random.default_rng(0).normal(size=(20, 3))
+    y = (x[:, 0] > 0).astype(int)
+    classifier = LogisticRegression().fit(x, y)
+
+    def of_class_1(rows):
+        return classifier.predict_proba(rows)[:, 1]
+
+    with pytest.raises(ValueError, match='activation="probability"'):
+        fn.deletion(of_class_1, x, x, y)
+    assert float(fn.deletion(of_class_1, x, x, y, activation="probability")) == close(
+        float(fn.deletion(classifier, x, x, y))
+    )

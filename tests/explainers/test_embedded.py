@@ -76,3 +76,12 @@ def test_they_are_scored_and_other_gradients_are_refused(case):
     for explainer in ("smoothgrad", Saliency):
         with pytest.raises(ValueError, match="embeds some of its columns"):
             em.explain(net, inputs, explainer)
+
+
+def test_noise_never_changes_a_code(case):
+    net, *_, inputs = case
+    if net.kind == "one tensor":
+        with pytest.raises(ValueError, match="would change the codes"):
+            em.functional.max_sensitivity(net, "saliency", inputs)
+    else:
+        assert 0 < em.functional.max_sensitivity(net, "saliency", inputs) < 0.1

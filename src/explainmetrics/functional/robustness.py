@@ -20,6 +20,7 @@ from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.methods.choose import Method
 from explainmetrics.methods.reexplaining import copies_at_once, explain_again, score_explainer
 from explainmetrics.model.layout import Layout
+from explainmetrics.model.lookups import find_lookups
 
 
 @takes_options_of(score_explainer)
@@ -69,6 +70,8 @@ def largest_change(explained: ExplainedBatch, num_draws: int, radius: float) -> 
         raise ValueError(
             "MaxSensitivity adds noise to float inputs, and the model has none. For text, give it `inputs_embeds`."
         )
+    if any(x.position in positions for x in find_lookups(model.at_layer(None), batch, explained.roles)):
+        raise ValueError("Noise would change the codes of the embedded columns. Give those as an input of their own.")
     sites = [role.position for role in explained.roles]
     found = model.outline(batch.masked(None) if model.layers else batch, sites, scores=False)
     keys, layouts = explained.sample_keys, dict(zip(sites, found.layouts(sites), strict=True))

@@ -181,7 +181,8 @@ class BoundModel:
         """What the outputs mean, by the clues and by the ``facts`` for such a batch."""
         key = self.clues, facts.width, facts.scale, facts.ends_in_sigmoid, batch.target == "prediction"
         if key not in self._tasks:
-            self._tasks[key] = find_task(self._own_clues or self.clues, facts, self.module, batch.target)
+            found = find_task(self._own_clues or self.clues, facts, self.module, batch.target)
+            self._tasks[key] = replace(found, may_be_squashed=facts.may_be_squashed and self.estimator is None)
         return self._tasks[key]
 
     @property

@@ -56,6 +56,7 @@ class Task:
         name: None if nothing shows it. That is an error only where a number depends on it, and ``doubt`` explains it.
         width: The number of outputs.
         source: What showed it.
+        may_be_squashed: Whether outputs that are taken for logits could be probabilities.
         codes: The labels that a binary task takes, class 1's last. Without any, they are shares of class 1.
     """
 
@@ -64,6 +65,7 @@ class Task:
     source: Literal["user", "labels", "model"] = "labels"
     codes: tuple[float, ...] = (0, 1)
     doubt: str = ""
+    may_be_squashed: bool = False
 
     @property
     def is_single(self) -> bool:
@@ -121,6 +123,11 @@ class Task:
         if scale != "logit":
             return "probability" if scale == "probability" else "exp"
         self.require(batch)
+        if self.may_be_squashed and self.name != "multiclass":
+            raise ValueError(
+                "The model's outputs come from outside torch, and could be probabilities or logits. Pass the metric "
+                '`activation="probability"`, or `activation="sigmoid"` for logits.'
+            )
         return "softmax" if self.name == "multiclass" else "sigmoid"
 
     def require_side(self, batch: Batch) -> None:

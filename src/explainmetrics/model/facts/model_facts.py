@@ -104,6 +104,7 @@ class Facts:
         width: The number of outputs, or None if the model returns no table of scores.
         ends_in_sigmoid: Whether each output is a probability of its own.
         has_scale_by_value: Whether the outputs' values showed the ``scale``, where the trace did not.
+        may_be_squashed: Whether outputs that no operation of torch's has made all lay between 0 and 1.
         interacts: Whether a sample's output depends on the other rows of its batch.
         coarsest: The least precise dtype among its activations, which autocast inside the model hides from its outputs.
         unfolds: Whether any activation has axes beyond samples and units, as when a flat input is read as a series.
@@ -127,6 +128,7 @@ class Facts:
     sites: dict[SiteKey, Site]
     ends_in_sigmoid: bool = False
     has_scale_by_value: bool = False
+    may_be_squashed: bool = False
     interacts: bool = False
     coarsest: torch.dtype = torch.float32
     unfolds: bool = False

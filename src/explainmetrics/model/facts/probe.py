@@ -16,7 +16,7 @@ from explainmetrics.core.nested import count_rows, tensors_in
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.model.execution.modes import PASS_LOCK, differentiable_embeddings
 from explainmetrics.model.execution.outputs import Output, OutputName, find_output
-from explainmetrics.model.execution.parts import Parts, has_lazy
+from explainmetrics.model.execution.parts import Parts, has_any, has_lazy
 from explainmetrics.model.execution.recording import Hooks, Recording, record, watching_outputs
 from explainmetrics.model.execution.state_guard import undoing_all_on_error
 from explainmetrics.model.facts.conclusions import read_facts
@@ -177,6 +177,12 @@ class Probe:
         checked = [by_site[key] for key in (*self.layers, *features) if key in by_site] + found[len(tensors) :]
         facts.interacts, facts.repeats_backward = any(axes.interact for axes in checked), repeats
         facts.tested, facts.depth = self.tested, depth
+        if output is not None and not has_any(self.module.modules(), torch.jit.ScriptModule):
+            is_foreign = (
+                ancestors(trace.node(output.source)).isdisjoint(recording.input_nodes)
+                and not output.source.requires_grad
+            )
+            facts.may_be_squashed = is_foreign and bool(((output.table >= 0) & (output.table <= 1)).all())
         made = [x for step in trace.steps for x in step.outputs if not x.is_weight]
         facts.unfolds = any(sum(length > 1 for length in x.shape) > 2 for x in made)
         dtypes = {x.dtype for x in made if not x.is_discrete}
