@@ -7,14 +7,18 @@ from transformers import AutoModelForImageClassification
 LOGO = 24  # pixels on a side, in images of 112
 
 
-def stamp(images, seed=0):
-    """The images with a logo, a red cross on yellow, at a random place, and each logo's (x1, y1, x2, y2) box."""
+def stamp(images, seed=0, blank=False):
+    """The images with a logo, a red cross on yellow, at a random place, and each logo's (x1, y1, x2, y2) box.
+
+    Without a ``seed``, the places come from torch's global generator. A ``blank`` logo is a grey square.
+    """
     logo = torch.tensor([1.0, 0.9, 0.0])[:, None, None].repeat(1, LOGO, LOGO)
     logo[1, 9:15, 3:21] = logo[1, 3:21, 9:15] = 0
-    corners = torch.randint(images.shape[-1] - LOGO, (len(images), 2), generator=torch.Generator().manual_seed(seed))
+    generator = None if seed is None else torch.Generator().manual_seed(seed)
+    corners = torch.randint(images.shape[-1] - LOGO, (len(images), 2), generator=generator)
     stamped = images.clone()
     for image, (x, y) in zip(stamped, corners, strict=True):
-        image[:, y : y + LOGO, x : x + LOGO] = (logo - MEAN) / STD
+        image[:, y : y + LOGO, x : x + LOGO] = 0 if blank else (logo - MEAN) / STD
     return stamped, torch.cat([corners, corners + LOGO], dim=1)
 
 

@@ -62,7 +62,7 @@ from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.description import Description
 from explainmetrics.perturbation.experiment import Experiment
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "Adapter",
