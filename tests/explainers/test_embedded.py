@@ -85,3 +85,15 @@ def test_noise_never_changes_a_code(case):
             em.functional.max_sensitivity(net, "saliency", inputs)
     else:
         assert 0 < em.functional.max_sensitivity(net, "saliency", inputs) < 0.1
+
+
+@pytest.mark.parametrize("padding_idx", [None, 0])
+def test_a_single_code_among_the_numbers(padding_idx):
+    net = nn.ModuleList([nn.Embedding(3, 2, padding_idx), nn.Linear(3, 2)])
+    x = torch.tensor([[0.5, 2.0], [1.5, 1.0], [-1.0, 0.0]])
+
+    def forward(net, x):
+        return net[1](torch.cat([x[:, :1], net[0](x[:, 1].long())], 1))
+
+    wanted = torch.stack([x[:, 0] * net[1].weight[1, 0], net[0](x[:, 1].long()) @ net[1].weight[1, 1:]], 1)
+    torch.testing.assert_close(em.explain(net, x, "input_x_gradient", target=1, forward=forward), wanted)

@@ -32,7 +32,7 @@ def find_lookups(model: BoundModel, batch: Batch, roles: Sequence[InputRole]) ->
     if key not in facts.lookups:
         inputs, sites = tensors_in(batch.inputs), [facts.sites[role.position] for role in roles]
         tables = [x for x, site in zip(roles, sites, strict=True) if site.ndim <= 2 and site.sample_axes[:1] == [0]]
-        tables = [x for x in tables if not facts.sites[x.position].masks and "input_ids" not in x.names]
+        tables = [x for x in tables if x.is_float or not (facts.sites[x.position].masks or "input_ids" in x.names)]
         can_try = facts.batching == "any" and batch.size and not model.is_sharded
         found = []
         if can_try and has_any(Parts.of(model.module).modules, nn.Embedding):
@@ -40,7 +40,7 @@ def find_lookups(model: BoundModel, batch: Batch, roles: Sequence[InputRole]) ->
                 found = [x for role in tables for x in _by_experiment(model, batch, role.position)]
         placed = {(x.position, column) for x in found for column in x.columns}
         integers = {(x.position, n) for x in roles if not x.is_float for n in range(inputs[x.position][0].numel())}
-        are_tokens = len(found) == len(roles) == 1 and roles[0].is_ids
+        are_tokens = len(found) == len(roles) == 1 and not roles[0].is_float
         facts.lookups[key] = found if integers <= placed and not are_tokens else []
     return list(facts.lookups[key])
 

@@ -20,7 +20,7 @@ def default_fill(model: BoundModel, found: Pass, role: InputRole, roles: Sequenc
 
     ``option`` shows how the user gives an id of their own.
     """
-    if not role.is_ids:
+    if not role.is_ids or role.is_float:
         return 0
     vocabulary, layout = found.facts.vocabulary, _layout(found, role)
     is_text = vocabulary.applies_to(role, found.facts.roles)
