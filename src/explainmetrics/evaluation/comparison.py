@@ -8,7 +8,7 @@ import numpy as np
 from explainmetrics.core.keys import numbered
 from explainmetrics.core.tables import format_notes, format_table
 from explainmetrics.core.types import FilePath
-from explainmetrics.evaluation.presenting import metric_titles, questions
+from explainmetrics.evaluation.presenting import header, main_table, questions
 from explainmetrics.evaluation.rows import Summary
 from explainmetrics.evaluation.settings import OF_THE_MODEL, first_difference
 from explainmetrics.evaluation.sheet import Sheet
@@ -62,7 +62,7 @@ class ModelComparison:
         if len(tasks) > 1 and tasks != {"binary", "multiclass"}:
             raise ValueError(f"The results differ in their task: {' and '.join(sorted(tasks))}. Pass both one `task`.")
         theirs = _paired(ours, theirs, check_inputs=check_inputs)
-        self._sheet, self.notes = ours, _notes(ours, theirs)
+        self._sheet, self._other, self.notes = ours, theirs, _notes(ours, theirs)
         summary = Summary(replace(ours, scores={}, labelled=ours.labelled & theirs.labelled))
         pairs, found, sizes = [(x, y) for x in ours.scores if x in theirs.scores for y in ours.metrics], [], []
         for explainer, metric in pairs:
@@ -104,8 +104,10 @@ class ModelComparison:
         return "\n".join([*(line.rstrip() for line in format_table(table, text_columns=2)), *format_notes(self.notes)])
 
     def _sections(self) -> list[Section]:
+        models = {"The first model": self._sheet, "The second model": self._other}
         return [
             Section("Differences", tables=[self._table()]),
+            *(Section(title, tables=[main_table(x, Summary(x).rows)]) for title, x in models.items()),
             questions(self._sheet),
             *Description().sections(self.notes),
         ]
@@ -123,7 +125,7 @@ class ModelComparison:
         )
         if any(row.compares_across_models is False for row in self.rows):
             caption += f" †: {_NOT_COMPARABLE}"
-        return Table([Cell("Explainer"), *metric_titles(self._sheet)], list(rows.values()), caption)
+        return Table(header(self._sheet), list(rows.values()), caption)
 
 
 def _paired(ours: Sheet, theirs: Sheet, *, check_inputs: bool) -> Sheet:

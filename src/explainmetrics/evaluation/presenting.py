@@ -31,6 +31,10 @@ def metric_titles(sheet: Sheet) -> list[Cell]:
     return [Cell(name, x.direction, mark=arrows[x.higher_is_better]) for name, x in sheet.metrics.items()]
 
 
+def header(sheet: Sheet) -> list[Cell]:
+    return [Cell("Explainer" if _has_maps(sheet) else ""), *metric_titles(sheet)]
+
+
 def main_table(sheet: Sheet, rows: Sequence[EvaluationRow]) -> Table:
     own, references = entrants_first(sheet)
     cells = {name: [Cell(name)] for name in (*own, *references)}
@@ -55,8 +59,7 @@ def main_table(sheet: Sheet, rows: Sequence[EvaluationRow]) -> Table:
         caption.append("† marks a score that is not shown to be better than that of the same maps in the wrong place.")
     if told := [_REFERENCES[name] for name in references if name in _REFERENCES]:
         caption.append(f"For reference, {', and '.join(told)}.")
-    header = [Cell("Explainer" if _has_maps(sheet) else ""), *metric_titles(sheet)]
-    return Table(header, list(cells.values()), " ".join(caption), references=len(own) if references else None)
+    return Table(header(sheet), list(cells.values()), " ".join(caption), references=len(own) if references else None)
 
 
 def overview(sheet: Sheet, rows: Sequence[EvaluationRow]) -> Section:
