@@ -116,6 +116,7 @@ def test_without_answers_it_takes_the_greedy_ones(case):
         answer = written[len(prompt) if case.is_causal else 1 :]
         has_end = case.is_causal and len(answer) > 1 and answer[-1] == case.tokenizer.eos_token_id
         wanted.append(case.log_probability(prompt, answer[:-1] if has_end else answer).item())
+    case.net.generation_config.no_repeat_ngram_size = 1
     assert case.forward(case.net, TEXTS)[:, 0].tolist() == close(wanted, 1e-4)
 
 
@@ -123,10 +124,20 @@ def test_without_answers_it_takes_the_greedy_ones(case):
 def test_a_templates_own_words_are_no_features(form):
     case = Case("causal")
     chats = [[{"role": "user", "content": "A user ran."}], [{"role": x, "content": x} for x in ("system", "user")]]
+    chats.append([{"role": role, "content": "cat"} for role in ("user", "assistant", "user")])
     prompts = chats if form == "messages" else case.tokenizer.apply_chat_template(chats, tokenize=False)
-    data = {"prompt": prompts, "answer": ["a cat"] * 2}
+    data = {"prompt": prompts, "answer": ["a cat"] * 3}
     words = em.explain_words(case.net, data, "occlusion", forward=case.forward)
-    assert [[word.text for word in text] for text in words] == [["A", "user", "ran", "."], ["system", "user"]]
+    assert [[word.text for word in text] for text in words] == [
+        ["A", "user", "ran", "."],
+        ["system", "user"],
+        ["cat"] * 3,
+    ]
+    options = {"layer": case.layer, "forward": case.forward}
+    maps = em.explain(case.net, data, **options)
+    assert maps.any(2).sum(1).tolist() == [4, 2, 3]
+    result = em.evaluate(case.net, data, em.Sparseness(), {"given": maps, "own": "saliency"}, batch_size=1, **options)
+    assert result.rows[0].mean == close(result.rows[1].mean)
     ids, answer = case.tokenizer.apply_chat_template(chats[0])["input_ids"], case.tokenizer("a cat")["input_ids"]
     fall = case.log_probability(ids, answer) - case.log_probability([*ids[:8], case.blank, *ids[9:]], answer)
     assert words[0][1].value == close(fall.item(), 1e-4)
@@ -145,6 +156,8 @@ def test_a_context_narrows_the_features_and_anchors_the_spans(case):
     ("data", "message"),
     [
         ({"prompt": TEXTS, "answers": ANSWERS}, "'answers' may be it"),
+        ({"prompt": TEXTS, "label": ANSWERS}, "follows no labels"),
+        (datasets.Dataset.from_dict({"prompt": TEXTS, "answers": [[x] for x in ANSWERS]}), "'answers' may be it"),
         ({"question": TEXTS}, "under 'prompt'"),
         ({**DATA, "context": ["a zebra"] * 4}, "exactly once"),
         ({"prompt": TEXTS, "answer": [""] * 4}, "answer is empty"),

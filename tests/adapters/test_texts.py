@@ -4,7 +4,14 @@ import pandas as pd
 import pytest
 import torch
 from torch.utils.data import DataLoader
-from transformers import RobertaConfig, RobertaForSequenceClassification
+from transformers import (
+    BertConfig,
+    BertForSequenceClassification,
+    LlamaConfig,
+    LlamaForSequenceClassification,
+    RobertaConfig,
+    RobertaForSequenceClassification,
+)
 
 import explainmetrics as em
 from explainmetrics import functional as fn
@@ -135,3 +142,17 @@ def test_a_cut_text_is_reported(net):
     with pytest.warns(UserWarning, match="6 tokens and were cut"):
         assert "were cut" in em.evaluate(net, (TEXTS, LABELS), em.Sparseness(), **options).notes[0]
     assert not em.evaluate(net, (TEXTS[1:2], [0]), em.Sparseness(), **options).notes  # which just fits
+
+
+def test_padding_on_the_left_must_not_move_the_positions():
+    tokenizer = roberta_tokenizer()
+    tokenizer.padding_side, config = "left", {"vocab_size": len(tokenizer), "pad_token_id": 1, **SIZES}
+    with pytest.raises(ValueError, match="padding_side"):
+        em.explain(
+            BertForSequenceClassification(BertConfig(**config)), TEXTS, "occlusion", forward=em.Tokenized(tokenizer)
+        )
+    net = LlamaForSequenceClassification(LlamaConfig(**config))  # whose positions are relative
+    left, right = (
+        em.explain_words(net, TEXTS, "occlusion", forward=em.Tokenized(x))[1] for x in (tokenizer, TOKENIZER)
+    )
+    assert dict(left) == close(dict(right), 1e-4)

@@ -136,6 +136,12 @@ def test_a_pipeline_gets_its_frames_and_names_its_classes(dtype):
     wanted = pipeline.predict_proba(table)[own][:, None] - np.stack(without, 1)
     for model in (pipeline, pipeline.predict_proba):
         np.testing.assert_allclose(em.explain(model, table, "occlusion", target=y), wanted, atol=1e-6)
+    np.testing.assert_allclose(em.explain(pipeline, table[3:4], "occlusion", target=y[3:4]), wanted[3:4], atol=1e-6)
+    usual = pd.Series({"owns": False, "colour": "red"})
+    red = em.explain(pipeline, table, "occlusion", target=y, attribute_kwargs={"baseline": usual})[:, 1]
+    np.testing.assert_allclose(
+        red, (pipeline.predict_proba(table) - pipeline.predict_proba(table.assign(colour="red")))[own], atol=1e-6
+    )
     result = em.evaluate(pipeline.predict_proba, (table, y), em.Deletion(steps=3), "occlusion", progress=False)
     metric = em.Deletion(pipeline, steps=3)
     assert result.rows[0].mean == close(float(metric(wanted, table, y)))
@@ -193,3 +199,17 @@ def test_one_probability_from_outside_torch_is_not_squashed_again():
     assert float(fn.deletion(of_class_1, x, x, y, activation="probability")) == close(
         float(fn.deletion(classifier, x, x, y))
     )
+
+
+def test_a_baseline_of_means_is_matched_by_name_and_keeps_its_fractions():
+    table = pd.DataFrame(np.random.default_rng(0).integers(2, size=(30, 3)), columns=list("abc"))
+    model, means = LinearRegression().fit(table, table @ [1, 2, 3]), table.mean()[list("cab")]
+    wanted = (table - table.mean()).to_numpy() * [1, 2, 3]
+    np.testing.assert_allclose(
+        em.explain(model, table, "occlusion", attribute_kwargs={"baseline": means}), wanted, atol=1e-6
+    )
+    assert float(em.SingleDeletion(model, baseline=means)(wanted, table)) == close(1)
+    with pytest.raises(ValueError, match="has fractions"):
+        em.explain(
+            lambda x: x.sum(1).float(), table, "occlusion", task="regression", attribute_kwargs={"baseline": means}
+        )

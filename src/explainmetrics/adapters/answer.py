@@ -28,6 +28,17 @@ Ids = list[int]
 
 _UNFAITHFUL = 0.02  # of the logits' range, which allows for half precision
 _GENERATED_AT_ONCE = 32
+# In place of whatever the model's own generation config prefers.
+_GREEDY = {
+    "do_sample": False,
+    "num_beams": 1,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "repetition_penalty": 1.0,
+    "encoder_repetition_penalty": 1.0,
+    "no_repeat_ngram_size": 0,
+    "encoder_no_repeat_ngram_size": 0,
+}
 
 
 @dataclass(frozen=True)
@@ -81,6 +92,8 @@ class Answer(Adapter):
         if batch.mask is not None:
             raise ValueError("`Answer` marks the prompt's tokens itself. For a part of them, give a 'context' entry.")
         entries, regions = read_entries(batch.inputs), batch.regions
+        if batch.labels is not None and "answer" not in entries:
+            raise ValueError("`Answer` follows no labels. Give answers as the entry 'answer', or leave the labels out.")
         prompts = rendered(self.tokenizer, entries)
         tokens = tokenized(self.tokenizer, prompts)
         if are_rationales(regions):
@@ -145,14 +158,17 @@ class Answer(Adapter):
         filler, device, answers = self.tokenizer.pad_token_id or 0, device_of(model.module), []
         ends = writer.generation_config.eos_token_id  # type: ignore[union-attr]
         ends = {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None}
-        options = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "pad_token_id": filler}
         for run in in_runs(len(prompts), model.batch_size or _GENERATED_AT_ONCE):
             rows, side = prompts[run.start : run.stop], "right" if apart else "left"
             ids, real = _padded(rows, filler, device, side), _padded([[1] * len(x) for x in rows], 0, device, side)
             _check_fits(model.module, ids.shape[1] + (0 if apart else self.max_new_tokens))
             with model.measuring(grad=False):
                 written = writer.generate(  # type: ignore[operator]
-                    input_ids=ids, attention_mask=real, max_new_tokens=self.max_new_tokens, **options
+                    input_ids=ids,
+                    attention_mask=real,
+                    max_new_tokens=self.max_new_tokens,
+                    pad_token_id=filler,
+                    **_GREEDY,
                 )
             for row in getattr(written, "sequences", written)[:, 1 if apart else ids.shape[1] :].tolist():
                 end = next((place for place, token in enumerate(row) if token in ends), len(row))

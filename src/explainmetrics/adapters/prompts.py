@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from itertools import product
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from explainmetrics.core.texts import Chat, TextColumns, is_texts
 from explainmetrics.model.facts.vocabulary import special_ids
 
 _HOLE = "\ue000"  # a character for private use, which no template has
+_MOST_TURNS = 32
 _ENTRIES = ("prompt", "answer", "context")
 
 
@@ -43,9 +45,10 @@ def read_entries(inputs: object) -> dict[str, Sequence[str]]:
         raise ValueError(
             f"`Answer` needs a list of prompts, or a dict of lists under 'prompt', 'answer' and 'context'; got "
             f"{describe(inputs)}. A prompt is a string or a list of chat messages, and the others are strings. Give "
-            "chats as a whole dict or a `datasets.Dataset`, since a DataLoader takes their messages apart."
+            "chats as a whole dict or a `datasets.Dataset`, since a DataLoader takes their messages apart, and a "
+            "DataFrame as `frame.to_dict('list')`."
         )
-    others = [key for key, x in given.items() if key not in _ENTRIES and is_texts(x)]
+    others = [key for key in given if key not in _ENTRIES]
     if others and "answer" not in entries:
         raise ValueError(
             f"The batch has no 'answer', and its entry {others[0]!r} may be it. Rename that, or leave it out to "
@@ -55,9 +58,7 @@ def read_entries(inputs: object) -> dict[str, Sequence[str]]:
 
 
 def rendered(tokenizer: Any, entries: Mapping[str, Sequence[str]]) -> list[Prompt]:
-    turns = [["user"], ["system", "user"]] if getattr(tokenizer, "chat_template", None) else []
-    usual = [_pattern(tokenizer, [{"role": role} for role in roles]) for roles in turns]
-    prompts = [_of_chat(tokenizer, x) if isinstance(x, Chat) else _of_text(x, usual) for x in entries["prompt"]]
+    prompts = [_of_chat(tokenizer, x) if isinstance(x, Chat) else _of_text(tokenizer, x) for x in entries["prompt"]]
     return list(map(_narrowed, prompts, entries["context"])) if "context" in entries else prompts
 
 
@@ -77,11 +78,16 @@ def tokenized(tokenizer: Any, prompts: Sequence[Prompt]) -> Tokens:
     return tokens._replace(features=tokens.within([x.parts for x in prompts]))
 
 
-def _of_text(text: str, usual: Sequence[re.Pattern[str] | None]) -> Prompt:
-    """A string is read as it is. It may have been through the template already."""
-    matches = (pattern and pattern.fullmatch(text) for pattern in usual)
-    match = next(filter(None, matches), None)
-    return Prompt(text, [(0, len(text))], False) if match is None else Prompt(text, list(match.regs[1:]), True)
+def _of_text(tokenizer: Any, text: str) -> Prompt:
+    """A string is read as it is. It may have been through the template already, with any number of turns."""
+    marks = [x.content for x in tokenizer.added_tokens_decoder.values() if x.special and x.content in text]
+    count = sum(map(text.count, marks)) if getattr(tokenizer, "chat_template", None) else 0
+    for turns, first in product(range(min(count, _MOST_TURNS)), ([], ["system"])):
+        pattern = _pattern(tokenizer, [{"role": x} for x in (*first, *["user", "assistant"] * turns, "user")])
+        match = pattern and pattern.fullmatch(text)
+        if match and not any(mark in part for mark in marks for part in match.groups()):
+            return Prompt(text, list(match.regs[1:]), True)
+    return Prompt(text, [(0, len(text))], False)
 
 
 def _of_chat(tokenizer: Any, chat: Chat) -> Prompt:

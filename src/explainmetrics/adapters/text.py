@@ -84,6 +84,24 @@ class Tokenized(Adapter):
             batch, inputs=read.inputs, names=read.names, special_tokens_mask=marks, regions=regions, notes=notes
         )
 
+    def hold(self, batch: Batch, model: BoundModel) -> Batch:
+        """We have padded raw texts, so we see to it that padding on the left moves no model's positions."""
+        if batch.raw is None or self.tokenizer.padding_side != "left" or self in model.checked_adapters:
+            return batch
+        mask = named_input("attention_mask", model.model, batch.inputs)
+        if mask is None or mask.all() or not batch.size or model.is_sharded:
+            return batch
+        row = batch.rows(mask.sum(1).argmin()[None].cpu(), batch.size)
+        with model.measuring(grad=False):
+            padded, alone = (model.scores(fresh(x), "logit").table.float() for x in (row.inputs, row.raw))
+        if (padded - alone).abs().max() > _UNFAITHFUL * alone.abs().max():
+            raise ValueError(
+                "The model gives a text another output when it is padded on the left, so its scores would depend on "
+                "its batch. Set `tokenizer.padding_side = 'right'`."
+            )
+        model.checked_adapters.append(self)
+        return batch
+
     def tokens(self, batch: Batch) -> Tokens:
         if not _is_raw(batch.inputs):
             raise ValueError("Words are taken from raw texts, and these inputs have none. Pass the strings.")

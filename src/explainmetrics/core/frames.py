@@ -1,6 +1,7 @@
 """DataFrames as tables of numbers, and back. pandas is known by its interface, and never imported."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from numbers import Number
 from typing import Any
 
@@ -16,11 +17,16 @@ def is_frame(value: object) -> bool:
 
 @dataclass(frozen=True)
 class Column:
-    """A category is its number among the ``levels``, unless those are numbers themselves."""
+    """A category is its number among the ``levels``, unless those are numbers themselves.
+
+    Attributes:
+        has_own_codes: False for plain strings, whose numbers depend on which of them occur.
+    """
 
     name: object
     dtype: Any
     levels: tuple[object, ...] | None
+    has_own_codes: bool = True
 
     @classmethod
     def of(cls, name: object, series: Any) -> "Column":
@@ -30,19 +36,18 @@ class Column:
             return cls(name, series.dtype, None)
         if series.dtype.kind != "O":
             raise TypeError(f"Column {name!r} holds {series.dtype}. Turn it into numbers, or leave it out.")
-        return cls(name, series.dtype, tuple(sorted(series.dropna().unique(), key=str)))
+        levels = tuple(sorted(series.dropna().unique(), key=str))
+        return cls(name, series.dtype, levels, all(isinstance(x, Number) for x in levels))
 
     @property
     def codes(self) -> Table:
         levels = self.levels or ()
         return np.array(levels if all(isinstance(x, Number) for x in levels) else range(len(levels)), float)
 
-    @property
-    def has_own_codes(self) -> bool:
-        """False for plain strings, whose numbers would depend on which of them occur."""
-        return (
-            self.levels is None or hasattr(self.dtype, "categories") or all(isinstance(x, Number) for x in self.levels)
-        )
+    def starting_with(self, known: Sequence[object]) -> "Column":
+        """Plain strings, numbered by a list that does not depend on the rows."""
+        others = [x for x in self.levels or () if x not in known]
+        return replace(self, levels=(*known, *others), has_own_codes=True)
 
     def encoded(self, series: Any) -> Table:
         if self.levels is not None:
@@ -91,6 +96,20 @@ class Columns:
         frame = self.kind({x.name: x.decoded(values) for x, values in zip(self.columns, table.T, strict=True)})
         categories = {x.name: x.dtype for x in self.columns if x.levels is not None}
         return frame.astype(categories) if categories else frame
+
+    def named_values(self, given: Any, what: str) -> Table:
+        """A Series by its index or a frame by its columns, as rows like this frame's. A column that it lacks is 0."""
+        frame = given if is_frame(given) else given.to_frame().T
+        series = {str(name): values for name, values in frame.items()}
+        if unknown := sorted(series.keys() - {*self.names}):
+            raise ValueError(f"`{what}` has {unknown}, which are no columns of the data. Name them alike.")
+        table = np.zeros((len(frame), len(self.columns)))
+        for place, (name, column) in enumerate(zip(self.names, self.columns, strict=True)):
+            if name in series:
+                table[:, place] = column.encoded(series[name])
+                if (np.isnan(table[:, place]) & series[name].notna().to_numpy()).any():
+                    raise ValueError(f"`{what}` has a value in column {name!r} that is none of its categories.")
+        return table
 
     def adopted(self, table: Table, theirs: "Columns", what: str) -> Table:
         """Another frame's table, with these columns' order and codes."""

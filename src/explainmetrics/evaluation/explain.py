@@ -117,7 +117,12 @@ def _explained(method: Explainer, whole: Request) -> Tensor | tuple[Tensor, ...]
         raise ValueError("`inputs` has 0 samples. Give at least one.")
     pieces = []
     for request in whole.pieces(method):
-        attributions, _, classes = method.explain(request)
+        attributions, layouts, classes = method.explain(request)
+        if request.batch.mask is not None:  # an adapter has said which positions are features
+            masks = (layout.mask(None) for layout in layouts)
+            attributions = tuple(
+                x if real is None else x.where(real, 0) for x, real in zip(attributions, masks, strict=True)
+            )
         if whole.batch.labels is not None:  # without any, a single output of an unknown task is explained as it is
             method.require_side(request, reads_sign=True)
         pieces.append([x.where(per_row(classes >= 0, x), torch.nan)[request.batch.real] for x in attributions])

@@ -173,14 +173,12 @@ class Runner:
         return readings
 
     def _read(self, evaluator: Evaluator, item: object, source: Source) -> Batch:
-        batch = source.place(source.with_corners(evaluator.read(item), item))
-        if batch.columns:
-            batch = batch.in_columns(self._columns.setdefault(evaluator, batch.columns), "A batch")
-        return self._with_numbered_labels(batch, evaluator)
+        batch = self._for_the_model(source.place(source.with_corners(evaluator.read(item), item)), evaluator)
+        return batch.in_columns(self._columns.setdefault(evaluator, batch.columns), "A batch")
 
-    def _with_numbered_labels(self, batch: Batch, evaluator: Evaluator) -> Batch:
+    def _for_the_model(self, batch: Batch, evaluator: Evaluator) -> Batch:
         estimator = Estimator.of(self._model, evaluator.options.forward)
-        return batch if estimator is None else estimator.with_numbered_labels(batch)
+        return batch if estimator is None else estimator.read(batch)
 
     def start(self, read: Callable[[], Readings], whole: Batch | None = None) -> Readings:
         """Settle the task from the first labels of every rank, or from all of them if the data is there ``whole``."""
@@ -190,8 +188,7 @@ class Runner:
             if not firsts and self.runtime.world_size > 1 and is_sharded(owner(self._model)):
                 raise ValueError("A sharded model needs every rank in each pass, and this one has no batch.")
             shown = [
-                (self._with_numbered_labels(whole, x) if whole else firsts.get(x), x.options.forward)
-                for x in self._evaluators
+                (self._for_the_model(whole, x) if whole else firsts.get(x), x.options.forward) for x in self._evaluators
             ]
             own = [batch and summarise_labels(batch, forward) for batch, forward in shown]
             for evaluator, *summaries in zip(self._evaluators, *self.runtime.gather(own), strict=True):

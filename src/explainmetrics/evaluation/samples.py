@@ -100,9 +100,9 @@ def collated(rows: Sequence[Any]) -> Any:
 
 
 def _entries(rows: Sequence[Mapping[str, Any]]) -> dict[str, object]:
-    """Without those that no model could read, such as lists of tags."""
+    """Those that no model could read, such as lists of tags, are None."""
     columns = {key: collated([row[key] for row in rows]) for key in rows[0] if key != "regions"}
-    found = {key: x for key, x in columns.items() if not isinstance(x, list) or is_texts(listed(x))}
+    found = {key: None if isinstance(x, list) and not is_texts(listed(x)) else x for key, x in columns.items()}
     if "regions" in rows[0]:
         regions = [row["regions"] for row in rows]
         if any(x.ndim > 1 for x in tensors_in(found)):  # masks or boxes, and no rationales

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from explainmetrics.core import files
 from explainmetrics.core.batch import check_row_count
@@ -257,6 +258,9 @@ def _fitted(values: Tensor, layout: Layout, request: Request) -> Tensor:
     is_tokens = is_tokens and any(role.is_ids for role in request.roles) and layout.channels != 1
     if values.ndim < 2:
         raise ValueError("The attributions have one number per sample. Give one for each feature.")
+    is_aligned = request.batch.raw is not None and request.batch.mask is not None  # as `Answer`'s start on the left
+    if is_tokens and is_aligned and not values[:, layout.shape[1] :].nan_to_num().any():
+        return pad(values, [0, 0] * (values.ndim - 2) + [0, layout.shape[1] - values.shape[1]])
     if is_tokens and values.shape[1] != layout.shape[1]:
         counts = _real_positions(layout).sum(1).tolist()
         if not any(row[count:].nan_to_num().any() for row, count in zip(values, counts, strict=True)):

@@ -65,6 +65,7 @@ class RemovalMetric(ModelMetric):
         super().__init__(model, **kwargs)
         check_activation(activation)
         is_values = not (baseline is None or callable(baseline) or isinstance(baseline, tuple | str))
+        is_values = is_values and not hasattr(baseline, "iloc")  # pandas' have names to match
         self.baseline = as_tensor(baseline, "baseline").detach() if is_values else baseline
         self.segments, self.activation = segments, activation
         self.add_state("tasks", torch.zeros(len(_TASKS), dtype=torch.long), "max")

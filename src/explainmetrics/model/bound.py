@@ -160,9 +160,10 @@ class BoundModel:
     def following(self, inputs: object, labels: Labels | None, mask: object = None) -> Batch:
         """The prepared batch of a caller who names each sample's class, or else means the predictions."""
         batch = replace(Batch.of(inputs), target="prediction").masked(mask)
+        if self.estimator is not None:
+            batch = self.estimator.read(replace(batch, labels=labels))
+            labels = cast(Labels | None, batch.labels)
         if labels is not None:
-            if self.estimator is not None:
-                labels = cast(Labels, self.estimator.with_numbered_labels(replace(batch, labels=labels)).labels)
             classes = as_tensor(labels, "labels")
             if not classes.ndim or batch.size not in (None, len(classes)):
                 raise ValueError(
@@ -249,7 +250,7 @@ class BoundModel:
     def _note_columns(self, batch: Batch) -> None:
         if self.estimator is not None:
             self.estimator.columns = next(iter(batch.columns), None)
-        elif names := [x.name for frame in batch.columns if frame for x in frame.columns if not x.has_own_codes]:
+        if names := [x.name for frame in batch.columns if frame for x in frame.columns if not x.has_own_codes]:
             raise TypeError(
                 f"The column {names[0]!r} holds strings, which have no number of their own. Give it the "
                 "`CategoricalDtype` that the model was trained with. For texts, pass `frame.to_dict('list')`."

@@ -1,9 +1,10 @@
 """Binding a model for a loss. A training step cannot afford a probe, so what the first step learns is kept."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import fields, is_dataclass
 from functools import partial
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -25,7 +26,7 @@ from explainmetrics.model.trace.graph import reachable
 _DIFFERENT = 0.05  # of a gradient's length, which allows for half precision
 
 # For each model, by how it is called: its parts when it was probed, and what that showed.
-_KNOWN: WeakKeyDictionary[nn.Module, dict[Hashable, tuple[object, Knowledge]]] = WeakKeyDictionary()
+_KNOWN: WeakKeyDictionary[nn.Module, dict[object, tuple[object, Knowledge]]] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -100,7 +101,7 @@ def _to_the_weights(loss: Tensor) -> Tensor:
     return torch.stack(norms) if norms else torch.zeros(0)
 
 
-def _code_of(function: object) -> Hashable:
+def _code_of(function: Any) -> object:
     """A step may make its lambda or its adapter anew each time."""
     if is_dataclass(function):
         return type(function), *(_code_of(getattr(function, field.name)) for field in fields(function))

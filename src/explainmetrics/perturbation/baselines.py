@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from explainmetrics.core.batch import Batch
@@ -17,13 +18,17 @@ Baseline = Fill | tuple[Fill, ...]
 _IMPUTATION_NOISE = 0.01
 
 
-def fill_values(baseline: Fill, inputs: Tensor, batch: Batch) -> Tensor:
+def fill_values(baseline: Fill, inputs: Tensor, batch: Batch, position: int) -> Tensor:
     """The baseline for one of the batch's ``inputs``. With as many axes as those, it may have a row per sample."""
     if isinstance(baseline, str):
         raise ValueError(f"`baseline` must be a number, a tensor, a function or 'impute'; got {baseline!r}.")
+    if batch.columns and (frame := batch.columns[position]) is not None and hasattr(baseline, "iloc"):
+        baseline = frame.named_values(baseline, "baseline")
     fill = as_tensor(baseline(fresh(inputs)) if callable(baseline) else baseline, "baseline")
     if fill.ndim == inputs.ndim and not callable(baseline):
         fill = batch.own_rows(fill, "baseline")
+    if fill.is_floating_point() and inputs.dtype in (torch.int32, torch.int64) and (fill != fill.round()).any():
+        raise ValueError("`baseline` has fractions, and the inputs are integers. Round it, or give float inputs.")
     try:
         return fill.to(inputs.device, inputs.dtype).expand_as(inputs)
     except RuntimeError as error:

@@ -292,7 +292,7 @@ class Experiment:
             if isinstance(given, str) and given == "impute":
                 fills.append(Imputer(original, features.shapes[number], self.keys, self.seed))
             else:
-                fills.append(fill_values(given, original, self._intact.batch))
+                fills.append(fill_values(given, original, self._intact.batch, features.roles[number].position))
         return fills
 
     def _check_class_is_known(self, maps: Tensor) -> None:

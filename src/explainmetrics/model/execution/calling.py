@@ -129,12 +129,16 @@ def _by_name_or_alone(model: Model, entries: dict[str, object]) -> tuple[tuple[o
     others = {key: x for key, x in entries.items() if key not in names}
     if not names or not others:
         return (), entries
-    tensors = [x for x in others.values() if not is_texts(x)]
+    tensors = [x for x in others.values() if not _is_note(x)]
     if len(others) == len(entries) and len(tensors) == 1 and isinstance(tensors[0], Tensor):
         return (tensors[0],), {}
     if len(others) == len(entries) or takes_any_keyword(model):
         return (), entries
-    return (), {key: x for key, x in entries.items() if key in names or not is_texts(x)}
+    return (), {key: x for key, x in entries.items() if key in names or not _is_note(x)}
+
+
+def _is_note(entry: object) -> bool:
+    return entry is None or is_texts(entry)
 
 
 def measured_call(model: Model, inputs: object, forward: Forward | None) -> object:

@@ -1,5 +1,6 @@
 """scikit-learn's kind of model, which takes arrays or DataFrames and has its own names for the classes."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.frames import Columns
 from explainmetrics.core.labels import IGNORED
+from explainmetrics.core.nested import map_tensors
 
 _METHODS = ("predict_proba", "predict", "decision_function", "predict_log_proba")  # a bare estimator's, in this order
 
@@ -56,7 +58,18 @@ class Estimator:
         outputs = np.exp(outputs) if self._method == "predict_log_proba" else outputs
         return torch.from_numpy(outputs.astype(np.float64))
 
-    def with_numbered_labels(self, batch: Batch) -> Batch:
+    def read(self, batch: Batch) -> Batch:
+        """With float inputs, since a baseline may lie between integers, and with its own categories and classes."""
+        batch = replace(batch, inputs=map_tensors(batch.inputs, lambda x: x if x.is_floating_point() else x.double()))
+        if batch.columns and (frame := batch.columns[0]) is not None and not frame.have_own_codes:
+            fitted = dict(_fitted_categories(self._estimator))
+            columns = (
+                x if x.has_own_codes or x.name not in fitted else x.starting_with(fitted[x.name]) for x in frame.columns
+            )
+            batch = batch.in_columns((replace(frame, columns=tuple(columns)),), "The data")
+        return self._with_numbered_labels(batch)
+
+    def _with_numbered_labels(self, batch: Batch) -> Batch:
         """Its classes, which may be words or any numbers, become the columns of its outputs."""
         labels: Any = batch.labels
         if labels is None or self.classes is None or np.ndim(labels) != 1:
@@ -66,3 +79,15 @@ class Estimator:
         if unknown := [label for label in given if label not in numbers]:
             raise ValueError(f"`labels` holds {unknown[0]!r}, and the estimator's classes are {self.classes[:20]}.")
         return replace(batch, labels=torch.tensor([numbers[label] for label in given], device="cpu"))
+
+
+def _fitted_categories(part: object) -> Iterator[tuple[object, list[object]]]:
+    """The strings that the encoders inside an estimator have seen, by column."""
+    if isinstance(part, list | tuple):
+        for item in part:
+            yield from _fitted_categories(item)
+    elif hasattr(part, "get_params") and not isinstance(part, type):
+        own = vars(part)
+        for name, seen in zip(own.get("feature_names_in_", ()), own.get("categories_", ()), strict=False):
+            yield name, [x for x in seen if isinstance(x, str)]
+        yield from _fitted_categories(list(own.values()))
