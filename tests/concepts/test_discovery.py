@@ -152,3 +152,9 @@ def test_a_used_up_stream_cannot_be_plotted():
     with pytest.raises(ValueError, match="pass `data` again"):
         found.plot()
     assert len(found.plot(X, count=2)[1]) == 2
+
+
+@pytest.mark.parametrize(("channels", "count"), [(6, 6), (32, 10), (128, 25)])
+def test_the_default_number_of_concepts_suits_the_layer(channels, count):
+    model = nn.Sequential(nn.Conv2d(3, channels, 3), nn.ReLU(), nn.Flatten(), nn.Linear(16 * channels, 2))
+    assert len(em.discover_concepts(model, "1", torch.randn(40, 3, 6, 6), target=1, progress=False).cavs) == count

@@ -57,7 +57,7 @@ def discover_concepts(
         data: A ``DataLoader``, a ``Dataset`` or an ``(inputs, labels)`` pair. The target's samples are used, and
             without labels all of them.
         target: The class's index, or ``None`` for a single output.
-        n_concepts: The number of concepts. The default is 25, and down to 10 for a narrow layer or little data.
+        n_concepts: The number of concepts. The default is 25, and fewer for a narrow layer or little data.
         seed: Fixes the sample of positions, the factorisation's start and the data's augmentations.
         max_positions: The most positions to keep and factorise, which bounds the memory.
         task: What the outputs mean, where the labels do not show it. A regression's samples all count.
@@ -78,10 +78,7 @@ def discover_concepts(
     """
     runtime = Runtime.of_group(device_of(model), process_group, progress=progress)
     with runtime.failing_together():
-        count, seed = (
-            _FEWEST if n_concepts is None else check_count("n_concepts", n_concepts),
-            check_count("seed", seed, 0),
-        )
+        count, seed = (1 if n_concepts is None else check_count("n_concepts", n_concepts), check_count("seed", seed, 0))
         classes = TargetClasses(
             None if target is None else [check_count("target", target, 0)], unpack is not None, "target"
         )
@@ -166,9 +163,10 @@ def _check_sample(reservoir: Reservoir, count: int, layer: str, target: int | No
 
 
 def _usual_count(reservoir: Reservoir) -> int:
-    """No more than a concept for every 4 live channels, and for every 10 positions of a half."""
+    """Beyond 10, no more than a concept for every 4 live channels, and for every 10 positions of a half."""
     alive = int((reservoir.activations.amax(0) > reservoir.activations.amin(0)).sum())
-    return max(_FEWEST, min(_USUAL, alive // 4, min(map(len, reservoir.halves())) // 10))
+    half = min(map(len, reservoir.halves()))
+    return min(alive, half, max(_FEWEST, min(_USUAL, alive // 4, half // 10)))
 
 
 def _in_use(factors: Factors, activations: Tensor, fewest: int, layer: str) -> Factors:
