@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LinearRegression, LogisticRegression
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from transformers import LlamaConfig, LlamaForCausalLM, RobertaConfig, RobertaForSequenceClassification
@@ -108,8 +108,58 @@ def test_a_random_edit_follows_the_seed_and_no_batch(noise):
     assert each(net, edit, control=lambda x: edit(x)) == [0] * 40
 
 
-def test_an_edit_that_mixes_rows_keeps_its_batch():
-    assert np.count_nonzero(each(cnn(), lambda x: x[torch.randperm(len(x))])) > 30
+@pytest.mark.parametrize("size", [2, 32])
+@pytest.mark.parametrize("seed", range(6))
+def test_an_edit_that_mixes_rows_keeps_its_batch(size, seed):
+    def total(x):
+        return x.sum(1)
+
+    rare, options = torch.eye(size)[:, :1], {"task": "regression", "seed": seed}
+    effects = each(total, lambda x: x[torch.randperm(len(x))], rare, None, **options)
+    assert sum(effects) == 0
+    assert np.count_nonzero(each(cnn(), lambda x: x[torch.randperm(len(x))], seed=seed)) > 30
+
+
+def test_an_edit_gets_the_loaders_own_batches():
+    x, y = torch.arange(64.0)[:, None] // 8, torch.randn(64)
+    result = em.evaluate(
+        nn.Linear(1, 1), DataLoader(TensorDataset(x, y), 8), {"x": em.EditEffect(lambda x: x.roll(1, 0))}
+    )
+    assert not result.scores["model"]["x"].any()
+
+
+def test_one_draw_per_call_is_a_draw_per_sample():
+    effects = each(lambda x: x[:, 0], lambda x: x + torch.rand(()), torch.zeros(200, 1), None, task="regression")
+    assert len({*effects}) == 200
+    assert np.mean(effects) == pytest.approx(0.5, abs=0.08)
+
+
+def test_the_control_shares_the_draws_of_an_edit_that_needs_its_batch():
+    def hiding(fill):
+        return lambda x: torch.where(torch.rand_like(x) < 0.5, fill(x), x)
+
+    effects = each(cnn(), hiding(lambda x: x.mean(0)), X - X.mean(0), control=hiding(torch.zeros_like))
+    assert effects == close([0] * 40)
+
+
+def test_a_frame_keeps_its_index_and_its_dtypes():
+    table = pd.DataFrame({"a": np.arange(70.0), "n": np.arange(70) % 3}).sample(frac=1, random_state=0)
+    model = LinearRegression().fit(table, table.a + table.n)
+
+    def edit(rows):
+        return rows.assign(a=table.a + (rows.n.astype(str) == "1"))
+
+    result = em.evaluate(
+        model,
+        table,
+        {
+            "x": em.EditEffect(edit),
+            "shuffled": em.EditEffect(lambda rows: rows.assign(n=np.random.permutation(rows.n))),
+        },
+    )
+    assert result.scores["model"]["x"].tolist() == close((1.0 * (table.n == 1)).tolist())
+    assert result.scores["model"]["shuffled"].abs().max() > 0.9
+    assert result.means()["model/shuffled"] == close(0)
 
 
 def test_raw_texts():

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -27,7 +28,7 @@ from explainmetrics.core.types import MaskOf, TargetRule, Unpack
 
 _LABEL_KEYS = ("labels", "label")
 _MASKS = ("mask", "attention_mask", "special_tokens_mask")
-_PER_SAMPLE = ("inputs", "labels", "regions", *_MASKS, "classes", "positions", "groups", "records", "raw")
+_PER_SAMPLE = ("inputs", "labels", "regions", *_MASKS, "classes", "positions", "groups", "records", "raw", "frame_rows")
 HELD = "held_positions"
 
 
@@ -62,6 +63,7 @@ class Batch:
         records: Whatever else a result keeps of each sample, by name.
         raw: The texts that ``inputs`` were made of, if they were.
         columns: For each tensor in ``inputs``, those of the DataFrame that it was, or None. It is empty without any.
+        frames: Those DataFrames, in which ``frame_rows`` are the samples' rows.
         notes: What users should hear of how it was read.
         parts: The sizes of the batches that it was joined from, if it was.
         real: The leading rows that count. The others are repeats, by a sampler or by us.
@@ -81,6 +83,8 @@ class Batch:
     records: dict[str, Tensor] | None = None
     raw: object = None
     columns: tuple[Columns | None, ...] = ()
+    frames: tuple[Any, ...] = ()
+    frame_rows: Tensor | None = None
     notes: tuple[str, ...] = ()
     parts: tuple[int, ...] = ()
     extent: Extent = field(default_factory=Extent)
@@ -88,11 +92,13 @@ class Batch:
 
     @classmethod
     def of(cls, inputs: object, labels: object = None) -> "Batch":
-        columns, inputs = tuple(_columns_in(inputs)), as_columns(plain(inputs))
-        special = _entry("special_tokens_mask", inputs)
+        frames, inputs = tuple(_frames_in(inputs)), as_columns(plain(inputs))
         names = tuple(key for key, _ in keyed_tensors(inputs))
-        columns = columns if any(columns) and len(columns) == len(names) else ()
-        return cls(inputs, names, labels, special_tokens_mask=special, columns=columns)
+        batch = cls(inputs, names, labels, special_tokens_mask=_entry("special_tokens_mask", inputs))
+        if len(frames) != len(names) or all(x is None for x in frames):
+            return batch
+        columns = tuple(None if x is None else Columns.of(x) for x in frames)
+        return replace(batch, columns=columns, frames=frames, frame_rows=torch.arange(batch.size or 0, device="cpu"))
 
     @cached_property
     def size(self) -> int | None:
@@ -141,6 +147,11 @@ class Batch:
             start, stop = int(indices[0]), int(indices.max()) + 1
             chosen = slice(start, stop) if len(indices) == stop - start else indices
             yield self.rows(chosen, size, slice(max(0, min(stop, num_real) - start)))
+
+    def split_as_joined(self) -> list["Batch"]:
+        """The batches that this one was joined from, or else itself."""
+        ends = list(accumulate(self.parts, initial=0))
+        return [self.rows(slice(*pair), ends[-1]) for pair in pairwise(ends)] if len(self.parts) > 1 else [self]
 
     @property
     def per_sample(self) -> tuple[object, ...]:
@@ -250,14 +261,15 @@ def _split(batch: object, unpack: Unpack | None, regions: bool) -> Sequence[obje
     )
 
 
-def _columns_in(value: object) -> Iterator[Columns | None]:
+def _frames_in(value: object) -> Iterator[Any]:
+    """For each tensor that the value will have, its DataFrame or None."""
     if isinstance(value, Tensor):
         yield None
     elif is_frame(value):
-        yield Columns.of(value)
+        yield value
     elif isinstance(value, Mapping | tuple | list) and not is_texts(value):
         for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _columns_in(item)
+            yield from _frames_in(item)
     elif is_array(listed(value)):
         yield None
 

@@ -37,7 +37,8 @@ class Column:
         if series.dtype.kind != "O":
             raise TypeError(f"Column {name!r} holds {series.dtype}. Turn it into numbers, or leave it out.")
         levels = tuple(sorted(series.dropna().unique(), key=str))
-        return cls(name, series.dtype, levels, all(isinstance(x, Number) for x in levels))
+        are_numbers = all(isinstance(x, Number | np.bool_) for x in levels)
+        return cls(name, series.dtype, None if are_numbers else levels, are_numbers)
 
     @property
     def codes(self) -> Table:

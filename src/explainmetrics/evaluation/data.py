@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from numbers import Number
-from typing import NamedTuple, TypeGuard
+from types import MappingProxyType
+from typing import Any, NamedTuple, TypeGuard
 
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from explainmetrics.core.batch import Batch, is_bare, read_batch
 from explainmetrics.core.checks import as_tensor, describe
-from explainmetrics.core.frames import Columns
 from explainmetrics.core.nested import count_rows, is_array, is_numbers, listed, plain, take
 from explainmetrics.core.texts import is_texts, marking_columns, texts_in
 from explainmetrics.core.types import Data, MaskOf, Unpack
@@ -24,13 +24,13 @@ class Piece(NamedTuple):
     inputs: object
     labels: object
     regions: object = None
-    columns: tuple[Columns | None, ...] = ()
+    of_frames: Mapping[str, Any] = MappingProxyType({})  # the fields of a batch that was a DataFrame
 
 
 def read_item(item: object, unpack: Unpack | None, mask: MaskOf | None, *, regions: bool = False) -> Batch:
     """Read a batch of the user's, or one that :func:`batches_of` has cut."""
     if isinstance(item, Piece):
-        return replace(read_batch(item[:3], None, mask, regions=True), columns=item.columns)
+        return replace(read_batch(item[:3], None, mask, regions=True), **item.of_frames)
     return read_batch(item, unpack, mask, regions=regions)
 
 
@@ -80,8 +80,11 @@ def _pieces(data: object, step: int) -> list[Piece]:
     if whole.regions is not None and count_rows(whole.regions) != size:
         raise ValueError(f"`data` has {size} inputs, and its regions are {describe(whole.regions)}: give one each.")
     labels = None if whole.labels is None else _checked_labels(whole, size)
-    rest = (take((labels, whole.regions), slice(start, start + step), size) for start in range(0, size, step))
-    return [Piece(piece, *own, whole.columns) for piece, own in zip(pieces, rest, strict=True)]
+    beside, frames = (labels, whole.regions, whole.frame_rows), {"columns": whole.columns, "frames": whole.frames}
+    rest = (take(beside, slice(start, start + step), size) for start in range(0, size, step))
+    return [
+        Piece(piece, *own, {**frames, "frame_rows": rows}) for piece, (*own, rows) in zip(pieces, rest, strict=True)
+    ]
 
 
 def _checked_labels(whole: Batch, size: int) -> object:

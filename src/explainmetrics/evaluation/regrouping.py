@@ -62,7 +62,11 @@ def _form_of(batch: Batch) -> object:
         raise TypeError
 
     with suppress(TypeError):
-        return (form(batch.per_sample), batch.names, batch.extent, batch.columns) if batch.real == slice(None) else None
+        return (
+            (form(batch.per_sample), batch.names, batch.extent, [*map(id, batch.frames)])
+            if batch.real == slice(None)
+            else None
+        )
     return None
 
 

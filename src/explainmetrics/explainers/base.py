@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import accumulate, pairwise
 from typing import Literal, NamedTuple
 
 import torch
@@ -114,10 +113,8 @@ class Request:
 
     def parts(self) -> list["Request"]:
         """A request for each of the batches that this one was joined from."""
-        if len(self.batch.parts) < 2:
-            return [self]
-        ends = list(accumulate(self.batch.parts, initial=0))
-        return [replace(self, batch=self.batch.rows(slice(*pair), ends[-1])) for pair in pairwise(ends)]
+        parts = self.batch.split_as_joined()
+        return [self] if len(parts) == 1 else [replace(self, batch=part) for part in parts]
 
     def answer(self, *attributions: Tensor) -> Explanation:
         """The explanation with these attributions, which may be for only some of the inputs."""

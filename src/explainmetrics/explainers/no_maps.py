@@ -1,9 +1,15 @@
 """What stands in for an explainer where no metric reads attributions."""
 
+from dataclasses import replace
+
 import torch
 
+from explainmetrics.core.batch import Batch
+from explainmetrics.core.nested import fresh
 from explainmetrics.explainers.base import Explainer, Explanation, Request
+from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.layout import Layout
+from explainmetrics.model.scores import Scores
 
 
 class NoMaps(Explainer):
@@ -16,10 +22,19 @@ class NoMaps(Explainer):
         model, batch = request.model, request.batch
         facts = model.facts(batch)
         if (batch.target == "prediction" and batch.classes is None) or facts.batching == "whole" or not facts.width:
-            found = model.run(batch, [])
-            request.cache.scores = found.scores
+            scores = request.cache.scores = plain_scores(model, batch)
         else:
-            found = model.without_running(batch)
-        classes = model.classes(found)
-        blank = torch.zeros(found.size, 1, device=classes.device)
-        return Explanation((blank,), [Layout("no attributions", (found.size, 1))], classes)
+            scores = model.without_running(batch).scores
+        classes = request.task.classes(scores, batch)
+        blank = torch.zeros(len(classes), 1, device=classes.device)
+        return Explanation((blank,), [Layout("no attributions", (len(classes), 1))], classes)
+
+
+def plain_scores(model: BoundModel, batch: Batch) -> Scores:
+    """Those of a held batch of any size, in passes that fit."""
+    scale, tables = model.facts(batch).scale, []
+    for piece in Request(model, replace(batch, real=slice(None))).pieces(NoMaps()):
+        with model.measuring(grad=False):
+            scores = model.scores(fresh(piece.batch.inputs), scale)
+        tables.append(scores.table[piece.batch.real].clone())  # the model may reuse its buffer
+    return replace(scores, output=scores.output._replace(table=torch.cat(tables)))

@@ -1,5 +1,6 @@
 """What an edit of the inputs really does to a model's answers. No explainer takes part."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Literal, NamedTuple, get_args
@@ -10,14 +11,13 @@ from torch import Tensor
 from explainmetrics.core.checks import check_choice, check_count, wide_device
 from explainmetrics.core.labels import label_table
 from explainmetrics.core.maps import reduce
-from explainmetrics.core.nested import fresh
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Forward, Inputs, Labels, Model, Reduction
 from explainmetrics.explainers.base import Request
 from explainmetrics.explainers.explained_batch import ExplainedBatch
-from explainmetrics.explainers.no_maps import NoMaps
-from explainmetrics.methods.reexplaining import explain_and_score
+from explainmetrics.explainers.no_maps import NoMaps, plain_scores
 from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.execution.calling import device_of
 from explainmetrics.model.scores import Scores, class_values
 from explainmetrics.model.task import Activation, Clues, TaskOption, check_activation
 from explainmetrics.perturbation.editing import Edit, edited
@@ -85,7 +85,15 @@ def edit_effect(
     contrast.check()
     bound = BoundModel(model, forward=forward, clues=contrast.clues(task), batch_size=batch_size, gradients=False)
     request = Request(bound, bound.following(inputs, labels), seed=check_count("seed", seed, 0))
-    return reduce(explain_and_score(partial(effect, contrast), NoMaps(), request, "auto"), reduction)
+    return reduce(effect_of_batch(partial(effect, contrast), request), reduction)
+
+
+def effect_of_batch(score: Callable[[ExplainedBatch], Tensor], request: Request) -> Tensor:
+    """For callers that have no evaluator. The edits get the whole batch."""
+    if request.batch.size == 0:
+        return torch.empty(0, device=device_of(request.model.module))
+    explained = ExplainedBatch.by(NoMaps(), replace(request, batch=request.model.hold(request.batch)), reads_sign=False)
+    return score(explained).where(explained.has_class, torch.nan)
 
 
 def effect(contrast: Contrast, explained: ExplainedBatch) -> Tensor:
@@ -97,7 +105,7 @@ def effect(contrast: Contrast, explained: ExplainedBatch) -> Tensor:
     activation = task.activation("auto" if is_decision else contrast.activation, explained.facts.scale, batch)
     if contrast.activation is not None or batch.labels is not None:
         task.require_side(batch)
-    scores = [_scores(explained, edit) for edit in (contrast.edit, contrast.control)]
+    scores = _scores(contrast, explained)
     device = wide_device(scores[0].table.device)
     tables = [class_values(x.table.to(device).double(), explained.facts.scale, activation) for x in scores]
     with_edit, without = followed = [x.gather(1, classes.to(device).clamp(min=0)[:, None])[:, 0] for x in tables]
@@ -128,18 +136,15 @@ def _of_decisions(measure: Measure, ours: Tensor, theirs: Tensor, explained: Exp
     return ((ours == truth).double() - (theirs == truth).double()).where(truth >= 0, torch.nan)
 
 
-def _scores(explained: ExplainedBatch, edit: Edit | None) -> Scores:
-    """Metrics and explainers that share an edit share its pass."""
-    model = explained.model
+def _scores(contrast: Contrast, explained: ExplainedBatch) -> list[Scores]:
+    """With the edit, and with the control. Metrics and explainers that have the same ones share their passes."""
+    model, edits = explained.model, [x for x in (contrast.edit, contrast.control) if x is not None]
+    intact = model.hold(explained.batch)
 
-    def run() -> Scores:
-        batch = intact = model.hold(explained.batch)
-        if edit is not None:
-            batch = model.hold_alike(edited(edit, intact, explained.seed), intact)
-        if model.estimator is not None:
-            model.facts(batch)  # which notes its columns
-        with model.measuring(grad=False):
-            scores = model.scores(fresh(batch.inputs), explained.facts.scale)
-        return replace(scores, output=scores.output._replace(table=scores.table.clone()))  # it may reuse its buffer
+    def run() -> list[Scores]:
+        return [plain_scores(model, model.hold_alike(x, intact)) for x in edited(edits, intact, explained.seed)]
 
-    return explained.once(("edited", id(edit), explained.seed), run, any_map=True)
+    found = explained.once(("edited", *map(id, edits), explained.seed), run, any_map=True)
+    if contrast.control is not None:
+        return found
+    return [*found, explained.once("unedited", partial(plain_scores, model, intact), any_map=True)]

@@ -1,17 +1,15 @@
 """The metric of what an edit of the inputs really does."""
 
+from dataclasses import replace
 from typing import Any, cast
 
-import torch
 from torch import Tensor
 
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Inputs, Labels, Model
 from explainmetrics.explainers.base import Request
 from explainmetrics.explainers.explained_batch import ExplainedBatch
-from explainmetrics.explainers.no_maps import NoMaps
-from explainmetrics.functional.edits import Contrast, Measure, effect
-from explainmetrics.methods.reexplaining import explain_and_score
+from explainmetrics.functional.edits import Contrast, Measure, effect, effect_of_batch
 from explainmetrics.metrics.model_metric import ModelMetric
 from explainmetrics.metrics.model_reference import ModelReference
 from explainmetrics.model.task import Activation
@@ -75,7 +73,9 @@ class EditEffect(ModelMetric):
         return self._control.get()
 
     def score(self, explained: ExplainedBatch) -> Tensor:
-        return torch.cat([effect(self._contrast, piece) for piece in explained.pieces(self.batch_size)])
+        if self.batch_size is not None:
+            explained = replace(explained, bound=explained.model.with_batch_size(self.batch_size))
+        return effect(self._contrast, explained)
 
     def update(self, inputs: Inputs, labels: Labels | None = None) -> None:  # type: ignore[override]
         """Add a batch of intact inputs, and the class to follow for each. The default is its prediction."""
@@ -84,7 +84,7 @@ class EditEffect(ModelMetric):
         with bound.keeping_task_on_error():
             batch = bound.following(inputs, labels)
             request = Request(bound, batch.starting_at(self._num_seen, batch.size or 1), seed=self.seed or 0)
-            scores = explain_and_score(self.score, NoMaps(), request, "auto")
+            scores = effect_of_batch(self.score, request)
         self.record(scores)
         self._num_seen += len(scores)
 

@@ -1,6 +1,7 @@
-"""Applying a user's edit to a batch, in the form in which they gave it, and under a seed."""
+"""Applying a user's edits to a batch, in the form in which they gave it, and under a seed."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,7 +12,7 @@ from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import describe
 from explainmetrics.core.checksums import sample_checksums
 from explainmetrics.core.draws import seed_of
-from explainmetrics.core.nested import fresh, take, tensors_in, with_tensors
+from explainmetrics.core.nested import fresh, map_tensors, tensors_in, with_tensors
 from explainmetrics.core.randomness import keep_random_state, random_state
 from explainmetrics.core.signatures import parameter_names
 from explainmetrics.core.texts import Chat, TextColumns, is_texts, texts_in
@@ -19,60 +20,68 @@ from explainmetrics.core.texts import Chat, TextColumns, is_texts, texts_in
 # From a batch's inputs, and its ``labels`` if it names them, to other inputs.
 Edit = Callable[..., object]
 
-_BLOCK_ELEMENTS, _TRIALS = 4096, 8
+_TRIALS = 8
 
 
-def edited(edit: Edit, batch: Batch, seed: int) -> Batch:
-    """A random edit's draws follow each sample's position, and no batch.
+def edited(edits: Sequence[Edit], batch: Batch, seed: int) -> list[Batch]:
+    """The batch under each edit, all with the same draws. An edit sees the batches that this was joined from."""
+    size = batch.size or 1
+    parts = (batch.starting_at(0, size) if batch.positions is None else batch).split_as_joined()
+    return [_concatenated(each) for each in zip(*(_of_one_batch(edits, part, seed) for part in parts), strict=True)]
+
+
+def _of_one_batch(edits: Sequence[Edit], batch: Batch, seed: int) -> list[Batch]:
+    """Random edits are made for each sample alone, so that no two share a draw and none depends on its batch.
 
     One that mixes rows, as a shuffled column does, needs its batch.
     """
-    size = batch.size
-    batch = batch.starting_at(0, size or 1) if batch.positions is None else batch
+    size, device = batch.size, _device_of(batch)
+    with keep_random_state(device, _seed_for(batch, seed)):
+        start = random_state(device)
+    wholes, have_drawn = [], False
+    for edit in edits:
+        with keep_random_state(device, _seed_for(batch, seed)):
+            wholes.append(_applied(edit, batch))
+            have_drawn |= random_state(device) != start
+    if have_drawn and size and size > 1:
+        with suppress(Exception):  # an edit that holds something for each row takes no other batch
+            if not any(_mixes_rows(edit, batch, size) for edit in edits):
+                rows = [batch.rows(slice(row, row + 1), size) for row in range(size)]
+                return [_concatenated([_seeded(edit, x, _seed_for(x, seed)) for x in rows]) for edit in edits]
+    return wholes
+
+
+def _seed_for(batch: Batch, seed: int) -> int:
     assert batch.positions is not None
-    own_seed = seed_of(seed, "edit", batch.positions.tolist())
-    whole, has_drawn = _applied(edit, batch, own_seed)
-    if not has_drawn or not size or _mixes_rows(edit, batch, own_seed, size):
-        return whole
-    return replace(whole, inputs=_by_position(edit, batch, seed, batch.positions))
+    return seed_of(seed, "edit", batch.positions.tolist())
 
 
-def _by_position(edit: Edit, batch: Batch, seed: int, positions: Tensor) -> object:
-    """Each sample is edited at its own place in a block of fixed size. A large one, or a text, is a block alone."""
-    size, elements = len(positions), sum(x.numel() for x in tensors_in(batch.inputs))
-    width = 1 if batch.raw is not None or texts_in(batch.inputs) else max(1, _BLOCK_ELEMENTS * size // max(1, elements))
-    numbers, block_of = (positions // width).unique(return_inverse=True)
-    places = block_of * width + positions % width
-    rows = torch.zeros(len(numbers) * width, dtype=torch.long, device="cpu")
-    rows[places] = torch.arange(size, device="cpu")
-    blocks = [
-        _applied(edit, batch.rows(own, size), seed_of(seed, "block", number))[0].inputs
-        for number, own in zip(numbers.tolist(), rows.split(width), strict=True)
-    ]
-    return take(_joined(blocks), places, len(rows))
+def _device_of(batch: Batch) -> torch.device | None:
+    return next((x.device for x in tensors_in(batch.inputs)), None)
 
 
-def _applied(edit: Edit, batch: Batch, seed: int) -> tuple[Batch, bool]:
-    """The edited batch, and whether the edit drew random numbers."""
-    device = next((x.device for x in tensors_in(batch.inputs)), None)
+def _seeded(edit: Edit, batch: Batch, seed: int) -> Batch:
+    with keep_random_state(_device_of(batch), seed):
+        return _applied(edit, batch)
+
+
+def _applied(edit: Edit, batch: Batch) -> Batch:
     labels = {"labels": fresh(batch.labels)} if "labels" in parameter_names(edit) else {}
-    with keep_random_state(device, seed), torch.no_grad():
-        before = random_state(device)
+    with torch.no_grad():
         result = edit(_as_given(batch), **labels)
-        has_drawn = random_state(device) != before
     found = Batch.of(result).in_columns(batch.columns, "The edited batch")
     if result is None or found.size != batch.size:
         raise ValueError(f"An edit must return the edited inputs of all {batch.size} samples, got {describe(result)}.")
-    return replace(found, columns=found.columns or batch.columns), has_drawn
+    return found if found.columns else replace(found, columns=batch.columns)
 
 
 def _as_given(batch: Batch) -> object:
     """Copies, which the edit may write to. Texts, pairs, chats and DataFrames are themselves again."""
     if batch.raw is not None:
         return _texts_as_given(batch.raw)
-    inputs = fresh(batch.users_inputs)
-    tables = enumerate(zip(batch.columns, tensors_in(inputs), strict=False))
-    return with_tensors(inputs, {n: frame.decoded(x.numpy(force=True)) for n, (frame, x) in tables if frame})
+    rows = None if batch.frame_rows is None else batch.frame_rows.tolist()
+    frames = {position: x.iloc[rows].copy() for position, x in enumerate(batch.frames) if x is not None}
+    return with_tensors(fresh(batch.users_inputs), frames)
 
 
 def _texts_as_given(raw: object) -> object:
@@ -83,31 +92,50 @@ def _texts_as_given(raw: object) -> object:
     return [x.messages if isinstance(x, Chat) else x for x in raw] if is_texts(raw) else fresh(raw)
 
 
-def _mixes_rows(edit: Edit, batch: Batch, seed: int, size: int) -> bool:
-    """Whether some rows come out otherwise, under the same seed, when the others are replaced.
+def _mixes_rows(edit: Edit, batch: Batch, size: int) -> bool:
+    """Whether the first row comes out otherwise in other company, under the same seed.
 
-    A text may take any number of draws and so shift those of the next, so of texts only the first is compared.
+    Only the first is compared, since a row may take any number of draws and so shift those of the next.
     """
-    rows = torch.arange(size, device="cpu")
-    trials = [(rows % 2 == 0, seed), (rows % 2 == 1, seed)]
-    if batch.raw is not None or texts_in(batch.inputs):
-        trials = [(rows == 0, seed_of(seed, trial)) for trial in range(_TRIALS)]
-    for stays, own_seed in trials:
-        other = batch.rows(rows.where(stays, (rows + 1) % size), size)
-        ours, theirs = (sample_checksums(_applied(edit, x, own_seed)[0].inputs, size).cpu() for x in (batch, other))
-        if (ours != theirs)[stays].any():
+    few = batch.resized(min(size, _TRIALS) if size > 3 else 4, size)
+    other = _in_other_company(few)
+    for trial in range(_TRIALS):
+        ours, theirs = (sample_checksums(_seeded(edit, x, trial).inputs, few.size or 0)[0] for x in (few, other))
+        if ours != theirs:
             return True
     return False
 
 
-def _joined(rows: Sequence[Any]) -> object:
-    first = rows[0]
+def _in_other_company(batch: Batch) -> Batch:
+    """Later rows change in every value, since equal ones would hide an exchange. Later texts become the first."""
+    size = batch.size or 0
+    if batch.raw is not None or texts_in(batch.inputs):
+        return batch.rows(torch.zeros(size, dtype=torch.long, device="cpu"), size)
+
+    def changed(x: Tensor) -> Tensor:
+        return torch.cat([x[:1], (x[1:] == 0).to(x.dtype)]) if x.shape[:1] == (size,) else x
+
+    inputs, frames = map_tensors(batch.inputs, changed), list(batch.frames)
+    for position, (frame, columns) in enumerate(zip(batch.frames, batch.columns, strict=True)):
+        if columns is not None and batch.frame_rows is not None:
+            own = frame.iloc[batch.frame_rows.tolist()]
+            others = columns.decoded(tensors_in(inputs)[position].numpy(force=True)).set_axis(own.index)
+            frames[position] = others.astype(own.dtypes)[own.columns]
+    return replace(batch, inputs=inputs, frames=tuple(frames), frame_rows=torch.arange(size, device="cpu"))
+
+
+def _concatenated(batches: Sequence[Batch]) -> Batch:
+    return batches[0] if len(batches) == 1 else replace(batches[0], inputs=_joined([x.inputs for x in batches]))
+
+
+def _joined(parts: Sequence[Any]) -> object:
+    first = parts[0]
     if isinstance(first, Tensor):
-        return torch.cat(list(rows)) if first.ndim else first
+        return torch.cat(list(parts)) if first.ndim else first
     if is_texts(first):
-        return [text for row in rows for text in row]
+        return [text for part in parts for text in part]
     if isinstance(first, dict):
-        return {key: _joined([row[key] for row in rows]) for key in first}
+        return {key: _joined([part[key] for part in parts]) for key in first}
     if isinstance(first, tuple | list):
-        return type(first)(_joined(parts) for parts in zip(*rows, strict=True))
+        return type(first)(_joined(items) for items in zip(*parts, strict=True))
     return first
