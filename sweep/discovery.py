@@ -57,13 +57,13 @@ def trial(model, layer, seed, **options):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
-    print("| Backbone | Peaks on the logo | Rank | Peaks with 10 concepts |\n|---|---|---|---|")
+    print("| Backbone | Peaks on the logo | Rank | Peaks with 10 concepts | Peaks with 25 |\n|---|---|---|---|---|")
     successes = 0
     for name, ending in BACKBONES.items():
         model = Classifier(name).eval().requires_grad_(False)
         layer = next(key for key, _ in model.named_modules() if key.endswith(ending))
         ranks, hits = zip(*(trial(model, layer, seed) for seed in range(3)), strict=True)
-        fewer = [trial(model, layer, seed, n_concepts=10)[1] for seed in range(3)]
-        print("|", " | ".join([name, *(", ".join(map(str, x)) for x in (hits, ranks, fewer))]), "|", flush=True)
+        others = [[trial(model, layer, seed, n_concepts=n)[1] for seed in range(3)] for n in (10, 25)]
+        print("|", " | ".join([name, *(", ".join(map(str, x)) for x in (hits, ranks, *others))]), "|", flush=True)
         successes += min(hits) >= FOUND_FROM
     sys.exit(successes < 4)

@@ -20,7 +20,7 @@ from explainmetrics.evaluation.runner import ReadingOptions
 from explainmetrics.model.execution.calling import device_of
 from explainmetrics.model.task import TaskOption
 
-# With fewer concepts, a small shortcut shares one with whatever looks a little like it.
+# With few concepts, NMF joins a small shortcut to whatever looks like it. With many, Semi-NMF splits one up.
 _FEWEST, _USUAL = 10, 25
 _FEWEST_SAMPLES = 4  # two for each half
 
@@ -57,7 +57,8 @@ def discover_concepts(
         data: A ``DataLoader``, a ``Dataset`` or an ``(inputs, labels)`` pair. The target's samples are used, and
             without labels all of them.
         target: The class's index, or ``None`` for a single output.
-        n_concepts: The number of concepts. The default is 25, and fewer for a narrow layer or little data.
+        n_concepts: The number of concepts. The default is 25, or 10 for signed activations. A narrow layer or
+            little data gets fewer.
         seed: Fixes the sample of positions, the factorisation's start and the data's augmentations.
         max_positions: The most positions to keep and factorise, which bounds the memory.
         task: What the outputs mean, where the labels do not show it. A regression's samples all count.
@@ -97,7 +98,7 @@ def discover_concepts(
         with torch.autocast(activations.device.type, enabled=False):
             is_signed = bool(activations.min() < 0)
             factors = factorise(
-                activations, _usual_count(reservoir) if n_concepts is None else count, seed, signed=is_signed
+                activations, _usual_count(reservoir, is_signed) if n_concepts is None else count, seed, signed=is_signed
             )
             factors = _in_use(factors, activations, count, name)
             count = len(factors.directions)
@@ -162,11 +163,11 @@ def _check_sample(reservoir: Reservoir, count: int, layer: str, target: int | No
         )
 
 
-def _usual_count(reservoir: Reservoir) -> int:
+def _usual_count(reservoir: Reservoir, is_signed: bool) -> int:
     """Beyond 10, no more than a concept for every 4 live channels, and for every 10 positions of a half."""
     alive = int((reservoir.activations.amax(0) > reservoir.activations.amin(0)).sum())
     half = min(map(len, reservoir.halves()))
-    return min(alive, half, max(_FEWEST, min(_USUAL, alive // 4, half // 10)))
+    return min(alive, half, _FEWEST if is_signed else max(_FEWEST, min(_USUAL, alive // 4, half // 10)))
 
 
 def _in_use(factors: Factors, activations: Tensor, fewest: int, layer: str) -> Factors:
