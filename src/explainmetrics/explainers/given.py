@@ -127,9 +127,13 @@ class GivenAttributions(Explainer):
         task, of = request.task, self._of or ("output" if _is_shap(part) else None)
         if of == "class" or not (isinstance(request.batch.target, str) or (_is_shap(part) and task.width == 2)):
             return values
-        if task.width == 2 and task.name == "multiclass" and of == "output":  # its classes have opposite values
-            return values.where(per_row(request.classes == _class_of(part), values), -values)
+        if task.width == 2 and task.name == "multiclass" and of == "output":  # class 1's, or their opposite
+            return values.where(per_row(request.classes == (_class_of(part) != 0), values), -values)
         if not task.is_single and of == "output":
+            # Labels that are given beside maps name the class that those explain.
+            picked, classes = _class_of(part), request.classes[request.classes >= 0]
+            if request.batch.target == "given" if picked is None else (classes == picked).all():
+                return values
             raise ValueError(
                 "The attributions are of one output for all samples, but each sample follows its own class. Pass the "
                 "SHAP values of all classes, or name that output, as in `target=1`."
@@ -162,14 +166,14 @@ def _is_shap(value: object) -> bool:
     return hasattr(type(value), "base_values")
 
 
-def _class_of(part: Any) -> int:
-    """Of two classes, SHAP explains class 1, unless an ``Explanation`` remembers being cut to the other."""
+def _class_of(part: Any) -> int | None:
+    """The class that an ``Explanation`` remembers being cut to."""
     for step in getattr(part, "op_history", ()):
         key = step.args[0] if step.name == "__getitem__" and isinstance(step.args[0], tuple) else ()
         reaches_last = key and (len(key) == len(step.prev_shape) or any(x is ... for x in key))
-        if reaches_last and step.prev_shape[-1] == 2 and (picked := as_index(key[-1])) is not None:
-            return picked % 2
-    return 1
+        if reaches_last and len(step.prev_shape) > 2 and (picked := as_index(key[-1])) is not None:
+            return picked % int(step.prev_shape[-1])
+    return None
 
 
 def with_given(attributions: Any, request: Request, mask: Flags | None, channel_dim: ChannelDim) -> ExplainedBatch:
