@@ -226,7 +226,7 @@ def losses_and_edits():
         penalty = em.concept_penalty(net, "1", torch.eye(80)[:2] + 1, x, y)
         return torch.nn.functional.cross_entropy(net(x), y) + maps.square().mean() + penalty
 
-    alone, net = Model().net, torch.nn.parallel.DistributedDataParallel(Model().net)
+    alone, net = Model().net.eval(), torch.nn.parallel.DistributedDataParallel(Model().net.eval())
     for start in (0, 6):  # the second step uses what the first has learned
         loss(alone, torch.arange(start, start + 6)).backward()
         loss(net, share(torch.arange(start, start + 6))).backward()

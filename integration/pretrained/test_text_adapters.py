@@ -50,12 +50,14 @@ def test_the_next_token_of_distilgpt2(side, raw):
 def test_words_are_removed_whole():
     net, tokenizer, _ = gpt()
     seen, texts = [], ["Antidisestablishmentarianism is", "Go unquestioningly"]
-    with net.transformer.wte.register_forward_pre_hook(lambda _, args: seen.append(args[0][0].tolist())):
+    with net.transformer.wte.register_forward_pre_hook(lambda _, args: seen.extend(args[0].tolist())):
         metric, forward = em.Deletion(steps=2, baseline=11, segments="word_ids"), em.NextToken(em.Tokenized(tokenizer))
         em.evaluate(net, texts, metric, layer="transformer.wte", target="prediction", forward=forward, controls=False)
     *word, last = tokenizer(texts[0])["input_ids"]
     assert len(word) > 2
-    assert seen[-2] in ([11] * len(word) + [last], [*word, 11])
+    changed = [row for row in seen if 11 in row and (row[0] == word[0] or row[-1] == last)]
+    assert changed
+    assert all(row in ([11] * len(word) + [last], [*word, 11]) for row in changed)
 
 
 def test_padding_that_would_be_misread_is_refused():

@@ -242,8 +242,8 @@ def float64_by_default():
 def test_float64_as_the_default_dtype():
     model, images = cnn(), IMAGES.double()
     data, regions = (images, Y), images[:, 0] > 0
-    metrics = [type(case.make())() for case in CASES.values() if case.per_sample]
-    metrics = list({type(metric): metric for metric in metrics}.values())
+    metrics = [type(case.make())() for case in CASES.values() if case.per_sample and case.make().reads_attributions]
+    metrics.append(em.EditEffect(torch.neg))
     explainers = ["saliency", "grad_cam", "smoothgrad", "integrated_gradients"]
     result = em.evaluate(model, (images[:5], Y[:5], regions[:5]), metrics, explainers[:1], progress=False)
     assert all(np.isfinite(row.mean) for row in result.rows if row.explainer == "saliency")

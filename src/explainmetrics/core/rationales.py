@@ -14,6 +14,7 @@ from explainmetrics.core.texts import TextColumns
 
 Span = tuple[int, int]
 
+_NOT_INSIDE_A_WORD = r"(?:(?<!\w)|(?!\w))"
 _FORMS = "Give each text a list of words or phrases, of (start, end) characters, or of a 0 or 1 for each word."
 
 
@@ -68,7 +69,8 @@ def _listed(value: Any) -> object:
 
 def _occurrences(phrase: str, text: str) -> list[Span]:
     pattern = r"\s+".join(map(re.escape, phrase.split()))
-    found = [x.span() for x in re.finditer(rf"(?<!\w){pattern}(?!\w)", text, re.IGNORECASE)] if pattern else []
+    whole = rf"{_NOT_INSIDE_A_WORD}{pattern}{_NOT_INSIDE_A_WORD}"
+    found = [x.span() for x in re.finditer(whole, text, re.IGNORECASE)] if pattern else []
     if not found and pattern and not phrase.isascii():  # in a script without spaces
         found = [x.span() for x in re.finditer(pattern, text)]
     if not found and pattern:

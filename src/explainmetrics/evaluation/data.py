@@ -83,7 +83,7 @@ def _pieces(data: object, step: int) -> list[Piece]:
     beside, frames = (labels, whole.regions, whole.frame_rows), {"columns": whole.columns, "frames": whole.frames}
     rest = (take(beside, slice(start, start + step), size) for start in range(0, size, step))
     return [
-        Piece(piece, *own, {**frames, "frame_rows": rows}) for piece, (*own, rows) in zip(pieces, rest, strict=True)
+        Piece(x, y, flags, {**frames, "frame_rows": rows}) for x, (y, flags, rows) in zip(pieces, rest, strict=True)
     ]
 
 

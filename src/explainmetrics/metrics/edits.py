@@ -38,6 +38,7 @@ class EditEffect(ModelMetric):
             :class:`SampleMetric`.
 
     Example:
+        >>> import torch
         >>> metric = EditEffect(lambda x: -x, lambda x: x, measure="accuracy")
         >>> metric(torch.tensor([[2.0, 0.0], [1.0, 0.0]]), [0, 0])
         tensor(-1.)
