@@ -8,37 +8,22 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
-from torch.nn.utils.rnn import pad_sequence
 
+from explainmetrics.adapters.answer_tokens import Ids, check_length, given_answers, greedy_answers, padded
 from explainmetrics.adapters.base import Adapter
 from explainmetrics.adapters.prompts import read_entries, rendered, tokenized
 from explainmetrics.adapters.tokens import Tokens, are_rationales
 from explainmetrics.core.batch import HELD, Batch
 from explainmetrics.core.checks import check_count, describe, float_dtype
 from explainmetrics.core.labels import IGNORED
-from explainmetrics.core.maps import in_runs
 from explainmetrics.core.types import Forward, Model
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.execution.calling import device_of, owner
+from explainmetrics.model.execution.calling import owner
 from explainmetrics.model.execution.outputs import find_tensor
 from explainmetrics.model.facts.experiments import differs
 from explainmetrics.model.facts.vocabulary import language_model
 
-Ids = list[int]
-
 _UNFAITHFUL = 0.02  # of the logits' range, which allows for half precision
-_GENERATED_AT_ONCE = 32
-# In place of whatever the model's own generation config prefers.
-_GREEDY = {
-    "do_sample": False,
-    "num_beams": 1,
-    "min_length": 0,
-    "min_new_tokens": 0,
-    "repetition_penalty": 1.0,
-    "encoder_repetition_penalty": 1.0,
-    "no_repeat_ngram_size": 0,
-    "encoder_no_repeat_ngram_size": 0,
-}
 
 
 @dataclass(frozen=True)
@@ -108,7 +93,11 @@ class Answer(Adapter):
         if HELD in inputs:
             return batch
         apart = _has_decoder(model.module)
-        answers = self._given(inputs, apart) if "answer" in inputs else self._greedy(model, _prompts(inputs), apart)
+        answers = (
+            given_answers(self.tokenizer, inputs, apart)
+            if "answer" in inputs
+            else greedy_answers(self.tokenizer, model, _prompts(inputs), self.max_new_tokens, apart)
+        )
         return self._holding(batch, answers, model)
 
     def hold_alike(self, edited: Batch, intact: Batch, model: BoundModel) -> Batch:
@@ -124,7 +113,7 @@ class Answer(Adapter):
         prompts, apart = _prompts(inputs), _has_decoder(model.module)
         own = {name: inputs[name] for name in batch.names}
         held = _beside(own, answers) if apart else _appended(own, prompts, answers, self.tokenizer.pad_token_id or 0)
-        _check_fits(model.module, held["attention_mask"].shape[1])
+        check_length(model.module, held["attention_mask"].shape[1])
         more = (0, held["input_ids"].shape[1] - own["input_ids"].shape[1])
         batch = replace(
             batch,
@@ -136,44 +125,6 @@ class Answer(Adapter):
         if not model.is_sharded and self not in model.checked_adapters:
             self._check_is_faithful(model, held, prompts)
         return batch
-
-    def _given(self, inputs: Mapping[str, Any], apart: bool) -> list[Ids]:
-        if not all(inputs["answer"]):
-            raise ValueError("An answer is empty, so it has no probability to explain. Leave that sample out.")
-        if apart:
-            return list(self.tokenizer(text_target=list(inputs["answer"]))["input_ids"])
-        # Alone, an answer would get the space that some tokenizers put before any text.
-        joined = [prompt + answer for prompt, answer in zip(inputs["prompt"], inputs["answer"], strict=True)]
-        before, whole, alone = (
-            self.tokenizer(list(texts), add_special_tokens=False, verbose=False)["input_ids"]
-            for texts in (inputs["prompt"], joined, inputs["answer"])
-        )
-        rows = zip(before, whole, alone, strict=True)
-        return [both[len(first) :] if both[: len(first)] == first != both else own for first, both, own in rows]
-
-    def _greedy(self, model: BoundModel, prompts: Sequence[Ids], apart: bool) -> list[Ids]:
-        writer = next((part for part in model.module.modules() if hasattr(part, "generate")), None)
-        if writer is None or model.is_sharded:
-            raise ValueError("The model has no `generate`, or is sharded. Give the answers, as the entry 'answer'.")
-        filler, device, answers = self.tokenizer.pad_token_id or 0, device_of(model.module), []
-        ends = writer.generation_config.eos_token_id  # type: ignore[union-attr]
-        ends = {*(ends if isinstance(ends, list) else [ends]), self.tokenizer.eos_token_id} - {None}
-        for run in in_runs(len(prompts), model.batch_size or _GENERATED_AT_ONCE):
-            rows, side = prompts[run.start : run.stop], "right" if apart else "left"
-            ids, real = _padded(rows, filler, device, side), _padded([[1] * len(x) for x in rows], 0, device, side)
-            _check_fits(model.module, ids.shape[1] + (0 if apart else self.max_new_tokens))
-            with model.measuring(grad=False):
-                written = writer.generate(  # type: ignore[operator]
-                    input_ids=ids,
-                    attention_mask=real,
-                    max_new_tokens=self.max_new_tokens,
-                    pad_token_id=filler,
-                    **_GREEDY,
-                )
-            for row in getattr(written, "sequences", written)[:, 1 if apart else ids.shape[1] :].tolist():
-                end = next((place for place, token in enumerate(row) if token in ends), len(row))
-                answers.append(row[: max(1, end + apart)])
-        return answers
 
     def _logits(self, model: Model, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         """``(B, A, n_tokens)`` logits, and the ``(B, A)`` tokens that they should give, or -100."""
@@ -231,14 +182,9 @@ def _has_decoder(module: nn.Module) -> bool:
     return bool(getattr(getattr(language_model(module), "config", None), "is_encoder_decoder", False))
 
 
-def _padded(rows: Sequence[Ids], filler: int, device: torch.device | None, side: Any = "right") -> Tensor:
-    tensors = [torch.tensor(row, device="cpu") for row in rows]
-    return pad_sequence(tensors, batch_first=True, padding_value=filler, padding_side=side).to(device)
-
-
 def _beside(inputs: dict[str, Tensor], answers: Sequence[Ids]) -> dict[str, Tensor]:
     """Answers as wide as the prompts would be taken to run along them, and be trimmed and masked with them."""
-    wanted = _padded(answers, IGNORED, inputs["input_ids"].device)
+    wanted = padded(answers, IGNORED, inputs["input_ids"].device)
     return {**inputs, HELD: pad(wanted, (0, int(wanted.shape == inputs["input_ids"].shape)), value=IGNORED)}
 
 
@@ -252,16 +198,7 @@ def _appended(
         "attention_mask": ([[1] * (len(prompt) + len(answer) - 1) for prompt, answer in pairs], 0),
         HELD: ([[IGNORED] * (len(prompt) - 1) + answer for prompt, answer in pairs], IGNORED),
     }
-    found = {name: (_padded(lists, fill, device), fill) for name, (lists, fill) in rows.items()}
+    found = {name: (padded(lists, fill, device), fill) for name, (lists, fill) in rows.items()}
     found["word_ids"] = inputs["word_ids"], -1
     width = max(x.shape[1] for x, _ in found.values())
     return {name: pad(x, (0, width - x.shape[1]), value=fill) for name, (x, fill) in found.items()}
-
-
-def _check_fits(module: nn.Module, length: int) -> None:
-    limit = getattr(getattr(language_model(module), "config", None), "max_position_embeddings", None)
-    if limit is not None and length > limit:
-        raise ValueError(
-            f"A prompt with its answer takes {length} tokens, and the model has {limit} positions. Shorten it: "
-            "`Answer` cuts nothing, since that would change the question."
-        )
