@@ -35,6 +35,14 @@ def keep_random_state(device: torch.device | None, seed: int | None = None) -> A
     return _diverted(torch.initial_seed() if seed is None else seed)
 
 
+def reseeded(device: torch.device | None, seed: int) -> AbstractContextManager[object]:
+    """For one of many blocks inside :func:`keep_random_state`, which need not each put the generators back."""
+    if not _owns_generators():
+        return _diverted(seed)
+    _seed(device, seed)
+    return nullcontext()
+
+
 @contextmanager
 def in_training_thread() -> Iterator[None]:
     """Make this thread the generators' owner. Tuners and notebooks often train in one that is not the main one."""

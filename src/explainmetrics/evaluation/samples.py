@@ -17,6 +17,7 @@ from explainmetrics.core.checks import as_tensor
 from explainmetrics.core.nested import is_array, is_numbers, listed, tensors_in
 from explainmetrics.core.texts import is_texts
 
+_FIRST_FEW = 8
 Shapes = tuple[tuple[int, ...] | None, ...]  # of a sample's entries
 
 
@@ -61,7 +62,7 @@ class ByShape:
 
     def __init__(self, samples: Any, step: int) -> None:
         by_shape: dict[Shapes, list[int]] = {}
-        for index, shape in enumerate(_shapes(samples, step)):
+        for index, shape in enumerate(_shapes(samples)):
             by_shape.setdefault(shape, []).append(index)
         runs = (rows[start : start + step] for rows in by_shape.values() for start in range(0, len(rows), step))
         self._batches = sorted(runs, key=len, reverse=True)
@@ -76,7 +77,7 @@ class ByShape:
 def runs_of_one_shape(samples: Any, step: int) -> list[range]:
     """Batches that keep the samples' order."""
     runs, start = [], 0
-    for _, alike in groupby(_shapes(samples, step)):
+    for _, alike in groupby(_shapes(samples)):
         stop = start + len(list(alike))
         runs += [range(first, min(stop, first + step)) for first in range(start, stop, step)]
         start = stop
@@ -116,9 +117,9 @@ def _has_axes(value: object) -> bool:
     return isinstance(value, Tensor | np.ndarray) and value.ndim > 0
 
 
-def _shapes(samples: Any, step: int) -> list[Shapes]:
+def _shapes(samples: Any) -> list[Shapes]:
     """A dataset's images take long to load, so all are taken to have one shape if the first ones have."""
-    first = [_shapes_in(samples[index]) for index in range(min(step, len(samples)))]
+    first = [_shapes_in(samples[index]) for index in range(min(_FIRST_FEW, len(samples)))]
     if has_columns(samples) and len({*first}) == 1 and any(len(shape or ()) > 2 for shape in first[0]):
         return first[:1] * len(samples)
     return first + [_shapes_in(samples[index]) for index in range(len(first), len(samples))]

@@ -13,7 +13,7 @@ from explainmetrics.core.checks import describe
 from explainmetrics.core.checksums import sample_checksums
 from explainmetrics.core.draws import seed_of
 from explainmetrics.core.nested import fresh, map_tensors, tensors_in, with_tensors
-from explainmetrics.core.randomness import keep_random_state, random_state
+from explainmetrics.core.randomness import keep_random_state, random_state, reseeded
 from explainmetrics.core.signatures import parameter_names
 from explainmetrics.core.texts import Chat, TextColumns, is_texts, texts_in
 
@@ -27,7 +27,17 @@ def edited(edits: Sequence[Edit], batch: Batch, seed: int) -> list[Batch]:
     """The batch under each edit, all with the same draws. An edit sees the batches that this was joined from."""
     size = batch.size or 1
     parts = (batch.starting_at(0, size) if batch.positions is None else batch).split_as_joined()
-    return [_concatenated(each) for each in zip(*(_of_one_batch(edits, part, seed) for part in parts), strict=True)]
+    calls = [_with_labels(edit) for edit in edits]
+    with keep_random_state(_device_of(batch)), torch.no_grad():
+        each_parts = [_of_one_batch(calls, part, seed) for part in parts]
+    return [_concatenated(each) for each in zip(*each_parts, strict=True)]
+
+
+def _with_labels(edit: Edit) -> Edit:
+    """As a function of the inputs and the labels."""
+    if "labels" in parameter_names(edit):
+        return lambda inputs, labels: edit(inputs, labels=fresh(labels))
+    return lambda inputs, labels: edit(inputs)
 
 
 def _of_one_batch(edits: Sequence[Edit], batch: Batch, seed: int) -> list[Batch]:
@@ -36,11 +46,11 @@ def _of_one_batch(edits: Sequence[Edit], batch: Batch, seed: int) -> list[Batch]
     One that mixes rows, as a shuffled column does, needs its batch.
     """
     size, device = batch.size, _device_of(batch)
-    with keep_random_state(device, _seed_for(batch, seed)):
+    with reseeded(device, _seed_for(batch, seed)):
         start = random_state(device)
     wholes, have_drawn = [], False
     for edit in edits:
-        with keep_random_state(device, _seed_for(batch, seed)):
+        with reseeded(device, _seed_for(batch, seed)):
             wholes.append(_applied(edit, batch))
             have_drawn |= random_state(device) != start
     if have_drawn and size and size > 1:
@@ -61,14 +71,12 @@ def _device_of(batch: Batch) -> torch.device | None:
 
 
 def _seeded(edit: Edit, batch: Batch, seed: int) -> Batch:
-    with keep_random_state(_device_of(batch), seed):
+    with reseeded(_device_of(batch), seed):
         return _applied(edit, batch)
 
 
 def _applied(edit: Edit, batch: Batch) -> Batch:
-    labels = {"labels": fresh(batch.labels)} if "labels" in parameter_names(edit) else {}
-    with torch.no_grad():
-        result = edit(_as_given(batch), **labels)
+    result = edit(_as_given(batch), batch.labels)
     found = Batch.of(result).in_columns(batch.columns, "The edited batch")
     if result is None or found.size != batch.size:
         raise ValueError(f"An edit must return the edited inputs of all {batch.size} samples, got {describe(result)}.")
