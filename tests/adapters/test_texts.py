@@ -107,6 +107,8 @@ def test_k_is_a_count_a_share_or_the_rationales_length():
 def test_the_names_of_labels_are_no_second_sentence(net):
     wanted, names = scores(net, (TEXTS, LABELS)), ["far away" if x else "a cat" for x in LABELS]
     assert scores(net, {"text": TEXTS, "label": LABELS, "label_text": names}) == wanted
+    with pytest.raises(ValueError, match="names of classes"):
+        scores(net, DataLoader(list(zip(TEXTS, ["no", "yes", "yes", "no"], strict=True)), 4), target="prediction")
     for other in (names, ["id0", "id1", "id2", "id3"]):
         data = {"other": other, "text": TEXTS, "label": LABELS}
         assert scores(net, data, forward=em.Tokenized(TOKENIZER, columns="text")) == wanted

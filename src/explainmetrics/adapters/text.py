@@ -119,11 +119,12 @@ class Tokenized(Adapter):
         columns = [list(column) for column in texts_in(inputs)]
         if any(isinstance(text, Chat) for column in columns for text in column):
             raise ValueError("Chat messages need `forward=Answer(tokenizer)`, or `apply_chat_template` beforehand.")
-        is_named = isinstance(inputs, Mapping)
-        if len(columns) != 1 and (len(columns) != 2 or (is_named and any(_are_tags(x, batch) for x in columns))):
+        # Without keys, only a second column can be something else: the labels, if there are no others.
+        doubtful = columns if isinstance(inputs, Mapping) else columns[1:] if batch.labels is None else []
+        if len(columns) != 1 and (len(columns) != 2 or any(_are_tags(x, batch) for x in doubtful)):
             raise ValueError(
                 f"Cannot tell which texts the model reads in {describe(inputs)}: some may be ids or names of classes. "
-                "Name one entry, or a pair, as in `Tokenized(tokenizer, columns=['text'])`."
+                "Name one entry of a dict, or a pair, as in `Tokenized(tokenizer, columns=['text'])`."
             )
         return columns
 

@@ -71,8 +71,8 @@ def is_numbers(value: object) -> TypeGuard[Sequence[float]]:
 
 def listed(value: T) -> T | list[object]:
     """A column of texts, chats or paths as a list, and anything else as it is."""
-    if isinstance(value, Sequence) and not isinstance(value, str | bytes | list | tuple | range):
-        return listed(list(value))  # a column of a `datasets.Dataset`
+    if isinstance(value, Sequence) and hasattr(value, "column_name"):  # of a `datasets.Dataset`
+        return listed(list(value))
     if are_chats(value):
         return list(as_chats(value))
     if is_array(value) and not isinstance(value, Tensor) and np.ndim(value) == 1:  # type: ignore[arg-type]
