@@ -67,6 +67,9 @@ class Reference:
         maps = self.features(maps)
         if self.real is not None:
             maps = maps.where(self.real.reshape(*self.real.shape, *[1] * (maps.ndim - 2)), -1)
+        if self.architecture.embeddings:  # the tokens that start and end a text stay
+            ends = [getattr(self.model.config, f"{name}_token_id", None) for name in ("bos", "eos", "cls", "sep")]
+            maps = maps.masked_fill(torch.isin(self.x, torch.tensor([x for x in ends if x is not None])), -1)
         ranks, counts = maps.flatten(1).argsort(1, descending=True).argsort(1), (maps >= 0).flatten(1).sum(1)
         curve = []
         for step in range(steps + 1):
