@@ -7,7 +7,6 @@ import torch
 from captum.attr import InputXGradient, Saliency
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
-from torch_concepts import AnnotatedTensor, Annotations
 
 import explainmetrics as em
 from explainmetrics import functional as fn
@@ -160,7 +159,8 @@ def test_the_ending_itself_can_be_the_layer():
 
 
 def test_a_named_binary_concept_behind_a_sigmoid():
-    names = Annotations(labels=["a", "b", "c"], cardinalities=[1, 1, 1])
+    concepts = pytest.importorskip("torch_concepts")  # which the oldest environment lacks
+    names = concepts.Annotations(labels=["a", "b", "c"], cardinalities=[1, 1, 1])
 
     def head(h):
         return torch.sigmoid(THREE(h.sin()) + 50)
@@ -169,7 +169,7 @@ def test_a_named_binary_concept_behind_a_sigmoid():
     for column, name in enumerate("abc"):
         wanted = fn.tcav_score(hidden[Y == 1], lambda h: THREE(h.sin()), cavs, column)
         assert torch.equal(
-            fn.tcav_score(hidden, lambda h: AnnotatedTensor(head(h), names), cavs, name, labels=Y), wanted
+            fn.tcav_score(hidden, lambda h: concepts.AnnotatedTensor(head(h), names), cavs, name, labels=Y), wanted
         )
 
 
