@@ -20,9 +20,11 @@ from explainmetrics.core.nested import (
     take,
     tensors_in,
     with_tensors,
+    without_subclasses,
 )
 from explainmetrics.core.rationales import read_rationales
 from explainmetrics.core.regions import stacked_boxes
+from explainmetrics.core.subclasses import Subclass, as_plain
 from explainmetrics.core.texts import are_pairs, as_columns, is_texts, texts_in
 from explainmetrics.core.types import MaskOf, TargetRule, Unpack
 
@@ -64,6 +66,7 @@ class Batch:
         raw: The texts that ``inputs`` were made of, if they were.
         columns: For each tensor in ``inputs``, those of the DataFrame that it was, or None. It is empty without any.
         frames: Those DataFrames, in which ``frame_rows`` are the samples' rows.
+        subclasses: The subclass that the model gets in place of a plain tensor, by its position in ``inputs``.
         notes: What users should hear of how it was read.
         parts: The sizes of the batches that it was joined from, if it was.
         real: The leading rows that count. The others are repeats, by a sampler or by us.
@@ -85,6 +88,7 @@ class Batch:
     columns: tuple[Columns | None, ...] = ()
     frames: tuple[Any, ...] = ()
     frame_rows: Tensor | None = None
+    subclasses: Mapping[int, Subclass] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     parts: tuple[int, ...] = ()
     extent: Extent = field(default_factory=Extent)
@@ -93,8 +97,16 @@ class Batch:
     @classmethod
     def of(cls, inputs: object, labels: object = None) -> "Batch":
         frames, inputs = tuple(_frames_in(inputs)), as_columns(plain(inputs))
-        names = tuple(key for key, _ in keyed_tensors(inputs))
-        batch = cls(inputs, names, labels, special_tokens_mask=_entry("special_tokens_mask", inputs))
+        keyed = list(keyed_tensors(inputs))
+        names = tuple(key for key, _ in keyed)
+        subclasses = {position: found for position, (_, x) in enumerate(keyed) if (found := Subclass.of(x))}
+        batch = cls(
+            without_subclasses(inputs) if subclasses else inputs,
+            names,
+            without_subclasses(labels),
+            special_tokens_mask=_entry("special_tokens_mask", inputs),
+            subclasses=subclasses,
+        )
         if len(frames) != len(names) or all(x is None for x in frames):
             return batch
         columns = tuple(None if x is None else Columns.of(x) for x in frames)
@@ -228,13 +240,13 @@ def read_batch(
     read = Batch.of(inputs, labels)
     # `unpack` may have taken the inputs out from under their keys.
     keys = {id(tensor): key for key, tensor in keyed_tensors(batch)}
-    pairs = zip(read.names, tensors_in(read.inputs), strict=True)
+    pairs = zip(read.names, tensors_in(plain(inputs) if read.subclasses else read.inputs), strict=True)
     names = tuple(name or keys.get(id(tensor), "") for name, tensor in pairs)
     is_raw = found_regions is not None and texts_in(read.inputs) and all(x.ndim < 2 for x in tensors_in(read.inputs))
     return replace(
         read,
         names=names,
-        regions=plain(read_rationales(found_regions) if is_raw else stacked_boxes(found_regions)),
+        regions=without_subclasses(plain(read_rationales(found_regions) if is_raw else stacked_boxes(found_regions))),
         mask=None if mask is None else _masks(mask(read.inputs)),
         attention_mask=None if "attention_mask" in names else _entry("attention_mask", batch),
         special_tokens_mask=_entry("special_tokens_mask", read.inputs, batch),
@@ -275,7 +287,7 @@ def _frames_in(value: object) -> Iterator[Any]:
 
 
 def _entry(key: str, *containers: object) -> Tensor | None:
-    return next((tensor for name, tensor in keyed_tensors(containers) if name == key), None)
+    return next((as_plain(tensor) for name, tensor in keyed_tensors(containers) if name == key), None)
 
 
 def _masks(given: object) -> tuple[Tensor | None, ...]:

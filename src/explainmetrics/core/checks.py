@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from explainmetrics.core.frames import Columns, is_frame
+from explainmetrics.core.subclasses import as_plain
 
 MOST_REPEATS = 200_000  # more than a step for each value of a 224 x 224 image
 
@@ -26,7 +27,7 @@ def as_tensor(value: object, name: str) -> Tensor:
     if not isinstance(value, Tensor) and is_frame(value):
         columns = Columns.of(value)
         value = columns.encoded(value) if name == "inputs" or columns.have_own_codes else value
-    tensor = value if isinstance(value, Tensor) else _from_array(value, name)
+    tensor = as_plain(value) if isinstance(value, Tensor) else _from_array(value, name)
     if tensor.is_complex():
         raise TypeError(f"`{name}` must be real, got {tensor.dtype}. Take `.abs()` or `.real` first.")
     if tensor.is_nested:

@@ -13,6 +13,7 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
 from explainmetrics.core.checks import as_tensor
+from explainmetrics.core.subclasses import as_plain, is_subclassed
 from explainmetrics.core.texts import are_chats, as_chats, is_chat, is_texts
 
 T = TypeVar("T")
@@ -59,6 +60,11 @@ def with_tensors(value: T, replacements: Mapping[int, Tensor]) -> T:
 def fresh(value: T) -> T:
     """Copies that autograd accepts (it refuses inference tensors) and that a model may overwrite."""
     return map_tensors(value, lambda tensor: tensor.detach().clone())
+
+
+def without_subclasses(value: T) -> T:
+    """Replace tensor subclasses by plain views. A container that holds none is returned as it is."""
+    return map_tensors(value, as_plain) if any(map(is_subclassed, tensors_in(value))) else value
 
 
 def is_array(value: object) -> bool:

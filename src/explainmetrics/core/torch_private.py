@@ -3,8 +3,9 @@
 import inspect
 import sys
 from collections.abc import Callable, Mapping, MutableMapping
+from contextlib import AbstractContextManager
 from functools import cache, wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 from torch import Tag, Tensor, nn
@@ -68,6 +69,16 @@ def written_arguments(operation: Any) -> list[tuple[int, str]]:
     """The position and the name of each argument that a dispatched operation writes to."""
     arguments = operation._schema.arguments if hasattr(operation, "_schema") else []
     return [(position, x.name) for position, x in enumerate(arguments) if x.alias_info and x.alias_info.is_write]
+
+
+def without_subclass_overrides() -> AbstractContextManager[object]:
+    """Turn off the ``__torch_function__`` of tensor subclasses, but not that of modes."""
+    return cast(AbstractContextManager[object], torch._C.DisableTorchFunctionSubclass())
+
+
+def has_own_dispatch(tensor: Tensor) -> bool:
+    """Check for a subclass that implements its own operations, such as ``DTensor``."""
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
 def is_compiled(module: nn.Module) -> bool:

@@ -24,13 +24,13 @@ class Piece(NamedTuple):
     inputs: object
     labels: object
     regions: object = None
-    of_frames: Mapping[str, Any] = MappingProxyType({})  # the fields of a batch that was a DataFrame
+    fields: Mapping[str, Any] = MappingProxyType({})  # what a `Batch` keeps of DataFrames and tensor subclasses
 
 
 def read_item(item: object, unpack: Unpack | None, mask: MaskOf | None, *, regions: bool = False) -> Batch:
     """Read a batch of the user's, or one that :func:`batches_of` has cut."""
     if isinstance(item, Piece):
-        return replace(read_batch(item[:3], None, mask, regions=True), **item.of_frames)
+        return replace(read_batch(item[:3], None, mask, regions=True), **item.fields)
     return read_batch(item, unpack, mask, regions=regions)
 
 
@@ -80,11 +80,10 @@ def _pieces(data: object, step: int) -> list[Piece]:
     if whole.regions is not None and count_rows(whole.regions) != size:
         raise ValueError(f"`data` has {size} inputs, and its regions are {describe(whole.regions)}: give one each.")
     labels = None if whole.labels is None else _checked_labels(whole, size)
-    beside, frames = (labels, whole.regions, whole.frame_rows), {"columns": whole.columns, "frames": whole.frames}
+    beside = labels, whole.regions, whole.frame_rows
+    kept = {"columns": whole.columns, "frames": whole.frames, "subclasses": whole.subclasses}
     rest = (take(beside, slice(start, start + step), size) for start in range(0, size, step))
-    return [
-        Piece(x, y, flags, {**frames, "frame_rows": rows}) for x, (y, flags, rows) in zip(pieces, rest, strict=True)
-    ]
+    return [Piece(x, y, flags, {**kept, "frame_rows": rows}) for x, (y, flags, rows) in zip(pieces, rest, strict=True)]
 
 
 def _checked_labels(whole: Batch, size: int) -> object:

@@ -7,10 +7,10 @@ from typing import Protocol, runtime_checkable
 
 from torch import Tensor, nn
 
-from explainmetrics.core.nested import tensors_in, with_tensors
+from explainmetrics.core.nested import fresh, tensors_in, with_tensors
 from explainmetrics.core.types import Model
 from explainmetrics.explainers.base import Request
-from explainmetrics.explainers.foreign import ForeignExplainer, Options, on_users_model, read_result, variable_copies
+from explainmetrics.explainers.foreign import ForeignExplainer, Options, on_users_model, read_result, require_gradients
 from explainmetrics.explainers.pass_cache import check_differentiable, check_no_lookups
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.gradients import no_gradient
@@ -76,7 +76,9 @@ class CaptumClass(CaptumExplainer):
                 if not site.has_gradient:
                     raise no_gradient(site.what)
         _check_samples_first(request)
-        features, others = _split_arguments(variable_copies(found.batch, inputs), inputs)
+        copies = fresh(found.batch.inputs)
+        require_gradients(copies, inputs)
+        features, others = _split_arguments(copies, inputs)
         method = self._class(_Positional(model, found, [*features, *others]), *self._args, **settings)
         return read_result(
             _call(method, features, others, request.classes.clamp(min=0), self._in_steps(options, request)), found.size

@@ -128,7 +128,9 @@ def on_users_model(attribute: Attribute, request: Request) -> tuple[Tensor, ...]
 
     def run(target: Tensor | None, *, class_zero: bool = False) -> tuple[Tensor, ...]:
         with as_callee(model, found.scores.scale, class_zero=class_zero) as callee:
-            copies = variable_copies(found.batch, request.roles)
+            # This code hands its inputs to the model itself, so they need their subclasses.
+            copies = model.with_subclasses(fresh(found.batch.inputs))
+            require_gradients(copies, request.roles)
             if isinstance(copies, Held):
                 result = attribute(lambda changed: callee(found.batch.like_inputs(changed)), copies.inputs, target)
             else:
@@ -157,12 +159,11 @@ def _broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
     return len(shape) <= len(to) and all(n in (1, size) for n, size in zip(shape[::-1], to[::-1], strict=False))
 
 
-def variable_copies(batch: Batch, inputs: Sequence[InputRole]) -> object:
-    copies = fresh(batch.inputs)
+def require_gradients(copies: object, inputs: Sequence[InputRole]) -> None:
+    """Make the explained float tensors among ``copies`` differentiable."""
     tensors = tensors_in(copies)
     for role in inputs:
         tensors[role.position].requires_grad_(role.is_float)
-    return copies
 
 
 def read_result(result: object, size: int) -> tuple[Tensor, ...]:

@@ -5,7 +5,7 @@ from contextlib import contextmanager, nullcontext
 from copy import copy
 from dataclasses import replace
 from functools import partial
-from typing import Any, ClassVar, Protocol, cast, runtime_checkable
+from typing import Any, ClassVar, Protocol, TypeVar, cast, runtime_checkable
 
 import torch
 from torch import nn
@@ -14,8 +14,9 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import as_tensor, check_count
 from explainmetrics.core.labels import LabelSummary
-from explainmetrics.core.nested import count_rows, tensors_in
+from explainmetrics.core.nested import count_rows, tensors_in, with_tensors, without_subclasses
 from explainmetrics.core.runtime import Precision
+from explainmetrics.core.subclasses import Subclass
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Forward, Labels, Layers, Model
 from explainmetrics.model.execution.calling import argument_names, measured_call, owner, to_device, unwrap
@@ -40,6 +41,8 @@ from explainmetrics.model.scores import Scores
 from explainmetrics.model.task import Clues, Task, TaskOption, find_task
 from explainmetrics.model.trace.endings import ExactSlope, Scale, exact_slopes, find_ending
 from explainmetrics.model.trace.graph import Trace
+
+T = TypeVar("T")
 
 # The elements of a pass that we fill ourselves: in all its activations, and in the largest, which a CPU should cache.
 _ON_CPU, _ON_DEVICE = (2**25, 2**19), (2**28, 2**26)
@@ -120,6 +123,7 @@ class BoundModel:
         if self._facts and not self.knowledge.keeps_state:
             self._guard.note_whole_pass()
         self._seen_inputs = WeakTensorKeyDictionary()  # of the batches that need no look for padding again
+        self.subclasses: dict[int, Subclass] = {}  # of the latest batch that had any, by the inputs' positions
         self._variants: dict[str | None, BoundModel] = {}
         self.checked_adapters: list[object] = []
 
@@ -230,6 +234,7 @@ class BoundModel:
         """What the model does with batches like this one. Padding is tested at the first that seems to have any."""
         key, inputs = _structure(batch), tensors_in(batch.inputs)
         self._note_columns(batch)
+        self.subclasses.update(batch.subclasses)
         known = self._facts.get(key)
         # One sample cannot show whether samples interact, so a larger batch is probed again.
         if known is None or (known.size == 1 and self.batch_size != 1 and (batch.size or 1) > 1):
@@ -416,7 +421,14 @@ class BoundModel:
 
     def _call(self, inputs: object) -> object:
         self.rewind()
-        return measured_call(self.model, inputs, self.forward)
+        return without_subclasses(measured_call(self.model, self.with_subclasses(inputs), self.forward))
+
+    def with_subclasses(self, inputs: T) -> T:
+        """Give the input tensors back the subclasses that the user's batch had."""
+        if not self.subclasses:
+            return inputs
+        tensors = dict(enumerate(tensors_in(inputs)))
+        return with_tensors(inputs, {n: x.apply(tensors[n]) for n, x in self.subclasses.items() if n in tensors})
 
     def _names(self, batch: Batch) -> list[str]:
         if self.forward is not None:

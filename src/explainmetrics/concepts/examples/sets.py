@@ -28,6 +28,7 @@ from explainmetrics.core.frames import Columns
 from explainmetrics.core.nested import is_array, listed
 from explainmetrics.core.randomness import device_state, keep_random_state
 from explainmetrics.core.runtime import Runtime
+from explainmetrics.core.subclasses import Subclass
 from explainmetrics.core.types import Examples, FilePath, MaskOf, Unpack
 from explainmetrics.evaluation.data import as_loaded_by, split
 from explainmetrics.evaluation.loaders import private_copy, sampler_of
@@ -54,6 +55,7 @@ class ExampleSet:
         self._source: Iterable[object]
         self._plan: list[list[int]] | None = None
         self._columns: tuple[Columns | None, ...] = ()
+        self._subclasses: Mapping[int, Subclass] = {}
         source = listed(source)
         images = images_in(source)
         if images is None and isinstance(source, str | os.PathLike):
@@ -73,6 +75,7 @@ class ExampleSet:
             whole = Batch.of(source) if is_tuple else read_batch(source)
             pieces, self.size = split(whole.inputs, step, what)
             self._source, self.num_batches, self._columns = pieces, len(pieces), whole.columns
+            self._subclasses = whole.subclasses
         elif (has_columns(source) and hasattr(source, "__getitems__")) or _differ_in_length(source):
             rows: Any = source
             self._source = [collated([rows[index] for index in run]) for run in runs_of_one_shape(rows, step)]
@@ -145,7 +148,7 @@ class ExampleSet:
                     "yield whole batches, with any label, to apply them; or pass a tensor of finished model inputs."
                 )
             read = read_batch(batch if single else (batch, None), None, mask)
-            return replace(read, columns=self._columns or read.columns)
+            return replace(read, columns=self._columns or read.columns, subclasses=self._subclasses or read.subclasses)
         try:
             return read_batch(runtime.prepare(batch), unpack, mask)
         except (TypeError, LookupError, ValueError) as error:

@@ -14,6 +14,7 @@ from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import describe
 from explainmetrics.core.nested import map_tensors, plain, tensors_in
 from explainmetrics.core.signatures import parameter_names, takes_any_keyword
+from explainmetrics.core.subclasses import as_plain
 from explainmetrics.core.texts import is_texts
 from explainmetrics.core.types import Forward, Model
 from explainmetrics.model.execution.libraries import outside_deepspeed
@@ -53,6 +54,7 @@ def to_model(inputs: T, model: Model) -> T:
     device, dtypes = device_of(model), _float_dtypes(owner(model))
 
     def convert(tensor: Tensor) -> Tensor:
+        tensor = as_plain(tensor)
         if not tensor.is_floating_point() or len(dtypes) != 1 or tensor.dtype in dtypes:
             return tensor.to(device)
         # Timestamps and the like would lose whole units, so their float64 is taken to be on purpose.

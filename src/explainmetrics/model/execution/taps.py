@@ -10,6 +10,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from explainmetrics.core.checks import describe
 from explainmetrics.core.nested import tensors_in, with_tensors
+from explainmetrics.core.subclasses import as_plain
 from explainmetrics.model.trace.graph import Node, Trace
 
 
@@ -88,7 +89,7 @@ class Taps:
                 return None
             # Inside a frozen backbone's `no_grad` block, the rest of the block must be recorded too.
             torch.set_grad_enabled(True)
-            zero = value.new_zeros(()).expand(value.shape).requires_grad_()
+            zero = as_plain(value).new_zeros(()).expand(value.shape).requires_grad_()
             self.zeros.setdefault(name, zero)
             tapped = value + (zero + self._shifts[name].to(value.dtype) if name in self._shifts else zero)
             if self._trace is not None:
@@ -98,7 +99,7 @@ class Taps:
     def _note(self, name: str, value: Tensor) -> None:
         self.shapes[name] = tuple(value.shape)
         if self._keep:
-            self.activations[name] = (value if self._trains else value.detach()).clone()
+            self.activations[name] = as_plain(value if self._trains else value.detach()).clone()
         if self._trace is not None:
             self.nodes[name] = self._trace.node(value)
 

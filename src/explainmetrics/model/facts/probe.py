@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.nested import count_rows, tensors_in
 from explainmetrics.core.randomness import keep_random_state
+from explainmetrics.core.subclasses import as_plain
 from explainmetrics.model.execution.modes import PASS_LOCK, differentiable_embeddings
 from explainmetrics.model.execution.outputs import Output, OutputName, find_output
 from explainmetrics.model.execution.parts import Parts, has_any, has_lazy
@@ -145,7 +146,7 @@ class Probe:
         def see(part: nn.Module, returned: list[Tensor]) -> None:
             with trace.paused():
                 output = returned[0]
-                last_outputs.append(output.detach())
+                last_outputs.append(as_plain(output).detach())
                 if isinstance(part, nn.Embedding) and output.requires_grad:
                     embedded.append(output)
 

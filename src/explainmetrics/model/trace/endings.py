@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from explainmetrics.core.checks import wide_device
 from explainmetrics.core.rows import per_row
+from explainmetrics.core.subclasses import as_plain
 from explainmetrics.model.trace.graph import SQUASHING, Node, Step, Trace, reachable, sources
 from explainmetrics.model.trace.links import CASTING, COPYING, PERMUTING, RESHAPING
 
@@ -118,13 +119,15 @@ class ExactSlope:
     """
 
     def __init__(self, step: Step, trace: Trace) -> None:
-        self._name, self._logits = step.name, trace.operands[step]
+        self._name, self._logits = step.name, as_plain(trace.operands[step])
         axis = step.argument(1, "dim")
         self._axis = axis if isinstance(axis, int) else (0 if self._logits.ndim in (0, 1, 3) else 1)
         self._smallest = 1e-250 if self._logits.dtype == torch.float64 else 1e-25
         self._floor = self._smallest
         self.shrinkage: Tensor | None = None
         node = trace.values[step.outputs[0]].grad_fn
+        while node is not None and node.name() == "AliasBackward0":  # a tensor subclass wraps each result in one
+            node = node.next_functions[0][0]
         if node is not None:
             node.register_hook(self._backward)
 

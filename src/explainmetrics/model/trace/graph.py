@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from explainmetrics.core.checks import unannotated
+from explainmetrics.core.subclasses import as_plain
 
 T = TypeVar("T")
 
@@ -98,7 +99,8 @@ class Trace(TorchFunctionMode):
         node = self.node(tensor)
         node.names.add(name)
         if is_mask_name(name):  # also in floats
-            node.is_discrete, self.values[node] = True, tensor
+            node.is_discrete = True
+            self._keep_value(node, tensor)
 
     def forget(self) -> None:
         """Drop the record so far, so that a trace over many passes holds only one."""
@@ -168,8 +170,12 @@ class Trace(TorchFunctionMode):
         is_learned = is_weight or (writer is not None and any(source.is_learned for source in writer.inputs))
         self._nodes[tensor] = node = Node(shape, strides, tensor.dtype, is_weight, is_learned, is_discrete, writer)
         if is_discrete:
-            self.values[node] = tensor
+            self._keep_value(node, tensor)
         return node
+
+    def _keep_value(self, node: Node, tensor: Tensor) -> None:
+        with self.paused():
+            self.values[node] = as_plain(tensor)
 
 
 def is_mask_name(name: str) -> bool:
