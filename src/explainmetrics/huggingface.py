@@ -16,6 +16,7 @@ from torch.utils.data import Dataset, IterableDataset
 from transformers import Trainer, TrainerCallback
 from typing_extensions import Self
 
+from explainmetrics.adapters.base import with_innermost_forward
 from explainmetrics.concepts.study.logged import LoggedStudy
 from explainmetrics.core.randomness import in_training_thread
 from explainmetrics.core.runtime import Runtime
@@ -24,6 +25,8 @@ from explainmetrics.evaluation.loaders import private_copy
 from explainmetrics.evaluation.logged import Logged, LoggedAttributions, LoggedSparseness, check_distinct
 from explainmetrics.evaluation.own_loop import run
 from explainmetrics.evaluation.runner import Evaluator
+from explainmetrics.model.execution.replay import OutputPicker, Replay
+from explainmetrics.model.layers import path_of
 from explainmetrics.plots.canvas import pyplot
 
 __all__ = ["AttributionCallback", "SparsenessCallback", "TCAVCallback"]
@@ -112,6 +115,11 @@ class _Host(TrainerCallback):
         evaluators = [callback.new_evaluator(1, is_trial=False) for callback in due]
         for callback, evaluator in zip(due, evaluators, strict=True):
             evaluator.max_batches = callback.max_batches
+            name = "" if callback.module is None else path_of(model, callback.module)
+            replay = Replay(name, output=OutputPicker(callback.output)).as_forward()
+            evaluator.options = replace(
+                evaluator.options, forward=with_innermost_forward(evaluator.options.forward, replay)
+            )
             if evaluator.options.tokenizer is None:
                 evaluator.options = replace(evaluator.options, tokenizer=_tokenizer_of(trainer))
         with in_training_thread(), runtime.failing_together():

@@ -45,6 +45,11 @@ from tests.support.trainers import (
 )
 
 
+class Idle(Model):
+    def validation_step(self, batch, batch_idx):
+        pass
+
+
 def logs_gini(maps):
     return close({"val/sparseness": gini(maps)})
 
@@ -277,7 +282,7 @@ def test_forward_and_unpack_cover_other_modules_and_batches():
     with pytest.raises(TypeError, match=r"no `forward` method.*forward=lambda"):
         validate([SparsenessCallback()], model)
     with pytest.raises(TypeError, match=r"does not take a mapping.*`unpack`"):
-        validate([SparsenessCallback()], data=data)
+        validate([SparsenessCallback()], Idle(), data)
     how = {"forward": lambda module, x: module.net(x), "unpack": lambda batch: (batch["image"], batch["y"])}
     metrics = {"sparseness": em.Sparseness(), "deletion": em.Deletion(steps=3)}
     ours = [AttributionCallback(metrics, **how), TCAVCallback("net.1", CONCEPTS, NEGATIVES, targets=range(3), **how)]
@@ -306,4 +311,4 @@ def test_forward_and_unpack_cover_other_modules_and_batches():
 )
 def test_refusals(make, data, message):
     with pytest.raises((ValueError, TypeError), match=message):
-        validate([make()], data=data)
+        validate([make()], Idle(), data)

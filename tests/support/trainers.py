@@ -100,7 +100,7 @@ def logged(trainer):
 
 def validate(callbacks, model=None, data=None, **options):
     run = trainer(callbacks, **options)
-    run.validate(model or Model(), pairs() if data is None else data, verbose=False)
+    run.validate(Model() if model is None else model, pairs() if data is None else data, verbose=False)
     return logged(run)
 
 

@@ -1,18 +1,20 @@
 """The adapters' protocol."""
 
 from abc import ABC, abstractmethod
+from copy import copy
 from dataclasses import replace
 from typing import ClassVar
 
 from explainmetrics.adapters.tokens import Tokens
 from explainmetrics.core.batch import HELD, Batch, Held
+from explainmetrics.core.pickling import PicklesLambdas
 from explainmetrics.core.types import Forward, Model
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import call, is_outermost
 from explainmetrics.model.task import TaskOption
 
 
-class Adapter(ABC):
+class Adapter(PicklesLambdas, ABC):
     """The base of the choices for ``forward`` that also have a say in what a batch holds.
 
     Attributes:
@@ -66,3 +68,17 @@ class Adapter(ABC):
 
     def _outputs(self, model: Model, inputs: object) -> object:
         return call(model, inputs, self.forward)
+
+
+def innermost_forward(forward: Forward | None) -> Forward | None:
+    """Return the user's own function inside any adapters, if there is one."""
+    return innermost_forward(forward.forward) if isinstance(forward, Adapter) else forward
+
+
+def with_innermost_forward(forward: Forward | None, inner: Forward | None) -> Forward | None:
+    """Return ``inner``, inside copies of the adapters that ``forward`` consists of."""
+    if inner is None or not isinstance(forward, Adapter):
+        return inner or forward
+    adapter = copy(forward)
+    object.__setattr__(adapter, "forward", with_innermost_forward(forward.forward, inner))  # most are frozen
+    return adapter

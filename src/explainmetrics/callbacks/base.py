@@ -1,7 +1,5 @@
 """The hooks that every callback here shares."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
 import torch
@@ -10,14 +8,12 @@ from torch.nn.parallel import DistributedDataParallel
 
 from explainmetrics.callbacks.figures import log_figure
 from explainmetrics.callbacks.keys import check_keys, check_skipping, monitors_of
-from explainmetrics.callbacks.step_check import StepCheck
+from explainmetrics.callbacks.step.runner import StepRunner
 from explainmetrics.callbacks.trainer import check_has_batches, check_strategy, loaders_of, runtime_of
-from explainmetrics.core.nested import tensors_in
-from explainmetrics.core.randomness import in_training_thread
 from explainmetrics.core.runtime import Runtime
-from explainmetrics.core.torch_private import is_compiled, sync_buffers
+from explainmetrics.core.torch_private import sync_buffers
 from explainmetrics.evaluation.logged import Logged, check_distinct
-from explainmetrics.evaluation.runner import Evaluator, Readings, Runner
+from explainmetrics.evaluation.runner import Evaluator
 from explainmetrics.evaluation.source import Source
 from explainmetrics.model.layers import find_layers
 
@@ -36,12 +32,12 @@ class EvaluationCallback(Logged[E], Callback, StandaloneCallback):
     """Hosts the runner in each validation or test run, for Trainers of either Lightning package."""
 
     _evaluator: E | None = None
-    _runner: Runner | None = None
+    _runner: StepRunner | None = None
     _logged: frozenset[str] = frozenset()
-    _step_check: StepCheck | None = None
-    _is_like_the_step = False
 
     def _release(self, *, finished: bool) -> None:
+        if self._runner is not None:
+            self._runner.close()
         self._evaluator = self._runner = None
         self.release(finished=finished)
 
@@ -49,7 +45,6 @@ class EvaluationCallback(Logged[E], Callback, StandaloneCallback):
         if stage == "predict":
             return
         check_strategy(type(self).__name__, trainer)
-        self._is_like_the_step = False
         self.name_layers(pl_module)
         check_keys(check_distinct(callbacks_of(trainer), pl_module, "val/"), trainer)
         if stage == "fit" and self.every_n_epochs > 1:
@@ -58,6 +53,8 @@ class EvaluationCallback(Logged[E], Callback, StandaloneCallback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._layers:  # now, and not after a first epoch without a sanity check
             find_layers(pl_module, self._layers)
+        if self.module is not None:
+            find_layers(pl_module, self.module, "module")
 
     def on_sanity_check_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         check_has_batches(type(self).__name__, trainer, pl_module)
@@ -69,9 +66,6 @@ class EvaluationCallback(Logged[E], Callback, StandaloneCallback):
         check_has_batches(type(self).__name__, trainer, pl_module)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
-        if self._step_check is not None:
-            self._step_check.stop()
-            self._step_check = None
         if self._evaluator is not None:
             self._release(finished=False)
 
@@ -85,45 +79,20 @@ class EvaluationCallback(Logged[E], Callback, StandaloneCallback):
         if self is callbacks_of(trainer)[-1]:
             _share_a_runner(trainer, pl_module)
 
-    # Before the step, which may change the batch or fill the model's caches with inference tensors.
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         if self._runner is not None and self is _measuring(trainer)[0]:  # the first of our callbacks drives for all
-            with _running(self._runner, trainer):
-                readings = self._runner.step(batch, dataloader_idx)
-                with self._runner.putting_off_errors():
-                    for callback in _measuring(trainer) if batch_idx == 0 else ():
-                        callback._watch_step(readings, batch)
-
-    def _watch_step(self, readings: Readings, item: object) -> None:
-        """Unless the user has said what to run. Hooks do not reach into compiled or sharded code."""
-        evaluator = self._evaluator
-        if self._is_like_the_step or evaluator is None or evaluator not in readings:
-            return
-        model, batch = evaluator.model, readings[evaluator]
-        given = {id(tensor) for tensor in tensors_in(item)}
-        is_stated = model.forward is not None or (
-            evaluator.options.unpack is not None and any(id(x) not in given for x in tensors_in(batch.inputs))
-        )
-        if not is_stated and batch.size != 0 and not model.is_sharded and not is_compiled(model.module):
-            self._step_check = StepCheck(model, model.prepare(batch))
-
-    def on_validation_batch_end(self, *args: object, **kwargs: object) -> None:
-        check, self._step_check = self._step_check, None
-        if check is not None and self._runner is not None:
-            with self._runner.putting_off_errors():
-                self._is_like_the_step = check.finish()
-
-    def on_test_batch_end(self, *args: object, **kwargs: object) -> None:
-        self.on_validation_batch_end()
+            _sync_buffers(self._runner, trainer)
+            self._runner.take_next_batch(dataloader_idx)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         runner, evaluator = self._runner, self._evaluator
         if runner is None or evaluator is None:
             self._withdraw_values(trainer, pl_module)
             return
-        with _running(runner, trainer):
+        _sync_buffers(runner, trainer)
+        with runner.measuring():
             runner.finish()
             for loader in range(len(runner.sources)):
                 suffix = f"/dataloader_idx_{loader}" if len(runner.sources) > 1 else ""
@@ -181,16 +150,13 @@ def _share_a_runner(trainer: Trainer, pl_module: LightningModule) -> None:
     if callbacks := _measuring(trainer):
         runtime = runtime_of(trainer, pl_module)
         sources = [Source(loader, runtime) for loader in loaders_of(type(callbacks[0]).__name__, trainer, pl_module)]
-        runner = Runner(pl_module, [x._evaluator for x in callbacks if x._evaluator is not None], sources, runtime)
+        runner = StepRunner(trainer, {x._evaluator: x for x in callbacks if x._evaluator is not None}, sources, runtime)
         for callback in callbacks:
             callback._runner = runner
 
 
-@contextmanager
-def _running(runner: Runner, trainer: Trainer) -> Iterator[None]:
-    """The runner starts at the first batch and no sooner: other epoch-start hooks may swap in averaged weights."""
-    with in_training_thread(), torch.inference_mode(False), torch.no_grad():
-        # Each rank has its own BatchNorm statistics until DDP's next forward, which comes after ours.
-        if not runner.has_started and isinstance(trainer.model, DistributedDataParallel):
+def _sync_buffers(runner: StepRunner, trainer: Trainer) -> None:
+    """Each rank has its own BatchNorm statistics until DDP's next forward, which a rank without batches never makes."""
+    if not runner.has_started and isinstance(trainer.model, DistributedDataParallel):
+        with runner.measuring():
             sync_buffers(trainer.model)
-        yield

@@ -75,6 +75,7 @@ class TargetClasses:
 def _check_unlabelled(batch: Batch, roles: Sequence[InputRole]) -> None:
     """Labels under a key that we do not know would make every sample count for every target."""
     unread = [role.what for role in roles if role.role == "unread"]
+    unread += [f"entry {key}" for key in batch.unread]
     if isinstance(batch.inputs, Mapping) and any(role.role == "feature" for role in roles):
         unread += [f"entry {key!r}" for key, value in batch.inputs.items() if is_texts(value) or is_numbers(value)]
     if unread:

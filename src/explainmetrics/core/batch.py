@@ -26,11 +26,12 @@ from explainmetrics.core.rationales import read_rationales
 from explainmetrics.core.regions import stacked_boxes
 from explainmetrics.core.subclasses import Subclass, as_plain
 from explainmetrics.core.texts import are_pairs, as_columns, is_texts, texts_in
-from explainmetrics.core.types import MaskOf, TargetRule, Unpack
+from explainmetrics.core.types import LossKind, MaskOf, TargetRule, Unpack
 
 _LABEL_KEYS = ("labels", "label")
 _MASKS = ("mask", "attention_mask", "special_tokens_mask")
-_PER_SAMPLE = ("inputs", "labels", "regions", *_MASKS, "classes", "positions", "groups", "records", "raw", "frame_rows")
+_PER_SAMPLE: tuple[str, ...] = ("inputs", "labels", "regions", *_MASKS, "classes", "positions", "groups", "records")
+_PER_SAMPLE += ("raw", "frame_rows", "step_output")
 HELD = "held_positions"
 
 
@@ -67,6 +68,9 @@ class Batch:
         columns: For each tensor in ``inputs``, those of the DataFrame that it was, or None. It is empty without any.
         frames: Those DataFrames, in which ``frame_rows`` are the samples' rows.
         subclasses: The subclass that the model gets in place of a plain tensor, by its position in ``inputs``.
+        loss: What the validation step's loss has taken the outputs for, if it had one.
+        step_output: The outputs that the step got for these inputs, if our passes must give the same.
+        unread: The entries of the user's batch that the step has not given to the model.
         notes: What users should hear of how it was read.
         parts: The sizes of the batches that it was joined from, if it was.
         real: The leading rows that count. The others are repeats, by a sampler or by us.
@@ -89,6 +93,9 @@ class Batch:
     frames: tuple[Any, ...] = ()
     frame_rows: Tensor | None = None
     subclasses: Mapping[int, Subclass] = field(default_factory=dict)
+    loss: LossKind | None = None
+    step_output: Tensor | None = None
+    unread: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     parts: tuple[int, ...] = ()
     extent: Extent = field(default_factory=Extent)
@@ -236,7 +243,7 @@ def read_batch(
     batch: object, unpack: Unpack | None = None, mask: MaskOf | None = None, *, regions: bool = False
 ) -> Batch:
     """Split a batch. A third item is read only if ``regions`` are wanted, since it could be anything."""
-    inputs, labels, found_regions, *_ = *_split(batch, unpack, regions), None, None
+    inputs, labels, found_regions, *_ = *split_batch(batch, unpack, regions), None, None
     read = Batch.of(inputs, labels)
     # `unpack` may have taken the inputs out from under their keys.
     keys = {id(tensor): key for key, tensor in keyed_tensors(batch)}
@@ -253,7 +260,8 @@ def read_batch(
     )
 
 
-def _split(batch: object, unpack: Unpack | None, regions: bool) -> Sequence[object]:
+def split_batch(batch: object, unpack: Unpack | None, regions: bool) -> Sequence[object]:
+    """Return a batch's inputs, and then its labels and regions as far as it has any."""
     if unpack is not None:
         parts = unpack(batch)
         if not isinstance(parts, tuple | list) or len(parts) not in (2, 3):

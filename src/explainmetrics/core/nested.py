@@ -19,6 +19,23 @@ from explainmetrics.core.texts import are_chats, as_chats, is_chat, is_texts
 T = TypeVar("T")
 
 
+class Constant:
+    """Carries any object among a batch's inputs, where nothing searches, converts or cuts it.
+
+    Attributes:
+        forbids_cutting: Whether the inputs around it have no row per sample, though their lengths may agree.
+    """
+
+    def __init__(self, value: Any, *, forbids_cutting: bool = False) -> None:
+        self.value, self.forbids_cutting = value, forbids_cutting
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Constant):
+            return False
+        is_simple = all(isinstance(x, Number | str) or is_numbers(x) for x in (self.value, other.value))
+        return self.value is other.value or (is_simple and self.value == other.value)
+
+
 def map_tensors(value: T, function: Callable[[Tensor], Tensor]) -> T:
     if isinstance(value, Tensor):
         return cast(T, function(value))
@@ -113,6 +130,8 @@ def _lengths(value: object) -> set[int | None]:
         return {len(value)} if value.ndim else set()
     if value is None or isinstance(value, Number | str):  # an option, the same for all samples
         return set()
+    if isinstance(value, Constant):
+        return {None} if value.forbids_cutting else set()
     if is_texts(value):
         return {len(value)}
     if isinstance(value, Mapping):

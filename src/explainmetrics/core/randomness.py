@@ -103,7 +103,7 @@ class _OwnGenerators(TorchDispatchMode):
 def device_state(device: torch.device | None) -> Tensor:
     """The state of an accelerator's generator; empty for any other device."""
     if device is None or device.type in ("cpu", "meta"):
-        return torch.empty(0, device="cpu")
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
     state: Tensor = torch.get_device_module(device).get_rng_state(device)
     return state
 

@@ -4,15 +4,28 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
+
+from explainmetrics.core.batch import Batch
+from explainmetrics.core.types import MaskOf, Unpack
 
 T = TypeVar("T")
 Precision = Callable[[], AbstractContextManager[object]]
 
 _IS_TOLD = "is_known_to_all_ranks"
+
+
+class ExampleReader(Protocol):
+    """Reads a batch of concept examples. ``what`` names their set, for errors."""
+
+    def read_whole(self, item: object, what: str, unpack: Unpack | None, mask: MaskOf | None) -> Batch:
+        """Read a batch that has the form of an evaluated one."""
+
+    def read_bare(self, batch: Batch, what: str, *, is_loaded: bool) -> Batch:
+        """Check inputs without labels. If they ``is_loaded`` from a dataset, they need not be finished ones."""
 
 
 class _Failure(NamedTuple):
@@ -32,8 +45,7 @@ class Runtime:
         local_size: The number of ranks that share this machine's memory.
         precision: Wraps each pass through the model.
         unscaled_precision: Replaces it for explainers whose gradients we cannot scale against float16's underflow.
-        prepare: What is done to an evaluated batch before we see it.
-        has_batch_hooks: Whether ``prepare`` runs code of the user's.
+        example_reader: Does to concept examples what the driver does to evaluated batches, if that is anything.
         places_batches: Whether the host has put each evaluated batch on its device, in its dtype.
         progress: Whether to show progress bars.
         group: The ranks, if they are not the default group.
@@ -45,8 +57,7 @@ class Runtime:
     local_size: int = 1
     precision: Precision = nullcontext
     unscaled_precision: Precision | None = None
-    prepare: Callable[[object], object] = lambda batch: batch
-    has_batch_hooks: bool = False
+    example_reader: ExampleReader | None = None
     places_batches: bool = False
     progress: bool = False
     group: dist.ProcessGroup | None = None

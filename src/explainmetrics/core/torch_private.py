@@ -1,6 +1,5 @@
 """Every private name of torch that the package uses. None has a public twin."""
 
-import inspect
 import sys
 from collections.abc import Callable, Mapping, MutableMapping
 from contextlib import AbstractContextManager
@@ -15,6 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+CALL_METHODS = ("_call_impl", "_compiled_call_impl", "forward")
 
 
 def uncompiled(function: Callable[P, T]) -> Callable[P, T]:
@@ -81,11 +82,25 @@ def has_own_dispatch(tensor: Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
 
 
-def is_compiled(module: nn.Module) -> bool:
-    """Whether ``torch.compile`` has wrapped any of a module's parts or methods."""
-    return any(
-        hasattr(x, "_torchdynamo_orig_callable")
-        for part in module.modules()
-        for x in (*vars(part).values(), *vars(type(part)).values())
-        if inspect.isfunction(x)
-    )
+def is_compiled(function: object) -> bool:
+    """Check whether ``torch.compile`` has wrapped a function or a method."""
+    return hasattr(function, "_torchdynamo_orig_callable")
+
+
+def runs_compiled(module: nn.Module) -> bool:
+    """Check whether a call of the module enters ``torch.compile`` or TorchScript."""
+    is_scripted = isinstance(module, torch.jit.ScriptModule)
+    return is_scripted or module._compiled_call_impl is not None or is_compiled(module.forward)
+
+
+def call_method(module: nn.Module) -> str:
+    """Return the name of the method that ``module(...)`` runs, and that in turn runs the hooks and ``forward``."""
+    return "_call_impl" if module._compiled_call_impl is None else "_compiled_call_impl"
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def innermost_function_mode() -> object:
+    return torch.overrides._get_current_function_mode()

@@ -40,6 +40,10 @@ Layer = str | nn.Module
 Layers = Layer | Sequence[Layer]
 # An output's index or name, or a ``(concept, state)`` pair.
 Target = int | str | tuple[str, str | int] | Tensor
+# A key, attribute or index of a model's result, or a function of it.
+OutputChoice = str | int | Callable[[Any], object]
+# What a step's loss takes the outputs for: exclusive classes, classes that are each on or off, or quantities.
+LossKind = Literal["softmax", "sigmoid", "distance"]
 # The output to explain in each batch.
 TargetRule = Literal["label", "prediction"] | int
 

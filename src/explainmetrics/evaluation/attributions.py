@@ -125,6 +125,7 @@ class AttributionEvaluator(Evaluator):
         self._intakes = [[intake_of(name, metric) for name, metric in metrics.items()]]
         self._reads_sign = any(intake.reads_sign for intake in self._intakes[0])
         self.needs_regions, self.takes_gradients = in_need_of_regions(metrics), need_attributions(metrics)
+        self.explains_inputs = self.takes_gradients and layer is None and options.features is None
         self._has_counted: dict[int, Tensor] = {}
         self.metrics = [dict(metrics)]
         self.extremes: list[Extremes] = []

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from explainmetrics.core.checks import check_count
+from explainmetrics.adapters.base import innermost_forward
+from explainmetrics.core.checks import as_index, check_count, describe
+from explainmetrics.core.pickling import PicklesLambdas
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.signatures import takes_options_of
-from explainmetrics.core.types import Layer, NanStrategy
+from explainmetrics.core.types import Forward, Layer, NanStrategy, OutputChoice
 from explainmetrics.evaluation.attributions import AttributionEvaluator, AttributionOptions, need_attributions
 from explainmetrics.evaluation.extremes import Extremes, ends, sides
 from explainmetrics.evaluation.named_arguments import intake_of
@@ -34,24 +36,37 @@ E = TypeVar("E", bound=Evaluator)
 _SHOWN = 4
 
 
-class Logged(ABC, Generic[E]):
+class Logged(PicklesLambdas, ABC, Generic[E]):
     """A host makes an evaluator for each run, and then asks for the results and the figures on every rank."""
 
     def __init__(
         self,
         layers: Sequence[Layer],
         *,
+        module: str | None = None,
+        output: OutputChoice | None = None,
         every_n_epochs: int = 1,
         max_batches: int | None = None,
         log_figures: bool = False,
         prog_bar: bool = False,
     ) -> None:
+        if module is not None and not isinstance(module, str):
+            raise TypeError(f"`module` must be a submodule's name, such as 'teacher'; got {describe(module)}.")
+        if not (output is None or isinstance(output, str) or callable(output) or as_index(output) is not None):
+            raise TypeError(f"`output` must be a key, an attribute's name, an index or a function; got {output!r}.")
+        self.module, self.output = module, output
         self.every_n_epochs = check_count("every_n_epochs", every_n_epochs)
         self.max_batches = None if max_batches is None else check_count("max_batches", max_batches)
         self.log_figures, self.prog_bar = log_figures, prog_bar
         self._layers = layers
         if log_figures:
             pyplot()  # a missing extra should not show only after the first epoch
+
+    def _check_forward(self, forward: Forward | None) -> None:
+        if innermost_forward(forward) is not None and (self.module, self.output) != (None, None):
+            raise ValueError(
+                "A `forward` function already says what to call and to return. Leave out `module` and `output`."
+            )
 
     def name_layers(self, model: nn.Module) -> None:
         """Names outlive the wrapping of modules, and serve for another instance of the model."""
@@ -91,6 +106,7 @@ class LoggedAttributions(Logged[AttributionEvaluator]):
     ) -> None:
         self._options = AttributionOptions.taken_from(options)
         super().__init__([] if layer is None else as_list(layer), **options)
+        self._check_forward(self._options.forward)
         if len(self._layers) > 1:
             raise ValueError("`layer` must be one layer. Use a callback for each.")
         if not hasattr(metrics, "items") or not metrics:

@@ -17,6 +17,7 @@ from explainmetrics.core.faults import Faults, collecting, raise_first
 from explainmetrics.core.frames import Columns
 from explainmetrics.core.labels import LabelSummary
 from explainmetrics.core.nested import tensors_in
+from explainmetrics.core.pickling import PicklesLambdas
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Forward, Layer, MaskOf, Model, TargetRule, Unpack
 from explainmetrics.evaluation.data import read_item
@@ -37,7 +38,7 @@ Bind = Callable[[Sequence[Layer]], BoundModel]
 
 
 @dataclass(frozen=True, kw_only=True)
-class ReadingOptions:
+class ReadingOptions(PicklesLambdas):
     """How to read a model and its batches. :func:`evaluate` describes each option."""
 
     task: TaskOption = "auto"
@@ -76,6 +77,8 @@ class Evaluator(ABC):
         needs_regions: What needs the batches' regions, if anything does.
         follows_outputs: False if it reads only a layer, so that ``forward`` has nothing to hold.
         takes_gradients: False if it never differentiates the model.
+        explains_inputs: Whether it needs a row for each sample in all of the model's inputs.
+        has_examples: Whether it runs other data of the user's through the model.
         takes_joined_batches: Whether its results are the same if small batches are joined.
     """
 
@@ -85,7 +88,7 @@ class Evaluator(ABC):
     max_batches: int | None = None
     needs_regions: str | None = None
     follows_outputs = takes_gradients = True
-    takes_joined_batches = False
+    takes_joined_batches = explains_inputs = has_examples = False
 
     @abstractmethod
     def start(self, bind: Bind, runtime: Runtime, sources: int, first: Batch | None) -> None:
@@ -98,12 +101,15 @@ class Evaluator(ABC):
     def read(self, item: object) -> Batch:
         """One of the user's batches, as this evaluator's options split it."""
         batch = read_item(item, self.options.unpack, self.options.mask, regions=bool(self.needs_regions))
+        self.check_regions(batch)
+        return batch
+
+    def check_regions(self, batch: Batch) -> None:
         if self.needs_regions and batch.regions is None:
             raise ValueError(
                 f"{self.needs_regions} needs `regions`, and the batch has none. Add them as its third item or its "
                 "'regions' entry, or have `unpack` return `(inputs, labels, regions)`."
             )
-        return batch
 
     def gradient_needs(self) -> list[GradientNeed]:
         """The gradients that it can take from a pass that others share."""
@@ -164,13 +170,24 @@ class Runner:
         item = followed.unambiguous(item)
         readings: Readings = {}
         for evaluator in self._evaluators:
-            if evaluator.takes(followed.number):
-                twins = (readings[other] for other in readings if _unpack_alike(evaluator, other))
+            if self._takes(evaluator, followed.number):
+                twins = (readings[other] for other in readings if self._reads_alike(evaluator, other))
                 batch = next(twins, None) or self._read(evaluator, item, followed)
                 readings[evaluator] = replace(batch, target=evaluator.target)
         for batch in list(readings.values())[:1]:
             followed.note_contents(batch)
         return readings
+
+    def _takes(self, evaluator: Evaluator, batch_number: int) -> bool:
+        return evaluator.takes(batch_number)
+
+    def _reads_alike(self, evaluator: Evaluator, earlier: Evaluator) -> bool:
+        ours, theirs = evaluator.options, earlier.options
+        has_enough = bool(earlier.needs_regions) or not evaluator.needs_regions
+        return has_enough and (ours.unpack, ours.mask) == (theirs.unpack, theirs.mask)
+
+    def _runtime_for(self, evaluator: Evaluator) -> Runtime:
+        return self.runtime
 
     def _read(self, evaluator: Evaluator, item: object, source: Source) -> Batch:
         batch = self._for_the_model(source.place(source.with_corners(evaluator.read(item), item)), evaluator)
@@ -190,12 +207,15 @@ class Runner:
             shown = [
                 (self._for_the_model(whole, x) if whole else firsts.get(x), x.options.forward) for x in self._evaluators
             ]
-            own = [batch and summarise_labels(batch, forward) for batch, forward in shown]
-            for evaluator, *summaries in zip(self._evaluators, *self.runtime.gather(own), strict=True):
+            own = [(batch and summarise_labels(batch, forward), batch and batch.loss) for batch, forward in shown]
+            for evaluator, *of_ranks in zip(self._evaluators, *self.runtime.gather(own), strict=True):
                 first, options = firsts.get(evaluator), evaluator.options
-                clues = Clues(options.task, labels=LabelSummary.joined(summaries))
+                summaries, losses = zip(*of_ranks, strict=True)
+                clues = Clues(
+                    options.task, labels=LabelSummary.joined(summaries), loss=next(filter(None, losses), None)
+                )
                 bind = partial(self._bind, options, clues, None if first is None else first.size)
-                evaluator.start(bind, self.runtime, len(self.sources), first and self._placed(first))
+                evaluator.start(bind, self._runtime_for(evaluator), len(self.sources), first and self._placed(first))
                 if first is not None and evaluator.model.is_sharded:  # now, while the ranks are in step
                     evaluator.model.facts(evaluator.model.prepare(first))
         return firsts
@@ -273,7 +293,13 @@ class Runner:
         self, options: ReadingOptions, clues: Clues, usual_size: int | None, layers: Sequence[Layer]
     ) -> BoundModel:
         """Evaluators that call the model alike at the same layers get one bound model, which is probed once."""
-        key = options.forward, id(options.tokenizer), options.batch_size, clues.stated, clues.labels, list(layers)
+        key = (
+            options.forward,
+            id(options.tokenizer),
+            options.batch_size,
+            replace(clues, is_classifier=False),
+            list(layers),
+        )
         if all(key != other for other, _ in self._bound):
             model = BoundModel(
                 self._model,
@@ -289,12 +315,6 @@ class Runner:
             )
             self._bound.append((key, model))
         return next(model for other, model in self._bound if other == key)
-
-
-def _unpack_alike(evaluator: Evaluator, earlier: Evaluator) -> bool:
-    ours, theirs = evaluator.options, earlier.options
-    has_enough = bool(earlier.needs_regions) or not evaluator.needs_regions
-    return has_enough and (ours.unpack, ours.mask) == (theirs.unpack, theirs.mask)
 
 
 def _groups(readings: Readings) -> list[tuple[list[Evaluator], Batch]]:
@@ -321,5 +341,5 @@ def _hold_the_same(ours: Batch, theirs: Batch) -> bool:
         same_inputs
         and same_regions
         and ours.labels is theirs.labels
-        and (ours.names, ours.target) == (theirs.names, theirs.target)
+        and (ours.names, ours.target, ours.loss) == (theirs.names, theirs.target, theirs.loss)
     )

@@ -90,6 +90,16 @@ class Source:
         extent = Extent(self.size, self._start if is_known else None)
         return replace(batch, positions=positions, extent=extent, real=self._repeat.real_rows(self.number, size))
 
+    def place_picked(self, batch: Batch, rows: Tensor, size: int) -> Batch:
+        """Place a reading that holds some ``rows`` of the loader's batch of ``size``, in any order."""
+        whole = self.place(Batch(torch.empty(size, 0), ()))
+        assert whole.positions is not None
+        batch = replace(batch, positions=whole.positions[rows], extent=whole.extent)
+        is_real = rows < len(range(size)[whole.real])
+        if is_real.all() or not is_real.any():
+            return batch if is_real.all() else replace(batch, real=slice(0))
+        return batch.rows(is_real.nonzero()[:, 0], len(rows))
+
     def note_contents(self, batch: Batch) -> None:
         """Call once for each batch."""
         if self._checksum is not None:

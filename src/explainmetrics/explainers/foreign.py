@@ -13,6 +13,7 @@ from explainmetrics.core.batch import Batch, Held
 from explainmetrics.core.checks import as_tensor, unannotated
 from explainmetrics.core.draws import seed_of
 from explainmetrics.core.nested import fresh, map_tensors, tensors_in
+from explainmetrics.core.pickling import PicklesLambdas
 from explainmetrics.core.randomness import device_state, keep_random_state
 from explainmetrics.core.rows import per_row
 from explainmetrics.core.types import Model
@@ -103,7 +104,7 @@ class ForeignExplainer(Explainer):
             return attribute()
 
 
-class FunctionExplainer(ForeignExplainer):
+class FunctionExplainer(PicklesLambdas, ForeignExplainer):
     """The user's ``function(model, inputs, target)``."""
 
     def __init__(self, function: Callable[..., object], options: Options) -> None:

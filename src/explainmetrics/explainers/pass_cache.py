@@ -87,12 +87,12 @@ class PassCache:
         """Everyone's gradients for the intact batch; None if there is no such pass."""
         if self._model is None:
             return None
-        return self.once("gradients", partial(take_gradients, self._model, batch, self._needs))
+        return self.once("gradients", partial(_of_intact_batch, self._model, batch, self._needs))
 
     def gradients(self, model: BoundModel, batch: Batch, need: GradientNeed, change: Hashable) -> TakenGradients:
         """For the batch after some ``change``, or None. They are kept for the next explainer if there is room."""
         if change is None:
-            intact = (need in self._needs and self.shared_gradients(batch)) or take_gradients(model, batch, [need])
+            intact = (need in self._needs and self.shared_gradients(batch)) or _of_intact_batch(model, batch, [need])
             self.scores = intact.found.scores
             return intact
         sharers = [other for other in self._needs if other[:2] == need[:2] and not other.is_study]
@@ -103,6 +103,12 @@ class PassCache:
             if self._room >= 0:
                 self._results[key] = taken
         return taken
+
+
+def _of_intact_batch(model: BoundModel, batch: Batch, needs: Sequence[GradientNeed]) -> TakenGradients:
+    taken = take_gradients(model, batch, needs)
+    taken.found.check_against_step()
+    return taken
 
 
 def take_gradients(model: BoundModel, batch: Batch, needs: Sequence[GradientNeed]) -> TakenGradients:

@@ -93,7 +93,12 @@ def grad_cam_fact(model: BoundModel, layer: str, batch: Batch, *, is_given: bool
 
 
 def _task(task: Task) -> Fact:
-    evidence = {"user": "your option, or the model's config", "labels": "the labels", "model": "the model's outputs"}
+    evidence = {
+        "user": "your option, or the model's config",
+        "loss": "the step's loss",
+        "labels": "the labels",
+        "model": "the model's outputs",
+    }
     return Fact("task", task.name or "unknown", task.doubt.split(".")[0] or evidence[task.source], "task")
 
 

@@ -19,8 +19,8 @@ def as_list(layer: Layers) -> list[Layer]:
     return layers
 
 
-def find_layers(model: nn.Module, layer: Layers) -> dict[str, nn.Module]:
-    """Name to module, in the order given."""
+def find_layers(model: nn.Module, layer: Layers, option: str = "layer") -> dict[str, nn.Module]:
+    """Return the submodules by name, in the order given. ``option`` is the argument that errors name."""
     modules: dict[str, nn.Module] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         modules.setdefault(_short(path), module)
@@ -38,9 +38,15 @@ def find_layers(model: nn.Module, layer: Layers) -> dict[str, nn.Module]:
             near = [n for n in modules if n.endswith(f".{name}")] + get_close_matches(name, modules, 5)
             hint = "Did you mean" if near else "Is it one of"
             names = ", ".join(map(repr, list(dict.fromkeys(filter(None, near or modules)))[:8]))
-            raise ValueError(f"Unknown `layer` {name!r}. {hint} {names}? `named_modules()` lists them all.")
+            raise ValueError(f"Unknown `{option}` {name!r}. {hint} {names}? `named_modules()` lists them all.")
         found[name] = modules[_short(name)]
     return found
+
+
+def path_of(model: nn.Module, name: str) -> str:
+    """Return the full name of the user's ``module``, with any wrapper's part in it."""
+    (module,) = find_layers(model, name, "module").values()
+    return next(str(path) for path, part in model.named_modules() if part is module)
 
 
 def layer_names(model: nn.Module, layers: Sequence[Layer]) -> list[str]:

@@ -8,13 +8,21 @@ import torch
 from torch import Tensor
 
 from explainmetrics.core.batch import Batch
+from explainmetrics.core.faults import refuse
 from explainmetrics.core.nested import tensors_in
 from explainmetrics.model.execution.outputs import OutputName, find_output
 from explainmetrics.model.execution.recording import Recording
+from explainmetrics.model.execution.replay import outputs_differ
 from explainmetrics.model.facts.model_facts import Facts, Site, SiteKey
 from explainmetrics.model.layout import Layout
 from explainmetrics.model.scores import Scores
 from explainmetrics.model.trace.masks import Trust, real_positions
+
+_NOT_THE_STEP = (
+    "The model gives the callback other outputs than it gave the step, which has treated this batch or the weights "
+    "otherwise than at its first batch. Pass `forward=predict`, with `def predict(module, inputs): return ...` what "
+    "the step computes."
+)
 
 
 @dataclass
@@ -47,6 +55,13 @@ class Pass:
     @cached_property
     def _inputs(self) -> list[Tensor]:
         return tensors_in(self.batch.inputs)
+
+    def check_against_step(self) -> None:
+        """Raise unless a pass over the intact batch has given the validation step's own outputs."""
+        expected, facts = self.batch.step_output, self.facts
+        may_differ = facts.work is None and facts.batching == "any"  # by the rows that it ran with
+        if expected is not None and not may_differ and expected.numel() == self.scores.table.numel():
+            refuse(outputs_differ(self.scores.table, expected, facts.coarsest), _NOT_THE_STEP)
 
     def drop_graph(self) -> None:
         """Keep the values, and let go of what a backward pass would need."""

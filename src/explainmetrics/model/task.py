@@ -3,7 +3,7 @@
 Every rule for a single output, for multi-label logits and for a regression is here.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 import torch
@@ -13,7 +13,7 @@ from explainmetrics.core.batch import Batch, Held
 from explainmetrics.core.checks import as_index, check_choice
 from explainmetrics.core.faults import refuse
 from explainmetrics.core.labels import IGNORED, LabelSummary, are_flags, is_known, label_table, sum_to_one
-from explainmetrics.core.types import TargetRule
+from explainmetrics.core.types import LossKind, TargetRule
 from explainmetrics.model.facts.model_facts import Facts
 from explainmetrics.model.scores import Conversion, Scores
 from explainmetrics.model.trace.endings import Scale
@@ -38,11 +38,13 @@ class Clues:
         stated: The user's ``task``.
         is_classifier: Whether another option, such as ``forward=NextToken()``, takes the outputs for classes.
         labels: The first labels of the run, of all its ranks.
+        loss: What the validation step's loss takes the outputs for.
     """
 
     stated: TaskOption = "auto"
     is_classifier: bool = False
     labels: LabelSummary | None = None
+    loss: LossKind | None = None
 
     def __post_init__(self) -> None:
         check_task(self.stated)
@@ -62,7 +64,7 @@ class Task:
 
     name: TaskName | None
     width: int
-    source: Literal["user", "labels", "model"] = "labels"
+    source: Literal["user", "loss", "labels", "model"] = "labels"
     codes: tuple[float, ...] = (0, 1)
     doubt: str = ""
     may_be_squashed: bool = False
@@ -99,7 +101,8 @@ class Task:
             return scores.at_index(0)
         if labels is None:
             raise ValueError(
-                'The batch has no labels to explain. Pass `target="prediction"`, or `unpack` to find them.'
+                'The batch shows no labels to explain. Pass `target="prediction"`, or say where they are with '
+                "`unpack=lambda batch: (inputs, labels)`."
             )
         if self.is_single:
             labels = self.sides(labels)
@@ -118,7 +121,7 @@ class Task:
         """What turns the outputs into the values that ``asked`` stands for."""
         if asked != "auto":
             return asked
-        if self.name == "regression" and (scale == "logit" or self.source == "user"):
+        if self.name == "regression" and (scale == "logit" or self.source in ("user", "loss")):
             return None
         if scale != "logit":
             return "probability" if scale == "probability" else "exp"
@@ -187,8 +190,10 @@ def check_target_rule(target: TargetRule) -> None:
 
 
 def find_task(clues: Clues, facts: Facts, module: nn.Module, target: object) -> Task:
-    """The user's word comes first, then a Hugging Face config's, and then the labels and the model's last step."""
+    """The user's word comes first, then the step's loss, a Hugging Face config, the labels and the outputs."""
     width = facts.width or 0
+    if clues.stated == "auto" and (by_loss := _by_loss(clues, width)) is not None:
+        return replace(_stated(by_loss, width, clues.labels), source="loss")
     stated = _configured(module, width) if clues.stated == "auto" else clues.stated
     if stated is not None:
         return _stated(stated, width, clues.labels)
@@ -199,6 +204,17 @@ def find_task(clues: Clues, facts: Facts, module: nn.Module, target: object) -> 
         return Task("binary" if width == 1 else "multiclass", width, "model")
     choices = '"binary"' if width == 1 else '"multiclass", "multilabel"'
     return Task(None, width, doubt=f'no labels show it. Pass `task`, which is {choices} or "regression".')
+
+
+def _by_loss(clues: Clues, width: int) -> TaskName | None:
+    """A loss that is used against its kind shows nothing, such as a distance from one-hot rows."""
+    matrix = clues.labels if clues.labels is not None and clues.labels.columns == width > 1 else None
+    if clues.loss == "softmax":
+        return "multiclass" if width > 1 and (matrix is None or matrix.sum_to_one) else None
+    if clues.loss == "sigmoid":
+        return "binary" if width == 1 else "multilabel"
+    are_classes = clues.is_classifier or (matrix is not None and matrix.are_flags and matrix.sum_to_one)
+    return "regression" if clues.loss == "distance" and not are_classes else None
 
 
 def _configured(module: nn.Module, width: int) -> TaskName | None:

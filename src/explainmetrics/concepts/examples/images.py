@@ -14,6 +14,7 @@ from PIL import Image, ImageOps
 from torch.utils.data import Dataset
 
 from explainmetrics.core.nested import plain, tensors_in
+from explainmetrics.core.pickling import PicklesLambdas
 from explainmetrics.core.types import FilePath
 
 # From a PIL image to one example: a tensor without a batch axis, or a dict of them.
@@ -40,7 +41,7 @@ def images_in(source: object) -> Sequence[FilePath | Image.Image] | None:
     return None
 
 
-class Images(Dataset[object]):
+class Images(PicklesLambdas, Dataset[object]):
     def __init__(self, images: Sequence[FilePath | Image.Image], transform: Transform) -> None:
         self._images, self._transform = images, transform
 

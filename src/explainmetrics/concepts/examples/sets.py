@@ -139,19 +139,19 @@ class ExampleSet:
 
     def read(self, batch: object, runtime: Runtime, unpack: Unpack | None, mask: MaskOf | None) -> Batch:
         """Bare inputs go to the model as they are. A whole batch is treated like an evaluated one."""
-        batch = batch if self._is_inputs else as_loaded_by(self._source, batch)
+        batch, reader = batch if self._is_inputs else as_loaded_by(self._source, batch), runtime.example_reader
         single = isinstance(batch, list | tuple) and len(batch) == 1 and not is_bare(batch)
         if self._is_inputs or single or is_bare(batch):
-            if runtime.has_batch_hooks and not self._is_inputs:
-                raise ValueError(
-                    f"{self.what} yields bare inputs, which may or may not need your batch transfer hooks. Have it "
-                    "yield whole batches, with any label, to apply them; or pass a tensor of finished model inputs."
-                )
             read = read_batch(batch if single else (batch, None), None, mask)
-            return replace(read, columns=self._columns or read.columns, subclasses=self._subclasses or read.subclasses)
+            read = replace(read, columns=self._columns or read.columns, subclasses=self._subclasses or read.subclasses)
+            return read if reader is None else reader.read_bare(read, self.what, is_loaded=not self._is_inputs)
         try:
-            return read_batch(runtime.prepare(batch), unpack, mask)
-        except (TypeError, LookupError, ValueError) as error:
+            if reader is None:
+                return read_batch(batch, unpack, mask)
+            return reader.read_whole(batch, self.what, unpack, mask)
+        except (torch.OutOfMemoryError, MemoryError):
+            raise
+        except Exception as error:  # of the user's own hooks or step, which may raise anything
             raise TypeError(
                 f"{self.what} yields batches that cannot be read like the evaluated ones ({error!r}). "
                 "Have it yield the same structure, or bare inputs, or set `unpack`."

@@ -54,7 +54,7 @@ class TCAVEvaluator(Evaluator):
         self._targets = TargetClasses(study.classes, unpacks=study.options.unpack is not None)
         self._has_run = False
         self._last: tuple[BoundModel, Batch] | None = None
-        self.options = study.options
+        self.options, self.has_examples = study.options, study.concepts is not None
 
     def start(self, bind: Bind, runtime: Runtime, sources: int, first: Batch | None) -> None:
         """Fit the CAVs."""
@@ -193,6 +193,7 @@ class TCAVEvaluator(Evaluator):
 
     def _score(self, batch: Batch, sums: Mapping[str, GradientSums]) -> None:
         with self.model.differentiate(batch, self._layers) as (found, differentiator):
+            found.check_against_step()
             selection = self._targets.select(found.scores, batch)
             for targets, gradients in differentiator.of_selection(selection):
                 self._add(targets, gradients, found, sums)

@@ -20,6 +20,7 @@ from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.evaluation.pictures import Names, sample_pictures
 from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.execution.calling import is_from_the_model
 from explainmetrics.model.pooling import Pooling, pooled_layouts
 from explainmetrics.plots.pictures import Picture
 
@@ -131,7 +132,9 @@ class ExamplePasses:
 def _naming(examples: ExampleSet, batch: Batch) -> Iterator[None]:
     try:
         yield
-    except (TypeError, LookupError) as error:
+    except Exception as error:
+        if not isinstance(error, TypeError | LookupError) and not is_from_the_model(error):
+            raise
         raise TypeError(
             f"{examples.what} reached the model as {describe(batch.inputs)}, and failed: {error}. "
             "Its examples need the structure of the evaluated inputs."

@@ -38,6 +38,7 @@ class LoggedStudy(Logged[TCAVEvaluator]):
     ) -> None:
         self._study = Study(layer, concepts, negatives, StudyOptions.taken_from(options))
         super().__init__(self._study.layers, **options)
+        self._check_forward(self._study.options.forward)
         check_logged_rows(log_rows, self._study)
         self.name, self.log_rows = name, log_rows
         self.reports: list[TCAVReport] = []

@@ -1,6 +1,7 @@
 """Calling a model on a batch's inputs."""
 
 import inspect
+import traceback
 from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import replace
@@ -93,7 +94,7 @@ def call(model: Model, inputs: object, forward: Forward | None = None) -> object
     """``model(x)``, ``model(*xs)`` or ``model(**named)``, unless ``forward`` says how."""
     if forward is not None:
         return forward(model, inputs)
-    if isinstance(model, nn.Module) and not _has_forward(model):
+    if isinstance(model, nn.Module) and not has_forward(model):
         raise TypeError(f"{type(model).__name__} has no `forward` method. {_REMEDY}")
     args, kwargs = _arguments(model, inputs)
     try:
@@ -108,7 +109,7 @@ def call(model: Model, inputs: object, forward: Forward | None = None) -> object
         raise
 
 
-def _has_forward(module: nn.Module) -> bool:
+def has_forward(module: nn.Module) -> bool:
     # A LightningModule's own `forward` only passes the call on to torch's, which raises.
     name = getattr(module.forward, "__qualname__", "")
     return name not in (nn.Module.forward.__qualname__, "LightningModule.forward")
@@ -150,6 +151,16 @@ def measured_call(model: Model, inputs: object, forward: Forward | None) -> obje
         return call(model, inputs, forward)
     finally:
         _ENTRY.reset(token)
+
+
+def is_from_the_model(error: Exception) -> bool:
+    """Check whether the user's own code raised an error in one of our passes, for another cause than memory."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    # Our modes only hand the model's operations on.
+    modules = [x.f_globals.get("__name__", "") for x in frames if not x.f_code.co_name.startswith("__torch_")]
+    ours = [name for name in modules if name.startswith("explainmetrics.")]
+    is_in_a_pass = bool(ours) and ours[-1] != modules[-1] and ours[-1].startswith(__package__ or "")
+    return is_in_a_pass and not isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def is_outermost(forward: object) -> bool:

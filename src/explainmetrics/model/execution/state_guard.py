@@ -22,7 +22,7 @@ from explainmetrics.core.torch_private import (
 )
 from explainmetrics.model.execution.parts import Parts, has_any, has_lazy
 
-_TORCHS, _CONTAINERS = set(vars(nn.Module())), (list, dict, deque)
+_TORCHS, _CONTAINERS = set(vars(nn.Module())), (list, dict, defaultdict, deque)
 _COPIED_UP_TO = 2**20  # elements; larger buffers are treated like weights, and copied only when they are written
 _keys = methodcaller("keys")
 _form = attrgetter("dtype", "shape")
@@ -63,7 +63,7 @@ class StateGuard:
             modules = [part for part in modules if id(part) not in left_out]
         buffers = list(map(buffer_slots, modules))
         if has_lazy(parts.weights) or has_lazy(_values(buffers)):
-            modules = [part for part in modules if not _is_lazy(part)]
+            modules = [part for part in modules if not is_lazy(part)]
             buffers = list(map(buffer_slots, modules))
         # FSDP itself rewrites the weights, which its first version keeps in plain attributes.
         attributes = list(map(vars, modules)) if self._guards_weights else []
@@ -97,7 +97,7 @@ class _Copies:
 
     @contextmanager
     def lent_to(self, holders: Sequence[Slots]) -> Iterator[None]:
-        held = [(slots, name, x) for slots in holders for name, x in slots.items() if _is_copied(x)]
+        held = [(slots, name, x) for slots in holders for name, x in slots.items() if is_copied(x)]
         originals = {id(x): x for _, _, x in held}  # a shared tensor's copy stays shared
         copies = dict(zip(originals, self._filled(list(originals.values())), strict=True))
         try:
@@ -168,14 +168,14 @@ def _values(places: Iterable[Slots]) -> list[Any]:
     return values
 
 
-def _is_copied(tensor: object) -> bool:
+def is_copied(tensor: object) -> bool:
     if not isinstance(tensor, Tensor):
         return False
     # A copy of a cache from inference mode can also pass gradients, which the original cannot.
     return not tensor.requires_grad and (tensor.numel() <= _COPIED_UP_TO or tensor.is_inference())
 
 
-def _is_lazy(module: nn.Module) -> bool:
+def is_lazy(module: nn.Module) -> bool:
     """Such a module builds its tensors in its first pass, and must keep them."""
     return any(
         x is not None and nn.parameter.is_lazy(x)
@@ -221,16 +221,29 @@ class _Writes(TorchDispatchMode):
         return bool(moved or written)
 
 
-@contextmanager
-def undoing_all_on_error(module: nn.Module) -> Iterator[None]:
-    """For a refusal of state that the guard does not follow: plain numbers, and what lists and dicts hold."""
-    attributes = [vars(part) for part in module.modules()]
+def save_attributes(objects: Iterable[object]) -> Callable[[], None]:
+    """Save the state that the guard does not follow: plain numbers, and what lists and dicts hold.
+
+    Return a function that puts it back.
+    """
+    attributes = list(map(vars, objects))
     held = [x for own in attributes for name, x in own.items() if name not in _TORCHS and type(x) in _CONTAINERS]
     contents = [(container, copy(container)) for container in (*attributes, *held)]
-    try:
-        yield
-    except Exception:
+
+    def restore() -> None:
         for container, before in contents:
             container.clear()
             (container.update if isinstance(container, dict) else container.extend)(before)
+
+    return restore
+
+
+@contextmanager
+def undoing_all_on_error(module: nn.Module) -> Iterator[None]:
+    """Restore the module's attributes if the block raises, so that a refusal leaves no trace in them."""
+    restore = save_attributes(module.modules())
+    try:
+        yield
+    except Exception:
+        restore()
         raise

@@ -89,6 +89,7 @@ class Probe:
                 few = min(few, limit)
             with suppress(Exception):  # an error that is not about the size comes again below
                 if (traced := self._as_deep_as_possible(rows := batch.resized(few, size))).facts.size == few:
+                    _settle_first_axes(traced.facts)
                     return traced, rows
             batch = batch.resized(self.usual_size or size, size)
         traced = self._as_deep_as_possible(batch)
@@ -200,6 +201,12 @@ class Probe:
                 return output, rows
         shapes = [*lengths, *(shape[0] for shape in recording.taps.shapes.values() if shape), 1]
         return None, batch.size or shapes[0]
+
+
+def _settle_first_axes(facts: Facts) -> None:
+    """The outputs have followed a cut of the inputs' first axis, which no gradient may show for an unused input."""
+    for site in (facts.sites[role.position] for role in facts.roles):
+        site.sample_axes = [0] if 0 in site.sample_axes else site.sample_axes
 
 
 def _work(recording: Recording, output: Output | None, size: int, module: nn.Module) -> Work | None:

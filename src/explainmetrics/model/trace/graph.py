@@ -129,14 +129,20 @@ class Trace(TorchFunctionMode):
         if name in SQUASHING and isinstance(operand, Tensor) and func.__name__.endswith("_"):
             operand = operand.clone()  # it is about to be overwritten
         result = func(*args, **kwargs)
+        step = self.record_call(func, args, kwargs, result)
+        if step is not None and name in SQUASHING and isinstance(operand, Tensor) and operand.requires_grad:
+            self.operands[step], self.values[step.outputs[0]] = operand, next(_flatten(unannotated(result), Tensor))
+        return result
+
+    def record_call(
+        self, func: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object], result: object
+    ) -> Step | None:
+        """Record a function that has returned ``result``, unless it neither makes a tensor nor hands one on."""
+        name = plain_name(func)
         if name == "where" and func is not torch.where and len(args) > 1:  # the method has its condition second
             args = (args[1], args[0], *args[2:])
         outputs = list(_flatten(args[0] if name == "setitem" else unannotated(result), Tensor))
-        if outputs or name in EXITS:
-            step = self.record(name, args, kwargs, outputs)
-            if name in SQUASHING and isinstance(operand, Tensor) and operand.requires_grad:
-                self.operands[step], self.values[step.outputs[0]] = operand, outputs[0]
-        return result
+        return self.record(name, args, kwargs, outputs) if outputs or name in EXITS else None
 
     def record(self, name: str, args: Sequence[object], kwargs: Mapping[str, object], outputs: list[Tensor]) -> Step:
         positional = [self._as_nodes(value) for value in args]

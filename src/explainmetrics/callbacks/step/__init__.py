@@ -1,0 +1,1 @@
+"""Following the validation step: watching what it calls, and reading each batch as that call."""

@@ -1,0 +1,150 @@
+"""Which of a step's tensors come from which, and which of them torch's loss functions read."""
+
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from explainmetrics.core.subclasses import as_plain
+from explainmetrics.core.torch_private import innermost_function_mode
+from explainmetrics.core.types import LossKind
+from explainmetrics.model.trace.graph import Node, Step, Trace, reachable, results, sources
+
+LOSS_KINDS: dict[str, LossKind] = {
+    **dict.fromkeys(("cross_entropy", "nll_loss", "multi_margin_loss"), "softmax"),
+    **dict.fromkeys(("binary_cross_entropy", "binary_cross_entropy_with_logits"), "sigmoid"),
+    **dict.fromkeys(("soft_margin_loss", "multilabel_soft_margin_loss"), "sigmoid"),
+    **dict.fromkeys(("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss"), "distance"),
+    **dict.fromkeys(("gaussian_nll_loss", "poisson_nll_loss"), "distance"),
+}
+_ALL = slice(None)
+
+
+class Dataflow(Trace):
+    """Records a step's operations. It only looks on, so the step computes what it would without it.
+
+    Args:
+        on_loss: Gets each loss function's name, input, target and ``ignore_index``.
+
+    Attributes:
+        computed: The nodes that come from the output of a module with weights.
+        error: What has gone wrong in our own recording, which must not end the user's step.
+        is_stopped: Whether it has seen enough.
+    """
+
+    def __init__(self, on_loss: Callable[[str, Tensor, Tensor, int | None], None]) -> None:
+        super().__init__(nn.Module())
+        self.computed: set[Node] = set()
+        self.error: Exception | None = None
+        self.is_stopped = False
+        self._on_loss = on_loss
+        self._indices: dict[Step, Any] = {}
+
+    def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling() or self._paused or self.is_stopped:
+            return func(*args, **kwargs)
+        result = func(*args, **kwargs)
+        with self.keeping_errors():
+            if step := self.record_call(func, args, kwargs, result):
+                self._note(step, args, kwargs)
+        return result
+
+    def _note(self, step: Step, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        if step.name in LOSS_KINDS:
+            given = dict(zip(("input", "target"), args, strict=False), **kwargs)
+            self._on_loss(step.name, given["input"], given["target"], given.get("ignore_index"))
+        elif step.name == "getitem":
+            self._indices[step] = args[1]
+        elif step.name == "index_select" and len(args) == 3:
+            self._indices[step] = (*[_ALL] * (args[1] % args[0].ndim), args[2])
+
+    def record(self, name: str, args: Sequence[object], kwargs: Mapping[str, object], outputs: list[Tensor]) -> Step:
+        step = super().record(name, args, kwargs, outputs)
+        if not self.computed.isdisjoint(step.inputs):
+            self.computed.update(step.outputs)
+        return step
+
+    @contextmanager
+    def keeping_errors(self) -> Iterator[None]:
+        """Run our own code unrecorded. If it fails, keep the error and stop recording."""
+        try:
+            with self.paused():
+                yield
+        except Exception as error:
+            self.error, self.is_stopped = self.error or error, True
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        """Leave the stack of modes, since torch's attention layers take their fused path only if it is empty."""
+        if innermost_function_mode() is not self:
+            with self.paused():
+                yield
+            return
+        self.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+        try:
+            yield
+        finally:
+            self.__enter__()  # type: ignore[no-untyped-call]
+
+    def column_indices(self, start: Node, end: Node) -> tuple[object, ...]:
+        """Return the indices that pick columns or positions on the way, up to the first other change of shape."""
+        found = []
+        for step, before, after in path_between([start], end):
+            index = self._indices.get(step)
+            if isinstance(index, tuple) and index and _keeps_rows(index[0]) and self._is_constant(step):
+                found.append(tuple(x.tolist() if isinstance(x, Tensor) else x for x in index))
+            elif before.shape != after.shape:
+                break
+        return tuple(found)
+
+    def _is_constant(self, step: Step) -> bool:
+        return all(node.writer is None or node.writer.name == "tensor" for node in step.inputs[1:])
+
+    def picked_rows(self, starts: Collection[Node], end: Node) -> tuple[Tensor, int] | None:
+        """Return the rows that the step has filtered or sorted on the way, and their number before; None if none."""
+        rows, size = None, 0
+        for step, before, _ in path_between(starts, end):
+            index = self._indices.get(step, _ALL)
+            first = index[0] if isinstance(index, tuple) and index else index
+            picks = (isinstance(first, slice | list) or getattr(first, "ndim", 0) == 1) and not _keeps_rows(first)
+            if picks and (rows is None or len(rows) == before.shape[0]):
+                size = size or before.shape[0]
+                rows = torch.arange(size, device="cpu") if rows is None else rows
+                rows = rows[as_plain(first).cpu() if isinstance(first, Tensor) else first]
+        is_unchanged = rows is None or end.shape[:1] != rows.shape or rows.tolist() == list(range(size))
+        return None if rows is None or is_unchanged else (rows, size)
+
+
+def _keeps_rows(index: object) -> bool:
+    return index is Ellipsis or (isinstance(index, slice) and index == _ALL)
+
+
+def descendants(nodes: Iterable[Node]) -> set[Node]:
+    return set(reachable(nodes, results))
+
+
+def nearest_sources(end: Node, among: Collection[Node]) -> list[Node]:
+    """Return the nodes ``among`` some that ``end`` comes from, without looking past any of them."""
+    return [node for node in reachable([end], lambda x: [] if x in among else sources(x)) if node in among]
+
+
+def path_between(starts: Collection[Node], end: Node) -> list[tuple[Step, Node, Node]]:
+    """Return the operations from the nearest of ``starts`` to ``end``, each with its input and its output there."""
+    later: dict[Node, Node] = {}
+
+    def operands(node: Node) -> list[Node]:
+        is_indexing = node.writer is not None and node.writer.name in ("getitem", "index_select")
+        found = sources(node)[: 1 if is_indexing else None]
+        later.update({x: node for x in found if x not in later})
+        return found
+
+    node, path = next((x for x in reachable([end], operands) if x in starts), end), []
+    while node is not end:
+        after = later[node]
+        assert after.writer is not None
+        path.append((after.writer, node, after))
+        node = after
+    return path

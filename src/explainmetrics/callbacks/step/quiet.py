@@ -1,0 +1,37 @@
+"""Running the user's own code for our purposes, so that their logs, metrics and state never show it."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+
+from lightning.pytorch import Trainer
+from lightning.pytorch.loggers.logger import DummyLogger
+from torch import nn
+
+from explainmetrics.callbacks.step.patching import patched
+from explainmetrics.core.runtime import Precision
+from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.execution.modes import override
+from explainmetrics.model.execution.state_guard import is_lazy, save_attributes
+
+
+@contextmanager
+def without_logging(trainer: Trainer) -> Iterator[None]:
+    """Drop whatever the block passes to ``self.log`` or to the loggers."""
+    with ExitStack() as stack:
+        for owner in (trainer.lightning_module, *trainer.callbacks):  # type: ignore[attr-defined]
+            stack.enter_context(patched(owner, "log", lambda *args, **kwargs: None))
+        stack.enter_context(override([trainer], "loggers", [DummyLogger() for _ in trainer.loggers]))
+        yield
+
+
+@contextmanager
+def leaving_no_trace(
+    trainer: Trainer, module: nn.Module, precision: Precision = nullcontext, others: Iterable[object] = ()
+) -> Iterator[None]:
+    """Run ``module`` as a measurement does, and then put back its attributes and those of some ``others``."""
+    restore = save_attributes([*(part for part in module.modules() if not is_lazy(part)), *others])
+    try:
+        with without_logging(trainer), BoundModel(module, precision=precision).measuring(grad=False):
+            yield
+    finally:
+        restore()

@@ -1,0 +1,117 @@
+"""What one validation step was seen to do: its calls of modules with weights, and its losses."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from torch import Tensor, nn
+
+from explainmetrics.callbacks.step.dataflow import LOSS_KINDS, Dataflow, descendants
+from explainmetrics.core.labels import IGNORED
+from explainmetrics.core.objects import Path, part_at
+from explainmetrics.core.types import LossKind
+from explainmetrics.model.execution.arguments import Arguments
+from explainmetrics.model.execution.snapshot import Snapshot
+from explainmetrics.model.trace.graph import Node
+
+
+@dataclass(eq=False)
+class Call:
+    """One call of a module with weights.
+
+    Attributes:
+        name: The module's name in the LightningModule, which itself has the name ``""``.
+        parent: The call that this one was made in, if any.
+        is_direct: Whether it was ``module.forward(...)``.
+        inputs: The nodes of its arguments.
+        takes_outputs: Whether another module with weights has computed any of those, as for a head.
+        arguments: Copies of the arguments, if the call could be the model's.
+        state: The LightningModule's buffers and attributes just before, likewise.
+        result: A copy of what it returned, likewise or if that is small.
+        outputs: The nodes of the tensors in the result.
+        holds_loss: Whether a loss was computed inside it.
+        is_repeatable: Whether our passes must give the same result, which they need not if it drew random numbers.
+        is_autocast: Whether it ran in half precision, whatever its result's dtype.
+    """
+
+    name: str
+    module: nn.Module
+    parent: "Call | None"
+    is_direct: bool
+    inputs: list[Node]
+    takes_outputs: bool
+    arguments: Arguments | None = None
+    state: Snapshot | None = None
+    result: object = None
+    outputs: dict[Path, Node] = field(default_factory=dict)
+    holds_loss: bool = False
+    is_repeatable: bool = True
+    is_autocast: bool = False
+
+    def __str__(self) -> str:
+        return f"`self.{self.name}`" if self.name else "`self.forward`"
+
+
+@dataclass(eq=False)
+class Loss:
+    """One call of a loss function of torch's, with copies of its arguments. A large ``input`` is not kept."""
+
+    name: str
+    input: Tensor | None
+    target: Tensor
+    ignore_index: int | None
+    input_node: Node
+    target_node: Node
+
+    @property
+    def kind(self) -> LossKind:
+        return LOSS_KINDS[self.name]
+
+    @cached_property
+    def labels(self) -> Tensor:
+        """The target, with -100 for the samples that the loss ignores."""
+        if self.ignore_index in (None, IGNORED) or self.target.is_floating_point():
+            return self.target
+        return self.target.long().masked_fill(self.target == self.ignore_index, IGNORED)
+
+
+@dataclass(eq=False)
+class StepRecord:
+    """One step.
+
+    Attributes:
+        batch: A copy of the batch as the step got it.
+        batch_nodes: The nodes of the tensors in it.
+        events: The outermost calls and the losses, in order. Calls inside another are kept only beside a loss, or if
+            the user has named their module.
+    """
+
+    batch: object
+    batch_nodes: dict[Path, Node]
+    flow: Dataflow
+    events: list[Call | Loss] = field(default_factory=list)
+
+    @property
+    def outline(self) -> tuple[str, ...]:
+        """The events' names, by which two steps are seen to go the same way."""
+        return tuple(event.name if isinstance(event, Loss) else f"self.{event.name}" for event in self.events)
+
+    @property
+    def calls(self) -> list[Call]:
+        return [event for event in self.events if isinstance(event, Call)]
+
+    @property
+    def outermost(self) -> list[Call]:
+        return [call for call in self.calls if call.parent is None]
+
+    @property
+    def losses(self) -> list[Loss]:
+        return [event for event in self.events if isinstance(event, Loss)]
+
+    def batch_paths_to(self, nodes: list[Node]) -> list[Path]:
+        """Return the paths of the batch's tensors that any of these nodes comes from."""
+        return [path for path, node in self.batch_nodes.items() if not descendants([node]).isdisjoint(nodes)]
+
+    def batch_tensor(self, path: Path) -> Tensor:
+        tensor = part_at(self.batch, path)
+        assert isinstance(tensor, Tensor)
+        return tensor

@@ -1,0 +1,180 @@
+"""The errors for a step that cannot be followed. Each says what the step does, and gives the line to write.
+
+Their advice has no lambda in it, so that it also serves where a function must be importable.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from torch import Tensor
+
+from explainmetrics.callbacks.step.record import Call, Loss, StepRecord
+from explainmetrics.core.objects import Path
+from explainmetrics.model.execution.calling import is_from_the_model
+from explainmetrics.model.execution.replay import OutputPicker
+
+STEP = "The step"
+
+
+class UnclearStep(ValueError):
+    """The step shows no single model or output, though the module's ``forward`` may turn out to be it."""
+
+
+@contextmanager
+def explaining_model_errors(what: str) -> Iterator[None]:
+    """Turn an error from inside the user's model into one that says whose pass it was."""
+    try:
+        yield
+    except Exception as error:
+        if not is_from_the_model(error):
+            raise
+        raise RuntimeError(
+            f"The callback's own pass through {what} failed with {type(error).__name__}: {error}\nUnlike the step's, "
+            "that pass takes gradients, and may have other rows and changed inputs. If the model must be called in "
+            f"another way for that, pass {_own_forward()} its scores."
+        ) from error
+
+
+def _own_forward(body: str = "...") -> str:
+    return f"`forward=predict`, with `def predict(module, inputs): return {body}`"
+
+
+def _own_output(body: str) -> str:
+    return f"`output=pick`, with `def pick(result): return {body}`"
+
+
+def _listed(calls: Sequence[Call]) -> str:
+    counts = Counter(map(str, calls))
+    names = [name if count == 1 else f"{name} {count} times" for name, count in counts.items()]
+    return " and ".join(filter(None, [", ".join(names[:-1][:8]), *names[-1:]]))
+
+
+def _expression(picker: OutputPicker) -> str:
+    """The output as the user's function of the result would write it."""
+    path = picker.path if picker.choice is None or callable(picker.choice) else (picker.choice,)
+    return "result" + "".join(f"[{key!r}]" for key in path)
+
+
+def no_single_model(record: StepRecord, candidates: Sequence[Call]) -> UnclearStep:
+    calls = record.outermost if any(x.parent is None for x in candidates) else record.calls[1:]
+    found = f"{STEP} calls {_listed(calls)}, and none of these calls is the whole model."
+    whole = [call for call in candidates if not call.takes_outputs]
+    if len(candidates) > 1 and len({call.name for call in whole}) == len(candidates):
+        names = " or ".join(f'`module="{call.name}"`' for call in whole[:4])
+        return UnclearStep(f"{STEP} calls {_listed(calls)}, and any could be the model. Choose one: {names}.")
+    if len({call.name for call in calls}) == 1:
+        return in_windows(calls)
+    chain = "inputs"
+    for call in calls[:4]:
+        chain = f"module.{call.name}({chain})" if call.name else f"module({chain})"
+    return UnclearStep(
+        f"{found} Say how the inputs become the output: pass {_own_forward(chain)}, or put that into the module's "
+        f'`forward`. To explain one call alone, name it, as in `module="{candidates[-1].name}"`.'
+    )
+
+
+def in_windows(calls: Sequence[Call]) -> UnclearStep:
+    return UnclearStep(
+        f"{STEP} calls {_listed(calls)} on windows, views or chunks of the batch, and one of those is not the model's "
+        f"output for a sample. Pass {_own_forward()} that output for whole inputs."
+    )
+
+
+def feeds_a_head(call: Call) -> UnclearStep:
+    return UnclearStep(
+        f"{STEP} goes on to multiply the output of {call} with other values, so that call seems to be a backbone. Pass "
+        f'{_own_forward()} the final scores, or confirm with `module="{call.name}"`.'
+    )
+
+
+def named_module(record: StepRecord, name: str, count: int) -> ValueError:
+    found = f"calls it {count} times" if count else f"calls only {_listed(record.outermost)}"
+    return ValueError(
+        f"`module={name!r}` needs one call of that module, and the step {found}. Name a module that it calls once, or "
+        f"pass {_own_forward(f'module.{name}(inputs)')}."
+    )
+
+
+def several_outputs(call: Call, paths: Sequence[Path], reason: str) -> UnclearStep:
+    if not paths:
+        return UnclearStep(
+            f"{STEP} calls {call}, which returns no float tensor with a row per sample. Name the submodule that "
+            f'returns the scores, as in `module="net"`, or pass {_own_forward()} them.'
+        )
+    names = ", ".join(".".join(map(repr, path)) for path in paths[:8])
+    line = f"`output={paths[0][0]!r}`" if len(paths[0]) == 1 else _own_output(_expression(OutputPicker(path=paths[0])))
+    return UnclearStep(f"{STEP} calls {call}, and {reason} its outputs {names}. Choose one, as in {line}.")
+
+
+def has_positions(call: Call, picker: OutputPicker, output: Tensor) -> UnclearStep:
+    index = ", ".join([":", *["0"] * (output.ndim - 1)])
+    return UnclearStep(
+        f"{STEP} calls {call}, whose output has shape {tuple(output.shape)}, with positions beside its samples. Say "
+        "which to follow: pass `forward=Segmentation(index)`, `forward=TokenClassification(index)`, "
+        f"`forward=NextToken()`, or {_own_output(f'{_expression(picker)}[{index}]')}."
+    )
+
+
+def output_is_changed(call: Call, picker: OutputPicker, output: Tensor, loss: Loss) -> UnclearStep:
+    return UnclearStep(
+        f"{STEP} calls {call}, whose output has shape {tuple(output.shape)}, and changes that before `{loss.name}` "
+        f"reads it with shape {loss.input_node.shape}. Do the same in {_own_output('...')}, or pass "
+        f"{_own_forward()} the final scores."
+    )
+
+
+def extra_rows(call: Call, picker: OutputPicker, rows: int, samples: int) -> ValueError:
+    mean = f"{_expression(picker)}.unflatten(0, ({rows // samples}, -1)).mean(0)"
+    return ValueError(
+        f"{STEP} calls {call} on {samples} samples, and it returns {rows} rows, as an ensemble of {rows // samples} "
+        f"members does. Say how they combine. For one member's rows after another's, pass {_own_output(mean)}."
+    )
+
+
+def batch_of_graphs(call: Call, graphs: int) -> ValueError:
+    return ValueError(
+        f"{STEP} calls {call} on a batch of {graphs} graphs or sets, whose inputs have a row for each node and not for "
+        "each sample. Pass a `layer` after the pooling, where each graph has one row."
+    )
+
+
+def nodes_of_a_graph(call: Call) -> ValueError:
+    return ValueError(
+        f"{STEP} calls {call} on a graph, and it returns a row for each node. Nodes pass messages to each other, so "
+        "none has an explanation of its own. Only a model with a row for each graph can be measured."
+    )
+
+
+def not_repeated(call: Call) -> ValueError:
+    return ValueError(
+        f"{STEP} calls {call}, and the same call gives another output after the step. The step may swap in other "
+        "weights for a moment, or the model may keep state outside its buffers. Swap weights in "
+        f"`on_validation_start`, or pass {_own_forward()} what the step computes."
+    )
+
+
+def another_model(call: str, first: str) -> ValueError:
+    return ValueError(
+        f"{STEP} runs {call} on this batch, and another call or output of {first} on an earlier one. A callback "
+        f"follows one model. Pass {_own_forward()} its output."
+    )
+
+
+def other_inputs(call: Call) -> ValueError:
+    return ValueError(
+        f"{STEP} calls {call} on other tensors of the batch than the inputs that `unpack` returns. Return those, or "
+        f"pass {_own_forward()} the output for the others."
+    )
+
+
+def bare_examples(what: str, call: str) -> ValueError:
+    return ValueError(
+        f"{what} is bare inputs, and the batch is changed before it reaches {call}, so these examples may or may not "
+        "need that change. Give them as a dataset or loader of whole batches, with any labels, to send them the same "
+        f"way. For finished inputs, do the step's work in `unpack`, and pass {_own_forward()}."
+    )
+
+
+def examples_miss_the_model(what: str, call: str) -> ValueError:
+    return ValueError(f"{what} went into the step, which did not call {call}. Give it the validation batches' form.")

@@ -1,0 +1,90 @@
+"""How the rows of a call's inputs and output relate to the samples of its batch."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from explainmetrics.callbacks.step.dataflow import descendants
+from explainmetrics.callbacks.step.record import Call, Loss, StepRecord
+from explainmetrics.core.labels import IGNORED
+from explainmetrics.core.objects import tensors_by_path
+from explainmetrics.core.subclasses import as_plain
+from explainmetrics.model.trace.graph import Node
+
+RowKind = Literal["samples", "graphs", "nodes", "members"]
+
+
+def input_rows(call: Call) -> int | None:
+    """Return the length that all of a call's input tensors share, if there is one."""
+    lengths = {len(x) for x in _inputs(call)}
+    return lengths.pop() if len(lengths) == 1 else None
+
+
+def _inputs(call: Call) -> list[Tensor]:
+    return [as_plain(x) for _, x in tensors_by_path(call.arguments) if x.ndim and len(x)]
+
+
+def kind_of_rows(call: Call, output: Tensor) -> RowKind:
+    """Tell what the output's rows stand for: the inputs' samples, graphs, a graph's nodes or an ensemble's members."""
+    inputs, rows, size = _inputs(call), len(output), input_rows(call)
+    if size == rows or (size == 1 and output.ndim < 2) or not inputs:  # many models squeeze a lone row
+        return "samples"
+    indices = [x for x in inputs if x.dtype in (torch.int32, torch.int64) and x.numel()]
+    if any(x.ndim == 1 and len(x) > rows and _numbers_groups(x, rows) for x in indices):
+        return "graphs"
+    edges = [x for x in indices if x.ndim == 2 and len(x) == 2 != rows != x.shape[1]]
+    if any(x.max() < rows for x in edges):
+        return "nodes"
+    if any(rows in x.shape[:2] for x in inputs) and not edges:
+        return "samples"
+    return "members" if size and rows % size == 0 else "graphs"
+
+
+def _numbers_groups(index: Tensor, groups: int) -> bool:
+    return bool(index[0] == 0 and index[-1] == groups - 1 and (index.diff() >= 0).all())
+
+
+def picked_rows(record: StepRecord, call: Call) -> tuple[Tensor, int] | None:
+    """Return the batch's rows that the step has filtered or sorted for a call, and the batch's size; None if all."""
+    found = (record.flow.picked_rows(record.batch_nodes.values(), node) for node in call.inputs)
+    return next(filter(None, found), None)
+
+
+def has_other_rows(record: StepRecord, call: Call) -> bool:
+    """Check whether the step has made more or fewer rows of its samples, such as windows, crops or chunks."""
+    sizes = _batch_sizes(record, call)
+    return bool(sizes) and all(sizes.isdisjoint(x.shape[:2]) for x in call.inputs) and not picked_rows(record, call)
+
+
+def is_folded_back(record: StepRecord, call: Call) -> bool:
+    """Check whether the outputs for such rows are then combined into one for each sample."""
+    sizes = _batch_sizes(record, call)
+    return any(len(x.shape) > 1 and x.shape[0] in sizes for x in descendants(call.outputs.values()))
+
+
+def _batch_sizes(record: StepRecord, call: Call) -> set[int]:
+    nodes = [record.batch_nodes[path] for path in record.batch_paths_to(call.inputs)]
+    main = max(nodes, key=lambda node: torch.Size(node.shape).numel(), default=None)
+    return set() if main is None else set(main.shape[:1])
+
+
+def labels_of(record: StepRecord, loss: Loss, node: Node | None, shape: torch.Size) -> Tensor | None:
+    """Return a loss's target with a row for each row of an output of this ``shape``, or None if it does not fit."""
+    labels, read = loss.labels, loss.input_node.shape
+    picked = None if node is None else record.flow.picked_rows([node], loss.input_node)
+    if picked is not None and picked[1] == shape[0]:  # the rows that the loss leaves out have no class
+        if labels.shape[:1] != picked[0].shape:
+            return None
+        labels = labels if labels.is_floating_point() else labels.long()
+        return labels.new_full((shape[0], *labels.shape[1:]), IGNORED).index_copy(
+            0, picked[0].to(labels.device), labels
+        )
+    if labels.numel() == shape.numel():
+        return labels.reshape(shape)
+    if len(shape) > 2 and labels.ndim > 1 and len(labels) == shape[0]:
+        return labels
+    classes = read[1] if len(read) > 1 else shape[-1]
+    if labels.numel() * classes != shape.numel():
+        return None
+    return labels.reshape(shape[:-1] if shape[-1] == classes else (shape[0], *shape[2:]))

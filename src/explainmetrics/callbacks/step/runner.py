@@ -1,0 +1,193 @@
+"""The runner under Lightning, which gets each batch around the user's own step."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from lightning.pytorch import Trainer
+
+from explainmetrics.adapters.base import Adapter, innermost_forward, with_innermost_forward
+from explainmetrics.callbacks.step.examples import HookSpy, StepExampleReader, hook_owners, step_name
+from explainmetrics.callbacks.step.follower import Follower
+from explainmetrics.callbacks.step.patching import patch
+from explainmetrics.callbacks.step.plan import Route, Wishes
+from explainmetrics.callbacks.step.quiet import leaving_no_trace, without_logging
+from explainmetrics.callbacks.step.record import StepRecord
+from explainmetrics.callbacks.step.refusals import explaining_model_errors
+from explainmetrics.callbacks.step.watched_steps import WatchedSteps
+from explainmetrics.core.batch import Batch
+from explainmetrics.core.randomness import in_training_thread
+from explainmetrics.core.runtime import Runtime
+from explainmetrics.evaluation.logged import Logged
+from explainmetrics.evaluation.runner import Evaluator, Readings, Runner
+from explainmetrics.evaluation.source import Source
+from explainmetrics.model.bound import tokenizer_of
+from explainmetrics.model.execution.replay import OutputPicker, Replay
+from explainmetrics.model.layers import find_layers
+
+
+class FirstStep(NamedTuple):
+    """What a rank's first step has shown. A rank without batches takes it from another."""
+
+    routes: list[Route | None]
+    changing_hooks: list[int]
+    arguments: tuple[object, ...]
+
+
+class StepRunner(Runner):
+    """Takes the evaluators of some ``callbacks`` through one validation or test run."""
+
+    def __init__(
+        self, trainer: Trainer, callbacks: dict[Evaluator, Logged[Any]], sources: Sequence[Source], runtime: Runtime
+    ) -> None:
+        root = trainer.lightning_module
+        super().__init__(root, list(callbacks), sources, runtime)
+        self._trainer, self._callbacks = trainer, callbacks
+        self._followers: dict[Evaluator, Follower] = {}
+        quietly = partial(leaving_no_trace, trainer, root, runtime.precision)
+        for evaluator, callback in callbacks.items():
+            if (wishes := _wishes_of(evaluator, callback)) is not None:
+                alike = (follower for follower in self._followers.values() if follower.wishes == wishes)
+                self._followers[evaluator] = next(alike, None) or Follower(root, wishes, quietly)
+        names = [callback.module for callback in callbacks.values() if callback.module is not None]
+        named = list(find_layers(root, names, "module").values()) if names else []
+        self._steps = WatchedSteps(trainer, list(self._followers.values()), named)
+        self._spy = HookSpy(trainer) if any(evaluator.has_examples for evaluator in callbacks) else None
+        self._undo_patch: Callable[[], None] = lambda: None
+        self._record: StepRecord | None = None
+        self._arguments: tuple[object, ...] = ()
+        self._first: FirstStep | None = None
+
+    def take_next_batch(self, loader: int) -> None:
+        """Have the coming step's batch evaluated, as it is after every callback's hook."""
+        strategy, name = self._trainer.strategy, step_name(self._trainer)
+        step = getattr(strategy, name)
+
+        def evaluated_step(*arguments: object) -> object:
+            self.close()
+            return self._around_step(partial(step, *arguments), arguments, loader)
+
+        self._undo_patch = patch(strategy, name, evaluated_step)
+
+    def close(self) -> None:
+        """Take back whatever waits for a step."""
+        self._undo_patch()
+        if self._spy is not None:
+            self._spy.stop()
+
+    def _around_step(self, run_step: Callable[[], object], arguments: tuple[object, ...], loader: int) -> object:
+        self._arguments = arguments[1:]
+        number = self.sources[loader].number + 1
+        if not any(evaluator.takes(number) for evaluator in self._followers):
+            # Before the step, which may change the batch or fill the model's caches with inference tensors.
+            self._evaluate(arguments[0], None, loader)
+            return run_step()
+        if self._steps.is_compiled:
+            with in_training_thread():
+                record = self._steps.rehearse(arguments, loader)
+            self._evaluate(record.batch, record, loader)
+            return run_step()
+        output, record = self._steps.watch(run_step, arguments[0], loader)
+        self._evaluate(record.batch, record, loader)
+        return output
+
+    def _evaluate(self, item: object, record: StepRecord | None, loader: int) -> None:
+        self._record = record
+        with ExitStack() as self._restored, self.measuring():
+            self.step(item, loader)
+        self._record = None
+
+    @contextmanager
+    def measuring(self) -> Iterator[None]:
+        """The modes of our own work in a Trainer's hook."""
+        with in_training_thread(), torch.inference_mode(False), torch.no_grad():
+            yield
+
+    def read(self, item: object, source: int = 0) -> Readings:
+        record, number = self._record, self.sources[source].number + 1
+        if record is not None:
+            if record.flow.error is not None:
+                raise RuntimeError(f"The callback could not watch the step: {record.flow.error}") from record.flow.error
+            followers = dict.fromkeys(x for evaluator, x in self._followers.items() if evaluator.takes(number))
+            for follower in followers:
+                with explaining_model_errors("the step's call"):
+                    follower.follow(record, source)
+            state = next(filter(None, (follower.state(record) for follower in followers)), None)
+            self._restored.enter_context(nullcontext() if state is None else state.restored())
+        self._restored.enter_context(without_logging(self._trainer))
+        return super().read(item, source)
+
+    def _takes(self, evaluator: Evaluator, number: int) -> bool:
+        follower = self._followers.get(evaluator)
+        return evaluator.takes(number) and (follower is None or follower.plan is not None)
+
+    def _reads_alike(self, evaluator: Evaluator, earlier: Evaluator) -> bool:
+        are_same = self._followers.get(evaluator) is self._followers.get(earlier)
+        return are_same and super()._reads_alike(evaluator, earlier)
+
+    def _read(self, evaluator: Evaluator, item: object, source: Source) -> Batch:
+        follower, record = self._followers.get(evaluator), self._record
+        if follower is None or record is None or follower.plan is None:
+            return super()._read(evaluator, item, source)
+        batch = follower.read(record, item, evaluator.options.mask, regions=bool(evaluator.needs_regions))
+        evaluator.check_regions(batch)
+        batch, picked = source.with_corners(batch, item), follower.picked_rows(record)
+        return source.place(batch) if picked is None else source.place_picked(batch, *picked)
+
+    def start(self, read: Callable[[], Readings], whole: Batch | None = None) -> Readings:
+        def read_and_agree() -> Readings:
+            readings = read()
+            self._agree_on_routes()
+            for evaluator, follower in self._followers.items():
+                if follower.plan is not None and follower.plan.of_graphs is not None and evaluator.explains_inputs:
+                    raise follower.plan.of_graphs
+            return readings
+
+        with explaining_model_errors("the model"):
+            return super().start(read_and_agree, whole)
+
+    def _agree_on_routes(self) -> None:
+        """Give each evaluator the ``forward`` that its step has shown."""
+        routes = [self._followers[x].route if x in self._followers else None for x in self._evaluators]
+        own = FirstStep(routes, [] if self._spy is None else self._spy.changing, self._arguments)
+        is_idle = all(source.number < 0 for source in self.sources)
+        shared = None if is_idle else own._replace(routes=[route and route.for_other_ranks() for route in routes])
+        others = next(filter(None, self.runtime.gather(shared)), own)
+        self._first = others if is_idle else own
+        for evaluator, route in zip(self._evaluators, self._first.routes, strict=True):
+            if evaluator in self._followers:
+                replay = Replay() if route is None else route.replay
+                picker: OutputPicker = replace(replay.output, choice=self._callbacks[evaluator].output)
+                forward = with_innermost_forward(evaluator.options.forward, replace(replay, output=picker).as_forward())
+                evaluator.options = replace(evaluator.options, forward=forward)
+
+    def _runtime_for(self, evaluator: Evaluator) -> Runtime:
+        first, trainer = self._first, self._trainer
+        assert first is not None
+        place = next(n for n, owner in enumerate(hook_owners(trainer)) if owner is self._callbacks[evaluator])
+        route = first.routes[self._evaluators.index(evaluator)]
+        indices = (0, 0) if len(self.sources) > 1 else (0,)
+        reader = StepExampleReader(trainer, route, first.changing_hooks, place, first.arguments, indices)
+        return replace(self.runtime, example_reader=reader)
+
+    def update(self, readings: Readings, source: int = 0) -> None:
+        with explaining_model_errors("the model"):
+            super().update(readings, source)
+
+
+def _wishes_of(evaluator: Evaluator, callback: Logged[Any]) -> Wishes | None:
+    """Return None for the manual way, in which the user's own function or an answer says how the model is called."""
+    forward = evaluator.options.forward
+    if innermost_forward(forward) is not None or (isinstance(forward, Adapter) and forward.lengthens):
+        return None
+    return Wishes(
+        callback.module,
+        callback.output,
+        evaluator.options.unpack,
+        has_adapter=forward is not None,
+        reads_texts=tokenizer_of(forward) is not None,
+        names_column=not isinstance(evaluator.target, str),
+    )

@@ -1,0 +1,104 @@
+"""Running the user's step under a watcher, once for each batch of a run."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import torch
+from lightning.pytorch import Trainer
+from torch import nn
+
+from explainmetrics.callbacks.step.examples import step_name
+from explainmetrics.callbacks.step.follower import Follower
+from explainmetrics.callbacks.step.patching import patched
+from explainmetrics.callbacks.step.quiet import leaving_no_trace
+from explainmetrics.callbacks.step.record import Call, StepRecord
+from explainmetrics.callbacks.step.watcher import Focus, StepWatcher, copied
+from explainmetrics.core.objects import map_object_tensors, tensors_by_path
+from explainmetrics.core.randomness import in_training_thread
+from explainmetrics.core.torch_private import is_compiled, runs_compiled
+from explainmetrics.model.execution.modes import is_sharded
+
+_log = logging.getLogger(__name__)
+
+
+class WatchedSteps:
+    """Watches all of a loader's first step, and of the later ones only what the followers need.
+
+    Attributes:
+        is_compiled: Whether the step must be rehearsed, since watching the real one would change its compiled code.
+    """
+
+    def __init__(self, trainer: Trainer, followers: Sequence[Follower], named: Sequence[nn.Module]) -> None:
+        self._trainer, self._root, self._followers, self._named = trainer, trainer.lightning_module, followers, named
+        members = (x for owner in (self._root, *type(self._root).__mro__) for x in vars(owner).values())
+        self.is_compiled = runs_compiled(self._root) or any(is_compiled(x) for x in members if _is_function(x))
+        self._focuses: dict[int, Focus] = {}
+        self._warmed_up: set[object] = set()
+
+    def watch(self, run_step: Callable[[], object], batch: object, loader: int) -> tuple[object, StepRecord]:
+        """Run the real step, and return its output with its record."""
+        name = step_name(self._trainer)
+        watcher, step = StepWatcher(self._root, batch, self._focus(loader)), getattr(self._root, name)
+
+        # The watching starts here, inside DDP, which calls the step through the module's `forward`.
+        def watched_step(*args: object) -> object:
+            with watcher.watching():
+                return step(*args)
+
+        with patched(self._root, name, watched_step):
+            output = run_step()
+        return output, self._learned_from(watcher.record, loader)
+
+    def rehearse(self, arguments: Sequence[object], loader: int) -> StepRecord:
+        """Run the step eagerly on a copy of its batch, as far as is needed, and return its record."""
+        trainer, root = self._trainer, self._root
+        with leaving_no_trace(trainer, root, trainer.precision_plugin.forward_context):
+            batch = map_object_tensors(arguments[0], copied)
+            watcher = StepWatcher(root, batch, self._focus(loader))
+            with watcher.watching():
+                getattr(root, step_name(trainer))(batch, *arguments[1:])
+        return self._learned_from(watcher.record, loader)
+
+    def _focus(self, loader: int) -> Focus:
+        if loader in self._focuses:
+            return self._focuses[loader]
+        return Focus(self._named, before_call=self._warm_up, is_rehearsal=self.is_compiled)
+
+    def _learned_from(self, record: StepRecord, loader: int) -> StepRecord:
+        if loader not in self._focuses and record.calls:
+            looked_into = [call.module for call in record.calls if call.holds_loss]
+            looked_into += [x.module for x in record.calls if any(_is_inside(part, x.module) for part in self._named)]
+            opaque = [call.module for call in record.calls if all(call.module is not x for x in looked_into)]
+            inside = {id(part) for module in opaque for part in module.modules() if part is not module}
+            focus = self._focuses[loader] = self._focus(loader)
+            focus.opaque, focus.also = set(map(id, opaque)), {id(call.module) for call in record.calls} & inside
+            focus.is_enough = partial(self._is_enough, loader)
+        return record
+
+    def _is_enough(self, loader: int, record: StepRecord) -> bool:
+        return all(follower.is_content(record, loader) for follower in self._followers)
+
+    def _warm_up(self, call: Call, record: StepRecord) -> None:
+        """Make a call first outside inference mode, where its lazy weights and global caches could pass no gradient."""
+        if call.parent is not None or call.arguments is None or not torch.is_inference_mode_enabled():
+            return
+        shapes = tuple(x.shape for _, x in tensors_by_path(call.arguments))
+        key = call.name, () if is_sharded(self._root) else shapes  # the ranks of a sharded model must all do it
+        if key in self._warmed_up:
+            return
+        self._warmed_up.add(key)
+        try:
+            with in_training_thread(), leaving_no_trace(self._trainer, call.module):
+                args, kwargs = map_object_tensors(call.arguments.split(), copied)
+                (call.module.forward if call.is_direct else call.module)(*args, **kwargs)
+        except Exception:  # the step's own call will raise it, if it is no fault of ours
+            _log.debug("The first call of %s outside inference mode failed.", call, exc_info=True)
+
+
+def _is_function(member: object) -> bool:
+    return callable(member) and not isinstance(member, type | nn.Module) and hasattr(member, "__name__")
+
+
+def _is_inside(part: nn.Module, module: nn.Module) -> bool:
+    return part is not module and any(part is other for other in module.modules())

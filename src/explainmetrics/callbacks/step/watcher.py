@@ -1,0 +1,223 @@
+"""Watching a step as it runs, without changing a bit of what it computes.
+
+Modules are watched by shadowing their methods. Hooks would miss ``self.forward(x)``, and would turn off the fused
+kernels of torch's transformer layers.
+"""
+
+import threading
+from collections.abc import Callable, Collection, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torchmetrics import Metric
+
+from explainmetrics.callbacks.step.dataflow import Dataflow
+from explainmetrics.callbacks.step.patching import patch
+from explainmetrics.callbacks.step.record import Call, Loss, StepRecord
+from explainmetrics.core.objects import map_object_tensors, tensors_by_path
+from explainmetrics.core.randomness import random_state
+from explainmetrics.core.signatures import parameter_names
+from explainmetrics.core.subclasses import Subclass, as_plain
+from explainmetrics.core.torch_private import call_method, child_slots, runs_compiled
+from explainmetrics.model.execution.arguments import Arguments
+from explainmetrics.model.execution.calling import device_of
+from explainmetrics.model.execution.parts import Parts
+from explainmetrics.model.execution.snapshot import Snapshot
+
+_FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+_COPIED_UP_TO = 2**22  # elements of an output
+
+
+class StopStep(BaseException):
+    """Ends a step that we run ourselves. It is no ``Exception``, which the step might catch."""
+
+
+@dataclass
+class Focus:
+    """What a watcher looks at.
+
+    Attributes:
+        named: The modules whose calls are kept at any depth.
+        opaque: The ids of the modules that are known to hold no loss, so that nothing inside them is watched.
+        also: The ids of modules inside those that the step calls itself.
+        is_enough: Given the record so far, whether the rest of the step needs no watching.
+        before_call: Is shown each call whose arguments were copied, before it runs.
+        is_rehearsal: Whether we run the step ourselves, and so eagerly and only until we have seen enough.
+        keeps_state: Whether to keep the model's state before each such call.
+    """
+
+    named: Collection[nn.Module] = ()
+    opaque: Collection[int] = ()
+    also: Collection[int] = ()
+    is_enough: Callable[[StepRecord], bool] = lambda record: False
+    before_call: Callable[[Call, StepRecord], None] = lambda call, record: None
+    is_rehearsal: bool = False
+    keeps_state: bool = True
+
+
+class StepWatcher:
+    """Records one step of ``root`` on ``batch``."""
+
+    def __init__(self, root: nn.Module, batch: object, focus: Focus) -> None:
+        self._root, self._focus, self._thread = root, focus, threading.current_thread()
+        self._flow, self._device = Dataflow(self._see_loss), device_of(root)
+        self._open_calls: list[Call] = []
+        self._entered: nn.Module | None = None  # it was called, and has not reached its `forward` yet
+        self._opaque: set[int] = set()
+        self._is_inside_opaque = False
+        nodes = {path: self._flow.node(tensor) for path, tensor in tensors_by_path(batch)}
+        self.record = StepRecord(map_object_tensors(batch, copied), nodes, self._flow)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for name, module in list(self._watched_modules(self._root, "", set(), is_hidden=False)):
+                if id(module) in self._focus.opaque or isinstance(module, _FUSED) or self._is_compiled(module):
+                    self._opaque.add(id(module))
+                method = call_method(module)
+                for attribute in (method, "forward") if method == "_call_impl" else (method,):
+                    stack.callback(patch(module, attribute, self._watched_method(name, module, attribute)))
+            try:
+                with self._flow:
+                    yield
+            except StopStep:
+                return
+
+    def _watched_modules(
+        self, module: nn.Module, name: str, seen: set[int], *, is_hidden: bool
+    ) -> Iterator[tuple[str, nn.Module]]:
+        """Yield the modules with weights. A metric may have some too, and is no model."""
+        if id(module) in seen or isinstance(module, Metric):
+            return
+        if not is_hidden or id(module) in self._focus.also:
+            if next(module.parameters(), None) is None:
+                return
+            seen.add(id(module))
+            yield name, module
+        is_hidden = id(module) in self._focus.opaque or (is_hidden and id(module) not in self._focus.also)
+        if not self._is_compiled(module) and (not is_hidden or self._focus.also):
+            for key, child in child_slots(module).items():
+                if child is not None:
+                    yield from self._watched_modules(child, f"{name}.{key}" if name else key, seen, is_hidden=is_hidden)
+
+    def _is_compiled(self, module: nn.Module) -> bool:
+        return isinstance(module, torch.jit.ScriptModule) or (not self._focus.is_rehearsal and runs_compiled(module))
+
+    def _watched_method(self, name: str, module: nn.Module, attribute: str) -> Callable[..., object]:
+        method = getattr(module, attribute)
+
+        def watched(*args: object, **kwargs: object) -> object:
+            if torch.compiler.is_compiling():
+                return method(*args, **kwargs)
+            if self._is_inside_opaque or threading.current_thread() is not self._thread:
+                return method(*args, **kwargs)
+            if attribute == "forward" and self._entered is module:
+                self._entered = None
+                return method(*args, **kwargs)
+            return self._call(name, module, method, args, kwargs, is_direct=attribute == "forward")
+
+        vars(watched)["__wrapped__"] = method  # some models read their own signature
+        return watched
+
+    def _call(
+        self, name: str, module: nn.Module, method: Callable[..., object], args: Any, kwargs: Any, *, is_direct: bool
+    ) -> object:
+        flow, call, draws = self._flow, None, None
+        if not flow.is_stopped:
+            with flow.keeping_errors():
+                call = self._begin(name, module, args, kwargs, is_direct=is_direct)
+                draws = None if call is None or call.arguments is None else random_state(self._device)
+        is_opaque = flow.is_stopped or id(module) in self._opaque
+        with ExitStack() as stack:
+            stack.callback(self._open_calls.__delitem__, slice(len(self._open_calls), None))
+            self._open_calls += [call] if call else []
+            self._entered = None if is_direct or is_opaque else module
+            if is_opaque:
+                stack.enter_context(self._unwatched())
+            result = method(*args, **kwargs)
+        if call is not None and not flow.is_stopped:
+            with flow.keeping_errors():
+                call.is_repeatable &= draws is None or draws == random_state(self._device)
+                self._finish(call, [x for _, x in tensors_by_path((args, kwargs))], result, is_opaque=is_opaque)
+                self._stop_if_enough()
+        return result
+
+    @contextmanager
+    def _unwatched(self) -> Iterator[None]:
+        self._is_inside_opaque = True
+        try:
+            with self._flow.lifted():
+                yield
+        finally:
+            self._is_inside_opaque = False
+
+    def _begin(self, name: str, module: nn.Module, args: Any, kwargs: Any, *, is_direct: bool) -> Call | None:
+        if not args and not kwargs:  # it only computes a weight, as a parametrization does
+            return None
+        inputs = [self._flow.node(tensor) for _, tensor in tensors_by_path((args, kwargs))]
+        parent = self._open_calls[-1] if self._open_calls else None
+        call = Call(name, module, parent, is_direct, inputs, not self._flow.computed.isdisjoint(inputs))
+        self.record.events.append(call)
+        if not call.takes_outputs or self._is_named(call):
+            with self._unwatched():
+                call.arguments = Arguments.of(parameter_names(module), *map_object_tensors((args, kwargs), copied))
+                if self._focus.keeps_state:
+                    call.state = parent.state if parent and parent.state else Snapshot(self._root)
+                call.is_autocast = self._device is not None and torch.is_autocast_enabled(self._device.type)
+                # Only its fused path, which has no gradient, gives zeros at padded positions.
+                call.is_repeatable = not any(vars(x).get("use_nested_tensor") for x in Parts.of(module).modules)
+                self._focus.before_call(call, self.record)
+        return call
+
+    def _finish(self, call: Call, given: list[Tensor], result: object, *, is_opaque: bool) -> None:
+        flow, events = self._flow, self.record.events
+        outputs = {path: x for path, x in tensors_by_path(result) if all(x is not other for other in given)}
+        if is_opaque:
+            flow.record("call", given, {}, list(outputs.values()))
+        elif not call.holds_loss:  # new nodes, whose readers are the step's and not the module's own
+            for tensor in outputs.values():
+                flow.record("alias", [tensor], {}, [tensor])
+        call.outputs = {path: flow.node(tensor) for path, tensor in outputs.items()}
+        flow.computed.update(call.outputs.values())
+        if call.arguments is not None or call.parent is None or (isinstance(result, Tensor) and result.ndim <= 2):
+            call.result = map_object_tensors(result, _kept)
+        if not call.holds_loss:
+            start = events.index(call) + 1
+            events[start:] = [x for x in events[start:] if isinstance(x, Call) and self._is_named(x)]
+
+    def _see_loss(self, name: str, read: Tensor, target: Tensor, ignore_index: int | None) -> None:
+        flow = self._flow
+        if flow.node(read) not in flow.computed:  # a distance takes its arguments in either order
+            read, target = target, read
+        if flow.node(read) not in flow.computed or flow.node(target) in flow.computed:
+            return  # it compares no output with the data, as a loss between two networks does not
+        kept = _kept(read) if read.numel() <= _COPIED_UP_TO else None
+        labels = as_plain(target).detach().clone()
+        self.record.events.append(Loss(name, kept, labels, ignore_index, flow.node(read), flow.node(target)))
+        for call in self._open_calls:
+            call.holds_loss = True
+        self._stop_if_enough()
+
+    def _stop_if_enough(self) -> None:
+        if not self._open_calls and self._focus.is_enough(self.record):
+            self._flow.is_stopped = True
+            if self._focus.is_rehearsal:
+                raise StopStep
+
+    def _is_named(self, call: Call) -> bool:
+        return any(call.module is module for module in self._focus.named)
+
+
+def copied(tensor: Tensor) -> Tensor:
+    """Return a detached copy with the same subclass, without running that subclass's code."""
+    subclass, copy = Subclass.of(tensor), as_plain(tensor).detach().clone()
+    return copy if subclass is None else subclass.apply(copy)
+
+
+def _kept(output: Tensor) -> Tensor:
+    """The step may go on to change an output in place, but a language model's logits are too large to copy."""
+    output = as_plain(output).detach()
+    return output.clone() if output.numel() <= _COPIED_UP_TO else output

@@ -1,0 +1,89 @@
+"""Tensors inside objects of any class, such as a framework's batch, a graph or a model's output."""
+
+import inspect
+from collections.abc import Callable, Iterator, Mapping
+from copy import copy
+from numbers import Number
+from types import MemberDescriptorType, ModuleType
+from typing import Any, TypeVar, cast
+
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
+
+T = TypeVar("T")
+# The keys, indices and attribute names that lead to a part of an object.
+Path = tuple[Any, ...]
+
+_NOT_SEARCHED = (Number, str, bytes, type, ModuleType, nn.Module, Dataset, DataLoader)
+_DEEPEST = 8  # which also ends a cycle of references
+
+
+def parts_of(value: object) -> dict[Any, object]:
+    """Return a container's items or an object's attributes, by key, index or name."""
+    if isinstance(value, dict):
+        return dict(dict.items(value))
+    if isinstance(value, list | tuple):
+        return dict(zip(getattr(value, "_fields", range(len(value))), value, strict=True))
+    if value is None or isinstance(value, (Tensor, *_NOT_SEARCHED)) or inspect.isroutine(value):
+        return {}
+    parts = dict(getattr(value, "__dict__", {}))
+    for name, slot in _slots(type(value)):
+        try:
+            parts[name] = slot.__get__(value)
+        except AttributeError:  # it was never assigned
+            continue
+    return parts
+
+
+def with_parts(value: T, changes: Mapping[Any, object]) -> T:
+    """Return a shallow copy in which some parts are replaced. No constructor runs, so none can refuse them."""
+    kind: Any = type(value)
+    if isinstance(value, dict | list):
+        changed: Any = copy(value)
+        for key, part in changes.items():
+            changed[key] = part
+        return cast(T, changed)
+    parts = {**parts_of(value), **changes}
+    if isinstance(value, tuple):
+        return cast(T, tuple.__new__(kind, parts.values()) if hasattr(kind, "_fields") else kind(parts.values()))
+    changed, slots = kind.__new__(kind), dict(_slots(kind))
+    for name, part in parts.items():
+        if name in slots:
+            slots[name].__set__(changed, part)
+        else:
+            vars(changed)[name] = part
+    return cast(T, changed)
+
+
+def part_at(value: object, path: Path) -> object:
+    for key in path:
+        value = parts_of(value)[key]
+    return value
+
+
+def tensors_by_path(value: object, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
+    """Yield every tensor in ``value`` with the path to it."""
+    if isinstance(value, Tensor):
+        yield path, value
+    elif len(path) < _DEEPEST:
+        for key, part in parts_of(value).items():
+            yield from tensors_by_path(part, (*path, key))
+
+
+def map_object_tensors(value: T, function: Callable[[Tensor], Tensor], depth: int = 0) -> T:
+    """Apply ``function`` to every tensor. Containers are copied, and so are the objects that hold a tensor."""
+    if isinstance(value, Tensor):
+        return cast(T, function(value))
+    parts = parts_of(value) if depth < _DEEPEST else {}
+    if not parts or not (type(value) in (dict, list, tuple) or holds_tensors(value)):
+        return value
+    return with_parts(value, {key: map_object_tensors(part, function, depth + 1) for key, part in parts.items()})
+
+
+def holds_tensors(value: object) -> bool:
+    return next(tensors_by_path(value), None) is not None
+
+
+def _slots(kind: type) -> Iterator[tuple[str, MemberDescriptorType]]:
+    for base in (base for base in kind.__mro__ if "__slots__" in vars(base)):
+        yield from ((name, x) for name, x in vars(base).items() if isinstance(x, MemberDescriptorType))

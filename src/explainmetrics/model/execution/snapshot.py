@@ -1,0 +1,66 @@
+"""A model's buffers and attributes at one moment, for passes that must start from there."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterator, MutableMapping
+from contextlib import contextmanager
+from copy import copy
+from typing import Any
+
+from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torchmetrics import Metric
+
+from explainmetrics.core.torch_private import CALL_METHODS, buffer_slots
+from explainmetrics.model.execution.modes import is_sharded
+from explainmetrics.model.execution.parts import Parts, has_any
+from explainmetrics.model.execution.state_guard import is_copied, is_lazy
+
+_NO_STATE = frozenset((*vars(nn.Module()), *CALL_METHODS, "validation_step", "test_step"))
+
+
+class Snapshot:
+    """Keeps what a forward pass may change even in eval mode, such as a recurrent state or an observer's range.
+
+    Weights are left out, and so are metrics, which must keep what they are given.
+
+    Attributes:
+        in_train_mode: The modules that were in train mode.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        modules = Parts.of(model).modules
+        self.in_train_mode = [part for part in modules if part.training]
+        modules = [part for part in modules if not isinstance(part, Metric)]
+        if has_any(modules, LazyModuleMixin):  # they must keep the tensors that their first pass builds
+            modules = [part for part in modules if not is_lazy(part)]
+        # FSDP itself rewrites the weights, which its first version keeps in plain attributes.
+        places = [*map(buffer_slots, modules), *([] if is_sharded(model) else map(vars, modules))]
+        self._states = [(place, {name: _copied(x) for name, x in _state(place).items()}) for place in places]
+
+    @contextmanager
+    def restored(self) -> Iterator[None]:
+        """Put the model back into that state for the length of the block."""
+        later = [(place, _state(place)) for place, _ in self._states]
+        try:
+            _assign(self._states)
+            yield
+        finally:
+            _assign(later)
+
+
+def _state(place: MutableMapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in place.items() if name not in _NO_STATE}
+
+
+def _copied(value: object) -> object:
+    if type(value) in (list, dict, defaultdict, deque):
+        return copy(value)
+    return value.clone() if isinstance(value, Tensor) and is_copied(value) else value
+
+
+def _assign(states: list[tuple[MutableMapping[str, Any], dict[str, Any]]]) -> None:
+    for place, state in states:
+        for name in set(place.keys()) - state.keys() - _NO_STATE:
+            del place[name]
+        for name, value in state.items():
+            place[name] = value
