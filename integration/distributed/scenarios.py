@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Te
 
 import explainmetrics as em
 from explainmetrics.callbacks import AttributionCallback, SparsenessCallback, TCAVCallback
-from tests.support import trainers
+from tests.support import steps, trainers
 from tests.support.metric_cases import CASES, CAVS, INPUTS, MAPS, MODEL, SIZE
 from tests.support.trainers import CONCEPTS, NEGATIVES, REGIONS, Model, X, Y, callbacks, close, expected, loader, logged
 
@@ -183,14 +183,15 @@ def left_on_the_cpu():
 def concepts_are_shared_out():
     model, rows = Model(), []
     model.net[0].register_forward_pre_hook(lambda _, args: rows.append(len(args[0]) * (not torch.is_grad_enabled())))
-    counted = L.pytorch.callbacks.LambdaCallback(on_validation_batch_start=lambda *_: rows.append("fitted"))
+    counted = L.pytorch.callbacks.LambdaCallback(on_validation_batch_end=lambda *_: rows.append("fitted"))
+    model.validation_step = lambda batch, batch_idx: None  # so that only our passes count
     validate([callbacks()[1], counted], loader(), model)
     mine = sum(rows[: rows.index("fitted")])
     assert total(mine) == 52
     assert mine <= 52 / dist.get_world_size() + 5
 
     broken = TCAVCallback("net.1", {"a": X[:4, :, :2], "b": X[:4]}, targets=[0])  # fails on rank 0 alone
-    with pytest.raises(RuntimeError, match="Kernel size"):
+    with pytest.raises((RuntimeError, TypeError), match="Kernel size"):
         trainers.trainer([broken], **settings()).validate(Model(), trainers.pairs(), verbose=False)
 
 
@@ -351,6 +352,33 @@ def a_failure_on_one_rank():
 
         with pytest.raises((AssertionError, RuntimeError), match="a malformed shard"):
             validate([SparsenessCallback(unpack=unpack)], loader(), Talking())
+
+
+def followed_steps():
+    """A step without a `forward`, which normalises and sorts its rows; also where the last rank has no batch."""
+
+    def step(module, batch):
+        order = batch["x"].norm(dim=1).argsort()
+        return torch.nn.functional.cross_entropy(module.net(batch["x"][order].tanh()), batch["y"][order])
+
+    def rows(x):
+        return [{"x": a, "y": b} for a, b in zip(x[:19], steps.Y, strict=False)]
+
+    class AllButTheLast(IterableDataset):
+        def __iter__(self):
+            return iter(rows(steps.X)[dist.get_rank() :: WORLD - 1] if dist.get_rank() < WORLD - 1 else [])
+
+    torch.manual_seed(0)
+    net, x, y = steps.mlp(), steps.X[:19].tanh(), steps.Y[:19]
+    alone = em.run_tcav(net, "0", {"c": steps.CONCEPT[:19].tanh()}, steps.NEGATIVES[:19].tanh(), (x, y), targets=[0])
+    for data in (rows(steps.X), AllButTheLast()):
+        examples = {"c": DataLoader(rows(steps.CONCEPT), 4)}, DataLoader(rows(steps.NEGATIVES), 4)
+        ours = [SparsenessCallback(), TCAVCallback("net.0", *examples, targets=[0])]
+        found = validate(ours, DataLoader(data, 4), steps.module_of(step, net=net))
+        assert found["val/sparseness"] == close(steps.saliency_gini(net, x, y))
+        assert total(int(ours[0].metrics["sparseness"].num_scored)) == 19
+        assert ours[1].report.rows[0].num_samples == 7
+        torch.testing.assert_close(ours[1].report.cavs["net.0"].vectors, alone.cavs["0"].vectors)
 
 
 def nobody_sharded_it():

@@ -21,6 +21,7 @@ ANY_RANKS = [
     "one_subset",
     "a_failure_on_one_rank",
     "nobody_sharded_it",
+    "followed_steps",
 ]
 FSDP2 = ["fsdp2"] if hasattr(torch.cpu.Stream, "record_event") else []  # older torch has it on GPUs alone
 

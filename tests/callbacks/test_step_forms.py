@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
 from torchmetrics.functional import accuracy
 
 import explainmetrics as em
@@ -434,3 +435,11 @@ def test_a_batch_that_the_step_skips_is_not_scored():
 def test_a_first_batch_of_one_sample_whose_output_is_squeezed():
     module = module_of(lambda m, b: CE(m(b[0] * 2), b[1].squeeze()), lambda m, x: m.net(x).squeeze())
     assert sparseness(module, batches(size=1)) == close(saliency_gini(module.net, X * 2))
+
+
+def test_a_table_of_concepts_keeps_its_rows_though_the_step_sorts_them():
+    module, has_it = module_of(sorted_by_size), X[:, 0] > 0
+    concepts = em.concepts_from_labels(DataLoader(TensorDataset(X, Y), 8), has_it)
+    validate([tcav := TCAVCallback("net.0", concepts, targets=[1])], module, batches())
+    right = F.normalize(module.net[0](X[has_it]).mean(0) - module.net[0](X[~has_it]).mean(0), dim=0)
+    torch.testing.assert_close(tcav.report.cavs["net.0"].vectors[0], right)

@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from explainmetrics.core.checks import unannotated
 from explainmetrics.core.subclasses import as_plain
 from explainmetrics.core.torch_private import innermost_function_mode
 from explainmetrics.core.types import LossKind
@@ -55,7 +56,8 @@ class Dataflow(Trace):
     def _note(self, step: Step, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         if step.name in LOSS_KINDS:
             given = dict(zip(("input", "target"), args, strict=False), **kwargs)
-            self._on_loss(step.name, given["input"], given["target"], given.get("ignore_index"))
+            read, target = (cast(Tensor, unannotated(given[name])) for name in ("input", "target"))
+            self._on_loss(step.name, read, target, given.get("ignore_index"))
         elif step.name == "getitem":
             self._indices[step] = args[1]
         elif step.name == "index_select" and len(args) == 3:

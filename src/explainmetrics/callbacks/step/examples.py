@@ -14,6 +14,7 @@ from explainmetrics.callbacks.step.patching import patch
 from explainmetrics.callbacks.step.plan import Route
 from explainmetrics.callbacks.step.quiet import leaving_no_trace
 from explainmetrics.callbacks.step.record import Call, StepRecord
+from explainmetrics.callbacks.step.rows import picked_rows
 from explainmetrics.callbacks.step.watcher import Focus, StepWatcher, StopStep, copied
 from explainmetrics.core.batch import Batch, read_batch, split_batch
 from explainmetrics.core.nested import tensors_in
@@ -99,14 +100,14 @@ class StepExampleReader:
                 getattr(owner, hook_name(trainer))(*first, item, *self.hook_arguments)
         if route is None:
             return read_batch(item, unpack, mask)
-        if route.needs_step:
-            with leaving_no_trace(trainer, module, trainer.precision_plugin.forward_context):
-                inputs = route.inputs_of(self._run_up_to_the_call(item, what, route))
-        else:
-            inputs = split_batch(item, unpack, regions=True)[0]
-        return read_batch(item, lambda _: (inputs, None), mask)
+        if not route.needs_step:
+            return read_batch(item, lambda _: (split_batch(item, unpack, regions=True)[0], None), mask)
+        with leaving_no_trace(trainer, module, trainer.precision_plugin.forward_context):
+            record, call = self._run_up_to_the_call(item, what, route)
+        batch, picked = read_batch(item, lambda _: (route.inputs_of(call), None), mask), picked_rows(record, call)
+        return batch if picked is None else replace(batch, positions=picked[0])
 
-    def _run_up_to_the_call(self, item: object, what: str, route: Route) -> Call:
+    def _run_up_to_the_call(self, item: object, what: str, route: Route) -> tuple[StepRecord, Call]:
         assert route.call is not None
         (name, earlier), module, calls = route.call, self.trainer.lightning_module, list[Call]()
 
@@ -116,11 +117,12 @@ class StepExampleReader:
                 raise StopStep
 
         focus = Focus([module.get_submodule(name)], before_call=stop_at_the_model, is_rehearsal=True, keeps_state=False)
-        with StepWatcher(module, None, focus).watching():
+        watcher = StepWatcher(module, item, focus)
+        with watcher.watching():
             getattr(module, step_name(self.trainer))(item, *self.step_arguments)
         if len(calls) <= earlier:
             raise refusals.examples_miss_the_model(what, str(route))
-        return calls[earlier]
+        return watcher.record, calls[earlier]
 
     def read_bare(self, batch: Batch, what: str, *, is_loaded: bool) -> Batch:
         if is_loaded and _has_transfer_hooks(self.trainer):

@@ -100,6 +100,8 @@ class ExamplePasses:
                 ]
             if len(pieces) > 1:
                 pieces = [{layer: torch.cat([piece[layer] for piece in pieces]) for layer in model.layers}]
+            if batch.positions is not None:  # a step has sorted the rows, and groups or a table go by their place
+                pieces = [{layer: x[batch.positions.argsort().to(x.device)] for layer, x in pieces[0].items()}]
             for name, rows in self._shown.get(examples, {}).items() if number == 0 else ():
                 names = Names().completed_by(model, None)
                 self.pictures[name] = sample_pictures(model, batch, [x for x in rows if x < (batch.size or 0)], names)

@@ -1,0 +1,1 @@
+"""The callbacks inside real frameworks, each compared with plain torch. Run it with `tox -e frameworks`."""
