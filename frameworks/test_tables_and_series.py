@@ -86,7 +86,7 @@ def test_pytorch_concepts(tmp_path):
         optim_kwargs={"lr": 0.01},
     )
     options = {"output": lambda result: result.logits["xor"]}
-    study = Study("backbone.0", 8, concept, negatives, options)
+    study = Study("_backbone.0", 8, concept, negatives, options)
     trainer = PL.Trainer(max_epochs=1, callbacks=both(study, **options), **QUIET)
     trainer.fit(model, datamodule=toy)
 

@@ -11,6 +11,8 @@ from explainmetrics.evaluation.logged import LoggedAttributions, LoggedSparsenes
 class AttributionCallback(LoggedAttributions, EvaluationCallback[AttributionEvaluator]):
     """Explains each validation or test batch once, and logs every metric as ``val/{name}``.
 
+    The model, its inputs, the labels and the task are taken from the module's own step.
+
     Args:
         metrics: Name to metric, yours included. An ``update`` of your own gets the attributions first, then
             whichever of ``inputs``, ``labels``, ``target``, ``regions``, ``mask`` and ``model`` it names. After a run,
@@ -19,7 +21,7 @@ class AttributionCallback(LoggedAttributions, EvaluationCallback[AttributionEval
             class or a ``functools.partial`` of one, or a function ``(model, inputs, target)``.
         target: The output to explain: ``"label"``, ``"prediction"`` or an index.
         task: What the outputs mean: ``"binary"``, ``"multiclass"``, ``"multilabel"`` or ``"regression"``. ``"auto"``
-            takes it from each run's first labels, and asks where they do not show it.
+            takes it from the step's loss or the first labels, and asks where neither shows it.
         layer: Attribute at this layer's output. Token models need it, and get one value per real token.
         features: The names or positions of the inputs to explain. The default is every input that the model
             uses, masks aside.
@@ -30,7 +32,10 @@ class AttributionCallback(LoggedAttributions, EvaluationCallback[AttributionEval
         batch_size: The most samples in one of our passes, for a batch whose backward pass does not fit.
         max_samples: Score only a random subset of each loader, which is the same in every run and on any ranks.
         max_batches: Score only the first so many batches of each loader, on each rank.
-        forward: ``forward(pl_module, inputs)``, for a module that is called in another way.
+        module: The name of the submodule that is the model, if the step calls several.
+        output: The part of the model's result to follow: a key, an attribute's name, an index, or a function of it.
+        forward: An adapter such as ``Segmentation``, which takes the step's call. Or a function
+            ``forward(pl_module, inputs)``, which is then followed in place of the step.
         unpack: ``unpack(batch)`` returns ``(inputs, labels)`` or ``(inputs, labels, regions)``. By default,
             regions are a batch's third item or its ``"regions"`` entry.
         mask: ``mask(inputs)`` marks the real positions. The default is the mask that the model uses.

@@ -32,6 +32,8 @@ class TCAVCallback(LoggedStudy, EvaluationCallback[TCAVEvaluator]):
         name: Replaces ``tcav`` in the keys and goes before ``cav_accuracy``, to tell two callbacks apart.
         log_rows: ``"all"``; ``"summary"`` for only the numbers of significant and of specific rows; or the
             ``(target, concept)`` pairs to log. The report always has every row.
+        module: The name of the submodule that is the model, if the step calls several.
+        output: The part of the model's result to follow: a key, an attribute's name, an index, or a function of it.
         every_n_epochs: In ``fit``, measure only in every n-th epoch. In the others, nothing goes to the loggers,
             and monitors see NaN.
         batch_size: The most samples in one of our passes. By default a loader's batches stay whole, and other
