@@ -100,7 +100,7 @@ def with_swapped_weights(m, b):
         (lambda m, b: CE(m(b[0]) + m(b[0].flip(1)), b[1]), "`self.forward` 2 times on windows, views"),
         (lambda m, b: (m(b[0]) + m(b[0].flip(1))).argmax(1), "`self.forward` 2 times on windows, views"),
         (lambda m, b: CE(m(torch.cat([b[0], -b[0]])).view(2, -1, 3).mean(0), b[1]), "on windows, views"),
-        (lambda m, b: CE(-m(b[0]), b[1]), "changes that before `cross_entropy`"),
+        (lambda m, b: CE(-m(b[0]), b[1]), "changes its output by `neg` before `cross_entropy`"),
         (lambda m, b: CE(m(b[0]) @ torch.ones(3, 5), b[1]), r"reads it with shape \(8, 5\)"),
         (lambda m, b: (m.net[0](b[0] * 2) @ torch.ones(16, 3)).argmax(1), "of `self.net.0` with other values"),
         (with_swapped_weights, "swap in other weights"),

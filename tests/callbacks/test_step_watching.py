@@ -1,5 +1,7 @@
 """Watching a step changes nothing that the user's own run computes, logs or keeps."""
 
+import copy
+import pickle
 from functools import cache
 
 import lightning as L
@@ -179,3 +181,24 @@ def test_the_test_step_and_several_loaders():
     found = run.test(module, [batches(), batches(x=CONCEPT)], verbose=False)
     for number, x in enumerate((X, CONCEPT)):
         assert found[number][f"test/sparseness/dataloader_idx_{number}"] == close(saliency_gini(module.net, x.tanh()))
+
+
+@pytest.mark.parametrize("copy_of", [copy.deepcopy, lambda net: pickle.loads(pickle.dumps(net))])
+def test_a_copy_that_the_step_makes_of_the_model_is_its_own(copy_of):
+    def step(m, b):
+        loss = CE(m.net(b[0]), b[1])
+        copies.append(copy_of(m.net))
+        return loss
+
+    copies, module = [], module_of(step)
+    assert sparseness(module) == close(saliency_gini(module.net))
+    before = module.net(X)
+    nn.init.zeros_(module.net[0].weight)
+    with torch.no_grad():
+        assert all(torch.equal(net(X), before) for net in copies)
+
+
+def test_a_step_may_use_function_transforms():
+    module = module_of(lambda m, b: CE(m.net(b[0]), b[1]) + torch.vmap(torch.func.jacrev(m.net))(b[0]).norm())
+    trainer([SparsenessCallback()], inference_mode=False).validate(module, batches(), verbose=False)
+    assert module.trainer.callback_metrics["val/sparseness"] == close(saliency_gini(module.net))

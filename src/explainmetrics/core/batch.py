@@ -70,6 +70,7 @@ class Batch:
         subclasses: The subclass that the model gets in place of a plain tensor, by its position in ``inputs``.
         loss: What the validation step's loss has taken the outputs for, if it had one.
         step_output: The outputs that the step got for these inputs, if our passes must give the same.
+        fixed: The positions of the inputs that are no data, such as an initial state that the step has made.
         unread: The entries of the user's batch that the step has not given to the model.
         notes: What users should hear of how it was read.
         parts: The sizes of the batches that it was joined from, if it was.
@@ -95,6 +96,7 @@ class Batch:
     subclasses: Mapping[int, Subclass] = field(default_factory=dict)
     loss: LossKind | None = None
     step_output: Tensor | None = None
+    fixed: tuple[int, ...] = ()
     unread: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     parts: tuple[int, ...] = ()

@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 P = ParamSpec("P")
 T = TypeVar("T")
 
-CALL_METHODS = ("_call_impl", "_compiled_call_impl", "forward")
+CALL_METHODS = ("_call_impl", "_compiled_call_impl", "forward", "__getstate__")
 
 
 def uncompiled(function: Callable[P, T]) -> Callable[P, T]:
@@ -100,6 +100,11 @@ def call_method(module: nn.Module) -> str:
 
 def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def is_transformed() -> bool:
+    """Check whether the code runs under ``vmap``, ``jacrev`` or ``torch.jit.trace``, whose tensors are stand-ins."""
+    return torch._C._functorch.peek_interpreter_stack() is not None or torch._C._get_tracing_state() is not None
 
 
 def innermost_function_mode() -> object:

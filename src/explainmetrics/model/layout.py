@@ -59,7 +59,13 @@ class Layout:
                 f"{self.doubt}. Pass `mask=lambda inputs: ...`, true at the real positions of {self.what}."
             )
         special = () if keep_special else self.special
-        if not self.padding and not special:
+        # The model may join or shift an input's steps before it masks them. That matters only if there is padding.
+        is_idle = (
+            self.what.startswith("input")
+            and not any(map(self.fits, self.padding))
+            and all(x.all() for x in self.padding)
+        )
+        if (not self.padding or is_idle) and not special:
             return None
         axis = self.channel_axis(channel_dim)
         real = self._first_that_fits(self.padding, "padding mask", axis) if self.padding else torch.tensor(True)

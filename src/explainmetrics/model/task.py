@@ -192,7 +192,7 @@ def check_target_rule(target: TargetRule) -> None:
 def find_task(clues: Clues, facts: Facts, module: nn.Module, target: object) -> Task:
     """The user's word comes first, then the step's loss, a Hugging Face config, the labels and the outputs."""
     width = facts.width or 0
-    if clues.stated == "auto" and (by_loss := _by_loss(clues, width)) is not None:
+    if clues.stated == "auto" and (by_loss := _by_loss(clues, facts)) is not None:
         return replace(_stated(by_loss, width, clues.labels), source="loss")
     stated = _configured(module, width) if clues.stated == "auto" else clues.stated
     if stated is not None:
@@ -206,14 +206,17 @@ def find_task(clues: Clues, facts: Facts, module: nn.Module, target: object) -> 
     return Task(None, width, doubt=f'no labels show it. Pass `task`, which is {choices} or "regression".')
 
 
-def _by_loss(clues: Clues, width: int) -> TaskName | None:
-    """A loss that is used against its kind shows nothing, such as a distance from one-hot rows."""
+def _by_loss(clues: Clues, facts: Facts) -> TaskName | None:
+    """A loss that is used against its kind shows nothing, such as a distance from one-hot rows or a Brier score."""
+    width = facts.width or 0
     matrix = clues.labels if clues.labels is not None and clues.labels.columns == width > 1 else None
     if clues.loss == "softmax":
         return "multiclass" if width > 1 and (matrix is None or matrix.sum_to_one) else None
     if clues.loss == "sigmoid":
         return "binary" if width == 1 else "multilabel"
-    are_classes = clues.is_classifier or (matrix is not None and matrix.are_flags and matrix.sum_to_one)
+    are_binary = clues.labels is not None and clues.labels.are_flags
+    are_one_hot = matrix is not None and matrix.are_flags and matrix.sum_to_one
+    are_classes = clues.is_classifier or are_one_hot or (facts.scale != "logit" and are_binary)
     return "regression" if clues.loss == "distance" and not are_classes else None
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from explainmetrics.core.checks import unannotated
 from explainmetrics.core.subclasses import as_plain
-from explainmetrics.core.torch_private import innermost_function_mode
+from explainmetrics.core.torch_private import innermost_function_mode, is_transformed
 from explainmetrics.core.types import LossKind
 from explainmetrics.model.trace.graph import Node, Step, Trace, reachable, results, sources
 
@@ -27,25 +27,29 @@ class Dataflow(Trace):
     """Records a step's operations. It only looks on, so the step computes what it would without it.
 
     Args:
-        on_loss: Gets each loss function's name, input, target and ``ignore_index``.
+        on_loss: Gets each loss function's name, input, target and keywords.
 
     Attributes:
-        computed: The nodes that come from the output of a module with weights.
+        returned: The nodes that a module with weights has returned.
+        computed: The nodes that come from those.
         error: What has gone wrong in our own recording, which must not end the user's step.
-        is_stopped: Whether it has seen enough.
     """
 
-    def __init__(self, on_loss: Callable[[str, Tensor, Tensor, int | None], None]) -> None:
+    def __init__(self, on_loss: Callable[[str, Tensor, Tensor, Mapping[str, Any]], None]) -> None:
         super().__init__(nn.Module())
+        self.returned: set[Node] = set()
         self.computed: set[Node] = set()
         self.error: Exception | None = None
-        self.is_stopped = False
         self._on_loss = on_loss
         self._indices: dict[Step, Any] = {}
 
+    @property
+    def is_stopped(self) -> bool:
+        return self.error is not None
+
     def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         kwargs = kwargs or {}
-        if torch.compiler.is_compiling() or self._paused or self.is_stopped:
+        if torch.compiler.is_compiling() or self._paused or self.is_stopped or is_transformed():
             return func(*args, **kwargs)
         result = func(*args, **kwargs)
         with self.keeping_errors():
@@ -57,7 +61,7 @@ class Dataflow(Trace):
         if step.name in LOSS_KINDS:
             given = dict(zip(("input", "target"), args, strict=False), **kwargs)
             read, target = (cast(Tensor, unannotated(given[name])) for name in ("input", "target"))
-            self._on_loss(step.name, read, target, given.get("ignore_index"))
+            self._on_loss(step.name, read, target, kwargs)
         elif step.name == "getitem":
             self._indices[step] = args[1]
         elif step.name == "index_select" and len(args) == 3:
@@ -76,7 +80,7 @@ class Dataflow(Trace):
             with self.paused():
                 yield
         except Exception as error:
-            self.error, self.is_stopped = self.error or error, True
+            self.error = self.error or error
 
     @contextmanager
     def lifted(self) -> Iterator[None]:
@@ -91,14 +95,19 @@ class Dataflow(Trace):
         finally:
             self.__enter__()  # type: ignore[no-untyped-call]
 
+    def is_differentiable(self, node: Node) -> bool:
+        """Check whether a gradient would lead from a node back to a module's output."""
+        earlier = reachable([node], lambda x: [other for other in sources(x) if other.dtype.is_floating_point])
+        return any(x in self.returned for x in earlier)
+
     def column_indices(self, start: Node, end: Node) -> tuple[object, ...]:
-        """Return the indices that pick columns or positions on the way, up to the first other change of shape."""
+        """Return the indices that pick columns or positions on the way, up to a softmax or another change of shape."""
         found = []
         for step, before, after in path_between([start], end):
             index = self._indices.get(step)
             if isinstance(index, tuple) and index and _keeps_rows(index[0]) and self._is_constant(step):
-                found.append(tuple(x.tolist() if isinstance(x, Tensor) else x for x in index))
-            elif before.shape != after.shape:
+                found.append(_from_the_end(index, before.shape))
+            elif before.shape != after.shape or "softmax" in step.name:
                 break
         return tuple(found)
 
@@ -120,12 +129,25 @@ class Dataflow(Trace):
         return None if rows is None or is_unchanged else (rows, size)
 
 
+def _from_the_end(index: tuple[Any, ...], shape: tuple[int, ...]) -> tuple[object, ...]:
+    """Return the index in plain values, with -1 for a last position, which then serves any length."""
+    items = [x.tolist() if isinstance(x, Tensor) else x for x in index]
+    if all(type(x) in (int, slice) for x in items) and len(shape) > 2:
+        items = [-1 if x == size - 1 else x for x, size in zip(items, shape, strict=False)]
+    return tuple(items)
+
+
 def _keeps_rows(index: object) -> bool:
     return index is Ellipsis or (isinstance(index, slice) and index == _ALL)
 
 
 def descendants(nodes: Iterable[Node]) -> set[Node]:
     return set(reachable(nodes, results))
+
+
+def float_descendants(nodes: Iterable[Node]) -> set[Node]:
+    """Return the descendants from which a gradient would lead back, unlike one behind an ``argmax``."""
+    return set(reachable(nodes, lambda node: [x for x in results(node) if x.dtype.is_floating_point]))
 
 
 def nearest_sources(end: Node, among: Collection[Node]) -> list[Node]:

@@ -6,12 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from explainmetrics.callbacks.step import refusals
-from explainmetrics.callbacks.step.choosing import output_of
-from explainmetrics.callbacks.step.plan import Plan, Planner, Quietly, Route, Wishes
+from explainmetrics.callbacks.step.labels import in_own_columns, labels_of, stated_kind
+from explainmetrics.callbacks.step.outputs import output_of
+from explainmetrics.callbacks.step.plan import Plan, Quietly, Route, Wishes
+from explainmetrics.callbacks.step.planner import Planner
 from explainmetrics.callbacks.step.record import Call, Loss, StepRecord
-from explainmetrics.callbacks.step.rows import input_rows, labels_of, picked_rows
+from explainmetrics.callbacks.step.rows import input_rows, picked_rows
 from explainmetrics.core.batch import Batch, read_batch, split_batch
-from explainmetrics.core.nested import take
+from explainmetrics.core.nested import take, tensors_in
+from explainmetrics.core.objects import tensors_by_path
 from explainmetrics.core.types import MaskOf
 from explainmetrics.model.execution.snapshot import Snapshot
 
@@ -28,23 +31,36 @@ class Follower:
         self.wishes, self._root, self._quietly = wishes, root, quietly
         self.route: Route | None = None
         self.plan: Plan | None = None
-        self._plans: dict[int, Plan] = {}
+        self._plans: dict[str, Plan | None] = {}
+        self._outlines: set[tuple[str, ...]] = set()
+        self._had_loss = False
 
-    def is_content(self, record: StepRecord, loader: int) -> bool:
-        """Check whether the record so far has all that the loader's plan needs."""
-        return loader in self._plans and self._plans[loader].fits(record)
+    def knows(self, outline: tuple[str, ...]) -> bool:
+        """Check whether a whole step has had these events."""
+        return outline in self._outlines
 
-    def follow(self, record: StepRecord, loader: int) -> None:
+    def follow(self, record: StepRecord) -> None:
         """Find the plan for a step that has ended."""
-        route = self.route
-        if not self.is_content(record, loader):
-            if not record.calls and route is not None and route.needs_step:
-                self.plan = None
-                return
-            plan = Planner(self._root, record, self.wishes, self._quietly).plan()
-            self._plans[loader] = plan if route is None else _on_the_same_route(plan, route)
-        self.plan = self._plans[loader]
-        self.route = route or self.plan.route
+        self.plan, key = None, record.fingerprint
+        if key not in self._plans:
+            self._plans[key] = self._new_plan(record)
+            self._outlines.add(record.outline)
+        self.plan = self._plans[key]
+
+    def _new_plan(self, record: StepRecord) -> Plan | None:
+        planner = Planner(self._root, record, self.wishes, self._quietly)
+        if self.route is None:
+            plan = planner.plan()
+            self.route, self._had_loss = plan.route, plan.loss is not None
+            return plan
+        if not record.calls and self.route.needs_step:
+            return None
+        try:
+            return _on_the_same_route(planner.plan(), self.route, crops=self.wishes.has_adapter)
+        except refusals.UnclearStep:
+            if record.losses or not self._had_loss:
+                raise
+            return None  # only its loss has shown the output, and the step has left this batch out of that
 
     def state(self, record: StepRecord) -> Snapshot | None:
         """Return the state in which the step has called the model."""
@@ -58,13 +74,13 @@ class Follower:
         """Return the batch ``item`` with the inputs, the labels and the task of its step."""
         plan, unpack = self.plan, self.wishes.unpack
         assert plan is not None
-        if not plan.outline:
+        if plan.state is None:
             return read_batch(item, unpack, mask, regions=regions)
         inputs, labels, marked = self._parts(item, regions=regions)
         if plan.inputs is None:
             inputs = split_batch(item, unpack, regions=True)[0]
         else:
-            inputs = plan.route.inputs_of(_call(record, plan.inputs))
+            inputs = plan.route.inputs_of(_call(record, plan.inputs), plan.crop)
             if inputs is None:
                 raise refusals.another_model(str(_call(record, plan.inputs)), str(plan.route))
         if labels is None and unpack is None and plan.labels in record.batch_nodes:
@@ -76,8 +92,10 @@ class Follower:
         if loss is not None and unpack is None and (stated := self._labels(record, loss, output)) is not None:
             labels = stated
         batch = read_batch(item, lambda _: (inputs, labels, marked), mask, regions=regions)
-        batch = replace(batch, loss=None if loss is None else loss.kind, step_output=self._expected(record, output))
-        return batch if plan.inputs is None else _with_batch_keys(batch, record, _call(record, plan.inputs))
+        batch = replace(
+            batch, loss=None if loss is None else stated_kind(loss), step_output=self._expected(record, output)
+        )
+        return batch if plan.inputs is None else _with_batch_keys(batch, record, _call(record, plan.inputs), plan.fixed)
 
     def _parts(self, item: object, *, regions: bool) -> tuple[object, object, object]:
         """Return what the batch itself shows of its inputs, labels and regions, which may be nothing."""
@@ -102,7 +120,10 @@ class Follower:
         if output is None or self.plan.output is None:  # the loss reads what `forward` returns
             return labels_of(record, loss, None, torch.Size(loss.input_node.shape or (1,)))
         place, _, path = self.plan.output
-        return labels_of(record, loss, None if path is None else _call(record, place).outputs.get(path), output.shape)
+        node = None if path is None else _call(record, place).outputs.get(path)
+        if self.plan.keeps_columns and node is not None:
+            return in_own_columns(record, loss, node, output.shape[1])
+        return labels_of(record, loss, node, output.shape)
 
     def _expected(self, record: StepRecord, output: Tensor | None) -> Tensor | None:
         plan = self.plan
@@ -120,18 +141,26 @@ def _call(record: StepRecord, place: int) -> Call:
     return call
 
 
-def _with_batch_keys(batch: Batch, record: StepRecord, call: Call) -> Batch:
+def _with_batch_keys(batch: Batch, record: StepRecord, call: Call, fixed: tuple[int, ...]) -> Batch:
     """Name a lone input after its entry in the user's batch, and note the entries that the model does not get."""
     feeding = record.batch_paths_to(call.inputs)
     if batch.names == ("",) and len(feeding) == 1:
         batch = replace(batch, names=(next((key for key in feeding[0][-1:] if isinstance(key, str)), ""),))
+    if fixed and call.arguments is not None:
+        given = [x for _, x in tensors_by_path(call.arguments.split())]
+        pointers = {given[place].data_ptr() for place in fixed if place < len(given)}  # a subclass's is another object
+        batch = replace(
+            batch, fixed=tuple(n for n, x in enumerate(tensors_in(batch.inputs)) if x.data_ptr() in pointers)
+        )
     return replace(batch, unread=tuple(".".join(map(repr, x)) for x in record.batch_nodes if x not in feeding))
 
 
-def _on_the_same_route(plan: Plan, first: Route) -> Plan:
-    """The model is bound once for a run. A call with another signature carries that along with its inputs."""
-    ours, theirs = (replace(route.replay, signature=None) for route in (plan.route, first))
-    route = plan.route
-    if ours != theirs or (route.replay.signature is None) != (first.replay.signature is None):
+def _on_the_same_route(plan: Plan, first: Route, *, crops: bool) -> Plan:
+    """The model is bound once for a run. A call with another signature or crop carries that along with its inputs."""
+    route, ours, theirs = plan.route, plan.route.replay, first.replay
+    if crops and ours.output.indices != theirs.output.indices and theirs.as_forward() and route.call is not None:
+        plan = replace(plan, crop=ours.output.indices)
+        ours = replace(ours, output=replace(ours.output, indices=theirs.output.indices))
+    if replace(ours, signature=theirs.signature) != theirs or (ours.signature is None) != (theirs.signature is None):
         raise refusals.another_model(str(route), str(first))
-    return replace(plan, route=replace(route, replay=first.replay))
+    return replace(plan, route=replace(route, replay=theirs))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from explainmetrics.callbacks.step.choosing import calls_read_by, feeds_a_head, main_losses
+from explainmetrics.callbacks.step.calls import calls_read_by, feeds_a_head, main_losses
 from explainmetrics.callbacks.step.dataflow import descendants
 from explainmetrics.callbacks.step.record import Call, Loss, StepRecord
 from explainmetrics.callbacks.step.watcher import Focus, StepWatcher, copied
@@ -38,6 +38,17 @@ class Trial(NamedTuple):
         if self._twin_of(call) is None:
             return False
         return is_same(self.output, output, call) if call.is_repeatable else self.output.numel() == output.numel()
+
+    def leaves_out_labels(self, call: Call, labels: object) -> bool:
+        """Check that ``forward`` makes the step's call without its labels, as is usual for a head with a margin."""
+        twin = self._twin_of(call)
+        has_same_shape = any(x.shape == self.output.shape for x in _floats(call.result))
+        if twin is None or not isinstance(labels, Tensor) or not has_same_shape:
+            return False
+        own = _tensors_of(twin)
+        extra = [x for x in _tensors_of(call) if not any(are_equal(x, other) for other in own)]
+        is_returned = any(is_same(self.output, x, twin) for x in _floats(twin.result))
+        return is_returned and bool(extra) and all(are_equal(x, as_plain(labels)) for x in extra)
 
     def goes_on_from(self, call: Call) -> bool:
         """Check that ``forward`` makes the step's call, and puts its output through more weights."""
@@ -120,8 +131,11 @@ def _floats(result: object) -> Iterator[Tensor]:
 
 def _has_same_inputs(ours: Call, steps: Call) -> bool:
     """The step may pass more, such as the labels."""
-    own, given = ([as_plain(x) for _, x in tensors_by_path(call.arguments)] for call in (ours, steps))
-    return all(any(are_equal(x, other) for other in given) for x in own)
+    return all(any(are_equal(x, other) for other in _tensors_of(steps)) for x in _tensors_of(ours))
+
+
+def _tensors_of(call: Call) -> list[Tensor]:
+    return [as_plain(x) for _, x in tensors_by_path(call.arguments)]
 
 
 def are_equal(first: Tensor, second: Tensor) -> bool:

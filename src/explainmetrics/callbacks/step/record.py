@@ -1,12 +1,10 @@
 """What one validation step was seen to do: its calls of modules with weights, and its losses."""
 
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from torch import Tensor, nn
 
-from explainmetrics.callbacks.step.dataflow import LOSS_KINDS, Dataflow, descendants
-from explainmetrics.core.labels import IGNORED
+from explainmetrics.callbacks.step.dataflow import LOSS_KINDS, Dataflow, descendants, nearest_sources
 from explainmetrics.core.objects import Path, part_at
 from explainmetrics.core.types import LossKind
 from explainmetrics.model.execution.arguments import Arguments
@@ -24,8 +22,8 @@ class Call:
         is_direct: Whether it was ``module.forward(...)``.
         inputs: The nodes of its arguments.
         takes_outputs: Whether another module with weights has computed any of those, as for a head.
-        arguments: Copies of the arguments, if the call could be the model's.
-        state: The LightningModule's buffers and attributes just before, likewise.
+        arguments: Copies of the arguments, if the call is outermost or could be the model's.
+        state: The LightningModule's buffers and attributes just before, if it could be the model's.
         result: A copy of what it returned, likewise or if that is small.
         outputs: The nodes of the tensors in the result.
         holds_loss: Whether a loss was computed inside it.
@@ -53,25 +51,23 @@ class Call:
 
 @dataclass(eq=False)
 class Loss:
-    """One call of a loss function of torch's, with copies of its arguments. A large ``input`` is not kept."""
+    """One call of a loss function of torch's, with copies of its arguments. A large ``input`` is not kept.
+
+    Attributes:
+        is_masked: Whether it is weighted or not reduced, so that the step may leave samples out of it.
+    """
 
     name: str
     input: Tensor | None
     target: Tensor
     ignore_index: int | None
+    is_masked: bool
     input_node: Node
     target_node: Node
 
     @property
     def kind(self) -> LossKind:
         return LOSS_KINDS[self.name]
-
-    @cached_property
-    def labels(self) -> Tensor:
-        """The target, with -100 for the samples that the loss ignores."""
-        if self.ignore_index in (None, IGNORED) or self.target.is_floating_point():
-            return self.target
-        return self.target.long().masked_fill(self.target == self.ignore_index, IGNORED)
 
 
 @dataclass(eq=False)
@@ -106,6 +102,14 @@ class StepRecord:
     @property
     def losses(self) -> list[Loss]:
         return [event for event in self.events if isinstance(event, Loss)]
+
+    @property
+    def fingerprint(self) -> str:
+        """The outline, with the outputs that the step uses and how each loss indexes them. Equal ones share a plan."""
+        nodes = {node: (place, path) for place, call in enumerate(self.calls) for path, node in call.outputs.items()}
+        reads = [(x, loss.input_node) for loss in self.losses for x in nearest_sources(loss.input_node, nodes)]
+        used = [name for node, name in nodes.items() if node.readers]
+        return repr((self.outline, used, [(nodes[node], self.flow.column_indices(node, end)) for node, end in reads]))
 
     def batch_paths_to(self, nodes: list[Node]) -> list[Path]:
         """Return the paths of the batch's tensors that any of these nodes comes from."""

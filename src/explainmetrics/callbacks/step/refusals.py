@@ -116,11 +116,11 @@ def has_positions(call: Call, picker: OutputPicker, output: Tensor) -> UnclearSt
     )
 
 
-def output_is_changed(call: Call, picker: OutputPicker, output: Tensor, loss: Loss) -> UnclearStep:
+def output_is_changed(call: Call, loss: Loss, operations: Sequence[str]) -> UnclearStep:
+    names = ", ".join(f"`{name}`" for name in dict.fromkeys(operations) if name != "alias")
     return UnclearStep(
-        f"{STEP} calls {call}, whose output has shape {tuple(output.shape)}, and changes that before `{loss.name}` "
-        f"reads it with shape {loss.input_node.shape}. Do the same in {_own_output('...')}, or pass "
-        f"{_own_forward()} the final scores."
+        f"{STEP} calls {call}, and changes its output by {names} before `{loss.name}` reads it with shape "
+        f"{loss.input_node.shape}. Do the same in {_own_output('...')}, or pass {_own_forward()} the final scores."
     )
 
 
@@ -154,8 +154,8 @@ def not_repeated(call: Call) -> ValueError:
     )
 
 
-def another_model(call: str, first: str) -> ValueError:
-    return ValueError(
+def another_model(call: str, first: str) -> UnclearStep:
+    return UnclearStep(
         f"{STEP} runs {call} on this batch, and another call or output of {first} on an earlier one. A callback "
         f"follows one model. Pass {_own_forward()} its output."
     )

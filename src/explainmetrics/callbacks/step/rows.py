@@ -7,10 +7,11 @@ from torch import Tensor
 
 from explainmetrics.callbacks.step.dataflow import descendants
 from explainmetrics.callbacks.step.record import Call, Loss, StepRecord
-from explainmetrics.core.labels import IGNORED
 from explainmetrics.core.objects import tensors_by_path
 from explainmetrics.core.subclasses import as_plain
-from explainmetrics.model.trace.graph import Node
+from explainmetrics.model.trace.graph import Node, ancestors, sources
+
+_FACTORIES = ("zeros", "ones", "full", "empty", "rand", "arange", "eye", "new_")
 
 RowKind = Literal["samples", "graphs", "nodes", "members"]
 
@@ -69,22 +70,16 @@ def _batch_sizes(record: StepRecord, call: Call) -> set[int]:
     return set() if main is None else set(main.shape[:1])
 
 
-def labels_of(record: StepRecord, loss: Loss, node: Node | None, shape: torch.Size) -> Tensor | None:
-    """Return a loss's target with a row for each row of an output of this ``shape``, or None if it does not fit."""
-    labels, read = loss.labels, loss.input_node.shape
-    picked = None if node is None else record.flow.picked_rows([node], loss.input_node)
-    if picked is not None and picked[1] == shape[0]:  # the rows that the loss leaves out have no class
-        if labels.shape[:1] != picked[0].shape:
-            return None
-        labels = labels if labels.is_floating_point() else labels.long()
-        return labels.new_full((shape[0], *labels.shape[1:]), IGNORED).index_copy(
-            0, picked[0].to(labels.device), labels
-        )
-    if labels.numel() == shape.numel():
-        return labels.reshape(shape)
-    if len(shape) > 2 and labels.ndim > 1 and len(labels) == shape[0]:
-        return labels
-    classes = read[1] if len(read) > 1 else shape[-1]
-    if labels.numel() * classes != shape.numel():
-        return None
-    return labels.reshape(shape[:-1] if shape[-1] == classes else (shape[0], *shape[2:]))
+def fixed_inputs(record: StepRecord, call: Call, loss: Loss | None) -> list[Node]:
+    """Return the call's inputs that are no data: a state or a mask that the step makes from nothing, and the labels."""
+
+    def is_made_up(node: Node) -> bool:
+        roots = [x for x in ancestors(node) if not sources(x)]
+        return all(x.is_weight or (x.writer is not None and x.writer.name.startswith(_FACTORIES)) for x in roots)
+
+    labels = [] if loss is None else record.batch_paths_to([loss.target_node])
+    are_labels = [
+        x for x in call.inputs if not x.dtype.is_floating_point and record.batch_paths_to([x]) == labels != []
+    ]
+    fixed = [node for node in call.inputs if is_made_up(node) or node in are_labels]
+    return fixed if len(fixed) < len(call.inputs) else []

@@ -114,7 +114,7 @@ class StepRunner(Runner):
             followers = dict.fromkeys(x for evaluator, x in self._followers.items() if evaluator.takes(number))
             for follower in followers:
                 with explaining_model_errors("the step's call"):
-                    follower.follow(record, source)
+                    follower.follow(record)
             state = next(filter(None, (follower.state(record) for follower in followers)), None)
             self._restored.enter_context(nullcontext() if state is None else state.restored())
         self._restored.enter_context(without_logging(self._trainer))

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from functools import partial
 
 import torch
 from lightning.pytorch import Trainer
@@ -23,7 +22,7 @@ _log = logging.getLogger(__name__)
 
 
 class WatchedSteps:
-    """Watches all of a loader's first step, and of the later ones only what the followers need.
+    """Watches all of a loader's first step, and of the later ones only what lies between the modules.
 
     Attributes:
         is_compiled: Whether the step must be rehearsed, since watching the real one would change its compiled code.
@@ -73,11 +72,11 @@ class WatchedSteps:
             inside = {id(part) for module in opaque for part in module.modules() if part is not module}
             focus = self._focuses[loader] = self._focus(loader)
             focus.opaque, focus.also = set(map(id, opaque)), {id(call.module) for call in record.calls} & inside
-            focus.is_enough = partial(self._is_enough, loader)
+            focus.is_enough = self._is_enough
         return record
 
-    def _is_enough(self, loader: int, record: StepRecord) -> bool:
-        return all(follower.is_content(record, loader) for follower in self._followers)
+    def _is_enough(self, record: StepRecord) -> bool:
+        return all(follower.knows(record.outline) for follower in self._followers)
 
     def _warm_up(self, call: Call, record: StepRecord) -> None:
         """Make a call first outside inference mode, where its lazy weights and global caches could pass no gradient."""

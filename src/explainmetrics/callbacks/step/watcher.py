@@ -5,7 +5,7 @@ kernels of torch's transformer layers.
 """
 
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -14,14 +14,14 @@ import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from explainmetrics.callbacks.step.dataflow import Dataflow
-from explainmetrics.callbacks.step.patching import patch
+from explainmetrics.callbacks.step.dataflow import LOSS_KINDS, Dataflow
+from explainmetrics.callbacks.step.patching import hide_patches_from_pickle, patch
 from explainmetrics.callbacks.step.record import Call, Loss, StepRecord
 from explainmetrics.core.objects import map_object_tensors, tensors_by_path
 from explainmetrics.core.randomness import random_state
 from explainmetrics.core.signatures import parameter_names
 from explainmetrics.core.subclasses import Subclass, as_plain
-from explainmetrics.core.torch_private import call_method, child_slots, runs_compiled
+from explainmetrics.core.torch_private import call_method, child_slots, is_transformed, runs_compiled
 from explainmetrics.model.execution.arguments import Arguments
 from explainmetrics.model.execution.calling import device_of
 from explainmetrics.model.execution.parts import Parts
@@ -43,7 +43,7 @@ class Focus:
         named: The modules whose calls are kept at any depth.
         opaque: The ids of the modules that are known to hold no loss, so that nothing inside them is watched.
         also: The ids of modules inside those that the step calls itself.
-        is_enough: Given the record so far, whether the rest of the step needs no watching.
+        is_enough: Given the record so far, whether a rehearsal can end.
         before_call: Is shown each call whose arguments were copied, before it runs.
         is_rehearsal: Whether we run the step ourselves, and so eagerly and only until we have seen enough.
         keeps_state: Whether to keep the model's state before each such call.
@@ -80,6 +80,8 @@ class StepWatcher:
                 method = call_method(module)
                 for attribute in (method, "forward") if method == "_call_impl" else (method,):
                     stack.callback(patch(module, attribute, self._watched_method(name, module, attribute)))
+                if not isinstance(module, torch.jit.ScriptModule):
+                    stack.callback(hide_patches_from_pickle(module))
             try:
                 with self._flow:
                     yield
@@ -112,14 +114,13 @@ class StepWatcher:
         def watched(*args: object, **kwargs: object) -> object:
             if torch.compiler.is_compiling():
                 return method(*args, **kwargs)
-            if self._is_inside_opaque or threading.current_thread() is not self._thread:
+            if self._is_inside_opaque or threading.current_thread() is not self._thread or is_transformed():
                 return method(*args, **kwargs)
             if attribute == "forward" and self._entered is module:
                 self._entered = None
                 return method(*args, **kwargs)
             return self._call(name, module, method, args, kwargs, is_direct=attribute == "forward")
 
-        vars(watched)["__wrapped__"] = method  # some models read their own signature
         return watched
 
     def _call(
@@ -161,10 +162,11 @@ class StepWatcher:
         parent = self._open_calls[-1] if self._open_calls else None
         call = Call(name, module, parent, is_direct, inputs, not self._flow.computed.isdisjoint(inputs))
         self.record.events.append(call)
-        if not call.takes_outputs or self._is_named(call):
+        may_be_model = not call.takes_outputs or self._is_named(call)
+        if may_be_model or parent is None:
             with self._unwatched():
                 call.arguments = Arguments.of(parameter_names(module), *map_object_tensors((args, kwargs), copied))
-                if self._focus.keeps_state:
+                if self._focus.keeps_state and may_be_model:
                     call.state = parent.state if parent and parent.state else Snapshot(self._root)
                 call.is_autocast = self._device is not None and torch.is_autocast_enabled(self._device.type)
                 # Only its fused path, which has no gradient, gives zeros at padded positions.
@@ -182,30 +184,33 @@ class StepWatcher:
                 flow.record("alias", [tensor], {}, [tensor])
         call.outputs = {path: flow.node(tensor) for path, tensor in outputs.items()}
         flow.computed.update(call.outputs.values())
-        if call.arguments is not None or call.parent is None or (isinstance(result, Tensor) and result.ndim <= 2):
+        flow.returned.update(call.outputs.values())
+        if call.arguments is not None or (isinstance(result, Tensor) and result.ndim <= 2):
             call.result = map_object_tensors(result, _kept)
         if not call.holds_loss:
             start = events.index(call) + 1
             events[start:] = [x for x in events[start:] if isinstance(x, Call) and self._is_named(x)]
 
-    def _see_loss(self, name: str, read: Tensor, target: Tensor, ignore_index: int | None) -> None:
+    def _see_loss(self, name: str, read: Tensor, target: Tensor, options: Mapping[str, Any]) -> None:
         flow = self._flow
         if flow.node(read) not in flow.computed:  # a distance takes its arguments in either order
             read, target = target, read
-        if flow.node(read) not in flow.computed or flow.node(target) in flow.computed:
+        if not flow.is_differentiable(flow.node(read)) or flow.node(target) in flow.computed:
             return  # it compares no output with the data, as a loss between two networks does not
         kept = _kept(read) if read.numel() <= _COPIED_UP_TO else None
         labels = as_plain(target).detach().clone()
-        self.record.events.append(Loss(name, kept, labels, ignore_index, flow.node(read), flow.node(target)))
+        is_masked = options.get("reduction") == "none" or (
+            LOSS_KINDS[name] == "sigmoid" and options.get("weight") is not None
+        )
+        nodes = flow.node(read), flow.node(target)
+        self.record.events.append(Loss(name, kept, labels, options.get("ignore_index"), is_masked, *nodes))
         for call in self._open_calls:
             call.holds_loss = True
         self._stop_if_enough()
 
     def _stop_if_enough(self) -> None:
-        if not self._open_calls and self._focus.is_enough(self.record):
-            self._flow.is_stopped = True
-            if self._focus.is_rehearsal:
-                raise StopStep
+        if self._focus.is_rehearsal and not self._open_calls and self._focus.is_enough(self.record):
+            raise StopStep
 
     def _is_named(self, call: Call) -> bool:
         return any(call.module is module for module in self._focus.named)

@@ -1,18 +1,21 @@
 """Calling a submodule as a validation step does, and picking one output from its result."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from explainmetrics.core.checks import describe
+from explainmetrics.core.nested import Constant
 from explainmetrics.core.objects import Path, part_at, parts_of
 from explainmetrics.core.types import Forward, Model, OutputChoice
 from explainmetrics.model.execution.arguments import Signature, arguments_from
 from explainmetrics.model.execution.calling import call
 from explainmetrics.model.execution.modes import override
+
+_CROP = "__crop__"
 
 
 @dataclass(frozen=True)
@@ -57,16 +60,25 @@ class Replay:
 
     def __call__(self, model: Model, inputs: object) -> object:
         root = cast(nn.Module, model)
+        output = self.output
+        if isinstance(inputs, dict) and _CROP in inputs:
+            inputs = dict(inputs)
+            output = replace(output, indices=inputs.pop(_CROP).value)
         module, arguments = root.get_submodule(self.module), arguments_from(inputs, self.signature)
         with override(map(root.get_submodule, self.in_train_mode), "training", True):
             if arguments is None:
-                return self.output(call(module, inputs))
+                return output(call(module, inputs))
             args, kwargs = arguments.split()
-            return self.output((module.forward if self.skips_hooks else module)(*args, **kwargs))
+            return output((module.forward if self.skips_hooks else module)(*args, **kwargs))
 
     def as_forward(self) -> Forward | None:
         """Return None for the model's ordinary call, so that the user's explainer gets the model itself."""
         return None if self == Replay() else self
+
+
+def with_crop(inputs: Any, indices: tuple[object, ...]) -> object:
+    """Have a dict of inputs carry the indices that a :class:`Replay` cuts their output with, in place of its own."""
+    return {**inputs, _CROP: Constant(indices)}
 
 
 def _chosen(result: Any, choice: OutputChoice) -> object:

@@ -77,6 +77,11 @@ class Probe:
                 self._confirm(traced, rows)
                 if see is not None:
                     see(rows, traced.output.table, traced.facts)
+            # A language model's labels may be its very token ids.
+            traced.facts.roles = [
+                replace(x, role="shared") if x.position in batch.fixed and x.role == "feature" and not x.is_ids else x
+                for x in traced.facts.roles
+            ]
             return traced.facts
 
     def _trace_few(self, batch: Batch) -> tuple[_Traced, Batch]:
