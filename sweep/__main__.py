@@ -1,5 +1,9 @@
-"""Compare four measures with plain torch, on each architecture or on those that are named."""
+"""Compare four measures with plain torch, on each architecture or on those that are named.
 
+With `--bfloat16` or `--float16`, the model runs in that precision and rounds as a GPU does.
+"""
+
+import copy
 import logging
 import sys
 import warnings
@@ -12,6 +16,7 @@ from torch import nn
 import explainmetrics as em
 from sweep.architectures import ARCHITECTURES, CLASSES, END, PAD, UNKNOWN
 from sweep.references import Reference
+from tests.support.rounding import GPURounding, in_half
 
 SIZE, STEPS = 5, 4
 QUIET = {"controls": False, "progress": False}
@@ -79,6 +84,24 @@ def pooled_cav(reference, **remedy):
     return found, nn.functional.normalize(concept.pooled().mean(0) - negatives.pooled().mean(0), dim=0)
 
 
+def in_precision(measure, dtype):
+    """The measure on a half-precision twin, against float32. It may be as far off as plain torch is on that twin."""
+
+    def measured(reference, **remedy):
+        twin = Reference(
+            reference.architecture, in_half(copy.deepcopy(reference.model), dtype), reference.inputs, reference.real
+        )
+        with torch.random.fork_rng([]), GPURounding():
+            found, plain = measure(twin, **remedy)
+        expected = measure(reference, **remedy)[1]
+        off = (plain.squeeze() - expected.squeeze()).abs().max() / expected.abs().max()
+        # Plain torch does not scale its float16 gradients, so it may be useless.
+        return found, expected, max(0.02, 3 * off.nan_to_num(0).item()) if off < 0.5 else 0.1
+
+    measured.__name__ = measure.__name__
+    return measured
+
+
 def verdict(measure, reference):
     """A refusal counts only if it names an option, and setting that gives the right value."""
     architecture = reference.architecture
@@ -97,22 +120,24 @@ def works(measure, reference):
         return False
 
 
-def agree(found, expected):
+def agree(found, expected, tolerance=1e-3):
     found, expected = found.squeeze().double(), expected.squeeze().double()
     assert expected.abs().max() > 0, "The reference is blank."
-    return found.shape == expected.shape and (found - expected).abs().max() <= 1e-3 * expected.abs().max()
+    return found.shape == expected.shape and (found - expected).abs().max() <= tolerance * expected.abs().max()
 
 
-def main(names):
+def main(arguments):
+    names = [x for x in arguments if not x.startswith("--")]
+    measures = [sparseness, deletion, grad_cam, pooled_cav]
+    for option in set(arguments) - set(names):
+        measures = [in_precision(measure, getattr(torch, option[2:])) for measure in measures]
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
     checks, models = Counter(), Counter()
     for name in names or ARCHITECTURES:
         architecture = ARCHITECTURES[name]
         reference = Reference(architecture, built(architecture), *drawn(architecture, SIZE))
-        found = {
-            measure.__name__: verdict(measure, reference) for measure in (sparseness, deletion, grad_cam, pooled_cav)
-        }
+        found = {measure.__name__: verdict(measure, reference) for measure in measures}
         outcomes = [outcome for outcome, _ in found.values()]
         print(f"{name:22}", *(f"{outcome:8}" for outcome in outcomes), flush=True)
         for measure, (_, error) in found.items():

@@ -1,7 +1,8 @@
 """The device ``"strict"``, which computes on the CPU and refuses what CUDA refuses.
 
 That is: mixed devices (but for 0-d CPU operands and CPU indices), ``.numpy()``, integer matrix products and CPU
-generators. There are two of it. It convolves in TF32 unless cuDNN is told not to.
+generators. There are two of it. It convolves in TF32 unless cuDNN is told not to, sums scattered values in any
+order, and rounds a half-precision row by its place.
 It has a random stream of its own, and autocast. ``RULES.like_mps`` adds MPS's limits. ``WAITS`` counts, by
 our source line, the calls that would wait for a GPU, and ``RESEEDED`` lists those that would disturb cuDNN's dropout.
 """
@@ -14,6 +15,8 @@ import types
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.backend_registration import _DummyBackendModule, _setup_privateuseone_for_python_backend
+
+from tests.support.rounding import like_a_gpu
 
 aten = torch.ops.aten
 RULES = types.SimpleNamespace(like_mps=False, current=0, own=0)
@@ -195,7 +198,7 @@ def _run(op, args, kwargs):
     # Inner tensors are never inference tensors: the wrappers carry that state.
     inference = kind is aten.copy_ and any(x.is_inference() for x in given.values() if not isinstance(x, Strict))
     with torch.inference_mode(inference), torch.no_grad(), _own_stream() if random else contextlib.nullcontext():
-        result = op(*plain, **named)
+        result = like_a_gpu(op, plain, named)
     if target.type != "strict":
         return result.clone()  # an inference tensor, in inference mode
 

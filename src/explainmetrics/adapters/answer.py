@@ -20,10 +20,10 @@ from explainmetrics.core.types import Forward, Model
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import owner
 from explainmetrics.model.execution.outputs import find_tensor
-from explainmetrics.model.facts.experiments import differs
+from explainmetrics.model.facts.rounding import Rounding
 from explainmetrics.model.facts.vocabulary import language_model
 
-_UNFAITHFUL = 0.02  # of the logits' range, which allows for half precision
+_UNFAITHFUL = 0.02  # of the logits' range
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ class Answer(Adapter):
             regions=pad(batch.regions, more) if isinstance(batch.regions, Tensor) else batch.regions,
         )
         if not model.is_sharded and self not in model.checked_adapters:
-            self._check_is_faithful(model, held, prompts)
+            self._check_is_faithful(model, held, prompts, model.facts(batch).rounding)
         return batch
 
     def _logits(self, model: Model, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
@@ -151,7 +151,9 @@ class Answer(Adapter):
         logits = logits if any(spared) else logits[rows.to(logits.device), places.to(logits.device)]
         return logits, wanted.gather(1, places).to(logits.device)
 
-    def _check_is_faithful(self, model: BoundModel, held: Mapping[str, Tensor], prompts: Sequence[Ids]) -> None:
+    def _check_is_faithful(
+        self, model: BoundModel, held: Mapping[str, Tensor], prompts: Sequence[Ids], rounding: Rounding
+    ) -> None:
         """The shortest prompt must lead to the same first token as in the model's own call, with nothing after it."""
         row = min(range(len(prompts)), key=lambda number: len(prompts[number]))
         sample, apart = {name: x[row, None].clone() for name, x in held.items()}, _has_decoder(model.module)
@@ -161,7 +163,7 @@ class Answer(Adapter):
             ours = self._logits(model.model, sample)[0][0, 0]
         with model.measuring(grad=False):
             own = find_tensor(self._outputs(model.model, bare))[0, -1]
-        if differs(ours[:, None], own[:, None], _UNFAITHFUL):
+        if rounding._replace(noise=0).differ(ours[:, None], own[:, None], _UNFAITHFUL):
             raise ValueError(
                 "The model's logits for an answer's first token change with what follows the prompt, so it is not "
                 "causal, or ignores the `attention_mask`. `Answer` is for causal and encoder-decoder models."

@@ -19,6 +19,7 @@ _GENERATED_AT_ONCE = 32
 _GREEDY = {
     "do_sample": False,
     "num_beams": 1,
+    "num_return_sequences": 1,
     "min_length": 0,
     "min_new_tokens": 0,
     "repetition_penalty": 1.0,

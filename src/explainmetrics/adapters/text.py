@@ -22,13 +22,12 @@ from explainmetrics.core.types import Forward, Model
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import argument_names, owner, to_model
 from explainmetrics.model.execution.outputs import find_tensor
-from explainmetrics.model.facts.experiments import differs
 from explainmetrics.model.facts.vocabulary import special_ids
 
 _NOTES = ("special_tokens_mask", "word_ids")  # for us, and not for the model
 _CUT = "Some texts have more than the tokenizer's {} tokens and were cut, so their ends are neither read nor explained."
 _DECODERS = ("decoder_input_ids", "decoder_inputs_embeds")
-_UNFAITHFUL = 0.02  # of the logits' range, which allows for half precision
+_UNFAITHFUL = 0.02  # of the logits' range
 
 
 @dataclass(frozen=True)
@@ -94,7 +93,10 @@ class Tokenized(Adapter):
         row = batch.rows(mask.sum(1).argmin()[None].cpu(), batch.size)
         with model.measuring(grad=False):
             padded, alone = (model.scores(fresh(x), "logit").table.float() for x in (row.inputs, row.raw))
-        if (padded - alone).abs().max() > _UNFAITHFUL * alone.abs().max():
+        rounding = model.facts(batch).rounding
+        if (padded - alone).abs().max() > (
+            _UNFAITHFUL + rounding.relative(torch.float32)
+        ) * alone.abs().max() + 2 * rounding.noise:
             raise ValueError(
                 "The model gives a text another output when it is padded on the left, so its scores would depend on "
                 "its batch. Set `tokenizer.padding_side = 'right'`."
@@ -212,7 +214,7 @@ class NextToken(Adapter):
             ours = self(model.model, fresh(row))
         with model.measuring(grad=False), keep_random_state(None, 0):
             own = find_tensor(self._outputs(model.model, fresh(bare)))[:, -1]
-        if differs(ours.T, own.T, _UNFAITHFUL):
+        if model.facts(batch).rounding.differ(ours.T, own.T, _UNFAITHFUL):
             raise ValueError(
                 "`NextToken` gives a padded sample other logits than the model's own call gives it unpadded. "
                 "Pad on the right, or pass a `forward` of your own that returns each sample's next-token logits."

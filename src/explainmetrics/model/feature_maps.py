@@ -10,12 +10,12 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from explainmetrics.core.batch import Batch
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.execution.gradients import earlier_nodes
+from explainmetrics.model.execution.gradients import earlier_nodes, without_underflow
 from explainmetrics.model.execution.modes import PASS_LOCK
 from explainmetrics.model.execution.outputs import find_output
 from explainmetrics.model.execution.recording import Hooks, watching_outputs
 from explainmetrics.model.facts.input_roles import InputRole
-from explainmetrics.model.facts.sample_axes import mixing_weights
+from explainmetrics.model.facts.sample_axes import keep_slopes, mixing_weights
 from explainmetrics.model.trace.axes import find_channels, learned_positions
 from explainmetrics.model.trace.graph import Node, Trace, ancestors, reachable
 
@@ -50,7 +50,8 @@ def find_feature_maps(model: BoundModel, batch: Batch, role: InputRole) -> list[
             rows.inputs, Hooks(trace=watcher.trace), "layers" if depth == "nowhere" else depth
         ) as recording,
     ):
-        table, origin = find_output(recording.outputs, size=rows.size).table, recording.input_nodes[role.position]
+        output, origin = find_output(recording.outputs, size=rows.size), recording.input_nodes[role.position]
+        table = output.table
         starts = (x for x in watcher.outputs if x.is_start or isinstance(x.module, nn.Embedding))
         entries = {x.edge.node for x in starts if origin in ancestors(x.node)}
         if role.is_float and not starts_late:
@@ -60,7 +61,9 @@ def find_feature_maps(model: BoundModel, batch: Batch, role: InputRole) -> list[
         narrows = _on_every_path(table.grad_fn, entries)
         chosen = [x for x in watcher.outputs if x.edge.node in narrows and watcher.calls[x.module] == 1]
         seed = mixing_weights(table).expand_as(table)
-        gradients = torch.autograd.grad(table, [x.edge for x in chosen], seed, allow_unused=True) if chosen else ()
+        keep_slopes(watcher.trace, output, model.module)
+        edges = [x.edge for x in chosen]
+        gradients = without_underflow(table, edges, seed, facts.coarsest if facts.repeats_backward else torch.float32)
     names = {part: name for name, part in model.module.named_modules()}
     found = [
         _read(names[x.module], x.node, gradient, len(table)) for x, gradient in zip(chosen, gradients, strict=True)

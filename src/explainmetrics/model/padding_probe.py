@@ -9,15 +9,16 @@ from torch import Tensor
 
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.nested import tensors_in, with_tensors
-from explainmetrics.model.execution.gradients import backward
+from explainmetrics.model.execution.gradients import without_underflow
 from explainmetrics.model.execution.modes import PASS_LOCK, differentiable_embeddings
 from explainmetrics.model.execution.outputs import find_output
 from explainmetrics.model.execution.recording import Hooks
-from explainmetrics.model.facts.experiments import Bench, differs, noise_like
+from explainmetrics.model.facts.experiments import Bench, noise_like
 from explainmetrics.model.facts.input_roles import InputRole
 from explainmetrics.model.facts.model_facts import Facts
 from explainmetrics.model.facts.probe import Probe
-from explainmetrics.model.facts.sample_axes import mixing_weights
+from explainmetrics.model.facts.rounding import Rounding
+from explainmetrics.model.facts.sample_axes import keep_slopes, mixing_weights
 from explainmetrics.model.padding import Finding, PaddingTrial, open_proposals, telling_rows
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.trace.graph import Trace
@@ -75,12 +76,12 @@ def _trial(probe: Probe, facts: Facts, role: InputRole, rows: Batch) -> PaddingT
     hooks = Hooks(watched=probe.module.modules(), trace=Trace(probe.module))
     with probe.recorded(rows.inputs, hooks, facts.depth) as recording:
         (layout,) = Pass(rows, facts, recording, probe.target).layouts([role.position])
-    live = _live(probe, role, rows) if facts.depth == "inputs" else None
+    live = _live(probe, facts, role, rows) if facts.depth == "inputs" else None
     features = [x.position for x in facts.roles if x.role == "feature"]
-    return PaddingTrial(role, inputs, features, layout, live, partial(_moves, probe, bench, role, rows))
+    return PaddingTrial(role, inputs, features, layout, live, partial(_moves, probe, bench, facts.rounding, role, rows))
 
 
-def _live(probe: Probe, role: InputRole, rows: Batch) -> Tensor | None:
+def _live(probe: Probe, facts: Facts, role: InputRole, rows: Batch) -> Tensor | None:
     """Where the output has a gradient to a feature, or to the embeddings of token ids."""
     x, embedded = tensors_in(rows.inputs)[role.position], list[tuple[Tensor, Tensor]]()
 
@@ -88,14 +89,19 @@ def _live(probe: Probe, role: InputRole, rows: Batch) -> Tensor | None:
         if (places := _places(ids, x)) is not None:
             embedded.append((places, output))
 
+    trace = None if facts.scale == "logit" else Trace(probe.module)
     with (
         PASS_LOCK,
         differentiable_embeddings(probe.module, see),
-        probe.recorded(rows.inputs, Hooks(), "inputs") as recording,
+        probe.recorded(rows.inputs, Hooks(trace=trace), "inputs") as recording,
     ):
-        table = find_output(recording.outputs, probe.target, rows.size).table
-        tensors = [recording.inputs[role.position]] if role.is_float else [output for _, output in embedded]
-        gradients = backward(table, tensors, mixing_weights(table).expand_as(table), False)
+        output = find_output(recording.outputs, probe.target, rows.size)
+        if trace is not None:
+            keep_slopes(trace, output, probe.module)
+        tensors = [recording.inputs[role.position]] if role.is_float else [vectors for _, vectors in embedded]
+        seed = mixing_weights(output.table).expand_as(output.table)
+        coarsest = facts.coarsest if facts.repeats_backward else torch.float32
+        gradients = without_underflow(output.table, tensors, seed, coarsest)
     if role.is_float:
         return None if gradients[0] is None else gradients[0].nan_to_num(0) != 0
     live = torch.zeros(x.numel(), dtype=torch.bool, device=x.device)
@@ -105,7 +111,7 @@ def _live(probe: Probe, role: InputRole, rows: Batch) -> Tensor | None:
     return live.view(x.shape) if live.any() else None
 
 
-def _moves(probe: Probe, bench: Bench, role: InputRole, rows: Batch, flags: Tensor) -> bool:
+def _moves(probe: Probe, bench: Bench, rounding: Rounding, role: InputRole, rows: Batch, flags: Tensor) -> bool:
     """Token ids get their noise at the embeddings, so that a mask that is made from the ids stays."""
     x, before, noised = tensors_in(rows.inputs)[role.position], bench(rows.inputs), list[Tensor]()
 
@@ -117,9 +123,9 @@ def _moves(probe: Probe, bench: Bench, role: InputRole, rows: Batch, flags: Tens
 
     if role.is_float:
         changed = x.where(~flags, _LOUDNESS * noise_like(x))
-        return differs(bench(with_tensors(rows.inputs, {role.position: changed})), before, 0)
+        return rounding.differ(bench(with_tensors(rows.inputs, {role.position: changed})), before, 0)
     with PASS_LOCK, differentiable_embeddings(probe.module, add_noise):
-        return differs(bench(rows.inputs), before, 0) or not noised
+        return rounding.differ(bench(rows.inputs), before, 0) or not noised
 
 
 def _places(ids: Tensor, x: Tensor) -> Tensor | None:

@@ -82,7 +82,7 @@ def _try_a_gap(model: BoundModel, found: Pass, role: InputRole, layout: Layout) 
         return bench(with_tensors(copies, {role.position: changed.repeat(facts.size, 1)}))[0]
 
     def is_nothing(change: Tensor, beside: Tensor) -> bool:
-        rounding = 8 * torch.finfo(gapped.dtype).eps * gapped.abs().max()
+        rounding = 8 * max(torch.finfo(x).eps for x in (gapped.dtype, facts.coarsest)) * gapped.abs().max()
         return bool(beside.abs().max() > rounding + change.abs().max() / _NOTHING_BESIDE)
 
     gap: dict[int, Tensor | int] = {first: role.padding_idx}

@@ -14,7 +14,7 @@ from torch import Tensor
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.nested import map_tensors, repeated, take, tensors_in, with_tensors
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.facts.experiments import differs
+from explainmetrics.model.facts.rounding import Rounding
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.trace.masks import MaskKey, real_positions
 
@@ -129,5 +129,7 @@ class Stacker:
         with self._model.measuring(grad=False), suppress(Exception):
             cut = self._trimmed(inputs, len(starts), rows, slice(starts[rows].min(), stops[rows].max()))
             is_shorter = stops[rows].max() - starts[rows].min() < self._width
-            return bool(is_shorter) and not differs(cut, self._trimmed(inputs, len(starts), rows, slice(None)), 1e-5)
+            return bool(is_shorter) and not Rounding().differ(
+                cut, self._trimmed(inputs, len(starts), rows, slice(None)), 1e-5
+            )
         return False

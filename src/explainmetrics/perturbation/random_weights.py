@@ -17,8 +17,9 @@ from explainmetrics.core.rows import row_cosine
 from explainmetrics.core.torch_private import parameter_slots
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.modes import PASS_LOCK
-from explainmetrics.model.facts.experiments import differs, noise_like
+from explainmetrics.model.facts.experiments import noise_like
 from explainmetrics.model.facts.model_facts import Facts
+from explainmetrics.model.facts.rounding import Rounding
 
 _DRAWN_AT_ONCE = 2**19
 _TRIALS, _ENOUGH = 6, 5  # inputs; with fewer different ones, two responses may be proportional by chance
@@ -109,7 +110,7 @@ def check_answers_differently(model: BoundModel, batch: Batch, seed: int) -> Non
     trained, drawn = trained[shows], drawn[shows]
     likeness = row_cosine(_logits(trained, facts).T, _logits(drawn, facts).T, centred=True).abs()
     is_proportional = len(trained.cpu().unique(dim=0)) >= _ENOUGH and bool((likeness > 1 - _ROUNDING).all())
-    if is_proportional or not differs(drawn, trained, 0):
+    if is_proportional or not Rounding().differ(drawn, trained, 0):
         raise ValueError(
             "With random parameters the model responds to its inputs as before, so any explainer would seem to fail. "
             f"Its weights may be cached, quantised or held in buffers. {_REMEDY}"

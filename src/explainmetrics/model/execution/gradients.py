@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
+from torch.autograd.graph import GradientEdge, Node
 
 from explainmetrics.core.checks import float_dtype
 from explainmetrics.core.rows import per_row
@@ -135,8 +135,28 @@ def earlier_nodes(node: Node) -> list[Node]:
     return [other for other, _ in node.next_functions if other is not None]
 
 
+def without_underflow(
+    outputs: Tensor,
+    tensors: Sequence[Tensor | GradientEdge],
+    seed: Tensor,
+    coarsest: torch.dtype,
+    *,
+    keep_graph: bool = False,
+) -> Sequence[Tensor | None]:
+    """Return the gradients times an unknown factor, which in float16 is the largest that does not overflow."""
+    for scale in _FP16_SCALES[:-1] if coarsest == torch.float16 else ():
+        gradients = backward(outputs, tensors, seed * scale, True)
+        if all(x is None or x.isfinite().all() for x in gradients):
+            return gradients
+    return backward(outputs, tensors, seed, keep_graph)
+
+
 def backward(
-    outputs: Tensor, tensors: Sequence[Tensor], seed: Tensor, keep_graph: bool, create_graph: bool = False
+    outputs: Tensor,
+    tensors: Sequence[Tensor | GradientEdge],
+    seed: Tensor,
+    keep_graph: bool,
+    create_graph: bool = False,
 ) -> Sequence[Tensor | None]:
     """The gradient at each tensor, or None where none arrives."""
     if not outputs.requires_grad or not tensors:

@@ -8,6 +8,7 @@ import torch
 
 from explainmetrics.core.types import Axis
 from explainmetrics.model.facts.input_roles import InputRole
+from explainmetrics.model.facts.rounding import Rounding
 from explainmetrics.model.facts.vocabulary import Vocabulary
 from explainmetrics.model.trace.endings import Scale
 from explainmetrics.model.trace.masks import InputMask, MaskKey, MaskUse, Trust
@@ -107,6 +108,7 @@ class Facts:
         may_be_squashed: Whether outputs that no operation of torch's has made all lay between 0 and 1.
         interacts: Whether a sample's output depends on the other rows of its batch.
         coarsest: The least precise dtype among its activations, which autocast inside the model hides from its outputs.
+        noise: The largest difference between two passes over the same input.
         unfolds: Whether any activation has axes beyond samples and units, as when a flat input is read as a series.
         work: What a sample takes. None unless it scores the same in a pass of any size, so that rows can be stacked.
         has_moved_rows: Whether a second experiment has confirmed that, before the first stack.
@@ -131,6 +133,7 @@ class Facts:
     may_be_squashed: bool = False
     interacts: bool = False
     coarsest: torch.dtype = torch.float32
+    noise: float = 0.0
     unfolds: bool = False
     work: Work | None = None
     has_moved_rows: bool = False
@@ -145,6 +148,10 @@ class Facts:
     lookups: dict[tuple[int, ...], list[Any]] = field(default_factory=dict)
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
     batching: Literal["any", "fixed", "whole"] = "any"
+
+    @property
+    def rounding(self) -> Rounding:
+        return Rounding(self.coarsest, self.noise, self.scale == "probability")
 
     def check_independent(self) -> None:
         if self.interacts:

@@ -29,8 +29,8 @@ from explainmetrics.model.facts.experiments import (
     sum_to_one_by_value,
 )
 from explainmetrics.model.facts.model_facts import Depth, Facts, SiteKey, Work
-from explainmetrics.model.facts.sample_axes import SampleAxes, find_sample_axes
-from explainmetrics.model.trace.endings import exact_slopes, find_ending
+from explainmetrics.model.facts.rounding import coarsest_of
+from explainmetrics.model.facts.sample_axes import SampleAxes, find_sample_axes, keep_slopes
 from explainmetrics.model.trace.graph import Trace, ancestors
 from explainmetrics.model.trace.masks import InputMask
 
@@ -125,18 +125,19 @@ class Probe:
         assert traced.output is not None
         facts, table = traced.facts, traced.output.table.detach()
         bench = self.bench(facts, facts.size)
-        interact = do_samples_interact(bench, rows, table, rows_move=facts.batching == "any")
+        interact, rounding = do_samples_interact(bench, rows, table, facts.rounding, rows_move=facts.batching == "any")
+        facts.noise = rounding.noise
         # What a pass writes is a statistic of its batch, as in a layer that initialises itself from data.
         facts.interacts |= interact == "yes" and not self.keeps_state()
         is_free = interact == "no" and not facts.interacts and not self.keeps_state()
         facts.work = traced.work if is_free and facts.batching == "any" and _differ(rows) else None
         unread = [role.position for role in facts.roles if role.role == "unread"]
-        if used := [position for position in unread if moves_output(bench, rows, position)]:
+        if used := [position for position in unread if moves_output(bench, rows, position, rounding)]:
             again = traced.read(used)
             facts.roles, facts.sites = again.roles, again.sites
         if facts.scale == "logit":
             facts.ends_in_sigmoid = is_sigmoid_of_any(table, traced.module_outputs)
-            facts.has_scale_by_value = facts.ends_in_sigmoid or sum_to_one_by_value(table)
+            facts.has_scale_by_value = facts.ends_in_sigmoid or sum_to_one_by_value(table, rounding)
             facts.scale = "probability" if facts.has_scale_by_value else "logit"
 
     def _as_deep_as_possible(self, batch: Batch) -> _Traced:
@@ -171,11 +172,13 @@ class Probe:
             # Embeddings of the inputs stand in for token ids, which have no gradient.
             embedded = [x for x in embedded if not ancestors(trace.node(x)).isdisjoint(recording.input_nodes)]
             found, repeats = list[SampleAxes](), True
+            made = [x for step in trace.steps for x in step.outputs if not x.is_weight]
+            coarsest = coarsest_of({x.dtype for x in made if not x.is_discrete})
             if output is not None and depth != "nowhere":
-                exact_slopes(find_ending(trace.node(output.source), self.module), trace)
+                keep_slopes(trace, output, self.module)
                 # FSDP frees its gathered weights after one backward pass.
                 found, repeats = find_sample_axes(
-                    output.table, [*tensors.values(), *embedded], may_repeat=self.may_experiment
+                    output.table, [*tensors.values(), *embedded], coarsest, may_repeat=self.may_experiment
                 )
         by_site = dict(zip(tensors, found, strict=False))
         read = partial(read_facts, recording, output, self.module, self.names, size, by_site)
@@ -190,10 +193,8 @@ class Probe:
                 and not output.source.requires_grad
             )
             facts.may_be_squashed = is_foreign and bool(((output.table >= 0) & (output.table <= 1)).all())
-        made = [x for step in trace.steps for x in step.outputs if not x.is_weight]
         facts.unfolds = any(sum(length > 1 for length in x.shape) > 2 for x in made)
-        dtypes = {x.dtype for x in made if not x.is_discrete}
-        facts.coarsest = next((x for x in (torch.float16, torch.bfloat16) if x in dtypes), torch.float32)
+        facts.coarsest = coarsest
         return _Traced(facts, output, list(last_outputs), _work(recording, output, size, self.module), read)
 
     def _output_and_size(self, recording: Recording, batch: Batch) -> tuple[Output | None, int]:

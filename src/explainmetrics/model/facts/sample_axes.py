@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from explainmetrics.model.execution.gradients import backward, earlier_nodes
-from explainmetrics.model.trace.graph import reachable
+from explainmetrics.model.execution.gradients import backward, earlier_nodes, without_underflow
+from explainmetrics.model.execution.outputs import Output
+from explainmetrics.model.facts.rounding import Rounding
+from explainmetrics.model.trace.endings import exact_slopes, find_ending
+from explainmetrics.model.trace.graph import Trace, reachable
 
 _ROUNDING = 1e-4  # of a sample's own gradient; subtracting a batch's maximum before a softmax leaks this little
 
@@ -25,28 +28,43 @@ def axes_of_length(shape: Sequence[int], size: int) -> SampleAxes:
     return SampleAxes([axis for axis, length in enumerate(shape) if length == size])
 
 
-def find_sample_axes(table: Tensor, tensors: Sequence[Tensor], *, may_repeat: bool) -> tuple[list[SampleAxes], bool]:
+def find_sample_axes(
+    table: Tensor, tensors: Sequence[Tensor], coarsest: torch.dtype, *, may_repeat: bool
+) -> tuple[list[SampleAxes], bool]:
     """Differentiate every other row of ``table``, then the rest, and see which slices each half reaches.
 
     Also says whether the graph can be differentiated twice. If not, the first half must do.
     """
     even = torch.arange(len(table), device=table.device) % 2 == 0
-    gradients = backward(table, tensors, even[:, None] * mixing_weights(table), may_repeat)
-    halves = [(even, [x if x is None else x.clone() for x in gradients])]
-    repeats = may_repeat and (not _has_custom_backward(table) or _repeats(table, tensors, *halves[0]))
+    seed = even[:, None] * mixing_weights(table)
+    halves = [(even, [x if x is None else x.clone() for x in backward(table, tensors, seed, may_repeat)])]
+    leak = max(_ROUNDING, Rounding(coarsest).relative(torch.float32))
+    repeats = may_repeat and (not _has_custom_backward(table) or _repeats(table, tensors, *halves[0], leak))
+    if repeats and coarsest == torch.float16:
+        halves = [(even, list(without_underflow(table, tensors, seed, coarsest, keep_graph=True)))]
     if repeats:
-        halves.append((~even, list(backward(table, tensors, ~even[:, None] * mixing_weights(table), False))))
+        halves.append(
+            (~even, list(without_underflow(table, tensors, ~even[:, None] * mixing_weights(table), coarsest)))
+        )
     found = []
     for number, tensor in enumerate(tensors):
         candidates = axes_of_length(tensor.shape, len(table)).axes
         reached = [(x, half) for half, all_of in halves if (x := all_of[number]) is not None and x.numel()]
-        confined = [axis for axis in candidates if all(_stays_within(x, axis, half) for x, half in reached)]
+        confined = [axis for axis in candidates if all(_stays_within(x, axis, half, leak) for x, half in reached)]
         ends = [
             (axis, x.select(axis, -1)[half]) for x, half in reached if x.ndim == 3 and 0 in confined for axis in (1, 2)
         ]
         dead = [axis for axis, end in ends if (end == 0).all(1).any()]
         found.append(SampleAxes(confined or candidates, bool(candidates) and not confined, bool(reached), dead))
     return found, repeats
+
+
+def keep_slopes(trace: Trace, output: Output, module: nn.Module) -> None:
+    """Keep a confident softmax or sigmoid from zeroing a gradient of which only the pattern matters."""
+    ending = find_ending(trace.node(output.source), module)
+    slopes = exact_slopes(ending, trace)
+    if len(ending.steps) == len(slopes) == 1 and not ending.is_tapped:
+        slopes[0].normalise(len(output.table))
 
 
 def mixing_weights(table: Tensor) -> Tensor:
@@ -59,16 +77,18 @@ def _has_custom_backward(table: Tensor) -> bool:
     return any(isinstance(node, torch.autograd.function.BackwardCFunction) for node in nodes)
 
 
-def _repeats(table: Tensor, tensors: Sequence[Tensor], half: Tensor, first: Sequence[Tensor | None]) -> bool:
+def _repeats(
+    table: Tensor, tensors: Sequence[Tensor], half: Tensor, first: Sequence[Tensor | None], leak: float
+) -> bool:
     """Fused kernels may overwrite or free what they saved, to save memory."""
     try:
         second = backward(table, tensors, half[:, None] * mixing_weights(table), True)
     except Exception:
         return False
     pairs = [(a, b) for a, b in zip(first, second, strict=True) if a is not None and b is not None and a.numel()]
-    return all((a - b).abs().max() <= _ROUNDING * a.abs().max() for a, b in pairs)
+    return all((a - b).abs().max() <= leak * a.abs().max() for a, b in pairs)
 
 
-def _stays_within(gradient: Tensor, axis: int, half: Tensor) -> bool:
+def _stays_within(gradient: Tensor, axis: int, half: Tensor, leak: float) -> bool:
     peaks = gradient.movedim(axis, 0).reshape(len(half), -1).float().nan_to_num(0, 0, 0).abs().amax(1)
-    return bool(peaks.masked_fill(half.to(peaks.device), 0).max() <= _ROUNDING * peaks.max())
+    return bool(peaks.masked_fill(half.to(peaks.device), 0).max() <= leak * peaks.max())
