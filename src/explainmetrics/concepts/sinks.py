@@ -5,6 +5,7 @@ A decoder's first token is one, whatever the word. A mean that includes it measu
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import chain
 from typing import Literal, NamedTuple
 
@@ -15,6 +16,7 @@ from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import as_index
 from explainmetrics.core.types import Axis
 from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.passes import Pass
 from explainmetrics.model.description import Fact
 from explainmetrics.model.facts.model_facts import Site
 from explainmetrics.model.layout import Layout
@@ -52,9 +54,8 @@ class SinkSearch:
             return True
         if batch.size is not None and facts.batching == "any":
             batch = batch.rows(slice(max(2, _EXAMPLES - self._seen)), batch.size)
-        for piece in chain.from_iterable(map(model.fitted_pieces, model.pieces(batch))):
-            found = model.activations(piece, masks=True, stop_early=True)
-            rows = range(found.size)[piece.real][: max(0, _EXAMPLES - self._seen)]
+        for found in model.retrying(partial(_activations, model, batch), batch):
+            rows = range(found.size)[found.batch.real][: max(0, _EXAMPLES - self._seen)]
             for name, layout in zip(model.layers, found.layouts(list(model.layers)), strict=True):
                 if name in layers:
                     values = self._real_positions(found.values(name), layout)
@@ -71,6 +72,11 @@ class SinkSearch:
     def at(self, layer: str) -> list[Outliers]:
         """For the examples that have several positions to compare."""
         return [example for example in self._outliers[layer] if example.length > 1]
+
+
+def _activations(model: BoundModel, batch: Batch) -> list[Pass]:
+    pieces = chain.from_iterable(map(model.fitted_pieces, model.pieces(batch)))
+    return [model.activations(piece, masks=True, stop_early=True) for piece in pieces]
 
 
 def _outliers(values: Tensor, site: Site) -> Outliers:

@@ -164,6 +164,9 @@ class AttributionEvaluator(Evaluator):
             for intake in self._intakes[source]:
                 intake.update_explained(explained)
 
+    def metrics_of(self, source: int) -> list[Metric]:
+        return list(self.metrics[source].values())
+
     def raise_faults(self) -> None:
         for metric in (part for metrics in self.metrics for x in metrics.values() for part in x.modules()):
             if isinstance(metric, GuardedMetric):

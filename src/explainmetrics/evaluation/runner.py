@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, cast
 
 import torch
+from torchmetrics import Metric
 from typing_extensions import Self
 
 from explainmetrics.adapters.base import Adapter
@@ -114,6 +115,10 @@ class Evaluator(ABC):
     def gradient_needs(self) -> list[GradientNeed]:
         """The gradients that it can take from a pass that others share."""
         return []
+
+    def metrics_of(self, source: int) -> list[Metric] | None:
+        """Return the metrics that hold all its sums, so that a batch can be cut or repeated; None if there is more."""
+        return None
 
     def raise_faults(self) -> None:  # noqa: B027
         """Raise whatever it has put off, before the ranks exchange their results."""

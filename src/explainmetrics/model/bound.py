@@ -1,6 +1,6 @@
 """A model together with how to call it and what has been learned about it. All passes go through here."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import copy
 from dataclasses import replace
@@ -14,6 +14,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import as_tensor, check_count
 from explainmetrics.core.labels import LabelSummary
+from explainmetrics.core.memory import free_bytes
 from explainmetrics.core.nested import count_rows, tensors_in, with_tensors, without_subclasses
 from explainmetrics.core.runtime import Precision
 from explainmetrics.core.subclasses import Subclass
@@ -27,6 +28,7 @@ from explainmetrics.model.execution.modes import is_sharded, measuring
 from explainmetrics.model.execution.outputs import OutputName, find_output
 from explainmetrics.model.execution.parts import Parts
 from explainmetrics.model.execution.recording import Hooks, record
+from explainmetrics.model.execution.row_limit import RowLimit
 from explainmetrics.model.execution.state_guard import StateGuard, undoing_all_on_error
 from explainmetrics.model.facts.experiments import minds_company
 from explainmetrics.model.facts.model_facts import Facts, SiteKey
@@ -46,6 +48,9 @@ T = TypeVar("T")
 
 # The elements of a pass that we fill ourselves: in all its activations, and in the largest, which a CPU should cache.
 _ON_CPU, _ON_DEVICE = (2**25, 2**19), (2**28, 2**26)
+# The elements of all activations in a pass on the user's own batch, which is cut if it has more.
+_MOST_ON_CPU, _MOST_ON_DEVICE = 2**27, 2**30
+_BYTES_EACH = 16  # an activation and its gradient in float32, in half of the free memory
 
 
 @runtime_checkable
@@ -81,6 +86,7 @@ class BoundModel:
         gradients: False if none will be taken, so that the probe takes none either.
         trains: Whether its gradients are for a loss, and so keep their graph to the weights.
         knowledge: What is known already of this model, when it is called in this way.
+        limit: Lowers ``batch_size`` after a pass has run out of memory.
     """
 
     @uncompiled
@@ -100,11 +106,13 @@ class BoundModel:
         gradients: bool = True,
         trains: bool = False,
         knowledge: Knowledge | None = None,
+        limit: RowLimit | None = None,
     ) -> None:
         self.model, self.forward, self.precision = unwrap(model), forward, precision
         self.estimator = Estimator.of(model, forward)
         self.model = self.estimator or self.model
-        self.batch_size = None if batch_size is None else check_count("batch_size", batch_size)
+        self._batch_size = None if batch_size is None else check_count("batch_size", batch_size)
+        self._limit = limit or RowLimit()
         self.unscaled_precision = unscaled_precision
         self.module = owner(self.model)
         self.layers = {} if layer is None else find_layers(self.module, layer)
@@ -127,6 +135,10 @@ class BoundModel:
         self._variants: dict[str | None, BoundModel] = {}
         self.checked_adapters: list[object] = []
 
+    @property
+    def batch_size(self) -> int | None:
+        return min(filter(None, (self._batch_size, self._limit.rows)), default=None)
+
     def at_precision(self, precision: Precision) -> "BoundModel":
         """The same model, sharing what is learned about it."""
         other = copy(self)
@@ -146,13 +158,14 @@ class BoundModel:
                 tokenizer=self.tokenizer,
                 trains=self.trains,
                 knowledge=self.knowledge,
+                limit=self._limit,
             )
         return self._variants[layer].at_precision(self.precision).with_clues(self.clues)
 
     def with_batch_size(self, batch_size: int) -> "BoundModel":
         """The same model, with that limit to its passes."""
         other = copy(self)
-        other.batch_size = batch_size
+        other._batch_size = batch_size
         return other
 
     def with_clues(self, clues: Clues) -> "BoundModel":
@@ -238,7 +251,7 @@ class BoundModel:
         known = self._facts.get(key)
         # One sample cannot show whether samples interact, so a larger batch is probed again.
         if known is None or (known.size == 1 and self.batch_size != 1 and (batch.size or 1) > 1):
-            known = self._facts[key] = self._learn(batch)
+            known = self._facts[key] = self.retrying(partial(self._learn, batch), batch)
             self.knowledge.keeps_state |= self.keeps_state
             self._guard.note_whole_pass()
         if any(x not in self._seen_inputs for x in inputs) and batch.mask is None and batch.size != 0:
@@ -283,10 +296,9 @@ class BoundModel:
         facts, inputs = self.facts(batch), tensors_in(batch.inputs)
         if (work := facts.work) is None or not batch.size or self.keeps_state:
             return 0
-        growth = max(1.0, sum(x.numel() for x in inputs) / batch.size / work.inputs) ** 2  # as attention grows
         total, largest = _ON_CPU if inputs[0].device.type == "cpu" else _ON_DEVICE
         largest = max(largest, work.weights // 4)  # no cache holds such weights, so few rows would wait for them
-        rows = int(min(total / work.total, largest / work.largest) / growth)
+        rows = int(min(total / work.total, largest / work.largest) / work.growth(inputs, batch.size))
         rows = min(rows, self.batch_size or rows)
         if (
             rows > 1
@@ -304,9 +316,26 @@ class BoundModel:
         size, limit = batch.size, self.batch_size
         if size is None or limit is None or size <= limit or self.facts(batch).batching != "any":
             return [batch]
-        # Many models squeeze a lone row, so it gets a repeat for company.
-        runs = torch.arange(size).split(limit)
-        return batch.pieces([rows.repeat(2) if len(rows) == 1 < limit else rows for rows in runs], size)
+        return _cut(batch, size, limit)
+
+    def pieces_in_budget(self, batch: Batch) -> Iterable[Batch]:
+        """Cut a batch that was sized for a pass without gradients into pieces whose graphs fit into memory."""
+        inputs, size = tensors_in(batch.inputs), batch.size
+        if not size or size == 1 or not (self.layers or any(x.is_floating_point() for x in inputs)):
+            return [batch]
+        facts, device = self.facts(batch), inputs[0].device
+        if facts.footprint is None or facts.batching != "any" or facts.interacts:
+            return [batch]
+        each = facts.footprint.total * facts.footprint.growth(inputs, size)
+        if each * size <= _ON_CPU[0]:  # too small to ask for the free memory, which is slow
+            return [batch]
+        rows = max(2, int((_MOST_ON_CPU if device.type == "cpu" else _MOST_ON_DEVICE) / each))
+        rows = max(1, min(rows, int(free_bytes(device) / _BYTES_EACH / each)))
+        return [batch] if size <= rows else _cut(batch, size, rows)
+
+    def retrying(self, run: Callable[[], T], batch: Batch) -> T:
+        """Call ``run`` again with a lower ``batch_size`` if it runs out of memory. One rank of several cannot."""
+        return run() if self.is_sharded else self._limit.retrying(run, batch.size)
 
     def fitted_pieces(self, batch: Batch) -> Iterable[Batch]:
         """The same for a model with a fixed batch size. Repeats fill the last piece."""
@@ -458,6 +487,12 @@ class BoundModel:
         return Hooks(
             self.layers, watched=watched, tested=facts.tested, trace=Trace(self.module) if in_operations else None
         )
+
+
+def _cut(batch: Batch, size: int, limit: int) -> Iterable[Batch]:
+    """Many models squeeze a lone row, so it gets a repeat for company."""
+    runs = torch.arange(size).split(limit)
+    return batch.pieces([rows.repeat(2) if len(rows) == 1 < limit else rows for rows in runs], size)
 
 
 def summarise_labels(batch: Batch, forward: Forward | None) -> LabelSummary | None:

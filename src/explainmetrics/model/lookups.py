@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from explainmetrics.core.memory import suppress_model_errors
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.nested import tensors_in, with_tensors
 from explainmetrics.model.bound import BoundModel
@@ -36,7 +37,7 @@ def find_lookups(model: BoundModel, batch: Batch, roles: Sequence[InputRole]) ->
         can_try = facts.batching == "any" and batch.size and not model.is_sharded
         found = []
         if can_try and has_any(Parts.of(model.module).modules, nn.Embedding):
-            with suppress(Exception):  # a model that takes no such rows has no lookups that we can place
+            with suppress_model_errors():  # a model that takes no such rows has no lookups that we can place
                 found = [x for role in tables for x in _by_experiment(model, batch, role.position)]
         placed = {(x.position, column) for x in found for column in x.columns}
         integers = {(x.position, n) for x in roles if not x.is_float for n in range(inputs[x.position][0].numel())}

@@ -1,6 +1,5 @@
 """Trying whether the LightningModule's own ``forward`` gives what its step has computed."""
 
-import logging
 from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager
 from typing import NamedTuple
@@ -12,12 +11,11 @@ from explainmetrics.callbacks.step.calls import calls_read_by, feeds_a_head, mai
 from explainmetrics.callbacks.step.dataflow import descendants
 from explainmetrics.callbacks.step.record import Call, Loss, StepRecord
 from explainmetrics.callbacks.step.watcher import Focus, StepWatcher, copied
+from explainmetrics.core.memory import suppress_model_errors
 from explainmetrics.core.objects import map_object_tensors, tensors_by_path
 from explainmetrics.core.subclasses import as_plain
 from explainmetrics.model.execution.outputs import find_tensor
 from explainmetrics.model.execution.replay import Replay, outputs_differ
-
-_log = logging.getLogger(__name__)
 
 _SQUASHINGS: tuple[Callable[[Tensor], Tensor], ...] = (
     lambda x: x,
@@ -97,18 +95,13 @@ def try_forward(
     ranks: Collection[int],
 ) -> Trial | None:
     """Call ``forward`` on copies of ``inputs``, and watch some ``modules``. Return None if it takes no such inputs."""
-    try:
-        with quietly():
-            inputs = map_object_tensors(inputs, copied)
-            watcher = StepWatcher(root, None, Focus(modules, is_rehearsal=True, keeps_state=False))
-            with watcher.watching():
-                result = replay(root, inputs)
-            return Trial(as_plain(find_tensor(result, ranks)).clone(), watcher.record.calls)
-    except torch.OutOfMemoryError:
-        raise
-    except Exception:
-        _log.debug("The module's `forward` does not take the step's inputs.", exc_info=True)
-        return None
+    with suppress_model_errors(), quietly():
+        inputs = map_object_tensors(inputs, copied)
+        watcher = StepWatcher(root, None, Focus(modules, is_rehearsal=True, keeps_state=False))
+        with watcher.watching():
+            result = replay(root, inputs)
+        return Trial(as_plain(find_tensor(result, ranks)).clone(), watcher.record.calls)
+    return None
 
 
 def is_same(ours: Tensor, steps: Tensor, call: Call) -> bool:

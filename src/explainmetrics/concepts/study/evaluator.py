@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torchmetrics import Metric
 
 from explainmetrics.concepts.examples.activations import collect
 from explainmetrics.concepts.examples.comparisons import ConceptSets
@@ -99,6 +100,9 @@ class TCAVEvaluator(Evaluator):
         self._has_run = True
         for piece in self.model.fitted_pieces(batch):
             self._score(piece, self._sums[source])
+
+    def metrics_of(self, source: int) -> list[Metric]:
+        return list(self._sums[source].values())
 
     def discard(self, source: int) -> None:
         self._sums[source] = self._empty_sums()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain, islice, tee
 
 import numpy as np
@@ -95,9 +96,7 @@ class ExamplePasses:
             if number % step != first:
                 continue
             with _naming(examples, batch):
-                pieces = [
-                    self._pooled(x, poolings) for piece in model.pieces(batch) for x in model.fitted_pieces(piece)
-                ]
+                pieces = model.retrying(partial(self._in_pieces, batch, poolings), batch)
             if len(pieces) > 1:
                 pieces = [{layer: torch.cat([piece[layer] for piece in pieces]) for layer in model.layers}]
             if batch.positions is not None:  # a step has sorted the rows, and groups or a table go by their place
@@ -120,6 +119,10 @@ class ExamplePasses:
             return self._model.prepare(found.in_columns(self._columns, examples.what))
 
         return examples.batches(first, step, options.seed, read, runtime.device)
+
+    def _in_pieces(self, batch: Batch, poolings: Mapping[str, Pooling]) -> list[Activations]:
+        model = self._model
+        return [self._pooled(x, poolings) for piece in model.pieces(batch) for x in model.fitted_pieces(piece)]
 
     def _pooled(self, batch: Batch, poolings: Mapping[str, Pooling]) -> Activations:
         found = self._model.activations(batch, masks=self._options.pool is not None, stop_early=True)

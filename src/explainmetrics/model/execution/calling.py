@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import describe
+from explainmetrics.core.memory import is_out_of_memory
 from explainmetrics.core.nested import map_tensors, plain, tensors_in
 from explainmetrics.core.signatures import parameter_names, takes_any_keyword
 from explainmetrics.core.subclasses import as_plain
@@ -160,7 +161,7 @@ def is_from_the_model(error: Exception) -> bool:
     modules = [x.f_globals.get("__name__", "") for x in frames if not x.f_code.co_name.startswith("__torch_")]
     ours = [name for name in modules if name.startswith("explainmetrics.")]
     is_in_a_pass = bool(ours) and ours[-1] != modules[-1] and ours[-1].startswith(__package__ or "")
-    return is_in_a_pass and not isinstance(error, torch.OutOfMemoryError | MemoryError)
+    return is_in_a_pass and not isinstance(error, MemoryError) and not is_out_of_memory(error)
 
 
 def is_outermost(forward: object) -> bool:

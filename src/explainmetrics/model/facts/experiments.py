@@ -7,6 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from explainmetrics.core.memory import suppress_model_errors
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.nested import tensors_in, with_tensors
 from explainmetrics.model.facts.rounding import Rounding
@@ -69,7 +70,7 @@ def moves_output(bench: Bench, batch: Batch, position: int, rounding: Rounding) 
     x = tensors_in(batch.inputs)[position]
     changed = x + noise_like(x) if x.is_floating_point() else (x == 0).to(x.dtype)
     before = bench(batch.inputs)
-    with suppress(Exception):  # a model that minds the values has read them
+    with suppress_model_errors():  # a model that minds the values has read them
         return rounding.differ(bench(with_tensors(batch.inputs, {position: changed})), before, 0)
     return True
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 import torch
+from torch import Tensor
 
 from explainmetrics.core.types import Axis
 from explainmetrics.model.facts.input_roles import InputRole
@@ -96,6 +97,10 @@ class Work(NamedTuple):
     largest: float
     weights: int
 
+    def growth(self, inputs: Sequence[Tensor], size: int) -> float:
+        """Return by how much larger samples can multiply the activations, which attention does by the square."""
+        return max(1.0, sum(x.numel() for x in inputs) / size / self.inputs) ** 2
+
 
 @dataclass
 class Facts:
@@ -111,6 +116,7 @@ class Facts:
         noise: The largest difference between two passes over the same input.
         unfolds: Whether any activation has axes beyond samples and units, as when a flat input is read as a series.
         work: What a sample takes. None unless it scores the same in a pass of any size, so that rows can be stacked.
+        footprint: The same, whether or not they can.
         has_moved_rows: Whether a second experiment has confirmed that, before the first stack.
         ignores_trimming: Whether columns that are all padding can be cut off, for each set of inputs that was tested.
         repeats_backward: Whether one graph can be differentiated twice.
@@ -136,6 +142,7 @@ class Facts:
     noise: float = 0.0
     unfolds: bool = False
     work: Work | None = None
+    footprint: Work | None = None
     has_moved_rows: bool = False
     ignores_trimming: dict[object, bool] = field(default_factory=dict)
     repeats_backward: bool = True

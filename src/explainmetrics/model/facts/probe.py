@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from explainmetrics.core.memory import suppress_model_errors
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.nested import count_rows, tensors_in
 from explainmetrics.core.randomness import keep_random_state
@@ -73,6 +74,7 @@ class Probe:
         """``see`` is shown the probed rows, their scores and the facts, once those are confirmed."""
         with PASS_LOCK, undoing_all_on_error(self.module):  # no other thread may meet the hooks
             traced, rows = self._trace_few(batch)
+            traced.facts.footprint = traced.work
             if traced.output is not None and self.may_experiment:
                 self._confirm(traced, rows)
                 if see is not None:
@@ -92,7 +94,7 @@ class Probe:
             # One row cannot show whether rows are samples, so that takes the word of the labels.
             if limit is not None and (limit > 1 or batch.labels is None or count_rows(batch.labels) in (None, size)):
                 few = min(few, limit)
-            with suppress(Exception):  # an error that is not about the size comes again below
+            with suppress_model_errors():  # an error that is not about the size comes again below
                 if (traced := self._as_deep_as_possible(rows := batch.resized(few, size))).facts.size == few:
                     _settle_first_axes(traced.facts)
                     return traced, rows
@@ -143,7 +145,7 @@ class Probe:
     def _as_deep_as_possible(self, batch: Batch) -> _Traced:
         depths: list[Depth] = ["inputs", "layers"] if self.layers else ["inputs"]
         for depth in depths if self.may_differentiate else ():
-            with suppress(Exception):
+            with suppress(Exception):  # also if the graph does not fit, since not every explainer needs one
                 return self._differentiate(batch, depth)
         return self._differentiate(batch, "nowhere")
 

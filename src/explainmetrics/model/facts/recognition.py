@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from explainmetrics.core.memory import suppress_model_errors
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.nested import fresh
 from explainmetrics.model.execution.parts import Parts
@@ -34,7 +35,7 @@ def recognised(module: nn.Module, batch: Batch, options: object, scores: Callabl
     known = _PROBED.get(module)
     if known is None or known.settings != _settings(module, batch, options):
         return None
-    with suppress(Exception):  # the probe will meet that error too
+    with suppress_model_errors():  # the probe will meet that error too
         if torch.equal(scores(known.rows.clone()), known.table):
             return _unshared(known.facts)
     return None

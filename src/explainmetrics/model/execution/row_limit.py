@@ -1,0 +1,28 @@
+"""Making passes smaller when one runs out of memory."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+from explainmetrics.core.memory import is_out_of_memory
+
+T = TypeVar("T")
+
+
+class RowLimit:
+    """Holds the most rows that a pass may take, for all the bound models of one run.
+
+    Attributes:
+        rows: None until a pass has run out of memory.
+    """
+
+    rows: int | None = None
+
+    def retrying(self, run: Callable[[], T], size: int | None) -> T:
+        """Call ``run``, which works on ``size`` rows in passes within the limit. Halve that until they fit."""
+        while True:
+            try:
+                return run()
+            except Exception as error:
+                if not is_out_of_memory(error) or not size or self.rows == 1:
+                    raise
+            self.rows = max(1, min(size, self.rows or size) // 2)
