@@ -21,10 +21,10 @@ from explainmetrics.concepts.study.logged import LoggedStudy
 from explainmetrics.core.randomness import in_training_thread
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Data
+from explainmetrics.evaluation.evaluator import Evaluator
 from explainmetrics.evaluation.loaders import private_copy
 from explainmetrics.evaluation.logged import Logged, LoggedAttributions, LoggedSparseness, check_distinct
 from explainmetrics.evaluation.own_loop import run
-from explainmetrics.evaluation.runner import Evaluator
 from explainmetrics.model.execution.replay import OutputPicker, Replay
 from explainmetrics.model.layers import path_of
 from explainmetrics.plots.canvas import pyplot

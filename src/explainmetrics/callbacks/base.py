@@ -12,8 +12,8 @@ from explainmetrics.callbacks.step.runner import StepRunner
 from explainmetrics.callbacks.trainer import check_has_batches, check_strategy, loaders_of, runtime_of
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.torch_private import sync_buffers
+from explainmetrics.evaluation.evaluator import Evaluator
 from explainmetrics.evaluation.logged import Logged, check_distinct
-from explainmetrics.evaluation.runner import Evaluator
 from explainmetrics.evaluation.source import Source
 from explainmetrics.model.layers import find_layers
 

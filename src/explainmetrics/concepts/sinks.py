@@ -16,10 +16,10 @@ from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import as_index
 from explainmetrics.core.types import Axis
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.passes import Pass
 from explainmetrics.model.description import Fact
 from explainmetrics.model.facts.model_facts import Site
 from explainmetrics.model.layout import Layout
+from explainmetrics.model.passes import Pass
 
 # Positions among a sample's real ones, counted from the end if negative.
 Sinks = tuple[int, ...]

@@ -40,7 +40,9 @@ def _group_limits() -> Iterator[int]:
 
 def is_out_of_memory(error: Exception) -> bool:
     """Check for a failed allocation, which torch raises as a plain RuntimeError on a CPU and on MPS."""
-    is_plain = isinstance(error, RuntimeError) and any(x in str(error) for x in ("DefaultCPUAllocator", "out of memory"))
+    is_plain = isinstance(error, RuntimeError) and any(
+        x in str(error) for x in ("DefaultCPUAllocator", "out of memory")
+    )
     return is_plain or isinstance(error, torch.OutOfMemoryError)
 
 

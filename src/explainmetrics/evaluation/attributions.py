@@ -11,10 +11,10 @@ from explainmetrics.core.maps import check_channel_dim
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import ChannelDim, FeatureNames, Layer, TargetRule
+from explainmetrics.evaluation.evaluator import Bind, Evaluator, ReadingOptions
 from explainmetrics.evaluation.extremes import Extremes
 from explainmetrics.evaluation.named_arguments import intake_of, named_in_update
 from explainmetrics.evaluation.pictures import Names
-from explainmetrics.evaluation.runner import Bind, Evaluator, ReadingOptions
 from explainmetrics.explainers.base import Explainer, Request
 from explainmetrics.explainers.controls import EdgeExplainer
 from explainmetrics.explainers.explained_batch import ExplainedBatch

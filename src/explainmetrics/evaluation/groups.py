@@ -16,7 +16,7 @@ from explainmetrics.core.signatures import parameter_names
 from explainmetrics.core.texts import TextColumns, is_texts
 from explainmetrics.core.types import Data, Model
 from explainmetrics.evaluation.data import Piece
-from explainmetrics.evaluation.runner import ReadingOptions
+from explainmetrics.evaluation.evaluator import ReadingOptions
 
 
 class Groups:

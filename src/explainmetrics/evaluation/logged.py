@@ -17,9 +17,9 @@ from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Forward, Layer, NanStrategy, OutputChoice
 from explainmetrics.evaluation.attributions import AttributionEvaluator, AttributionOptions, need_attributions
+from explainmetrics.evaluation.evaluator import Evaluator
 from explainmetrics.evaluation.extremes import Extremes, ends, sides
 from explainmetrics.evaluation.named_arguments import intake_of
-from explainmetrics.evaluation.runner import Evaluator
 from explainmetrics.explainers.no_maps import NoMaps
 from explainmetrics.methods.choose import Method, make_explainer
 from explainmetrics.metrics.concentration import Sparseness

@@ -13,8 +13,9 @@ from torch import Tensor
 
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import FilePath
+from explainmetrics.evaluation.evaluator import Readings
 from explainmetrics.evaluation.records import joined_records
-from explainmetrics.evaluation.runner import Readings, Runner
+from explainmetrics.evaluation.runner import Runner
 from explainmetrics.evaluation.settings import first_difference
 from explainmetrics.evaluation.sheet import Sheet
 from explainmetrics.evaluation.table import TableEvaluator

@@ -1,137 +1,30 @@
 """The one loop over batches: it reads and cuts them, and lets evaluators share their passes."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import cast
 
 import torch
-from torchmetrics import Metric
-from typing_extensions import Self
 
 from explainmetrics.adapters.base import Adapter
 from explainmetrics.core.batch import Batch
-from explainmetrics.core.checks import check_count
 from explainmetrics.core.faults import Faults, collecting, raise_first
 from explainmetrics.core.frames import Columns
 from explainmetrics.core.labels import LabelSummary
-from explainmetrics.core.nested import tensors_in
-from explainmetrics.core.pickling import PicklesLambdas
 from explainmetrics.core.runtime import Runtime
-from explainmetrics.core.types import Forward, Layer, MaskOf, Model, TargetRule, Unpack
-from explainmetrics.evaluation.data import read_item
+from explainmetrics.core.types import Layer, Model
+from explainmetrics.evaluation.evaluator import Evaluator, ReadingOptions, Readings
 from explainmetrics.evaluation.regrouping import narrowed
+from explainmetrics.evaluation.sharing import sharing_groups
 from explainmetrics.evaluation.source import Source
-from explainmetrics.explainers.base import USUAL_ROWS
-from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
+from explainmetrics.explainers.pass_cache import PassCache
 from explainmetrics.model.bound import BoundModel, summarise_labels
 from explainmetrics.model.execution.calling import owner, to_device
 from explainmetrics.model.execution.estimators import Estimator
 from explainmetrics.model.execution.modes import is_sharded
-from explainmetrics.model.task import Clues, TaskOption, check_task
-
-_SHARED_OPTIONS = ("task", "forward", "mask", "batch_size", "max_samples", "tokenizer")
-
-# From some layers to the model that is bound to them.
-Bind = Callable[[Sequence[Layer]], BoundModel]
-
-
-@dataclass(frozen=True, kw_only=True)
-class ReadingOptions(PicklesLambdas):
-    """How to read a model and its batches. :func:`evaluate` describes each option."""
-
-    task: TaskOption = "auto"
-    forward: Forward | None = None
-    unpack: Unpack | None = None
-    mask: MaskOf | None = None
-    batch_size: int | None = None
-    max_samples: int | None = None
-    seed: int = 0
-    tokenizer: Any = None
-
-    def __post_init__(self) -> None:
-        check_task(self.task)
-        if self.batch_size is not None:
-            check_count("batch_size", self.batch_size)
-        if self.max_samples is not None:
-            check_count("max_samples", self.max_samples)
-        object.__setattr__(self, "seed", check_count("seed", self.seed, 0))
-
-    @classmethod
-    def taken_from(cls, options: dict[str, Any]) -> Self:
-        """Take this class's keywords out of ``options``, and leave the others."""
-        return cls(**{field.name: options.pop(field.name) for field in fields(cls) if field.name in options})
-
-    @property
-    def step(self) -> int:
-        """The size of the batches that we make ourselves."""
-        return self.batch_size or USUAL_ROWS
-
-
-class Evaluator(ABC):
-    """Makes something of a run's batches. Every rank starts it, whether or not it gets any.
-
-    Attributes:
-        model: The model that it measures, once it has started.
-        needs_regions: What needs the batches' regions, if anything does.
-        follows_outputs: False if it reads only a layer, so that ``forward`` has nothing to hold.
-        takes_gradients: False if it never differentiates the model.
-        explains_inputs: Whether it needs a row for each sample in all of the model's inputs.
-        has_examples: Whether it runs other data of the user's through the model.
-        takes_joined_batches: Whether its results are the same if small batches are joined.
-    """
-
-    options: ReadingOptions
-    model: BoundModel
-    target: TargetRule = "label"
-    max_batches: int | None = None
-    needs_regions: str | None = None
-    follows_outputs = takes_gradients = True
-    takes_joined_batches = explains_inputs = has_examples = False
-
-    @abstractmethod
-    def start(self, bind: Bind, runtime: Runtime, sources: int, first: Batch | None) -> None:
-        """``first`` is this rank's first batch, if it has one."""
-
-    @abstractmethod
-    def update(self, batch: Batch, source: int, cache: PassCache) -> object:
-        """Take in the real rows of a batch that fits into one pass."""
-
-    def read(self, item: object) -> Batch:
-        """One of the user's batches, as this evaluator's options split it."""
-        batch = read_item(item, self.options.unpack, self.options.mask, regions=bool(self.needs_regions))
-        self.check_regions(batch)
-        return batch
-
-    def check_regions(self, batch: Batch) -> None:
-        if self.needs_regions and batch.regions is None:
-            raise ValueError(
-                f"{self.needs_regions} needs `regions`, and the batch has none. Add them as its third item or its "
-                "'regions' entry, or have `unpack` return `(inputs, labels, regions)`."
-            )
-
-    def gradient_needs(self) -> list[GradientNeed]:
-        """The gradients that it can take from a pass that others share."""
-        return []
-
-    def metrics_of(self, source: int) -> list[Metric] | None:
-        """Return the metrics that hold all its sums, so that a batch can be cut or repeated; None if there is more."""
-        return None
-
-    def raise_faults(self) -> None:  # noqa: B027
-        """Raise whatever it has put off, before the ranks exchange their results."""
-
-    @abstractmethod
-    def discard(self, source: int) -> None:
-        """Forget this rank's samples, which an earlier rank has had too."""
-
-    def takes(self, batch_number: int) -> bool:
-        return self.max_batches is None or batch_number < self.max_batches
-
-
-Readings = dict[Evaluator, Batch]
+from explainmetrics.model.task import Clues
 
 
 class Runner:
@@ -230,7 +123,7 @@ class Runner:
         if all(evaluator.options.max_samples is None for evaluator in readings):
             return readings
         found: Readings = {}
-        for group, whole in _groups(readings):
+        for group, whole in sharing_groups(readings):
             options, batch = group[0].options, cast(Batch | None, whole)
             if options.max_samples is not None:
                 subset = self.sources[source].subset(options.max_samples, options.seed)
@@ -241,7 +134,7 @@ class Runner:
 
     def update(self, readings: Readings, source: int = 0) -> None:
         with collecting(self._faults):
-            for group, batch in _groups(readings):
+            for group, batch in sharing_groups(readings):
                 self._update_group(group, self._placed(batch), source)
 
     def rows_that_fit(self, evaluator: Evaluator, usual_size: int, batch: Batch) -> int:
@@ -320,31 +213,3 @@ class Runner:
             )
             self._bound.append((key, model))
         return next(model for other, model in self._bound if other == key)
-
-
-def _groups(readings: Readings) -> list[tuple[list[Evaluator], Batch]]:
-    """The evaluators that follow the same outputs of the same tensors, each group with a batch that serves all."""
-    groups: list[tuple[list[Evaluator], Batch]] = []
-    for evaluator, batch in readings.items():
-        for number, (group, theirs) in enumerate(groups):
-            alike = all(getattr(evaluator.options, x) == getattr(group[0].options, x) for x in _SHARED_OPTIONS)
-            alike &= evaluator.options.max_samples is None or evaluator.options.seed == group[0].options.seed
-            if alike and _hold_the_same(batch, theirs):
-                groups[number] = [*group, evaluator], batch if theirs.regions is None else theirs
-                break
-        else:
-            groups.append(([evaluator], batch))
-    return groups
-
-
-def _hold_the_same(ours: Batch, theirs: Batch) -> bool:
-    """Two ways to unpack a batch often pick the very same tensors."""
-    tensors = [[id(tensor) for tensor in tensors_in(batch.inputs)] for batch in (ours, theirs)]
-    same_inputs = ours.inputs is theirs.inputs or (bool(tensors[0]) and tensors[0] == tensors[1])
-    same_regions = ours.regions is theirs.regions or ours.regions is None or theirs.regions is None
-    return (
-        same_inputs
-        and same_regions
-        and ours.labels is theirs.labels
-        and (ours.names, ours.target, ours.loss) == (theirs.names, theirs.target, theirs.loss)
-    )

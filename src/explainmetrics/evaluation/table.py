@@ -14,6 +14,7 @@ from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.evaluation.attributions import AttributionOptions, Explaining, in_need_of_regions, need_attributions
 from explainmetrics.evaluation.displacement import displaced
+from explainmetrics.evaluation.evaluator import Bind, Evaluator
 from explainmetrics.evaluation.extremes import Extremes
 from explainmetrics.evaluation.groups import Groups
 from explainmetrics.evaluation.map_sizes import at_input_size, feature_shapes, shaped_like
@@ -21,7 +22,6 @@ from explainmetrics.evaluation.named_arguments import intake_of
 from explainmetrics.evaluation.naming import Entrant
 from explainmetrics.evaluation.records import Records
 from explainmetrics.evaluation.rows import RANDOM
-from explainmetrics.evaluation.runner import Bind, Evaluator
 from explainmetrics.evaluation.sheet import ScoreTable, Sheet
 from explainmetrics.explainers.base import Request
 from explainmetrics.explainers.controls import Control, EdgeExplainer, RandomExplainer, reads_images

@@ -11,7 +11,9 @@ from torchmetrics import Metric
 @contextmanager
 def rolling_back_on_error(metrics: Iterable[Metric]) -> Iterator[None]:
     parts = [part for metric in metrics for part in metric.modules() if isinstance(part, Metric)]
-    states = [{name: x.clone() if isinstance(x, Tensor) else copy(x) for name, x in m.metric_state.items()} for m in parts]
+    states = [
+        {name: x.clone() if isinstance(x, Tensor) else copy(x) for name, x in m.metric_state.items()} for m in parts
+    ]
     try:
         yield
     except Exception:

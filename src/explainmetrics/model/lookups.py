@@ -1,14 +1,14 @@
 """Which of a table's columns each embedding looks up. A pass with one column changed at a time shows it."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from explainmetrics.core.memory import suppress_model_errors
 from explainmetrics.core.batch import Batch
+from explainmetrics.core.memory import suppress_model_errors
 from explainmetrics.core.nested import tensors_in, with_tensors
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.modes import PASS_LOCK

@@ -21,8 +21,9 @@ from explainmetrics.callbacks.step.watched_steps import WatchedSteps
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.randomness import in_training_thread
 from explainmetrics.core.runtime import Runtime
+from explainmetrics.evaluation.evaluator import Evaluator, Readings
 from explainmetrics.evaluation.logged import Logged
-from explainmetrics.evaluation.runner import Evaluator, Readings, Runner
+from explainmetrics.evaluation.runner import Runner
 from explainmetrics.evaluation.source import Source
 from explainmetrics.model.bound import tokenizer_of
 from explainmetrics.model.execution.replay import OutputPicker, Replay

@@ -16,7 +16,7 @@ from explainmetrics.core.checks import check_count
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Data, Forward, Layer, MaskOf, Unpack
-from explainmetrics.evaluation.runner import ReadingOptions
+from explainmetrics.evaluation.evaluator import ReadingOptions
 from explainmetrics.model.execution.calling import device_of
 from explainmetrics.model.task import TaskOption
 

@@ -27,7 +27,7 @@ from explainmetrics.core.labels import indices_on
 from explainmetrics.core.rows import per_row
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Layer
-from explainmetrics.evaluation.runner import Bind, Evaluator
+from explainmetrics.evaluation.evaluator import Bind, Evaluator
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache, TakenGradients
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.description import Description, conclusions

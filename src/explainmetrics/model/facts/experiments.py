@@ -1,14 +1,13 @@
 """Small experiments, which confirm or overrule what a trace proposes. None needs a gradient."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Literal
 
 import torch
 from torch import Tensor
 
-from explainmetrics.core.memory import suppress_model_errors
 from explainmetrics.core.batch import Batch
+from explainmetrics.core.memory import suppress_model_errors
 from explainmetrics.core.nested import tensors_in, with_tensors
 from explainmetrics.model.facts.rounding import Rounding
 

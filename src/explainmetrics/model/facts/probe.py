@@ -11,8 +11,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from explainmetrics.core.memory import suppress_model_errors
 from explainmetrics.core.batch import Batch
+from explainmetrics.core.memory import suppress_model_errors
 from explainmetrics.core.nested import count_rows, tensors_in
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.subclasses import as_plain

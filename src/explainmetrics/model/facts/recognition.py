@@ -1,7 +1,6 @@
 """Recognising a model of tables that an earlier call has probed. For such a model the probe is most of a call."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from copy import copy
 from dataclasses import replace
 from typing import NamedTuple, cast
@@ -10,8 +9,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from explainmetrics.core.memory import suppress_model_errors
 from explainmetrics.core.batch import Batch
+from explainmetrics.core.memory import suppress_model_errors
 from explainmetrics.core.nested import fresh
 from explainmetrics.model.execution.parts import Parts
 from explainmetrics.model.facts.model_facts import Facts
