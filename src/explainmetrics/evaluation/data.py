@@ -7,14 +7,14 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, TypeGuard
 
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from explainmetrics.core.batch import Batch, is_bare, read_batch
 from explainmetrics.core.checks import as_tensor, describe
 from explainmetrics.core.nested import count_rows, is_array, is_numbers, listed, plain, take
 from explainmetrics.core.texts import is_texts, marking_columns, texts_in
 from explainmetrics.core.types import Data, MaskOf, Unpack
-from explainmetrics.evaluation.loaders import private_copy
+from explainmetrics.evaluation.loaders import private_copy, yields_batches
 from explainmetrics.evaluation.samples import ByShape, collated, has_columns, samples_in
 
 
@@ -57,6 +57,8 @@ def batches_of(data: Data, step: int, *, unpacks: bool, regions: bool = False) -
     """
     if (samples := samples_in(data)) is not None:
         return DataLoader(samples, batch_sampler=ByShape(samples, step), collate_fn=collated)
+    if isinstance(data, IterableDataset) and yields_batches(data):
+        return private_copy(data)
     if isinstance(data, Dataset):
         return DataLoader(private_copy(data), batch_size=step, collate_fn=collated if has_columns(data) else None)
     if isinstance(data, Mapping) and unpacks:

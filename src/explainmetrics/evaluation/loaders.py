@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from itertools import chain, count
-from typing import Any, TypeVar, cast
+from typing import Any, TypeGuard, TypeVar, cast
 
 import torch
 from torch.utils.data import (
@@ -21,6 +21,16 @@ from explainmetrics.core.randomness import keep_random_state
 
 T = TypeVar("T")
 
+# Where torchdata's loaders and samplers, and the streams of `datasets`, keep a position, with its value at the start.
+_POSITIONS = {
+    "_iterator": None,
+    "next_iter_state": None,
+    "_initial_iter_for_state_dict": False,
+    "next_yielded": None,
+    "_starting_state_dict": None,
+}
+_BATCHING = ("_batched", "_batch_fn", "_batch_arrow_table")  # the functions behind `batched` and `batch`
+
 
 def private_copy(source: T) -> T:
     """A loader or stream over the same data, with workers, generators and a position of its own."""
@@ -37,8 +47,8 @@ def private_copy(source: T) -> T:
     by_rank = getattr(getattr(source.worker_init_fn, "func", None), "__name__", "") == "pl_worker_init_function"
     vars(loader).update(  # a DataLoader refuses these assignments
         dataset=private_copy(source.dataset),
-        sampler=_private_sampler(source.sampler),
-        batch_sampler=_private_sampler(source.batch_sampler),
+        sampler=private_sampler(source.sampler),
+        batch_sampler=private_sampler(source.batch_sampler),
         generator=None,
         persistent_workers=False,
         worker_init_fn=None if by_rank else source.worker_init_fn,
@@ -59,7 +69,8 @@ def whole_batches(batches: Any) -> Any:
     return batches.batch_sampler if hasattr(batches, "even_batches") else batches
 
 
-def _private_sampler(sampler: T) -> T:
+def private_sampler(sampler: T) -> T:
+    """Return a copy with generators of its own."""
     original, sampler = sampler, _twin(sampler)
     if sampler is original:  # None, or plain indices
         return sampler
@@ -67,7 +78,7 @@ def _private_sampler(sampler: T) -> T:
         if isinstance(value, torch.Generator):
             vars(sampler)[name] = torch.Generator(value.device).manual_seed(0)
         elif name in ("sampler", "batch_sampler"):
-            vars(sampler)[name] = _private_sampler(value)
+            vars(sampler)[name] = private_sampler(value)
     return sampler
 
 
@@ -81,7 +92,8 @@ def _twin(item: T) -> T:
     if kind.__new__ is not object.__new__ or has_slots or hasattr(kind, "__del__") or not hasattr(item, "__dict__"):
         return item
     twin = object.__new__(kind)
-    vars(twin).update(vars(item))
+    is_theirs = any(base.__module__.split(".")[0] in ("torchdata", "datasets") for base in kind.__mro__)
+    vars(twin).update(vars(item), **{name: x for name, x in _POSITIONS.items() if is_theirs and name in vars(item)})
     return twin
 
 
@@ -111,10 +123,36 @@ def unshuffled(loader: DataLoader[object], seed: int) -> DataLoader[object]:
     if row_sampler(own) is None and isinstance(sampler, Sized) and not keeps_order:
         with keep_random_state(None, seed):
             vars(own)["sampler"] = sorted(own.sampler)
-    shuffles = type(sampler) is RandomSampler and not sampler.replacement and len(sampler) == len(sampler.data_source)
-    if shuffles and row_sampler(own) is not row_sampler(loader):
+    if _shuffles(sampler) and row_sampler(own) is not row_sampler(loader):
         vars(whole_batches(row_sampler(own)))["sampler"] = SequentialSampler(range(len(cast(Sized, sampler))))
     return own
+
+
+def is_random_sampler(sampler: object) -> TypeGuard[RandomSampler]:
+    """Check for torch's own, or for torchdata's, which is no subclass of it."""
+    kind = type(sampler)
+    return kind is RandomSampler or (kind.__name__ == "RandomSampler" and kind.__module__.startswith("torchdata."))
+
+
+def _shuffles(sampler: object) -> bool:
+    return is_random_sampler(sampler) and not sampler.replacement and len(sampler) == len(sampler.data_source)
+
+
+def has_stock_iteration(item: object, base: type[DataLoader[object] | BatchSampler]) -> bool:
+    """Check that a loader or a batch sampler draws as its ``base`` class in torch does. So do torchdata's."""
+    method = type(item).__iter__  # type: ignore[attr-defined]
+    return method is base.__iter__ or method.__module__.startswith("torchdata.stateful_dataloader.")
+
+
+def yields_batches(stream: object) -> bool:
+    """Check for a WebLoader, or for a stream of webdataset or ``datasets`` that has a stage which makes batches."""
+    stages = [x if isinstance(x, DataLoader) else getattr(x, "f", None) for x in getattr(stream, "pipeline", ())]
+    stage = getattr(stream, "_ex_iterable", None)
+    while stage is not None:
+        function, stage = getattr(stage, "function", None), getattr(stage, "ex_iterable", None)
+        stages.insert(0, getattr(function, "func", function))
+    names = ["_batched" if isinstance(x, DataLoader) else getattr(x, "__name__", "") for x in stages]
+    return [name for name in names if name in (*_BATCHING, "_unbatched")][-1:] not in ([], ["_unbatched"])
 
 
 class RecordedDraws:

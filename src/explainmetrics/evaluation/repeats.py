@@ -1,19 +1,36 @@
 """Samples that come twice: as a sampler's padding, or because several ranks were given the same data."""
 
 import warnings
-from collections.abc import Sized
+from collections.abc import Sequence, Sized
+from itertools import islice, zip_longest
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import BatchSampler, DistributedSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    SequentialSampler,
+)
 
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.draws import fingerprints, seed_of
 from explainmetrics.core.nested import tensors_in
+from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.texts import texts_in
-from explainmetrics.evaluation.loaders import row_sampler, sampler_of, whole_batches
+from explainmetrics.evaluation.loaders import (
+    has_stock_iteration,
+    is_listed,
+    private_sampler,
+    row_sampler,
+    sampler_of,
+    whole_batches,
+)
 
 # The samplers of torch and of both Lightning packages, which are known to put the padding last in a rank's stream.
 _KNOWN = ("DistributedSampler.__iter__", "DistributedSamplerWrapper.__iter__")
@@ -34,23 +51,49 @@ class RepeatedSample:
         self._loader = loader
         batches, sampler = row_sampler(loader), sampler_of(loader)
         self._shard = batches if whole_batches(batches) is not batches else None
-        self._is_foreign = not is_shared_out(loader)
+        self._is_foreign, self._is_hidden = not is_shared_out(loader), False
+        self._drawn_by = loader.sampler if isinstance(loader, DataLoader) and batches is None else batches
+        self._listed: dict[int, list[bool]] | None = None  # for a batch with padding, which rows are real
         if not isinstance(sampler, DistributedSampler):
             return
         real = len(sampler.dataset)  # type: ignore[arg-type]
         if len(range(sampler.rank, real, sampler.num_replicas)) >= len(sampler):
             return
-        stock = batches is None or type(batches).__iter__ is BatchSampler.__iter__
+        stock = batches is None or has_stock_iteration(batches, BatchSampler)
         if not stock or not _is_known(sampler) or not getattr(loader, "in_order", True):
-            _warn("a custom sampler or `in_order=False` hides where it is")
+            self._is_hidden = True
         elif batches is None:  # each item is a batch already
             self._batch = len(sampler) - 1
         else:
             self._batch, row = divmod(len(sampler) - 1, batches.batch_size)
             self._rows = row + 1
 
-    def real_rows(self, batch_number: int, rows: int | None) -> slice:
-        """The rows of a batch that are not the repeat."""
+    def list_if_hidden(self, runtime: Runtime) -> None:
+        """Call on every rank. Find a custom sampler's padding by listing what each rank will draw."""
+        if runtime.world_size == 1:
+            return
+        dataset = getattr(self._loader, "dataset", None)
+        size = len(dataset) if isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset) else 0
+        is_custom = self._is_foreign and type(sampler_of(self._loader)) not in (SequentialSampler, RandomSampler)
+        if any(runtime.gather(size > 0 and (self._is_hidden or is_custom))):
+            own = _foreseen(self._drawn_by, size) if getattr(self._loader, "in_order", False) else None
+            sizes, draws = zip(*runtime.gather((size, own)), strict=True)
+            if None not in draws and len(set(sizes)) == 1:
+                indices = [index for batches in draws for batch in batches for index in batch]
+                # Ranks with datasets of their own draw all of them, and so do ranks that do not share one out.
+                if not self._is_foreign or len(set(indices)) == size < len(indices) < sum(sizes):
+                    self._listed = _padded_batches(draws, runtime.rank)
+        if self._is_hidden and self._listed is None:
+            _warn("a random sampler or `in_order=False` hides where it is")
+
+    def real_rows(self, batch_number: int, rows: int | None) -> slice | list[int]:
+        """Return the rows of a batch that are no padding."""
+        if self._listed is not None and (flags := self._listed.get(batch_number)):
+            if not any(flags):
+                return slice(0)
+            if rows == len(flags):
+                return [row for row, is_real in enumerate(flags) if is_real]
+            _warn("the `collate_fn` adds or removes rows")
         if self._shard is not None:
             return self._accelerates_real_rows(self._shard, batch_number, rows)
         if batch_number != self._batch:
@@ -80,8 +123,34 @@ class RepeatedSample:
         drawn = batches if row_sampler(self._loader) is None else rows
         sizes, draws = zip(*runtime.gather((len(dataset) if isinstance(dataset, Sized) else 0, drawn)), strict=True)
         # Ranks with datasets of their own draw all of them, and so do ranks that do not share one out.
-        if self._is_foreign and len(set(sizes)) == 1 and sizes[0] < sum(draws) < sum(sizes):
+        if self._is_foreign and self._listed is None and len(set(sizes)) == 1 and sizes[0] < sum(draws) < sum(sizes):
             _warn(f"the ranks drew {sum(draws)} of {sizes[0]}, through a sampler that is no DistributedSampler")
+
+
+def _foreseen(sampler: Any, size: int) -> list[list[int]] | None:
+    """Return the indices of each batch, if a copy of the sampler gives the same ones twice."""
+    copy = private_sampler(sampler)
+    if copy is sampler and not is_listed(sampler):
+        return None
+    with keep_random_state(None):
+        first, second = ([np.ravel(batch).tolist() for batch in islice(copy, size + 1)] for _ in range(2))
+    are_indices = all(type(index) is int for batch in first for index in batch)
+    return first if first == second and are_indices else None
+
+
+def _padded_batches(draws: Sequence[list[list[int]]], own: int) -> dict[int, list[bool]]:
+    """Flag the real rows in one rank's batches that have others. Of a sample's copies, the earliest counts."""
+    seen: set[int] = set()
+    found = {}
+    for number, batches in enumerate(zip_longest(*draws, fillvalue=[])):
+        for rank, batch in enumerate(batches):
+            flags = []
+            for index in batch:
+                flags.append(index not in seen)
+                seen.add(index)
+            if rank == own and not all(flags):
+                found[number] = flags
+    return found
 
 
 def _is_known(sampler: DistributedSampler[object]) -> bool:

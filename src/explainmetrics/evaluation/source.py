@@ -1,6 +1,6 @@
 """Following one loader through one run: where each batch's samples lie in the data, and which of them are padding."""
 
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import replace
 from functools import cached_property
 from operator import length_hint
@@ -28,7 +28,14 @@ from explainmetrics.core.regions import as_corners, box_format
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Data
 from explainmetrics.evaluation.data import Piece, as_loaded_by, batches_of
-from explainmetrics.evaluation.loaders import RecordedDraws, is_listed, row_sampler, sampler_of, unshuffled
+from explainmetrics.evaluation.loaders import (
+    RecordedDraws,
+    has_stock_iteration,
+    is_listed,
+    row_sampler,
+    sampler_of,
+    unshuffled,
+)
 from explainmetrics.evaluation.repeats import Checksum, RepeatedSample, is_shared_out
 from explainmetrics.evaluation.samples import ByShape, collated
 
@@ -65,6 +72,10 @@ class Source:
         # Any other `collate_fn` may sort a batch's rows, as those for packed sequences do.
         self._keeps_rows = not _draws_rows(loader) or loader.collate_fn in (default_collate, default_convert, collated)
 
+    def find_padding(self) -> None:
+        """Call on every rank, before the run."""
+        self._repeat.list_if_hidden(self._runtime)
+
     def advance(self) -> None:
         """Call once for each batch that the loader gives."""
         self.number, self._rows_before, self._rows = self.number + 1, self._rows_before + self._rows, 0
@@ -77,7 +88,10 @@ class Source:
         return item if isinstance(item, Piece) else as_loaded_by(self._loader, item)
 
     def place(self, batch: Batch) -> Batch:
-        """A reading of the current batch, with its positions and its real rows."""
+        """Return a reading of the current batch with its positions and its real rows."""
+        return _with_real_rows(self._positioned(batch), self._repeat.real_rows(self.number, batch.size))
+
+    def _positioned(self, batch: Batch) -> Batch:
         size, indices = batch.size, self._indices
         self._rows = max(self._rows, 1 if size is None else size)
         counted = torch.arange(self._rows_before, self._rows_before + (1 if size is None else size))
@@ -88,17 +102,15 @@ class Source:
         else:
             positions, is_known = self._start + self._stride * counted, self._counts_in_order
         extent = Extent(self.size, self._start if is_known else None)
-        return replace(batch, positions=positions, extent=extent, real=self._repeat.real_rows(self.number, size))
+        return replace(batch, positions=positions, extent=extent)
 
     def place_picked(self, batch: Batch, rows: Tensor, size: int) -> Batch:
         """Place a reading that holds some ``rows`` of the loader's batch of ``size``, in any order."""
-        whole = self.place(Batch(torch.empty(size, 0), ()))
+        whole = self._positioned(Batch(torch.empty(size, 0), ()))
         assert whole.positions is not None
         batch = replace(batch, positions=whole.positions[rows], extent=whole.extent)
-        is_real = rows < len(range(size)[whole.real])
-        if is_real.all() or not is_real.any():
-            return batch if is_real.all() else replace(batch, real=slice(0))
-        return batch.rows(is_real.nonzero()[:, 0], len(rows))
+        real = _listed(self._repeat.real_rows(self.number, size), range(size))
+        return _with_real_rows(batch, [place for place, row in enumerate(rows.tolist()) if row in real])
 
     def note_contents(self, batch: Batch) -> None:
         """Call once for each batch."""
@@ -173,7 +185,7 @@ class OwnSource(Source):
         if isinstance(loader, DataLoader) and loader is not data:
             self.has_order = not is_listed(sampler_of(loader)) and not is_listed(loader.batch_sampler)
             vars(loader)["in_order"] = True
-            if _draws_rows(loader) and type(loader).__iter__ is DataLoader.__iter__:
+            if _draws_rows(loader) and has_stock_iteration(loader, DataLoader):
                 self._sampler = row_sampler(loader)
                 self._draw_from(self._sampler)
 
@@ -192,6 +204,7 @@ class OwnSource(Source):
 
     def follow_earlier_ranks(self) -> None:
         """Call on every rank, before the run. Shards are numbered one after another, unless they share a dataset."""
+        self.find_padding()
         sizes = self._runtime.gather(_FAR if self.size is None else self.size)
         if not self._is_shared or self._draws is None:
             self._start = sum(sizes[: self._runtime.rank])
@@ -202,7 +215,7 @@ class OwnSource(Source):
             self._own = super()._population()
         else:
             rows = [list(cast(Any, x)) for x in RecordedDraws(self._sampler, self._seed)]
-            indices = [index for n, x in enumerate(rows) for index in x[self._repeat.real_rows(n, len(x))]]
+            indices = [index for n, x in enumerate(rows) for index in _listed(self._repeat.real_rows(n, len(x)), x)]
             if any(as_index(index) is None for index in indices[:1]):
                 raise ValueError(_NO_SUBSET)
             self._own = torch.tensor(indices, dtype=torch.long, device="cpu")
@@ -230,6 +243,20 @@ class OwnSource(Source):
         return self._everyones
 
 
+def _with_real_rows(batch: Batch, real: slice | list[int]) -> Batch:
+    """The rows that count come first in a batch, so others move to its end."""
+    if isinstance(real, slice):
+        return replace(batch, real=real)
+    size = batch.size or len(real)
+    if len(real) in (0, size):
+        return batch if real else replace(batch, real=slice(0))
+    return batch.rows(torch.tensor([*real, *(x for x in range(size) if x not in real)]), size, slice(len(real)))
+
+
+def _listed(rows: slice | list[int], values: Sequence[int]) -> Sequence[int]:
+    return values[rows] if isinstance(rows, slice) else [values[row] for row in rows]
+
+
 def _draws_rows(loader: object) -> TypeGuard[DataLoader[object]]:
     """Whether a sampler picks each row of a batch from a dataset."""
     return (
@@ -241,7 +268,9 @@ def _draws_rows(loader: object) -> TypeGuard[DataLoader[object]]:
 
 def _is_repeatable(loader: DataLoader[object]) -> bool:
     """Whether iterating its sampler again gives the same batches, and draws no random number."""
-    is_stock = type(loader).__iter__ is DataLoader.__iter__ and type(row_sampler(loader)) is BatchSampler
+    batches = row_sampler(loader)
+    is_stock = has_stock_iteration(loader, DataLoader) and isinstance(batches, BatchSampler)
+    is_stock = is_stock and has_stock_iteration(batches, BatchSampler)
     return is_stock and loader.in_order and type(sampler_of(loader)) in (SequentialSampler, DistributedSampler)
 
 

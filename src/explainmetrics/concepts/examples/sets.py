@@ -31,7 +31,13 @@ from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.subclasses import Subclass
 from explainmetrics.core.types import Examples, FilePath, MaskOf, Unpack
 from explainmetrics.evaluation.data import as_loaded_by, split
-from explainmetrics.evaluation.loaders import private_copy, sampler_of
+from explainmetrics.evaluation.loaders import (
+    has_stock_iteration,
+    is_random_sampler,
+    private_copy,
+    sampler_of,
+    yields_batches,
+)
 from explainmetrics.evaluation.samples import are_sequences, collated, has_columns, runs_of_one_shape
 
 
@@ -169,6 +175,8 @@ def _load(path: FilePath, what: str) -> Examples:
 
 
 def _as_batches(source: object, step: int, what: str) -> Iterable[object]:
+    if isinstance(source, IterableDataset) and yields_batches(source):
+        return source
     if not isinstance(source, tuple | Iterator):
         if isinstance(source, Dataset) or hasattr(source, "__getitem__"):
             return DataLoader(cast(Dataset[object], source), batch_size=step)
@@ -182,14 +190,13 @@ def _as_batches(source: object, step: int, what: str) -> Iterable[object]:
 
 def _indices(loader: DataLoader[object]) -> list[int] | None:
     """Every example that a loader can draw, once and in order; None if it can only be streamed."""
-    stock = type(loader).__iter__ is DataLoader.__iter__
-    if not stock or isinstance(loader.dataset, IterableDataset):
+    if not has_stock_iteration(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return None
     batches = loader.batch_sampler
     sampler: Any = loader.sampler if batches is None else sampler_of(loader)
     if isinstance(sampler, WeightedRandomSampler):
         return sampler.weights.nonzero()[:, 0].tolist()
-    if isinstance(sampler, DistributedSampler | RandomSampler):
+    if isinstance(sampler, DistributedSampler | RandomSampler) or is_random_sampler(sampler):
         size = len(cast(Sized, loader.dataset))
         if isinstance(sampler, DistributedSampler) or sampler.num_samples >= size:
             return list(range(size))
