@@ -1,14 +1,13 @@
 """Sending figures to the Trainer's loggers."""
 
 from typing import TYPE_CHECKING, Any
-from urllib.parse import quote
 
 import fsspec
 from lightning.pytorch import Trainer
 
 from explainmetrics.callbacks.keys import is_a
 from explainmetrics.callbacks.lightning_private import logged_step
-from explainmetrics.plots.canvas import pyplot
+from explainmetrics.plots.canvas import figure_file, pyplot
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -17,7 +16,7 @@ if TYPE_CHECKING:
 def log_figure(trainer: Trainer, key: str, figure: "Figure") -> None:
     """Into each logger's own run, or as a PNG file in the folder of a logger that takes no figures."""
     step = logged_step(trainer)
-    file = f"figures/{quote(key.replace('/', '-'), safe='')}-step={step}.png"
+    file = f"figures/{figure_file(key.replace('/', '-'), step)}"
     loggers: list[Any] = [] if trainer.fast_dev_run else trainer.loggers  # type: ignore[attr-defined]
     try:
         for logger in loggers:

@@ -1,10 +1,12 @@
 """Figures, and text that shows users' names as they are."""
 
 import textwrap
+import zlib
 from collections.abc import Iterable
 from functools import cache
 from types import ModuleType
 from typing import TYPE_CHECKING, cast
+from urllib.parse import quote
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -14,6 +16,8 @@ if TYPE_CHECKING:
 Plot = tuple["Figure", "Axes"]
 
 BLUE, GREY = "#2b6cb0", "#b8bec6"
+
+_LONGEST_NAME = 200  # of the 255 bytes that a file's name may have
 
 
 def pyplot() -> ModuleType:
@@ -60,3 +64,11 @@ def _font_for(letter: str) -> str | None:
         if regular and font_manager.get_font(font.fname).get_char_index(ord(letter)):
             return font.name
     return None
+
+
+def figure_file(key: str, step: int) -> str:
+    """Return a file name for a logged figure. A long key is cut to what file systems take, and ends in its checksum."""
+    name = quote(key, safe="")
+    if len(name) > _LONGEST_NAME:
+        name = f"{name[:_LONGEST_NAME]}-{zlib.crc32(name.encode()):08x}"
+    return f"{name}-step={step}.png"

@@ -20,6 +20,8 @@ from explainmetrics.core.types import FilePath
 # From a PIL image to one example: a tensor without a batch axis, or a dict of them.
 Transform = Callable[[Any], object]
 
+_KEPT_BYTES = 2**27  # of one set's files
+
 
 def concept_folders(folder: FilePath) -> dict[str, Path]:
     """A concept for each sub-folder."""
@@ -42,14 +44,21 @@ def images_in(source: object) -> Sequence[FilePath | Image.Image] | None:
 
 
 class Images(PicklesLambdas, Dataset[object]):
+    """Reads each file once, so that a long run outlives its folder, and every epoch has the same examples."""
+
     def __init__(self, images: Sequence[FilePath | Image.Image], transform: Transform) -> None:
         self._images, self._transform = images, transform
+        self._files: dict[int, bytes] = {}
+        self._room = _KEPT_BYTES
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_files": {}, "_room": _KEPT_BYTES}
 
     def __len__(self) -> int:
         return len(self._images)
 
     def __getitem__(self, index: int) -> object:
-        image = _opened(self._images[index])
+        image = self._opened(index)
         if _has_16_bits(image) and not self._uses_16_bits:
             raise ValueError(
                 f"{self._images[index]} is a 16-bit image, but no image of its set reaches a quarter of that range, as "
@@ -60,7 +69,25 @@ class Images(PicklesLambdas, Dataset[object]):
 
     @cached_property
     def _uses_16_bits(self) -> bool:
-        return any(_has_16_bits(image) and np.asarray(image).max() >= 2**14 for image in map(_opened, self._images))
+        images = map(self._opened, range(len(self)))
+        return any(_has_16_bits(image) and np.asarray(image).max() >= 2**14 for image in images)
+
+    def _opened(self, index: int) -> Image.Image:
+        image = self._images[index]
+        if not isinstance(image, str | os.PathLike):
+            return image
+        try:
+            content = self._files.get(index) or Path(image).read_bytes()
+            # From a path, Pillow maps an uncompressed TIFF into memory, and then turns it wrongly.
+            opened = Image.open(io.BytesIO(content))
+            opened.load()
+        except (OSError, SyntaxError) as error:
+            raise ValueError(
+                f"Cannot read the image {str(image)!r} ({error}). Convert, replace or remove it."
+            ) from error
+        if index not in self._files and len(content) <= self._room:
+            self._files[index], self._room = content, self._room - len(content)
+        return opened
 
     def __getitems__(self, indices: Sequence[int]) -> list[object]:
         items = [self[index] for index in indices]
@@ -116,18 +143,6 @@ def _holds_image(file: Path) -> bool:
     with suppress(OSError, SyntaxError, ValueError), Image.open(file) as image:  # downloads often lack a suffix
         return _can_draw(image.format)
     return False
-
-
-def _opened(image: FilePath | Image.Image) -> Image.Image:
-    if not isinstance(image, str | os.PathLike):
-        return image
-    try:
-        # From a path, Pillow maps an uncompressed TIFF into memory, and then turns it wrongly.
-        opened = Image.open(io.BytesIO(Path(image).read_bytes()))
-        opened.load()
-    except (OSError, SyntaxError) as error:
-        raise ValueError(f"Cannot read the image {str(image)!r} ({error}). Convert, replace or remove it.") from error
-    return opened
 
 
 def _has_16_bits(image: Image.Image) -> bool:

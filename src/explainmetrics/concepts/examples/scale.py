@@ -34,7 +34,7 @@ def check_scale(what: str, batches: Sequence[Peaks], evaluated: Peaks) -> None:
     for examples, reference in zip(zip(*batches, strict=True), evaluated, strict=False):
         extremes, reference = torch.cat(examples).cpu(), reference.cpu()
         ours, theirs = _typical(extremes), _typical(reference)
-        if ours > _TOO_FAR * theirs or theirs > _TOO_FAR * ours:
+        if _is_far_above(extremes, reference) or _is_far_above(reference, extremes):
             raise ValueError(
                 f"{what} has values up to about {ours:.3g} in size, and the evaluated inputs up to about {theirs:.3g}, "
                 "so the study would find the scale and not the concept. Preprocess both alike, or pass "
@@ -48,10 +48,15 @@ def check_scale(what: str, batches: Sequence[Peaks], evaluated: Peaks) -> None:
             )
 
 
-def _typical(extremes: Tensor) -> float:
-    """The median magnitude, which one outlier cannot move; NaN if every sample is blank."""
+def _is_far_above(larger: Tensor, smaller: Tensor) -> bool:
+    """Compare the nearer quartiles, since a small batch of mixed sizes can have its median at either end."""
+    return _typical(larger, 0.25) > _TOO_FAR * _typical(smaller, 0.75)
+
+
+def _typical(extremes: Tensor, share: float = 0.5) -> float:
+    """Return a quantile of the samples' magnitudes, which one outlier cannot move; NaN if every sample is blank."""
     sizes = extremes[:, :2].abs().amax(1)
-    return float(sizes.where(sizes > 0, torch.nan).nanmedian())
+    return float(sizes.where(sizes > 0, torch.nan).nanquantile(share, interpolation="nearest"))
 
 
 def _are_shares(extremes: Tensor) -> bool:
