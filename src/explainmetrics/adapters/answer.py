@@ -11,6 +11,7 @@ from torch.nn.functional import pad
 
 from explainmetrics.adapters.answer_tokens import Ids, check_length, given_answers, greedy_answers, padded
 from explainmetrics.adapters.base import Adapter
+from explainmetrics.adapters.labelled_tokens import as_prompts, has_labelled_tokens
 from explainmetrics.adapters.prompts import read_entries, rendered, tokenized
 from explainmetrics.adapters.tokens import Tokens, are_rationales
 from explainmetrics.core.batch import HELD, Batch
@@ -33,6 +34,8 @@ class Answer(Adapter):
     It suits causal and encoder-decoder models. The inputs are ``{"prompt": prompts, "answer": answers}``, or just the
     prompts. A prompt is a string, which is read as it is, or a list of chat messages. Only its own tokens are features:
     not the chat template's, and never the answer's. With a ``"context"`` entry, only those of that part of it are.
+
+    A batch may also be tokenized for fine-tuning, with the answer's tokens as its ``labels`` and -100 on the prompt.
 
     An encoder-decoder's answer ends with its end token, as in training. A causal model's has none.
 
@@ -69,6 +72,13 @@ class Answer(Adapter):
 
     def tokens(self, batch: Batch) -> Tokens:
         return tokenized(self.tokenizer, rendered(self.tokenizer, read_entries(batch.inputs)))
+
+    def convert_for(self, batch: Batch, module: nn.Module) -> Batch:
+        if _is_tokenized(batch.inputs) or batch.size == 0 or not has_labelled_tokens(batch):
+            return self.convert(batch)
+        if batch.mask is not None:
+            raise ValueError("`Answer` marks the prompt's tokens itself, as those labelled -100. Leave `mask` out.")
+        return as_prompts(self.tokenizer, batch, apart=_has_decoder(module))
 
     def convert(self, batch: Batch) -> Batch:
         """The prompts as tokens. The answers wait for :meth:`hold`, which has the model."""

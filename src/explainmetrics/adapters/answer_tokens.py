@@ -1,5 +1,6 @@
 """The token ids of answers: those that the user gives, or the model's greedy ones."""
 
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -29,8 +30,14 @@ _GREEDY = {
 }
 
 
+class AnswerIds(str):
+    """An answer's token ids as one string, so that they are cut along with the prompts."""
+
+
 def given_answers(tokenizer: Any, inputs: Mapping[str, Any], apart: bool) -> list[Ids]:
     """They stand ``apart`` from the prompts in an encoder-decoder."""
+    if isinstance(inputs["answer"][0], AnswerIds):
+        return list(map(json.loads, inputs["answer"]))
     if not all(inputs["answer"]):
         raise ValueError("An answer is empty, so it has no probability to explain. Leave that sample out.")
     if apart:

@@ -5,6 +5,8 @@ from copy import copy
 from dataclasses import replace
 from typing import ClassVar
 
+from torch import nn
+
 from explainmetrics.adapters.tokens import Tokens
 from explainmetrics.core.batch import HELD, Batch, Held
 from explainmetrics.core.pickling import PicklesLambdas
@@ -33,6 +35,10 @@ class Adapter(PicklesLambdas, ABC):
     def convert(self, batch: Batch) -> Batch:
         """Change the inputs' form, in any batch. A second call must change nothing."""
         return self.forward.convert(batch) if isinstance(self.forward, Adapter) else batch
+
+    def convert_for(self, batch: Batch, module: nn.Module) -> Batch:
+        """Like :meth:`convert`, for a form that only the model shows."""
+        return self.convert(batch)
 
     def label_rows(self, batch: Batch) -> object:
         """The labels with a row for each row of class scores, to show the task; None if they cannot."""

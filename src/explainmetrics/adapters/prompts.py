@@ -9,6 +9,7 @@ import torch
 from jinja2 import TemplateError
 from torch.nn.utils.rnn import pad_sequence
 
+from explainmetrics.adapters.answer_tokens import padded
 from explainmetrics.adapters.tokens import Tokens, located
 from explainmetrics.core.checks import describe
 from explainmetrics.core.rationales import Rationale, Span
@@ -76,6 +77,28 @@ def tokenized(tokenizer: Any, prompts: Sequence[Prompt]) -> Tokens:
     ordinary = (words >= 0) & ~torch.isin(ids, ids.new_tensor(special_ids(tokenizer)))
     tokens = Tokens({"input_ids": ids, "attention_mask": real, "word_ids": words}, texts, spans, ordinary)
     return tokens._replace(features=tokens.within([x.parts for x in prompts]))
+
+
+def tokens_of_ids(tokenizer: Any, rows: Sequence[list[int]]) -> Tokens:
+    """Tokenize the decoded prompts again, which shows their words and any chat template.
+
+    Where that gives other ids, each token is a word of its own, and all but the special ones are features.
+    """
+    texts, words, features = [], [], []
+    for ids in rows:
+        prompts = [_of_text(tokenizer, tokenizer.decode(ids, skip_special_tokens=skip)) for skip in (False, True)]
+        found = (tokenized(tokenizer, [prompt]) for prompt in prompts if prompt.text.strip())
+        same = next((x for x in found if x.inputs["input_ids"][0].tolist() == ids), None)
+        ordinary = ~torch.isin(torch.tensor(ids, device="cpu"), torch.tensor(special_ids(tokenizer), device="cpu"))
+        texts.append(prompts[0].text if same is None else same.texts[0])
+        words.append((ordinary.cumsum(0) - 1).where(ordinary, -1) if same is None else same.inputs["word_ids"][0])
+        features.append(ordinary if same is None else same.features[0])
+    inputs = {
+        "input_ids": padded(rows, tokenizer.pad_token_id or 0, None),
+        "attention_mask": padded([[1] * len(ids) for ids in rows], 0, None),
+        "word_ids": pad_sequence(words, batch_first=True, padding_value=-1),
+    }
+    return Tokens(inputs, texts, None, pad_sequence(features, batch_first=True))
 
 
 def _of_text(tokenizer: Any, text: str) -> Prompt:

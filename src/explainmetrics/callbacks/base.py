@@ -1,23 +1,34 @@
 """The hooks that every callback here shares."""
 
-from typing import TYPE_CHECKING, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from explainmetrics.callbacks.figures import log_figure
-from explainmetrics.callbacks.keys import check_keys, check_skipping, monitors_of
-from explainmetrics.callbacks.step.runner import StepRunner
-from explainmetrics.callbacks.trainer import check_has_batches, check_strategy, loaders_of, runtime_of
+from explainmetrics.callbacks.keys import check_keys, check_skipping, excuse_from_early_stopping, monitors_of
+from explainmetrics.callbacks.step.runner import StepRunner, measuring
+from explainmetrics.callbacks.trainer import (
+    check_has_batches,
+    check_loaders,
+    check_step,
+    check_strategy,
+    loaders_of,
+    runtime_of,
+)
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.torch_private import sync_buffers
 from explainmetrics.evaluation.evaluator import Evaluator
+from explainmetrics.evaluation.failures import Failures
 from explainmetrics.evaluation.logged import Logged, check_distinct
 from explainmetrics.evaluation.source import Source
 from explainmetrics.model.layers import find_layers
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
     class StandaloneCallback:
         """Its hooks take that package's twins of Trainer and LightningModule, which only repeat the types."""
@@ -28,24 +39,34 @@ else:
 E = TypeVar("E", bound=Evaluator)
 
 
+class _Run(NamedTuple):
+    """What our callbacks share in one validation or test run. It has no ``runner`` if making that has failed."""
+
+    runtime: Runtime
+    failures: Failures
+    runner: StepRunner | None
+
+
 class EvaluationCallback(Logged[E], Callback, StandaloneCallback):
     """Hosts the runner in each validation or test run, for Trainers of either Lightning package."""
 
     _evaluator: E | None = None
-    _runner: StepRunner | None = None
+    _run: _Run | None = None
     _logged: frozenset[str] = frozenset()
+    _excused: Sequence[Any] = ()
 
-    def _release(self, *, finished: bool) -> None:
-        if self._runner is not None:
-            self._runner.close()
-        self._evaluator = self._runner = None
-        self.release(finished=finished)
+    def _close(self) -> None:
+        if self._run is not None and self._run.runner is not None:
+            self._run.runner.close()
+        self._evaluator = self._run = None
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         if stage == "predict":
             return
         check_strategy(type(self).__name__, trainer)
+        check_step(type(self).__name__, pl_module, stage)
         self.name_layers(pl_module)
+        self.check_again()
         check_keys(check_distinct(callbacks_of(trainer), pl_module, "val/"), trainer)
         if stage == "fit" and self.every_n_epochs > 1:
             check_skipping(trainer, self.log_keys(pl_module))
@@ -67,37 +88,62 @@ class EvaluationCallback(Logged[E], Callback, StandaloneCallback):
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         if self._evaluator is not None:
-            self._release(finished=False)
+            self._close()
+            self.release(finished=False)
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        in_training = trainer.state.fn == "fit" and not trainer.sanity_checking
-        self._evaluator = self._runner = None
-        if not in_training or (trainer.current_epoch + 1) % self.every_n_epochs == 0:
-            loaders = len(loaders_of(type(self).__name__, trainer, pl_module))
-            self._evaluator = self.new_evaluator(loaders, is_trial=trainer.sanity_checking)
+        self._close()
+        self._end_excuses()
+        if not _is_in_training(trainer) or (trainer.current_epoch + 1) % self.every_n_epochs == 0:
+            self._evaluator = self.new_evaluator(len(loaders_of(trainer)), is_trial=trainer.sanity_checking)
             self._evaluator.max_batches = self.max_batches
         if self is callbacks_of(trainer)[-1]:
-            _share_a_runner(trainer, pl_module)
+            _share_a_run(trainer, pl_module)
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
-        if self._runner is not None and self is _measuring(trainer)[0]:  # the first of our callbacks drives for all
-            _sync_buffers(self._runner, trainer)
-            self._runner.take_next_batch(dataloader_idx)
+        runner = self._run and self._run.runner
+        if runner and self is _measuring(trainer)[0]:  # the first of our callbacks drives for all
+            _sync_buffers(runner, trainer)
+            runner.take_next_batch(dataloader_idx)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        runner, evaluator = self._runner, self._evaluator
-        if runner is None or evaluator is None:
+        run, evaluator = self._run, self._evaluator
+        if run is None or evaluator is None:
             self._withdraw_values(trainer, pl_module)
             return
-        _sync_buffers(runner, trainer)
-        with runner.measuring():
-            runner.finish()
-            for loader in range(len(runner.sources)):
-                suffix = f"/dataloader_idx_{loader}" if len(runner.sources) > 1 else ""
-                self._log(trainer, runner.runtime, evaluator, loader, suffix)
-        self._release(finished=True)
+        stage, loaders = "test" if trainer.testing else "val", len(loaders_of(trainer))
+
+        def full_key(loader: int, key: str) -> str:
+            return f"{stage}/{key}/dataloader_idx_{loader}" if loaders > 1 else f"{stage}/{key}"
+
+        def show(loader: int, key: str, figure: "Figure") -> None:
+            log_figure(trainer, full_key(loader, key), figure)
+
+        with measuring():
+            if run.runner is not None:
+                _sync_buffers(run.runner, trainer)
+                run.runner.finish()
+            found = self.conclude(evaluator, loaders, run.failures, run.runtime, show, is_trial=trainer.sanity_checking)
+            if found is None:
+                keys = self._logged or {full_key(n, key) for n in range(loaders) for key in self.log_keys(pl_module)}
+                self._log(pl_module, dict.fromkeys(sorted(keys), torch.nan))
+                self._withdraw_values(trainer, pl_module)
+                self._excused = excuse_from_early_stopping(trainer, self.log_keys(pl_module))
+            else:
+                values = {full_key(n, key): value for n, own in enumerate(found) for key, value in own.items()}
+                self._logged |= set() if trainer.testing else set(values)
+                self._log(pl_module, values)
+        self._close()
+
+    def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._end_excuses()
+
+    def _end_excuses(self) -> None:
+        for stopping in self._excused:
+            stopping.check_finite = True
+        self._excused = ()
 
     def _withdraw_values(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """After a skipped run, a monitor must find its key, and must not take the last value for these weights'."""
@@ -105,18 +151,10 @@ class EvaluationCallback(Logged[E], Callback, StandaloneCallback):
         nan = torch.full((), torch.nan, device=pl_module.device)
         trainer.callback_metrics.update(dict.fromkeys(monitored | self._logged, nan))
 
-    def _log(self, trainer: Trainer, runtime: Runtime, evaluator: E, loader: int, suffix: str) -> None:
-        stage, pl_module = "test" if trainer.testing else "val", trainer.lightning_module
-        with runtime.failing_together():
-            results = dict(self.results(evaluator, loader, runtime, is_trial=trainer.sanity_checking))
-            if self.log_figures and not trainer.sanity_checking:
-                for key, figure in self.figures(evaluator, loader, runtime):
-                    log_figure(trainer, f"{stage}/{key}{suffix}", figure)
-        if not trainer.testing:
-            self._logged |= {f"{stage}/{key}{suffix}" for key in results}
-        for key, value in results.items():
+    def _log(self, pl_module: LightningModule, values: Mapping[str, Tensor | float]) -> None:
+        for key, value in values.items():
             pl_module.log(
-                f"{stage}/{key}{suffix}",
+                key,
                 torch.as_tensor(value, dtype=torch.float32, device=pl_module.device),
                 self.prog_bar,
                 sync_dist=True,
@@ -146,17 +184,28 @@ def _measuring(trainer: Trainer) -> list[EvaluationCallback[Evaluator]]:
     return [callback for callback in callbacks_of(trainer) if callback._evaluator is not None]
 
 
-def _share_a_runner(trainer: Trainer, pl_module: LightningModule) -> None:
-    if callbacks := _measuring(trainer):
-        runtime = runtime_of(trainer, pl_module)
-        sources = [Source(loader, runtime) for loader in loaders_of(type(callbacks[0]).__name__, trainer, pl_module)]
-        runner = StepRunner(trainer, {x._evaluator: x for x in callbacks if x._evaluator is not None}, sources, runtime)
-        for callback in callbacks:
-            callback._runner = runner
+def _is_in_training(trainer: Trainer) -> bool:
+    return trainer.state.fn == "fit" and not trainer.sanity_checking
+
+
+def _share_a_run(trainer: Trainer, pl_module: LightningModule) -> None:
+    if callbacks := {x._evaluator: x for x in callbacks_of(trainer) if x._evaluator is not None}:
+        runtime, runner = runtime_of(trainer, pl_module), None
+        failures = Failures(runtime, [x for x in callbacks if _is_in_training(trainer) and not callbacks[x].strict])
+        with failures.on_all_ranks(*callbacks):
+            check_loaders(type(_measuring(trainer)[0]).__name__, trainer)
+            sources = [Source(loader, runtime) for loader in loaders_of(trainer)]
+            for source in sources:
+                source.find_padding()
+            runner = StepRunner(trainer, callbacks, sources, runtime, failures)
+        if failures.causes and runner is not None:  # on another rank
+            runner.close()
+        for callback in callbacks.values():
+            callback._run = _Run(runtime, failures, None if failures.causes else runner)
 
 
 def _sync_buffers(runner: StepRunner, trainer: Trainer) -> None:
     """Each rank has its own BatchNorm statistics until DDP's next forward, which a rank without batches never makes."""
     if not runner.has_started and isinstance(trainer.model, DistributedDataParallel):
-        with runner.measuring():
+        with measuring():
             sync_buffers(trainer.model)

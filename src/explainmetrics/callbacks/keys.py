@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
+from typing import Any
 
 from lightning.pytorch import Trainer
 
@@ -47,6 +48,16 @@ def monitors_of(trainer: Trainer, keys: Sequence[str]) -> Iterator[tuple[object,
         monitor = getattr(watcher, "monitor", None)
         if isinstance(monitor, str) and any(f"{monitor}/".startswith(f"val/{key}/") for key in keys):
             yield watcher, monitor
+
+
+def excuse_from_early_stopping(trainer: Trainer, keys: Sequence[str]) -> list[Any]:
+    """Keep a failed run's NaN from ending training or using up patience. Return those whose ``check_finite`` was on."""
+    stoppers: list[Any] = [watcher for watcher, _ in monitors_of(trainer, keys) if is_a(watcher, "EarlyStopping")]
+    checking = [stopping for stopping in stoppers if stopping.check_finite]
+    for stopping in stoppers:
+        stopping.check_finite = False
+        stopping.wait_count -= 1  # its next check adds one
+    return checking
 
 
 def check_skipping(trainer: Trainer, keys: Sequence[str]) -> None:

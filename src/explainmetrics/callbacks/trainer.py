@@ -28,8 +28,6 @@ _PRECOMPUTED = (
 )
 # By class name, which is the same in both Lightning packages.
 _REFUSED = {
-    "FSDPStrategy": "its flattened weights exist only inside its wrapper (FSDP2, in ModelParallelStrategy, works)",
-    "DeepSpeedStrategy": "its engine owns the backward pass",
     "XLAStrategy": "its graphs are traced lazily",
     "XLAFSDPStrategy": "its graphs are traced lazily",
     "SingleDeviceXLAStrategy": "its graphs are traced lazily",
@@ -46,16 +44,22 @@ def check_strategy(callback: str, trainer: Trainer) -> None:
         raise RuntimeError(f"{callback} cannot take right gradients under {names[0]}: {reason}. {_PRECOMPUTED}")
 
 
-def loaders_of(callback: str, trainer: Trainer, pl_module: LightningModule) -> list[object]:
-    """The running loop's loaders, as the Trainer rebuilt them."""
-    step = pl_module.test_step if trainer.testing else pl_module.validation_step
+def check_step(callback: str, pl_module: LightningModule, stage: str) -> None:
+    step = pl_module.test_step if stage == "test" else pl_module.validation_step
     if "dataloader_iter" in inspect.signature(step).parameters:
         raise RuntimeError(f"{callback} never sees the batches of a step that takes `dataloader_iter`. {_PRECOMPUTED}")
+
+
+def check_loaders(callback: str, trainer: Trainer) -> None:
     if not runs_loaders_in_turn(trainer):
         raise RuntimeError(
             f"{callback} scores each loader on its own, and this CombinedLoader mixes, repeats or cuts them. "
             "Pass the loaders as a list or dict, or use `mode='sequential'`."
         )
+
+
+def loaders_of(trainer: Trainer) -> list[object]:
+    """Return the running loop's loaders, as the Trainer rebuilt them."""
     return list(CombinedLoader(trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders).flattened)
 
 

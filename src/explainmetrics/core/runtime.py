@@ -3,7 +3,8 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import NamedTuple, Protocol, TypeVar
 
 import torch
@@ -15,7 +16,7 @@ from explainmetrics.core.types import MaskOf, Unpack
 T = TypeVar("T")
 Precision = Callable[[], AbstractContextManager[object]]
 
-_IS_TOLD = "is_known_to_all_ranks"
+_IS_TOLD, _IS_FATAL = "is_known_to_all_ranks", "has_broken_a_sharded_pass"
 
 
 class ExampleReader(Protocol):
@@ -30,6 +31,15 @@ class ExampleReader(Protocol):
 
 class _Failure(NamedTuple):
     message: str
+
+
+class _NextPass(NamedTuple):
+    """What a rank sends before each pass of a sharded model."""
+
+
+def is_fatal(error: Exception) -> bool:
+    """Check whether an error has left a sharded model in the middle of a pass, from which no run can go on."""
+    return hasattr(error, _IS_FATAL) or (isinstance(error.__cause__, Exception) and is_fatal(error.__cause__))
 
 
 def _told(error: Exception) -> Exception:
@@ -75,7 +85,25 @@ class Runtime:
         for rank, found in enumerate(everyones):
             if isinstance(found, _Failure):
                 raise _told(RuntimeError(f"The run failed on rank {rank}. {found.message}"))
+        if len({isinstance(found, _NextPass) for found in everyones}) > 1:
+            raise _told(RuntimeError("A sharded model needs every rank in each pass, and only some of them make one."))
         return everyones
+
+    def for_sharded_model(self) -> "Runtime":
+        """Return a runtime whose ranks meet before each pass, so that none waits inside one for a rank that failed."""
+
+        @contextmanager
+        def meeting_first(precision: Precision) -> Iterator[None]:
+            self.gather(_NextPass())
+            try:
+                with precision():
+                    yield
+            except Exception as error:
+                setattr(error, _IS_FATAL, True)
+                raise
+
+        unscaled = self.unscaled_precision and partial(meeting_first, self.unscaled_precision)
+        return replace(self, precision=partial(meeting_first, self.precision), unscaled_precision=unscaled)
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
@@ -83,7 +111,7 @@ class Runtime:
         try:
             yield
         except Exception as error:
-            if self.world_size > 1 and not getattr(error, _IS_TOLD, False):
+            if self.world_size > 1 and not hasattr(error, _IS_TOLD) and not is_fatal(error):
                 self._exchanged(_Failure(f"{type(error).__name__}: {error}"))
                 _told(error)
             raise

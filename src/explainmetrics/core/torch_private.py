@@ -102,6 +102,11 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def is_managed_by_fsdp(module: nn.Module) -> bool:
+    """Check whether either version of FSDP shards a module's weights, also from a wrapper further out."""
+    return "_is_fsdp_managed_module" in vars(module)
+
+
 def is_transformed() -> bool:
     """Check whether the code runs under ``vmap``, ``jacrev`` or ``torch.jit.trace``, whose tensors are stand-ins."""
     return torch._C._functorch.peek_interpreter_stack() is not None or torch._C._get_tracing_state() is not None

@@ -176,9 +176,13 @@ class AttributionEvaluator(Evaluator):
         for metric in self.metrics[source].values():
             metric.reset()
 
-    def compute(self, source: int) -> dict[str, object]:
-        """Each metric's result over every rank."""
-        return {name: metric.compute() for name, metric in self.metrics[source].items()}
+    def compute(self, source: int, runtime: Runtime) -> dict[str, object]:
+        """Return each metric's result over every rank."""
+        results = {}
+        for name, metric in self.metrics[source].items():
+            runtime.gather(None)  # a rank that has failed would not join its sync
+            results[name] = metric.compute()
+        return results
 
     def has_counted(self, source: int) -> bool:
         """Whether this rank had any sample with a class to explain."""

@@ -1,8 +1,9 @@
 """What a callback measures and logs in each run, and its options, whichever Trainer hosts it."""
 
+import re
 import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -19,6 +20,7 @@ from explainmetrics.core.types import Forward, Layer, NanStrategy, OutputChoice
 from explainmetrics.evaluation.attributions import AttributionEvaluator, AttributionOptions, need_attributions
 from explainmetrics.evaluation.evaluator import Evaluator
 from explainmetrics.evaluation.extremes import Extremes, ends, sides
+from explainmetrics.evaluation.failures import Failures
 from explainmetrics.evaluation.named_arguments import intake_of
 from explainmetrics.explainers.no_maps import NoMaps
 from explainmetrics.methods.choose import Method, make_explainer
@@ -35,9 +37,12 @@ E = TypeVar("E", bound=Evaluator)
 
 _SHOWN = 4
 
+# Takes the number of a loader, a key and a figure, which it closes.
+Show = Callable[[int, str, "Figure"], None]
+
 
 class Logged(PicklesLambdas, ABC, Generic[E]):
-    """A host makes an evaluator for each run, and then asks for the results and the figures on every rank."""
+    """A host makes an evaluator for each run, and then has it concluded on every rank."""
 
     def __init__(
         self,
@@ -49,6 +54,7 @@ class Logged(PicklesLambdas, ABC, Generic[E]):
         max_batches: int | None = None,
         log_figures: bool = False,
         prog_bar: bool = False,
+        strict: bool = False,
     ) -> None:
         if module is not None and not isinstance(module, str):
             raise TypeError(f"`module` must be a submodule's name, such as 'teacher'; got {describe(module)}.")
@@ -57,7 +63,8 @@ class Logged(PicklesLambdas, ABC, Generic[E]):
         self.module, self.output = module, output
         self.every_n_epochs = check_count("every_n_epochs", every_n_epochs)
         self.max_batches = None if max_batches is None else check_count("max_batches", max_batches)
-        self.log_figures, self.prog_bar = log_figures, prog_bar
+        self.log_figures, self.prog_bar, self.strict = log_figures, prog_bar, strict
+        self._warned: set[str] = set()
         self._layers = layers
         if log_figures:
             pyplot()  # a missing extra should not show only after the first epoch
@@ -88,6 +95,42 @@ class Logged(PicklesLambdas, ABC, Generic[E]):
     @abstractmethod
     def figures(self, evaluator: E, loader: int, runtime: Runtime) -> Iterator[tuple[str, "Figure"]]:
         """Only rank 0 yields any."""
+
+    def conclude(
+        self, evaluator: E, loaders: int, failures: Failures, runtime: Runtime, show: Show, *, is_trial: bool
+    ) -> list[dict[str, Tensor | float]] | None:
+        """Return each loader's values and ``show`` its figures. After a forgiven failure, warn and return None."""
+        values = None
+        if evaluator not in failures.causes:
+            with failures.on_all_ranks(evaluator):
+                values = [dict(self.results(evaluator, n, runtime, is_trial=is_trial)) for n in range(loaders)]
+        if evaluator in failures.causes:
+            values = None  # also if it was another rank that failed last
+            self.withdraw()
+        elif self.log_figures and not is_trial:
+            with failures.on_all_ranks(evaluator):
+                for loader in range(loaders):
+                    for key, figure in self.figures(evaluator, loader, runtime):
+                        show(loader, key, figure)
+        if evaluator in failures.causes and runtime.rank == 0:
+            self._warn_once("logs NaN" if values is None else "logs no figures", failures.causes[evaluator])
+        self.release(finished=values is not None)
+        return values
+
+    def _warn_once(self, outcome: str, cause: str) -> None:
+        if (kind := re.sub(r"[\d.]+", "", cause)) not in self._warned:
+            self._warned.add(kind)
+            warnings.warn(
+                f"{type(self).__name__} failed, and {outcome} for this run. Training goes on, and it tries again at "
+                f"the next one. Pass `strict=True` to raise instead. {cause}",
+                stacklevel=3,
+            )
+
+    def check_again(self) -> None:
+        """Have the next run repeat the checks of the set-up, which the later runs of a training leave out."""
+
+    def withdraw(self) -> None:
+        """Forget the results of earlier runs, which would pass for those of one that has failed."""
 
     def release(self, *, finished: bool) -> None:
         """Let go of the run, which holds the model, its loaders and perhaps gigabytes of activations."""
@@ -151,7 +194,7 @@ class LoggedAttributions(Logged[AttributionEvaluator]):
     ) -> Iterator[tuple[str, Tensor]]:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The ``compute`` method")  # a rank may rightly have no sample
-            results = evaluator.compute(loader)
+            results = evaluator.compute(loader, runtime)
         if not is_trial and not any(runtime.gather(evaluator.has_counted(loader))):
             warnings.warn(
                 "The metrics are NaN, since no sample had a class to explain. Check the labels.", stacklevel=2

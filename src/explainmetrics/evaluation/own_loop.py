@@ -14,6 +14,7 @@ from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Data, Model
 from explainmetrics.evaluation.evaluator import Evaluator, Readings
+from explainmetrics.evaluation.failures import Failures
 from explainmetrics.evaluation.regrouping import joined
 from explainmetrics.evaluation.resuming import Progress
 from explainmetrics.evaluation.runner import Runner
@@ -33,6 +34,7 @@ def run(
     *,
     regions: bool = False,
     progress: Progress | None = None,
+    failures: Failures | None = None,
 ) -> OwnSource:
     """Take evaluators through ``data``. With ``regions``, a tuple of three is not three batches."""
     lead, has_shards = evaluators[0], is_sharded(owner(model))
@@ -44,14 +46,14 @@ def run(
             source.find_population()
         if options.max_samples is not None and len(evaluators) == 1 and not has_shards:
             source.skip_all_but(options.max_samples)
-        runner = Runner(model, evaluators, [source], runtime)
+        runner = Runner(model, evaluators, [source], runtime, failures)
         batches = _readings(runner, source, evaluators, title if runtime.progress else None)
         first = runner.start(lambda: next(batches, {}), source.whole)
         read = chain([first], batches if has_shards else _checking_in(batches, runtime))
         work: Iterable[Readings] = filter(None, map(runner.chosen, read))
         if progress is not None:
             work = progress.remaining(work, runner)
-        if len(evaluators) == 1:
+        if len(evaluators) == 1 and lead in first and not has_shards:
             fitting = partial(runner.rows_that_fit, lead, sum(batch.size or 0 for batch in first.values()))
             work = ({lead: batch} for batch in joined((readings[lead] for readings in work), fitting))
         with nullcontext() if progress is None else progress.saving_on_error(runner):
@@ -71,7 +73,7 @@ def _readings(
     for item in tqdm(iter(source), title, total, leave=False, disable=title is None):
         if readings := {evaluator: batch for evaluator, batch in runner.read(item).items() if batch.size != 0}:
             yield readings
-        if not any(evaluator.takes(source.number + 1) for evaluator in evaluators):
+        if not any(runner.takes(evaluator, source.number + 1) for evaluator in evaluators):
             return
 
 
@@ -88,14 +90,9 @@ def _checking_in(work: Iterable[Readings], runtime: Runtime) -> Iterator[Reading
 
 
 def _in_lockstep(work: Iterable[Readings], runtime: Runtime) -> Iterator[Readings]:
-    """A sharded model needs every rank in each pass. A rank that has run out repeats its last piece, uncounted."""
-    pieces = (
-        {evaluator: piece}
-        for readings in work
-        for evaluator, batch in readings.items()
-        for piece in evaluator.model.pieces(batch)
-    )
+    """A sharded model needs every rank in each pass. A rank that has run out repeats its last batch, uncounted."""
+    batches = iter(work)
     last: Readings = {}
-    while any(runtime.gather((own := next(pieces, None)) is not None)):
+    while any(runtime.gather((own := next(batches, None)) is not None)):
         last = own or {evaluator: replace(batch, real=slice(0)) for evaluator, batch in last.items()}
         yield last

@@ -1,7 +1,7 @@
 """The one loop over batches: it reads and cuts them, and lets evaluators share their passes."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import cast
@@ -13,42 +13,59 @@ from explainmetrics.core.batch import Batch
 from explainmetrics.core.faults import Faults, collecting, raise_first
 from explainmetrics.core.frames import Columns
 from explainmetrics.core.labels import LabelSummary
-from explainmetrics.core.runtime import Runtime
+from explainmetrics.core.runtime import Runtime, is_fatal
 from explainmetrics.core.types import Layer, Model
 from explainmetrics.evaluation.evaluator import Evaluator, ReadingOptions, Readings
+from explainmetrics.evaluation.failures import Failures
 from explainmetrics.evaluation.regrouping import narrowed
 from explainmetrics.evaluation.sharing import sharing_groups
 from explainmetrics.evaluation.source import Source
 from explainmetrics.explainers.pass_cache import PassCache
+from explainmetrics.metrics.rollback import rolling_back_on_error
 from explainmetrics.model.bound import BoundModel, summarise_labels
 from explainmetrics.model.execution.calling import owner, to_device
 from explainmetrics.model.execution.estimators import Estimator
 from explainmetrics.model.execution.modes import is_sharded
+from explainmetrics.model.execution.row_limit import RowLimit
 from explainmetrics.model.task import Clues
 
 
 class Runner:
-    """Takes evaluators through one run. A host gives it each batch of each source, and then finishes it."""
+    """Takes evaluators through one run. A host gives it each batch of each source, and then finishes it.
+
+    An evaluator whose error ``failures`` forgives gets no more batches, and the others go on.
+    """
 
     def __init__(
-        self, model: Model, evaluators: Sequence[Evaluator], sources: Sequence[Source], runtime: Runtime
+        self,
+        model: Model,
+        evaluators: Sequence[Evaluator],
+        sources: Sequence[Source],
+        runtime: Runtime,
+        failures: Failures | None = None,
     ) -> None:
-        self._model, self._evaluators, self.sources, self.runtime = model, evaluators, sources, runtime
+        self._model, self._evaluators, self.sources = model, evaluators, sources
+        self._failures, self._is_sharded = failures or Failures(runtime), is_sharded(owner(model))
+        self._meets_for_passes = self._is_sharded and self._failures.forgives_any(evaluators)
+        self.runtime = runtime.for_sharded_model() if self._meets_for_passes else runtime
         self.has_started = self._has_finished = False
         self._bound: list[tuple[object, BoundModel]] = []
+        self._limit = RowLimit()
         self._columns: dict[Evaluator, tuple[Columns | None, ...]] = {}
-        self._faults: Faults = {}
+        self._faults: dict[tuple[Evaluator, ...], Faults] = {}
         self._error: Exception | None = None
 
     def step(self, item: object, source: int = 0) -> Readings:
         """Evaluate one of the user's batches."""
         read: Callable[[], Readings] = partial(self.read, item, source)
-        readings = Readings()
+        readings = chosen = Readings()
         if not self.has_started:
             read = self.start(read).copy
         with self.putting_off_errors():
             if self._error is None:
-                self.update(self.chosen(readings := read(), source), source)
+                with self._failures.on_this_rank(*self._evaluators):
+                    chosen = self.chosen(readings := read(), source)
+                self.update(chosen, source)
         return readings
 
     @contextmanager
@@ -57,7 +74,7 @@ class Runner:
         try:
             yield
         except Exception as error:
-            if self.runtime.world_size == 1 or is_sharded(owner(self._model)):  # whose other ranks are in a pass
+            if self.runtime.world_size == 1 or self._is_sharded:  # whose other ranks are in a pass
                 raise
             self._error = self._error or error
 
@@ -68,16 +85,17 @@ class Runner:
         item = followed.unambiguous(item)
         readings: Readings = {}
         for evaluator in self._evaluators:
-            if self._takes(evaluator, followed.number):
+            if self.takes(evaluator, followed.number):
                 twins = (readings[other] for other in readings if self._reads_alike(evaluator, other))
-                batch = next(twins, None) or self._read(evaluator, item, followed)
-                readings[evaluator] = replace(batch, target=evaluator.target)
+                with self._failures.on_this_rank(evaluator):
+                    batch = next(twins, None) or self._read(evaluator, item, followed)
+                    readings[evaluator] = replace(batch, target=evaluator.target)
         for batch in list(readings.values())[:1]:
             followed.note_contents(batch)
         return readings
 
-    def _takes(self, evaluator: Evaluator, batch_number: int) -> bool:
-        return evaluator.takes(batch_number)
+    def takes(self, evaluator: Evaluator, batch_number: int) -> bool:
+        return evaluator.takes(batch_number) and evaluator not in self._failures.causes
 
     def _reads_alike(self, evaluator: Evaluator, earlier: Evaluator) -> bool:
         ours, theirs = evaluator.options, earlier.options
@@ -100,23 +118,27 @@ class Runner:
         self.has_started = True
         with self.runtime.failing_together():
             firsts = read()
-            if not firsts and self.runtime.world_size > 1 and is_sharded(owner(self._model)):
+            has_failed = all(evaluator in self._failures.causes for evaluator in self._evaluators)
+            if not firsts and not has_failed and self.runtime.world_size > 1 and self._is_sharded:
                 raise ValueError("A sharded model needs every rank in each pass, and this one has no batch.")
-            shown = [
-                (self._for_the_model(whole, x) if whole else firsts.get(x), x.options.forward) for x in self._evaluators
-            ]
-            own = [(batch and summarise_labels(batch, forward), batch and batch.loss) for batch, forward in shown]
-            for evaluator, *of_ranks in zip(self._evaluators, *self.runtime.gather(own), strict=True):
-                first, options = firsts.get(evaluator), evaluator.options
-                summaries, losses = zip(*of_ranks, strict=True)
-                clues = Clues(
-                    options.task, labels=LabelSummary.joined(summaries), loss=next(filter(None, losses), None)
-                )
-                bind = partial(self._bind, options, clues, None if first is None else first.size)
-                evaluator.start(bind, self._runtime_for(evaluator), len(self.sources), first and self._placed(first))
-                if first is not None and evaluator.model.is_sharded:  # now, while the ranks are in step
-                    evaluator.model.facts(evaluator.model.prepare(first))
-        return firsts
+        self._failures.agree()
+        for evaluator in self._going_on():
+            with self._failures.on_all_ranks(evaluator):
+                self._start(evaluator, firsts.get(evaluator), whole)
+        return {evaluator: firsts[evaluator] for evaluator in self._going_on() if evaluator in firsts}
+
+    def _going_on(self) -> list[Evaluator]:
+        return [evaluator for evaluator in self._evaluators if evaluator not in self._failures.causes]
+
+    def _start(self, evaluator: Evaluator, first: Batch | None, whole: Batch | None) -> None:
+        options, shown = evaluator.options, self._for_the_model(whole, evaluator) if whole else first
+        own = shown and summarise_labels(shown, options.forward), shown and shown.loss
+        summaries, losses = zip(*self.runtime.gather(own), strict=True)
+        clues = Clues(options.task, labels=LabelSummary.joined(summaries), loss=next(filter(None, losses), None))
+        bind = partial(self._bind, options, clues, None if first is None else first.size)
+        evaluator.start(bind, self._runtime_for(evaluator), len(self.sources), first and self._placed(first))
+        if first is not None and self._is_sharded:  # now, while the ranks are in step
+            evaluator.model.facts(evaluator.model.prepare(first))
 
     def chosen(self, readings: Readings, source: int = 0) -> Readings:
         """The rows among each evaluator's ``max_samples``. Evaluators that choose alike get the same tensors."""
@@ -133,9 +155,40 @@ class Runner:
         return found
 
     def update(self, readings: Readings, source: int = 0) -> None:
-        with collecting(self._faults):
-            for group, batch in sharing_groups(readings):
-                self._update_group(group, self._placed(batch), source)
+        if self._meets_for_passes:
+            self._failures.agree()
+        for group, batch in sharing_groups({x: readings[x] for x in readings if x not in self._failures.causes}):
+            self._update_forgivingly(group, batch, source)
+
+    def _update_forgivingly(self, group: Sequence[Evaluator], batch: Batch, source: int) -> None:
+        """If a shared pass fails, each evaluator tries alone, since it may be only one's fault."""
+        guard = self.runtime.failing_together if self._meets_for_passes else nullcontext
+        with self._failures.on_this_rank(*group):
+            try:
+                with guard():
+                    self._update_within_memory(group, batch, source)
+                return
+            except Exception as error:
+                if len(group) == 1 or is_fatal(error) or not self._failures.forgives_any(group):
+                    raise
+        for evaluator in group if len(group) > 1 else ():
+            self._update_forgivingly([evaluator], batch, source)
+
+    def _update_within_memory(self, group: Sequence[Evaluator], batch: Batch, source: int) -> None:
+        metrics = [evaluator.metrics_of(source) for evaluator in group]
+        can_repeat = None not in metrics
+
+        def attempt() -> None:
+            with (
+                rolling_back_on_error(metric for own in metrics for metric in own or ()),
+                collecting(self._faults.setdefault(tuple(group), {})),
+            ):
+                self._update_group(group, self._placed(batch), source, may_cut=can_repeat)
+
+        if can_repeat:
+            group[0].model.retrying(attempt, batch)
+        else:
+            attempt()
 
     def rows_that_fit(self, evaluator: Evaluator, usual_size: int, batch: Batch) -> int:
         """How large a batch the evaluator takes gladly. An adapter converts the batches as they come."""
@@ -148,9 +201,12 @@ class Runner:
 
     def raise_faults(self) -> None:
         """Raise for the checks that were put off, which waits for the device."""
-        raise_first(self._faults)
-        for evaluator in self._evaluators:
-            evaluator.raise_faults()
+        for group, faults in self._faults.items():
+            with self._failures.on_this_rank(*group):
+                raise_first(faults)
+        for evaluator in self._going_on():
+            with self._failures.on_this_rank(evaluator):
+                evaluator.raise_faults()
 
     def finish(self) -> None:
         """Call on every rank. One without batches starts only now, and so joins the others' collectives in order."""
@@ -165,10 +221,11 @@ class Runner:
             self.raise_faults()
             for number, source in enumerate(self.sources):
                 source.finish()
-                for evaluator in self._evaluators if source.repeats_an_earlier_rank else ():
+                for evaluator in self._going_on() if source.repeats_an_earlier_rank else ():
                     evaluator.discard(number)
+        self._failures.agree()
 
-    def _update_group(self, group: Sequence[Evaluator], batch: Batch, source: int) -> None:
+    def _update_group(self, group: Sequence[Evaluator], batch: Batch, source: int, *, may_cut: bool) -> None:
         model, shared = group[0].model, None
         needs = [need for evaluator in group for need in evaluator.gradient_needs()]
         # Studies alone share nothing: each skips the samples outside its targets, and takes any kind of labels.
@@ -178,11 +235,19 @@ class Runner:
         if group[0].options.max_samples is not None:  # what is left of the user's batches are no batches of theirs
             is_lone = batch.size == 1 and model.batch_size != 1 and not model.is_sharded  # which many models squeeze
             batch = batch.rows(torch.zeros(2, dtype=torch.long), 1, slice(1)) if is_lone else replace(batch, parts=())
-        for piece in model.pieces(batch):
-            if piece.size is None or len(range(piece.size)[piece.real]) or model.is_sharded:
-                piece, cache = model.hold(piece) if group[0].follows_outputs else piece, PassCache(needs, shared)
+        for whole in self._counted(model.pieces(batch)):
+            held = model.hold(whole) if group[0].follows_outputs else whole
+            for piece in self._counted(model.pieces_in_budget(held)) if may_cut else [held]:
+                cache = PassCache(needs, shared)
                 for evaluator in group:
                     evaluator.update(piece, source, cache)
+
+    def _counted(self, pieces: Iterable[Batch]) -> Iterable[Batch]:
+        """Leave out the pieces without a real row. A sharded model's ranks rather add some, until all have as many."""
+        if not self._is_sharded:
+            return (piece for piece in pieces if piece.size is None or len(range(piece.size)[piece.real]))
+        own = list(pieces)
+        return own + [replace(own[-1], real=slice(0))] * (max(self.runtime.gather(len(own))) - len(own))
 
     def _placed(self, batch: Batch) -> Batch:
         return batch if self.runtime.places_batches else to_device(batch, self._model)
@@ -210,6 +275,7 @@ class Runner:
                 usual_size=usual_size,
                 tokenizer=options.tokenizer,
                 gradients=any(evaluator.takes_gradients for evaluator in self._evaluators),
+                limit=self._limit,
             )
             self._bound.append((key, model))
         return next(model for other, model in self._bound if other == key)

@@ -23,10 +23,8 @@ from explainmetrics.core.types import Forward, Labels, Layers, Model
 from explainmetrics.model.execution.calling import argument_names, measured_call, owner, to_device, unwrap
 from explainmetrics.model.execution.estimators import Estimator
 from explainmetrics.model.execution.gradients import Differentiator, Variable
-from explainmetrics.model.execution.libraries import check_weights_are_whole
 from explainmetrics.model.execution.modes import is_sharded, measuring
 from explainmetrics.model.execution.outputs import OutputName, find_output
-from explainmetrics.model.execution.parts import Parts
 from explainmetrics.model.execution.recording import Hooks, record
 from explainmetrics.model.execution.row_limit import RowLimit
 from explainmetrics.model.execution.state_guard import StateGuard, undoing_all_on_error
@@ -61,7 +59,7 @@ class ShapesBatches(Protocol):
     task: ClassVar[TaskOption]
     lengthens: ClassVar[bool]
 
-    def convert(self, batch: Batch) -> Batch: ...
+    def convert_for(self, batch: Batch, module: nn.Module) -> Batch: ...
     def label_rows(self, batch: Batch) -> object: ...
     def hold(self, batch: Batch, model: "BoundModel") -> Batch: ...
     def hold_alike(self, edited: Batch, intact: Batch, model: "BoundModel") -> Batch: ...
@@ -116,7 +114,6 @@ class BoundModel:
         self.unscaled_precision = unscaled_precision
         self.module = owner(self.model)
         self.layers = {} if layer is None else find_layers(self.module, layer)
-        check_weights_are_whole(Parts.of(self.module).weights)
         self.is_sharded = is_sharded(self.module)
         self._guard = StateGuard(weights=not self.is_sharded)
         self.clues = clues or Clues()
@@ -231,7 +228,7 @@ class BoundModel:
 
     def prepare(self, batch: Batch) -> Batch:
         """The batch on the model's device, with its inputs in the model's dtype."""
-        return to_device(batch if self._adapter is None else self._adapter.convert(batch), self.module)
+        return to_device(batch if self._adapter is None else self._adapter.convert_for(batch, self.module), self.module)
 
     def hold(self, batch: Batch) -> Batch:
         """An evaluated batch with whatever ``forward`` must keep fixed while its inputs are changed."""

@@ -41,7 +41,10 @@ class Follower:
 
     def follow(self, record: StepRecord) -> None:
         """Find the plan for a step that has ended."""
-        self.plan, key = None, record.fingerprint
+        self.plan = None
+        if record.flow.error is not None:
+            raise RuntimeError(f"The callback could not watch the step: {record.flow.error}") from record.flow.error
+        key = record.fingerprint
         if key not in self._plans:
             self._plans[key] = self._new_plan(record)
             self._outlines.add(record.outline)

@@ -1,7 +1,6 @@
 """Trying whether the LightningModule's own ``forward`` gives what its step has computed."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import torch
@@ -9,10 +8,11 @@ from torch import Tensor, nn
 
 from explainmetrics.callbacks.step.calls import calls_read_by, feeds_a_head, main_losses
 from explainmetrics.callbacks.step.dataflow import descendants
+from explainmetrics.callbacks.step.plan import Quietly
 from explainmetrics.callbacks.step.record import Call, Loss, StepRecord
-from explainmetrics.callbacks.step.watcher import Focus, StepWatcher, copied
+from explainmetrics.callbacks.step.watcher import Focus, StepWatcher
 from explainmetrics.core.memory import suppress_model_errors
-from explainmetrics.core.objects import map_object_tensors, tensors_by_path
+from explainmetrics.core.objects import tensors_by_path
 from explainmetrics.core.subclasses import as_plain
 from explainmetrics.model.execution.outputs import find_tensor
 from explainmetrics.model.execution.replay import Replay, outputs_differ
@@ -91,16 +91,18 @@ def try_forward(
     replay: Replay,
     inputs: object,
     modules: Collection[nn.Module],
-    quietly: Callable[[], AbstractContextManager[None]],
+    quietly: Quietly,
     ranks: Collection[int],
 ) -> Trial | None:
     """Call ``forward`` on copies of ``inputs``, and watch some ``modules``. Return None if it takes no such inputs."""
-    with suppress_model_errors(), quietly():
-        inputs = map_object_tensors(inputs, copied)
-        watcher = StepWatcher(root, None, Focus(modules, is_rehearsal=True, keeps_state=False))
+    watcher = StepWatcher(root, None, Focus(modules, is_rehearsal=True, keeps_state=False))
+
+    def watched(inputs: object) -> object:
         with watcher.watching():
-            result = replay(root, inputs)
-        return Trial(as_plain(find_tensor(result, ranks)).clone(), watcher.record.calls)
+            return replay(root, inputs)
+
+    with suppress_model_errors():
+        return Trial(as_plain(find_tensor(quietly(watched, inputs), ranks)).clone(), watcher.record.calls)
     return None
 
 

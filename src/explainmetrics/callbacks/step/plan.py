@@ -1,7 +1,6 @@
 """How to read the batches of all steps that go the same way."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -10,7 +9,8 @@ from explainmetrics.core.objects import Path
 from explainmetrics.core.types import OutputChoice, Unpack
 from explainmetrics.model.execution.replay import OutputPicker, Replay, with_crop
 
-Quietly = Callable[[], AbstractContextManager[None]]
+# Calls a function of the model's inputs on a copy of them, and leaves no trace.
+Quietly = Callable[[Callable[[object], object], object], object]
 
 
 class Wishes(NamedTuple):

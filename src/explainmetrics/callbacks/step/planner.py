@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 from torch import Tensor, nn
 
@@ -20,10 +21,9 @@ from explainmetrics.callbacks.step.rows import (
     kind_of_rows,
     picked_rows,
 )
-from explainmetrics.callbacks.step.watcher import copied
 from explainmetrics.core.batch import split_batch
 from explainmetrics.core.nested import count_rows, tensors_in
-from explainmetrics.core.objects import map_object_tensors, tensors_by_path
+from explainmetrics.core.objects import tensors_by_path
 from explainmetrics.core.subclasses import as_plain
 from explainmetrics.core.texts import texts_in
 from explainmetrics.core.torch_private import has_forward_hooks
@@ -159,8 +159,8 @@ class Planner:
         if self._wishes.unpack is not None and not self._is_fed_by(call, self._batch_inputs):
             raise refusals.other_inputs(call)
         if call.is_repeatable:
-            with call.state.restored(), self._quietly():
-                result = route.replay(self._root, map_object_tensors(route.inputs_of(call), copied))
+            with call.state.restored():
+                result = self._quietly(partial(route.replay, self._root), route.inputs_of(call))
                 if not is_same(as_plain(find_tensor(result, self._ranks)), output, call):
                     raise refusals.not_repeated(call)
         return route

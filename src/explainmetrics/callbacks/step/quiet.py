@@ -1,13 +1,16 @@
 """Running the user's own code for our purposes, so that their logs, metrics and state never show it."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 
 from lightning.pytorch import Trainer
 from lightning.pytorch.loggers.logger import DummyLogger
 from torch import nn
 
+from explainmetrics.callbacks.step.fsdp import run_in_wrapper
 from explainmetrics.callbacks.step.patching import patched
+from explainmetrics.callbacks.step.watcher import copied
+from explainmetrics.core.objects import map_object_tensors
 from explainmetrics.core.runtime import Precision
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.modes import override
@@ -35,3 +38,9 @@ def leaving_no_trace(
             yield
     finally:
         restore()
+
+
+def run_quietly(trainer: Trainer, precision: Precision, function: Callable[[object], object], inputs: object) -> object:
+    """Return what a function that calls the LightningModule gives for a copy of ``inputs``, and leave no trace."""
+    with leaving_no_trace(trainer, trainer.lightning_module, precision):
+        return run_in_wrapper(trainer, function, map_object_tensors(inputs, copied))

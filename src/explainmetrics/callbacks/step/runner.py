@@ -1,7 +1,7 @@
 """The runner under Lightning, which gets each batch around the user's own step."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -12,9 +12,10 @@ from lightning.pytorch import Trainer
 from explainmetrics.adapters.base import Adapter, innermost_forward, with_innermost_forward
 from explainmetrics.callbacks.step.examples import HookSpy, StepExampleReader, hook_owners, step_name
 from explainmetrics.callbacks.step.follower import Follower
+from explainmetrics.callbacks.step.fsdp import through_wrapper
 from explainmetrics.callbacks.step.patching import patch
 from explainmetrics.callbacks.step.plan import Route, Wishes
-from explainmetrics.callbacks.step.quiet import leaving_no_trace, without_logging
+from explainmetrics.callbacks.step.quiet import run_quietly, without_logging
 from explainmetrics.callbacks.step.record import StepRecord
 from explainmetrics.callbacks.step.refusals import explaining_model_errors
 from explainmetrics.callbacks.step.watched_steps import WatchedSteps
@@ -22,6 +23,7 @@ from explainmetrics.core.batch import Batch
 from explainmetrics.core.randomness import in_training_thread
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.evaluation.evaluator import Evaluator, Readings
+from explainmetrics.evaluation.failures import Failures
 from explainmetrics.evaluation.logged import Logged
 from explainmetrics.evaluation.runner import Runner
 from explainmetrics.evaluation.source import Source
@@ -42,13 +44,18 @@ class StepRunner(Runner):
     """Takes the evaluators of some ``callbacks`` through one validation or test run."""
 
     def __init__(
-        self, trainer: Trainer, callbacks: dict[Evaluator, Logged[Any]], sources: Sequence[Source], runtime: Runtime
+        self,
+        trainer: Trainer,
+        callbacks: Mapping[Evaluator, Logged[Any]],
+        sources: Sequence[Source],
+        runtime: Runtime,
+        failures: Failures,
     ) -> None:
         root = trainer.lightning_module
-        super().__init__(root, list(callbacks), sources, runtime)
+        super().__init__(root, list(callbacks), sources, runtime, failures)
         self._trainer, self._callbacks = trainer, callbacks
         self._followers: dict[Evaluator, Follower] = {}
-        quietly = partial(leaving_no_trace, trainer, root, runtime.precision)
+        quietly = partial(run_quietly, trainer, self.runtime.precision)
         for evaluator, callback in callbacks.items():
             if (wishes := _wishes_of(evaluator, callback)) is not None:
                 alike = (follower for follower in self._followers.values() if follower.wishes == wishes)
@@ -82,48 +89,55 @@ class StepRunner(Runner):
     def _around_step(self, run_step: Callable[[], object], arguments: tuple[object, ...], loader: int) -> object:
         self._arguments = arguments[1:]
         number = self.sources[loader].number + 1
-        if not any(evaluator.takes(number) for evaluator in self._followers):
+        batch, record, watch = arguments[0], None, None
+        if following := [evaluator for evaluator in self._followers if self._is_due(evaluator, number)]:
+            with self._failures.on_this_rank(*following):
+                if self._steps.is_compiled:
+                    with in_training_thread():
+                        record = self._steps.rehearse(arguments, loader)
+                else:
+                    watch = self._steps.prepare(batch, loader)
+        if watch is None:
             # Before the step, which may change the batch or fill the model's caches with inference tensors.
-            self._evaluate(arguments[0], None, loader)
+            self._evaluate(batch if record is None else record.batch, record, loader)
             return run_step()
-        if self._steps.is_compiled:
-            with in_training_thread():
-                record = self._steps.rehearse(arguments, loader)
-            self._evaluate(record.batch, record, loader)
-            return run_step()
-        output, record = self._steps.watch(run_step, arguments[0], loader)
+        output, record = watch(run_step)
         self._evaluate(record.batch, record, loader)
         return output
 
     def _evaluate(self, item: object, record: StepRecord | None, loader: int) -> None:
         self._record = record
-        with ExitStack() as self._restored, self.measuring():
+        with self._failures.on_this_rank(*self._evaluators), ExitStack() as self._restored, measuring():
             self.step(item, loader)
         self._record = None
 
-    @contextmanager
-    def measuring(self) -> Iterator[None]:
-        """The modes of our own work in a Trainer's hook."""
-        with in_training_thread(), torch.inference_mode(False), torch.no_grad():
-            yield
+    def finish(self) -> None:
+        with self._failures.on_this_rank(*self._evaluators):
+            super().finish()
 
     def read(self, item: object, source: int = 0) -> Readings:
         record, number = self._record, self.sources[source].number + 1
-        if record is not None:
-            if record.flow.error is not None:
-                raise RuntimeError(f"The callback could not watch the step: {record.flow.error}") from record.flow.error
-            followers = dict.fromkeys(x for evaluator, x in self._followers.items() if evaluator.takes(number))
-            for follower in followers:
-                with explaining_model_errors("the step's call"):
+        if self._meets_for_passes:
+            self._failures.agree()
+        guard = self._failures.on_all_ranks if self._meets_for_passes else self._failures.on_this_rank
+        states = []
+        for follower in dict.fromkeys(self._followers.values()):
+            own = [x for x, its in self._followers.items() if its is follower and self._is_due(x, number)]
+            if own and record is not None:
+                with guard(*own), explaining_model_errors("the step's call"):
                     follower.follow(record)
-            state = next(filter(None, (follower.state(record) for follower in followers)), None)
-            self._restored.enter_context(nullcontext() if state is None else state.restored())
+                    states.append(follower.state(record))
+        if (state := next(filter(None, states), None)) is not None:
+            self._restored.enter_context(state.restored())
         self._restored.enter_context(without_logging(self._trainer))
         return super().read(item, source)
 
-    def _takes(self, evaluator: Evaluator, number: int) -> bool:
+    def _is_due(self, evaluator: Evaluator, number: int) -> bool:
+        return super().takes(evaluator, number)
+
+    def takes(self, evaluator: Evaluator, number: int) -> bool:
         follower = self._followers.get(evaluator)
-        return evaluator.takes(number) and (follower is None or follower.plan is not None)
+        return self._is_due(evaluator, number) and (follower is None or follower.plan is not None)
 
     def _reads_alike(self, evaluator: Evaluator, earlier: Evaluator) -> bool:
         are_same = self._followers.get(evaluator) is self._followers.get(earlier)
@@ -142,13 +156,16 @@ class StepRunner(Runner):
         def read_and_agree() -> Readings:
             readings = read()
             self._agree_on_routes()
-            for evaluator, follower in self._followers.items():
-                if follower.plan is not None and follower.plan.of_graphs is not None and evaluator.explains_inputs:
-                    raise follower.plan.of_graphs
             return readings
 
+        return super().start(read_and_agree, whole)
+
+    def _start(self, evaluator: Evaluator, first: Batch | None, whole: Batch | None) -> None:
+        plan = self._followers[evaluator].plan if evaluator in self._followers else None
+        if plan is not None and plan.of_graphs is not None and evaluator.explains_inputs:
+            raise plan.of_graphs
         with explaining_model_errors("the model"):
-            return super().start(read_and_agree, whole)
+            super()._start(evaluator, first, whole)
 
     def _agree_on_routes(self) -> None:
         """Give each evaluator the ``forward`` that its step has shown."""
@@ -159,11 +176,12 @@ class StepRunner(Runner):
         others = next(filter(None, self.runtime.gather(shared)), own)
         self._first = others if is_idle else own
         for evaluator, route in zip(self._evaluators, self._first.routes, strict=True):
+            forward = evaluator.options.forward
             if evaluator in self._followers:
                 replay = Replay() if route is None else route.replay
                 picker: OutputPicker = replace(replay.output, choice=self._callbacks[evaluator].output)
-                forward = with_innermost_forward(evaluator.options.forward, replace(replay, output=picker).as_forward())
-                evaluator.options = replace(evaluator.options, forward=forward)
+                forward = with_innermost_forward(forward, replace(replay, output=picker).as_forward())
+            evaluator.options = replace(evaluator.options, forward=through_wrapper(self._trainer, forward))
 
     def _runtime_for(self, evaluator: Evaluator) -> Runtime:
         first, trainer = self._first, self._trainer
@@ -174,9 +192,16 @@ class StepRunner(Runner):
         reader = StepExampleReader(trainer, route, first.changing_hooks, place, first.arguments, indices)
         return replace(self.runtime, example_reader=reader)
 
-    def update(self, readings: Readings, source: int = 0) -> None:
+    def _update_within_memory(self, group: Sequence[Evaluator], batch: Batch, source: int) -> None:
         with explaining_model_errors("the model"):
-            super().update(readings, source)
+            super()._update_within_memory(group, batch, source)
+
+
+@contextmanager
+def measuring() -> Iterator[None]:
+    """Set the modes of our own work in a Trainer's hook."""
+    with in_training_thread(), torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 def _wishes_of(evaluator: Evaluator, callback: Logged[Any]) -> Wishes | None:

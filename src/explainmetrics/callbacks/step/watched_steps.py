@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from lightning.pytorch import Trainer
@@ -10,7 +11,7 @@ from torch import nn
 from explainmetrics.callbacks.step.examples import step_name
 from explainmetrics.callbacks.step.follower import Follower
 from explainmetrics.callbacks.step.patching import patched
-from explainmetrics.callbacks.step.quiet import leaving_no_trace
+from explainmetrics.callbacks.step.quiet import leaving_no_trace, run_quietly
 from explainmetrics.callbacks.step.record import Call, StepRecord
 from explainmetrics.callbacks.step.watcher import Focus, StepWatcher, copied
 from explainmetrics.core.objects import map_object_tensors, tensors_by_path
@@ -35,10 +36,13 @@ class WatchedSteps:
         self._focuses: dict[int, Focus] = {}
         self._warmed_up: set[object] = set()
 
-    def watch(self, run_step: Callable[[], object], batch: object, loader: int) -> tuple[object, StepRecord]:
-        """Run the real step, and return its output with its record."""
+    def prepare(self, batch: object, loader: int) -> Callable[[Callable[[], object]], tuple[object, StepRecord]]:
+        """Return a function that runs the real step, and gives its output and its record."""
+        return partial(self._watch, StepWatcher(self._root, batch, self._focus(loader)), loader)
+
+    def _watch(self, watcher: StepWatcher, loader: int, run_step: Callable[[], object]) -> tuple[object, StepRecord]:
         name = step_name(self._trainer)
-        watcher, step = StepWatcher(self._root, batch, self._focus(loader)), getattr(self._root, name)
+        step = getattr(self._root, name)
 
         # The watching starts here, inside DDP, which calls the step through the module's `forward`.
         def watched_step(*args: object) -> object:
@@ -51,13 +55,16 @@ class WatchedSteps:
 
     def rehearse(self, arguments: Sequence[object], loader: int) -> StepRecord:
         """Run the step eagerly on a copy of its batch, as far as is needed, and return its record."""
-        trainer, root = self._trainer, self._root
-        with leaving_no_trace(trainer, root, trainer.precision_plugin.forward_context):
-            batch = map_object_tensors(arguments[0], copied)
+        trainer, root, records = self._trainer, self._root, []
+
+        def rehearsal(batch: object) -> None:
             watcher = StepWatcher(root, batch, self._focus(loader))
+            records.append(watcher.record)
             with watcher.watching():
                 getattr(root, step_name(trainer))(batch, *arguments[1:])
-        return self._learned_from(watcher.record, loader)
+
+        run_quietly(trainer, trainer.precision_plugin.forward_context, rehearsal, arguments[0])
+        return self._learned_from(records[0], loader)
 
     def _focus(self, loader: int) -> Focus:
         if loader in self._focuses:

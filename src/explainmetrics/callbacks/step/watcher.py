@@ -21,7 +21,13 @@ from explainmetrics.core.objects import map_object_tensors, tensors_by_path
 from explainmetrics.core.randomness import random_state
 from explainmetrics.core.signatures import parameter_names
 from explainmetrics.core.subclasses import Subclass, as_plain
-from explainmetrics.core.torch_private import call_method, child_slots, is_transformed, runs_compiled
+from explainmetrics.core.torch_private import (
+    call_method,
+    child_slots,
+    is_managed_by_fsdp,
+    is_transformed,
+    runs_compiled,
+)
 from explainmetrics.model.execution.arguments import Arguments
 from explainmetrics.model.execution.calling import device_of
 from explainmetrics.model.execution.parts import Parts
@@ -95,7 +101,7 @@ class StepWatcher:
         if id(module) in seen or isinstance(module, Metric):
             return
         if not is_hidden or id(module) in self._focus.also:
-            if next(module.parameters(), None) is None:
+            if not _has_weights(module):
                 return
             seen.add(id(module))
             yield name, module
@@ -214,6 +220,12 @@ class StepWatcher:
 
     def _is_named(self, call: Call) -> bool:
         return any(call.module is module for module in self._focus.named)
+
+
+def _has_weights(module: nn.Module) -> bool:
+    """FSDP may have flattened them, and left plain tensors in their place."""
+    flattened = (x for part in module.modules() if is_managed_by_fsdp(part) for x in vars(part).values())
+    return next(module.parameters(), None) is not None or any(isinstance(x, Tensor) for x in flattened)
 
 
 def copied(tensor: Tensor) -> Tensor:

@@ -126,12 +126,16 @@ def _exchange(mine: Batches, runtime: Runtime) -> Batches:
     """Every rank's batches of one set."""
     held = [(number, layer, x.shape, x.dtype) for number, batch in mine.items() for layer, x in batch.items()]
     everyones: Batches = {}
+    owned = []
     for rank, entries in enumerate(runtime.gather(held)):
         for number, layer, shape, dtype in entries:
             if rank == runtime.rank:
                 values = mine[number].pop(layer).contiguous()
             else:
                 values = torch.empty(shape, dtype=dtype, device=runtime.device)
-            dist.broadcast(values, group=runtime.group, group_src=rank)
             everyones.setdefault(number, {})[layer] = values
+            owned.append((rank, values))
+    runtime.gather(None)  # a rank without room for them would not join the broadcasts
+    for rank, values in owned:
+        dist.broadcast(values, group=runtime.group, group_src=rank)
     return everyones

@@ -111,6 +111,7 @@ class TCAVEvaluator(Evaluator):
         """With ``warns``, whatever limits the result is a warning too."""
         with torch.inference_mode(False):
             if self._runtime.world_size > 1:
+                self._runtime.gather(None)  # a rank that has failed would not join the sync
                 for sums in self._sums[source].values():
                     sums.sync(process_group=self._runtime.group)
             report = summarise(self._study, self._directions, self._sums[source])
@@ -160,9 +161,9 @@ class TCAVEvaluator(Evaluator):
             if sharded:
                 raise ValueError("A sharded model needs all examples on every rank. Leave `sharded_examples` out.")
             runtime = replace(runtime, rank=0, world_size=1)
-        like = (
-            self.model.prepare(first) if study.options.check_scale and first is not None and first.size != 0 else None
-        )
+        checks = not all(self._runtime.gather(study.is_checked))
+        has_scale = checks and study.options.check_scale and first is not None and first.size != 0
+        like = self.model.prepare(first) if has_scale and first is not None else None
         columns = max(self._runtime.gather(() if first is None else first.columns), key=len)
         passes, ends = (
             ExamplePasses(study, self.model, self._runtime, like, columns),
@@ -170,13 +171,14 @@ class TCAVEvaluator(Evaluator):
         )
         passes.draw(concepts)
         concepts = concepts.of_all_ranks(self._runtime)
-        if not sharded:
+        if checks and not sharded:
             passes.check_same_on_every_rank(concepts.sets)
         # What is large in a concept's examples alone, and not in the negatives, is that concept.
         self._find_sinks(lambda: [passes.search(examples) for examples in dict.fromkeys(ends)], first)
         activate = partial(passes.activate, self._poolings)
         sets = collect(concepts.sets, activate, runtime, is_idle=first is None, sharded=sharded, spare_rows=spare_rows)
         self._pictures = dict(ChainMap(*self._runtime.gather(passes.pictures)))
+        study.is_checked = True
         shuffles = study.options.num_runs if study.options.test == "ttest" else 0
         fitted = []
         for layer in self._layers:

@@ -63,6 +63,12 @@ class LoggedStudy(Logged[TCAVEvaluator]):
         for entry in entries(self.name, self._layers, self._study, self.log_rows):
             yield entry.key, entry.value(report)
 
+    def check_again(self) -> None:
+        self._study.is_checked = False
+
+    def withdraw(self) -> None:
+        self.reports = []
+
     def figures(self, evaluator: TCAVEvaluator, loader: int, runtime: Runtime) -> Iterator[tuple[str, "Figure"]]:
         if runtime.rank == 0:
             report = self.reports[loader]

@@ -80,6 +80,7 @@ class Study:
         concepts: The examples and their comparisons; None if there are ``fixed`` CAVs for each layer.
         names: The concepts' names, for each layer.
         sinks: Those that the user has named; None if they are to be found.
+        is_checked: Whether the examples have passed the checks of the set-up, which a later run could fail by chance.
     """
 
     def __init__(
@@ -100,7 +101,7 @@ class Study:
         self.targets, self.classes = _read_targets(targets)
         given = [] if cavs is None else _per_layer(cavs, self.layers)
         self.fixed = [_read_fixed(vectors, options.check_cavs) for vectors in given]
-        self.concepts = None
+        self.concepts, self.is_checked = None, False
         if concepts is not None:
             sharded = options.sharded_examples
             self.concepts = ConceptSets(concepts, negatives, options.step, options.transform, sharded=sharded)

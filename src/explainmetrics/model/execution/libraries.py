@@ -60,7 +60,7 @@ def without_accelerates_autocast(module: nn.Module) -> Iterator[None]:
 
 
 def outside_deepspeed(model: Model) -> Model:
-    """Stages 1 and 2 only hook the weights' gradients, which our passes never make."""
+    """Return the module inside an engine, which expects a training step and whose hooks stay on that module."""
     if not any(kind.__name__ == "DeepSpeedEngine" for kind in type(model).__mro__):
         return model
     if type(model).__name__ != "DeepSpeedEngine":
@@ -68,9 +68,6 @@ def outside_deepspeed(model: Model) -> Model:
     return cast(Model, cast(Any, model).module)
 
 
-def check_weights_are_whole(weights: Iterable[nn.Parameter]) -> None:
-    if any("ds_id" in vars(weight) for weight in weights):
-        raise RuntimeError(
-            "DeepSpeed's stage 3 gathers weights in the order of the training passes, which ours would upset. "
-            "Use stage 1 or 2, or evaluate a consolidated checkpoint."
-        )
+def are_partitioned(weights: Iterable[nn.Parameter]) -> bool:
+    """Check for DeepSpeed's stage 3, whose hooks gather each module's weights when it is called."""
+    return any("ds_id" in vars(weight) for weight in weights)

@@ -14,8 +14,9 @@ from torch.overrides import TorchFunctionMode
 
 from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.randomness import keep_random_state
+from explainmetrics.core.torch_private import is_managed_by_fsdp
 from explainmetrics.model.execution.calling import device_of
-from explainmetrics.model.execution.libraries import checkpointing_as_in_training
+from explainmetrics.model.execution.libraries import are_partitioned, checkpointing_as_in_training
 from explainmetrics.model.execution.parts import Parts, has_any, has_lazy
 
 T = TypeVar("T")
@@ -25,12 +26,12 @@ PASS_LOCK = threading.RLock()
 
 
 def is_sharded(module: nn.Module) -> bool:
-    """Whether each pass is a collective (FSDP), so that every rank must make the same passes."""
-    return _has_shards(Parts.of(module).modules)
+    """Check whether each pass is a collective, as under FSDP and ZeRO-3, so that all ranks must make the same ones."""
+    return _has_shards(Parts.of(module))
 
 
-def _has_shards(modules: Iterable[nn.Module]) -> bool:
-    return any(hasattr(kind, "reshard") or hasattr(kind, "summon_full_params") for kind in set(map(type, modules)))
+def _has_shards(parts: Parts) -> bool:
+    return any(map(is_managed_by_fsdp, parts.modules)) or are_partitioned(parts.weights)
 
 
 @contextmanager
@@ -72,7 +73,7 @@ def measuring(
             assign = partial(setitem, vars(part)) if "training" in vars(part) else partial(setattr, part)
             stack.callback(assign, "training", True)
             assign("training", False)
-        if grad and not trains and not _has_shards(modules):  # FSDP records once which weights train
+        if grad and not trains and not _has_shards(parts):  # FSDP records once which weights train
             trained = (p for p in weights if p.requires_grad)
             ordinary = [p for p in trained if (is_lazy and nn.parameter.is_lazy(p)) or not p.is_inference()]
             stack.enter_context(override(ordinary, "requires_grad", False))

@@ -1,0 +1,86 @@
+"""A fine-tuning batch as prompts and answers. Its ``labels`` hold the answer's tokens, and -100 everywhere else."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from explainmetrics.adapters.answer_tokens import AnswerIds, Ids, padded
+from explainmetrics.adapters.prompts import tokens_of_ids
+from explainmetrics.core.batch import Batch
+from explainmetrics.core.checks import as_tensor, describe
+from explainmetrics.core.labels import IGNORED
+
+
+def has_labelled_tokens(batch: Batch) -> bool:
+    return isinstance(batch.inputs, Mapping) and isinstance(batch.inputs.get("input_ids"), Tensor)
+
+
+def as_prompts(tokenizer: Any, batch: Batch, *, apart: bool) -> Batch:
+    """Return the batch as ``Answer`` has one of raw texts. The answers stand ``apart`` in an encoder-decoder."""
+    inputs: Any = batch.inputs
+    ids = inputs["input_ids"]
+    # Concept examples are bare prompts, without labels.
+    labels = torch.full_like(ids, IGNORED) if batch.labels is None else as_tensor(batch.labels, "labels")
+    if labels.ndim != 2 or not (apart or labels.shape == ids.shape):
+        raise ValueError(
+            f"Beside `input_ids` of shape {tuple(ids.shape)}, `Answer` needs `labels` that hold each answer's tokens, "
+            f"with -100 on the prompt and the padding; got {describe(labels)}. Or give it raw prompts."
+        )
+    real = inputs.get("attention_mask", torch.ones_like(ids))
+    rows = [_split(*row, apart=apart) for row in zip(ids.tolist(), real.tolist(), labels.tolist(), strict=True)]
+    places, answers = zip(*rows, strict=True)
+    tokens = tokens_of_ids(tokenizer, [[row[n] for n in own] for row, own in zip(ids.tolist(), places, strict=True)])
+    texts, is_labelled = {"prompt": list(tokens.texts)}, batch.labels is not None
+    if is_labelled:
+        texts["answer"] = [AnswerIds(json.dumps(answer or [0])) for answer in answers]
+    batch = replace(
+        batch,
+        inputs={**tokens.inputs, **texts},
+        names=tuple(tokens.inputs),
+        raw={"prompt": texts["prompt"]},
+        labels=None,
+        regions=_on_prompts(batch.regions, places, ids.shape),
+        mask=(tokens.features,),
+        special_tokens_mask=None,
+    )
+    return _counting_only(batch, [bool(answer) or not is_labelled for answer in answers])
+
+
+def _split(ids: Ids, real: Ids, labels: Ids, *, apart: bool) -> tuple[Ids, Ids]:
+    """Return the prompt's positions and the answer's tokens. Of a chat with several answers, the last is followed."""
+    places = [place for place, flag in enumerate(real) if flag]
+    if apart:
+        return places, [label for label in labels if label >= 0]
+    end = max((number + 1 for number, place in enumerate(places) if labels[place] >= 0), default=0)
+    start = max((number + 1 for number, place in enumerate(places[:end]) if labels[place] < 0), default=0)
+    answer = [labels[place] for place in places[start:end]]
+    if answer != [ids[place] for place in places[start:end]]:
+        raise ValueError(
+            "`labels` are not the `input_ids` at the same positions. Do not shift them: a causal model does that. An "
+            "encoder-decoder needs `is_encoder_decoder` in its config."
+        )
+    if answer and not start:
+        raise ValueError("`labels` mark a whole text as the answer, so it has no prompt. Put -100 on the prompt.")
+    return (places[:start] if answer else places), answer
+
+
+def _on_prompts(regions: object, places: Sequence[Ids], shape: torch.Size) -> Tensor | None:
+    if regions is None:
+        return None
+    if not isinstance(regions, Tensor) or regions.shape != shape:
+        raise ValueError(f"`regions` must flag each token, in the shape {tuple(shape)}; got {describe(regions)}.")
+    return padded([[row[n] for n in own] for row, own in zip(regions.long().tolist(), places, strict=True)], 0, None)
+
+
+def _counting_only(batch: Batch, has_answer: list[bool]) -> Batch:
+    """Truncation may have cut a sample's answer off. Such rows go to the end, where they do not count."""
+    size = len(has_answer)
+    counted = [row for row in range(size)[batch.real] if has_answer[row]]
+    if len(counted) == len(range(size)[batch.real]):
+        return batch
+    order = [*counted, *(row for row in range(size) if row not in counted)]
+    return batch.rows(torch.tensor(order, device="cpu"), size, slice(len(counted)))
