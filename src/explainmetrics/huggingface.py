@@ -2,36 +2,33 @@
 
 import math
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any, cast
-from urllib.parse import quote
+from typing import TYPE_CHECKING, Any, cast
 
-import torch
 import torch.distributed as dist
 from torch import nn
-from torch.utils.data import Dataset, IterableDataset
-from transformers import Trainer, TrainerCallback
+from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 from typing_extensions import Self
 
 from explainmetrics.adapters.base import with_innermost_forward
 from explainmetrics.concepts.study.logged import LoggedStudy
-from explainmetrics.core.randomness import in_training_thread
+from explainmetrics.core.randomness import in_training_thread, keep_random_state
 from explainmetrics.core.runtime import Runtime
-from explainmetrics.core.types import Data
+from explainmetrics.evaluation.dropped_columns import with_dropped_columns
 from explainmetrics.evaluation.evaluator import Evaluator
-from explainmetrics.evaluation.loaders import private_copy
+from explainmetrics.evaluation.failures import Failures
 from explainmetrics.evaluation.logged import Logged, LoggedAttributions, LoggedSparseness, check_distinct
 from explainmetrics.evaluation.own_loop import run
 from explainmetrics.model.execution.replay import OutputPicker, Replay
 from explainmetrics.model.layers import path_of
-from explainmetrics.plots.canvas import pyplot
+from explainmetrics.plots.canvas import figure_file, pyplot
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 __all__ = ["AttributionCallback", "SparsenessCallback", "TCAVCallback"]
-
-_NOTES = ("special_tokens_mask", "regions")  # columns that are for us, and that the Trainer drops
 
 
 class _Attached(TrainerCallback):
@@ -66,12 +63,14 @@ class _Host(TrainerCallback):
     """Runs all of one Trainer's callbacks after its evaluation loop, before it logs and picks the best checkpoint."""
 
     def __init__(self, trainer: Trainer) -> None:
-        if trainer.is_fsdp_enabled or trainer.is_fsdp_xla_enabled or trainer.accelerator.parallelism_config:
+        if trainer.is_fsdp_xla_enabled or getattr(trainer.accelerator, "parallelism_config", None):
             raise RuntimeError(
-                "The callbacks have not been run under this Trainer's FSDP or tensor parallelism. Evaluate its "
+                "The callbacks have not been run under XLA's FSDP or a `parallelism_config`. Evaluate this Trainer's "
                 "checkpoints with `explainmetrics.evaluate`."
             )
-        self._trainer, self._callbacks, self._dataset = trainer, list[Logged[Evaluator]](), cast(Any, None)
+        self._trainer, self._callbacks = trainer, list[Logged[Evaluator]]()
+        self._evaluated: tuple[object, object] = None, None  # the latest evaluation loader, and its dataset
+        self._keys: dict[int, list[str]] = {}  # by a callback's id, those that it has logged
         self._get_loader, self._loop = trainer.get_eval_dataloader, trainer.evaluation_loop
         vars(trainer).update(get_eval_dataloader=self._noting_dataset, evaluation_loop=self._loop_and_measure)
         trainer.add_callback(self)
@@ -87,93 +86,92 @@ class _Host(TrainerCallback):
             if callback.metrics[monitored].higher_is_better is False and args.greater_is_better:
                 warnings.warn(f"Lower is better for {monitored!r}. Set `greater_is_better=False`.", stacklevel=3)
 
+    def on_train_begin(self, *args: object, **kwargs: object) -> None:
+        """Try a batch of each evaluation dataset, so that a wrong set-up raises before the first optimizer step."""
+        datasets: Any = self._trainer.eval_dataset
+        for name in datasets if isinstance(datasets, dict) else [] if datasets is None else [None]:
+            with keep_random_state(self._trainer.args.device):
+                loader = self._get_loader(name)
+            self._measure(self._callbacks, loader, datasets if name is None else datasets[name], "", is_trial=True)
+
     def _noting_dataset(self, eval_dataset: Any = None) -> object:
         own: Any = self._trainer.eval_dataset
-        self._dataset = (
-            own[eval_dataset] if isinstance(eval_dataset, str) else own if eval_dataset is None else eval_dataset
-        )
-        return self._get_loader(eval_dataset)
+        dataset = own[eval_dataset] if isinstance(eval_dataset, str) else own if eval_dataset is None else eval_dataset
+        self._evaluated = self._get_loader(eval_dataset), dataset
+        return self._evaluated[0]
 
     def _loop_and_measure(self, dataloader: Any, *args: Any, **kwargs: Any) -> object:
-        dataset, self._dataset = self._dataset, None
-        output = self._loop(dataloader, *args, **kwargs)
-        if dataset is not None and output.metrics is not None:  # and not in `predict`
-            output.metrics.update(self._measure(dataloader, dataset, kwargs.get("metric_key_prefix", "eval")))
+        (loader, dataset), self._evaluated = self._evaluated, (None, None)
+        trainer, output = self._trainer, self._loop(dataloader, *args, **kwargs)
+        if loader is dataloader and output.metrics is not None:  # and not in `predict`
+            prefix, epoch = kwargs.get("metric_key_prefix", "eval"), math.ceil(trainer.state.epoch or 0)
+            due = [x for x in self._callbacks if not trainer.is_in_train or epoch % x.every_n_epochs == 0]
+            values = self._measure(due, loader, dataset, prefix, is_trial=False) if due else {}
+            output.metrics.update(values | self._for_the_monitor(values, prefix))
         return output
 
-    def _measure(self, loader: Any, dataset: Any, prefix: str) -> dict[str, float]:
-        trainer, values = self._trainer, dict[str, float]()
-        model, epoch = cast(nn.Module, trainer.model), math.ceil(trainer.state.epoch or 0)
-        due = [x for x in self._callbacks if not trainer.is_in_train or epoch % x.every_n_epochs == 0]
+    def _for_the_monitor(self, values: Mapping[str, float], prefix: str) -> dict[str, float]:
+        """The Trainer must find its key after a skipped or a failed run too, which must not use up any patience."""
+        trainer = self._trainer
         monitored = f"eval_{(trainer.args.metric_for_best_model or '').removeprefix('eval_')}"
-        if any(f"{prefix}_{key}" == monitored for x in self._callbacks for key in x.log_keys(model)):
-            values[monitored] = math.nan  # the Trainer must find it in a skipped epoch too
-        if not due:
-            return values
+        keys = (f"{prefix}_{key}/" for x in self._callbacks for key in x.log_keys(cast(nn.Module, trainer.model)))
+        if not math.isnan(values.get(monitored, math.nan)) or not f"{monitored}/".startswith(tuple(keys)):
+            return {}
+        for stopping in trainer.callback_handler.callbacks:
+            if isinstance(stopping, EarlyStoppingCallback):
+                stopping.early_stopping_patience_counter -= 1  # its check adds one
+        return {monitored: math.nan}
+
+    def _measure(
+        self, callbacks: Sequence[Logged[Evaluator]], loader: Any, dataset: Any, prefix: str, *, is_trial: bool
+    ) -> dict[str, float]:
+        trainer, values = self._trainer, dict[str, float]()
+        model, in_training = cast(nn.Module, trainer.model), trainer.is_in_train and not is_trial
         group = dist.group.WORLD if trainer.accelerator.num_processes > 1 else None
         runtime = Runtime.of_group(trainer.args.device, group, progress=False)
-        evaluators = [callback.new_evaluator(1, is_trial=False) for callback in due]
-        for callback, evaluator in zip(due, evaluators, strict=True):
-            evaluator.max_batches = callback.max_batches
-            name = "" if callback.module is None else path_of(model, callback.module)
-            replay = Replay(name, output=OutputPicker(callback.output)).as_forward()
-            evaluator.options = replace(
-                evaluator.options, forward=with_innermost_forward(evaluator.options.forward, replay)
-            )
-            if evaluator.options.tokenizer is None:
-                evaluator.options = replace(evaluator.options, tokenizer=_tokenizer_of(trainer))
-        with in_training_thread(), runtime.failing_together():
-            run(model, _with_notes(loader, dataset), evaluators, runtime, "")
-        for callback, evaluator in zip(due, evaluators, strict=True):
-            with runtime.failing_together():
-                for key, value in callback.results(evaluator, 0, runtime, is_trial=False):
-                    values[f"{prefix}_{key}"] = float(value)
-                for key, figure in callback.figures(evaluator, 0, runtime) if callback.log_figures else ():
-                    folder = Path(trainer.args.output_dir or ".", "figures")
-                    folder.mkdir(parents=True, exist_ok=True)
-                    figure.savefig(folder / f"{quote(f'{prefix}_{key}', safe='')}-step={trainer.state.global_step}.png")
-                    pyplot().close(figure)
-            callback.release(finished=True)
+        due = {self._new_evaluator(x, in_training=in_training, is_trial=is_trial): x for x in callbacks}
+        failures = Failures(runtime, [x for x in due if in_training and not due[x].strict])
+
+        def show(_: int, key: str, figure: "Figure") -> None:
+            try:
+                (folder := Path(trainer.args.output_dir or ".", "figures")).mkdir(parents=True, exist_ok=True)
+                figure.savefig(folder / figure_file(f"{prefix}_{key}", trainer.state.global_step))
+            finally:
+                pyplot().close(figure)
+
+        with in_training_thread():
+            with failures.on_all_ranks(*due):
+                regions = any(evaluator.needs_regions for evaluator in due)
+                data = with_dropped_columns(
+                    loader, dataset, _tokenizer_of(trainer), trainer.label_names, regions=regions
+                )
+                run(model, data, list(due), runtime, "", failures=failures)
+            for evaluator, callback in due.items():
+                found = callback.conclude(evaluator, 1, failures, runtime, show, is_trial=is_trial)
+                own = (
+                    dict.fromkeys(self._keys.get(id(callback)) or callback.log_keys(model), math.nan)
+                    if found is None
+                    else found[0]
+                )
+                self._keys[id(callback)] = list(own)
+                values |= {f"{prefix}_{key}": float(value) for key, value in own.items()}
         return values
+
+    def _new_evaluator(self, callback: Logged[Evaluator], *, in_training: bool, is_trial: bool) -> Evaluator:
+        if not in_training:
+            callback.check_again()
+        evaluator, model = callback.new_evaluator(1, is_trial=is_trial), cast(nn.Module, self._trainer.model)
+        evaluator.max_batches, options = 1 if is_trial else callback.max_batches, evaluator.options
+        name = "" if callback.module is None else path_of(model, callback.module)
+        forward = with_innermost_forward(
+            options.forward, Replay(name, output=OutputPicker(callback.output)).as_forward()
+        )
+        tokenizer = _tokenizer_of(self._trainer) if options.tokenizer is None else options.tokenizer
+        evaluator.options = replace(options, forward=forward, tokenizer=tokenizer)
+        return evaluator
 
 
 def _tokenizer_of(trainer: Trainer) -> Any:
     holders = trainer.processing_class, trainer.data_collator
     found = (getattr(holder, "tokenizer", holder) for holder in holders)
     return next((x for x in found if hasattr(x, "all_special_ids")), None)
-
-
-def _with_notes(prepared: Any, original: Any) -> Data:
-    """A copy of the Trainer's loader, whose batches also have our columns of the ``original`` dataset."""
-    loader = private_copy(prepared)
-    is_indexed = not isinstance(loader.dataset, IterableDataset)
-    dataset = _RowsWithNotes(loader.dataset, original) if is_indexed else loader.dataset
-    vars(loader).update(dataset=dataset, collate_fn=partial(_collated, loader.collate_fn, is_indexed))
-    return cast(Data, loader)
-
-
-class _RowsWithNotes(Dataset[object]):
-    def __init__(self, rows: Any, original: Any) -> None:
-        self._rows, self._original = rows, original
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, index: int) -> object:
-        row = self._rows[index]
-        whole = row if self._rows is self._original else self._original[index]
-        return row, {name: whole[name] for name in _NOTES if isinstance(whole, Mapping) and name in whole}
-
-
-def _collated(collate: Callable[[Any], Any], has_notes: bool, items: list[Any]) -> object:
-    rows = [item[0] if has_notes else item for item in items]
-    notes: list[dict[str, Any]] = [item[1] if has_notes else {} for item in items]
-    batch = dict(collate(rows))
-    for name in notes[0].keys() - batch.keys():
-        values = [torch.as_tensor(note[name]) for note in notes]
-        real = batch.get("attention_mask")
-        if real is None or values[0].ndim != 1 or all(len(x) == real.shape[1] for x in values):
-            batch[name] = torch.stack(values)
-        else:  # a value per token, which the collator has padded
-            batch[name] = torch.zeros_like(real, dtype=values[0].dtype).masked_scatter_(real != 0, torch.cat(values))
-    return batch
