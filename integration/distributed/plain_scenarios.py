@@ -238,6 +238,8 @@ def losses_and_edits():
 
 
 def deepspeed(stage):
+    from deepspeed.runtime.zero import GatheredParameters
+
     def trained(measures):
         config = {"zero_optimization": {"stage": stage}, "train_micro_batch_size_per_gpu": 4}
         plugin = DeepSpeedPlugin(hf_ds_config={**config, "gradient_accumulation_steps": 2})
@@ -248,19 +250,18 @@ def deepspeed(stage):
         torch.manual_seed(0)
         for x, y in [*data] * 2:
             accelerator.backward(torch.nn.functional.cross_entropy(engine(x), y))
-            if measures and stage == 3:
-                with pytest.raises(RuntimeError, match="stage 3"):
-                    together(em.evaluate, engine, data, METRICS)
-            elif measures:
+            if measures:
                 plain = Model().net
-                plain.load_state_dict(net.state_dict())
+                with GatheredParameters(list(net.parameters())):
+                    plain.load_state_dict(net.state_dict())
                 found = together(em.evaluate, engine, data, METRICS, ["saliency", "integrated_gradients"])
                 alone = em.evaluate(plain, (X, Y), METRICS, progress=False).scores["saliency"]["sparseness"]
                 assert len(found.scores["saliency"]["sparseness"]) == 23
                 torch.testing.assert_close(
                     found.scores["saliency"]["sparseness"][4 * RANK :][:4], alone[4 * RANK :][:4]
                 )
-        return net.state_dict()
+        with GatheredParameters(list(net.parameters())):
+            return {name: x.clone() for name, x in net.state_dict().items()}
 
     torch.testing.assert_close(trained(measures=False), trained(measures=True), rtol=0, atol=0)
 

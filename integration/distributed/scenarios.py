@@ -17,7 +17,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.distributed.fsdp import fully_shard
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SubsetRandomSampler, TensorDataset
 
 import explainmetrics as em
 from explainmetrics.callbacks import AttributionCallback, SparsenessCallback, TCAVCallback
@@ -96,10 +96,7 @@ def padding():
         def __iter__(self):
             return reversed(list(super().__iter__()))
 
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        validate(callbacks()[:1], loader(sampler=Reversed(range(23))))
-    assert total(sum("counted twice" in str(w.message) for w in caught)) == -23 % dist.get_world_size()
+    validate([*callbacks(), Check(slice(None), "reversed")], loader(sampler=Reversed(range(23))))
 
 
 class Shards(IterableDataset):
@@ -168,10 +165,12 @@ def augmented_examples():
 def foreign_sampler():
     for padding in (0, -23 % WORLD):
         mine = [*range(23), *range(padding)][dist.get_rank() :: WORLD]
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            validate(callbacks()[:1], loader(sampler=mine), use_distributed_sampler=False)
-        assert any("counted twice" in str(w.message) for w in caught) == bool(padding)
+        ours = [*callbacks(), Check(slice(None), "foreign")]
+        validate(ours, loader(sampler=mine[::-1]), use_distributed_sampler=False)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        validate(callbacks()[:1], loader(sampler=SubsetRandomSampler(mine)), use_distributed_sampler=False)
+    assert any("counted twice" in str(w.message) for w in caught) == bool(padding)
 
 
 def left_on_the_cpu():

@@ -9,7 +9,7 @@ import torch
 from tests.support.processes import NEEDS_STAND_IN, free_port, run_python, torchrun
 
 SCRIPT = Path(__file__).with_name("scenarios.py")
-PLAIN = SCRIPT.with_name("plain_scenarios.py")
+PLAIN, GUEST = SCRIPT.with_name("plain_scenarios.py"), SCRIPT.with_name("guest_scenarios.py")
 CORE = ["exact", "padding", "iterable", "concepts_are_shared_out"]
 ANY_RANKS = [
     "augmented_examples",
@@ -60,6 +60,20 @@ def test_deepspeed_under_accelerate(stage, monkeypatch):
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
     monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
     run_python([*torchrun(2, free_port()), PLAIN, f"deepspeed={stage}"])
+    assert_ran([f"deepspeed={stage}"], 2)
+
+
+def test_failures_on_one_rank_and_lightnings_fsdp():
+    scenarios = ["failures", *["fsdp"] * len(FSDP2)]
+    run_python([*torchrun(2, free_port()), GUEST, *scenarios])
+    assert_ran(scenarios, 2)
+
+
+@pytest.mark.skipif(not find_spec("deepspeed"), reason="needs DeepSpeed: tox -e deepspeed")
+@pytest.mark.parametrize("stage", [1, 2, 3])
+def test_deepspeed_under_lightning(stage, monkeypatch):
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    run_python([*torchrun(2, free_port()), GUEST, f"deepspeed={stage}"])
     assert_ran([f"deepspeed={stage}"], 2)
 
 

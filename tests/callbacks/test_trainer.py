@@ -295,7 +295,7 @@ def test_a_dead_layer_logs_nan_and_training_goes_on():
     assert list(found.values()) == close([torch.nan, torch.nan, 0, torch.nan] * 2)
 
 
-@pytest.mark.parametrize("name", ["FSDPStrategy", "DeepSpeedStrategy", "XLAStrategy"])
+@pytest.mark.parametrize("name", ["XLAStrategy", "XLAFSDPStrategy"])
 def test_strategies_without_right_gradients_are_refused(name):
     # These need other hardware, so a subclass of DDP stands in under their name.
     run = trainer([], strategy=type(name, (DDPStrategy,), {})())

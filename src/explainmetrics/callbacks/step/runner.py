@@ -89,26 +89,23 @@ class StepRunner(Runner):
     def _around_step(self, run_step: Callable[[], object], arguments: tuple[object, ...], loader: int) -> object:
         self._arguments = arguments[1:]
         number = self.sources[loader].number + 1
-        batch, record, watch = arguments[0], None, None
-        if following := [evaluator for evaluator in self._followers if self._is_due(evaluator, number)]:
-            with self._failures.on_this_rank(*following):
-                if self._steps.is_compiled:
-                    with in_training_thread():
-                        record = self._steps.rehearse(arguments, loader)
-                else:
-                    watch = self._steps.prepare(batch, loader)
-        if watch is None:
-            # Before the step, which may change the batch or fill the model's caches with inference tensors.
-            self._evaluate(batch if record is None else record.batch, record, loader)
-            return run_step()
-        output, record = watch(run_step)
-        self._evaluate(record.batch, record, loader)
-        return output
+        following = [evaluator for evaluator in self._followers if self._is_due(evaluator, number)]
+        guard, record = partial(self._failures.on_this_rank, *following), None
+        if following and not self._steps.is_compiled:
+            output, record = self._steps.watch(run_step, loader, guard)
+            self._evaluate(arguments[0], record, loader)
+            return output
+        if following:
+            with guard(), in_training_thread():
+                record = self._steps.rehearse(arguments, loader)
+        # Before the step, which may change the batch or fill the model's caches with inference tensors.
+        self._evaluate(arguments[0], record, loader)
+        return run_step()
 
     def _evaluate(self, item: object, record: StepRecord | None, loader: int) -> None:
         self._record = record
         with self._failures.on_this_rank(*self._evaluators), ExitStack() as self._restored, measuring():
-            self.step(item, loader)
+            self.step(item if record is None else record.batch, loader)
         self._record = None
 
     def finish(self) -> None:

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from functools import partial
+from contextlib import AbstractContextManager, ExitStack
 
 import torch
 from lightning.pytorch import Trainer
@@ -36,22 +36,25 @@ class WatchedSteps:
         self._focuses: dict[int, Focus] = {}
         self._warmed_up: set[object] = set()
 
-    def prepare(self, batch: object, loader: int) -> Callable[[Callable[[], object]], tuple[object, StepRecord]]:
-        """Return a function that runs the real step, and gives its output and its record."""
-        return partial(self._watch, StepWatcher(self._root, batch, self._focus(loader)), loader)
-
-    def _watch(self, watcher: StepWatcher, loader: int, run_step: Callable[[], object]) -> tuple[object, StepRecord]:
-        name = step_name(self._trainer)
+    def watch(
+        self, run_step: Callable[[], object], loader: int, guard: Callable[[], AbstractContextManager[None]]
+    ) -> tuple[object, StepRecord | None]:
+        """Run the real step, and return its output with its record. ``guard`` may forgive our own errors."""
+        name, records = step_name(self._trainer), []
         step = getattr(self._root, name)
 
-        # The watching starts here, inside DDP, which calls the step through the module's `forward`.
-        def watched_step(*args: object) -> object:
-            with watcher.watching():
-                return step(*args)
+        # The watching starts here, inside the wrappers of DDP and FSDP, which may have cast the batch.
+        def watched_step(batch: object, *args: object) -> object:
+            with ExitStack() as stack:
+                with guard():
+                    watcher = StepWatcher(self._root, batch, self._focus(loader))
+                    stack.enter_context(watcher.watching())
+                    records.append(watcher.record)
+                return step(batch, *args)
 
         with patched(self._root, name, watched_step):
             output = run_step()
-        return output, self._learned_from(watcher.record, loader)
+        return output, self._learned_from(records[0], loader) if records else None
 
     def rehearse(self, arguments: Sequence[object], loader: int) -> StepRecord:
         """Run the step eagerly on a copy of its batch, as far as is needed, and return its record."""

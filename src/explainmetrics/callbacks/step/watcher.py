@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +29,6 @@ from explainmetrics.core.torch_private import (
     runs_compiled,
 )
 from explainmetrics.model.execution.arguments import Arguments
-from explainmetrics.model.execution.calling import device_of
 from explainmetrics.model.execution.parts import Parts
 from explainmetrics.model.execution.snapshot import Snapshot
 
@@ -69,7 +68,7 @@ class StepWatcher:
 
     def __init__(self, root: nn.Module, batch: object, focus: Focus) -> None:
         self._root, self._focus, self._thread = root, focus, threading.current_thread()
-        self._flow, self._device = Dataflow(self._see_loss), device_of(root)
+        self._flow, self._device = Dataflow(self._see_loss), cast(torch.device, root.device)
         self._open_calls: list[Call] = []
         self._entered: nn.Module | None = None  # it was called, and has not reached its `forward` yet
         self._opaque: set[int] = set()
@@ -174,7 +173,7 @@ class StepWatcher:
                 call.arguments = Arguments.of(parameter_names(module), *map_object_tensors((args, kwargs), copied))
                 if self._focus.keeps_state and may_be_model:
                     call.state = parent.state if parent and parent.state else Snapshot(self._root)
-                call.is_autocast = self._device is not None and torch.is_autocast_enabled(self._device.type)
+                call.is_autocast = torch.is_autocast_enabled(self._device.type)
                 # Only its fused path, which has no gradient, gives zeros at padded positions.
                 call.is_repeatable = not any(vars(x).get("use_nested_tensor") for x in Parts.of(module).modules)
                 self._focus.before_call(call, self.record)
