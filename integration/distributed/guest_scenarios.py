@@ -49,6 +49,7 @@ class DeepSpeedOnCPU(DeepSpeedStrategy):
     root_device = torch.device("cpu", 0)
 
     def setup_environment(self):
+        self.parallel_devices = [torch.device("cpu", index) for index in range(2)]
         DDPStrategy.setup_environment(self)
 
 

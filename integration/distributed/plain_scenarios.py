@@ -1,5 +1,6 @@
 """What each process runs without Lightning: ``torchrun plain_scenarios.py SCENARIO...``. Each checks itself."""
 
+import copy
 import sys
 import time
 import warnings
@@ -10,12 +11,15 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from accelerate import Accelerator, DeepSpeedPlugin
+from accelerate import Accelerator, DeepSpeedPlugin, DistributedType, PartialState
 from accelerate.data_loader import prepare_data_loader
+from accelerate.state import AcceleratorState
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, TensorDataset
 
 import explainmetrics as em
+from explainmetrics.model.execution.modes import is_sharded
 from tests.support.results import assert_same
 from tests.support.trainers import CONCEPTS, NEGATIVES, Model, X, Y, close
 
@@ -217,6 +221,48 @@ def hugging_face_trainer():
     assert {key: found[key] for key in wanted} == close(wanted, 1e-5)
     assert [row.num_samples for row in study.report.rows] == [11, 10]
     assert 0 < sparseness.metrics["sparseness"].num_scored < 21
+
+
+def _check_sharded_trainer(kind, whole_weights, **options):
+    """Accelerate shards only on accelerators, unless it is handed a state that says so."""
+    from tests.support.hugging_face import attach, expected, model, trainer
+
+    weights = []
+    for measures in (False, True):
+        AcceleratorState._reset_state(reset_partial_state=True)
+        vars(PartialState(cpu=True)).update(distributed_type=kind, device=torch.device("cpu"))
+        run = trainer(use_cpu=False, accelerator_config={"use_configured_state": True}, **copy.deepcopy(options))
+        if measures:
+            attach(run)
+        run.train()
+        assert is_sharded(run.model) or options["deepspeed"]["zero_optimization"]["stage"] < 3
+        weights.append(whole_weights(run.model))
+    AcceleratorState._reset_state(reset_partial_state=True)
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+    (whole := model()).load_state_dict(weights[0])
+    found, wanted = next(x for x in reversed(run.state.log_history) if "eval_loss" in x), expected(whole)
+    assert {key: found[key] for key in wanted} == close(wanted, 1e-5)
+
+
+def hugging_face_deepspeed(stage):
+    from deepspeed.runtime.zero import GatheredParameters
+
+    def whole_weights(net):
+        with GatheredParameters(list(net.parameters())):
+            return {name: x.clone() for name, x in net.state_dict().items()}
+
+    zero = {"stage": stage, "stage3_param_persistence_threshold": 0}
+    config = {"zero_optimization": zero, "train_micro_batch_size_per_gpu": "auto"}
+    _check_sharded_trainer(DistributedType.DEEPSPEED, whole_weights, deepspeed=config)
+
+
+def hugging_face_fsdp(version):
+    def whole_weights(net):
+        return get_model_state_dict(net, options=StateDictOptions(full_state_dict=True))
+
+    config = {"version": version, "cpu_ram_efficient_loading": False, "sync_module_states": False}
+    config |= {"transformer_layer_cls_to_wrap": ["BertLayer"], "use_orig_params": True}
+    _check_sharded_trainer(DistributedType.MULTI_GPU, whole_weights, fsdp=True, fsdp_config=config)
 
 
 def losses_and_edits():

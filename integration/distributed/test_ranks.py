@@ -49,7 +49,7 @@ def test_torchrun():
 def test_without_lightning(ranks, more):
     scenarios = ["accelerates_loaders", "data_that_nobody_sharded", "sharded_examples", "discovery", "resuming", *more]
     scenarios += ["losses_and_edits"]
-    scenarios += ["fully_sharded"] * len(FSDP2)
+    scenarios += ["fully_sharded", *(["hugging_face_fsdp=1", "hugging_face_fsdp=2"] if more else [])] * len(FSDP2)
     run_python([*torchrun(ranks, free_port()), PLAIN, *scenarios])
     assert_ran(scenarios, ranks)
 
@@ -59,8 +59,9 @@ def test_without_lightning(ranks, more):
 def test_deepspeed_under_accelerate(stage, monkeypatch):
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
     monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
-    run_python([*torchrun(2, free_port()), PLAIN, f"deepspeed={stage}"])
-    assert_ran([f"deepspeed={stage}"], 2)
+    scenarios = [f"deepspeed={stage}", f"hugging_face_deepspeed={stage}"]
+    run_python([*torchrun(2, free_port()), PLAIN, *scenarios])
+    assert_ran(scenarios, 2)
 
 
 def test_failures_on_one_rank_and_lightnings_fsdp():

@@ -95,7 +95,7 @@ def is_numbers(value: object) -> TypeGuard[Sequence[float]]:
 def listed(value: T) -> T | list[object]:
     """A column of texts, chats or paths as a list, and anything else as it is."""
     if isinstance(value, Sequence) and hasattr(value, "column_name"):  # of a `datasets.Dataset`
-        return listed(list(value))
+        return listed(cast(T, value[:]))  # which is a tensor or an array in those formats
     if are_chats(value):
         return list(as_chats(value))
     if is_array(value) and not isinstance(value, Tensor) and np.ndim(value) == 1:  # type: ignore[arg-type]

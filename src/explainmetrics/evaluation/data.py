@@ -115,4 +115,5 @@ def _is_pair(data: object) -> bool:
     if not _has_two_entries(data):
         return False
     are_names = is_array(data[0]) and is_texts(data[1])
-    return data[1] is None or is_numbers(listed(data[1])) or is_array(data[1]) or are_names
+    labels = listed(data[1])
+    return labels is None or is_numbers(labels) or is_array(labels) or is_array(data[1]) or are_names

@@ -320,12 +320,13 @@ class BoundModel:
         inputs, size = tensors_in(batch.inputs), batch.size
         if not size or size == 1 or not (self.layers or any(x.is_floating_point() for x in inputs)):
             return [batch]
-        facts, device = self.facts(batch), inputs[0].device
+        facts = self.facts(batch)
         if facts.footprint is None or facts.batching != "any" or facts.interacts:
             return [batch]
         each = facts.footprint.total * facts.footprint.growth(inputs, size)
         if each * size <= _ON_CPU[0]:  # too small to ask for the free memory, which is slow
             return [batch]
+        device = inputs[0].device
         rows = max(2, int((_MOST_ON_CPU if device.type == "cpu" else _MOST_ON_DEVICE) / each))
         rows = max(1, min(rows, int(free_bytes(device) / _BYTES_EACH / each)))
         return [batch] if size <= rows else _cut(batch, size, rows)
