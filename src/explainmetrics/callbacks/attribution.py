@@ -29,7 +29,7 @@ class AttributionCallback(LoggedAttributions, EvaluationCallback[AttributionEval
         ignore_special_tokens: Leave special tokens, and a ViT's class token, out of the scores.
         every_n_epochs: In ``fit``, measure only in every n-th epoch. In the others, nothing goes to the loggers,
             and monitors see NaN.
-        batch_size: The most samples in one of our passes, for a batch whose backward pass does not fit.
+        batch_size: The most samples in one of our passes. By default a batch is cut only to fit into memory.
         max_samples: Score only a random subset of each loader, which is the same in every run and on any ranks.
         max_batches: Score only the first so many batches of each loader, on each rank.
         module: The name of the submodule that is the model, if the step calls several.
@@ -44,6 +44,7 @@ class AttributionCallback(LoggedAttributions, EvaluationCallback[AttributionEval
         log_figures: Send the first metric's best and worst maps over their inputs, and any Deletion or Insertion
             curve, to the loggers. ``tokenizer``, ``column_names`` and ``class_names`` give them words.
         prog_bar: Show the logged values in the progress bar.
+        strict: Raise if it fails during training, instead of logging NaN with a warning.
     """
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

@@ -36,12 +36,13 @@ class TCAVCallback(LoggedStudy, EvaluationCallback[TCAVEvaluator]):
         output: The part of the model's result to follow: a key, an attribute's name, an index, or a function of it.
         every_n_epochs: In ``fit``, measure only in every n-th epoch. In the others, nothing goes to the loggers,
             and monitors see NaN.
-        batch_size: The most samples in one of our passes. By default a loader's batches stay whole, and other
-            examples go in 32s.
+        batch_size: The most samples in one of our passes. By default a loader's batches are cut only to fit into
+            memory, and other examples go in 32s.
         max_samples: Score only a random subset of each loader, which is the same in every run and on any ranks.
         max_batches: Score only the first so many batches of each loader, on each rank.
         log_figures: Send the report's plot to the Trainer's loggers.
         prog_bar: Show the logged values in the progress bar.
+        strict: Raise if it fails during training, instead of logging NaN with a warning.
 
     :func:`~explainmetrics.run_tcav` describes the options of the method, such as ``solver``, ``pool`` and ``task``.
 
