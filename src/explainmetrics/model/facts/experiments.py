@@ -44,11 +44,13 @@ def do_samples_interact(
         return "no", measured
     if alike is batch:
         return "hardly", measured
-    # Rounding by a row's place grows with the model's depth, and the gradients show most true interactions anyway.
+    # Rounding grows with the model's depth, and the gradients show most true interactions anyway.
     lenient = measured._replace(noise=max(measured.noise, _deep_rounding(measured, table)))
     if lenient.differ(copies[:1], table[:1], _INTERACTING, table):
         return "yes", measured
-    by_place = rows_move and lenient.differ(copies, copies[:1].expand_as(copies), _INTERACTING, table)
+    # In half precision a row's place decides its rounding, which a deep model can amplify to any size.
+    is_telling = rows_move and not measured.is_half
+    by_place = is_telling and measured.differ(copies, copies[:1].expand_as(copies), _INTERACTING, table)
     # Random draws differ by place too.
     return "yes" if by_place and not measured.differ(bench(batch.inputs, seed=1), table) else "hardly", measured
 
