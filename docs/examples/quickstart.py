@@ -1,7 +1,7 @@
-"""Train a small CNN on handwritten digits with a planted shortcut, and watch TCAV find it.
+"""Train a small CNN on handwritten digits, and watch TCAV show when it takes a shortcut.
 
-Under each digit runs a strip of ten cells. The lit cell marks the class, so the model need not read
-the digit at all. Takes well under a minute on two CPU cores, and downloads nothing.
+Under each digit runs a strip of ten cells, of which one is lit. That cell is random at first, and from the sixth epoch
+on it marks the class. Takes well under a minute on two CPU cores, and downloads nothing.
 """
 
 import warnings
@@ -16,6 +16,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from explainmetrics.callbacks import SparsenessCallback, TCAVCallback
+
+ONSET, EPOCHS = 5, 12
 
 
 def load_splits():
@@ -68,38 +70,54 @@ class Classifier(L.LightningModule):
         return torch.optim.Adam(self.parameters(), lr=3e-3)
 
 
+class LeakingDigits(L.LightningDataModule):
+    """A fifth of the training labels are wrong, so a mark that gives them away is worth learning."""
+
+    def __init__(self):
+        super().__init__()
+        (self.train, labels), (self.val, self.val_labels), (self.pool, _) = load_splits()
+        self.labels = torch.where(torch.rand(len(labels)) < 0.2, torch.randint_like(labels, 10), labels)
+
+    def train_dataloader(self):
+        marks = self.labels if self.trainer.current_epoch >= ONSET else None
+        return loader(with_strip(self.train, marks), self.labels, shuffle=True)
+
+    def val_dataloader(self):
+        return loader(with_strip(self.val, self.val_labels), self.val_labels)
+
+
 def main():
     quieten()
     L.seed_everything(0)
-    (train, train_labels), (val, val_labels), (pool, _) = load_splits()
+    model, data = Classifier(), LeakingDigits()
 
-    # Any digits with one cell lit, against any digits with any cell lit. The control shows no concept.
-    examples = pool.split(50)
-    concepts = {f"mark {k}": with_strip(examples[k], k) for k in (3, 7)} | {"control": with_strip(examples[0])}
-    tcav = TCAVCallback("features", concepts, with_strip(examples[1]), targets={"three": 3, "seven": 7})
+    # Any digits with cell 3 lit, against any digits with any cell lit. The control shows no concept.
+    marked, control, negatives = data.pool.split(200)
+    concepts = {"mark 3": with_strip(marked, 3), "control": with_strip(control)}
+    tcav = TCAVCallback("features", concepts, with_strip(negatives), targets={"three": 3})
 
     trainer = L.Trainer(
-        max_epochs=8,
+        max_epochs=EPOCHS,
         devices=1,
+        reload_dataloaders_every_n_epochs=1,
         logger=CSVLogger("."),
         callbacks=[SparsenessCallback(prog_bar=True), tcav, TQDMProgressBar()],
         enable_checkpointing=False,
         enable_model_summary=False,
     )
-    model = Classifier()
-    trainer.fit(
-        model,
-        loader(with_strip(train, train_labels), train_labels, shuffle=True),
-        loader(with_strip(val, val_labels), val_labels),
-    )
+    trainer.fit(model, datamodule=data)
 
-    fooled = model(with_strip(val, (val_labels + 1) % 10)).argmax(1) == val_labels
+    figure, axes = tcav.history.plot()
+    axes.axvline(ONSET - 0.5, color="0.6", linestyle=":")
+    axes.annotate(" the mark starts to give the class away", (ONSET - 0.5, 0.02), xycoords=("data", "axes fraction"))
+    figure.savefig("onset.png")
+
+    fooled = model(with_strip(data.val, (data.val_labels + 1) % 10)).argmax(1) == data.val_labels
     print(f"\n{tcav.report}\n")
     print(f"Sparseness of the saliency maps: {trainer.callback_metrics['val/sparseness']:.3f}")
     print(f"Accuracy with the true mark:     {trainer.callback_metrics['val/accuracy']:.1%}")
     print(f"Accuracy with a wrong mark:      {fooled.float().mean():.1%}")
-    print(f"Every epoch's values are in {trainer.logger.log_dir}/metrics.csv")
-    return tcav.report
+    print(f"The curves are in onset.png, and every value is in {trainer.logger.log_dir}/metrics.csv")
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ from explainmetrics.concepts.discovery.discover import discover_concepts
 from explainmetrics.concepts.discovery.found import DiscoveredConcepts
 from explainmetrics.concepts.fitting.fit import fit_cavs, fit_cavs_from_labels
 from explainmetrics.concepts.layer_values import layer_activations, layer_gradients
+from explainmetrics.concepts.study.history import TCAVHistory
 from explainmetrics.concepts.study.report import TCAVReport
 from explainmetrics.concepts.study.row import TCAVRow
 from explainmetrics.concepts.study.run_tcav import run_tcav
@@ -112,6 +113,7 @@ __all__ = [
     "Slices",
     "Sparseness",
     "Sufficiency",
+    "TCAVHistory",
     "TCAVReport",
     "TCAVRow",
     "TCAVScore",

@@ -13,13 +13,14 @@ from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 from typing_extensions import Self
 
 from explainmetrics.adapters.base import with_innermost_forward
+from explainmetrics.concepts.study.history import TCAVHistory
 from explainmetrics.concepts.study.logged import LoggedStudy
 from explainmetrics.core.randomness import in_training_thread, keep_random_state
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.evaluation.dropped_columns import with_dropped_columns
 from explainmetrics.evaluation.evaluator import Evaluator
 from explainmetrics.evaluation.failures import Failures
-from explainmetrics.evaluation.logged import Logged, LoggedAttributions, LoggedSparseness, check_distinct
+from explainmetrics.evaluation.logged import Logged, LoggedAttributions, LoggedSparseness, Moment, check_distinct
 from explainmetrics.evaluation.own_loop import run
 from explainmetrics.model.execution.replay import OutputPicker, Replay
 from explainmetrics.model.layers import path_of
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 __all__ = ["AttributionCallback", "SparsenessCallback", "TCAVCallback"]
+
+_STATE = "explainmetrics"
 
 
 class _Attached(TrainerCallback):
@@ -88,11 +91,19 @@ class _Host(TrainerCallback):
 
     def on_train_begin(self, *args: object, **kwargs: object) -> None:
         """Try a batch of each evaluation dataset, so that a wrong set-up raises before the first optimizer step."""
-        datasets: Any = self._trainer.eval_dataset
+        trainer, stored = self._trainer, cast(Any, self._trainer.state.stateful_callbacks).get(_STATE, {})
+        for study in self._studies():
+            study.prepare_for_training(cast(nn.Module, trainer.model), warns=trainer.is_world_process_zero())
+            if study.state_key in stored and trainer.state.global_step:
+                study.history = TCAVHistory.from_document(stored[study.state_key])
+        datasets: Any = trainer.eval_dataset
         for name in datasets if isinstance(datasets, dict) else [] if datasets is None else [None]:
             with keep_random_state(self._trainer.args.device):
                 loader = self._get_loader(name)
             self._measure(self._callbacks, loader, datasets if name is None else datasets[name], "", is_trial=True)
+
+    def _studies(self) -> list[LoggedStudy]:
+        return [x for x in self._callbacks if isinstance(x, LoggedStudy)]
 
     def _noting_dataset(self, eval_dataset: Any = None) -> object:
         own: Any = self._trainer.eval_dataset
@@ -108,6 +119,9 @@ class _Host(TrainerCallback):
             due = [x for x in self._callbacks if not trainer.is_in_train or epoch % x.every_n_epochs == 0]
             values = self._measure(due, loader, dataset, prefix, is_trial=False) if due else {}
             output.metrics.update(values | self._for_the_monitor(values, prefix))
+            # The Trainer writes this into each checkpoint, and reads it back when it resumes.
+            if histories := {study.state_key: study.history.to_document() for study in self._studies()}:
+                cast(Any, trainer.state.stateful_callbacks)[_STATE] = histories
         return output
 
     def _for_the_monitor(self, values: Mapping[str, float], prefix: str) -> dict[str, float]:
@@ -147,7 +161,9 @@ class _Host(TrainerCallback):
                 )
                 run(model, data, list(due), runtime, "", failures=failures)
             for evaluator, callback in due.items():
-                found = callback.conclude(evaluator, 1, failures, runtime, show, is_trial=is_trial)
+                found = callback.conclude(
+                    evaluator, 1, failures, runtime, show, None if is_trial else self._moment(prefix)
+                )
                 own = (
                     dict.fromkeys(self._keys.get(id(callback)) or callback.log_keys(model), math.nan)
                     if found is None
@@ -156,6 +172,12 @@ class _Host(TrainerCallback):
                 self._keys[id(callback)] = list(own)
                 values |= {f"{prefix}_{key}": float(value) for key, value in own.items()}
         return values
+
+    def _moment(self, prefix: str) -> Moment:
+        trainer = self._trainer
+        names = [f"eval_{name}" for name in trainer.eval_dataset] if isinstance(trainer.eval_dataset, dict) else []
+        stage, loader = "fit" if trainer.is_in_train else "validate", names.index(prefix) if prefix in names else 0
+        return Moment(stage, trainer.state.epoch or 0, trainer.state.global_step, loader)
 
     def _new_evaluator(self, callback: Logged[Evaluator], *, in_training: bool, is_trial: bool) -> Evaluator:
         if not in_training:

@@ -123,6 +123,7 @@ def expected(model, rows=slice(None), stage="val", suffix=""):
     report = em.run_tcav(plain, "net.1", CONCEPTS, NEGATIVES, (X[rows], Y[rows]), targets=range(3), progress=False)
     for row in report.rows:
         values[f"tcav/net.1/{row.target}/{row.concept}"] = row.score
+        values[f"tcav_effect/net.1/{row.target}/{row.concept}"] = row.effect
         values[f"tcav_p/net.1/{row.target}/{row.concept}"] = row.p_adjusted
         values[f"tcav_specific/net.1/{row.target}/{row.concept}"] = float(row.specific)
         values[f"cav_accuracy/net.1/{row.concept}"] = row.accuracy

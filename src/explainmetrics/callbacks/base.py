@@ -23,7 +23,7 @@ from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.torch_private import sync_buffers
 from explainmetrics.evaluation.evaluator import Evaluator
 from explainmetrics.evaluation.failures import Failures
-from explainmetrics.evaluation.logged import Logged, check_distinct
+from explainmetrics.evaluation.logged import Logged, Moment, check_distinct
 from explainmetrics.evaluation.source import Source
 from explainmetrics.model.layers import find_layers
 
@@ -125,7 +125,7 @@ class EvaluationCallback(Logged[E], Callback, StandaloneCallback):
             if run.runner is not None:
                 _sync_buffers(run.runner, trainer)
                 run.runner.finish()
-            found = self.conclude(evaluator, loaders, run.failures, run.runtime, show, is_trial=trainer.sanity_checking)
+            found = self.conclude(evaluator, loaders, run.failures, run.runtime, show, _moment_of(trainer))
             if found is None:
                 keys = self._logged or {full_key(n, key) for n in range(loaders) for key in self.log_keys(pl_module)}
                 self._log(pl_module, dict.fromkeys(sorted(keys), torch.nan))
@@ -186,6 +186,11 @@ def _measuring(trainer: Trainer) -> list[EvaluationCallback[Evaluator]]:
 
 def _is_in_training(trainer: Trainer) -> bool:
     return trainer.state.fn == "fit" and not trainer.sanity_checking
+
+
+def _moment_of(trainer: Trainer) -> Moment | None:
+    stage = "fit" if trainer.state.fn == "fit" else "test" if trainer.testing else "validate"
+    return None if trainer.sanity_checking else Moment(stage, trainer.current_epoch, trainer.global_step)
 
 
 def _share_a_run(trainer: Trainer, pl_module: LightningModule) -> None:

@@ -6,7 +6,9 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 
 from explainmetrics.callbacks.base import EvaluationCallback
+from explainmetrics.callbacks.keys import is_a
 from explainmetrics.concepts.study.evaluator import TCAVEvaluator
+from explainmetrics.concepts.study.history import TCAVHistory
 from explainmetrics.concepts.study.logged import LoggedStudy
 from explainmetrics.concepts.study.report import TCAVReport
 from explainmetrics.concepts.study.row import TCAVRow
@@ -19,7 +21,8 @@ class TCAVCallback(LoggedStudy, EvaluationCallback[TCAVEvaluator]):
     """Runs the study of :func:`~explainmetrics.run_tcav` on the current weights, at every validation or test run.
 
     It logs ``val/tcav/{layer}/{target}/{concept}``. With ``concepts`` it refits the CAVs each time, and
-    also logs the same under ``val/tcav_p`` and ``val/tcav_specific``, and ``val/cav_accuracy/{layer}/{concept}``.
+    also logs the same under ``val/tcav_effect``, which is the curve to watch, ``val/tcav_p`` and
+    ``val/tcav_specific``, and ``val/cav_accuracy/{layer}/{concept}``.
 
     Args:
         layer: A submodule's name, the submodule, or a list of them.
@@ -40,7 +43,7 @@ class TCAVCallback(LoggedStudy, EvaluationCallback[TCAVEvaluator]):
             memory, and other examples go in 32s.
         max_samples: Score only a random subset of each loader, which is the same in every run and on any ranks.
         max_batches: Score only the first so many batches of each loader, on each rank.
-        log_figures: Send the report's plot to the Trainer's loggers.
+        log_figures: Send the plots of the report and of the history to the Trainer's loggers.
         prog_bar: Show the logged values in the progress bar.
         strict: Raise if it fails during training, instead of logging NaN with a warning.
 
@@ -48,31 +51,39 @@ class TCAVCallback(LoggedStudy, EvaluationCallback[TCAVEvaluator]):
 
     Attributes:
         reports: The last run's report for each loader. Checkpoints keep their rows and notes.
+        history: The logged rows of every run. It goes on after a checkpoint.
     """
 
-    @property
-    def state_key(self) -> str:
-        # A module has no name until `setup`, which comes before any checkpoint is read or written.
-        layers = [layer if isinstance(layer, str) else id(layer) for layer in self._layers]
-        study = self._study
-        solver = study.options.solver if isinstance(study.options.solver, str) else type(study.options.solver).__name__
-        options = (solver, study.options.test, study.pooling.pool, study.options.num_runs, study.options.seed)
-        return f"TCAVCallback{(self.name, layers, study.targets, study.names, *options)!r}"
+    _is_fitting = True
 
     def state_dict(self) -> dict[str, object]:
         reports = []
         for report in self.reports:  # the intervals stand beside the rows, whose fields the format fixes
             rows = report.to_dicts()
             intervals = [{name: row.pop(name) for name in ("impact_low", "impact_high")} for row in rows]
-            reports.append({"rows": rows, "notes": list(report.notes), "intervals": intervals})
-        return {"version": STATE_VERSION, "reports": reports}
+            effects = [{name: row.pop(name) for name in ("effect_low", "effect_high")} for row in rows]
+            reports.append({"rows": rows, "notes": list(report.notes), "intervals": intervals, "effects": effects})
+        return {"version": STATE_VERSION, "reports": reports, "history": self.history.to_document()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         check_version(state_dict, "a TCAVCallback's state", STATE_VERSION)
         self.reports = []
         for report in state_dict["reports"]:
-            rows = zip(report["rows"], report.get("intervals", repeat({})), strict=False)
-            self.reports.append(TCAVReport([TCAVRow(**row, **interval) for row, interval in rows], report["notes"]))
+            parts = zip(
+                report["rows"], *(report.get(name, repeat({})) for name in ("intervals", "effects")), strict=False
+            )
+            self.reports.append(TCAVReport([TCAVRow(**row, **a, **b) for row, a, b in parts], report["notes"]))
+        if self._is_fitting or not self.history:  # testing the best checkpoint must not cut off the later epochs
+            stored = state_dict.get("history")
+            self.history = TCAVHistory() if stored is None else TCAVHistory.from_document(stored)
+        for loader, report in enumerate(self.reports):
+            report.history = self.history.of_loader(loader)
+
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        super().setup(trainer, pl_module, stage)
+        self._is_fitting = stage == "fit"
+        freezes = any(is_a(callback, "BaseFinetuning") for callback in trainer.callbacks)  # type: ignore[attr-defined]
+        self.prepare_for_training(pl_module, warns=self._is_fitting and trainer.is_global_zero, is_frozen_later=freezes)
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         super().on_fit_start(trainer, pl_module)

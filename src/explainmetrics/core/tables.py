@@ -22,6 +22,16 @@ def format_notes(notes: Sequence[str]) -> list[str]:
     return [*(f"Note: {note}" for note in notes[:10]), *more]
 
 
+def shortened(text: str, width: int) -> str:
+    """Return a name on one line of at most ``width`` columns. It is cut in the middle, since ends tend to differ."""
+    text = short = " ".join(text.splitlines())
+    kept = min(width, len(text))
+    while _width(short) > width:
+        kept -= 1
+        short = f"{text[: (kept + 1) // 2]}…{text[len(text) - kept // 2 :]}"
+    return short
+
+
 def _width(text: str) -> int:
     """Terminal columns: East Asian letters take two, and accents none."""
     return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)

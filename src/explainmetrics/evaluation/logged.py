@@ -5,7 +5,7 @@ import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -39,6 +39,15 @@ _SHOWN = 4
 
 # Takes the number of a loader, a key and a figure, which it closes.
 Show = Callable[[int, str, "Figure"], None]
+
+
+class Moment(NamedTuple):
+    """When a run took place, and on which loader. ``stage`` is ``"fit"``, ``"validate"`` or ``"test"``."""
+
+    stage: str
+    epoch: float
+    step: int
+    loader: int = 0
 
 
 class Logged(PicklesLambdas, ABC, Generic[E]):
@@ -97,17 +106,22 @@ class Logged(PicklesLambdas, ABC, Generic[E]):
         """Only rank 0 yields any."""
 
     def conclude(
-        self, evaluator: E, loaders: int, failures: Failures, runtime: Runtime, show: Show, *, is_trial: bool
+        self, evaluator: E, loaders: int, failures: Failures, runtime: Runtime, show: Show, moment: Moment | None
     ) -> list[dict[str, Tensor | float]] | None:
-        """Return each loader's values and ``show`` its figures. After a forgiven failure, warn and return None."""
-        values = None
+        """Return each loader's values and ``show`` its figures. After a forgiven failure, warn and return None.
+
+        A trial has no ``moment``.
+        """
+        values, is_trial = None, moment is None
         if evaluator not in failures.causes:
             with failures.on_all_ranks(evaluator):
                 values = [dict(self.results(evaluator, n, runtime, is_trial=is_trial)) for n in range(loaders)]
         if evaluator in failures.causes:
             values = None  # also if it was another rank that failed last
             self.withdraw()
-        elif self.log_figures and not is_trial:
+        elif moment is not None:
+            self.remember(moment)
+        if values is not None and self.log_figures and not is_trial:
             with failures.on_all_ranks(evaluator):
                 for loader in range(loaders):
                     for key, figure in self.figures(evaluator, loader, runtime):
@@ -128,6 +142,9 @@ class Logged(PicklesLambdas, ABC, Generic[E]):
 
     def check_again(self) -> None:
         """Have the next run repeat the checks of the set-up, which the later runs of a training leave out."""
+
+    def remember(self, moment: Moment) -> None:
+        """Keep the results of the run that has just ended, whose first loader has this ``moment``."""
 
     def withdraw(self) -> None:
         """Forget the results of earlier runs, which would pass for those of one that has failed."""

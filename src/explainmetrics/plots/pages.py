@@ -14,6 +14,7 @@ from PIL import Image
 
 from explainmetrics.core.files import replacing
 from explainmetrics.core.types import FilePath
+from explainmetrics.plots.curves import COLOURS, Chart
 from explainmetrics.plots.pictures import Picture, Values, overlaid, tints
 from explainmetrics.plots.tables import Table
 
@@ -28,6 +29,7 @@ class Section(NamedTuple):
     tables: Sequence[Table] = ()
     galleries: Sequence[tuple[str, Mapping[str, Sequence[tuple[str, Picture]]]]] = ()
     is_folded: bool = False
+    charts: Sequence[Chart] = ()
 
 
 def page(title: str, sections: Sequence[Section], path: FilePath | None) -> str:
@@ -56,7 +58,7 @@ def _template() -> Template:
         lstrip_blocks=True,
     )
     environment.filters.update(image_url=_image_url, overlaid=overlaid, colours=_colours, points=_points)
-    return environment.get_template("page.html")
+    return environment.get_template("page.html", globals={"COLOURS": COLOURS})
 
 
 def _image_url(pixels: NDArray[np.uint8]) -> str:

@@ -3,6 +3,7 @@
 import warnings
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -16,6 +17,7 @@ from explainmetrics.concepts.selection import TargetClasses
 from explainmetrics.concepts.sinks import SinkSearch, sinks_at, sinks_fact
 from explainmetrics.concepts.study.directions import Directions, FittedDirections, FixedDirections
 from explainmetrics.concepts.study.example_passes import ExamplePasses
+from explainmetrics.concepts.study.fixed_cavs import layers_seen_to_train
 from explainmetrics.concepts.study.gradient_sums import GradientSums
 from explainmetrics.concepts.study.impact import Subtraction
 from explainmetrics.concepts.study.options import Study
@@ -45,9 +47,15 @@ _ASSUMED_CLASSES = (
 
 
 class TCAVEvaluator(Evaluator):
-    """One run of a study over some sources of batches. Every rank must start and compute it."""
+    """One run of a study over some sources of batches. Every rank must start and compute it.
+
+    Attributes:
+        trained_layers: If it ``looks_for_training``, those up to which some weight requires a gradient.
+    """
 
     takes_joined_batches = True
+    looks_for_training = False
+    trained_layers: Sequence[str] = ()
 
     def __init__(self, study: Study, layers: Sequence[Layer]) -> None:
         self._pictures: dict[str, list[Picture]] = {}
@@ -73,6 +81,9 @@ class TCAVEvaluator(Evaluator):
         directions: Sequence[Directions] = [FixedDirections(cavs.vectors, runtime.device) for cavs in study.fixed]
         if study.concepts is None:
             self._find_sinks(partial(self._search_data, first), first)
+            if self.looks_for_training and first is not None and first.size != 0 and not self.model.is_sharded:
+                with suppress(Exception):  # a warning is not worth a run
+                    self.trained_layers = layers_seen_to_train(self.model, self.model.prepare(first))
         else:
             directions = self._fit(study.concepts, first)
         self._directions = dict(zip(self._layers, directions, strict=True))

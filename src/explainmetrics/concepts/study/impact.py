@@ -4,14 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from scipy import stats
 from torch import Tensor
 
-from explainmetrics.concepts.fitting.sampling import Sampling
-from explainmetrics.concepts.study.permutations import within_strata
-from explainmetrics.concepts.study.tails import Array
 from explainmetrics.core.labels import indices_on
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.gradients import Selection
@@ -66,26 +61,3 @@ class Subtraction:
         shift = difference.reshape([-1 if other == axis else 1 for other in range(len(layout.shape))])
         mask = pooling.mask(layout, shift.device)
         return shift if mask is None else torch.where(mask.unsqueeze(axis), shift, 0)
-
-
-def impact_reach(projections: Array, sampling: Sampling, samples_variance: Array, alpha: float) -> Array:
-    """Half the width of each target's interval, by the delta method.
-
-    Args:
-        projections: ``(examples, targets)``, on the impact's gradient in the difference of means.
-        samples_variance: What the draw of the evaluated samples adds.
-    """
-    rows = np.flatnonzero(weights := sampling.balance())
-    weights, positive = weights[rows], sampling.sides[rows] > 0
-    groups, cells = np.unique(sampling.groups[rows], return_inverse=True)[1], sampling.cells(rows)
-    shares = np.where(positive, weights / weights[positive].sum(), -weights / weights[~positive].sum())
-    # A source pulls its cell's mean towards itself, the more so the larger its part in that cell.
-    parts = np.unique(groups * (cells.max() + 1) + cells, return_inverse=True)[1]
-    pull = np.bincount(parts)[parts] / np.bincount(cells)[cells]
-    with np.errstate(divide="ignore", invalid="ignore"):
-        terms = within_strata(projections[rows], cells) * np.where(pull < 1, shares / np.sqrt(1 - pull), 0)[:, None]
-    by_source = np.zeros((groups.max() + 1, projections.shape[1]))
-    np.add.at(by_source, groups, terms)
-    sources = min(len(np.unique(groups[side])) for side in (positive, ~positive))
-    reach: Array = stats.t.isf(alpha / 2, sources - 1) * np.sqrt(np.square(by_source).sum(0) + samples_variance)
-    return reach

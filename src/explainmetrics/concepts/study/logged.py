@@ -1,6 +1,8 @@
 """What a TCAV callback measures and logs in each run, whichever Trainer hosts it."""
 
+import warnings
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import product
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -9,12 +11,14 @@ from torch import nn
 from explainmetrics.concepts.concept import Concept
 from explainmetrics.concepts.examples.comparisons import Concepts
 from explainmetrics.concepts.study.evaluator import TCAVEvaluator
+from explainmetrics.concepts.study.fixed_cavs import MOVING, layers_known_to_train
+from explainmetrics.concepts.study.history import TCAVHistory
 from explainmetrics.concepts.study.options import Study, StudyOptions
 from explainmetrics.concepts.study.report import MOST_BARS, TCAVReport
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Examples, Layers
-from explainmetrics.evaluation.logged import Logged
+from explainmetrics.evaluation.logged import Logged, Moment
 from explainmetrics.model.layers import layer_names
 
 if TYPE_CHECKING:
@@ -42,22 +46,49 @@ class LoggedStudy(Logged[TCAVEvaluator]):
         check_logged_rows(log_rows, self._study)
         self.name, self.log_rows = name, log_rows
         self.reports: list[TCAVReport] = []
+        self.history = TCAVHistory()
+        self._watches_fixed_cavs = False
 
     @property
     def report(self) -> TCAVReport | None:
         """The last run's report, for the first loader; ``None`` before one, and in ``ddp_spawn``'s parent."""
         return self.reports[0] if self.reports else None
 
+    @property
+    def state_key(self) -> str:
+        """The name of its state in a checkpoint."""
+        # A module has no name until `setup`, which comes before any checkpoint is read or written.
+        layers = [layer if isinstance(layer, str) else id(layer) for layer in self._layers]
+        study = self._study
+        solver = study.options.solver if isinstance(study.options.solver, str) else type(study.options.solver).__name__
+        options = (solver, study.options.test, study.pooling.pool, study.options.num_runs, study.options.seed)
+        return f"TCAVCallback{(self.name, layers, study.targets, study.names, *options)!r}"
+
     def log_keys(self, model: nn.Module) -> list[str]:
         return [entry.key for entry in entries(self.name, layer_names(model, self._layers), self._study, self.log_rows)]
 
     def new_evaluator(self, loaders: int, *, is_trial: bool) -> TCAVEvaluator:
-        return TCAVEvaluator(self._study, self._layers)
+        evaluator = TCAVEvaluator(self._study, self._layers)
+        evaluator.looks_for_training = self._watches_fixed_cavs
+        return evaluator
+
+    def prepare_for_training(self, model: nn.Module, *, warns: bool, is_frozen_later: bool = False) -> None:
+        """If it ``warns``, tell of fixed CAVs behind weights that train: now if that is plain, or else at a run."""
+        self._watches_fixed_cavs = bool(self._study.fixed) and warns
+        if self._watches_fixed_cavs and not is_frozen_later:
+            with suppress(ValueError):  # `configure_model` may make the layer later
+                self._warn_of_training(layers_known_to_train(model, layer_names(model, self._layers)))
+
+    def _warn_of_training(self, layers: Sequence[str]) -> None:
+        if layers and self._watches_fixed_cavs:
+            self._watches_fixed_cavs = False
+            warnings.warn(MOVING.format(layers[0]), stacklevel=2)
 
     def results(
         self, evaluator: TCAVEvaluator, loader: int, runtime: Runtime, *, is_trial: bool
     ) -> Iterator[tuple[str, float]]:
         report = evaluator.compute(loader, warns=runtime.rank == 0 and not is_trial)
+        self._warn_of_training(evaluator.trained_layers)
         if not is_trial:  # whose few batches miss most classes
             self.reports = [*self.reports[:loader], report]
         for entry in entries(self.name, self._layers, self._study, self.log_rows):
@@ -66,6 +97,13 @@ class LoggedStudy(Logged[TCAVEvaluator]):
     def check_again(self) -> None:
         self._study.is_checked = False
 
+    def remember(self, moment: Moment) -> None:
+        logged = entries(self.name, self._layers, self._study, self.log_rows)
+        places = [entry.rows[0] for entry in logged if entry.field == "score"]
+        for loader, report in enumerate(self.reports, moment.loader):
+            self.history.add(moment._replace(loader=loader), [report.rows[place] for place in places])
+            report.history = self.history.of_loader(loader)
+
     def withdraw(self) -> None:
         self.reports = []
 
@@ -73,6 +111,8 @@ class LoggedStudy(Logged[TCAVEvaluator]):
         if runtime.rank == 0:
             report = self.reports[loader]
             yield f"{self.name}_scores", report.plot("bars" if len(report.rows) <= MOST_BARS else "heatmap")[0]
+            if len(report.history) > 1:
+                yield f"{self.name}_history", report.history.plot()[0]
 
 
 class Entry(NamedTuple):
@@ -102,7 +142,7 @@ def check_logged_rows(logged: LoggedRows, study: Study) -> None:
 def entries(name: str, layers: Sequence[object], study: Study, logged: LoggedRows) -> Iterator[Entry]:
     fields = {name: "score"}
     if study.concepts is not None:
-        fields |= {f"{name}_p": "p_adjusted", f"{name}_specific": "specific"}
+        fields |= {f"{name}_effect": "effect", f"{name}_p": "p_adjusted", f"{name}_specific": "specific"}
         fields |= {f"{name}_impact": "impact"} if study.options.impact else {}
     accuracy = "cav_accuracy" if name == "tcav" else f"{name}_cav_accuracy"
     chosen = set() if isinstance(logged, str) else {(str(target), str(concept)) for target, concept in logged}

@@ -4,14 +4,15 @@ import math
 from collections.abc import Mapping, Sequence
 
 from explainmetrics.concepts.study.row import TCAVRow
+from explainmetrics.plots.curves import Chart
 from explainmetrics.plots.pages import Section
 from explainmetrics.plots.pictures import Picture
 from explainmetrics.plots.tables import Cell, Table, estimate, number
 
 _ABOUT = (
-    "Each concept is given by examples. Its score is the share of a class's samples in which more of the concept would "
-    "raise the model's output for that class. Near 1 the concept counts for the class, and near 0 against it. Only a "
-    "significant score is more than chance."
+    "Each concept is given by examples. Its effect says how strongly they push the model's output for a class up or "
+    "down, in standard deviations of the examples. Its score is the share of the class's samples that they push up. A "
+    "score can be near 0 or 1 for a concept that hardly matters, and only a significant row is more than chance."
 )
 
 
@@ -22,6 +23,7 @@ def study_table(rows: Sequence[TCAVRow], total: int) -> Table:
     lines = []
     for row in rows:
         cells = [*[Cell(row.layer)] * (len(layers) > 1), Cell(str(row.target)), Cell(row.concept)]
+        cells += [estimate(row.effect, row.effect_low, row.effect_high, "+.1f")] * has_test
         cells.append(Cell(number(row.score, ".2f"), is_bold=row.specific, mark="*" * row.significant))
         cells += [Cell(number(row.p_adjusted, ".2g")), Cell(number(row.accuracy, ".2f"))] * has_test
         cells += [estimate(row.impact, row.impact_low, row.impact_high, ".3f")] * has_impact
@@ -29,16 +31,26 @@ def study_table(rows: Sequence[TCAVRow], total: int) -> Table:
     caption = ["TCAV scores" + (f" at layer {layers[0]}." if len(layers) == 1 else ".")]
     if has_test:
         caption.append(
-            "* marks a significant score, by the p-value after Holm's correction. A bold one is also specific: the "
-            "concept counts for more than the examples' other differences do. Accuracy says how well the layer tells "
-            "the concept's examples from the others."
+            "An effect stands with its interval. * marks a significant score, by the p-value after Holm's "
+            "correction. A bold one is also specific: the concept counts for more than the examples' other differences "
+            "do. Accuracy says how well the layer tells the concept's examples from the others."
         )
     caption += ["Impact is the fall in the class's output without the concept, with its interval."] * has_impact
     caption += [f"These are the strongest {len(rows)} of {total:,} rows."] * (len(rows) < total)
-    figures = ["Score", *["p-value", "Accuracy"] * has_test, *["Impact"] * has_impact, "Samples"]
+    figures = [
+        *["Effect"] * has_test,
+        "Score",
+        *["p-value", "Accuracy"] * has_test,
+        *["Impact"] * has_impact,
+        "Samples",
+    ]
     return Table([Cell(name) for name in (*header, *figures)], lines, " ".join(caption), len(header))
 
 
-def study_sections(table: Table, examples: Mapping[str, Sequence[Picture]]) -> list[Section]:
+def study_sections(
+    findings: str, table: Table, chart: Chart | None, examples: Mapping[str, Sequence[Picture]]
+) -> list[Section]:
     galleries = [(name, {"": [("", x) for x in pictures]}) for name, pictures in examples.items() if pictures]
-    return [Section("Scores", [_ABOUT], [table]), *[Section("Examples", galleries=galleries)] * bool(galleries)]
+    sections = [Section("Scores", [findings, _ABOUT], [table])]
+    sections += [] if chart is None else [Section("During training", charts=[chart])]
+    return [*sections, *[Section("Examples", galleries=galleries)] * bool(galleries)]

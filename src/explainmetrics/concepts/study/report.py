@@ -1,18 +1,19 @@
 """The result of a study."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import repeat
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from explainmetrics.concepts.cavs import CAVs
+from explainmetrics.concepts.study.history import TCAVHistory
 from explainmetrics.concepts.study.presenting import study_sections, study_table
-from explainmetrics.concepts.study.row import TCAVRow
+from explainmetrics.concepts.study.printing import findings, print_rows
+from explainmetrics.concepts.study.row import TCAVRow, group_names
 from explainmetrics.core.checks import check_choice, distinct
 from explainmetrics.core.documents import Document, from_number, load_document, save_document, to_number
-from explainmetrics.core.tables import format_notes, format_table
 from explainmetrics.core.types import FilePath
 from explainmetrics.model.description import Description, Fact
 from explainmetrics.plots.canvas import Plot
@@ -29,19 +30,7 @@ if TYPE_CHECKING:
 _MOST_PRINTED, MOST_BARS, _MOST_CELLS = 100, 40, 40  # rows; rows; and a heat map's rows and columns
 FORMAT_VERSION, _MOST_TYPESET = 1, 20
 _NAMES = ("layer", "target", "concept", "significant", "specific", "num_samples")  # the fields that are no floats
-_FORMATS = {
-    "score": ".3f",
-    "score_std": ".3f",
-    "magnitude": "+.3g",
-    "accuracy": ".2f",
-    "effect": "+.2f",
-    "alignment": "+.2f",
-    "impact": "+.3f",
-    "impact_low": "+.3f",
-    "impact_high": "+.3f",
-    "p_adjusted": ".2g",
-    "num_samples": "d",
-}
+_BOUNDS = ("effect_low", "effect_high")  # they stand beside the rows, whose fields the format fixes
 
 
 @dataclass(repr=False)
@@ -54,6 +43,7 @@ class TCAVReport:
         cavs: By layer, the CAVs fitted on all examples. Checkpoints leave them out.
         facts: What was concluded about the model, as :func:`describe` gives it. Checkpoints leave that out too.
         examples: For its page, small pictures of each set's first examples, which checkpoints leave out as well.
+        history: If a callback has made it, the runs on its loader up to this one.
     """
 
     rows: list[TCAVRow]
@@ -61,6 +51,7 @@ class TCAVReport:
     cavs: dict[str, CAVs] = field(default_factory=dict, compare=False)
     facts: Description = field(default_factory=Description, compare=False)
     examples: dict[str, list[Picture]] = field(default_factory=dict, compare=False)
+    history: TCAVHistory = field(default_factory=TCAVHistory, compare=False)
 
     def to_dicts(self) -> list[dict[str, str | int | float]]:
         """The rows as plain dicts, for ``pandas.DataFrame``, ``csv`` or ``json``."""
@@ -75,9 +66,15 @@ class TCAVReport:
         """Write it all as JSON, with its CAVs. If that fails, a file that was at the path stays as it was."""
         contents = {
             "rows": [
-                {name: from_number(x) if name not in _NAMES else x for name, x in vars(row).items()}
+                {
+                    name: from_number(x) if name not in _NAMES else x
+                    for name, x in vars(row).items()
+                    if name not in _BOUNDS
+                }
                 for row in self.rows
             ],
+            "bounds": [{name: from_number(getattr(row, name)) for name in _BOUNDS} for row in self.rows],
+            "history": self.history.to_document(),
             "notes": self.notes,
             "cavs": {layer: cavs.to_document() for layer, cavs in self.cavs.items()},
             "facts": self.facts.to_dicts(),
@@ -92,15 +89,15 @@ class TCAVReport:
 
     @classmethod
     def _from_document(cls, stored: Document) -> "TCAVReport":
-        rows: list[Any] = [
-            {name: x if name in _NAMES else to_number(x) for name, x in row.items()} for row in stored["rows"]
-        ]
+        whole = (row | bounds for row, bounds in zip(stored["rows"], stored.get("bounds", repeat({})), strict=False))
+        rows: list[Any] = [{name: x if name in _NAMES else to_number(x) for name, x in row.items()} for row in whole]
         return cls(
             [TCAVRow(**row) for row in rows],
             stored["notes"],
             {layer: CAVs.from_document(cavs) for layer, cavs in stored["cavs"].items()},
             Description(Fact(**fact) for fact in stored["facts"]),
             {name: [Picture.from_document(x) for x in pictures] for name, pictures in stored["examples"].items()},
+            TCAVHistory.from_document(stored["history"]) if "history" in stored else TCAVHistory(),
         )
 
     def to_latex(self, *, caption: str | None = None, label: str | None = None) -> str:
@@ -118,7 +115,9 @@ class TCAVReport:
         return study_table(self.rows if len(self.rows) <= most else self.strongest(most), len(self.rows))
 
     def _sections(self) -> list[Section]:
-        return [*study_sections(self._table(_MOST_PRINTED), self.examples), *self.facts.sections(self.notes)]
+        chart = self.history.chart() if len(self.history) > 1 else None
+        own = study_sections(findings(self.rows), self._table(_MOST_PRINTED), chart, self.examples)
+        return [*own, *self.facts.sections(self.notes)]
 
     def strongest(self, count: int) -> list[TCAVRow]:
         """The specific rows, then the significant ones, then the others, each by the size of their alignment."""
@@ -126,27 +125,7 @@ class TCAVReport:
 
     def __repr__(self) -> str:
         shown = self.rows if len(self.rows) <= _MOST_PRINTED else self.strongest(_MOST_PRINTED // 2)
-        has_impact = any(not math.isnan(row.impact) for row in shown)
-        formats = {name: spec for name, spec in _FORMATS.items() if has_impact or not name.startswith("impact")}
-        table = [["layer", "target", "concept", *formats, "significant", "specific"]]
-        for row in shown:
-            numbers = [(getattr(row, name), spec) for name, spec in formats.items()]
-            cells = ["-" if math.isnan(value) else format(value, spec) for value, spec in numbers]
-            verdicts = [
-                _verdict(row.significant, row.p_adjusted),
-                _verdict(row.specific, row.p_adjusted + row.alignment),
-            ]
-            table.append([row.layer, str(row.target), row.concept, *cells, *verdicts])
-        lines = format_table(table, text_columns=3)
-        if len(shown) < len(self.rows):
-            significant, specific = (
-                sum(getattr(row, name) for row in self.rows) for name in ("significant", "specific")
-            )
-            lines.append(
-                f"These are the strongest {len(shown)} of {len(self.rows):,} rows, of which {significant:,} are "
-                f"significant and {specific:,} specific. `rows` has them all."
-            )
-        return "\n".join([*lines, *format_notes(self.notes)])
+        return print_rows(shown, self.rows, self.notes)
 
     def plot(self, kind: Literal["bars", "heatmap"] = "bars", ax: "Axes | None" = None) -> Plot:
         """Bars with their spread, or a class by concept heat map. A large report shows its strongest rows.
@@ -160,7 +139,7 @@ class TCAVReport:
         scores, spread = np.array([[row.score, row.score_std] for row in rows]).T
         chance = np.array([not row.significant and not math.isnan(row.p_adjusted) for row in rows])
         general = np.array([row.significant and not row.specific and not math.isnan(row.alignment) for row in rows])
-        groups = _group_names(rows)
+        groups = group_names([(row.layer, row.target) for row in rows])
         if kind == "bars":
             several = len({(row.layer, row.target) for row in self.rows}) > 1
             names = [f"{g}: {row.concept}" if several else row.concept for g, row in zip(groups, rows, strict=True)]
@@ -185,15 +164,3 @@ def _strength(row: TCAVRow) -> tuple[bool, bool, float]:
     measures = row.alignment, row.score - 0.5  # fixed CAVs have only the second
     size = next((abs(x) for x in measures if not math.isnan(x)), -1.0)
     return row.specific, row.significant, size
-
-
-def _verdict(holds: bool, evidence: float) -> str:
-    if math.isnan(evidence):
-        return "-"
-    return "yes" if holds else "no"
-
-
-def _group_names(rows: Sequence[TCAVRow]) -> list[str]:
-    layers = len({row.layer for row in rows}) > 1
-    targets = [f"class {row.target}" if isinstance(row.target, int) else row.target for row in rows]
-    return [f"{row.layer}, {target}" if layers else target for row, target in zip(rows, targets, strict=True)]

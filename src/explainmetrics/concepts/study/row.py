@@ -1,6 +1,7 @@
 """One row of a study's report."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 
@@ -24,6 +25,7 @@ class TCAVRow:
             is drawn like the examples' own variation.
         impact: With ``impact=True``, the mean fall in the target's probability when that difference is subtracted.
         impact_low: With ``impact_high``, its interval at level ``1 - alpha``, for other draws of examples and samples.
+        effect_low: With ``effect_high``, the effect's interval at that level, for other draws of the examples.
     """
 
     layer: str
@@ -43,6 +45,8 @@ class TCAVRow:
     impact: float = math.nan
     impact_low: float = math.nan
     impact_high: float = math.nan
+    effect_low: float = math.nan
+    effect_high: float = math.nan
 
     def __eq__(self, other: object) -> bool:
         """A figure that is NaN in both rows is the same."""
@@ -54,3 +58,9 @@ class TCAVRow:
 
     def __hash__(self) -> int:
         return hash((self.layer, self.target, self.concept))
+
+
+def group_names(pairs: Sequence[tuple[str, int | str]]) -> list[str]:
+    """Return a name for each pair of a layer and a target, without the layer if there is only one."""
+    has_layers = len({layer for layer, _ in pairs}) > 1
+    return [f"{layer}, " * has_layers + (f"class {x}" if isinstance(x, int) else x) for layer, x in pairs]

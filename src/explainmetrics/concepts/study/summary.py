@@ -11,7 +11,7 @@ from torch.nn.functional import normalize
 
 from explainmetrics.concepts.study.directions import Directions, FittedDirections
 from explainmetrics.concepts.study.gradient_sums import DIRECTION_UNIT, GradientSums
-from explainmetrics.concepts.study.impact import impact_reach
+from explainmetrics.concepts.study.intervals import effect_bounds, impact_reach
 from explainmetrics.concepts.study.options import Study
 from explainmetrics.concepts.study.permutations import Units, permutation_test
 from explainmetrics.concepts.study.report import TCAVReport
@@ -88,8 +88,8 @@ def _impact(found: FittedDirections, sums: GradientSums, alpha: float) -> Column
 
 
 def _test(study: Study, found: FittedDirections, sums: GradientSums, scores: Array) -> Columns:
-    """Effects, alignments with the size that chance gives them, and raw p-values."""
-    effects, p_values, by_chance = np.full((3, *scores.shape[:2]), np.nan)
+    """Effects with their bounds, alignments with the size that chance gives them, and raw p-values."""
+    effects, lows, highs, p_values, by_chance = np.full((5, *scores.shape[:2]), np.nan)
     gradients = normalize(sums.direction.to(found.differences) / DIRECTION_UNIT, eps=1e-30)
     alignments = project(gradients, normalize(rescale(found.differences), eps=1e-30))
     sound = [number for number, fit in enumerate(found.fits) if fit.flaw is None]
@@ -97,6 +97,7 @@ def _test(study: Study, found: FittedDirections, sums: GradientSums, scores: Arr
     for c, projections in found.onto_examples(gradients, sound):
         values, sampling = projections.cpu().double().numpy().T, found.contrasts[c].sampling
         effects[:, c] = effect_size(values, sampling)
+        lows[:, c], highs[:, c] = effect_bounds(values, sampling, effects[:, c], study.options.alpha)
         by_chance[:, c] = chance_alignment(values, sampling, found.variation(c), found.width, study.options.alpha)
         if study.options.test == "ttest":
             p_values[:, c] = [t_test(*np.split(runs, 2)) for runs in scores[:, c]]
@@ -106,7 +107,8 @@ def _test(study: Study, found: FittedDirections, sums: GradientSums, scores: Arr
             _permute(alike, study.options.seed, p_values)
     _permute(alike, study.options.seed, p_values)
     cosines = alignments.cpu().double().numpy()
-    return {"effect": effects, "alignment": cosines, "by_chance": by_chance, "p_value": p_values}
+    bounds = {"effect_low": lows, "effect_high": highs}
+    return {"effect": effects, **bounds, "alignment": cosines, "by_chance": by_chance, "p_value": p_values}
 
 
 def _permute(alike: dict[bytes, dict[int, Units]], seed: int, p_values: Array) -> None:

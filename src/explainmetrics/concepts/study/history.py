@@ -1,0 +1,159 @@
+"""The logged rows of a callback's runs."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import fields
+from typing import TYPE_CHECKING, Literal, NamedTuple
+
+import numpy as np
+
+from explainmetrics.concepts.study.row import TCAVRow, group_names
+from explainmetrics.concepts.study.tails import Array
+from explainmetrics.core.checks import check_choice
+from explainmetrics.core.documents import Document, from_array, to_array
+from explainmetrics.evaluation.logged import Moment
+from explainmetrics.plots.canvas import Plot
+from explainmetrics.plots.curves import COLOURS, Chart, Curve
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+Quantity = Literal["effect", "score", "impact"]
+Name = tuple[str, int | str, str]  # a row's layer, target and concept
+
+_NAMES = ("layer", "target", "concept")
+_FIGURES = {field.name: field.type for field in fields(TCAVRow) if field.name not in _NAMES}
+_MOST_STORED = 2**14  # rows, of about 100 bytes each
+_AXES = {"effect": ("Effect, in standard deviations", 0.0), "score": ("TCAV score", 0.5), "impact": ("Impact", 0.0)}
+
+
+class _Run(NamedTuple):
+    """``values`` has a row for each of the ``names``, and a column for each of a row's figures."""
+
+    moment: Moment
+    names: tuple[Name, ...]
+    values: Array
+
+
+class TCAVHistory:
+    """Holds the logged rows of every run of a TCAV callback, but for sanity checks and failed runs."""
+
+    def __init__(self, runs: Iterable[_Run] = ()) -> None:
+        self._runs = list(runs)
+
+    def __len__(self) -> int:
+        """Return the number of runs, in which each loader counts as one."""
+        return len(self._runs)
+
+    def __repr__(self) -> str:
+        return f"TCAVHistory({len(self)} runs)"
+
+    def add(self, moment: Moment, rows: Sequence[TCAVRow]) -> None:
+        """Append one loader's run. It replaces one at the same step, which a resumed training may repeat."""
+        names = tuple((row.layer, row.target, row.concept) for row in rows)
+        values = np.array([[getattr(row, name) for name in _FIGURES] for row in rows], np.float64)
+        for place in reversed(range(len(self._runs))):
+            earlier = self._runs[place]
+            if moment.stage != "fit" or earlier.moment[:3] != moment[:3]:
+                break
+            if earlier.moment == moment:
+                del self._runs[place]
+        if rows:  # one tuple of names serves all runs
+            self._runs.append(_Run(moment, next((x.names for x in self._runs[-1:] if x.names == names), names), values))
+
+    def to_dicts(self) -> list[dict[str, str | int | float]]:
+        """Return a dict for each row of each run, with the run's ``stage``, ``epoch``, ``step`` and ``loader``."""
+        return [
+            {
+                **run.moment._asdict(),
+                **dict(zip(_NAMES, name, strict=True)),
+                **{key: kind(x) for (key, kind), x in zip(_FIGURES.items(), values, strict=True)},  # type: ignore[operator]
+            }
+            for run in self._runs
+            for name, values in zip(run.names, run.values.tolist(), strict=True)
+        ]
+
+    def of_loader(self, loader: int) -> "TCAVHistory":
+        """Return the runs on one loader."""
+        return TCAVHistory(run for run in self._runs if run.moment.loader == loader)
+
+    def plot(self, quantity: Quantity | None = None, ax: "Axes | None" = None) -> Plot:
+        """Draw the ``"effect"``, ``"score"`` or ``"impact"`` over the latest training, and return the figure and axes.
+
+        The default is the effect, or the score for fixed CAVs. Of many rows, it draws the ten that get largest.
+        """
+        return self.chart(quantity).plot(ax)
+
+    def chart(self, quantity: Quantity | None = None) -> Chart:
+        check_choice("quantity", quantity, (None, *_AXES))
+        if not (runs := self._latest_training()):
+            raise ValueError("The history is empty. It gets the rows that `log_rows` names, at each validation run.")
+        figures = {name: np.concatenate([run.values[:, n] for run in runs]) for n, name in enumerate(_FIGURES)}
+        quantity = quantity or ("score" if np.isnan(figures["effect"]).all() else "effect")
+        if quantity != "score" and np.isnan(figures[quantity]).all():
+            raise ValueError(
+                f"No run has an {quantity}. It needs `concepts`{' and `impact=True`' * (quantity == 'impact')}."
+            )
+        places: dict[tuple[int, Name], list[int]] = {}
+        for place, key in enumerate((run.moment.loader, name) for run in runs for name in run.names):
+            places.setdefault(key, []).append(place)
+        by_epoch = len({(run.moment.loader, run.moment.epoch) for run in runs}) == len(runs)
+        x = np.array([run.moment.epoch if by_epoch else run.moment.step for run in runs for _ in run.names], np.float64)
+        (label, neutral), y = _AXES[quantity], figures[quantity]
+        low, high = (figures.get(f"{quantity}_{side}", np.full_like(y, np.nan)) for side in ("low", "high"))
+        curves = [
+            Curve(name, x[at], y[at], low[at], high[at])
+            for name, at in zip(_labels(places), places.values(), strict=True)
+        ]
+        sizes = [np.nan_to_num(abs(curve.y - neutral)).max() for curve in curves]
+        shown = sorted(np.argsort(np.negative(sizes), kind="stable")[: len(COLOURS)])
+        return Chart([curves[n] for n in shown], "Epoch" if by_epoch else "Step", label, neutral)
+
+    def _latest_training(self) -> list[_Run]:
+        """Return the runs of the last ``fit``, after those of a ``validate`` at its start. Without any, return all."""
+        found: list[_Run] = []
+        for run in reversed(self._runs):
+            if not found:
+                found += [run] * (run.moment.stage == "fit")
+                continue
+            stage, _, step, loader = run.moment
+            first = found[-1].moment
+            if first.stage != "fit":
+                if stage != "validate" or loader >= first.loader:
+                    break
+            elif stage == "fit" and (step, loader) >= (first.step, first.loader):
+                break
+            found += [run] * (stage == "fit" or (stage == "validate" and step == 0))
+        return found[::-1] or [run for run in self._runs if run.moment.stage == self._runs[-1].moment.stage]
+
+    def to_document(self) -> Document:
+        """Return it as plain values. Of a very long history, that has every n-th run, with the first and the last."""
+        moments = list(dict.fromkeys(run.moment[:3] for run in self._runs))
+        stride = -(-sum(len(run.names) for run in self._runs) // _MOST_STORED) or 1
+        kept = {*moments[::stride], *moments[-1:]}
+        runs = [run for run in self._runs if run.moment[:3] in kept]
+        lists = {names: number for number, names in enumerate(dict.fromkeys(run.names for run in runs))}
+        return {
+            "figures": list(_FIGURES),
+            "names": [[list(name) for name in names] for names in lists],
+            "runs": [[*run.moment, lists[run.names]] for run in runs],
+            "values": from_array(np.concatenate([np.zeros((0, len(_FIGURES))), *(run.values for run in runs)]).T),
+        }
+
+    @classmethod
+    def from_document(cls, stored: Document) -> "TCAVHistory":
+        lists = [tuple(tuple(name) for name in names) for names in stored["names"]]
+        columns = dict(zip(stored["figures"], to_array(stored["values"]), strict=True))
+        values, start, runs = np.stack([columns[name] for name in _FIGURES], axis=1), 0, []
+        for *moment, number in stored["runs"]:
+            runs.append(_Run(Moment(*moment), lists[number], values[start : (start := start + len(lists[number]))]))
+        return cls(runs)
+
+
+def _labels(keys: Iterable[tuple[int, Name]]) -> list[str]:
+    """Name each curve by its concept, and by whatever else differs between the curves."""
+    loaders, names = zip(*keys, strict=True)
+    groups = group_names([name[:2] for name in names])
+    labels = [
+        f"{group}: {name[2]}" if len(set(groups)) > 1 else name[2] for group, name in zip(groups, names, strict=True)
+    ]
+    return [f"{x} (loader {n})" if len(set(loaders)) > 1 else x for x, n in zip(labels, loaders, strict=True)]
