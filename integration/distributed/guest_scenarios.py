@@ -6,6 +6,7 @@ from datetime import timedelta
 from pathlib import Path
 
 import lightning as L
+import pytest
 import torch
 import torch.distributed as dist
 from lightning.pytorch.strategies import DDPStrategy, DeepSpeedStrategy, FSDPStrategy
@@ -22,6 +23,7 @@ from tests.support.trainers import close, logged, trainer
 _generator = torch.Generator().manual_seed(0)
 X, CONCEPT, NEGATIVES = torch.randn(3, 23, 64, generator=_generator) + torch.tensor([0, 1, 0])[:, None, None]
 Y = torch.arange(23) % 3
+MID_ACCUMULATION = {"accumulate_grad_batches": 2, "val_check_interval": 3}
 
 
 def failures():
@@ -83,7 +85,7 @@ def _ours(strict=True):
 def _trained(strategy, callbacks, precision):
     """Return this rank's weights after two epochs on 23 samples, and the values before and after them."""
     model, data = Wide(), DataLoader(TensorDataset(X, Y), 5)
-    run = trainer(callbacks, strategy=strategy(), devices=2, precision=precision)
+    run = trainer(callbacks, strategy=strategy(), devices=2, precision=precision, **MID_ACCUMULATION)
     first = {}
 
     class Noting(L.Callback):
@@ -92,7 +94,7 @@ def _trained(strategy, callbacks, precision):
 
     run.callbacks.append(Noting())
     run.num_sanity_val_steps = float("inf")
-    run.fit(model, data, data)
+    run.fit(model, DataLoader(data.dataset, 3), data)
     return [getattr(x, "ds_tensor", x).detach().clone() for x in run.model.parameters()], first, logged(run)
 
 
@@ -133,6 +135,27 @@ def _check_uneven_ranks(strategy, plain, right):
 def fsdp():
     _check_strategy(lambda: FSDPOnCPU(auto_wrap_policy={nn.Linear}), "32-true", 1e-4)
     _check_strategy(lambda: FSDPOnCPU(use_orig_params=False), "bf16-mixed", 0.02)
+
+
+def fsdp_without_lightning():
+    """`evaluate` between two backward passes whose sharded gradients add up."""
+    for use_orig_params in (False, True):
+        gradients = []
+        for measures in (False, True):
+            net = FullyShardedDataParallel(Wide().net, device_id=torch.device("cpu"), use_orig_params=use_orig_params)
+            for rows in (slice(8), slice(8, 16)):
+                nn.functional.cross_entropy(net(X[rows]), Y[rows]).backward()
+                if measures:
+                    em.evaluate(net, (X, Y), em.Sparseness(), process_group=dist.group.WORLD, progress=False)
+            gradients.append([x.grad for x in net.parameters()])
+        torch.testing.assert_close(*gradients, rtol=0, atol=0)
+
+    def careless(model, inputs, target):
+        model(inputs).sum().backward()
+        return inputs.grad
+
+    with pytest.raises(RuntimeError, match=r"autograd\.grad"):
+        em.explain(net, X, careless)
 
 
 def deepspeed(stage):

@@ -65,7 +65,7 @@ def test_deepspeed_under_accelerate(stage, monkeypatch):
 
 
 def test_failures_on_one_rank_and_lightnings_fsdp():
-    scenarios = ["failures", *["fsdp"] * len(FSDP2)]
+    scenarios = ["failures", *["fsdp", "fsdp_without_lightning"] * len(FSDP2)]
     run_python([*torchrun(2, free_port()), GUEST, *scenarios])
     assert_ran(scenarios, 2)
 

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from transformers import (
     DataCollatorForSeq2Seq,
+    DataCollatorWithFlattening,
     EarlyStoppingCallback,
     GPT2Config,
     GPT2LMHeadModel,
@@ -19,7 +20,7 @@ from transformers import (
 import explainmetrics as em
 from explainmetrics.huggingface import AttributionCallback, SparsenessCallback
 from tests.support import steps
-from tests.support.hugging_face import LABELS, LAYER, TEXTS, TOKENIZER, dataset, expected, trainer
+from tests.support.hugging_face import BLOCK, LABELS, LAYER, TEXTS, TOKENIZER, attach, dataset, expected, trainer
 from tests.support.texts import chat_tokenizer, t5_tokenizer
 from tests.support.trainers import close, gini
 
@@ -85,13 +86,14 @@ def test_the_trainers_label_names_are_labels():
     assert run.evaluate()["eval_sparseness"] == close(steps.saliency_gini(net))
 
 
-@pytest.mark.parametrize("form", ["flags", "padded flags", "words"])
+@pytest.mark.parametrize("form", ["flags", "padded flags", "words", "stream"])
 def test_regions_stay_with_their_own_text(form):
     words = [[text.split()[1]] for text in TEXTS[:21]]
     tokens = [["", *text.split(), ""] for text in TEXTS[:21]]
     flags = [[int(x in own) for x in row] for row, own in zip(tokens, words, strict=True)]
-    regions = {"flags": flags, "padded flags": [row + [0] * (12 - len(row)) for row in flags], "words": words}[form]
-    run = trainer(data=dataset().add_column("regions", regions))
+    regions = {"padded flags": [row + [0] * (12 - len(row)) for row in flags], "words": words}.get(form, flags)
+    data = dataset().add_column("regions", regions)
+    run = trainer(data=data.to_iterable_dataset() if form == "stream" else data)
     AttributionCallback({"mass": em.RelevanceMassAccuracy()}, layer=LAYER).attach(run)
     options = {"layer": LAYER, "forward": em.Tokenized(TOKENIZER), "controls": False, "progress": False}
     right = em.evaluate(run.model, (TEXTS[:21], LABELS, words), em.RelevanceMassAccuracy(), **options).rows[0].mean
@@ -101,8 +103,8 @@ def test_regions_stay_with_their_own_text(form):
 PAIRS = [("the cat sat on", "a mat"), ("who ran", "the dog ran far"), ("where is the dog", "away"), ("a cat", "ran")]
 
 
-def evaluated_sparseness(model, tokenizer, rows, layer):
-    collator = DataCollatorForSeq2Seq(tokenizer, model)
+def evaluated_sparseness(model, tokenizer, rows, layer, collator=None):
+    collator = collator or DataCollatorForSeq2Seq(tokenizer, model)
     run = Trainer(model, TrainingArguments("run", **ARGUMENTS), collator, eval_dataset=rows)
     SparsenessCallback(layer=layer, forward=em.Answer(tokenizer)).attach(run)
     return run.evaluate()["eval_sparseness"]
@@ -125,8 +127,11 @@ def test_a_causal_fine_tune(side):
     ids = [[tokenizer(text)["input_ids"] for text in pair] for pair in PAIRS]
     rows = [{"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer} for prompt, answer in ids]
     right = sum(prompts_gini(model, row, len(prompt)) for row, (prompt, _) in zip(rows, ids, strict=True)) / len(rows)
+    no_prompt = {"input_ids": ids[1][1], "labels": ids[1][1]}
     cut_off = {"input_ids": ids[0][0], "labels": [-100] * len(ids[0][0])}
-    assert evaluated_sparseness(model, tokenizer, [cut_off, *rows], "transformer.wte") == close(right, 1e-5)
+    assert evaluated_sparseness(model, tokenizer, [cut_off, no_prompt, *rows], "transformer.wte") == close(right, 1e-5)
+    with pytest.raises(ValueError, match="packs several samples"):
+        evaluated_sparseness(model, tokenizer, rows, "transformer.wte", DataCollatorWithFlattening())
 
 
 def test_an_encoder_decoder_fine_tune():
@@ -136,3 +141,15 @@ def test_an_encoder_decoder_fine_tune():
     rows = [dict(tokenizer(prompt, text_target=answer)) for prompt, answer in PAIRS]
     right = sum(prompts_gini(model, row, -1) for row in rows) / len(rows)  # the closing token is no feature
     assert evaluated_sparseness(model, tokenizer, rows, "encoder.embed_tokens") == close(right, 1e-5)
+
+
+def test_a_studys_history_goes_on_after_a_checkpoint():
+    def trained(**resume):
+        *_, study = attach(run := trainer(save_strategy="epoch"))
+        run.train(**resume)
+        return run, study.history.to_dicts()
+
+    run, whole = trained()
+    effects = history(run, f"eval_tcav_effect/{BLOCK}/0/late")
+    assert [(row["epoch"], row["effect"]) for row in whole[::2]] == list(zip((1, 2), effects, strict=True))
+    assert repr(trained(resume_from_checkpoint="run/checkpoint-6")[1]) == repr(whole)

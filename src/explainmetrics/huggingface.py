@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 import torch.distributed as dist
 from torch import nn
+from torch.utils.data import IterableDataset
 from transformers import EarlyStoppingCallback, Trainer, TrainerCallback
 from typing_extensions import Self
 
@@ -98,9 +99,12 @@ class _Host(TrainerCallback):
                 study.history = TCAVHistory.from_document(stored[study.state_key])
         datasets: Any = trainer.eval_dataset
         for name in datasets if isinstance(datasets, dict) else [] if datasets is None else [None]:
-            with keep_random_state(self._trainer.args.device):
+            dataset = datasets if name is None else datasets[name]
+            if dataset is trainer.train_dataset and isinstance(dataset, IterableDataset):
+                continue  # it may not start again for the training
+            with keep_random_state(trainer.args.device):
                 loader = self._get_loader(name)
-            self._measure(self._callbacks, loader, datasets if name is None else datasets[name], "", is_trial=True)
+            self._measure(self._callbacks, loader, dataset, "", is_trial=True)
 
     def _studies(self) -> list[LoggedStudy]:
         return [x for x in self._callbacks if isinstance(x, LoggedStudy)]

@@ -73,8 +73,20 @@ def test_a_failed_run_neither_stops_training_nor_is_the_best():
     best = ModelCheckpoint("saved", "{epoch}", SPARSENESS)
     _, epochs = fitted([*guests(), stopping, best], SCORING, max_epochs=9, enable_checkpointing=True)
     assert len(epochs) == 4
-    assert stopping.check_finite
+    assert "on_validation_end" not in vars(stopping)
     assert Path(best.best_model_path).stem != "epoch=1"
+
+
+@pytest.mark.filterwarnings("ignore:.*logs NaN")
+def test_a_failed_run_is_no_plateau():
+    class Scheduled(Model):
+        def configure_optimizers(self):
+            optimizer = super().configure_optimizers()
+            scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0)
+            return {"optimizer": optimizer, "lr_scheduler": {"scheduler": scheduler, "monitor": SPARSENESS}}
+
+    (run := trainer([SparsenessCallback(), Failing(SCORING)])).fit(Scheduled(), pairs(), pairs())
+    assert (run.optimizers[0].param_groups[0]["lr"], run.lr_scheduler_configs[0].frequency) == (0.05, 1)
 
 
 @pytest.mark.filterwarnings("ignore:.*logs NaN")

@@ -51,6 +51,16 @@ def test_a_batch_that_fails_halfway_counts_once():
     assert list(found.values()) == close([expected(Model())["val/sparseness"]] * 2)
 
 
+def test_a_probe_that_lowers_the_limit_has_the_batch_cut_again():
+    def run(model):
+        callback = SparsenessCallback("integrated_gradients", attribute_kwargs={"n_steps": 2})
+        return validate([callback], model, DataLoader(TensorDataset(X, Y), 9))
+
+    small = on_a_small_card(1, rows_without_graph=1)
+    small.validation_step = lambda batch, batch_idx: None
+    assert run(small) == close(run(Model()))
+
+
 def test_if_one_row_does_not_fit_the_error_stands():
     with pytest.raises(torch.OutOfMemoryError):
         validate([SparsenessCallback()], on_a_small_card(0))

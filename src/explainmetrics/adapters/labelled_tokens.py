@@ -30,9 +30,17 @@ def as_prompts(tokenizer: Any, batch: Batch, *, apart: bool) -> Batch:
             f"Beside `input_ids` of shape {tuple(ids.shape)}, `Answer` needs `labels` that hold each answer's tokens, "
             f"with -100 on the prompt and the padding; got {describe(labels)}. Or give it raw prompts."
         )
+    if _is_packed(inputs):
+        raise ValueError(
+            "This batch packs several samples into a row, which `Answer` would read as one chat. Evaluate with a "
+            "collator that pads, such as `DataCollatorForSeq2Seq`."
+        )
     real = inputs.get("attention_mask", torch.ones_like(ids))
     rows = [_split(*row, apart=apart) for row in zip(ids.tolist(), real.tolist(), labels.tolist(), strict=True)]
-    places, answers = zip(*rows, strict=True)
+    if not any(places for places, _ in rows):
+        raise ValueError("`labels` mark whole texts as answers, so they have no prompt. Put -100 on the prompt.")
+    stand_in = [int(row.argmax()) for row in real.int()]
+    places, answers = zip(*(row if row[0] else ([n], []) for row, n in zip(rows, stand_in, strict=True)), strict=True)
     tokens = tokens_of_ids(tokenizer, [[row[n] for n in own] for row, own in zip(ids.tolist(), places, strict=True)])
     texts, is_labelled = {"prompt": list(tokens.texts)}, batch.labels is not None
     if is_labelled:
@@ -50,6 +58,14 @@ def as_prompts(tokenizer: Any, batch: Batch, *, apart: bool) -> Batch:
     return _counting_only(batch, [bool(answer) or not is_labelled for answer in answers])
 
 
+def _is_packed(inputs: Mapping[str, Tensor]) -> bool:
+    """Check for positions that start again among a row's real tokens."""
+    if (positions := inputs.get("position_ids")) is None or positions.shape != inputs["input_ids"].shape:
+        return False
+    real = inputs.get("attention_mask", torch.ones_like(positions)) != 0
+    return bool(((positions.diff() < 0) & real[:, 1:] & real[:, :-1]).any())
+
+
 def _split(ids: Ids, real: Ids, labels: Ids, *, apart: bool) -> tuple[Ids, Ids]:
     """Return the prompt's positions and the answer's tokens. Of a chat with several answers, the last is followed."""
     places = [place for place, flag in enumerate(real) if flag]
@@ -63,8 +79,6 @@ def _split(ids: Ids, real: Ids, labels: Ids, *, apart: bool) -> tuple[Ids, Ids]:
             "`labels` are not the `input_ids` at the same positions. Do not shift them: a causal model does that. An "
             "encoder-decoder needs `is_encoder_decoder` in its config."
         )
-    if answer and not start:
-        raise ValueError("`labels` mark a whole text as the answer, so it has no prompt. Put -100 on the prompt.")
     return (places[:start] if answer else places), answer
 
 
@@ -77,7 +91,7 @@ def _on_prompts(regions: object, places: Sequence[Ids], shape: torch.Size) -> Te
 
 
 def _counting_only(batch: Batch, has_answer: list[bool]) -> Batch:
-    """Truncation may have cut a sample's answer off. Such rows go to the end, where they do not count."""
+    """Truncation may have cut a sample's answer or its prompt off. Such rows go to the end, where they do not count."""
     size = len(has_answer)
     counted = [row for row in range(size)[batch.real] if has_answer[row]]
     if len(counted) == len(range(size)[batch.real]):

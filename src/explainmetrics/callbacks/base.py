@@ -1,7 +1,7 @@
 """The hooks that every callback here shares."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from explainmetrics.callbacks.figures import log_figure
-from explainmetrics.callbacks.keys import check_keys, check_skipping, excuse_from_early_stopping, monitors_of
+from explainmetrics.callbacks.keys import Pause, check_keys, check_skipping, monitors_of, pause_monitors
 from explainmetrics.callbacks.step.runner import StepRunner, measuring
 from explainmetrics.callbacks.trainer import (
     check_has_batches,
@@ -53,7 +53,7 @@ class EvaluationCallback(Logged[E], Callback, StandaloneCallback):
     _evaluator: E | None = None
     _run: _Run | None = None
     _logged: frozenset[str] = frozenset()
-    _excused: Sequence[Any] = ()
+    _pauses: Sequence[Pause] = ()
 
     def _close(self) -> None:
         if self._run is not None and self._run.runner is not None:
@@ -87,13 +87,14 @@ class EvaluationCallback(Logged[E], Callback, StandaloneCallback):
         check_has_batches(type(self).__name__, trainer, pl_module)
 
     def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
+        self._end_pauses()
         if self._evaluator is not None:
             self._close()
             self.release(finished=False)
 
     def on_validation_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._close()
-        self._end_excuses()
+        self._end_pauses()
         if not _is_in_training(trainer) or (trainer.current_epoch + 1) % self.every_n_epochs == 0:
             self._evaluator = self.new_evaluator(len(loaders_of(trainer)), is_trial=trainer.sanity_checking)
             self._evaluator.max_batches = self.max_batches
@@ -130,7 +131,7 @@ class EvaluationCallback(Logged[E], Callback, StandaloneCallback):
                 keys = self._logged or {full_key(n, key) for n in range(loaders) for key in self.log_keys(pl_module)}
                 self._log(pl_module, dict.fromkeys(sorted(keys), torch.nan))
                 self._withdraw_values(trainer, pl_module)
-                self._excused = excuse_from_early_stopping(trainer, self.log_keys(pl_module))
+                self._pauses = pause_monitors(trainer, self.log_keys(pl_module))
             else:
                 values = {full_key(n, key): value for n, own in enumerate(found) for key, value in own.items()}
                 self._logged |= set() if trainer.testing else set(values)
@@ -138,12 +139,12 @@ class EvaluationCallback(Logged[E], Callback, StandaloneCallback):
         self._close()
 
     def teardown(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
-        self._end_excuses()
+        self._end_pauses()
 
-    def _end_excuses(self) -> None:
-        for stopping in self._excused:
-            stopping.check_finite = True
-        self._excused = ()
+    def _end_pauses(self) -> None:
+        for pause in self._pauses:
+            pause.end()
+        self._pauses = ()
 
     def _withdraw_values(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """After a skipped run, a monitor must find its key, and must not take the last value for these weights'."""

@@ -1,9 +1,10 @@
 """Log keys that the Trainer, a logger or a monitor would mishandle."""
 
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
-from typing import Any
+from typing import NamedTuple
 
 from lightning.pytorch import Trainer
 
@@ -50,14 +51,33 @@ def monitors_of(trainer: Trainer, keys: Sequence[str]) -> Iterator[tuple[object,
             yield watcher, monitor
 
 
-def excuse_from_early_stopping(trainer: Trainer, keys: Sequence[str]) -> list[Any]:
-    """Keep a failed run's NaN from ending training or using up patience. Return those whose ``check_finite`` was on."""
-    stoppers: list[Any] = [watcher for watcher, _ in monitors_of(trainer, keys) if is_a(watcher, "EarlyStopping")]
-    checking = [stopping for stopping in stoppers if stopping.check_finite]
-    for stopping in stoppers:
-        stopping.check_finite = False
-        stopping.wait_count -= 1  # its next check adds one
-    return checking
+class Pause(NamedTuple):
+    """The attributes that a monitor had before it was paused."""
+
+    watcher: object
+    names: Sequence[str]
+    before: dict[str, object]
+
+    def end(self) -> None:
+        for name in self.names:
+            vars(self.watcher).pop(name, None)
+        vars(self.watcher).update(self.before)
+
+
+def pause_monitors(trainer: Trainer, keys: Sequence[str]) -> list[Pause]:
+    """Keep a failed run's NaN from ``EarlyStopping`` and ``ReduceLROnPlateau``, which would count it as a bad one."""
+    pauses = []
+    for watcher, _ in monitors_of(trainer, keys):
+        changes: dict[str, object] = {"frequency": sys.maxsize} if is_a(watcher, "LRSchedulerConfig") else {}
+        if is_a(watcher, "EarlyStopping"):
+            changes = {"on_validation_end": _skip, "on_train_epoch_end": _skip}
+        pauses.append(Pause(watcher, list(changes), {x: vars(watcher)[x] for x in changes if x in vars(watcher)}))
+        vars(watcher).update(changes)
+    return pauses
+
+
+def _skip(*args: object) -> None:
+    """Stand in for a hook. Unlike a lambda, it pickles."""
 
 
 def check_skipping(trainer: Trainer, keys: Sequence[str]) -> None:

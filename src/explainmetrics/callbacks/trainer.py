@@ -1,13 +1,16 @@
 """What a Trainer's set-up means for a measurement, and the set-ups that could not give right numbers."""
 
 import inspect
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from functools import partial
 
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.utilities import CombinedLoader
 
 from explainmetrics.callbacks.lightning_private import runs_loaders_in_turn
-from explainmetrics.core.runtime import Runtime
+from explainmetrics.core.runtime import Precision, Runtime
+from explainmetrics.core.torch_private import keeping_accumulated_gradients
 
 
 def runtime_of(trainer: Trainer, pl_module: LightningModule) -> Runtime:
@@ -16,10 +19,17 @@ def runtime_of(trainer: Trainer, pl_module: LightningModule) -> Runtime:
         rank=trainer.global_rank,
         world_size=trainer.world_size,
         local_size=trainer.num_devices,
-        precision=trainer.precision_plugin.forward_context,
-        unscaled_precision=nullcontext if trainer.precision == "16-mixed" else None,  # the weights are float32
+        precision=partial(_around_a_pass, trainer, trainer.precision_plugin.forward_context),
+        # The weights are float32.
+        unscaled_precision=partial(_around_a_pass, trainer, nullcontext) if trainer.precision == "16-mixed" else None,
         places_batches=True,
     )
+
+
+@contextmanager
+def _around_a_pass(trainer: Trainer, precision: Precision) -> Iterator[None]:
+    with keeping_accumulated_gradients(trainer.model), precision():
+        yield
 
 
 _PRECOMPUTED = (

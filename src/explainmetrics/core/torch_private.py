@@ -1,8 +1,8 @@
 """Every private name of torch that the package uses. None has a public twin."""
 
 import sys
-from collections.abc import Callable, Mapping, MutableMapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar, cast
 
@@ -105,6 +105,32 @@ def has_forward_hooks(module: nn.Module) -> bool:
 def is_managed_by_fsdp(module: nn.Module) -> bool:
     """Check whether either version of FSDP shards a module's weights, also from a wrapper further out."""
     return "_is_fsdp_managed_module" in vars(module)
+
+
+def is_flattened_by_fsdp(weight: Tensor) -> bool:
+    return "_fsdp_flattened" in vars(weight)
+
+
+@contextmanager
+def keeping_accumulated_gradients(wrapper: nn.Module | None) -> Iterator[None]:
+    """Keep a backward pass of ours from ending FSDP1's gradient accumulation, or from dropping its gradients."""
+    if wrapper is None or not hasattr(type(wrapper), "summon_full_params"):
+        yield
+        return
+    fsdp: Any = wrapper
+    flat = [part._handle.flat_param for part in fsdp.fsdp_modules(fsdp) if part._handle]
+    is_unsynced = any(weight._post_backward_called for weight in flat)
+    gradients = [] if is_unsynced else [(x, x.grad) for x in (*flat, *fsdp.parameters()) if x.grad is not None]
+    with fsdp.no_sync() if is_unsynced else nullcontext(), ExitStack() as hooks:
+        for weight in (x for x in flat if x.requires_grad):
+            hooks.enter_context(weight.register_hook(_refuse_backward))
+        yield
+    for weight, gradient in gradients:
+        weight.grad = gradient
+
+
+def _refuse_backward(gradient: Tensor) -> None:
+    raise RuntimeError("Under FSDP, `backward` would add to the training's gradients. Use `torch.autograd.grad`.")
 
 
 def is_transformed() -> bool:

@@ -27,8 +27,10 @@ def with_dropped_columns(
     A lone one of the Trainer's ``label_names`` is also there as ``labels``.
     """
     loader = private_copy(prepared)
-    if not isinstance(loader.dataset, IterableDataset):
-        collate = partial(_collated, loader.collate_fn, tokenizer, _COLUMNS[: 1 + regions])
+    collate = partial(_collated, loader.collate_fn, tokenizer, _COLUMNS[: 1 + regions])
+    if isinstance(loader.dataset, IterableDataset):  # whose rows are still whole, since its collator drops the columns
+        vars(loader)["collate_fn"] = partial(_of_whole_rows, collate)
+    else:
         vars(loader).update(dataset=_WithWholeRows(loader.dataset, original), collate_fn=collate)
     if len(label_names) == 1 and label_names[0] not in ("label", "labels"):
         vars(loader)["collate_fn"] = partial(_with_labels, loader.collate_fn, label_names[0])
@@ -51,7 +53,15 @@ class _WithWholeRows(Dataset[object]):
     def __getitem__(self, index: int) -> object:
         row = self._rows[index]
         whole = row if self._rows is self._original else self._original[index]
-        return row, dict(whole) if isinstance(whole, Mapping) else {}
+        return row, _entries(whole)
+
+
+def _entries(row: object) -> Row:
+    return dict(row) if isinstance(row, Mapping) else {}
+
+
+def _of_whole_rows(collate: Callable[[Any], Any], rows: list[Any]) -> object:
+    return collate([(row, _entries(row)) for row in rows])
 
 
 def _collated(collate: Callable[[Any], Any], tokenizer: Any, names: Sequence[str], items: list[Any]) -> object:
@@ -92,7 +102,8 @@ def _flags_of_rationale(rationale: Rationale, marks: Any, row: Row, ids: list[in
             f"`regions` holds {marks!r}, which is no flag for each of {len(ids)} tokens. For words or spans, give the "
             "Trainer a fast tokenizer as its `processing_class`."
         )
-    texts = [(x, True) for x in row.values() if isinstance(x, str) and x != marks]
+    own = [x for x in row.values() if isinstance(x, str) and x != marks]
+    texts = [(x, True) for x in sorted(own, key=len, reverse=True)]  # a title may be the start of the text
     has_spans = isinstance(marks, tuple) or any(as_index(x) is None and not isinstance(x, str) for x in marks or ())
     for text, is_own in [*texts, *((tokenizer.decode(ids, skip), False) for skip in (True, False) if not has_spans)]:
         for adds_special in (True, False):

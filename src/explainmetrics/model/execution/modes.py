@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 
 from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.randomness import keep_random_state
-from explainmetrics.core.torch_private import is_managed_by_fsdp
+from explainmetrics.core.torch_private import is_flattened_by_fsdp, is_managed_by_fsdp, keeping_accumulated_gradients
 from explainmetrics.model.execution.calling import device_of
 from explainmetrics.model.execution.libraries import are_partitioned, checkpointing_as_in_training
 from explainmetrics.model.execution.parts import Parts, has_any, has_lazy
@@ -27,11 +27,8 @@ PASS_LOCK = threading.RLock()
 
 def is_sharded(module: nn.Module) -> bool:
     """Check whether each pass is a collective, as under FSDP and ZeRO-3, so that all ranks must make the same ones."""
-    return _has_shards(Parts.of(module))
-
-
-def _has_shards(parts: Parts) -> bool:
-    return any(map(is_managed_by_fsdp, parts.modules)) or are_partitioned(parts.weights)
+    modules, weights = Parts.of(module)
+    return any(map(is_managed_by_fsdp, modules)) or are_partitioned(weights)
 
 
 @contextmanager
@@ -73,7 +70,7 @@ def measuring(
             assign = partial(setitem, vars(part)) if "training" in vars(part) else partial(setattr, part)
             stack.callback(assign, "training", True)
             assign("training", False)
-        if grad and not trains and not _has_shards(parts):  # FSDP records once which weights train
+        if grad and not trains and not any(map(is_managed_by_fsdp, modules)):  # FSDP records once which weights train
             trained = (p for p in weights if p.requires_grad)
             ordinary = [p for p in trained if (is_lazy and nn.parameter.is_lazy(p)) or not p.is_inference()]
             stack.enter_context(override(ordinary, "requires_grad", False))
@@ -90,6 +87,8 @@ def measuring(
         # Lazy weights are drawn in this pass instead of the user's first one, so those draws must stand.
         if not is_lazy:
             stack.enter_context(keep_random_state(device_of(module)))
+        if grad:
+            stack.enter_context(keeping_accumulated_gradients(module))
         stack.enter_context(undoing(parts))
         try:
             yield
@@ -132,7 +131,7 @@ def deterministic_if_possible(run: Callable[[], T]) -> T:
 @contextmanager
 def own_weight_gradients(module: nn.Module) -> Iterator[None]:
     """Shield the weights' gradients from code that calls ``backward`` or ``zero_grad`` during accumulation."""
-    weights = Parts.of(module).weights
+    weights = [x for x in Parts.of(module).weights if not is_flattened_by_fsdp(x)]  # which shields its own
     with override(weights, "grad", None):
         try:
             yield

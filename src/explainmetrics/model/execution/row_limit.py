@@ -20,9 +20,10 @@ class RowLimit:
     def retrying(self, run: Callable[[], T], size: int | None) -> T:
         """Call ``run``, which works on ``size`` rows in passes within the limit. Halve that until they fit."""
         while True:
+            rows = self.rows  # which a probe may lower after the batch has been cut
             try:
                 return run()
             except Exception as error:
-                if not is_out_of_memory(error) or not size or self.rows == 1:
+                if not is_out_of_memory(error) or not size or rows == 1:
                     raise
             self.rows = max(1, min(size, self.rows or size) // 2)
