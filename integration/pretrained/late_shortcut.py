@@ -1,6 +1,6 @@
 """How well each logged figure follows a concept's true effect: ``python -m integration.pretrained.late_shortcut``.
 
-Three pretrained models are fine-tuned on noisy labels. One mark gives the label away from the fifth epoch on, another is
+Three pretrained models are fine-tuned on noisy labels. One mark gives the label away from the fifth epoch on, one is
 as visible and always random, and the control is no concept. It prints the manual's tables, in about ten minutes.
 """
 

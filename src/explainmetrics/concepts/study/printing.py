@@ -63,7 +63,7 @@ def _estimate(value: float, low: float, high: float, spec: str) -> str:
 def _verdict(row: TCAVRow) -> str:
     if math.isnan(row.p_adjusted):
         return "-"
-    return "specific" if row.specific else "significant" if row.significant else "chance"
+    return "specific" if row.specific else "significant" if row.significant else "not significant"
 
 
 def findings(rows: Sequence[TCAVRow]) -> str:
