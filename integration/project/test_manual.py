@@ -1,12 +1,12 @@
 """Every Python snippet and every example runs. A page's snippets run in order and share their names."""
 
 import re
-from pathlib import Path
 
 import adversarial_training
 import compare_explainers
 import matplotlib.pyplot as plt
 import noisy_captions
+import pandas
 import pytest
 import torch
 
@@ -23,7 +23,7 @@ def _on_the_cpu(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
-@pytest.mark.parametrize("page", sorted(name for name, snippets in PAGES.items() if snippets))
+@pytest.mark.parametrize("page", sorted(name for name, snippets in PAGES.items() if snippets and name != "README"))
 def test_snippets(page):
     names = {"__name__": "snippet"}
     for number, snippet in enumerate(PAGES[page]):
@@ -34,12 +34,23 @@ def test_snippets(page):
 
 def test_the_demo_finds_its_shortcut():
     output = run_python([ROOT / "docs/examples/quickstart.py"])
-    found = re.findall(r"features +(\w+) +(mark \d|control) +(\S+) .* (yes|no) *$", output, re.M)
-    assert {
-        (target, concept) for target, concept, score, verdict in found if verdict == "yes" and float(score) > 0.5
-    } == {("three", "mark 3"), ("seven", "mark 7")}
-    header = Path("lightning_logs/version_0/metrics.csv").read_text().splitlines()[0].split(",")
-    assert {"val/sparseness", "val/tcav/features/three/mark 3"} < set(header)
+    assert re.findall(r"three +(mark 3|control) .*\] +(\D+?) +\d", output) == [
+        ("mark 3", "specific"),
+        ("control", "not significant"),
+    ]
+    logged = pandas.read_csv("lightning_logs/version_0/metrics.csv")
+    mark, control = (
+        logged[f"val/tcav_effect/features/three/{name}"].dropna().to_numpy() for name in ("mark 3", "control")
+    )
+    assert max(*abs(mark[:5]), *abs(control)) < 0.4 < 2 < mark[-1]
+    assert "val/sparseness" in logged
+
+
+def test_the_readmes_example_stands_alone_and_shows_the_onset():
+    check = "effects = [row['effect'] for row in tcav.history.to_dicts()]\nprint('effects', *effects)"
+    output = run_python(["-I", "-c", f"{PAGES['README'][0]}\n{check}"])
+    bar, control = torch.tensor([float(x) for x in output.split("effects ")[-1].split()]).view(-1, 2).T
+    assert max(*bar[:5].abs(), *control.abs()) < 0.4 < 0.8 < bar[-1]
 
 
 def test_the_distributed_example_counts_each_sample_once():
