@@ -125,6 +125,30 @@ def test_only_the_first_step_probes():
         assert not em.explain(net, X, create_graph=True).requires_grad
 
 
+def test_what_was_learned_of_one_head_is_not_taken_for_another():
+    net = nn.ModuleDict(
+        {"body": nn.Sequential(nn.Linear(6, 8), nn.Tanh()), "one": nn.Linear(8, 1), "three": nn.Linear(8, 3)}
+    )
+    x, y, cavs = torch.randn(16, 6), torch.arange(16) % 3, torch.eye(8)[:1]
+    heads = {"one": net.one, "three": net.three, "squashed": lambda h: net.three(h).softmax(1)}
+    for name in [*heads] * 2:
+        options = {"forward": lambda m, x: heads[name](m.body(x))}  # noqa: B023
+        labels = None if name == "one" else y
+        maps = em.explain(net, x, target=0 if labels is None else labels, create_graph=True, **options)
+        torch.testing.assert_close(maps, em.explain(net, x, target=0 if labels is None else labels, **options))
+        if name != "squashed":
+            slopes = heads[name].weight[0 * y if labels is None else y, 0]
+            torch.testing.assert_close(
+                em.concept_penalty(net, "body", cavs, x, labels, **options), slopes.square().mean()
+            )
+
+
+def test_explain_takes_a_mask():
+    x, real = torch.randn(4, 6), torch.arange(6) < torch.tensor([6, 2, 3, 4])[:, None]
+    maps = em.explain(net := nn.Linear(6, 3), x * real, target=0, mask=lambda rows: rows != 0)
+    torch.testing.assert_close(maps, net.weight[0].abs() * real)
+
+
 @pytest.mark.parametrize("explainer", ["occlusion", "random", Saliency, lambda model, inputs, target: inputs])
 def test_an_explainer_without_a_graph_is_refused(explainer):
     with pytest.raises(ValueError, match="would train nothing"):

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -13,13 +14,13 @@ from explainmetrics.core.nested import listed
 from explainmetrics.core.rows import per_row
 from explainmetrics.core.signatures import parameter_names
 from explainmetrics.core.torch_private import uncompiled
-from explainmetrics.core.types import FeatureNames, Forward, Inputs, Labels, Layer, Model
+from explainmetrics.core.types import FeatureNames, Forward, Inputs, Labels, Layer, MaskOf, Model
 from explainmetrics.evaluation.samples import ByShape, are_sequences, are_waveforms, collated
 from explainmetrics.explainers.base import Explainer, Request
 from explainmetrics.methods.choose import Method, explained_layer, make_explainer
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.task import Clues, TaskOption
-from explainmetrics.model.training import bound_for_loss
+from explainmetrics.model.training import run_for_loss
 
 
 @uncompiled
@@ -32,6 +33,7 @@ def explain(
     task: TaskOption = "auto",
     layer: Layer | None = None,
     forward: Forward | None = None,
+    mask: MaskOf | None = None,
     attribute_kwargs: Mapping[str, Any] | None = None,
     features: FeatureNames | None = None,
     batch_size: int | None = None,
@@ -54,6 +56,7 @@ def explain(
             the output as it is. So does ``"auto"``, unless ``target`` or a final sigmoid shows two classes.
         layer: Attribute at this layer's output. Token models need it.
         forward: ``forward(model, inputs)``, for a model that is called in another way.
+        mask: ``mask(inputs)`` marks the real positions, and the others get 0. The default is the model's own mask.
         attribute_kwargs: Keywords for Captum's ``attribute``, or for your function.
         features: The names or positions of the inputs to explain. The default is all that the model uses.
         batch_size: The most samples in one pass. The default is 32, or more while a pass is cheap.
@@ -75,21 +78,26 @@ def explain(
         )
     if isinstance(target, str) and target != "prediction":
         raise ValueError(f"`target` must be 'prediction', an output's index or a class per sample; got {target!r}.")
+    run = partial(_of_inputs, method, inputs, target, features, mask, seed)
     if create_graph:
-        with bound_for_loss(model, layer, forward, task, batch_size) as bound:
-            return _of_inputs(method, bound, inputs, target, features, seed)
-    bound = BoundModel(model, layer, forward=forward, clues=Clues(task), batch_size=batch_size)
-    return _of_inputs(method, bound, inputs, target, features, seed)
+        return run_for_loss(run, model, layer, forward, task, batch_size)
+    return run(BoundModel(model, layer, forward=forward, clues=Clues(task), batch_size=batch_size))
 
 
 def _of_inputs(
-    method: Explainer, bound: BoundModel, inputs: Any, target: object, features: FeatureNames | None, seed: int
+    method: Explainer,
+    inputs: Any,
+    target: object,
+    features: FeatureNames | None,
+    mask: MaskOf | None,
+    seed: int,
+    bound: BoundModel,
 ) -> Tensor | tuple[Tensor, ...] | list[Tensor]:
     index = as_index(target)
     labels: Any = None if isinstance(target, str) or index is not None else listed(target)
 
     def of_batch(inputs: object, labels: Labels | None) -> Tensor | tuple[Tensor, ...]:
-        batch = bound.following(inputs, labels)
+        batch = bound.following(inputs, labels, None if mask is None else mask(inputs))
         return _explained(
             method, Request(bound, batch if index is None else replace(batch, target=index), features, seed)
         )
@@ -118,7 +126,7 @@ def _explained(method: Explainer, whole: Request) -> Tensor | tuple[Tensor, ...]
     pieces = []
     for request in whole.pieces(method):
         attributions, layouts, classes = method.explain(request)
-        if request.batch.mask is not None:  # an adapter has said which positions are features
+        if request.batch.mask is not None:  # the user or an adapter has said which positions are features
             masks = (layout.mask(None) for layout in layouts)
             attributions = tuple(
                 x if real is None else x.where(real, 0) for x, real in zip(attributions, masks, strict=True)

@@ -14,7 +14,7 @@ from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.layers import is_same_layer
 from explainmetrics.model.pooling import Pool, Pooling, pooled_layouts
 from explainmetrics.model.task import TaskOption
-from explainmetrics.model.training import bound_for_loss, check_trains
+from explainmetrics.model.training import check_trains, run_for_loss
 
 
 @uncompiled
@@ -56,14 +56,15 @@ def concept_penalty(
         >>> torch.allclose(penalty, model[1].weight[1, 0] ** 2), penalty.requires_grad
         (True, True)
     """
-    with bound_for_loss(model, layer, forward, task) as bound:
+
+    def penalty(bound: BoundModel) -> Tensor:
         (name,) = bound.layers
-        cavs = _at_layer(cavs, bound, name)
+        own = _at_layer(cavs, bound, name)
         pooling = Pooling(
-            getattr(cavs, "pool", None) if pool == "auto" else pool,
+            getattr(own, "pool", None) if pool == "auto" else pool,
             channel_dim,
             ignore_special_tokens,
-            getattr(cavs, "sinks", None) or (),
+            getattr(own, "sinks", None) or (),
         )
         batch = bound.hold(bound.following(inputs, labels, mask))
         check_trains(bound, batch, [name], with_values=False)
@@ -71,12 +72,14 @@ def concept_penalty(
             classes = bound.classes(found)
             (gradients,) = differentiator.of_columns(found.scores.per_class(), classes.clamp(min=0))
         layout = pooled_layouts(found, [name], pooling.pool).get(name)
-    with torch.autocast(gradients.device.type, enabled=False):
-        pooled, vectors = pooling.gradients(gradients, layout, found.facts.coarsest), read_cavs(cavs)
-        check_features(pooled, vectors, f"The gradients at layer {name!r}")
-        units = normalize(rescale(vectors.flatten(1))).to(pooled)
-        squares, counted = (pooled.flatten(1) @ units.T).square().mean(1), (classes >= 0).to(pooled.device)
-        return squares.where(counted, 0).sum() / counted.sum().clamp(min=1)
+        with torch.autocast(gradients.device.type, enabled=False):
+            pooled, vectors = pooling.gradients(gradients, layout, found.facts.coarsest), read_cavs(own)
+            check_features(pooled, vectors, f"The gradients at layer {name!r}")
+            units = normalize(rescale(vectors.flatten(1))).to(pooled)
+            squares, counted = (pooled.flatten(1) @ units.T).square().mean(1), (classes >= 0).to(pooled.device)
+            return squares.where(counted, 0).sum() / counted.sum().clamp(min=1)
+
+    return run_for_loss(penalty, model, layer, forward, task)
 
 
 def _at_layer(cavs: CAVsLike | Mapping[str, CAVsLike], model: BoundModel, layer: str) -> CAVsLike:

@@ -401,6 +401,7 @@ class BoundModel:
         ):
             found = Pass(batch, facts, recording, self._output)
             output = found.scores.output
+            self.knowledge.check_graph((*self.layers, _structure(batch), *sites, self.trains), output)
             variables = []
             for site in sites:
                 tensor = recording.inputs[site] if isinstance(site, int) else recording.taps.zeros[site]

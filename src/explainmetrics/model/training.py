@@ -1,16 +1,16 @@
 """Binding a model for a loss. A training step cannot afford a probe, so what the first step learns is kept."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import fields, is_dataclass
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 
 from explainmetrics.core.batch import Batch
+from explainmetrics.core.memory import suppress_model_errors
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.types import Forward, Layer, Model
 from explainmetrics.model.bound import BoundModel
@@ -19,40 +19,52 @@ from explainmetrics.model.execution.gradients import backward, earlier_nodes
 from explainmetrics.model.execution.parts import Parts
 from explainmetrics.model.facts.experiments import noise_like
 from explainmetrics.model.facts.model_facts import SiteKey
-from explainmetrics.model.knowledge import Knowledge
+from explainmetrics.model.knowledge import Knowledge, OtherCall
 from explainmetrics.model.task import Clues, TaskOption
 from explainmetrics.model.trace.graph import reachable
 
 _DIFFERENT = 0.05  # of a gradient's length, which allows for half precision
 
-# For each model, by how it is called: its parts when it was probed, and what that showed.
-_KNOWN: WeakKeyDictionary[nn.Module, dict[object, tuple[object, Knowledge]]] = WeakKeyDictionary()
+_MOST_KEPT = 8  # ways to call one model
+
+T = TypeVar("T")
+
+# For each model, what its probes have shown, each with the model's parts and the options at that time.
+_KNOWN: WeakKeyDictionary[nn.Module, list[tuple[object, Knowledge]]] = WeakKeyDictionary()
 
 
-@contextmanager
-def bound_for_loss(
-    model: Model, layer: Layer | None, forward: Forward | None, task: TaskOption, batch_size: int | None = None
-) -> Iterator[BoundModel]:
-    """Without gradients enabled, as in a validation step, it gives the same values without a graph."""
-    module, way = owner(unwrap(model)), (_code_of(unwrap(model)), _code_of(forward), batch_size)
+def run_for_loss(
+    run: Callable[[BoundModel], T],
+    model: Model,
+    layer: Layer | None,
+    forward: Forward | None,
+    task: TaskOption,
+    batch_size: int | None = None,
+) -> T:
+    """Return what ``run`` gives on the bound model. With gradients disabled, that has the same values and no graph.
+
+    An earlier call's knowledge serves only if the passes have that call's graph. Otherwise the model is probed.
+    """
+    module, trains = owner(unwrap(model)), torch.is_grad_enabled()
     modules, weights = Parts.of(module)
+    bind = partial(BoundModel, model, layer, forward=forward, clues=Clues(task), batch_size=batch_size, trains=trains)
+    bound = bind(knowledge=Knowledge(graphs={}))
+    if bound.is_sharded and trains:
+        raise ValueError(
+            "A sharded model frees its weights after one backward pass, so no loss can use a gradient. Use DDP."
+        )
     parts = [id(x) for x in modules], [(x.requires_grad, x.dtype, x.device) for x in weights]
-    ways = _KNOWN.setdefault(module, {}) if type(module).__hash__ is object.__hash__ else {}
-    probed_parts, knowledge = ways.pop(way, (None, None))
-    bound = BoundModel(
-        model,
-        layer,
-        forward=forward,
-        clues=Clues(task),
-        batch_size=batch_size,
-        trains=torch.is_grad_enabled(),
-        knowledge=knowledge if probed_parts == parts else None,
-    )
-    if bound.is_sharded and bound.trains:
-        raise ValueError("FSDP frees its weights after one backward pass, so no loss can use a gradient. Use DDP.")
-    yield bound
-    if _let_go_of(module, bound.knowledge):
-        ways[way] = parts, bound.knowledge
+    setting = parts, list(bound.layers), batch_size, trains, forward is None
+    kept = _KNOWN.setdefault(module, []) if type(module).__hash__ is object.__hash__ else []
+    for knowledge in [knowledge for theirs, knowledge in kept if theirs == setting]:
+        with suppress(OtherCall), suppress_model_errors():  # an error of this call's own comes again below
+            result = run(bind(knowledge=knowledge))
+            break
+    else:
+        result, bound.knowledge.is_reused = run(bound), True
+        kept.insert(0, (setting, bound.knowledge))
+    kept[:] = [pair for pair in kept[:_MOST_KEPT] if _let_go_of(module, pair[1])]
+    return result
 
 
 def check_trains(model: BoundModel, batch: Batch, sites: Sequence[SiteKey], *, with_values: bool) -> None:
@@ -99,16 +111,6 @@ def _to_the_weights(loss: Tensor) -> Tensor:
         raise ValueError(f"The model's gradients cannot be differentiated, so no loss can use them: {error}") from error
     norms = [x.float().norm().cpu() for x in gradients if x is not None]
     return torch.stack(norms) if norms else torch.zeros(0)
-
-
-def _code_of(function: Any) -> object:
-    """A step may make its lambda or its adapter anew each time."""
-    if is_dataclass(function):
-        return type(function), *(_code_of(getattr(function, field.name)) for field in fields(function))
-    if isinstance(function, partial):
-        return _code_of(function.func)
-    is_plain = function is None or isinstance(function, int | str)
-    return function if is_plain else getattr(function, "__code__", type(function))
 
 
 def _let_go_of(module: nn.Module, knowledge: Knowledge) -> bool:
