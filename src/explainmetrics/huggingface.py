@@ -180,7 +180,8 @@ class _Host(TrainerCallback):
     def _moment(self, prefix: str) -> Moment:
         trainer = self._trainer
         names = [f"eval_{name}" for name in trainer.eval_dataset] if isinstance(trainer.eval_dataset, dict) else []
-        stage, loader = "fit" if trainer.is_in_train else "validate", names.index(prefix) if prefix in names else 0
+        stage = "test" if not prefix.startswith("eval") else "fit" if trainer.is_in_train else "validate"
+        loader = names.index(prefix) if prefix in names else 0
         return Moment(stage, trainer.state.epoch or 0, trainer.state.global_step, loader)
 
     def _new_evaluator(self, callback: Logged[Evaluator], *, in_training: bool, is_trial: bool) -> Evaluator:

@@ -86,6 +86,23 @@ def test_the_plot_has_the_latest_training_from_its_first_point_for_each_loader()
     assert {name: x[:, 0].tolist() for name, x in drawn.items()} == {f"busy (loader {n})": [0, 6, 12] for n in range(2)}
 
 
+def test_runs_at_one_step_do_not_start_a_new_curve():
+    tcav = study(log_rows=[(0, "busy")])
+    trainer([tcav], max_epochs=3, val_check_interval=3, accumulate_grad_batches=6).fit(Model(), pairs(), pairs())
+    assert curves(tcav.history)[1]["busy"][:, 0].tolist() == [0, 1, 1, 2, 2, 3]
+    trainer([tcav]).validate(Model(), pairs(), verbose=False)
+    assert not tcav.report.history  # these are other weights
+
+
+def test_of_many_rows_the_plot_keeps_the_control():
+    tcav = study()
+    trainer([tcav]).validate(Model(), pairs(), verbose=False)
+    history = em.TCAVHistory()
+    history.add(Moment("fit", 0, 1), [replace(tcav.report.rows[0], concept=str(n), effect=n) for n in range(12)])
+    label, drawn = curves(history)
+    assert ("of 12 rows" in label, list(drawn)) == (True, ["0", *map(str, range(3, 12))])
+
+
 def test_a_long_runs_checkpoint_stays_small():
     tcav = study()
     trainer([tcav]).validate(Model(), pairs(), verbose=False)

@@ -28,6 +28,10 @@ def test_an_impact_takes_the_lead():
     assert text.endswith("By impact, 'logo' speaks against class 3 (-0.31).")
 
 
+def test_a_regressions_impact_keeps_its_digits():
+    assert "+4.0e-05 [+3.0e-05, +5.1e-05]" in text_of(replace(ROW, impact=4e-5, impact_low=3e-5, impact_high=5.1e-5))
+
+
 def test_without_a_finding_or_a_test():
     assert text_of(CONTROL).endswith("That does not show that none is used.")
     fixed = replace(CONTROL, effect=NAN, p_adjusted=NAN, accuracy=NAN)
@@ -40,6 +44,7 @@ def test_without_a_finding_or_a_test():
 def test_long_names_and_large_figures_fit_80_columns(letter, impact):
     names = {"layer": "l" * 200, "target": letter * 90, "impact": impact, "impact_low": impact, "impact_high": impact}
     rows = [replace(CONTROL, **names, concept=f"{letter * 90}{n}", effect=-1e9, effect_low=-999.0) for n in range(2)]
+    rows[0] = replace(rows[0], significant=True)
     lines = str(TCAVReport(rows, ["A note. " * 40])).splitlines()
     assert max(len(line) + line.count("稀") for line in lines) <= 80
     assert len({line for line in lines if "…" in line}) == 2

@@ -42,7 +42,8 @@ class Chart(NamedTuple):
             lines += ax.plot(curve.x, curve.y, color=colour, marker="o" if len(curve.x) <= _MOST_MARKED else "", ms=4)
             ax.fill_between(curve.x, curve.low, curve.high, color=colour, alpha=0.18, linewidth=0)
         ax.axhline(self.neutral, color="0.2", linestyle="--", linewidth=1, zorder=1)
-        ax.set(xlabel=self.x_label, ylabel=self.y_label)
+        bottom, top = self.y_range
+        ax.set(xlabel=self.x_label, ylabel=self.y_label, ylim=(bottom - (top - bottom) / 20, top + (top - bottom) / 20))
         ax.locator_params(axis="x", integer=True)
         # The space keeps a name that starts with "_" in the legend.
         legend = ax.legend(lines, [f" {wrap(x.name)}" for x in self.curves], loc="upper left", bbox_to_anchor=(1, 1))
@@ -55,12 +56,16 @@ class Chart(NamedTuple):
 
     @property
     def y_range(self) -> tuple[float, float]:
-        return _range([np.array([self.neutral]), *(values for curve in self.curves for values in curve[2:])])
+        """A band from very few examples is cut off, so that it does not flatten the curves."""
+        low, high = _range([np.array([self.neutral]), *(curve.y for curve in self.curves)])
+        bottom, top = _range([np.array([low, high]), *(band for x in self.curves for band in (x.low, x.high))])
+        room = max(high - low, 1)
+        return max(bottom, low - room), min(top, high + room)
 
     def points(self, x: Sequence[float], y: Sequence[float]) -> list[tuple[float, float]]:
         """Return the finite points in percent of the chart's width and height, from its top left."""
         (left, right), (bottom, top) = self.x_range, self.y_range
-        pairs = ((a, b) for a, b in zip(x, y, strict=True) if np.isfinite(b))
+        pairs = ((a, min(top, max(bottom, b))) for a, b in zip(x, y, strict=True) if np.isfinite(b))
         return [
             (round(100 * (a - left) / (right - left), 2), round(100 * (top - b) / (top - bottom), 2)) for a, b in pairs
         ]

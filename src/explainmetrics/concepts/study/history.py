@@ -76,37 +76,43 @@ class TCAVHistory:
         """Return the runs on one loader."""
         return TCAVHistory(run for run in self._runs if run.moment.loader == loader)
 
+    def leads_up_to(self, step: int) -> bool:
+        """Check that the latest training has ended at this step, and so is that of the weights at hand."""
+        return [run.moment.step for run in self._runs if run.moment.stage == "fit"][-1:] == [step]
+
     def plot(self, quantity: Quantity | None = None, ax: "Axes | None" = None) -> Plot:
         """Draw the ``"effect"``, ``"score"`` or ``"impact"`` over the latest training, and return the figure and axes.
 
-        The default is the effect, or the score for fixed CAVs. Of many rows, it draws the ten that get largest.
+        The default is the effect, or the score for fixed CAVs. Of many rows, only ten are drawn.
         """
         return self.chart(quantity).plot(ax)
 
     def chart(self, quantity: Quantity | None = None) -> Chart:
         check_choice("quantity", quantity, (None, *_AXES))
         if not (runs := self._latest_training()):
-            raise ValueError("The history is empty. It gets the rows that `log_rows` names, at each validation run.")
+            raise ValueError(
+                'The history is empty. It gets the logged rows of each run, and `log_rows="summary"` logs none.'
+            )
         figures = {name: np.concatenate([run.values[:, n] for run in runs]) for n, name in enumerate(_FIGURES)}
         quantity = quantity or ("score" if np.isnan(figures["effect"]).all() else "effect")
-        if quantity != "score" and np.isnan(figures[quantity]).all():
-            raise ValueError(
-                f"No run has an {quantity}. It needs `concepts`{' and `impact=True`' * (quantity == 'impact')}."
-            )
+        (label, neutral), y = _AXES[quantity], figures[quantity]
+        if quantity != "score" and np.isnan(y).all():
+            needs = "`concepts` and `impact=True`" if quantity == "impact" else "`concepts`"
+            raise ValueError(f"No run has an {quantity}. It needs {needs}, and samples of a target.")
         places: dict[tuple[int, Name], list[int]] = {}
         for place, key in enumerate((run.moment.loader, name) for run in runs for name in run.names):
             places.setdefault(key, []).append(place)
-        by_epoch = len({(run.moment.loader, run.moment.epoch) for run in runs}) == len(runs)
-        x = np.array([run.moment.epoch if by_epoch else run.moment.step for run in runs for _ in run.names], np.float64)
-        (label, neutral), y = _AXES[quantity], figures[quantity]
+        axis, ticks = _x_axis(runs)
+        x = np.repeat(np.array(ticks, np.float64), [len(run.names) for run in runs])
         low, high = (figures.get(f"{quantity}_{side}", np.full_like(y, np.nan)) for side in ("low", "high"))
-        curves = [
-            Curve(name, x[at], y[at], low[at], high[at])
-            for name, at in zip(_labels(places), places.values(), strict=True)
-        ]
-        sizes = [np.nan_to_num(abs(curve.y - neutral)).max() for curve in curves]
-        shown = sorted(np.argsort(np.negative(sizes), kind="stable")[: len(COLOURS)])
-        return Chart([curves[n] for n in shown], "Epoch" if by_epoch else "Step", label, neutral)
+        named = zip(_labels(places), places.values(), strict=True)
+        curves = [Curve(name, x[at], y[at], low[at], high[at]) for name, at in named]
+        curves = [curve for curve in curves if np.isfinite(curve.y).any()] or curves
+        if len(curves) > len(COLOURS):
+            axis = f"{axis} (the {len(COLOURS) - 1} largest of {len(curves):,} rows, and the smallest)"
+            order = np.argsort([-np.nan_to_num(abs(curve.y - neutral)).max() for curve in curves], kind="stable")
+            curves = [curves[n] for n in sorted([*order[: len(COLOURS) - 1], order[-1]])]
+        return Chart(curves, axis, label, neutral)
 
     def _latest_training(self) -> list[_Run]:
         """Return the runs of the last ``fit``, after those of a ``validate`` at its start. Without any, return all."""
@@ -115,12 +121,12 @@ class TCAVHistory:
             if not found:
                 found += [run] * (run.moment.stage == "fit")
                 continue
-            stage, _, step, loader = run.moment
+            stage, epoch, step, loader = run.moment
             first = found[-1].moment
             if first.stage != "fit":
                 if stage != "validate" or loader >= first.loader:
                     break
-            elif stage == "fit" and (step, loader) >= (first.step, first.loader):
+            elif stage == "fit" and (step > first.step or epoch > first.epoch):
                 break
             found += [run] * (stage == "fit" or (stage == "validate" and step == 0))
         return found[::-1] or [run for run in self._runs if run.moment.stage == self._runs[-1].moment.stage]
@@ -147,6 +153,17 @@ class TCAVHistory:
         for *moment, number in stored["runs"]:
             runs.append(_Run(Moment(*moment), lists[number], values[start : (start := start + len(lists[number]))]))
         return cls(runs)
+
+
+def _x_axis(runs: Sequence[_Run]) -> tuple[str, list[float]]:
+    """Return the name and the values of the first counter that tells one loader's runs apart."""
+    moments = [run.moment for run in runs]
+    is_training = moments[-1].stage == "fit"
+    if len({(x.loader, x.epoch) for x in moments}) == len(runs) and all(x.stage == moments[-1].stage for x in moments):
+        return "Epoch", [x.epoch for x in moments]
+    if is_training or len({(x.loader, x.step) for x in moments}) == len(runs):
+        return "Step", [x.step for x in moments]
+    return "Run", [sum(other.loader == x.loader for other in moments[:n]) for n, x in enumerate(moments)]
 
 
 def _labels(keys: Iterable[tuple[int, Name]]) -> list[str]:

@@ -102,7 +102,8 @@ class LoggedStudy(Logged[TCAVEvaluator]):
         places = [entry.rows[0] for entry in logged if entry.field == "score"]
         for loader, report in enumerate(self.reports, moment.loader):
             self.history.add(moment._replace(loader=loader), [report.rows[place] for place in places])
-            report.history = self.history.of_loader(loader)
+            if self.history.leads_up_to(moment.step):
+                report.history = self.history.of_loader(loader)
 
     def withdraw(self) -> None:
         self.reports = []

@@ -31,7 +31,7 @@ def study_table(rows: Sequence[TCAVRow], total: int) -> Table:
     caption = ["TCAV scores" + (f" at layer {layers[0]}." if len(layers) == 1 else ".")]
     if has_test:
         caption.append(
-            "An effect stands with its interval. * marks a significant score, by the p-value after Holm's "
+            "* marks a significant score, by the p-value after Holm's "
             "correction. A bold one is also specific: the concept counts for more than the examples' other differences "
             "do. Accuracy says how well the layer tells the concept's examples from the others."
         )

@@ -16,11 +16,11 @@ def print_rows(shown: Sequence[TCAVRow], rows: Sequence[TCAVRow], notes: Sequenc
     blocks = []
     for layer in dict.fromkeys(row.layer for row in shown):
         table = _fitting([row for row in shown if row.layer == layer])
-        blocks.append("\n".join([textwrap.fill(f"Layer {layer}", WIDTH), *table]))
+        blocks.append("\n".join([_wrapped(f"Layer {layer}"), *table]))
     cut = [f"These are the strongest {len(shown)} of {len(rows):,} rows. `rows` has them all."] * (
         len(shown) < len(rows)
     )
-    ending = [textwrap.fill(text, WIDTH) for text in (*cut, *format_notes(notes), findings(rows))]
+    ending = [_wrapped(text) for text in (*cut, *format_notes(notes), findings(rows))]
     return "\n\n".join([*blocks, "\n".join(ending)])
 
 
@@ -39,7 +39,7 @@ def _figures(rows: Sequence[TCAVRow]) -> list[list[str]]:
     """Return the header and the cells, with the most telling figure first."""
     has_test, has_impact = (any(not math.isnan(getattr(x, name)) for x in rows) for name in ("accuracy", "impact"))
     if has_impact:
-        columns = {"impact": [_estimate(x.impact, x.impact_low, x.impact_high, "+.2f") for x in rows]}
+        columns = {"impact": [_estimate(x.impact, x.impact_low, x.impact_high, _impact_format(rows)) for x in rows]}
         columns["effect"] = [_number(x.effect, "+.1f") for x in rows]
     else:
         columns = (
@@ -52,8 +52,20 @@ def _figures(rows: Sequence[TCAVRow]) -> list[list[str]]:
     return [list(columns), *map(list, zip(*columns.values(), strict=True))]
 
 
+def _impact_format(rows: Sequence[TCAVRow]) -> str:
+    """A regression's impact has the units of its output, which may be of any size."""
+    largest = max((abs(row.impact) for row in rows if not math.isnan(row.impact)), default=0)
+    return "+.2f" if 0.05 <= largest < 10 or not largest else "+.3f" if 0.005 <= largest < 10 else "+.1e"
+
+
+def _wrapped(text: str) -> str:
+    """Return it in lines of at most ``WIDTH`` columns, of which an East Asian letter takes two."""
+    lines = (textwrap.wrap(text, letters) for letters in range(WIDTH, WIDTH // 2 - 1, -4))
+    return "\n".join(next(own for own in lines if all(shortened(line, WIDTH) == line for line in own)))
+
+
 def _number(value: float, spec: str) -> str:
-    return "-" if math.isnan(value) else format(value, "+.0e" if abs(value) >= 1e4 else spec)
+    return "-" if math.isnan(value) else format(value, "+.1e" if abs(value) >= 1e4 else spec)
 
 
 def _estimate(value: float, low: float, high: float, spec: str) -> str:
@@ -80,7 +92,7 @@ def findings(rows: Sequence[TCAVRow]) -> str:
     claims = [
         f"{row.concept!r} speaks {'for' if getattr(row, name) > 0 else 'against'} "
         f"{'class ' * isinstance(row.target, int)}{row.target!r}{f' at {row.layer}' * has_layers} "
-        f"({_number(getattr(row, name), '+.1f' if name == 'effect' else '+.2f')})"
+        f"({_number(getattr(row, name), '+.1f' if name == 'effect' else _impact_format(rows))})"
         for row in largest
     ]
     count = f"{len(significant):,} of {len(rows):,} rows {'is' if len(significant) == 1 else 'are'} significant"

@@ -43,7 +43,7 @@ class TCAVReport:
         cavs: By layer, the CAVs fitted on all examples. Checkpoints leave them out.
         facts: What was concluded about the model, as :func:`describe` gives it. Checkpoints leave that out too.
         examples: For its page, small pictures of each set's first examples, which checkpoints leave out as well.
-        history: If a callback has made it, the runs on its loader up to this one.
+        history: If a callback has made it during or after a training, the runs on its loader up to this one.
     """
 
     rows: list[TCAVRow]
