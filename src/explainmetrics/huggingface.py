@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any, SupportsFloat, cast
 
 import torch.distributed as dist
 from torch import nn
@@ -74,7 +74,7 @@ class _Host(TrainerCallback):
             )
         self._trainer, self._callbacks = trainer, list[Logged[Evaluator]]()
         self._evaluated: tuple[object, object] = None, None  # the latest evaluation loader, and its dataset
-        self._keys: dict[int, list[str]] = {}  # by a callback's id, those that it has logged
+        self._keys: dict[Logged[Evaluator], list[str]] = {}  # those that each has logged
         self._get_loader, self._loop = trainer.get_eval_dataloader, trainer.evaluation_loop
         vars(trainer).update(get_eval_dataloader=self._noting_dataset, evaluation_loop=self._loop_and_measure)
         trainer.add_callback(self)
@@ -159,21 +159,15 @@ class _Host(TrainerCallback):
 
         with in_training_thread():
             with failures.on_all_ranks(*due):
-                regions = any(evaluator.needs_regions for evaluator in due)
-                data = with_dropped_columns(
-                    loader, dataset, _tokenizer_of(trainer), trainer.label_names, regions=regions
-                )
+                tokenizer, regions = _tokenizer_of(trainer), any(evaluator.needs_regions for evaluator in due)
+                data = with_dropped_columns(loader, dataset, tokenizer, trainer.label_names, regions=regions)
                 run(model, data, list(due), runtime, "", failures=failures)
+            moment = None if is_trial else self._moment(prefix)
             for evaluator, callback in due.items():
-                found = callback.conclude(
-                    evaluator, 1, failures, runtime, show, None if is_trial else self._moment(prefix)
-                )
-                own = (
-                    dict.fromkeys(self._keys.get(id(callback)) or callback.log_keys(model), math.nan)
-                    if found is None
-                    else found[0]
-                )
-                self._keys[id(callback)] = list(own)
+                missing = dict.fromkeys(self._keys.get(callback) or callback.log_keys(model), math.nan)
+                found = callback.conclude(evaluator, 1, failures, runtime, show, moment)
+                own: Mapping[str, SupportsFloat] = missing if found is None else found[0]
+                self._keys[callback] = list(own)
                 values |= {f"{prefix}_{key}": float(value) for key, value in own.items()}
         return values
 
@@ -190,9 +184,8 @@ class _Host(TrainerCallback):
         evaluator, model = callback.new_evaluator(1, is_trial=is_trial), cast(nn.Module, self._trainer.model)
         evaluator.max_batches, options = 1 if is_trial else callback.max_batches, evaluator.options
         name = "" if callback.module is None else path_of(model, callback.module)
-        forward = with_innermost_forward(
-            options.forward, Replay(name, output=OutputPicker(callback.output)).as_forward()
-        )
+        replay = Replay(name, output=OutputPicker(callback.output))
+        forward = with_innermost_forward(options.forward, replay.as_forward())
         tokenizer = _tokenizer_of(self._trainer) if options.tokenizer is None else options.tokenizer
         evaluator.options = replace(options, forward=forward, tokenizer=tokenizer)
         return evaluator
