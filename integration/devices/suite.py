@@ -138,7 +138,9 @@ def test_float64_cavs_in_a_metric():
 def test_callbacks(precision, tolerance):
     found = validate(callbacks(log_figures=True), data=loader(), **trainer_options(precision))
     smooth = {key: value for key, value in expected(Model()).items() if "tcav_p" not in key}
+    effects = {key: smooth.pop(key) for key in list(smooth) if "tcav_effect" in key}
     assert {key: found[key] for key in smooth} == close(smooth, tolerance)
+    assert {key: found[key] for key in effects} == close(effects, max(tolerance, 2**-10))  # TF32's precision
 
 
 def test_an_explainer_that_returns_numpy():

@@ -32,7 +32,7 @@ def assert_ran(scenarios, ranks):
 
 @pytest.mark.parametrize(
     ("ranks", "scenarios"),
-    [(1, ["exact"]), (2, [*CORE, "metrics", "training", "self_log", "plain_loops", *ANY_RANKS, *FSDP2]), (4, CORE)],
+    [(1, ["exact"]), (2, [*CORE, "metrics", "training", "self_log", "plain_loops", *ANY_RANKS, *FSDP2])],
 )
 def test_ddp(ranks, scenarios):
     run_python([SCRIPT, "ddp", ranks, 1, "cpu", *scenarios])
@@ -84,6 +84,7 @@ def test_ddp_spawn():
 
 
 def test_two_nodes():
+    """These are also the tests on four ranks."""
     port = free_port()
     run_python(*([*torchrun(2, port, 2, node), SCRIPT, "ddp", 2, 2, "cpu", *CORE] for node in (0, 1)))
     assert_ran(CORE, 4)

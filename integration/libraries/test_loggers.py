@@ -50,7 +50,7 @@ def test_each_mlflow_run_gets_its_values_and_figures():
         values = logger.experiment.get_run(logger.run_id).data.metrics
         assert {key: values[key] for key in expected(model)} == close(expected(model))
         figures = [file.path for file in logger.experiment.list_artifacts(logger.run_id, "figures")]
-        assert len(figures) == 6
+        assert len(figures) == 7  # three in each epoch, and the history from the second on
         assert plt.imread(logger.experiment.download_artifacts(logger.run_id, figures[0])).std() > 0.05
 
 
@@ -88,7 +88,7 @@ def test_a_wandb_run_gets_any_name_and_the_figures():
         summary = dict(logger.experiment.summary)
     finally:
         logger.experiment.finish()
-    assert len(found) == 4 * len(names)
+    assert len(found) == 5 * len(names)
     assert {key: summary[key] for key in found} == close(found)
     (figure,) = Path("wandb").glob("offline-run-*/files/media/images/**/*.png")
     assert plt.imread(figure).std() > 0.05

@@ -23,12 +23,13 @@ def test_figures_and_values_reach_tensorboard_and_a_csv_loggers_folder():
     model, board, csv, before = Model(), TensorBoardLogger("board"), CSVLogger("csv"), plt.get_fignums()
     trainer(callbacks(log_figures=True), logger=[board, csv]).fit(model, loader(), loader())
     events = EventAccumulator(board.log_dir).Reload()
-    assert sorted(events.Tags()["images"]) == FIGURES
+    assert sorted(events.Tags()["images"]) == sorted([*FIGURES, "val/tcav_history"])
+    assert [image.step for image in events.Images("val/tcav_history")] == [11]  # once there is a curve
     for tag in FIGURES:
         assert [image.step for image in events.Images(tag)] == [5, 11] == [x.step for x in events.Scalars("val/mass")]
         assert plt.imread(io.BytesIO(events.Images(tag)[-1].encoded_image_string)).std() > 0.05
     assert {key: events.Scalars(key)[-1].value for key in expected(model)} == close(expected(model))
-    assert len(list(Path(csv.log_dir, "figures").glob("*.png"))) == 6
+    assert len(list(Path(csv.log_dir, "figures").glob("*.png"))) == 7
     assert plt.get_fignums() == before
 
 

@@ -149,7 +149,9 @@ def test_two_callbacks_of_a_class():
     both = [SparsenessCallback(), SparsenessCallback("input_x_gradient", name="product")]
     layers = [TCAVCallback(layer, CONCEPTS, NEGATIVES, targets=[0]) for layer in ("net.1", "net.5")]
     alone = [validate([callback]) for callback in both + layers]
-    assert validate(both + layers) == {key: value for values in alone for key, value in values.items()}
+    # A study on its own skips the other classes' rows, which moves the last bits of a continuous figure.
+    right = {key: close(value) if "effect" in key else value for values in alone for key, value in values.items()}
+    assert validate(both + layers) == right
 
 
 @pytest.mark.parametrize(
@@ -236,7 +238,12 @@ def test_the_cli_reads_folders_of_images(tmp_path, monkeypatch):
     (found,) = cli.trainer.validate(cli.model, pairs(), verbose=False)
     bright, busy, negatives = (images / 32 - 4 for images in pixels.values())
     row = em.run_tcav(Model(), "net.1", {"bright": bright, "busy": busy}, negatives, (X, Y), targets=[0, 1]).rows[3]
-    wanted = {"tcav": row.score, "tcav_p": row.p_adjusted, "tcav_specific": float(row.specific)}
+    wanted = {
+        "tcav": row.score,
+        "tcav_effect": row.effect,
+        "tcav_p": row.p_adjusted,
+        "tcav_specific": float(row.specific),
+    }
     wanted = {f"val/{key}/net.1/1/busy": value for key, value in wanted.items()}
     assert found == close({**wanted, "val/cav_accuracy/net.1/busy": row.accuracy})
 
@@ -292,7 +299,7 @@ def test_a_dead_layer_logs_nan_and_training_goes_on():
     nn.init.constant_(model.net[1].bias, -1e3)
     with pytest.warns(UserWarning, match="dead layer"):
         found = validate([TCAVCallback("net.2", CONCEPTS, NEGATIVES, targets=[0])], model)
-    assert list(found.values()) == close([torch.nan, torch.nan, 0, torch.nan] * 2)
+    assert list(found.values()) == close([torch.nan, torch.nan, torch.nan, 0, torch.nan] * 2)
 
 
 @pytest.mark.parametrize("name", ["XLAStrategy", "XLAFSDPStrategy"])

@@ -252,7 +252,7 @@ def test_what_cannot_be_scored_is_nan_with_its_cause(changes, cause, scored, lay
     for row, clean, has_score in zip(report.rows, study(layer=layer).rows, scored, strict=True):
         expected = (clean.score, clean.p_value) if has_score else (math.nan, math.nan)
         assert (row.score, row.p_value) == pytest.approx(expected, nan_ok=True)
-    assert report.notes[0] in str(report)
+    assert report.notes[0] in " ".join(str(report).split())
 
 
 def test_too_few_examples_to_reject_are_pointed_out():
@@ -307,8 +307,8 @@ def test_a_study_that_cannot_fit_is_refused_after_one_batch():
 
 def test_the_report_prints_and_exports():
     report = study(targets={"猫": 0, "dog": np.int64(2)})
-    header, _, first, _, third, _ = str(report).splitlines()
-    assert first.split()[:4] == ["0", "猫", "up", f"{report.rows[0].score:.3f}"]
+    _, header, _, first, _, third, *_ = str(report).splitlines()
+    assert first.split()[:3] == ["猫", "up", f"{report.rows[0].effect:+.1f}"]
     assert len(header) == len(third) == len(first) + 1  # the wide letter takes two columns
     assert json.loads(json.dumps(report.to_dicts()))[3]["p_adjusted"] == report.rows[3].p_adjusted
 

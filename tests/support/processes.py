@@ -49,5 +49,5 @@ def run_python(*commands, timeout=300):
                 for member in [*psutil.Process(process.pid).children(recursive=True), process]:
                     with suppress(psutil.NoSuchProcess):
                         member.kill()
-    assert not any(codes), "\n".join([str(codes), *(log.read_text()[-6000:] for log in logs)])
+    assert not any(codes), "\n".join([str(codes), *(log.read_text()[-20000:] for log in logs)])
     return logs[0].read_text()
