@@ -94,7 +94,4 @@ def _counting_only(batch: Batch, has_answer: list[bool]) -> Batch:
     """Truncation may have cut a sample's answer or its prompt off. Such rows go to the end, where they do not count."""
     size = len(has_answer)
     counted = [row for row in range(size)[batch.real] if has_answer[row]]
-    if len(counted) == len(range(size)[batch.real]):
-        return batch
-    order = [*counted, *(row for row in range(size) if row not in counted)]
-    return batch.rows(torch.tensor(order, device="cpu"), size, slice(len(counted)))
+    return batch if len(counted) == len(range(size)[batch.real]) else batch.counting_only(counted, size)

@@ -161,6 +161,11 @@ class Batch:
             whole, real=real, parts=(), **{name: take(getattr(whole, name), rows, size) for name in _PER_SAMPLE}
         )
 
+    def counting_only(self, rows: Sequence[int], size: int) -> "Batch":
+        """Return the batch with these rows first, and the others behind them, where they do not count."""
+        order = [*rows, *(row for row in range(size) if row not in rows)]
+        return self.rows(torch.tensor(order, device="cpu"), size, slice(len(rows)))
+
     def pieces(self, rows: Iterable[Tensor], size: int) -> Iterator["Batch"]:
         """The batch in order, in pieces whose ``rows`` rise one by one and may then repeat some to fill up."""
         num_real = len(range(size)[self.real])

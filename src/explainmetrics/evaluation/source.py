@@ -250,7 +250,7 @@ def _with_real_rows(batch: Batch, real: slice | list[int]) -> Batch:
     size = batch.size or len(real)
     if len(real) in (0, size):
         return batch if real else replace(batch, real=slice(0))
-    return batch.rows(torch.tensor([*real, *(x for x in range(size) if x not in real)]), size, slice(len(real)))
+    return batch.counting_only(real, size)
 
 
 def _listed(rows: slice | list[int], values: Sequence[int]) -> Sequence[int]:

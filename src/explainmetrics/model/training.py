@@ -18,7 +18,7 @@ from explainmetrics.model.execution.calling import device_of, owner, unwrap
 from explainmetrics.model.execution.gradients import backward, earlier_nodes
 from explainmetrics.model.execution.parts import Parts
 from explainmetrics.model.facts.experiments import noise_like
-from explainmetrics.model.facts.model_facts import SiteKey
+from explainmetrics.model.facts.model_facts import Facts, SiteKey
 from explainmetrics.model.knowledge import Knowledge, OtherCall
 from explainmetrics.model.task import Clues, TaskOption
 from explainmetrics.model.trace.graph import reachable
@@ -75,7 +75,7 @@ def check_trains(model: BoundModel, batch: Batch, sites: Sequence[SiteKey], *, w
     key = tuple(sites), batch.names, with_values, modes
     if key in model.knowledge.trainable:
         return
-    rows = batch.resized(facts.size, batch.size) if batch.size and facts.batching == "any" else batch
+    rows = few_rows(batch, facts)
 
     def loss() -> Tensor:
         with model.differentiate(rows, sites, keep=with_values) as (found, differentiator):
@@ -101,10 +101,20 @@ def check_trains(model: BoundModel, batch: Batch, sites: Sequence[SiteKey], *, w
     model.knowledge.trainable.add(key)
 
 
+def few_rows(batch: Batch, facts: Facts) -> Batch:
+    """Return as many rows as were probed, or the whole batch if the model takes no other size."""
+    return batch.resized(facts.size, batch.size) if batch.size and facts.batching == "any" else batch
+
+
+def weights_behind(tensors: Sequence[Tensor]) -> list[nn.Parameter]:
+    """Return the parameters that a backward pass from these tensors would reach."""
+    nodes = reachable([x.grad_fn for x in tensors if x.grad_fn is not None], earlier_nodes)
+    return [x for node in nodes if isinstance(x := getattr(node, "variable", None), nn.Parameter)]
+
+
 def _to_the_weights(loss: Tensor) -> Tensor:
     """The length of its gradient at each parameter that it reaches."""
-    nodes = [] if loss.grad_fn is None else reachable([loss.grad_fn], earlier_nodes)
-    weights = [x for node in nodes if isinstance(x := getattr(node, "variable", None), nn.Parameter)]
+    weights = weights_behind([loss])
     try:
         gradients = backward(loss, weights, torch.ones_like(loss), False)
     except RuntimeError as error:

@@ -9,9 +9,8 @@ from torch import nn
 from explainmetrics.core.batch import Batch
 from explainmetrics.core.nested import tensors_in
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.execution.gradients import earlier_nodes
 from explainmetrics.model.layers import find_layers
-from explainmetrics.model.trace.graph import reachable
+from explainmetrics.model.training import few_rows, weights_behind
 
 MOVING = (
     "Weights up to layer {!r} require gradients. Once they train, fixed `cavs` point along nothing, and their scores "
@@ -38,12 +37,10 @@ def _weights_up_to(layer: nn.Module, module: nn.Module) -> Iterator[nn.Parameter
 
 def layers_seen_to_train(model: BoundModel, batch: Batch) -> list[str]:
     """Return the layers whose output has a gradient in some weight, in one pass over a few rows."""
-    facts, found = model.facts(batch), list[str]()
-    rows = batch.resized(facts.size, batch.size) if batch.size and facts.batching == "any" else batch
+    rows, found = few_rows(batch, model.facts(batch)), list[str]()
 
     def see(name: str, module: nn.Module, args: object, output: object) -> None:
-        nodes = reachable([x.grad_fn for x in tensors_in(output) if x.grad_fn is not None], earlier_nodes)
-        if any(isinstance(getattr(node, "variable", None), nn.Parameter) for node in nodes):
+        if weights_behind(tensors_in(output)):
             found.append(name)
 
     with model.measuring(grad=True, trains=True), ExitStack() as hooks:
