@@ -24,6 +24,7 @@ LAYERS = [
     "adapters",
     "model",
     "plots",
+    "data",
     "core",
 ]
 MODEL_TIERS = ["trace", "execution", "facts"]

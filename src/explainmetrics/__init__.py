@@ -15,7 +15,7 @@ from explainmetrics.concepts.study.history import TCAVHistory
 from explainmetrics.concepts.study.report import TCAVReport
 from explainmetrics.concepts.study.row import TCAVRow
 from explainmetrics.concepts.study.run_tcav import run_tcav
-from explainmetrics.core.batch import Batch
+from explainmetrics.data.batch import Batch
 from explainmetrics.evaluation.comparison import ModelComparison, ModelComparisonRow
 from explainmetrics.evaluation.describe import describe
 from explainmetrics.evaluation.evaluate import evaluate

@@ -15,11 +15,11 @@ BOTH = (SPARSENESS, TCAV)
 
 # A function of ours, and the keys that are NaN when it fails.
 STAGES = {
-    "evaluation.source:Source.__init__": BOTH,
+    "data.loading.source:Source.__init__": BOTH,
     "callbacks.step.watcher:StepWatcher.__init__": BOTH,
     "callbacks.step.watcher:StepWatcher._finish": BOTH,
     "callbacks.step.planner:Planner.plan": BOTH,
-    "evaluation.source:Source.advance": BOTH,
+    "data.loading.source:Source.advance": BOTH,
     "callbacks.step.follower:Follower.read": BOTH,
     "model.facts.probe:Probe.run": BOTH,
     "concepts.study.example_passes:ExamplePasses._pooled": (TCAV,),
@@ -28,7 +28,7 @@ STAGES = {
     "evaluation.attributions:AttributionEvaluator._score": (SPARSENESS,),
     "concepts.study.gradient_sums:GradientSums.update": (TCAV,),
     "evaluation.attributions:AttributionEvaluator.raise_faults": (SPARSENESS,),
-    "evaluation.source:Source.finish": BOTH,
+    "data.loading.source:Source.finish": BOTH,
     "evaluation.attributions:AttributionEvaluator.compute": (SPARSENESS,),
     "concepts.study.evaluator:summarise": (TCAV,),
     "evaluation.logged:LoggedAttributions.figures": (),

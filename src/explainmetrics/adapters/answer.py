@@ -14,10 +14,10 @@ from explainmetrics.adapters.base import Adapter
 from explainmetrics.adapters.labelled_tokens import as_prompts, has_labelled_tokens
 from explainmetrics.adapters.prompts import read_entries, rendered, tokenized
 from explainmetrics.adapters.tokens import Tokens, are_rationales
-from explainmetrics.core.batch import HELD, Batch
 from explainmetrics.core.checks import check_count, describe, float_dtype
-from explainmetrics.core.labels import IGNORED
 from explainmetrics.core.types import Forward, Model
+from explainmetrics.data.batch import HELD, Batch
+from explainmetrics.data.labels import IGNORED
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import owner
 from explainmetrics.model.execution.outputs import find_tensor

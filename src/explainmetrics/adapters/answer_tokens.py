@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from explainmetrics.core.maps import in_runs
+from explainmetrics.data.maps import in_runs
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import device_of
 from explainmetrics.model.facts.vocabulary import language_model

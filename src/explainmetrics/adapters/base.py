@@ -8,9 +8,9 @@ from typing import ClassVar
 from torch import nn
 
 from explainmetrics.adapters.tokens import Tokens
-from explainmetrics.core.batch import HELD, Batch, Held
 from explainmetrics.core.pickling import PicklesLambdas
 from explainmetrics.core.types import Forward, Model
+from explainmetrics.data.batch import HELD, Batch, Held
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import call, is_outermost
 from explainmetrics.model.task import TaskOption

@@ -11,15 +11,16 @@ from torch import Tensor
 
 from explainmetrics.adapters.base import Adapter
 from explainmetrics.adapters.text import check_mask_is_named, named_input
-from explainmetrics.core.batch import HELD, Batch, Held
-from explainmetrics.core.checks import as_tensor, check_choice, check_count, describe
+from explainmetrics.core.checks import check_choice, check_count, describe
 from explainmetrics.core.faults import refuse
-from explainmetrics.core.labels import IGNORED
-from explainmetrics.core.nested import fresh, tensors_in
-from explainmetrics.core.regions import interpolated
 from explainmetrics.core.rows import per_row
-from explainmetrics.core.texts import is_texts
 from explainmetrics.core.types import Forward, Model
+from explainmetrics.data.batch import HELD, Batch, Held
+from explainmetrics.data.conversion import as_tensor
+from explainmetrics.data.labels import IGNORED
+from explainmetrics.data.nested import fresh, tensors_in
+from explainmetrics.data.regions import interpolated
+from explainmetrics.data.texts import is_texts
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import device_of, to_model
 from explainmetrics.model.execution.outputs import find_tensor

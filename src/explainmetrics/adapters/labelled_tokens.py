@@ -10,9 +10,10 @@ from torch import Tensor
 
 from explainmetrics.adapters.answer_tokens import AnswerIds, Ids, padded
 from explainmetrics.adapters.prompts import tokens_of_ids
-from explainmetrics.core.batch import Batch
-from explainmetrics.core.checks import as_tensor, describe
-from explainmetrics.core.labels import IGNORED
+from explainmetrics.core.checks import describe
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.conversion import as_tensor
+from explainmetrics.data.labels import IGNORED
 
 
 def has_labelled_tokens(batch: Batch) -> bool:

@@ -12,8 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 from explainmetrics.adapters.answer_tokens import padded
 from explainmetrics.adapters.tokens import Tokens, located
 from explainmetrics.core.checks import describe
-from explainmetrics.core.rationales import Rationale, Span
-from explainmetrics.core.texts import Chat, TextColumns, is_texts
+from explainmetrics.data.rationales import Rationale, Span
+from explainmetrics.data.texts import Chat, TextColumns, is_texts
 from explainmetrics.model.facts.vocabulary import special_ids
 
 _HOLE = "\ue000"  # a character for private use, which no template has

@@ -11,14 +11,14 @@ from torch import Tensor
 
 from explainmetrics.adapters.base import Adapter
 from explainmetrics.adapters.tokens import Tokens, are_rationales, located
-from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import describe
-from explainmetrics.core.labels import label_table
-from explainmetrics.core.nested import fresh, keyed_tensors
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.signatures import parameter_names
-from explainmetrics.core.texts import Chat, is_texts, texts_in
 from explainmetrics.core.types import Forward, Model
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.labels import label_table
+from explainmetrics.data.nested import fresh, keyed_tensors
+from explainmetrics.data.texts import Chat, is_texts, texts_in
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import argument_names, owner, to_model
 from explainmetrics.model.execution.outputs import find_tensor

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from explainmetrics.core.rationales import Rationale, Span
+from explainmetrics.data.rationales import Rationale, Span
 
 
 class Tokens(NamedTuple):

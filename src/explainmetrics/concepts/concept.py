@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, Ra
 
 from explainmetrics.concepts.fitting.sampling import Ids
 from explainmetrics.core.checks import distinct
-from explainmetrics.core.keys import Keys, read_keys
 from explainmetrics.core.types import ArrayLike, Examples
+from explainmetrics.data.keys import Keys, read_keys
 
 _CODES = "It must be 0 or 1, or else -1 or 1, with NaN for unknown."
 _WORDS = {

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from explainmetrics.concepts.sinks import SinkSearch, read_sinks, sinks_at
-from explainmetrics.core.batch import Batch, read_batch
-from explainmetrics.core.checks import as_tensor
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.rows import per_row
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Forward, Inputs, Labels, Layer, Layers, MaskOf, Target, Unpack
-from explainmetrics.evaluation.data import as_loaded_by
-from explainmetrics.evaluation.loaders import private_copy
+from explainmetrics.data.batch import Batch, read_batch
+from explainmetrics.data.conversion import as_tensor
+from explainmetrics.data.loading.batching import as_loaded_by
+from explainmetrics.data.loading.loaders import private_copy
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.outputs import check_target
 from explainmetrics.model.pooling import Pool, Pooling

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from explainmetrics.core.batch import Batch
-from explainmetrics.core.labels import check_labels, membership, read_labels
-from explainmetrics.core.nested import is_numbers
-from explainmetrics.core.texts import is_texts
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.labels import check_labels, membership, read_labels
+from explainmetrics.data.nested import is_numbers
+from explainmetrics.data.texts import is_texts
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.gradients import Selection
 from explainmetrics.model.facts.input_roles import InputRole

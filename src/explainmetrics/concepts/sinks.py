@@ -12,9 +12,9 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import as_index
 from explainmetrics.core.types import Axis
+from explainmetrics.data.batch import Batch
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.description import Fact
 from explainmetrics.model.facts.model_facts import Site

@@ -1,1 +1,1 @@
-"""What every other package shares: types, checks, batches, maps, exact sums and the runtime."""
+"""What every other package shares: types, argument checks, exact sums, random numbers, files and the runtime."""

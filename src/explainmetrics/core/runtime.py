@@ -5,27 +5,27 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from explainmetrics.core.batch import Batch
 from explainmetrics.core.types import MaskOf, Unpack
 
 T = TypeVar("T")
+BatchT = TypeVar("BatchT")  # `data.batch.Batch`, which is a layer above
 Precision = Callable[[], AbstractContextManager[object]]
 
 _IS_TOLD, _IS_FATAL = "is_known_to_all_ranks", "has_broken_a_sharded_pass"
 
 
-class ExampleReader(Protocol):
+class ExampleReader(Protocol[BatchT]):
     """Reads a batch of concept examples. ``what`` names their set, for errors."""
 
-    def read_whole(self, item: object, what: str, unpack: Unpack | None, mask: MaskOf | None) -> Batch:
+    def read_whole(self, item: object, what: str, unpack: Unpack | None, mask: MaskOf | None) -> BatchT:
         """Read a batch that has the form of an evaluated one."""
 
-    def read_bare(self, batch: Batch, what: str, *, is_loaded: bool) -> Batch:
+    def read_bare(self, batch: BatchT, what: str, *, is_loaded: bool) -> BatchT:
         """Check inputs without labels. If they ``is_loaded`` from a dataset, they need not be finished ones."""
 
 
@@ -67,7 +67,7 @@ class Runtime:
     local_size: int = 1
     precision: Precision = nullcontext
     unscaled_precision: Precision | None = None
-    example_reader: ExampleReader | None = None
+    example_reader: ExampleReader[Any] | None = None
     places_batches: bool = False
     progress: bool = False
     group: dist.ProcessGroup | None = None

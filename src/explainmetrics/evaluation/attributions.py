@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 from torchmetrics import Metric
 
-from explainmetrics.core.batch import Batch
-from explainmetrics.core.maps import check_channel_dim
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import ChannelDim, FeatureNames, Layer, TargetRule
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.maps import check_channel_dim
 from explainmetrics.evaluation.evaluator import Bind, Evaluator, ReadingOptions
 from explainmetrics.evaluation.extremes import Extremes
 from explainmetrics.evaluation.named_arguments import intake_of, named_in_update

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from explainmetrics.core.keys import numbered
 from explainmetrics.core.tables import format_notes, format_table
 from explainmetrics.core.types import FilePath
+from explainmetrics.data.keys import numbered
 from explainmetrics.evaluation.presenting import header, main_table, questions
 from explainmetrics.evaluation.rows import Summary
 from explainmetrics.evaluation.settings import OF_THE_MODEL, first_difference

@@ -1,9 +1,9 @@
 """What we conclude about a model, in one call."""
 
-from explainmetrics.core.batch import Batch
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import ChannelDim, Data, FeatureNames, Forward, Layer, MaskOf, Model, TargetRule, Unpack
+from explainmetrics.data.batch import Batch
 from explainmetrics.evaluation.attributions import AttributionOptions
 from explainmetrics.evaluation.evaluator import Bind, Evaluator
 from explainmetrics.evaluation.own_loop import run

@@ -8,8 +8,8 @@ from torch.nn.functional import pad
 
 from explainmetrics.core.checks import float_dtype
 from explainmetrics.core.draws import position_keys, random_integers, seed_of
-from explainmetrics.core.maps import Maps
 from explainmetrics.core.rows import row_cosine, row_count, row_sum
+from explainmetrics.data.maps import Maps
 from explainmetrics.evaluation.map_sizes import at_input_size
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.model.layout import masks_of

@@ -10,9 +10,9 @@ from torch.utils.data import Dataset, IterableDataset
 
 from explainmetrics.adapters.tokens import Tokens, located
 from explainmetrics.core.checks import as_index
-from explainmetrics.core.rationales import Rationale, read_rationales
 from explainmetrics.core.types import Data
-from explainmetrics.evaluation.loaders import private_copy
+from explainmetrics.data.loading.loaders import private_copy
+from explainmetrics.data.rationales import Rationale, read_rationales
 
 _COLUMNS = ("special_tokens_mask", "regions")
 

@@ -9,7 +9,6 @@ import torch
 from torch.distributed import ProcessGroup
 
 from explainmetrics.core.checks import check_alpha, check_count
-from explainmetrics.core.keys import Keys
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import (
@@ -24,6 +23,7 @@ from explainmetrics.core.types import (
     TargetRule,
     Unpack,
 )
+from explainmetrics.data.keys import Keys
 from explainmetrics.evaluation.attributions import AttributionOptions, need_attributions
 from explainmetrics.evaluation.groups import Groups
 from explainmetrics.evaluation.naming import Entrant, Explainers, Metrics, frame_of, named_entrants, named_metrics

@@ -8,12 +8,12 @@ from typing import Any
 from torchmetrics import Metric
 from typing_extensions import Self
 
-from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import check_count
 from explainmetrics.core.pickling import PicklesLambdas
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Forward, Layer, MaskOf, TargetRule, Unpack
-from explainmetrics.evaluation.data import read_item
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.loading.batching import read_item
 from explainmetrics.explainers.base import USUAL_ROWS
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
 from explainmetrics.model.bound import BoundModel

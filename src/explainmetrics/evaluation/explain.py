@@ -8,14 +8,15 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from explainmetrics.core.batch import Batch, check_row_count
-from explainmetrics.core.checks import as_index, as_tensor, check_count
-from explainmetrics.core.nested import listed
+from explainmetrics.core.checks import as_index, check_count
 from explainmetrics.core.rows import per_row
 from explainmetrics.core.signatures import parameter_names
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import FeatureNames, Forward, Inputs, Labels, Layer, MaskOf, Model
-from explainmetrics.evaluation.samples import ByShape, are_sequences, are_waveforms, collated
+from explainmetrics.data.batch import Batch, check_row_count
+from explainmetrics.data.conversion import as_tensor
+from explainmetrics.data.loading.samples import ByShape, are_sequences, are_waveforms, collated
+from explainmetrics.data.nested import listed
 from explainmetrics.explainers.base import Explainer, Request
 from explainmetrics.methods.choose import Method, explained_layer, make_explainer
 from explainmetrics.model.bound import BoundModel

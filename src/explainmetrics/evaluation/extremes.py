@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from explainmetrics.core.labels import label_table
-from explainmetrics.core.nested import fresh, tensors_in
 from explainmetrics.core.randomness import keep_random_state
+from explainmetrics.data.labels import label_table
+from explainmetrics.data.nested import fresh, tensors_in
 from explainmetrics.evaluation.pictures import Names, map_pictures
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.explainers.pass_cache import PassCache

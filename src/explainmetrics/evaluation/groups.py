@@ -8,14 +8,14 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from explainmetrics.core.batch import Batch, check_row_count
 from explainmetrics.core.checks import as_index
-from explainmetrics.core.keys import Keys, plain_key, read_keys
-from explainmetrics.core.nested import is_array, is_numbers
 from explainmetrics.core.signatures import parameter_names
-from explainmetrics.core.texts import TextColumns, is_texts
 from explainmetrics.core.types import Data, Model
-from explainmetrics.evaluation.data import Piece
+from explainmetrics.data.batch import Batch, check_row_count
+from explainmetrics.data.keys import Keys, plain_key, read_keys
+from explainmetrics.data.loading.batching import Piece
+from explainmetrics.data.nested import is_array, is_numbers
+from explainmetrics.data.texts import TextColumns, is_texts
 from explainmetrics.evaluation.evaluator import ReadingOptions
 
 

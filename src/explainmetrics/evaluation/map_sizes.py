@@ -6,8 +6,8 @@ from dataclasses import replace
 from torch.nn.functional import interpolate
 
 from explainmetrics.core.draws import position_keys, seed_of
-from explainmetrics.core.maps import InputMaps, Maps
-from explainmetrics.core.regions import enlarged
+from explainmetrics.data.maps import InputMaps, Maps
+from explainmetrics.data.regions import enlarged
 from explainmetrics.explainers.controls import RandomExplainer, noise
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 

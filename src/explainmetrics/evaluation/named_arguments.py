@@ -7,7 +7,7 @@ from dataclasses import replace
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from explainmetrics.core.nested import fresh, take
+from explainmetrics.data.nested import fresh, take
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.metrics.model_metric import ModelMetric
 from explainmetrics.metrics.sample_metric import SampleMetric

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from torchmetrics import MetricCollection
 
 from explainmetrics.core.checks import distinct
-from explainmetrics.core.frames import is_frame
 from explainmetrics.core.types import Layer
+from explainmetrics.data.frames import is_frame
 from explainmetrics.explainers.base import Explainer
 from explainmetrics.explainers.given import are_attributions
 from explainmetrics.methods.choose import BUILT_IN, Given, Method, make_explainer

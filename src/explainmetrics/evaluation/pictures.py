@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from explainmetrics.core.batch import Batch
-from explainmetrics.core.maps import Maps
-from explainmetrics.core.nested import tensors_in
-from explainmetrics.core.texts import texts_in
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.maps import Maps
+from explainmetrics.data.nested import tensors_in
+from explainmetrics.data.texts import texts_in
 from explainmetrics.evaluation.map_sizes import at_input_size
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.explainers.no_maps import NoMaps

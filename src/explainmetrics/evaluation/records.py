@@ -10,13 +10,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from explainmetrics.core.batch import Batch, Extent
-from explainmetrics.core.checksums import checksum, sample_checksums
-from explainmetrics.core.keys import plain_key
-from explainmetrics.core.labels import IGNORED, label_table
-from explainmetrics.core.nested import is_array, tensors_in
-from explainmetrics.core.texts import is_texts, texts_in
-from explainmetrics.evaluation.data import Piece
+from explainmetrics.data.batch import Batch, Extent
+from explainmetrics.data.checksums import checksum, sample_checksums
+from explainmetrics.data.keys import plain_key
+from explainmetrics.data.labels import IGNORED, label_table
+from explainmetrics.data.loading.batching import Piece
+from explainmetrics.data.nested import is_array, tensors_in
+from explainmetrics.data.texts import is_texts, texts_in
 from explainmetrics.evaluation.extremes import own_labels
 from explainmetrics.evaluation.groups import Groups
 from explainmetrics.explainers.explained_batch import ExplainedBatch

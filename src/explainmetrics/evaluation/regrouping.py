@@ -7,9 +7,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from explainmetrics.core.batch import Batch
-from explainmetrics.core.nested import fresh, is_numbers, tensors_in, with_tensors
-from explainmetrics.core.texts import is_texts
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.nested import fresh, is_numbers, tensors_in, with_tensors
+from explainmetrics.data.texts import is_texts
 from explainmetrics.model.bound import BoundModel
 
 

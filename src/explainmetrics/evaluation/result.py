@@ -8,9 +8,9 @@ import numpy as np
 from torch import Tensor
 
 from explainmetrics.core.checks import check_choice, distinct
-from explainmetrics.core.keys import Keys
 from explainmetrics.core.tables import format_notes, format_table
 from explainmetrics.core.types import FilePath
+from explainmetrics.data.keys import Keys
 from explainmetrics.evaluation.comparison import ModelComparison
 from explainmetrics.evaluation.presenting import example_sections, main_table, overview, questions
 from explainmetrics.evaluation.rows import RANDOM, EvaluationRow, Summary

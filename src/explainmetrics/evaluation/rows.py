@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
-from explainmetrics.core.keys import numbered
+from explainmetrics.data.keys import numbered
 from explainmetrics.evaluation.sheet import Sheet
 from explainmetrics.evaluation.statistics import Sources, Values, holm, mean_interval, paired_difference
 

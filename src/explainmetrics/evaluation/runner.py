@@ -9,17 +9,17 @@ from typing import cast
 import torch
 
 from explainmetrics.adapters.base import Adapter
-from explainmetrics.core.batch import Batch
 from explainmetrics.core.faults import Faults, collecting, raise_first
-from explainmetrics.core.frames import Columns
-from explainmetrics.core.labels import LabelSummary
 from explainmetrics.core.runtime import Runtime, is_fatal
 from explainmetrics.core.types import Layer, Model
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.frames import Columns
+from explainmetrics.data.labels import LabelSummary
+from explainmetrics.data.loading.source import Source
 from explainmetrics.evaluation.evaluator import Evaluator, ReadingOptions, Readings
 from explainmetrics.evaluation.failures import Failures
 from explainmetrics.evaluation.regrouping import narrowed
 from explainmetrics.evaluation.sharing import sharing_groups
-from explainmetrics.evaluation.source import Source
 from explainmetrics.explainers.pass_cache import PassCache
 from explainmetrics.metrics.rollback import rolling_back_on_error
 from explainmetrics.model.bound import BoundModel, summarise_labels

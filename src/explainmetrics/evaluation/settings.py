@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from explainmetrics.adapters.base import Adapter
-from explainmetrics.core.checks import as_tensor
-from explainmetrics.core.checksums import checksum
 from explainmetrics.core.documents import from_number
-from explainmetrics.core.nested import is_array
+from explainmetrics.data.checksums import checksum
+from explainmetrics.data.conversion import as_tensor
+from explainmetrics.data.nested import is_array
 from explainmetrics.evaluation.attributions import AttributionOptions
 from explainmetrics.evaluation.naming import Entrant
 from explainmetrics.evaluation.sheet import Settings

@@ -1,7 +1,7 @@
 """Finding the evaluators that can share the passes over a batch."""
 
-from explainmetrics.core.batch import Batch
-from explainmetrics.core.nested import tensors_in
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.nested import tensors_in
 from explainmetrics.evaluation.evaluator import Evaluator, Readings
 
 _SHARED_OPTIONS = ("task", "forward", "mask", "batch_size", "max_samples", "tokenizer")

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from explainmetrics.core.checks import check_choice
-from explainmetrics.core.keys import Keys, plain_key, read_keys
-from explainmetrics.core.labels import IGNORED
 from explainmetrics.core.tables import format_table
+from explainmetrics.data.keys import Keys, plain_key, read_keys
+from explainmetrics.data.labels import IGNORED
 from explainmetrics.evaluation.presenting import entrants_first, metric_titles
 from explainmetrics.evaluation.rows import EvaluationRow
 from explainmetrics.evaluation.sheet import Sheet

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from explainmetrics.adapters.base import Adapter
-from explainmetrics.core.batch import Batch
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Runtime
+from explainmetrics.data.batch import Batch
 from explainmetrics.evaluation.attributions import AttributionOptions, Explaining, in_need_of_regions, need_attributions
 from explainmetrics.evaluation.displacement import displaced
 from explainmetrics.evaluation.evaluator import Bind, Evaluator

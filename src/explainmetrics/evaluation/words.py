@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from explainmetrics.adapters.base import Adapter
-from explainmetrics.core.batch import Batch
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Inputs, Model
+from explainmetrics.data.batch import Batch
 from explainmetrics.evaluation.explain import explain
 from explainmetrics.methods.choose import Method
 

@@ -9,11 +9,11 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from explainmetrics.core.batch import Batch
 from explainmetrics.core.draws import content_keys, seed_of
-from explainmetrics.core.nested import fresh
-from explainmetrics.core.texts import is_texts
 from explainmetrics.core.types import FeatureNames
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.nested import fresh
+from explainmetrics.data.texts import is_texts
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.description import Fact

@@ -7,8 +7,8 @@ from typing import Protocol, runtime_checkable
 
 from torch import Tensor, nn
 
-from explainmetrics.core.nested import fresh, tensors_in, with_tensors
 from explainmetrics.core.types import Model
+from explainmetrics.data.nested import fresh, tensors_in, with_tensors
 from explainmetrics.explainers.base import Request
 from explainmetrics.explainers.foreign import ForeignExplainer, Options, on_users_model, read_result, require_gradients
 from explainmetrics.explainers.pass_cache import check_differentiable, check_no_lookups

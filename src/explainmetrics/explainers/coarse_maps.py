@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from explainmetrics.core.batch import Batch, Held
 from explainmetrics.core.checks import float_dtype
-from explainmetrics.core.nested import tensors_in
+from explainmetrics.data.batch import Batch, Held
+from explainmetrics.data.nested import tensors_in
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.facts.input_roles import InputRole
 from explainmetrics.model.feature_maps import find_feature_maps

@@ -7,12 +7,12 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from explainmetrics.core.batch import Batch
-from explainmetrics.core.checks import as_tensor
-from explainmetrics.core.maps import read_attributions
-from explainmetrics.core.nested import fresh, take, tensors_in
-from explainmetrics.core.regions import are_boxes, filled_boxes
 from explainmetrics.core.types import Attributions, ChannelDim, FeatureNames, Flags
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.conversion import as_tensor
+from explainmetrics.data.maps import read_attributions
+from explainmetrics.data.nested import fresh, take, tensors_in
+from explainmetrics.data.regions import are_boxes, filled_boxes
 from explainmetrics.explainers.base import Explainer, Request
 from explainmetrics.explainers.coarse_maps import laid_on_input
 from explainmetrics.explainers.pass_cache import PassCache

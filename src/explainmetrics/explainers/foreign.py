@@ -9,14 +9,14 @@ from functools import partial
 import torch
 from torch import Tensor, nn
 
-from explainmetrics.core.batch import Batch, Held
-from explainmetrics.core.checks import as_tensor, unannotated
 from explainmetrics.core.draws import seed_of
-from explainmetrics.core.nested import fresh, map_tensors, tensors_in
 from explainmetrics.core.pickling import PicklesLambdas
 from explainmetrics.core.randomness import device_state, keep_random_state
 from explainmetrics.core.rows import per_row
 from explainmetrics.core.types import Model
+from explainmetrics.data.batch import Batch, Held
+from explainmetrics.data.conversion import as_tensor, unannotated
+from explainmetrics.data.nested import fresh, map_tensors, tensors_in
 from explainmetrics.explainers.base import Explainer, Explanation, Request
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import to_model

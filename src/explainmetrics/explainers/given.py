@@ -12,13 +12,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from explainmetrics.core import files
-from explainmetrics.core.batch import check_row_count
-from explainmetrics.core.checks import as_index, as_tensor, check_choice
-from explainmetrics.core.checksums import checksum
-from explainmetrics.core.frames import is_frame
-from explainmetrics.core.nested import is_array, is_numbers, tensors_in
+from explainmetrics.core.checks import as_index, check_choice
 from explainmetrics.core.rows import per_row
 from explainmetrics.core.types import ChannelDim, Flags
+from explainmetrics.data.batch import check_row_count
+from explainmetrics.data.checksums import checksum
+from explainmetrics.data.conversion import as_tensor
+from explainmetrics.data.frames import is_frame
+from explainmetrics.data.nested import is_array, is_numbers, tensors_in
 from explainmetrics.explainers.base import Explainer, Explanation, Request
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.model.layout import Layout

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import torch
 
-from explainmetrics.core.batch import Batch, Held
-from explainmetrics.core.nested import tensors_in
+from explainmetrics.data.batch import Batch, Held
+from explainmetrics.data.nested import tensors_in
 from explainmetrics.explainers.base import Explainer, Explanation, Request
 from explainmetrics.explainers.pass_cache import GradientNeed
 from explainmetrics.model.bound import BoundModel

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import torch
 
-from explainmetrics.core.batch import Batch
-from explainmetrics.core.nested import fresh
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.nested import fresh
 from explainmetrics.explainers.base import Explainer, Explanation, Request
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.layout import Layout

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from torch import Tensor, nn
 
-from explainmetrics.core.batch import Batch
-from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.types import FeatureNames
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.nested import tensors_in
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.parts import Parts, has_any
 from explainmetrics.model.facts.input_roles import InputRole, pick_features

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from explainmetrics.core.checks import float_dtype
-from explainmetrics.core.labels import indices_on
-from explainmetrics.core.nested import tensors_in, with_tensors
+from explainmetrics.data.labels import indices_on
+from explainmetrics.data.nested import tensors_in, with_tensors
 from explainmetrics.explainers.base import Explanation, Request
 from explainmetrics.model.execution.gradients import Variable
 from explainmetrics.model.execution.modes import PASS_LOCK, differentiable_embeddings

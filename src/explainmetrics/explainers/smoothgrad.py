@@ -10,8 +10,8 @@ from torch import Tensor
 
 from explainmetrics.core.checks import check_choice, check_repeats, float_dtype
 from explainmetrics.core.draws import normal, seed_of, seeded
-from explainmetrics.core.maps import in_runs
-from explainmetrics.core.nested import repeated, with_tensors
+from explainmetrics.data.maps import in_runs
+from explainmetrics.data.nested import repeated, with_tensors
 from explainmetrics.explainers.base import Explainer, Explanation, Request
 from explainmetrics.explainers.pass_cache import GradientNeed, check_no_lookups, take_gradients
 from explainmetrics.model.layout import Layout

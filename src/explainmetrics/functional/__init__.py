@@ -1,6 +1,6 @@
 """The formulas, without state."""
 
-from explainmetrics.core.maps import Block
+from explainmetrics.data.maps import Block
 from explainmetrics.functional._scoring import score_maps
 from explainmetrics.functional.concentration import complexity, lorenz_curve, sparseness
 from explainmetrics.functional.edits import edit_effect

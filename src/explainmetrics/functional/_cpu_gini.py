@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from explainmetrics.core.maps import Maps
+from explainmetrics.data.maps import Maps
 
 Floats = NDArray[np.floating]
 

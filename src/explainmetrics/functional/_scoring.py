@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from explainmetrics.core.maps import Block, Maps, reduce
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Attributions, ChannelDim, Flags, Reduction
+from explainmetrics.data.maps import Block, Maps, reduce
 
 Formula = Callable[[Block], Tensor]
 

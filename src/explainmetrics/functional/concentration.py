@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from explainmetrics.core.checks import check_choice, check_count
-from explainmetrics.core.maps import Block, Maps, reduce, row_slices
 from explainmetrics.core.rows import row_sort, row_sum
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Attributions, ChannelDim, Flags, Reduction
+from explainmetrics.data.maps import Block, Maps, reduce, row_slices
 from explainmetrics.functional._cpu_gini import gini_on_cpu
 from explainmetrics.functional._scoring import score_all, score_maps, score_rows
 

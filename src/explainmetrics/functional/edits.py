@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from explainmetrics.core.checks import check_choice, check_count, wide_device
-from explainmetrics.core.labels import label_table
-from explainmetrics.core.maps import reduce
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Forward, Inputs, Labels, Model, Reduction
+from explainmetrics.data.labels import label_table
+from explainmetrics.data.maps import reduce
 from explainmetrics.explainers.base import Request
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.explainers.no_maps import NoMaps, plain_scores

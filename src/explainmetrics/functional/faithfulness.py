@@ -13,11 +13,11 @@ from torch import Tensor
 
 from explainmetrics.core.checks import check_repeats
 from explainmetrics.core.draws import random_integers, seed_of, seeded, uniform
-from explainmetrics.core.maps import centred_ranks, ranked
-from explainmetrics.core.nested import repeated
 from explainmetrics.core.rows import row_cosine, row_sort, row_sum
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Attributions, Inputs, Labels, Model
+from explainmetrics.data.maps import centred_ranks, ranked
+from explainmetrics.data.nested import repeated
 from explainmetrics.model.task import Activation
 from explainmetrics.perturbation.baselines import Imputer
 from explainmetrics.perturbation.experiment import Change, Experiment, score_removal

@@ -5,12 +5,12 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from explainmetrics.core.checks import as_tensor
-from explainmetrics.core.maps import Block, Maps, ranked, reduce
-from explainmetrics.core.regions import are_boxes, enlarged, filled_boxes, is_coarser, stacked_boxes, widened
 from explainmetrics.core.rows import row_count, row_maxima, row_sort, row_sum
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Attributions, ChannelDim, Flags, Reduction
+from explainmetrics.data.conversion import as_tensor
+from explainmetrics.data.maps import Block, Maps, ranked, reduce
+from explainmetrics.data.regions import are_boxes, enlarged, filled_boxes, is_coarser, stacked_boxes, widened
 from explainmetrics.functional._scoring import Formula, score_all
 
 

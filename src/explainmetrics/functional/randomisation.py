@@ -9,10 +9,10 @@ from torch import Tensor
 
 from explainmetrics.core.checks import float_dtype
 from explainmetrics.core.draws import seed_of, uniform
-from explainmetrics.core.maps import Maps, centred_ranks
 from explainmetrics.core.rows import row_cosine
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Inputs, Labels, Model
+from explainmetrics.data.maps import Maps, centred_ranks
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.methods.choose import Method
 from explainmetrics.methods.reexplaining import explain_again, score_explainer

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from explainmetrics.core.checks import as_index
-from explainmetrics.core.maps import Block, reduce
 from explainmetrics.core.rows import row_count
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Attributions, ChannelDim, Flags, Reduction
+from explainmetrics.data.maps import Block, reduce
 from explainmetrics.functional._scoring import score_all
 from explainmetrics.functional.localisation import hits_among_top, on_one_grid
 

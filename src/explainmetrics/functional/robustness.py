@@ -11,11 +11,11 @@ from torch import Tensor
 from explainmetrics.core.checks import check_repeats, float_dtype, wide_device
 from explainmetrics.core.draws import seed_of, seeded, uniform
 from explainmetrics.core.faults import refuse
-from explainmetrics.core.maps import in_runs
-from explainmetrics.core.nested import repeated, with_tensors
 from explainmetrics.core.rows import row_sum
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Inputs, Labels, Model
+from explainmetrics.data.maps import in_runs
+from explainmetrics.data.nested import repeated, with_tensors
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.methods.choose import Method
 from explainmetrics.methods.reexplaining import copies_at_once, explain_again, score_explainer

@@ -6,12 +6,13 @@ from typing import NamedTuple, Protocol, cast
 import torch
 from torch import Tensor
 
-from explainmetrics.core.batch import Batch
-from explainmetrics.core.checks import as_tensor, check_count, float_dtype, wide_device
-from explainmetrics.core.labels import check_labels, membership, one_class_each, read_labels
+from explainmetrics.core.checks import check_count, float_dtype, wide_device
 from explainmetrics.core.rows import per_row, row_peak, unit_scale
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import ArrayLike, Labels, Target
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.conversion import as_tensor
+from explainmetrics.data.labels import check_labels, membership, one_class_each, read_labels
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.outputs import OutputName, check_target
 

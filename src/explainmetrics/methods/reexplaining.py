@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import check_count
 from explainmetrics.core.draws import seed_of
-from explainmetrics.core.maps import reduce
-from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import ChannelDim, FeatureNames, Flags, Forward, Inputs, Labels, Layer, Model, Reduction
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.maps import reduce
+from explainmetrics.data.nested import tensors_in
 from explainmetrics.explainers.base import Explainer, Explanation, Request
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.explainers.given import CANNOT_EXPLAIN_AGAIN

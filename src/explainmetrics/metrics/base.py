@@ -15,11 +15,12 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
-from explainmetrics.core.checks import as_tensor, check_choice
+from explainmetrics.core.checks import check_choice
 from explainmetrics.core.faults import Faults, collecting, raise_first
-from explainmetrics.core.nested import is_array
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import NanStrategy
+from explainmetrics.data.conversion import as_tensor
+from explainmetrics.data.nested import is_array
 from explainmetrics.metrics.formats import FORMAT_1_NAMES, State, from_format_1
 from explainmetrics.plots.canvas import Plot, pyplot
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from explainmetrics.core.batch import Batch
-from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Attributions, Flags
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.nested import tensors_in
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.functional import (
     pointing_game,

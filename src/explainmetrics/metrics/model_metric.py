@@ -3,10 +3,10 @@
 from dataclasses import replace
 from typing import Any
 
-from explainmetrics.core.batch import Held
 from explainmetrics.core.checks import check_count
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import FeatureNames, Forward, Model
+from explainmetrics.data.batch import Held
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.metrics.model_reference import ModelReference
 from explainmetrics.metrics.sample_metric import SampleMetric

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, get_args
 import torch
 from torch import Tensor
 
-from explainmetrics.core.checks import as_tensor
 from explainmetrics.core.exact_sums import DIGITS, exact_sum, from_digits
-from explainmetrics.core.labels import indices_on
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Attributions, Flags, Forward, Inputs, Labels, Model
+from explainmetrics.data.conversion import as_tensor
+from explainmetrics.data.labels import indices_on
 from explainmetrics.explainers.base import Request
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.explainers.given import with_given

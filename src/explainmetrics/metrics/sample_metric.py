@@ -13,13 +13,14 @@ from torch import Tensor
 from torchmetrics.utilities import dim_zero_cat
 from typing_extensions import Self
 
-from explainmetrics.core.checks import as_tensor, check_choice, check_count
+from explainmetrics.core.checks import check_choice, check_count
 from explainmetrics.core.exact_sums import DIGITS, exact_sum, from_digits
 from explainmetrics.core.faults import raise_first
-from explainmetrics.core.maps import check_channel_dim, reduce
-from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.signatures import parameter_names
 from explainmetrics.core.types import Attributions, ChannelDim, Flags, NanStrategy, Reduction
+from explainmetrics.data.conversion import as_tensor
+from explainmetrics.data.maps import check_channel_dim, reduce
+from explainmetrics.data.nested import tensors_in
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.metrics.base import GuardedMetric
 

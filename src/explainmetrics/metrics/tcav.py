@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from explainmetrics.core.checks import as_tensor, check_count, distinct
+from explainmetrics.core.checks import check_count, distinct
 from explainmetrics.core.types import ArrayLike, Labels, NanStrategy, Target
+from explainmetrics.data.conversion import as_tensor
 from explainmetrics.functional.tcav import (
     CAVsLike,
     Head,

@@ -11,15 +11,16 @@ import torch
 from torch import nn
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from explainmetrics.core.batch import Batch
-from explainmetrics.core.checks import as_tensor, check_count
-from explainmetrics.core.labels import LabelSummary
+from explainmetrics.core.checks import check_count
 from explainmetrics.core.memory import free_bytes
-from explainmetrics.core.nested import count_rows, tensors_in, with_tensors, without_subclasses
 from explainmetrics.core.runtime import Precision
 from explainmetrics.core.subclasses import Subclass
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Forward, Labels, Layers, Model
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.conversion import as_tensor
+from explainmetrics.data.labels import LabelSummary
+from explainmetrics.data.nested import count_rows, tensors_in, with_tensors, without_subclasses
 from explainmetrics.model.execution.calling import argument_names, measured_call, owner, to_device, unwrap
 from explainmetrics.model.execution.estimators import Estimator
 from explainmetrics.model.execution.gradients import Differentiator, Variable

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from explainmetrics.core.batch import Batch
-from explainmetrics.core.maps import per_input
 from explainmetrics.core.tables import format_table
 from explainmetrics.core.types import Axis, ChannelDim, FeatureNames
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.maps import per_input
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.facts.input_roles import pick_features
 from explainmetrics.model.facts.model_facts import Facts, Site, SiteKey

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from explainmetrics.core.batch import Batch
+from explainmetrics.data.batch import Batch
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.gradients import earlier_nodes, without_underflow
 from explainmetrics.model.execution.modes import PASS_LOCK

@@ -7,9 +7,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from explainmetrics.core.maps import channel_axis, per_input
-from explainmetrics.core.nested import take
 from explainmetrics.core.types import Axis, ChannelDim
+from explainmetrics.data.maps import channel_axis, per_input
+from explainmetrics.data.nested import take
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from explainmetrics.core.batch import Batch
 from explainmetrics.core.memory import suppress_model_errors
-from explainmetrics.core.nested import tensors_in, with_tensors
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.nested import tensors_in, with_tensors
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.modes import PASS_LOCK
 from explainmetrics.model.execution.parts import Parts, has_any

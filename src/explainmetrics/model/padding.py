@@ -7,8 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from explainmetrics.core.batch import HELD
 from explainmetrics.core.rows import any_along
+from explainmetrics.data.batch import HELD
 from explainmetrics.model.facts.input_roles import InputRole
 from explainmetrics.model.facts.model_facts import Facts
 from explainmetrics.model.layout import Layout

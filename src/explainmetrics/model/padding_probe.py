@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from explainmetrics.core.batch import Batch
-from explainmetrics.core.nested import tensors_in, with_tensors
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.nested import tensors_in, with_tensors
 from explainmetrics.model.execution.gradients import without_underflow
 from explainmetrics.model.execution.modes import PASS_LOCK, differentiable_embeddings
 from explainmetrics.model.execution.outputs import find_output

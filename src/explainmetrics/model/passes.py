@@ -7,9 +7,9 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from explainmetrics.core.batch import Batch
 from explainmetrics.core.faults import refuse
-from explainmetrics.core.nested import tensors_in
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.nested import tensors_in
 from explainmetrics.model.execution.outputs import OutputName, find_output
 from explainmetrics.model.execution.recording import Recording
 from explainmetrics.model.execution.replay import outputs_differ

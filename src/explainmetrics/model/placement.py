@@ -8,9 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from explainmetrics.core.batch import Batch
-from explainmetrics.core.nested import tensors_in, with_tensors
-from explainmetrics.core.regions import interpolated
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.nested import tensors_in, with_tensors
+from explainmetrics.data.regions import interpolated
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.recording import Hooks
 from explainmetrics.model.facts.experiments import noise_like

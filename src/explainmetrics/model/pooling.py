@@ -9,8 +9,8 @@ from torch import Tensor
 
 from explainmetrics.core.checks import as_index, check_choice, float_dtype
 from explainmetrics.core.faults import refuse
-from explainmetrics.core.labels import indices_on
 from explainmetrics.core.rows import row_peak, unit_scale
+from explainmetrics.data.labels import indices_on
 from explainmetrics.model.layout import Layout, check_special_tokens
 from explainmetrics.model.passes import Pass
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from explainmetrics.core.nested import tensors_in, with_tensors
+from explainmetrics.data.nested import tensors_in, with_tensors
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.facts.input_roles import InputRole
 from explainmetrics.model.layout import Layout

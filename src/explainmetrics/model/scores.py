@@ -7,8 +7,8 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from explainmetrics.core.labels import IGNORED, check_labels, indices_on, membership, one_class_each, read_labels
 from explainmetrics.core.rows import row_sum
+from explainmetrics.data.labels import IGNORED, check_labels, indices_on, membership, one_class_each, read_labels
 from explainmetrics.model.execution.gradients import Selection
 from explainmetrics.model.execution.outputs import Output, check_column
 from explainmetrics.model.trace.endings import Scale

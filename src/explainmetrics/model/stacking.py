@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from explainmetrics.core.batch import Batch
-from explainmetrics.core.nested import map_tensors, repeated, take, tensors_in, with_tensors
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.nested import map_tensors, repeated, take, tensors_in, with_tensors
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.facts.rounding import Rounding
 from explainmetrics.model.passes import Pass

@@ -9,11 +9,11 @@ from typing import Literal, get_args
 import torch
 from torch import Tensor, nn
 
-from explainmetrics.core.batch import Batch, Held
 from explainmetrics.core.checks import as_index, check_choice
 from explainmetrics.core.faults import refuse
-from explainmetrics.core.labels import IGNORED, LabelSummary, are_flags, is_known, label_table, sum_to_one
 from explainmetrics.core.types import LossKind, TargetRule
+from explainmetrics.data.batch import Batch, Held
+from explainmetrics.data.labels import IGNORED, LabelSummary, are_flags, is_known, label_table, sum_to_one
 from explainmetrics.model.facts.model_facts import Facts
 from explainmetrics.model.scores import Conversion, Scores
 from explainmetrics.model.trace.endings import Scale

@@ -9,10 +9,10 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from explainmetrics.core.batch import Batch
 from explainmetrics.core.memory import suppress_model_errors
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.types import Forward, Layer, Model
+from explainmetrics.data.batch import Batch
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import device_of, owner, unwrap
 from explainmetrics.model.execution.gradients import backward, earlier_nodes

@@ -6,11 +6,11 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from explainmetrics.core.batch import Batch
-from explainmetrics.core.checks import as_tensor
 from explainmetrics.core.draws import normal, seed_of
-from explainmetrics.core.nested import fresh
 from explainmetrics.core.types import ArrayLike
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.conversion import as_tensor
+from explainmetrics.data.nested import fresh
 from explainmetrics.perturbation.imputation import impute
 
 Fill = float | ArrayLike | Literal["impute"] | Callable[[Tensor], Tensor] | None

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import describe
-from explainmetrics.core.checksums import sample_checksums
 from explainmetrics.core.draws import seed_of
-from explainmetrics.core.nested import fresh, map_tensors, tensors_in, with_tensors
 from explainmetrics.core.randomness import keep_random_state, random_state, reseeded
 from explainmetrics.core.signatures import parameter_names
-from explainmetrics.core.texts import Chat, TextColumns, is_texts, texts_in
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.checksums import sample_checksums
+from explainmetrics.data.nested import fresh, map_tensors, tensors_in, with_tensors
+from explainmetrics.data.texts import Chat, TextColumns, is_texts, texts_in
 
 # From a batch's inputs, and its ``labels`` if it names them, to other inputs.
 Edit = Callable[..., object]

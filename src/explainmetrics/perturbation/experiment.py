@@ -12,8 +12,6 @@ from torch import Tensor
 from explainmetrics.core.checks import check_count, float_dtype, wide_device
 from explainmetrics.core.draws import content_keys
 from explainmetrics.core.faults import refuse
-from explainmetrics.core.maps import Block, in_runs, reduce
-from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.rows import per_row
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import (
@@ -27,6 +25,8 @@ from explainmetrics.core.types import (
     Model,
     Reduction,
 )
+from explainmetrics.data.maps import Block, in_runs, reduce
+from explainmetrics.data.nested import tensors_in
 from explainmetrics.explainers.base import Request
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.explainers.given import with_given

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import float_dtype
 from explainmetrics.core.draws import random_halfwords, seed_of
-from explainmetrics.core.nested import tensors_in, with_tensors
 from explainmetrics.core.rows import row_cosine
 from explainmetrics.core.torch_private import parameter_slots
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.nested import tensors_in, with_tensors
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.modes import PASS_LOCK
 from explainmetrics.model.facts.experiments import noise_like

@@ -9,12 +9,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from explainmetrics.core.batch import Batch
-from explainmetrics.core.checks import as_index, as_tensor, check_count
-from explainmetrics.core.maps import Block, InputMaps, Maps, ranked
-from explainmetrics.core.nested import fresh, tensors_in
-from explainmetrics.core.regions import enlarged, is_coarser
+from explainmetrics.core.checks import as_index, check_count
 from explainmetrics.core.types import ArrayLike, ChannelDim, FeatureNames, Flags
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.conversion import as_tensor
+from explainmetrics.data.maps import Block, InputMaps, Maps, ranked
+from explainmetrics.data.nested import fresh, tensors_in
+from explainmetrics.data.regions import enlarged, is_coarser
 from explainmetrics.model.facts.input_roles import InputRole, pick_features
 from explainmetrics.model.layout import Layout, channel_axes, masks_of
 from explainmetrics.model.passes import Pass

@@ -7,10 +7,10 @@ from typing import Any, cast
 import torch
 from torch import Tensor, nn
 
-from explainmetrics.core.checks import unannotated
 from explainmetrics.core.subclasses import as_plain
 from explainmetrics.core.torch_private import innermost_function_mode, is_transformed
 from explainmetrics.core.types import LossKind
+from explainmetrics.data.conversion import unannotated
 from explainmetrics.model.trace.graph import Node, Step, Trace, reachable, results, sources
 
 LOSS_KINDS: dict[str, LossKind] = {

@@ -16,11 +16,11 @@ from explainmetrics.callbacks.step.quiet import leaving_no_trace
 from explainmetrics.callbacks.step.record import Call, StepRecord
 from explainmetrics.callbacks.step.rows import picked_rows
 from explainmetrics.callbacks.step.watcher import Focus, StepWatcher, StopStep, copied
-from explainmetrics.core.batch import Batch, read_batch, split_batch
-from explainmetrics.core.nested import tensors_in
-from explainmetrics.core.objects import map_object_tensors, tensors_by_path
 from explainmetrics.core.subclasses import as_plain
 from explainmetrics.core.types import MaskOf, Unpack
+from explainmetrics.data.batch import Batch, read_batch, split_batch
+from explainmetrics.data.nested import tensors_in
+from explainmetrics.data.objects import map_object_tensors, tensors_by_path
 
 _TRANSFER_HOOKS = ("on_before_batch_transfer", "on_after_batch_transfer")
 

@@ -12,10 +12,10 @@ from explainmetrics.callbacks.step.plan import Plan, Quietly, Route, Wishes
 from explainmetrics.callbacks.step.planner import Planner
 from explainmetrics.callbacks.step.record import Call, Loss, StepRecord
 from explainmetrics.callbacks.step.rows import input_rows, picked_rows
-from explainmetrics.core.batch import Batch, read_batch, split_batch
-from explainmetrics.core.nested import take, tensors_in
-from explainmetrics.core.objects import tensors_by_path
 from explainmetrics.core.types import MaskOf
+from explainmetrics.data.batch import Batch, read_batch, split_batch
+from explainmetrics.data.nested import take, tensors_in
+from explainmetrics.data.objects import tensors_by_path
 from explainmetrics.model.execution.snapshot import Snapshot
 
 

@@ -12,8 +12,8 @@ from explainmetrics.callbacks.step.plan import Quietly
 from explainmetrics.callbacks.step.record import Call, Loss, StepRecord
 from explainmetrics.callbacks.step.watcher import Focus, StepWatcher
 from explainmetrics.core.memory import suppress_model_errors
-from explainmetrics.core.objects import tensors_by_path
 from explainmetrics.core.subclasses import as_plain
+from explainmetrics.data.objects import tensors_by_path
 from explainmetrics.model.execution.outputs import find_tensor
 from explainmetrics.model.execution.replay import Replay, outputs_differ
 

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from explainmetrics.callbacks.step.dataflow import path_between
 from explainmetrics.callbacks.step.record import Loss, StepRecord
-from explainmetrics.core.labels import IGNORED, are_flags, is_known
 from explainmetrics.core.subclasses import as_plain
 from explainmetrics.core.types import LossKind
+from explainmetrics.data.labels import IGNORED, are_flags, is_known
 from explainmetrics.model.execution.outputs import find_tensor
 from explainmetrics.model.execution.replay import OutputPicker
 from explainmetrics.model.trace.graph import SQUASHING, Node

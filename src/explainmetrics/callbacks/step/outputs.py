@@ -12,9 +12,9 @@ from explainmetrics.callbacks.step.dataflow import descendants, float_descendant
 from explainmetrics.callbacks.step.labels import in_own_columns
 from explainmetrics.callbacks.step.record import Call, Loss, StepRecord
 from explainmetrics.callbacks.step.rows import input_rows
-from explainmetrics.core.checks import unannotated
-from explainmetrics.core.objects import Path, tensors_by_path
 from explainmetrics.core.types import OutputChoice
+from explainmetrics.data.conversion import unannotated
+from explainmetrics.data.objects import Path, tensors_by_path
 from explainmetrics.model.execution.outputs import find_tensor
 from explainmetrics.model.execution.replay import OutputPicker
 from explainmetrics.model.trace.graph import SQUASHING, Node, Trace, ancestors

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from explainmetrics.callbacks.step.record import Call
-from explainmetrics.core.objects import Path
 from explainmetrics.core.types import OutputChoice, Unpack
+from explainmetrics.data.objects import Path
 from explainmetrics.model.execution.replay import OutputPicker, Replay, with_crop
 
 # Calls a function of the model's inputs on a copy of them, and leaves no trace.

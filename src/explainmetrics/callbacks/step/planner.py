@@ -21,12 +21,12 @@ from explainmetrics.callbacks.step.rows import (
     kind_of_rows,
     picked_rows,
 )
-from explainmetrics.core.batch import split_batch
-from explainmetrics.core.nested import count_rows, tensors_in
-from explainmetrics.core.objects import tensors_by_path
 from explainmetrics.core.subclasses import as_plain
-from explainmetrics.core.texts import texts_in
 from explainmetrics.core.torch_private import has_forward_hooks
+from explainmetrics.data.batch import split_batch
+from explainmetrics.data.nested import count_rows, tensors_in
+from explainmetrics.data.objects import tensors_by_path
+from explainmetrics.data.texts import texts_in
 from explainmetrics.model.execution.calling import has_forward
 from explainmetrics.model.execution.outputs import find_tensor
 from explainmetrics.model.execution.replay import OutputPicker, Replay

@@ -10,8 +10,8 @@ from torch import nn
 from explainmetrics.callbacks.step.fsdp import run_in_wrapper
 from explainmetrics.callbacks.step.patching import patched
 from explainmetrics.callbacks.step.watcher import copied
-from explainmetrics.core.objects import map_object_tensors
 from explainmetrics.core.runtime import Precision
+from explainmetrics.data.objects import map_object_tensors
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.modes import override
 from explainmetrics.model.execution.state_guard import is_lazy, save_attributes

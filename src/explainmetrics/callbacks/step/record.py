@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 
 from explainmetrics.callbacks.step.dataflow import LOSS_KINDS, Dataflow, descendants, nearest_sources
-from explainmetrics.core.objects import Path, part_at
 from explainmetrics.core.types import LossKind
+from explainmetrics.data.objects import Path, part_at
 from explainmetrics.model.execution.arguments import Arguments
 from explainmetrics.model.execution.snapshot import Snapshot
 from explainmetrics.model.trace.graph import Node

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from torch import Tensor
 
 from explainmetrics.callbacks.step.record import Call, Loss, StepRecord
-from explainmetrics.core.objects import Path
+from explainmetrics.data.objects import Path
 from explainmetrics.model.execution.calling import is_from_the_model
 from explainmetrics.model.execution.replay import OutputPicker
 

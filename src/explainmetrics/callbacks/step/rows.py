@@ -7,8 +7,8 @@ from torch import Tensor
 
 from explainmetrics.callbacks.step.dataflow import descendants
 from explainmetrics.callbacks.step.record import Call, Loss, StepRecord
-from explainmetrics.core.objects import tensors_by_path
 from explainmetrics.core.subclasses import as_plain
+from explainmetrics.data.objects import tensors_by_path
 from explainmetrics.model.trace.graph import Node, ancestors, sources
 
 _FACTORIES = ("zeros", "ones", "full", "empty", "rand", "arange", "eye", "new_")

@@ -19,14 +19,14 @@ from explainmetrics.callbacks.step.quiet import run_quietly, without_logging
 from explainmetrics.callbacks.step.record import StepRecord
 from explainmetrics.callbacks.step.refusals import explaining_model_errors
 from explainmetrics.callbacks.step.watched_steps import WatchedSteps
-from explainmetrics.core.batch import Batch
 from explainmetrics.core.randomness import in_training_thread
 from explainmetrics.core.runtime import Runtime
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.loading.source import Source
 from explainmetrics.evaluation.evaluator import Evaluator, Readings
 from explainmetrics.evaluation.failures import Failures
 from explainmetrics.evaluation.logged import Logged
 from explainmetrics.evaluation.runner import Runner
-from explainmetrics.evaluation.source import Source
 from explainmetrics.model.bound import tokenizer_of
 from explainmetrics.model.execution.replay import OutputPicker, Replay
 from explainmetrics.model.layers import find_layers

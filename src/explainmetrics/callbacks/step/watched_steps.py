@@ -14,9 +14,9 @@ from explainmetrics.callbacks.step.patching import patched
 from explainmetrics.callbacks.step.quiet import leaving_no_trace, run_quietly
 from explainmetrics.callbacks.step.record import Call, StepRecord
 from explainmetrics.callbacks.step.watcher import Focus, StepWatcher, copied
-from explainmetrics.core.objects import map_object_tensors, tensors_by_path
 from explainmetrics.core.randomness import in_training_thread
 from explainmetrics.core.torch_private import is_compiled, runs_compiled
+from explainmetrics.data.objects import map_object_tensors, tensors_by_path
 from explainmetrics.model.execution.modes import is_sharded
 
 _log = logging.getLogger(__name__)

@@ -17,7 +17,6 @@ from torchmetrics import Metric
 from explainmetrics.callbacks.step.dataflow import LOSS_KINDS, Dataflow
 from explainmetrics.callbacks.step.patching import hide_patches_from_pickle, patch
 from explainmetrics.callbacks.step.record import Call, Loss, StepRecord
-from explainmetrics.core.objects import map_object_tensors, tensors_by_path
 from explainmetrics.core.randomness import random_state
 from explainmetrics.core.signatures import parameter_names
 from explainmetrics.core.subclasses import Subclass, as_plain
@@ -28,6 +27,7 @@ from explainmetrics.core.torch_private import (
     is_transformed,
     runs_compiled,
 )
+from explainmetrics.data.objects import map_object_tensors, tensors_by_path
 from explainmetrics.model.execution.arguments import Arguments
 from explainmetrics.model.execution.parts import Parts
 from explainmetrics.model.execution.snapshot import Snapshot

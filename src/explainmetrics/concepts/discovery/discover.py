@@ -11,11 +11,11 @@ from explainmetrics.concepts.discovery.factorisation import Factors, factorise
 from explainmetrics.concepts.discovery.found import DiscoveredConcepts
 from explainmetrics.concepts.discovery.positions import LayerReader, Positions, Reservoir, TargetSamples
 from explainmetrics.concepts.selection import TargetClasses
-from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import check_count
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Data, Forward, Layer, MaskOf, Unpack
+from explainmetrics.data.batch import Batch
 from explainmetrics.evaluation.evaluator import ReadingOptions
 from explainmetrics.model.execution.calling import device_of
 from explainmetrics.model.task import TaskOption

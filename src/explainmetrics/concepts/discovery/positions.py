@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from explainmetrics.concepts.selection import TargetClasses
-from explainmetrics.core.batch import Batch, read_batch
 from explainmetrics.core.checks import float_dtype
 from explainmetrics.core.memory import check_fits, free_bytes
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Data, Inputs, Layer
+from explainmetrics.data.batch import Batch, read_batch
 from explainmetrics.evaluation.evaluator import Bind, Evaluator, ReadingOptions
 from explainmetrics.evaluation.own_loop import run
 from explainmetrics.explainers.pass_cache import PassCache

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from explainmetrics.concepts.discovery.positions import Amounts, LayerReader, TargetSamples
 from explainmetrics.concepts.selection import TargetClasses
-from explainmetrics.core.batch import Batch
-from explainmetrics.core.labels import membership
-from explainmetrics.core.texts import is_texts
 from explainmetrics.core.types import Data
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.labels import membership
+from explainmetrics.data.texts import is_texts
 from explainmetrics.model.facts.input_roles import pick_features
 from explainmetrics.model.passes import Pass
 from explainmetrics.plots.gallery import Sighting

@@ -19,9 +19,9 @@ from explainmetrics.concepts.fitting.contrasts import check_size
 from explainmetrics.concepts.fitting.fit import check_has_others, concept_names
 from explainmetrics.concepts.fitting.matrix import ExampleMatrix
 from explainmetrics.concepts.fitting.sampling import Ids, Sampling
-from explainmetrics.core.keys import numbered
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Examples, FilePath
+from explainmetrics.data.keys import numbered
 
 # The mapping comes first, since LightningCLI would make a path of anything.
 Concepts = Mapping[str, Examples | Concept] | FilePath

@@ -13,9 +13,9 @@ import numpy as np
 from PIL import Image, ImageOps
 from torch.utils.data import Dataset
 
-from explainmetrics.core.nested import plain, tensors_in
 from explainmetrics.core.pickling import PicklesLambdas
 from explainmetrics.core.types import FilePath
+from explainmetrics.data.nested import plain, tensors_in
 
 # From a PIL image to one example: a tensor without a batch axis, or a dict of them.
 Transform = Callable[[Any], object]

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from explainmetrics.core.batch import Batch
-from explainmetrics.core.nested import tensors_in
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.nested import tensors_in
 from explainmetrics.model.bound import BoundModel
 
 _TOO_FAR = 20  # pixels from 0 to 255 reach about 100 times as far as normalised ones, and 255 times as far as 0 to 1

@@ -22,23 +22,23 @@ from torch.utils.data import (
 from explainmetrics.concepts.examples.images import Images, Transform, images_in
 from explainmetrics.concepts.fitting.contrasts import check_size
 from explainmetrics.core import files
-from explainmetrics.core.batch import Batch, is_bare, read_batch
 from explainmetrics.core.checks import describe
-from explainmetrics.core.frames import Columns
-from explainmetrics.core.nested import is_array, listed
 from explainmetrics.core.randomness import device_state, keep_random_state
-from explainmetrics.core.runtime import Runtime
+from explainmetrics.core.runtime import ExampleReader, Runtime
 from explainmetrics.core.subclasses import Subclass
 from explainmetrics.core.types import Examples, FilePath, MaskOf, Unpack
-from explainmetrics.evaluation.data import as_loaded_by, split
-from explainmetrics.evaluation.loaders import (
+from explainmetrics.data.batch import Batch, is_bare, read_batch
+from explainmetrics.data.frames import Columns
+from explainmetrics.data.loading.batching import as_loaded_by, split
+from explainmetrics.data.loading.loaders import (
     has_stock_iteration,
     is_random_sampler,
     private_copy,
     sampler_of,
     yields_batches,
 )
-from explainmetrics.evaluation.samples import are_sequences, collated, has_columns, runs_of_one_shape
+from explainmetrics.data.loading.samples import are_sequences, collated, has_columns, runs_of_one_shape
+from explainmetrics.data.nested import is_array, listed
 
 
 class ExampleSet:
@@ -145,7 +145,8 @@ class ExampleSet:
 
     def read(self, batch: object, runtime: Runtime, unpack: Unpack | None, mask: MaskOf | None) -> Batch:
         """Bare inputs go to the model as they are. A whole batch is treated like an evaluated one."""
-        batch, reader = batch if self._is_inputs else as_loaded_by(self._source, batch), runtime.example_reader
+        batch = batch if self._is_inputs else as_loaded_by(self._source, batch)
+        reader: ExampleReader[Batch] | None = runtime.example_reader
         single = isinstance(batch, list | tuple) and len(batch) == 1 and not is_bare(batch)
         if self._is_inputs or single or is_bare(batch):
             read = read_batch(batch if single else (batch, None), None, mask)

@@ -11,8 +11,9 @@ from explainmetrics.concepts.concept import read_table
 from explainmetrics.concepts.fitting.contrasts import Contrast, check_size, collect_cavs, fit_contrasts, make_contrasts
 from explainmetrics.concepts.fitting.sampling import Sampling
 from explainmetrics.concepts.fitting.solvers import Solver, check_solver
-from explainmetrics.core.checks import as_tensor, check_count, distinct, float_dtype
+from explainmetrics.core.checks import check_count, distinct, float_dtype
 from explainmetrics.core.types import ArrayLike
+from explainmetrics.data.conversion import as_tensor
 
 
 def fit_cavs(

@@ -23,12 +23,12 @@ from explainmetrics.concepts.study.impact import Subtraction
 from explainmetrics.concepts.study.options import Study
 from explainmetrics.concepts.study.report import TCAVReport
 from explainmetrics.concepts.study.summary import summarise
-from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import wide_device
-from explainmetrics.core.labels import indices_on
 from explainmetrics.core.rows import per_row
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Layer
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.labels import indices_on
 from explainmetrics.evaluation.evaluator import Bind, Evaluator
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache, TakenGradients
 from explainmetrics.model.bound import BoundModel

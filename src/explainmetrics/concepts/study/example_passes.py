@@ -14,11 +14,11 @@ from explainmetrics.concepts.examples.scale import Peaks, check_scale, peaks
 from explainmetrics.concepts.examples.sets import ExampleSet
 from explainmetrics.concepts.sinks import SinkSearch
 from explainmetrics.concepts.study.options import Study
-from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import describe
-from explainmetrics.core.frames import Columns
-from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.runtime import Runtime
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.frames import Columns
+from explainmetrics.data.nested import tensors_in
 from explainmetrics.evaluation.pictures import Names, sample_pictures
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import is_from_the_model

@@ -6,8 +6,8 @@ from functools import partial
 
 from torch import nn
 
-from explainmetrics.core.batch import Batch
-from explainmetrics.core.nested import tensors_in
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.nested import tensors_in
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.layers import find_layers
 from explainmetrics.model.training import few_rows, weights_behind

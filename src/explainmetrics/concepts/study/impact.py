@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from explainmetrics.core.labels import indices_on
+from explainmetrics.data.labels import indices_on
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.gradients import Selection
 from explainmetrics.model.passes import Pass

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from explainmetrics.core.nested import Constant, count_rows, is_numbers
-from explainmetrics.core.objects import holds_tensors, parts_of, with_parts
-from explainmetrics.core.texts import is_texts
+from explainmetrics.data.nested import Constant, count_rows, is_numbers
+from explainmetrics.data.objects import holds_tensors, parts_of, with_parts
+from explainmetrics.data.texts import is_texts
 
 _OBJECT, _SIGNATURE = "__object__", "__signature__"
 

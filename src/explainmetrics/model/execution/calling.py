@@ -11,14 +11,14 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from explainmetrics.core.batch import Batch
 from explainmetrics.core.checks import describe
 from explainmetrics.core.memory import is_out_of_memory
-from explainmetrics.core.nested import map_tensors, plain, tensors_in
 from explainmetrics.core.signatures import parameter_names, takes_any_keyword
 from explainmetrics.core.subclasses import as_plain
-from explainmetrics.core.texts import is_texts
 from explainmetrics.core.types import Forward, Model
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.nested import map_tensors, plain, tensors_in
+from explainmetrics.data.texts import is_texts
 from explainmetrics.model.execution.libraries import outside_deepspeed
 from explainmetrics.model.execution.parts import Parts
 

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from explainmetrics.core.batch import Batch
-from explainmetrics.core.frames import Columns
-from explainmetrics.core.labels import IGNORED
-from explainmetrics.core.nested import map_tensors
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.frames import Columns
+from explainmetrics.data.labels import IGNORED
+from explainmetrics.data.nested import map_tensors
 
 _METHODS = ("predict_proba", "predict", "decision_function", "predict_log_proba")  # a bare estimator's, in this order
 

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.torch_private import is_flattened_by_fsdp, is_managed_by_fsdp, keeping_accumulated_gradients
+from explainmetrics.data.nested import tensors_in
 from explainmetrics.model.execution.calling import device_of
 from explainmetrics.model.execution.libraries import are_partitioned, checkpointing_as_in_training
 from explainmetrics.model.execution.parts import Parts, has_any, has_lazy

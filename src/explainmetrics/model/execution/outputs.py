@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from explainmetrics.core.checks import as_index, as_tensor, describe, unannotated
+from explainmetrics.core.checks import as_index, describe
+from explainmetrics.data.conversion import as_tensor, unannotated
 
 OutputName = int | str | tuple[str, object]
 

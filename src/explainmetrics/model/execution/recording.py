@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from explainmetrics.core.nested import fresh, tensors_in, with_tensors
+from explainmetrics.data.nested import fresh, tensors_in, with_tensors
 from explainmetrics.model.execution.taps import Taps
 from explainmetrics.model.trace.graph import Node, Trace
 from explainmetrics.model.trace.masks import InputMask, MaskKey, MaskUse, MaskWatcher

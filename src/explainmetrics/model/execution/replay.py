@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from explainmetrics.core.checks import describe
-from explainmetrics.core.nested import Constant
-from explainmetrics.core.objects import Path, part_at, parts_of
 from explainmetrics.core.types import Forward, Model, OutputChoice
+from explainmetrics.data.nested import Constant
+from explainmetrics.data.objects import Path, part_at, parts_of
 from explainmetrics.model.execution.arguments import Signature, arguments_from
 from explainmetrics.model.execution.calling import call
 from explainmetrics.model.execution.modes import override

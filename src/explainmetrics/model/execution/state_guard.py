@@ -12,7 +12,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.torch_private import (
     TorchDispatchMode,
     buffer_slots,
@@ -20,6 +19,7 @@ from explainmetrics.core.torch_private import (
     parameter_slots,
     written_arguments,
 )
+from explainmetrics.data.nested import tensors_in
 from explainmetrics.model.execution.parts import Parts, has_any, has_lazy
 
 _TORCHS, _CONTAINERS = set(vars(nn.Module())), (list, dict, defaultdict, deque)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from explainmetrics.core.checks import describe
-from explainmetrics.core.nested import tensors_in, with_tensors
 from explainmetrics.core.subclasses import as_plain
+from explainmetrics.data.nested import tensors_in, with_tensors
 from explainmetrics.model.trace.graph import Node, Trace
 
 

@@ -6,8 +6,8 @@ from typing import Literal
 
 from torch import nn
 
-from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.types import Axis
+from explainmetrics.data.nested import tensors_in
 from explainmetrics.model.execution.outputs import Output
 from explainmetrics.model.execution.recording import Recording
 from explainmetrics.model.facts.input_roles import InputRole, find_roles

@@ -6,9 +6,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from explainmetrics.core.batch import Batch
 from explainmetrics.core.memory import suppress_model_errors
-from explainmetrics.core.nested import tensors_in, with_tensors
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.nested import tensors_in, with_tensors
 from explainmetrics.model.facts.rounding import Rounding
 
 _INTERACTING = 0.1  # of the outputs' spread over the samples; quantisation with a scale per batch stays below this

@@ -7,8 +7,8 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from explainmetrics.core.batch import HELD
 from explainmetrics.core.types import FeatureNames
+from explainmetrics.data.batch import HELD
 from explainmetrics.model.trace.axes import main_input
 from explainmetrics.model.trace.graph import EXITS, Node, Step, ancestors, is_mask_name, reachable, results
 from explainmetrics.model.trace.links import REARRANGING, channel_axis_of

@@ -11,11 +11,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from explainmetrics.core.batch import Batch
 from explainmetrics.core.memory import suppress_model_errors
-from explainmetrics.core.nested import count_rows, tensors_in
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.subclasses import as_plain
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.nested import count_rows, tensors_in
 from explainmetrics.model.execution.modes import PASS_LOCK, differentiable_embeddings
 from explainmetrics.model.execution.outputs import Output, OutputName, find_output
 from explainmetrics.model.execution.parts import Parts, has_any, has_lazy

@@ -9,9 +9,9 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from explainmetrics.core.batch import Batch
 from explainmetrics.core.memory import suppress_model_errors
-from explainmetrics.core.nested import fresh
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.nested import fresh
 from explainmetrics.model.execution.parts import Parts
 from explainmetrics.model.facts.model_facts import Facts
 

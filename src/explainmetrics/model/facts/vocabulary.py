@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from explainmetrics.core.labels import indices_on
+from explainmetrics.data.labels import indices_on
 from explainmetrics.model.facts.input_roles import InputRole
 
 _ENDS = ("cls", "sep", "bos", "eos", "decoder_start")

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from explainmetrics.core.checks import unannotated
 from explainmetrics.core.subclasses import as_plain
+from explainmetrics.data.conversion import unannotated
 
 T = TypeVar("T")
 

@@ -9,9 +9,12 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from explainmetrics.core.checks import as_tensor, describe
-from explainmetrics.core.frames import Columns, is_frame
-from explainmetrics.core.nested import (
+from explainmetrics.core.checks import describe
+from explainmetrics.core.subclasses import Subclass, as_plain
+from explainmetrics.core.types import LossKind, MaskOf, TargetRule, Unpack
+from explainmetrics.data.conversion import as_tensor
+from explainmetrics.data.frames import Columns, is_frame
+from explainmetrics.data.nested import (
     count_rows,
     is_array,
     keyed_tensors,
@@ -22,11 +25,9 @@ from explainmetrics.core.nested import (
     with_tensors,
     without_subclasses,
 )
-from explainmetrics.core.rationales import read_rationales
-from explainmetrics.core.regions import stacked_boxes
-from explainmetrics.core.subclasses import Subclass, as_plain
-from explainmetrics.core.texts import are_pairs, as_columns, is_texts, texts_in
-from explainmetrics.core.types import LossKind, MaskOf, TargetRule, Unpack
+from explainmetrics.data.rationales import read_rationales
+from explainmetrics.data.regions import stacked_boxes
+from explainmetrics.data.texts import are_pairs, as_columns, is_texts, texts_in
 
 _LABEL_KEYS = ("labels", "label")
 _MASKS = ("mask", "attention_mask", "special_tokens_mask")

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from explainmetrics.core.checks import as_tensor
 from explainmetrics.core.faults import put_off, refuse
+from explainmetrics.data.conversion import as_tensor
 
 IGNORED = -100  # torch's `ignore_index`: a sample without a class
 

@@ -16,8 +16,8 @@ from torch.utils.data import (
 )
 
 from explainmetrics.core.draws import seed_of
-from explainmetrics.core.nested import is_array
 from explainmetrics.core.randomness import keep_random_state
+from explainmetrics.data.nested import is_array
 
 T = TypeVar("T")
 

@@ -19,16 +19,14 @@ from torch.utils.data import (
     default_convert,
 )
 
-from explainmetrics.core.batch import Batch, Extent, read_batch
 from explainmetrics.core.checks import as_index
 from explainmetrics.core.draws import seed_of
-from explainmetrics.core.nested import count_rows, listed, tensors_in
 from explainmetrics.core.randomness import keep_random_state
-from explainmetrics.core.regions import as_corners, box_format
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Data
-from explainmetrics.evaluation.data import Piece, as_loaded_by, batches_of
-from explainmetrics.evaluation.loaders import (
+from explainmetrics.data.batch import Batch, Extent, read_batch
+from explainmetrics.data.loading.batching import Piece, as_loaded_by, batches_of
+from explainmetrics.data.loading.loaders import (
     RecordedDraws,
     has_stock_iteration,
     is_listed,
@@ -36,8 +34,10 @@ from explainmetrics.evaluation.loaders import (
     sampler_of,
     unshuffled,
 )
-from explainmetrics.evaluation.repeats import Checksum, RepeatedSample, is_shared_out
-from explainmetrics.evaluation.samples import ByShape, collated
+from explainmetrics.data.loading.repeats import Checksum, RepeatedSample, is_shared_out
+from explainmetrics.data.loading.samples import ByShape, collated
+from explainmetrics.data.nested import count_rows, listed, tensors_in
+from explainmetrics.data.regions import as_corners, box_format
 
 _FAR = 2**32  # beyond the samples of any one rank
 _NO_SUBSET = (

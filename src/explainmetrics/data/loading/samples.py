@@ -13,9 +13,9 @@ import torch
 from PIL.Image import Image
 from torch import Tensor
 
-from explainmetrics.core.checks import as_tensor
-from explainmetrics.core.nested import is_array, is_numbers, listed, tensors_in
-from explainmetrics.core.texts import is_texts
+from explainmetrics.data.conversion import as_tensor
+from explainmetrics.data.nested import is_array, is_numbers, listed, tensors_in
+from explainmetrics.data.texts import is_texts
 
 _FIRST_FEW = 8
 Shapes = tuple[tuple[int, ...] | None, ...]  # of a sample's entries

@@ -17,13 +17,11 @@ from torch.utils.data import (
     SequentialSampler,
 )
 
-from explainmetrics.core.batch import Batch
 from explainmetrics.core.draws import fingerprints, seed_of
-from explainmetrics.core.nested import tensors_in
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Runtime
-from explainmetrics.core.texts import texts_in
-from explainmetrics.evaluation.loaders import (
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.loading.loaders import (
     has_stock_iteration,
     is_listed,
     private_sampler,
@@ -31,6 +29,8 @@ from explainmetrics.evaluation.loaders import (
     sampler_of,
     whole_batches,
 )
+from explainmetrics.data.nested import tensors_in
+from explainmetrics.data.texts import texts_in
 
 # The samplers of torch and of both Lightning packages, which are known to put the padding last in a rank's stream.
 _KNOWN = ("DistributedSampler.__iter__", "DistributedSamplerWrapper.__iter__")

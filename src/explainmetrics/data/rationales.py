@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from explainmetrics.core.checks import as_index
-from explainmetrics.core.nested import listed
-from explainmetrics.core.texts import TextColumns
+from explainmetrics.data.nested import listed
+from explainmetrics.data.texts import TextColumns
 
 Span = tuple[int, int]
 

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple, TypeGuard
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
-from explainmetrics.core.batch import Batch, is_bare, read_batch
-from explainmetrics.core.checks import as_tensor, describe
-from explainmetrics.core.nested import count_rows, is_array, is_numbers, listed, plain, take
-from explainmetrics.core.texts import is_texts, marking_columns, texts_in
+from explainmetrics.core.checks import describe
 from explainmetrics.core.types import Data, MaskOf, Unpack
-from explainmetrics.evaluation.loaders import private_copy, yields_batches
-from explainmetrics.evaluation.samples import ByShape, collated, has_columns, samples_in
+from explainmetrics.data.batch import Batch, is_bare, read_batch
+from explainmetrics.data.conversion import as_tensor
+from explainmetrics.data.loading.loaders import private_copy, yields_batches
+from explainmetrics.data.loading.samples import ByShape, collated, has_columns, samples_in
+from explainmetrics.data.nested import count_rows, is_array, is_numbers, listed, plain, take
+from explainmetrics.data.texts import is_texts, marking_columns, texts_in
 
 
 class Piece(NamedTuple):

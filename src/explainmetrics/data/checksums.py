@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from explainmetrics.core.draws import random_integers
-from explainmetrics.core.nested import keyed_tensors
-from explainmetrics.core.texts import texts_in
+from explainmetrics.data.nested import keyed_tensors
+from explainmetrics.data.texts import texts_in
 
 _AT_ONCE = 2**22
 

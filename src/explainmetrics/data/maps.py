@@ -7,11 +7,12 @@ from typing import NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from explainmetrics.core.checks import as_index, as_tensor, check_choice, check_count, float_dtype
+from explainmetrics.core.checks import as_index, check_choice, check_count, float_dtype
 from explainmetrics.core.faults import put_off
 from explainmetrics.core.rows import row_count, row_peak, row_ranks, row_sum, unit_scale
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Attributions, Axis, ChannelDim, Flags, Reduction
+from explainmetrics.data.conversion import as_tensor
 
 _MAX_CHANNELS = 4
 # Elements scored at once: what a CPU's cache holds, or enough to keep an accelerator busy.

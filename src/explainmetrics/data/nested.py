@@ -12,9 +12,9 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from torch import Tensor
 
-from explainmetrics.core.checks import as_tensor
 from explainmetrics.core.subclasses import as_plain, is_subclassed
-from explainmetrics.core.texts import are_chats, as_chats, is_chat, is_texts
+from explainmetrics.data.conversion import as_tensor
+from explainmetrics.data.texts import are_chats, as_chats, is_chat, is_texts
 
 T = TypeVar("T")
 

@@ -7,9 +7,10 @@ from torch import Tensor
 from torch.nn.functional import interpolate, pad
 from torch.nn.utils.rnn import pad_sequence
 
-from explainmetrics.core.checks import as_tensor, float_dtype
+from explainmetrics.core.checks import float_dtype
 from explainmetrics.core.faults import refuse
-from explainmetrics.core.maps import InputMaps
+from explainmetrics.data.conversion import as_tensor
+from explainmetrics.data.maps import InputMaps
 
 _MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
 

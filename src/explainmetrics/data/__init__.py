@@ -1,0 +1,1 @@
+"""Batches and what they hold: inputs, labels, texts, DataFrames, regions and attribution maps."""

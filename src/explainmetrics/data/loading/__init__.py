@@ -1,0 +1,1 @@
+"""Turning datasets and DataLoaders into batches, and tracking each sample's index."""
