@@ -16,6 +16,7 @@ LAYERS = [
     "callbacks",
     "concepts",
     "evaluation",
+    "results",
     "metrics",
     "functional",
     "methods",

@@ -16,15 +16,9 @@ from explainmetrics.concepts.study.report import TCAVReport
 from explainmetrics.concepts.study.row import TCAVRow
 from explainmetrics.concepts.study.run_tcav import run_tcav
 from explainmetrics.data.batch import Batch
-from explainmetrics.evaluation.comparison import ModelComparison, ModelComparisonRow
 from explainmetrics.evaluation.describe import describe
 from explainmetrics.evaluation.evaluate import evaluate
 from explainmetrics.evaluation.explain import explain
-from explainmetrics.evaluation.result import Evaluation
-from explainmetrics.evaluation.rows import EvaluationRow
-from explainmetrics.evaluation.sheet import MetricFacts
-from explainmetrics.evaluation.slices import Slices
-from explainmetrics.evaluation.statistics import Difference
 from explainmetrics.evaluation.words import Word, explain_words
 from explainmetrics.explainers.base import Explainer, Explanation, Request
 from explainmetrics.explainers.explained_batch import ExplainedBatch
@@ -62,6 +56,12 @@ from explainmetrics.metrics.tcav import TCAVScore
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.description import Description
 from explainmetrics.perturbation.experiment import Experiment
+from explainmetrics.results.comparison import ModelComparison, ModelComparisonRow
+from explainmetrics.results.evaluation import Evaluation
+from explainmetrics.results.rows import EvaluationRow
+from explainmetrics.results.sample_records import MetricFacts
+from explainmetrics.results.slices import Slices
+from explainmetrics.results.statistics import Difference
 
 __version__ = "0.3.0"
 

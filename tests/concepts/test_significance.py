@@ -7,7 +7,7 @@ from scipy import stats
 from explainmetrics.concepts.fitting.sampling import Sampling
 from explainmetrics.concepts.study import permutations, significance
 from explainmetrics.concepts.study.significance import t_test
-from explainmetrics.evaluation.statistics import holm
+from explainmetrics.results.statistics import holm
 
 
 def permutation_test(values, size, seed):

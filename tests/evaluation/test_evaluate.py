@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import explainmetrics as em
 from explainmetrics import functional as fn
-from explainmetrics.evaluation.statistics import mean_interval
+from explainmetrics.results.statistics import mean_interval
 from tests.support.metric_cases import CASES
 
 with torch.random.fork_rng([]):

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 import explainmetrics as em
 from explainmetrics import functional as fn
-from explainmetrics.evaluation.statistics import mean_interval, paired_difference
+from explainmetrics.results.statistics import mean_interval, paired_difference
 
 
 def evaluate(*args, **options):

@@ -22,9 +22,9 @@ from explainmetrics.callbacks.trainer import (
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.torch_private import sync_buffers
 from explainmetrics.data.loading.source import Source
-from explainmetrics.evaluation.evaluator import Evaluator
-from explainmetrics.evaluation.failures import Failures
 from explainmetrics.evaluation.logged import Logged, Moment, check_distinct
+from explainmetrics.evaluation.loop.evaluator import Evaluator
+from explainmetrics.evaluation.loop.failures import Failures
 from explainmetrics.model.layers import find_layers
 
 if TYPE_CHECKING:

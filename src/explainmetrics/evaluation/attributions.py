@@ -11,8 +11,8 @@ from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import ChannelDim, FeatureNames, Layer, TargetRule
 from explainmetrics.data.batch import Batch
 from explainmetrics.data.maps import check_channel_dim
-from explainmetrics.evaluation.evaluator import Bind, Evaluator, ReadingOptions
 from explainmetrics.evaluation.extremes import Extremes
+from explainmetrics.evaluation.loop.evaluator import Bind, Evaluator, ReadingOptions
 from explainmetrics.evaluation.named_arguments import intake_of, named_in_update
 from explainmetrics.evaluation.pictures import Names
 from explainmetrics.explainers.base import Explainer, Request

@@ -5,8 +5,8 @@ from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import ChannelDim, Data, FeatureNames, Forward, Layer, MaskOf, Model, TargetRule, Unpack
 from explainmetrics.data.batch import Batch
 from explainmetrics.evaluation.attributions import AttributionOptions
-from explainmetrics.evaluation.evaluator import Bind, Evaluator
-from explainmetrics.evaluation.own_loop import run
+from explainmetrics.evaluation.loop.evaluator import Bind, Evaluator
+from explainmetrics.evaluation.loop.own_loop import run
 from explainmetrics.explainers.base import Request
 from explainmetrics.explainers.grad_cam import GradCAM
 from explainmetrics.explainers.pass_cache import PassCache

@@ -26,19 +26,19 @@ from explainmetrics.core.types import (
 from explainmetrics.data.keys import Keys
 from explainmetrics.evaluation.attributions import AttributionOptions, need_attributions
 from explainmetrics.evaluation.groups import Groups
+from explainmetrics.evaluation.loop.own_loop import run
 from explainmetrics.evaluation.naming import Entrant, Explainers, Metrics, frame_of, named_entrants, named_metrics
-from explainmetrics.evaluation.own_loop import run
-from explainmetrics.evaluation.result import Evaluation
 from explainmetrics.evaluation.resuming import Progress
-from explainmetrics.evaluation.rows import NO_EXPLAINER
 from explainmetrics.evaluation.settings import settings_of, weights_checksum
-from explainmetrics.evaluation.sheet import MetricFacts, Sheet
 from explainmetrics.evaluation.table import TableEvaluator
 from explainmetrics.explainers.given import GivenAttributions
 from explainmetrics.explainers.no_maps import NoMaps
 from explainmetrics.model.execution.calling import device_of, owner, unwrap
 from explainmetrics.model.execution.modes import is_sharded
 from explainmetrics.model.task import TaskOption
+from explainmetrics.results.evaluation import Evaluation
+from explainmetrics.results.rows import NO_EXPLAINER
+from explainmetrics.results.sample_records import MetricFacts, Sheet
 
 
 @uncompiled

@@ -1,7 +1,7 @@
 """The samples with the lowest and the highest scores of a run, each as a picture."""
 
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,38 +15,15 @@ from explainmetrics.evaluation.pictures import Names, map_pictures
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.explainers.pass_cache import PassCache
 from explainmetrics.plots.pictures import Picture, of_words
+from explainmetrics.results.examples import Example, ends
 
 _WAITING_BYTES, _WAITING_BATCHES = 2**25, 256
-
-
-class Example(NamedTuple):
-    """A sample's position in the data, its score, its classes in words, and its map over it."""
-
-    position: int
-    score: float
-    caption: str
-    picture: Picture
 
 
 class _Waiting(NamedTuple):
     explained: ExplainedBatch
     scores: Mapping[str, Tensor]
     predicted: Tensor | None
-
-
-def ends(examples: Iterable[Example], count: int) -> list[Example]:
-    """The lowest and the highest ``count``, in rising order. Ties go by position, whatever the batches were."""
-    ranked = sorted({(x.score, x.position): x for x in examples}.items(), key=lambda pair: pair[0])
-    return [x for _, x in ranked[:count] + ranked[max(count, len(ranked) - count) :]]
-
-
-def sides(ranked: list[Example], count: int, higher_is_better: bool | None) -> dict[str, list[Example]]:
-    """The two ends under their titles, the most extreme first. No example is in both."""
-    count = min(count, (len(ranked) + 1) // 2)
-    highest, lowest = ranked[::-1][:count], ranked[: len(ranked) - count][:count]
-    if higher_is_better is None:
-        return {"Highest": highest, "Lowest": lowest}
-    return {"Best": highest, "Worst": lowest} if higher_is_better else {"Best": lowest, "Worst": highest}
 
 
 class Extremes:

@@ -16,7 +16,7 @@ from explainmetrics.data.keys import Keys, plain_key, read_keys
 from explainmetrics.data.loading.batching import Piece
 from explainmetrics.data.nested import is_array, is_numbers
 from explainmetrics.data.texts import TextColumns, is_texts
-from explainmetrics.evaluation.evaluator import ReadingOptions
+from explainmetrics.evaluation.loop.evaluator import ReadingOptions
 
 
 class Groups:

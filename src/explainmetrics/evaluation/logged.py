@@ -18,9 +18,9 @@ from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Forward, Layer, NanStrategy, OutputChoice
 from explainmetrics.evaluation.attributions import AttributionEvaluator, AttributionOptions, need_attributions
-from explainmetrics.evaluation.evaluator import Evaluator
-from explainmetrics.evaluation.extremes import Extremes, ends, sides
-from explainmetrics.evaluation.failures import Failures
+from explainmetrics.evaluation.extremes import Extremes
+from explainmetrics.evaluation.loop.evaluator import Evaluator
+from explainmetrics.evaluation.loop.failures import Failures
 from explainmetrics.evaluation.named_arguments import intake_of
 from explainmetrics.explainers.no_maps import NoMaps
 from explainmetrics.methods.choose import Method, make_explainer
@@ -29,6 +29,7 @@ from explainmetrics.metrics.removal import CurveMetric
 from explainmetrics.model.layers import as_list, layer_names
 from explainmetrics.plots.canvas import pyplot
 from explainmetrics.plots.picture_figures import plot_pictures
+from explainmetrics.results.examples import ends, sides
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import FilePath
-from explainmetrics.evaluation.evaluator import Readings
+from explainmetrics.evaluation.loop.evaluator import Readings
+from explainmetrics.evaluation.loop.runner import Runner
 from explainmetrics.evaluation.records import joined_records
-from explainmetrics.evaluation.runner import Runner
-from explainmetrics.evaluation.settings import first_difference
-from explainmetrics.evaluation.sheet import Sheet
 from explainmetrics.evaluation.table import TableEvaluator
+from explainmetrics.results.sample_records import Sheet
+from explainmetrics.results.settings import first_difference
 
 _WORK_PER_SAVE = 20  # so that saving takes a twentieth of the time
 

@@ -16,13 +16,11 @@ from explainmetrics.data.conversion import as_tensor
 from explainmetrics.data.nested import is_array
 from explainmetrics.evaluation.attributions import AttributionOptions
 from explainmetrics.evaluation.naming import Entrant
-from explainmetrics.evaluation.sheet import Settings
 from explainmetrics.explainers.given import are_attributions
 from explainmetrics.metrics.sample_metric import SampleMetric
+from explainmetrics.results.sample_records import Settings
 
 _MEASURED = ("target", "task", "features", "channel_dim", "ignore_special_tokens", "max_samples", "seed")
-# What two models may differ in, and still be measured alike. Their tasks are compared as they were settled.
-OF_THE_MODEL = ("the model", "the given attributions", "the layers", "`task`", "`batch_size`", "`examples`")
 
 
 def settings_of(
@@ -43,23 +41,6 @@ def weights_checksum(module: nn.Module) -> int:
     """Offloaded weights and buffers are left to the experiment that a resumed run makes."""
     weights = (x for x in module.parameters() if not x.is_meta and not torch.nn.parameter.is_lazy(x))
     return checksum(weights)
-
-
-def first_difference(ours: Settings, theirs: Settings, ignored: tuple[str, ...] = ()) -> str | None:
-    for name in dict.fromkeys([*ours, *theirs]):
-        if name not in ignored and ours.get(name) != theirs.get(name):
-            return f"{name} ({_brief(ours.get(name), theirs.get(name))})"
-    return None
-
-
-def _brief(ours: Any, theirs: Any) -> str:
-    """Only the part that differs."""
-    if isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
-        return next(_brief(a, b) for a, b in zip(ours, theirs, strict=True) if a != b)
-    if isinstance(ours, dict) and isinstance(theirs, dict):
-        name = next(x for x in (*ours, *theirs) if ours.get(x, ...) != theirs.get(x, ...))
-        return f"{name}: {_brief(ours.get(name), theirs.get(name))}"
-    return f"{ours!r} against {theirs!r}"
 
 
 def _method(method: object) -> object:

@@ -14,15 +14,13 @@ from explainmetrics.core.runtime import Runtime
 from explainmetrics.data.batch import Batch
 from explainmetrics.evaluation.attributions import AttributionOptions, Explaining, in_need_of_regions, need_attributions
 from explainmetrics.evaluation.displacement import displaced
-from explainmetrics.evaluation.evaluator import Bind, Evaluator
 from explainmetrics.evaluation.extremes import Extremes
 from explainmetrics.evaluation.groups import Groups
+from explainmetrics.evaluation.loop.evaluator import Bind, Evaluator
 from explainmetrics.evaluation.map_sizes import at_input_size, feature_shapes, shaped_like
 from explainmetrics.evaluation.named_arguments import intake_of
 from explainmetrics.evaluation.naming import Entrant
 from explainmetrics.evaluation.records import Records
-from explainmetrics.evaluation.rows import RANDOM
-from explainmetrics.evaluation.sheet import ScoreTable, Sheet
 from explainmetrics.explainers.base import Request
 from explainmetrics.explainers.controls import Control, EdgeExplainer, RandomExplainer, reads_images
 from explainmetrics.explainers.explained_batch import ExplainedBatch
@@ -32,6 +30,8 @@ from explainmetrics.metrics.localisation import RegionMetric
 from explainmetrics.metrics.model_metric import ModelMetric
 from explainmetrics.metrics.reexplaining import ExplainerMetric
 from explainmetrics.metrics.sample_metric import SampleMetric
+from explainmetrics.results.rows import RANDOM
+from explainmetrics.results.sample_records import ScoreTable, Sheet
 
 _UNEQUAL = (
     "Metric {!r} scores the maps of explainer {!r} at another size than the first explainer's, since one of them has "

@@ -23,10 +23,10 @@ from explainmetrics.core.randomness import in_training_thread
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.data.batch import Batch
 from explainmetrics.data.loading.source import Source
-from explainmetrics.evaluation.evaluator import Evaluator, Readings
-from explainmetrics.evaluation.failures import Failures
 from explainmetrics.evaluation.logged import Logged
-from explainmetrics.evaluation.runner import Runner
+from explainmetrics.evaluation.loop.evaluator import Evaluator, Readings
+from explainmetrics.evaluation.loop.failures import Failures
+from explainmetrics.evaluation.loop.runner import Runner
 from explainmetrics.model.bound import tokenizer_of
 from explainmetrics.model.execution.replay import OutputPicker, Replay
 from explainmetrics.model.layers import find_layers

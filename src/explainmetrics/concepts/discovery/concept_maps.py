@@ -12,7 +12,7 @@ from explainmetrics.concepts.selection import TargetClasses
 from explainmetrics.core.checks import check_choice
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Data, Forward, Inputs, Layer, MaskOf, Unpack
-from explainmetrics.evaluation.evaluator import ReadingOptions
+from explainmetrics.evaluation.loop.evaluator import ReadingOptions
 from explainmetrics.functional.tcav import CAVsLike, cav_names, read_cavs
 from explainmetrics.model.layers import find_layers, is_same_layer
 from explainmetrics.plots.gallery import Gallery, plot_gallery

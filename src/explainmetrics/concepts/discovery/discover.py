@@ -16,7 +16,7 @@ from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Data, Forward, Layer, MaskOf, Unpack
 from explainmetrics.data.batch import Batch
-from explainmetrics.evaluation.evaluator import ReadingOptions
+from explainmetrics.evaluation.loop.evaluator import ReadingOptions
 from explainmetrics.model.execution.calling import device_of
 from explainmetrics.model.task import TaskOption
 

@@ -17,8 +17,8 @@ from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Data, Inputs, Layer
 from explainmetrics.data.batch import Batch, read_batch
-from explainmetrics.evaluation.evaluator import Bind, Evaluator, ReadingOptions
-from explainmetrics.evaluation.own_loop import run
+from explainmetrics.evaluation.loop.evaluator import Bind, Evaluator, ReadingOptions
+from explainmetrics.evaluation.loop.own_loop import run
 from explainmetrics.explainers.pass_cache import PassCache
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import device_of

@@ -29,7 +29,7 @@ from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Layer
 from explainmetrics.data.batch import Batch
 from explainmetrics.data.labels import indices_on
-from explainmetrics.evaluation.evaluator import Bind, Evaluator
+from explainmetrics.evaluation.loop.evaluator import Bind, Evaluator
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache, TakenGradients
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.description import Description, conclusions

@@ -17,7 +17,7 @@ from explainmetrics.concepts.sinks import Sinks, read_sinks
 from explainmetrics.core import files
 from explainmetrics.core.checks import as_index, check_alpha, check_choice, check_repeats, distinct
 from explainmetrics.core.types import Examples, FilePath, Layer, Layers, NanStrategy
-from explainmetrics.evaluation.evaluator import ReadingOptions
+from explainmetrics.evaluation.loop.evaluator import ReadingOptions
 from explainmetrics.functional.tcav import CAVsLike, cav_names, read_cavs
 from explainmetrics.model.layers import as_list, find_layers, is_same_layer
 from explainmetrics.model.pooling import Pool, Pooling

@@ -13,7 +13,7 @@ from explainmetrics.concepts.study.report import TCAVReport
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Data, Examples, Layers
-from explainmetrics.evaluation.own_loop import run
+from explainmetrics.evaluation.loop.own_loop import run
 from explainmetrics.model.execution.calling import device_of
 
 

@@ -18,8 +18,8 @@ from explainmetrics.concepts.study.report import TCAVReport
 from explainmetrics.concepts.study.row import TCAVRow
 from explainmetrics.concepts.study.significance import chance_alignment, effect_size, smallest_p_value, t_test, units_of
 from explainmetrics.concepts.study.tails import Array
-from explainmetrics.evaluation.statistics import holm
 from explainmetrics.functional.tcav import SignCounts, project, rescale
+from explainmetrics.results.statistics import holm
 
 Columns = dict[str, Array]
 

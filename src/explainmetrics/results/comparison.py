@@ -8,15 +8,15 @@ import numpy as np
 from explainmetrics.core.tables import format_notes, format_table
 from explainmetrics.core.types import FilePath
 from explainmetrics.data.keys import numbered
-from explainmetrics.evaluation.presenting import header, main_table, questions
-from explainmetrics.evaluation.rows import Summary
-from explainmetrics.evaluation.settings import OF_THE_MODEL, first_difference
-from explainmetrics.evaluation.sheet import Sheet
-from explainmetrics.evaluation.statistics import holm, paired_difference
 from explainmetrics.model.description import Description
 from explainmetrics.plots.latex import latex_table
 from explainmetrics.plots.pages import Section, fragment, page
 from explainmetrics.plots.tables import Cell, Table, estimate, number_format, percent
+from explainmetrics.results.presenting import header, main_table, questions
+from explainmetrics.results.rows import Summary
+from explainmetrics.results.sample_records import Sheet
+from explainmetrics.results.settings import OF_THE_MODEL, first_difference
+from explainmetrics.results.statistics import holm, paired_difference
 
 _NOT_COMPARABLE = (
     "The metric moves with a model's confidence, so a difference does not show that one is better explained."

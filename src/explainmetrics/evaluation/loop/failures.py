@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from explainmetrics.core.runtime import Runtime, is_fatal
-from explainmetrics.evaluation.evaluator import Evaluator
+from explainmetrics.evaluation.loop.evaluator import Evaluator
 
 _log = logging.getLogger(__name__)
 

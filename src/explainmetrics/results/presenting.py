@@ -3,11 +3,11 @@
 import math
 from collections.abc import Sequence
 
-from explainmetrics.evaluation.extremes import sides
-from explainmetrics.evaluation.rows import NO_EXPLAINER, EvaluationRow
-from explainmetrics.evaluation.sheet import Sheet
 from explainmetrics.plots.pages import Section
 from explainmetrics.plots.tables import Cell, Table, estimate, number_format, percent
+from explainmetrics.results.examples import sides
+from explainmetrics.results.rows import NO_EXPLAINER, EvaluationRow
+from explainmetrics.results.sample_records import Sheet
 
 _REFERENCES = {"random": "random is noise", "edges": "edges is an edge detector that never looks at the model"}
 _OF_MAPS = (

@@ -16,10 +16,10 @@ from explainmetrics.data.batch import Batch
 from explainmetrics.data.frames import Columns
 from explainmetrics.data.labels import LabelSummary
 from explainmetrics.data.loading.source import Source
-from explainmetrics.evaluation.evaluator import Evaluator, ReadingOptions, Readings
-from explainmetrics.evaluation.failures import Failures
-from explainmetrics.evaluation.regrouping import narrowed
-from explainmetrics.evaluation.sharing import sharing_groups
+from explainmetrics.evaluation.loop.evaluator import Evaluator, ReadingOptions, Readings
+from explainmetrics.evaluation.loop.failures import Failures
+from explainmetrics.evaluation.loop.regrouping import narrowed
+from explainmetrics.evaluation.loop.sharing import sharing_groups
 from explainmetrics.explainers.pass_cache import PassCache
 from explainmetrics.metrics.rollback import rolling_back_on_error
 from explainmetrics.model.bound import BoundModel, summarise_labels

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from explainmetrics.core.documents import Document, from_floats, from_number, load_document, save_document, to_floats
 from explainmetrics.core.types import FilePath
-from explainmetrics.evaluation.extremes import Example, ends
 from explainmetrics.metrics.sample_metric import SampleMetric
 from explainmetrics.model.description import Fact
 from explainmetrics.plots.pictures import Picture
+from explainmetrics.results.examples import Example, ends
 
 FORMAT_VERSION = 1
 ScoreTable = dict[str, dict[str, Tensor]]  # by explainer and metric

@@ -14,11 +14,11 @@ from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Data, Model
 from explainmetrics.data.loading.source import OwnSource
-from explainmetrics.evaluation.evaluator import Evaluator, Readings
-from explainmetrics.evaluation.failures import Failures
-from explainmetrics.evaluation.regrouping import joined
+from explainmetrics.evaluation.loop.evaluator import Evaluator, Readings
+from explainmetrics.evaluation.loop.failures import Failures
+from explainmetrics.evaluation.loop.regrouping import joined
+from explainmetrics.evaluation.loop.runner import Runner
 from explainmetrics.evaluation.resuming import Progress
-from explainmetrics.evaluation.runner import Runner
 from explainmetrics.model.execution.calling import owner
 from explainmetrics.model.execution.modes import is_sharded
 

@@ -7,8 +7,8 @@ import numpy as np
 from torch import Tensor
 
 from explainmetrics.data.keys import numbered
-from explainmetrics.evaluation.sheet import Sheet
-from explainmetrics.evaluation.statistics import Sources, Values, holm, mean_interval, paired_difference
+from explainmetrics.results.sample_records import Sheet
+from explainmetrics.results.statistics import Sources, Values, holm, mean_interval, paired_difference
 
 RANDOM = "random"
 NO_EXPLAINER = "model"  # the row of a run whose metrics read no attributions

@@ -2,7 +2,7 @@
 
 from explainmetrics.data.batch import Batch
 from explainmetrics.data.nested import tensors_in
-from explainmetrics.evaluation.evaluator import Evaluator, Readings
+from explainmetrics.evaluation.loop.evaluator import Evaluator, Readings
 
 _SHARED_OPTIONS = ("task", "forward", "mask", "batch_size", "max_samples", "tokenizer")
 

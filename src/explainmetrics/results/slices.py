@@ -13,12 +13,12 @@ from explainmetrics.core.checks import check_choice
 from explainmetrics.core.tables import format_table
 from explainmetrics.data.keys import Keys, plain_key, read_keys
 from explainmetrics.data.labels import IGNORED
-from explainmetrics.evaluation.presenting import entrants_first, metric_titles
-from explainmetrics.evaluation.rows import EvaluationRow
-from explainmetrics.evaluation.sheet import Sheet
 from explainmetrics.plots.latex import latex_table
 from explainmetrics.plots.pages import Section, fragment
 from explainmetrics.plots.tables import Cell, Table, estimate, number_format, percent
+from explainmetrics.results.presenting import entrants_first, metric_titles
+from explainmetrics.results.rows import EvaluationRow
+from explainmetrics.results.sample_records import Sheet
 
 _MOST_SLICES, _MOST_SHOWN = 25_000, 20
 

@@ -11,16 +11,16 @@ from explainmetrics.core.checks import check_choice, distinct
 from explainmetrics.core.tables import format_notes, format_table
 from explainmetrics.core.types import FilePath
 from explainmetrics.data.keys import Keys
-from explainmetrics.evaluation.comparison import ModelComparison
-from explainmetrics.evaluation.presenting import example_sections, main_table, overview, questions
-from explainmetrics.evaluation.rows import RANDOM, EvaluationRow, Summary
-from explainmetrics.evaluation.sheet import MetricFacts, Sheet
-from explainmetrics.evaluation.slices import Slices
-from explainmetrics.evaluation.statistics import Difference, paired_difference
 from explainmetrics.model.description import Description, Fact
 from explainmetrics.plots.intervals import Panel, plot_intervals
 from explainmetrics.plots.latex import latex_table
 from explainmetrics.plots.pages import Section, fragment, page
+from explainmetrics.results.comparison import ModelComparison
+from explainmetrics.results.presenting import example_sections, main_table, overview, questions
+from explainmetrics.results.rows import RANDOM, EvaluationRow, Summary
+from explainmetrics.results.sample_records import MetricFacts, Sheet
+from explainmetrics.results.slices import Slices
+from explainmetrics.results.statistics import Difference, paired_difference
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
