@@ -2,6 +2,7 @@ import ast
 import inspect
 import subprocess
 import sys
+from collections import Counter
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -12,14 +13,14 @@ from explainmetrics import callbacks
 
 ROOT = Path(explainmetrics.__file__).parent
 LAYERS = [
-    "huggingface.py",
+    "huggingface",
     "callbacks",
     "concepts",
     "evaluation",
     "results",
     "metrics",
     "functional",
-    "methods",
+    "explainer_registry",
     "perturbation",
     "explainers",
     "adapters",
@@ -28,7 +29,7 @@ LAYERS = [
     "data",
     "core",
 ]
-MODEL_TIERS = ["trace", "execution", "facts"]
+MODEL_TIERS = ["trace", "execution", "probing"]
 PEERS = {"captum", "quantus", "sklearn", "torch_concepts", "transformers", "xplique"}
 LIGHTNING = {"lightning", "lightning_fabric", "pytorch_lightning"}
 PRIVATE_CALLS = {"core/torch_private.py", "callbacks/lightning_private.py"}
@@ -45,19 +46,20 @@ def imported_names(source):
 
 def faults(path, source):
     *packages, _ = path.split("/")
+    layer = path.split("/")[0].removesuffix(".py")
     for name in imported_names(source):
         top, *parts = name.split(".")
         private = [i for i, part in enumerate(parts) if part.startswith("_") and not part.endswith("__")]
         if not top:
             yield f"{name} is a relative import"
-        elif (top, path) in (("captum", "explainers/integrated.py"), ("transformers", "huggingface.py")):
+        elif (top, path) in (("captum", "explainers/integrated.py"), ("transformers", "huggingface/callbacks.py")):
             continue
         elif top in PEERS or (top in LIGHTNING and packages[:1] != ["callbacks"]):
             yield f"{name} is not for this layer to import"
         elif top != "explainmetrics":
             if private and path not in PRIVATE_CALLS:
                 yield f"{name} is private to its library"
-        elif packages and (parts[0] not in LAYERS or LAYERS.index(parts[0]) < LAYERS.index(packages[0])):
+        elif layer != "__init__" and parts[0] not in LAYERS[LAYERS.index(layer) :]:
             yield f"{name} points upwards"
         elif private and parts[: private[-1]] != packages:
             yield f"{name} is private to another package or module"
@@ -65,7 +67,7 @@ def faults(path, source):
 
 def test_imports_point_down_and_reach_nothing_private():
     files = {file.relative_to(ROOT).as_posix(): file.read_text(encoding="utf-8") for file in ROOT.rglob("*.py")}
-    assert {path.split("/")[0] for path in files} == {"__init__.py", *LAYERS}
+    assert {path.split("/")[0].removesuffix(".py") for path in files} == {"__init__", *LAYERS}
     assert {path: found for path, source in files.items() if (found := list(faults(path, source)))} == {}
 
 
@@ -85,6 +87,10 @@ def test_imports_point_down_and_reach_nothing_private():
 )
 def test_the_check_sees_each_kind_of_fault(path, source):
     assert len(list(faults(path, source))) == 1
+
+
+def test_no_folder_holds_more_than_twenty_modules():
+    assert max(Counter(file.parent for file in ROOT.rglob("*.py") if file.stem != "__init__").values()) <= 20
 
 
 def test_importing_the_package_does_not_import_lightning():

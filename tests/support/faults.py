@@ -21,7 +21,7 @@ STAGES = {
     "callbacks.step.planner:Planner.plan": BOTH,
     "data.loading.source:Source.advance": BOTH,
     "callbacks.step.follower:Follower.read": BOTH,
-    "model.facts.probe:Probe.run": BOTH,
+    "model.probing.probe:Probe.run": BOTH,
     "concepts.study.example_passes:ExamplePasses._pooled": (TCAV,),
     "concepts.study.directions:FittedDirections.__init__": (TCAV,),
     "model.execution.gradients:Differentiator.of_columns": BOTH,

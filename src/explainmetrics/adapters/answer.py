@@ -21,8 +21,8 @@ from explainmetrics.data.labels import IGNORED
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import owner
 from explainmetrics.model.execution.outputs import find_tensor
-from explainmetrics.model.facts.rounding import Rounding
-from explainmetrics.model.facts.vocabulary import language_model
+from explainmetrics.model.probing.rounding import Rounding
+from explainmetrics.model.probing.vocabulary import language_model
 
 _UNFAITHFUL = 0.02  # of the logits' range
 

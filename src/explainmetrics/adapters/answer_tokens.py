@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from explainmetrics.data.maps import in_runs
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import device_of
-from explainmetrics.model.facts.vocabulary import language_model
+from explainmetrics.model.probing.vocabulary import language_model
 
 Ids = list[int]
 

@@ -14,7 +14,7 @@ from explainmetrics.adapters.tokens import Tokens, located
 from explainmetrics.core.checks import describe
 from explainmetrics.data.rationales import Rationale, Span
 from explainmetrics.data.texts import Chat, TextColumns, is_texts
-from explainmetrics.model.facts.vocabulary import special_ids
+from explainmetrics.model.probing.vocabulary import special_ids
 
 _HOLE = "\ue000"  # a character for private use, which no template has
 _MOST_TURNS = 32

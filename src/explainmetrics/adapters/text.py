@@ -22,7 +22,7 @@ from explainmetrics.data.texts import Chat, is_texts, texts_in
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import argument_names, owner, to_model
 from explainmetrics.model.execution.outputs import find_tensor
-from explainmetrics.model.facts.vocabulary import special_ids
+from explainmetrics.model.probing.vocabulary import special_ids
 
 _NOTES = ("special_tokens_mask", "word_ids")  # for us, and not for the model
 _CUT = "Some texts have more than the tokenizer's {} tokens and were cut, so their ends are neither read nor explained."

@@ -12,7 +12,7 @@ from explainmetrics.data.nested import is_numbers
 from explainmetrics.data.texts import is_texts
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.gradients import Selection
-from explainmetrics.model.facts.input_roles import InputRole
+from explainmetrics.model.probing.input_roles import InputRole
 from explainmetrics.model.scores import Scores
 
 

@@ -17,9 +17,9 @@ from explainmetrics.core.types import Axis
 from explainmetrics.data.batch import Batch
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.description import Fact
-from explainmetrics.model.facts.model_facts import Site
 from explainmetrics.model.layout import Layout
 from explainmetrics.model.passes import Pass
+from explainmetrics.model.probing.model_facts import Site
 
 # Positions among a sample's real ones, counted from the end if negative.
 Sinks = tuple[int, ...]

@@ -15,12 +15,12 @@ from explainmetrics.evaluation.extremes import Extremes
 from explainmetrics.evaluation.loop.evaluator import Bind, Evaluator, ReadingOptions
 from explainmetrics.evaluation.named_arguments import intake_of, named_in_update
 from explainmetrics.evaluation.pictures import Names
+from explainmetrics.explainer_registry import explained_layer
 from explainmetrics.explainers.base import Explainer, Request
 from explainmetrics.explainers.controls import EdgeExplainer
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.explainers.no_maps import NoMaps
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
-from explainmetrics.methods.choose import explained_layer
 from explainmetrics.metrics.base import GuardedMetric
 from explainmetrics.metrics.concentration import Sparseness
 from explainmetrics.metrics.sample_metric import SampleMetric

@@ -17,8 +17,8 @@ from explainmetrics.data.batch import Batch, check_row_count
 from explainmetrics.data.conversion import as_tensor
 from explainmetrics.data.loading.samples import ByShape, are_sequences, are_waveforms, collated
 from explainmetrics.data.nested import listed
+from explainmetrics.explainer_registry import Method, explained_layer, make_explainer
 from explainmetrics.explainers.base import Explainer, Request
-from explainmetrics.methods.choose import Method, explained_layer, make_explainer
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.task import Clues, TaskOption
 from explainmetrics.model.training import run_for_loss

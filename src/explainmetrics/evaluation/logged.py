@@ -22,8 +22,8 @@ from explainmetrics.evaluation.extremes import Extremes
 from explainmetrics.evaluation.loop.evaluator import Evaluator
 from explainmetrics.evaluation.loop.failures import Failures
 from explainmetrics.evaluation.named_arguments import intake_of
+from explainmetrics.explainer_registry import Method, make_explainer
 from explainmetrics.explainers.no_maps import NoMaps
-from explainmetrics.methods.choose import Method, make_explainer
 from explainmetrics.metrics.concentration import Sparseness
 from explainmetrics.metrics.removal import CurveMetric
 from explainmetrics.model.layers import as_list, layer_names

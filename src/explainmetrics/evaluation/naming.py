@@ -12,9 +12,9 @@ from torchmetrics import MetricCollection
 from explainmetrics.core.checks import distinct
 from explainmetrics.core.types import Layer
 from explainmetrics.data.frames import is_frame
+from explainmetrics.explainer_registry import BUILT_IN, Given, Method, make_explainer
 from explainmetrics.explainers.base import Explainer
 from explainmetrics.explainers.given import are_attributions
-from explainmetrics.methods.choose import BUILT_IN, Given, Method, make_explainer
 from explainmetrics.metrics.sample_metric import SampleMetric
 
 

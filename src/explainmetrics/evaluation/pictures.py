@@ -16,7 +16,7 @@ from explainmetrics.evaluation.map_sizes import at_input_size
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.explainers.no_maps import NoMaps
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.facts.input_roles import InputRole
+from explainmetrics.model.probing.input_roles import InputRole
 from explainmetrics.plots.pictures import Picture, Values, of_columns, of_image, of_series, of_words
 
 _MOST_COLUMNS = 256  # a longer row without names is a waveform or a flattened image

@@ -9,7 +9,7 @@ from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Inputs, Model
 from explainmetrics.data.batch import Batch
 from explainmetrics.evaluation.explain import explain
-from explainmetrics.methods.choose import Method
+from explainmetrics.explainer_registry import Method
 
 
 class Word(NamedTuple):

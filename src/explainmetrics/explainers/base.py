@@ -17,11 +17,11 @@ from explainmetrics.data.texts import is_texts
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.description import Fact
-from explainmetrics.model.facts.input_roles import InputRole, pick_features
-from explainmetrics.model.facts.model_facts import SiteKey
 from explainmetrics.model.layout import Layout
 from explainmetrics.model.lookups import Lookup, find_lookups
 from explainmetrics.model.passes import Pass
+from explainmetrics.model.probing.input_roles import InputRole, pick_features
+from explainmetrics.model.probing.model_facts import SiteKey
 from explainmetrics.model.task import Task
 
 USUAL_ROWS = 32  # for data that does not come in batches

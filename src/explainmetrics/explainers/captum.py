@@ -14,9 +14,9 @@ from explainmetrics.explainers.foreign import ForeignExplainer, Options, on_user
 from explainmetrics.explainers.pass_cache import check_differentiable, check_no_lookups
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.gradients import no_gradient
-from explainmetrics.model.facts.input_roles import InputRole
-from explainmetrics.model.facts.model_facts import SiteKey
 from explainmetrics.model.passes import Pass
+from explainmetrics.model.probing.input_roles import InputRole
+from explainmetrics.model.probing.model_facts import SiteKey
 
 
 @runtime_checkable

@@ -8,10 +8,10 @@ from explainmetrics.core.checks import float_dtype
 from explainmetrics.data.batch import Batch, Held
 from explainmetrics.data.nested import tensors_in
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.facts.input_roles import InputRole
 from explainmetrics.model.feature_maps import find_feature_maps
 from explainmetrics.model.layout import Layout
 from explainmetrics.model.placement import cells_of, find_placement
+from explainmetrics.model.probing.input_roles import InputRole
 
 
 def laid_on_input(model: BoundModel, batch: Batch, role: InputRole, maps: Tensor, *, signed: bool) -> Tensor | None:

@@ -17,9 +17,9 @@ from explainmetrics.explainers.base import Explainer, Request
 from explainmetrics.explainers.coarse_maps import laid_on_input
 from explainmetrics.explainers.pass_cache import PassCache
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.facts.input_roles import InputRole, pick_features
-from explainmetrics.model.facts.model_facts import Facts
 from explainmetrics.model.layout import Layout, channel_axes, masks_of
+from explainmetrics.model.probing.input_roles import InputRole, pick_features
+from explainmetrics.model.probing.model_facts import Facts
 from explainmetrics.model.task import Task
 
 T = TypeVar("T")

@@ -28,8 +28,8 @@ from explainmetrics.model.execution.modes import (
     own_weight_gradients,
 )
 from explainmetrics.model.execution.outputs import find_output
-from explainmetrics.model.facts.input_roles import InputRole
 from explainmetrics.model.passes import Pass
+from explainmetrics.model.probing.input_roles import InputRole
 from explainmetrics.model.scores import opposite
 from explainmetrics.model.trace.endings import Scale, exact_slopes, find_ending
 from explainmetrics.model.trace.graph import Trace

@@ -12,9 +12,9 @@ from explainmetrics.explainers.pass_cache import GradientNeed
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.description import Fact, grad_cam_fact
 from explainmetrics.model.execution.gradients import no_gradient
-from explainmetrics.model.facts.input_roles import InputRole
 from explainmetrics.model.feature_maps import find_feature_maps
 from explainmetrics.model.placement import cells_of, find_placement
+from explainmetrics.model.probing.input_roles import InputRole
 
 
 class GradCAM(Explainer):

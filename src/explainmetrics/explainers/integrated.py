@@ -13,7 +13,7 @@ from explainmetrics.explainers.captum import CaptumClass, CaptumExplainer, Captu
 from explainmetrics.explainers.foreign import Options
 from explainmetrics.explainers.pass_cache import check_differentiable
 from explainmetrics.explainers.paths import along_path
-from explainmetrics.model.facts.input_roles import InputRole
+from explainmetrics.model.probing.input_roles import InputRole
 from explainmetrics.model.replacement import default_fill
 
 

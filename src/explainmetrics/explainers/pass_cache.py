@@ -11,10 +11,10 @@ from explainmetrics.data.batch import Batch
 from explainmetrics.data.nested import tensors_in
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.parts import Parts, has_any
-from explainmetrics.model.facts.input_roles import InputRole, pick_features
-from explainmetrics.model.facts.model_facts import SiteKey
 from explainmetrics.model.lookups import find_lookups
 from explainmetrics.model.passes import Pass
+from explainmetrics.model.probing.input_roles import InputRole, pick_features
+from explainmetrics.model.probing.model_facts import SiteKey
 from explainmetrics.model.scores import Scores
 from explainmetrics.model.training import check_trains
 

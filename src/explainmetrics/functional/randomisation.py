@@ -13,9 +13,9 @@ from explainmetrics.core.rows import row_cosine
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Inputs, Labels, Model
 from explainmetrics.data.maps import Maps, centred_ranks
+from explainmetrics.explainer_registry import Method
 from explainmetrics.explainers.explained_batch import ExplainedBatch
-from explainmetrics.methods.choose import Method
-from explainmetrics.methods.reexplaining import explain_again, score_explainer
+from explainmetrics.functional.reexplaining import explain_again, score_explainer
 from explainmetrics.perturbation.random_weights import check_answers_differently, random_weights
 
 _MOST_DRAWS = 4

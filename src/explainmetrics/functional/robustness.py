@@ -16,9 +16,9 @@ from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Inputs, Labels, Model
 from explainmetrics.data.maps import in_runs
 from explainmetrics.data.nested import repeated, with_tensors
+from explainmetrics.explainer_registry import Method
 from explainmetrics.explainers.explained_batch import ExplainedBatch
-from explainmetrics.methods.choose import Method
-from explainmetrics.methods.reexplaining import copies_at_once, explain_again, score_explainer
+from explainmetrics.functional.reexplaining import copies_at_once, explain_again, score_explainer
 from explainmetrics.model.layout import Layout
 from explainmetrics.model.lookups import find_lookups
 

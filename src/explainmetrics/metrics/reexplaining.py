@@ -9,11 +9,11 @@ from torch import Tensor
 
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Flags, Inputs, Labels, Layer, Model
+from explainmetrics.explainer_registry import Method, explained_layer, make_explainer
 from explainmetrics.explainers.base import Explainer, Request
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.explainers.given import CANNOT_EXPLAIN_AGAIN
-from explainmetrics.methods.choose import Method, explained_layer, make_explainer
-from explainmetrics.methods.reexplaining import explain_and_score
+from explainmetrics.functional.reexplaining import explain_and_score
 from explainmetrics.metrics.model_metric import ModelMetric
 from explainmetrics.model.execution.calling import owner
 from explainmetrics.model.layers import layer_names

@@ -6,9 +6,9 @@ from torch import Tensor
 
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Model
+from explainmetrics.explainer_registry import Method
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.functional.robustness import check_noise, largest_change
-from explainmetrics.methods.choose import Method
 from explainmetrics.metrics.reexplaining import ExplainerMetric
 
 

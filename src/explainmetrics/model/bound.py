@@ -29,15 +29,15 @@ from explainmetrics.model.execution.outputs import OutputName, find_output
 from explainmetrics.model.execution.recording import Hooks, record
 from explainmetrics.model.execution.row_limit import RowLimit
 from explainmetrics.model.execution.state_guard import StateGuard, undoing_all_on_error
-from explainmetrics.model.facts.experiments import minds_company
-from explainmetrics.model.facts.model_facts import Facts, SiteKey
-from explainmetrics.model.facts.probe import Probe
-from explainmetrics.model.facts.recognition import recognised, remember
-from explainmetrics.model.facts.vocabulary import Vocabulary
 from explainmetrics.model.knowledge import Knowledge
 from explainmetrics.model.layers import find_layers
 from explainmetrics.model.padding_probe import with_tested_padding
 from explainmetrics.model.passes import Pass
+from explainmetrics.model.probing.experiments import minds_company
+from explainmetrics.model.probing.model_facts import Facts, SiteKey
+from explainmetrics.model.probing.probe import Probe
+from explainmetrics.model.probing.recognition import recognised, remember
+from explainmetrics.model.probing.vocabulary import Vocabulary
 from explainmetrics.model.scores import Scores
 from explainmetrics.model.task import Clues, Task, TaskOption, find_task
 from explainmetrics.model.trace.endings import ExactSlope, Scale, exact_slopes, find_ending

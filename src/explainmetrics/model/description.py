@@ -8,8 +8,8 @@ from explainmetrics.core.types import Axis, ChannelDim, FeatureNames
 from explainmetrics.data.batch import Batch
 from explainmetrics.data.maps import per_input
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.facts.input_roles import pick_features
-from explainmetrics.model.facts.model_facts import Facts, Site, SiteKey
+from explainmetrics.model.probing.input_roles import pick_features
+from explainmetrics.model.probing.model_facts import Facts, Site, SiteKey
 from explainmetrics.model.task import Task
 from explainmetrics.model.trace.masks import Trust
 from explainmetrics.plots.pages import Section

@@ -14,8 +14,8 @@ from explainmetrics.model.execution.gradients import earlier_nodes, without_unde
 from explainmetrics.model.execution.modes import PASS_LOCK
 from explainmetrics.model.execution.outputs import find_output
 from explainmetrics.model.execution.recording import Hooks, watching_outputs
-from explainmetrics.model.facts.input_roles import InputRole
-from explainmetrics.model.facts.sample_axes import keep_slopes, mixing_weights
+from explainmetrics.model.probing.input_roles import InputRole
+from explainmetrics.model.probing.sample_axes import keep_slopes, mixing_weights
 from explainmetrics.model.trace.axes import find_channels, learned_positions
 from explainmetrics.model.trace.graph import Node, Trace, ancestors, reachable
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from explainmetrics.model.execution.gradients import earlier_nodes
 from explainmetrics.model.execution.outputs import Output
-from explainmetrics.model.facts.model_facts import Facts
-from explainmetrics.model.facts.vocabulary import Vocabulary
+from explainmetrics.model.probing.model_facts import Facts
+from explainmetrics.model.probing.vocabulary import Vocabulary
 from explainmetrics.model.trace.graph import reachable
 
 Structure = tuple[object, ...]  # of a batch

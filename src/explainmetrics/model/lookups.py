@@ -13,7 +13,7 @@ from explainmetrics.data.nested import tensors_in, with_tensors
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.modes import PASS_LOCK
 from explainmetrics.model.execution.parts import Parts, has_any
-from explainmetrics.model.facts.input_roles import InputRole
+from explainmetrics.model.probing.input_roles import InputRole
 
 _MOST_COLUMNS = 4096
 

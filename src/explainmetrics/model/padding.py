@@ -9,9 +9,9 @@ from torch import Tensor
 
 from explainmetrics.core.rows import any_along
 from explainmetrics.data.batch import HELD
-from explainmetrics.model.facts.input_roles import InputRole
-from explainmetrics.model.facts.model_facts import Facts
 from explainmetrics.model.layout import Layout
+from explainmetrics.model.probing.input_roles import InputRole
+from explainmetrics.model.probing.model_facts import Facts
 from explainmetrics.model.trace.masks import InputMask, Trust
 
 _MOST_EXPERIMENTS = 40  # masks per kind of batch; a small vocabulary proposes a filler for each of its tokens

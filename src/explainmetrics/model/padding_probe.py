@@ -13,14 +13,14 @@ from explainmetrics.model.execution.gradients import without_underflow
 from explainmetrics.model.execution.modes import PASS_LOCK, differentiable_embeddings
 from explainmetrics.model.execution.outputs import find_output
 from explainmetrics.model.execution.recording import Hooks
-from explainmetrics.model.facts.experiments import Bench, noise_like
-from explainmetrics.model.facts.input_roles import InputRole
-from explainmetrics.model.facts.model_facts import Facts
-from explainmetrics.model.facts.probe import Probe
-from explainmetrics.model.facts.rounding import Rounding
-from explainmetrics.model.facts.sample_axes import keep_slopes, mixing_weights
 from explainmetrics.model.padding import Finding, PaddingTrial, open_proposals, telling_rows
 from explainmetrics.model.passes import Pass
+from explainmetrics.model.probing.experiments import Bench, noise_like
+from explainmetrics.model.probing.input_roles import InputRole
+from explainmetrics.model.probing.model_facts import Facts
+from explainmetrics.model.probing.probe import Probe
+from explainmetrics.model.probing.rounding import Rounding
+from explainmetrics.model.probing.sample_axes import keep_slopes, mixing_weights
 from explainmetrics.model.trace.graph import Trace
 from explainmetrics.model.trace.masks import InputMask
 

@@ -13,8 +13,8 @@ from explainmetrics.data.nested import tensors_in
 from explainmetrics.model.execution.outputs import OutputName, find_output
 from explainmetrics.model.execution.recording import Recording
 from explainmetrics.model.execution.replay import outputs_differ
-from explainmetrics.model.facts.model_facts import Facts, Site, SiteKey
 from explainmetrics.model.layout import Layout
+from explainmetrics.model.probing.model_facts import Facts, Site, SiteKey
 from explainmetrics.model.scores import Scores
 from explainmetrics.model.trace.masks import Trust, real_positions
 

@@ -13,11 +13,11 @@ from explainmetrics.data.nested import tensors_in, with_tensors
 from explainmetrics.data.regions import interpolated
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.recording import Hooks
-from explainmetrics.model.facts.experiments import noise_like
-from explainmetrics.model.facts.input_roles import InputRole
-from explainmetrics.model.facts.model_facts import Site
 from explainmetrics.model.layout import Layout
 from explainmetrics.model.passes import Pass
+from explainmetrics.model.probing.experiments import noise_like
+from explainmetrics.model.probing.input_roles import InputRole
+from explainmetrics.model.probing.model_facts import Site
 
 _CONVINCING = 0.6  # the correlation of the cells' responses with their places
 _RISE = 0.2  # in the responses, from one end of an axis to the other, where it is at most 2

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from explainmetrics.data.nested import tensors_in, with_tensors
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.facts.input_roles import InputRole
 from explainmetrics.model.layout import Layout
 from explainmetrics.model.passes import Pass
+from explainmetrics.model.probing.input_roles import InputRole
 
 _NOTHING_BESIDE = 0.01  # of the change that a comparable edit makes
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from explainmetrics.data.batch import Batch
 from explainmetrics.data.nested import map_tensors, repeated, take, tensors_in, with_tensors
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.facts.rounding import Rounding
 from explainmetrics.model.passes import Pass
+from explainmetrics.model.probing.rounding import Rounding
 from explainmetrics.model.trace.masks import MaskKey, real_positions
 
 _SPARE_LENGTH = 1.15  # a pass may be this much longer than its shortest row

@@ -14,7 +14,7 @@ from explainmetrics.core.faults import refuse
 from explainmetrics.core.types import LossKind, TargetRule
 from explainmetrics.data.batch import Batch, Held
 from explainmetrics.data.labels import IGNORED, LabelSummary, are_flags, is_known, label_table, sum_to_one
-from explainmetrics.model.facts.model_facts import Facts
+from explainmetrics.model.probing.model_facts import Facts
 from explainmetrics.model.scores import Conversion, Scores
 from explainmetrics.model.trace.endings import Scale
 

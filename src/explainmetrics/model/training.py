@@ -17,9 +17,9 @@ from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import device_of, owner, unwrap
 from explainmetrics.model.execution.gradients import backward, earlier_nodes
 from explainmetrics.model.execution.parts import Parts
-from explainmetrics.model.facts.experiments import noise_like
-from explainmetrics.model.facts.model_facts import Facts, SiteKey
 from explainmetrics.model.knowledge import Knowledge, OtherCall
+from explainmetrics.model.probing.experiments import noise_like
+from explainmetrics.model.probing.model_facts import Facts, SiteKey
 from explainmetrics.model.task import Clues, TaskOption
 from explainmetrics.model.trace.graph import reachable
 

@@ -17,9 +17,9 @@ from explainmetrics.data.batch import Batch
 from explainmetrics.data.nested import tensors_in, with_tensors
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.modes import PASS_LOCK
-from explainmetrics.model.facts.experiments import noise_like
-from explainmetrics.model.facts.model_facts import Facts
-from explainmetrics.model.facts.rounding import Rounding
+from explainmetrics.model.probing.experiments import noise_like
+from explainmetrics.model.probing.model_facts import Facts
+from explainmetrics.model.probing.rounding import Rounding
 
 _DRAWN_AT_ONCE = 2**19
 _TRIALS, _ENOUGH = 6, 5  # inputs; with fewer different ones, two responses may be proportional by chance

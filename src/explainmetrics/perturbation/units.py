@@ -16,9 +16,9 @@ from explainmetrics.data.conversion import as_tensor
 from explainmetrics.data.maps import Block, InputMaps, Maps, ranked
 from explainmetrics.data.nested import fresh, tensors_in
 from explainmetrics.data.regions import enlarged, is_coarser
-from explainmetrics.model.facts.input_roles import InputRole, pick_features
 from explainmetrics.model.layout import Layout, channel_axes, masks_of
 from explainmetrics.model.passes import Pass
+from explainmetrics.model.probing.input_roles import InputRole, pick_features
 
 # A patch size, an id per feature, the name of an input that holds such ids, or a function from the inputs to them.
 OneSegments = int | ArrayLike | str | Callable[[Any], ArrayLike] | None

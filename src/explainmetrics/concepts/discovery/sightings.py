@@ -13,8 +13,8 @@ from explainmetrics.core.types import Data
 from explainmetrics.data.batch import Batch
 from explainmetrics.data.labels import membership
 from explainmetrics.data.texts import is_texts
-from explainmetrics.model.facts.input_roles import pick_features
 from explainmetrics.model.passes import Pass
+from explainmetrics.model.probing.input_roles import pick_features
 from explainmetrics.plots.gallery import Sighting
 
 _KEPT = 12  # more than are drawn, since words repeat

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from explainmetrics.model.execution.gradients import backward, earlier_nodes, without_underflow
 from explainmetrics.model.execution.outputs import Output
-from explainmetrics.model.facts.rounding import Rounding
+from explainmetrics.model.probing.rounding import Rounding
 from explainmetrics.model.trace.endings import exact_slopes, find_ending
 from explainmetrics.model.trace.graph import Trace, reachable
 

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from explainmetrics.core.types import Axis
-from explainmetrics.model.facts.input_roles import InputRole
-from explainmetrics.model.facts.rounding import Rounding
-from explainmetrics.model.facts.vocabulary import Vocabulary
+from explainmetrics.model.probing.input_roles import InputRole
+from explainmetrics.model.probing.rounding import Rounding
+from explainmetrics.model.probing.vocabulary import Vocabulary
 from explainmetrics.model.trace.endings import Scale
 from explainmetrics.model.trace.masks import InputMask, MaskKey, MaskUse, Trust
 

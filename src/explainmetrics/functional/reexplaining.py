@@ -14,10 +14,10 @@ from explainmetrics.core.types import ChannelDim, FeatureNames, Flags, Forward, 
 from explainmetrics.data.batch import Batch
 from explainmetrics.data.maps import reduce
 from explainmetrics.data.nested import tensors_in
+from explainmetrics.explainer_registry import Method, explained_layer, make_explainer
 from explainmetrics.explainers.base import Explainer, Explanation, Request
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.explainers.given import CANNOT_EXPLAIN_AGAIN
-from explainmetrics.methods.choose import Method, explained_layer, make_explainer
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.task import Clues, TaskOption
 

@@ -14,8 +14,8 @@ from explainmetrics.explainers.grad_cam import GradCAM
 from explainmetrics.explainers.gradient import GradientExplainer
 from explainmetrics.explainers.integrated import IntegratedGradients
 from explainmetrics.explainers.smoothgrad import SmoothGrad
-from explainmetrics.methods.by_removal import KernelShap, Lime, Occlusion
 from explainmetrics.model.execution.calling import owner
+from explainmetrics.perturbation.explainers import KernelShap, Lime, Occlusion
 
 Name = Literal[
     "saliency",

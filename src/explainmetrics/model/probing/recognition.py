@@ -13,7 +13,7 @@ from explainmetrics.core.memory import suppress_model_errors
 from explainmetrics.data.batch import Batch
 from explainmetrics.data.nested import fresh
 from explainmetrics.model.execution.parts import Parts
-from explainmetrics.model.facts.model_facts import Facts
+from explainmetrics.model.probing.model_facts import Facts
 
 _PLAIN = (bool, int, float, str)
 

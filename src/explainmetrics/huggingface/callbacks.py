@@ -18,11 +18,11 @@ from explainmetrics.concepts.study.history import TCAVHistory
 from explainmetrics.concepts.study.logged import LoggedStudy
 from explainmetrics.core.randomness import in_training_thread, keep_random_state
 from explainmetrics.core.runtime import Runtime
-from explainmetrics.evaluation.dropped_columns import with_dropped_columns
 from explainmetrics.evaluation.logged import Logged, LoggedAttributions, LoggedSparseness, Moment, check_distinct
 from explainmetrics.evaluation.loop.evaluator import Evaluator
 from explainmetrics.evaluation.loop.failures import Failures
 from explainmetrics.evaluation.loop.own_loop import run
+from explainmetrics.huggingface.dropped_columns import with_dropped_columns
 from explainmetrics.model.execution.replay import OutputPicker, Replay
 from explainmetrics.model.layers import path_of
 from explainmetrics.plots.canvas import figure_file, pyplot
@@ -30,7 +30,6 @@ from explainmetrics.plots.canvas import figure_file, pyplot
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-__all__ = ["AttributionCallback", "SparsenessCallback", "TCAVCallback"]
 
 _STATE = "explainmetrics"
 

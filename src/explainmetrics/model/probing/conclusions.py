@@ -10,10 +10,10 @@ from explainmetrics.core.types import Axis
 from explainmetrics.data.nested import tensors_in
 from explainmetrics.model.execution.outputs import Output
 from explainmetrics.model.execution.recording import Recording
-from explainmetrics.model.facts.input_roles import InputRole, find_roles
-from explainmetrics.model.facts.model_facts import Facts, Site, SiteKey
-from explainmetrics.model.facts.sample_axes import SampleAxes, axes_of_length
-from explainmetrics.model.facts.site_masks import MaskMatcher, without_bypassed_gates
+from explainmetrics.model.probing.input_roles import InputRole, find_roles
+from explainmetrics.model.probing.model_facts import Facts, Site, SiteKey
+from explainmetrics.model.probing.sample_axes import SampleAxes, axes_of_length
+from explainmetrics.model.probing.site_masks import MaskMatcher, without_bypassed_gates
 from explainmetrics.model.trace.axes import (
     find_channels,
     find_image_channels,

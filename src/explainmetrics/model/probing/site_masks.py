@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from explainmetrics.model.facts.input_roles import InputRole
-from explainmetrics.model.facts.model_facts import MaskSource
-from explainmetrics.model.facts.sample_axes import axes_of_length
+from explainmetrics.model.probing.input_roles import InputRole
+from explainmetrics.model.probing.model_facts import MaskSource
+from explainmetrics.model.probing.sample_axes import axes_of_length
 from explainmetrics.model.trace.graph import Node, Trace, ancestors, is_mask_name, reachable, results, sources
 from explainmetrics.model.trace.links import REARRANGING, lineage
 from explainmetrics.model.trace.masks import MaskKey, MaskUse, Trust

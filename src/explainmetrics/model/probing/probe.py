@@ -21,17 +21,17 @@ from explainmetrics.model.execution.outputs import Output, OutputName, find_outp
 from explainmetrics.model.execution.parts import Parts, has_any, has_lazy
 from explainmetrics.model.execution.recording import Hooks, Recording, record, watching_outputs
 from explainmetrics.model.execution.state_guard import undoing_all_on_error
-from explainmetrics.model.facts.conclusions import read_facts
-from explainmetrics.model.facts.experiments import (
+from explainmetrics.model.probing.conclusions import read_facts
+from explainmetrics.model.probing.experiments import (
     Bench,
     do_samples_interact,
     is_sigmoid_of_any,
     moves_output,
     sum_to_one_by_value,
 )
-from explainmetrics.model.facts.model_facts import Depth, Facts, SiteKey, Work
-from explainmetrics.model.facts.rounding import coarsest_of
-from explainmetrics.model.facts.sample_axes import SampleAxes, find_sample_axes, keep_slopes
+from explainmetrics.model.probing.model_facts import Depth, Facts, SiteKey, Work
+from explainmetrics.model.probing.rounding import coarsest_of
+from explainmetrics.model.probing.sample_axes import SampleAxes, find_sample_axes, keep_slopes
 from explainmetrics.model.trace.graph import Trace, ancestors
 from explainmetrics.model.trace.masks import InputMask
 

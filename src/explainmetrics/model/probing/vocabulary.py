@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from explainmetrics.data.labels import indices_on
-from explainmetrics.model.facts.input_roles import InputRole
+from explainmetrics.model.probing.input_roles import InputRole
 
 _ENDS = ("cls", "sep", "bos", "eos", "decoder_start")
 

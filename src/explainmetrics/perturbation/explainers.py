@@ -14,11 +14,11 @@ from explainmetrics.core.checks import check_repeats, float_dtype
 from explainmetrics.explainers.base import Explainer, Explanation, Request
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.explainers.pass_cache import PassCache
-from explainmetrics.methods.surrogates import kernel_shap, lime
-from explainmetrics.model.facts.input_roles import InputRole
 from explainmetrics.model.layout import Layout
+from explainmetrics.model.probing.input_roles import InputRole
 from explainmetrics.model.task import check_activation
 from explainmetrics.perturbation.experiment import Experiment, Removal, run_experiments
+from explainmetrics.perturbation.surrogates import kernel_shap, lime
 from explainmetrics.perturbation.units import OneSegments
 
 _MOST_PATCHES = 64

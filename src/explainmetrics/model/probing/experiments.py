@@ -9,7 +9,7 @@ from torch import Tensor
 from explainmetrics.core.memory import suppress_model_errors
 from explainmetrics.data.batch import Batch
 from explainmetrics.data.nested import tensors_in, with_tensors
-from explainmetrics.model.facts.rounding import Rounding
+from explainmetrics.model.probing.rounding import Rounding
 
 _INTERACTING = 0.1  # of the outputs' spread over the samples; quantisation with a scale per batch stays below this
 

@@ -1,1 +1,0 @@
-"""Choosing an explainer, the explainers that run experiments, and explaining a batch again."""
