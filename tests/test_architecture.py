@@ -1,5 +1,6 @@
 import ast
 import inspect
+import re
 import subprocess
 import sys
 from collections import Counter
@@ -91,6 +92,14 @@ def test_the_check_sees_each_kind_of_fault(path, source):
 
 def test_no_folder_holds_more_than_twenty_modules():
     assert max(Counter(file.parent for file in ROOT.rglob("*.py") if file.stem != "__init__").values()) <= 20
+
+
+def test_a_type_name_means_one_thing():
+    tops = [node for file in ROOT.rglob("*.py") for node in ast.parse(file.read_text(encoding="utf-8")).body]
+    names = [node.name for node in tops if isinstance(node, ast.ClassDef)]
+    names += [getattr(node.targets[0], "id", "") for node in tops if isinstance(node, ast.Assign)]
+    repeated = {name for name, count in Counter(names).items() if count > 1 and re.match("[A-Z]+[a-z]", name)}
+    assert repeated == set(callbacks.__all__)  # one for each Trainer
 
 
 def test_importing_the_package_does_not_import_lightning():

@@ -17,7 +17,7 @@ from explainmetrics.explainers.smoothgrad import SmoothGrad
 from explainmetrics.model.execution.calling import owner
 from explainmetrics.perturbation.explainers import KernelShap, Lime, Occlusion
 
-Name = Literal[
+ExplainerName = Literal[
     "saliency",
     "input_x_gradient",
     "random",
@@ -30,7 +30,7 @@ Name = Literal[
     "kernel_shap",
 ]
 # A name, an explainer, a Captum class or a ``partial`` of one, or a function ``(model, inputs, target)``.
-Method = Name | Explainer | type[object] | Callable[..., object]
+Method = ExplainerName | Explainer | type[object] | Callable[..., object]
 # Attributions with a row for each sample, or their file.
 Given = Attributions | FilePath
 
@@ -74,7 +74,7 @@ def make_explainer(method: Method | Given, options: Mapping[str, object]) -> Exp
     if callable(method):
         return FunctionExplainer(method, options)
     raise ValueError(
-        f"`explainer` must be one of {get_args(Name)}, a Captum attribution class, a function "
+        f"`explainer` must be one of {get_args(ExplainerName)}, a Captum attribution class, a function "
         f"(model, inputs, target) -> attributions, or attributions or their .npy or .pt file; got {method!r}."
     )
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from explainmetrics.adapters.answer_tokens import Ids, check_length, given_answers, greedy_answers, padded
+from explainmetrics.adapters.answer_tokens import TokenIds, check_length, given_answers, greedy_answers, padded
 from explainmetrics.adapters.base import Adapter
 from explainmetrics.adapters.labelled_tokens import as_prompts, has_labelled_tokens
 from explainmetrics.adapters.prompts import read_entries, rendered, tokenized
@@ -118,7 +118,7 @@ class Answer(Adapter):
         answers = [[x for x in row if x >= 0] for row in cast(Any, intact.inputs)[HELD].tolist()]
         return self._holding(model.prepare(Batch.of(inputs)), answers, model)
 
-    def _holding(self, batch: Batch, answers: Sequence[Ids], model: BoundModel) -> Batch:
+    def _holding(self, batch: Batch, answers: Sequence[TokenIds], model: BoundModel) -> Batch:
         inputs: Any = batch.inputs
         prompts, apart = _prompts(inputs), _has_decoder(model.module)
         own = {name: inputs[name] for name in batch.names}
@@ -162,7 +162,7 @@ class Answer(Adapter):
         return logits, wanted.gather(1, places).to(logits.device)
 
     def _check_is_faithful(
-        self, model: BoundModel, held: Mapping[str, Tensor], prompts: Sequence[Ids], rounding: Rounding
+        self, model: BoundModel, held: Mapping[str, Tensor], prompts: Sequence[TokenIds], rounding: Rounding
     ) -> None:
         """The shortest prompt must lead to the same first token as in the model's own call, with nothing after it."""
         row = min(range(len(prompts)), key=lambda number: len(prompts[number]))
@@ -185,7 +185,7 @@ def _is_tokenized(inputs: object) -> bool:
     return isinstance(inputs, Mapping) and {"input_ids", "word_ids"} <= inputs.keys()
 
 
-def _prompts(inputs: Mapping[str, Tensor]) -> list[Ids]:
+def _prompts(inputs: Mapping[str, Tensor]) -> list[TokenIds]:
     lengths = inputs["attention_mask"].sum(1).tolist()
     return [row[:length] for row, length in zip(inputs["input_ids"].tolist(), lengths, strict=True)]
 
@@ -194,14 +194,14 @@ def _has_decoder(module: nn.Module) -> bool:
     return bool(getattr(getattr(language_model(module), "config", None), "is_encoder_decoder", False))
 
 
-def _beside(inputs: dict[str, Tensor], answers: Sequence[Ids]) -> dict[str, Tensor]:
+def _beside(inputs: dict[str, Tensor], answers: Sequence[TokenIds]) -> dict[str, Tensor]:
     """Answers as wide as the prompts would be taken to run along them, and be trimmed and masked with them."""
     wanted = padded(answers, IGNORED, inputs["input_ids"].device)
     return {**inputs, HELD: pad(wanted, (0, int(wanted.shape == inputs["input_ids"].shape)), value=IGNORED)}
 
 
 def _appended(
-    inputs: dict[str, Tensor], prompts: Sequence[Ids], answers: Sequence[Ids], filler: int
+    inputs: dict[str, Tensor], prompts: Sequence[TokenIds], answers: Sequence[TokenIds], filler: int
 ) -> dict[str, Tensor]:
     """Each position holds the token that it must predict. An answer's last token is never read."""
     device, pairs = inputs["input_ids"].device, list(zip(prompts, answers, strict=True))

@@ -13,7 +13,7 @@ from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import device_of
 from explainmetrics.model.probing.vocabulary import language_model
 
-Ids = list[int]
+TokenIds = list[int]
 
 _GENERATED_AT_ONCE = 32
 # In place of whatever the model's own generation config prefers.
@@ -34,7 +34,7 @@ class AnswerIds(str):
     """An answer's token ids as one string, so that they are cut along with the prompts."""
 
 
-def given_answers(tokenizer: Any, inputs: Mapping[str, Any], apart: bool) -> list[Ids]:
+def given_answers(tokenizer: Any, inputs: Mapping[str, Any], apart: bool) -> list[TokenIds]:
     """They stand ``apart`` from the prompts in an encoder-decoder."""
     if isinstance(inputs["answer"][0], AnswerIds):
         return list(map(json.loads, inputs["answer"]))
@@ -53,8 +53,8 @@ def given_answers(tokenizer: Any, inputs: Mapping[str, Any], apart: bool) -> lis
 
 
 def greedy_answers(
-    tokenizer: Any, model: BoundModel, prompts: Sequence[Ids], max_new_tokens: int, apart: bool
-) -> list[Ids]:
+    tokenizer: Any, model: BoundModel, prompts: Sequence[TokenIds], max_new_tokens: int, apart: bool
+) -> list[TokenIds]:
     writer = next((part for part in model.module.modules() if hasattr(part, "generate")), None)
     if writer is None or model.is_sharded:
         raise ValueError("The model has no `generate`, or is sharded. Give the answers, as the entry 'answer'.")
@@ -75,7 +75,7 @@ def greedy_answers(
     return answers
 
 
-def padded(rows: Sequence[Ids], filler: int, device: torch.device | None, side: Any = "right") -> Tensor:
+def padded(rows: Sequence[TokenIds], filler: int, device: torch.device | None, side: Any = "right") -> Tensor:
     tensors = [torch.tensor(row, device="cpu") for row in rows]
     return pad_sequence(tensors, batch_first=True, padding_value=filler, padding_side=side).to(device)
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from explainmetrics.adapters.answer_tokens import AnswerIds, Ids, padded
+from explainmetrics.adapters.answer_tokens import AnswerIds, TokenIds, padded
 from explainmetrics.adapters.prompts import tokens_of_ids
 from explainmetrics.core.checks import describe
 from explainmetrics.data.batch import Batch
@@ -67,7 +67,7 @@ def _is_packed(inputs: Mapping[str, Tensor]) -> bool:
     return bool(((positions.diff() < 0) & real[:, 1:] & real[:, :-1]).any())
 
 
-def _split(ids: Ids, real: Ids, labels: Ids, *, apart: bool) -> tuple[Ids, Ids]:
+def _split(ids: TokenIds, real: TokenIds, labels: TokenIds, *, apart: bool) -> tuple[TokenIds, TokenIds]:
     """Return the prompt's positions and the answer's tokens. Of a chat with several answers, the last is followed."""
     places = [place for place, flag in enumerate(real) if flag]
     if apart:
@@ -83,7 +83,7 @@ def _split(ids: Ids, real: Ids, labels: Ids, *, apart: bool) -> tuple[Ids, Ids]:
     return (places[:start] if answer else places), answer
 
 
-def _on_prompts(regions: object, places: Sequence[Ids], shape: torch.Size) -> Tensor | None:
+def _on_prompts(regions: object, places: Sequence[TokenIds], shape: torch.Size) -> Tensor | None:
     if regions is None:
         return None
     if not isinstance(regions, Tensor) or regions.shape != shape:

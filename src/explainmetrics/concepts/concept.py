@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler, SequentialSampler
 
-from explainmetrics.concepts.fitting.sampling import Ids
+from explainmetrics.concepts.fitting.sampling import ExampleIndices
 from explainmetrics.core.checks import distinct
 from explainmetrics.core.types import ArrayLike, Examples
 from explainmetrics.data.keys import Keys, read_keys
@@ -48,7 +49,9 @@ class Concept:
 class LabelledConcept(Concept):
     """One column of a table. ``examples`` are all of the table's inputs, which its columns share."""
 
-    def __init__(self, inputs: Examples, sides: Ids, groups: list[object] | None, within: list[object]) -> None:
+    def __init__(
+        self, inputs: Examples, sides: ExampleIndices, groups: list[object] | None, within: list[object]
+    ) -> None:
         super().__init__(inputs)
         self.groups, self.sides, self.within = groups, sides, within
 
@@ -88,12 +91,12 @@ def concepts_from_labels(
     return {name: LabelledConcept(inputs, sides, sources, strata) for name, sides in columns}
 
 
-class Table(NamedTuple):
+class AnnotationTable(NamedTuple):
     names: list[str]
-    sides: Ids  # (N, n_concepts): 1 where a row shows the concept, -1 where it does not, 0 where that is unknown
+    sides: NDArray[np.intp]  # (N, n_concepts): 1 if a row shows the concept, -1 if it does not, 0 if unknown
 
 
-def read_table(table: ArrayLike, names: Sequence[str] | None, what: str) -> Table:
+def read_table(table: ArrayLike, names: Sequence[str] | None, what: str) -> AnnotationTable:
     if hasattr(table, "columns") and hasattr(table, "to_numpy"):  # a DataFrame, whose columns may differ in dtype
         names = list(table.columns) if names is None else names
     cells = np.asarray(table.detach().cpu().double() if isinstance(table, Tensor) else table)
@@ -111,7 +114,7 @@ def read_table(table: ArrayLike, names: Sequence[str] | None, what: str) -> Tabl
     if has_zero.any() and has_minus.any():  # -1 would then as likely mean unknown
         columns = sorted({texts[has_zero.argmax()], texts[has_minus.argmax()]})
         raise ValueError(f"`{what}` has both 0 and -1, in the columns {columns}. {_CODES}")
-    return Table(texts, np.where(np.isnan(values), 0, np.where(values > 0, 1, -1)))
+    return AnnotationTable(texts, np.where(np.isnan(values), 0, np.where(values > 0, 1, -1)))
 
 
 def _numbers(column: "np.ndarray[Any, Any]", what: str) -> "np.ndarray[Any, Any]":

@@ -14,7 +14,7 @@ from explainmetrics.concepts.sinks import SinkSearch, read_sinks, sinks_at
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.rows import per_row
 from explainmetrics.core.torch_private import uncompiled
-from explainmetrics.core.types import Forward, Inputs, Labels, Layer, Layers, MaskOf, Target, Unpack
+from explainmetrics.core.types import Forward, Inputs, Labels, Layer, Layers, MaskFn, Target, UnpackFn
 from explainmetrics.data.batch import Batch, read_batch
 from explainmetrics.data.conversion import as_tensor
 from explainmetrics.data.loading.batching import as_loaded_by
@@ -22,7 +22,7 @@ from explainmetrics.data.loading.loaders import private_copy
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.outputs import check_target
 from explainmetrics.model.pooling import Pool, Pooling
-from explainmetrics.model.task import Clues, TaskOption
+from explainmetrics.model.task import TaskHints, TaskOption
 
 LayerList = list[str] | list[nn.Module] | list[Layer]
 
@@ -36,8 +36,8 @@ def layer_activations(
     forward: Forward | None = None,
     pool: Pool = None,
     sinks: Literal["auto"] | Sequence[int] = "auto",
-    unpack: Unpack | None = None,
-    mask: MaskOf | None = None,
+    unpack: UnpackFn | None = None,
+    mask: MaskFn | None = None,
     channel_dim: int | Literal["auto"] = "auto",
 ) -> Tensor: ...
 @overload
@@ -49,8 +49,8 @@ def layer_activations(
     forward: Forward | None = None,
     pool: Pool = None,
     sinks: Literal["auto"] | Sequence[int] = "auto",
-    unpack: Unpack | None = None,
-    mask: MaskOf | None = None,
+    unpack: UnpackFn | None = None,
+    mask: MaskFn | None = None,
     channel_dim: int | Literal["auto"] = "auto",
 ) -> dict[str, Tensor]: ...
 @uncompiled
@@ -62,8 +62,8 @@ def layer_activations(
     forward: Forward | None = None,
     pool: Pool = None,
     sinks: Literal["auto"] | Sequence[int] = "auto",
-    unpack: Unpack | None = None,
-    mask: MaskOf | None = None,
+    unpack: UnpackFn | None = None,
+    mask: MaskFn | None = None,
     channel_dim: int | Literal["auto"] = "auto",
 ) -> Tensor | dict[str, Tensor]:
     """The output of ``layer``, in eval mode, with the samples on the first axis.
@@ -160,7 +160,7 @@ def layer_gradients(
     is_list = isinstance(target, list) and not any(isinstance(item, str) for item in target)
     per_sample = is_list or getattr(target, "ndim", 0) > 0
     bound = BoundModel(
-        model, layer, forward=forward, clues=Clues(task), output=0 if per_sample else check_target(target)
+        model, layer, forward=forward, hints=TaskHints(task), output=0 if per_sample else check_target(target)
     )
     batch = bound.prepare(_batch(inputs))
     if per_sample:

@@ -16,7 +16,7 @@ from explainmetrics.core.checks import as_index
 from explainmetrics.core.types import Axis
 from explainmetrics.data.batch import Batch
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.description import Fact
+from explainmetrics.model.description import DescriptionRow
 from explainmetrics.model.layout import Layout
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.probing.model_facts import Site
@@ -121,5 +121,7 @@ def read_sinks(sinks: Literal["auto"] | Sequence[int], pool: object) -> Sinks | 
     return tuple(place for place in places if place is not None)
 
 
-def sinks_fact(layer: str, sinks: Sinks, evidence: str) -> Fact:
-    return Fact(f"sinks of layer {layer!r}", f"positions {list(sinks)}" if sinks else "none", evidence, "sinks")
+def sinks_fact(layer: str, sinks: Sinks, evidence: str) -> DescriptionRow:
+    return DescriptionRow(
+        f"sinks of layer {layer!r}", f"positions {list(sinks)}" if sinks else "none", evidence, "sinks"
+    )

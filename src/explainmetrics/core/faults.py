@@ -13,7 +13,7 @@ _COLLECTED: ContextVar[Faults | None] = ContextVar("faults", default=None)
 
 
 @contextmanager
-def collecting(faults: Faults) -> Iterator[None]:
+def deferring_checks(faults: Faults) -> Iterator[None]:
     """Put off the block's checks of device tensors, until :func:`raise_first` is called on ``faults``."""
     token = _COLLECTED.set(faults)
     try:
@@ -22,7 +22,7 @@ def collecting(faults: Faults) -> Iterator[None]:
         _COLLECTED.reset(token)
 
 
-def put_off(wrong: Tensor, message: str) -> bool:
+def defer_check(wrong: Tensor, message: str) -> bool:
     """Keep the check that nothing is ``wrong`` for later, if it is on a device and someone collects it."""
     faults = _COLLECTED.get()
     if faults is None or wrong.device.type == "cpu":
@@ -33,7 +33,7 @@ def put_off(wrong: Tensor, message: str) -> bool:
 
 def refuse(wrong: Tensor, message: str) -> None:
     """Raise if anything is ``wrong``: now, or later for a device tensor. The caller must survive until then."""
-    if not put_off(wrong, message) and wrong.any():
+    if not defer_check(wrong, message) and wrong.any():
         raise ValueError(message)
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 import torch.distributed as dist
 
-from explainmetrics.core.types import MaskOf, Unpack
+from explainmetrics.core.types import MaskFn, UnpackFn
 
 T = TypeVar("T")
 BatchT = TypeVar("BatchT")  # `data.batch.Batch`, which is a layer above
@@ -22,7 +22,7 @@ _IS_TOLD, _IS_FATAL = "is_known_to_all_ranks", "has_broken_a_sharded_pass"
 class ExampleReader(Protocol[BatchT]):
     """Reads a batch of concept examples. ``what`` names their set, for errors."""
 
-    def read_whole(self, item: object, what: str, unpack: Unpack | None, mask: MaskOf | None) -> BatchT:
+    def read_whole(self, item: object, what: str, unpack: UnpackFn | None, mask: MaskFn | None) -> BatchT:
         """Read a batch that has the form of an evaluated one."""
 
     def read_bare(self, batch: BatchT, what: str, *, is_loaded: bool) -> BatchT:

@@ -17,6 +17,7 @@ class SupportsArray(Protocol):
     def __array__(self) -> NDArray[np.generic]: ...
 
 
+Floats = NDArray[np.float64]
 ArrayLike = Tensor | SupportsArray | Sequence[float] | Sequence[Sequence[float]]
 # ``(B, ...)``, or a tuple with one such entry for each of a model's inputs.
 Attributions = ArrayLike | tuple[ArrayLike, ...]
@@ -49,8 +50,8 @@ TargetRule = Literal["label", "prediction"] | int
 
 # These take the user's own objects, whose types only the user knows.
 Forward = Callable[[Any, Any], object]  # (model, inputs) -> outputs
-Unpack = Callable[[Any], Sequence[object]]  # batch -> (inputs, labels) or (inputs, labels, regions)
-MaskOf = Callable[[Any], Flags]  # inputs -> true at real positions
+UnpackFn = Callable[[Any], Sequence[object]]  # batch -> (inputs, labels) or (inputs, labels, regions)
+MaskFn = Callable[[Any], Flags]  # inputs -> true at real positions
 
 FilePath = str | os.PathLike[str]
 # Model inputs, a source of them or of whole batches, or the path of saved inputs.

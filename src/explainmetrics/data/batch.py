@@ -11,7 +11,7 @@ from torch import Tensor
 
 from explainmetrics.core.checks import describe
 from explainmetrics.core.subclasses import Subclass, as_plain
-from explainmetrics.core.types import LossKind, MaskOf, TargetRule, Unpack
+from explainmetrics.core.types import LossKind, MaskFn, TargetRule, UnpackFn
 from explainmetrics.data.conversion import as_tensor
 from explainmetrics.data.frames import Columns, is_frame
 from explainmetrics.data.nested import (
@@ -128,7 +128,7 @@ class Batch:
         return count_rows(self.inputs)
 
     @property
-    def users_inputs(self) -> object:
+    def model_inputs(self) -> object:
         """The inputs as the user's own code expects them."""
         return self.inputs.inputs if isinstance(self.inputs, Held) else self.inputs
 
@@ -248,7 +248,7 @@ def is_bare(batch: object) -> bool:
 
 
 def read_batch(
-    batch: object, unpack: Unpack | None = None, mask: MaskOf | None = None, *, regions: bool = False
+    batch: object, unpack: UnpackFn | None = None, mask: MaskFn | None = None, *, regions: bool = False
 ) -> Batch:
     """Split a batch. A third item is read only if ``regions`` are wanted, since it could be anything."""
     inputs, labels, found_regions, *_ = *split_batch(batch, unpack, regions), None, None
@@ -268,7 +268,7 @@ def read_batch(
     )
 
 
-def split_batch(batch: object, unpack: Unpack | None, regions: bool) -> Sequence[object]:
+def split_batch(batch: object, unpack: UnpackFn | None, regions: bool) -> Sequence[object]:
     """Return a batch's inputs, and then its labels and regions as far as it has any."""
     if unpack is not None:
         parts = unpack(batch)

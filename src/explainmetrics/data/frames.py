@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Table = NDArray[Any]
+Array2D = NDArray[Any]
 
 
 def is_frame(value: object) -> bool:
@@ -41,7 +41,7 @@ class Column:
         return cls(name, series.dtype, None if are_numbers else levels, are_numbers)
 
     @property
-    def codes(self) -> Table:
+    def codes(self) -> Array2D:
         levels = self.levels or ()
         return np.array(levels if all(isinstance(x, Number) for x in levels) else range(len(levels)), float)
 
@@ -50,12 +50,12 @@ class Column:
         others = [x for x in self.levels or () if x not in known]
         return replace(self, levels=(*known, *others), has_own_codes=True)
 
-    def encoded(self, series: Any) -> Table:
+    def encoded(self, series: Any) -> Array2D:
         if self.levels is not None:
             series = series.astype(object).map(dict(zip(self.levels, self.codes, strict=True)))
         return np.asarray(series.to_numpy(float, na_value=np.nan))
 
-    def decoded(self, values: Table) -> Table:
+    def decoded(self, values: Array2D) -> Array2D:
         """A value between two categories is the nearer one."""
         if self.levels is None:
             return values > 0.5 if self.dtype == bool else values
@@ -85,7 +85,7 @@ class Columns:
     def have_own_codes(self) -> bool:
         return all(column.has_own_codes for column in self.columns)
 
-    def encoded(self, frame: Any) -> Table:
+    def encoded(self, frame: Any) -> Array2D:
         """Floats, unless all columns are integers or all are categories."""
         if all(isinstance(x.dtype, np.dtype) and x.dtype.kind in "iuf" for x in self.columns):
             return np.asarray(frame)
@@ -93,12 +93,12 @@ class Columns:
         are_codes = all(x.levels is not None for x in self.columns) and (table == table.round()).all()
         return table.astype(np.int64) if are_codes else table
 
-    def decoded(self, table: Table) -> Any:
+    def decoded(self, table: Array2D) -> Any:
         frame = self.kind({x.name: x.decoded(values) for x, values in zip(self.columns, table.T, strict=True)})
         categories = {x.name: x.dtype for x in self.columns if x.levels is not None}
         return frame.astype(categories) if categories else frame
 
-    def named_values(self, given: Any, what: str) -> Table:
+    def named_values(self, given: Any, what: str) -> Array2D:
         """A Series by its index or a frame by its columns, as rows like this frame's. A column that it lacks is 0."""
         frame = given if is_frame(given) else given.to_frame().T
         series = {str(name): values for name, values in frame.items()}
@@ -112,7 +112,7 @@ class Columns:
                     raise ValueError(f"`{what}` has a value in column {name!r} that is none of its categories.")
         return table
 
-    def adopted(self, table: Table, theirs: "Columns", what: str) -> Table:
+    def adopted(self, table: Array2D, theirs: "Columns", what: str) -> Array2D:
         """Another frame's table, with these columns' order and codes."""
         if sorted(self.names) != sorted(theirs.names) or len({*self.names}) < len(self.names):
             raise ValueError(

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from explainmetrics.core.faults import put_off, refuse
+from explainmetrics.core.faults import defer_check, refuse
 from explainmetrics.data.conversion import as_tensor
 
 IGNORED = -100  # torch's `ignore_index`: a sample without a class
@@ -137,7 +137,7 @@ def check_labels(labels: Tensor, classes: int) -> None:
     advice = (
         f"there are {classes} classes. Number them 0 to {classes - 1}, with {IGNORED} for a sample without a class."
     )
-    if not put_off(wrong, f"`labels` holds other values, but {advice}") and wrong.any():
+    if not defer_check(wrong, f"`labels` holds other values, but {advice}") and wrong.any():
         raise ValueError(f"`labels` holds {int(labels[wrong][0])}, but {advice}")
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from explainmetrics.core.checks import as_index, check_choice, check_count, float_dtype
-from explainmetrics.core.faults import put_off
+from explainmetrics.core.faults import defer_check
 from explainmetrics.core.rows import row_count, row_peak, row_ranks, row_sum, unit_scale
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Attributions, Axis, ChannelDim, Flags, Reduction
@@ -126,7 +126,7 @@ class Maps:
             if wrong.numpy(force=True).any():
                 raise ValueError(message)
         else:  # raising would wait for the device, so the sample scores NaN, and a metric raises in `compute`
-            put_off(wrong, message)
+            defer_check(wrong, message)
             self._unreadable = wrong.any(1) if self._unreadable is None else self._unreadable | wrong.any(1)
         return on
 

@@ -24,7 +24,7 @@ from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
 from explainmetrics.metrics.base import GuardedMetric
 from explainmetrics.metrics.concentration import Sparseness
 from explainmetrics.metrics.sample_metric import SampleMetric
-from explainmetrics.model.description import Fact, conclusions
+from explainmetrics.model.description import DescriptionRow, conclusions
 from explainmetrics.model.layout import check_special_tokens
 from explainmetrics.model.task import check_target_rule
 
@@ -92,7 +92,7 @@ class Explaining:
         self._last = replace(request, cache=PassCache())
         return replace(explained, axes=options.channel_dim, keep_special=not options.ignore_special_tokens)
 
-    def conclusions(self) -> list[Fact]:
+    def conclusions(self) -> list[DescriptionRow]:
         """What this rank has concluded about the model."""
         if (request := self._last) is None:
             return []
@@ -151,13 +151,15 @@ class AttributionEvaluator(Evaluator):
             return
         metric = self.metrics[source].get(self.ranked_by)
         ranking = metric if isinstance(metric, SampleMetric) else Sparseness().to(explained.counted.device)
-        with ranking.noting(explained.counted) as noted:
+        with ranking._capture_scores(explained.counted) as noted:
             self._score(explained, source)
             if ranking is not metric:
                 ranking.update_explained(explained)
         scores = cache.scores or self.model.run(explained.batch, []).scores
         if noted:
-            self.extremes[source].see(ranking.reading(explained), {self.ranked_by: noted[0]}, scores.predicted())
+            self.extremes[source].see(
+                ranking._with_own_channel_dim(explained), {self.ranked_by: noted[0]}, scores.predicted()
+            )
 
     def _score(self, explained: ExplainedBatch, source: int) -> None:
         with keep_random_state(explained.has_class.device):  # a user's `score` may draw

@@ -2,7 +2,17 @@
 
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.torch_private import uncompiled
-from explainmetrics.core.types import ChannelDim, Data, FeatureNames, Forward, Layer, MaskOf, Model, TargetRule, Unpack
+from explainmetrics.core.types import (
+    ChannelDim,
+    Data,
+    FeatureNames,
+    Forward,
+    Layer,
+    MaskFn,
+    Model,
+    TargetRule,
+    UnpackFn,
+)
 from explainmetrics.data.batch import Batch
 from explainmetrics.evaluation.attributions import AttributionOptions
 from explainmetrics.evaluation.loop.evaluator import Bind, Evaluator
@@ -10,7 +20,7 @@ from explainmetrics.evaluation.loop.own_loop import run
 from explainmetrics.explainers.base import Request
 from explainmetrics.explainers.grad_cam import GradCAM
 from explainmetrics.explainers.pass_cache import PassCache
-from explainmetrics.model.description import Description, Fact, conclusions
+from explainmetrics.model.description import Description, DescriptionRow, conclusions
 from explainmetrics.model.execution.calling import device_of
 from explainmetrics.model.task import TaskOption
 
@@ -22,8 +32,8 @@ def describe(
     *,
     layer: Layer | None = None,
     forward: Forward | None = None,
-    unpack: Unpack | None = None,
-    mask: MaskOf | None = None,
+    unpack: UnpackFn | None = None,
+    mask: MaskFn | None = None,
     task: TaskOption = "auto",
     target: TargetRule = "label",
     features: FeatureNames | None = None,
@@ -43,7 +53,7 @@ def describe(
     Example:
         >>> import torch
         >>> describe(torch.nn.Linear(4, 1), (torch.randn(6, 4), torch.randn(6)))["task"]
-        Fact(name='task', conclusion='regression', evidence='the labels', option='task')
+        DescriptionRow(name='task', conclusion='regression', evidence='the labels', option='task')
     """
     reading = {"task": task, "forward": forward, "unpack": unpack, "mask": mask, "batch_size": batch_size}
     options = AttributionOptions(target=target, features=features, channel_dim=channel_dim, **reading)  # type: ignore[arg-type]
@@ -60,7 +70,7 @@ class _Describer(Evaluator):
 
     def __init__(self, layer: Layer | None, options: AttributionOptions) -> None:
         self._layer, self.options, self.target = layer, options, options.target
-        self.rows: list[Fact] = []
+        self.rows: list[DescriptionRow] = []
 
     def start(self, bind: Bind, runtime: Runtime, sources: int, first: Batch | None) -> None:
         self.model = bind([] if self._layer is None else [self._layer])
@@ -76,9 +86,9 @@ class _Describer(Evaluator):
     def discard(self, source: int) -> None:
         """It works in one process."""
 
-    def _grad_cam(self, batch: Batch) -> list[Fact]:
+    def _grad_cam(self, batch: Batch) -> list[DescriptionRow]:
         """The layer that it takes if it is given none."""
         try:
             return GradCAM({}).conclusions(Request(self.model.at_layer(None), batch, self.options.features))
         except ValueError as error:
-            return [Fact("Grad-CAM's layer", "none", str(error).split(",")[0].split(":")[0], "layer")]
+            return [DescriptionRow("Grad-CAM's layer", "none", str(error).split(",")[0].split(":")[0], "layer")]

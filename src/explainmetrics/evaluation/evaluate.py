@@ -18,16 +18,23 @@ from explainmetrics.core.types import (
     FilePath,
     Forward,
     Layer,
-    MaskOf,
+    MaskFn,
     Model,
     TargetRule,
-    Unpack,
+    UnpackFn,
 )
 from explainmetrics.data.keys import Keys
 from explainmetrics.evaluation.attributions import AttributionOptions, need_attributions
 from explainmetrics.evaluation.groups import Groups
 from explainmetrics.evaluation.loop.own_loop import run
-from explainmetrics.evaluation.naming import Entrant, Explainers, Metrics, frame_of, named_entrants, named_metrics
+from explainmetrics.evaluation.naming import (
+    Explainers,
+    Metrics,
+    NamedExplainer,
+    frame_of,
+    named_explainers,
+    named_metrics,
+)
 from explainmetrics.evaluation.resuming import Progress
 from explainmetrics.evaluation.settings import settings_of, weights_checksum
 from explainmetrics.evaluation.table import TableEvaluator
@@ -38,7 +45,7 @@ from explainmetrics.model.execution.modes import is_sharded
 from explainmetrics.model.task import TaskOption
 from explainmetrics.results.evaluation import Evaluation
 from explainmetrics.results.rows import NO_EXPLAINER
-from explainmetrics.results.sample_records import MetricFacts, Sheet
+from explainmetrics.results.sample_records import MetricFacts, SampleRecords
 
 
 @uncompiled
@@ -63,8 +70,8 @@ def evaluate(
     max_samples: int | None = None,
     max_batches: int | None = None,
     forward: Forward | None = None,
-    unpack: Unpack | None = None,
-    mask: MaskOf | None = None,
+    unpack: UnpackFn | None = None,
+    mask: MaskFn | None = None,
     attribute_kwargs: Mapping[str, Any] | None = None,
     resume: FilePath | None = None,
     examples: int = 3,
@@ -126,9 +133,9 @@ def evaluate(
     runtime = Runtime.of_group(device_of(model), process_group, progress=progress)
     with runtime.failing_together():
         check_alpha(alpha)
-        named, entrants = named_metrics(metrics), named_entrants(explainers, layer, attribute_kwargs or {})
+        named, entrants = named_metrics(metrics), named_explainers(explainers, layer, attribute_kwargs or {})
         if not need_attributions(named):
-            entrants, controls = {NO_EXPLAINER: Entrant(NoMaps(), None)}, False
+            entrants, controls = {NO_EXPLAINER: NamedExplainer(NoMaps(), None)}, False
         given = [x.explainer for x in entrants.values() if isinstance(x.explainer, GivenAttributions)]
         if (frame := frame_of(data)) is not None:
             for attributions in given:
@@ -159,7 +166,7 @@ def evaluate(
             settings["the model"] = weights_checksum(owner(unwrap(model)))
             settings["the given attributions"] = runtime.gather([x.checksum() for x in given]) if given else None
         of_metrics = {name: MetricFacts.of(metric) for name, metric in named.items()}
-        blank = Sheet({}, torch.zeros(0, dtype=torch.bool), of_metrics, float(alpha), settings=settings)
+        blank = SampleRecords({}, torch.zeros(0, dtype=torch.bool), of_metrics, float(alpha), settings=settings)
         sources = None if groups is None else Groups(groups, options, model)
         data = data if sources is None else sources.taken_from(data)
         table = TableEvaluator(entrants, named, options, sources, controls=controls, examples=examples, blank=blank)
@@ -189,9 +196,9 @@ def evaluate(
     return result
 
 
-def _joined(everyones: Sequence[tuple[Sheet, bool]], examples: int) -> Sheet:
+def _joined(everyones: Sequence[tuple[SampleRecords, bool]], examples: int) -> SampleRecords:
     """All ranks' samples: by position if all ranks have that order, or else rank by rank."""
-    whole = Sheet.joined([part for part, _ in everyones], examples)
+    whole = SampleRecords.joined([part for part, _ in everyones], examples)
     if whole.positions is None or not len(whole):
         raise ValueError("`data` holds no sample to evaluate.")
     if not whole.labelled.any():

@@ -12,7 +12,7 @@ from explainmetrics.core.checks import as_index, check_count
 from explainmetrics.core.rows import per_row
 from explainmetrics.core.signatures import parameter_names
 from explainmetrics.core.torch_private import uncompiled
-from explainmetrics.core.types import FeatureNames, Forward, Inputs, Labels, Layer, MaskOf, Model
+from explainmetrics.core.types import FeatureNames, Forward, Inputs, Labels, Layer, MaskFn, Model
 from explainmetrics.data.batch import Batch, check_row_count
 from explainmetrics.data.conversion import as_tensor
 from explainmetrics.data.loading.samples import ByShape, are_sequences, are_waveforms, collated
@@ -20,7 +20,7 @@ from explainmetrics.data.nested import listed
 from explainmetrics.explainer_registry import Method, explained_layer, make_explainer
 from explainmetrics.explainers.base import Explainer, Request
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.task import Clues, TaskOption
+from explainmetrics.model.task import TaskHints, TaskOption
 from explainmetrics.model.training import run_for_loss
 
 
@@ -34,7 +34,7 @@ def explain(
     task: TaskOption = "auto",
     layer: Layer | None = None,
     forward: Forward | None = None,
-    mask: MaskOf | None = None,
+    mask: MaskFn | None = None,
     attribute_kwargs: Mapping[str, Any] | None = None,
     features: FeatureNames | None = None,
     batch_size: int | None = None,
@@ -82,7 +82,7 @@ def explain(
     run = partial(_of_inputs, method, inputs, target, features, mask, seed)
     if create_graph:
         return run_for_loss(run, model, layer, forward, task, batch_size)
-    return run(BoundModel(model, layer, forward=forward, clues=Clues(task), batch_size=batch_size))
+    return run(BoundModel(model, layer, forward=forward, hints=TaskHints(task), batch_size=batch_size))
 
 
 def _of_inputs(
@@ -90,7 +90,7 @@ def _of_inputs(
     inputs: Any,
     target: object,
     features: FeatureNames | None,
-    mask: MaskOf | None,
+    mask: MaskFn | None,
     seed: int,
     bound: BoundModel,
 ) -> Tensor | tuple[Tensor, ...] | list[Tensor]:
@@ -98,7 +98,7 @@ def _of_inputs(
     labels: Any = None if isinstance(target, str) or index is not None else listed(target)
 
     def of_batch(inputs: object, labels: Labels | None) -> Tensor | tuple[Tensor, ...]:
-        batch = bound.following(inputs, labels, None if mask is None else mask(inputs))
+        batch = bound.prepare_batch(inputs, labels, None if mask is None else mask(inputs))
         return _explained(
             method, Request(bound, batch if index is None else replace(batch, target=index), features, seed)
         )

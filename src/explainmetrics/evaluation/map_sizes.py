@@ -11,10 +11,10 @@ from explainmetrics.data.regions import enlarged
 from explainmetrics.explainers.controls import RandomExplainer, noise
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 
-Shapes = tuple[tuple[int, ...], ...]
+MapShapes = tuple[tuple[int, ...], ...]
 
 
-def feature_shapes(explained: ExplainedBatch) -> Shapes:
+def feature_shapes(explained: ExplainedBatch) -> MapShapes:
     """Each map's shape after channel averaging, without axes of length 1."""
     parts = Maps(explained.maps, None, explained.channel_dim).parts
     return tuple(tuple(length for length in part.shape if length > 1) for part in parts)

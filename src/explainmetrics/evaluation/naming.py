@@ -18,7 +18,7 @@ from explainmetrics.explainers.given import are_attributions
 from explainmetrics.metrics.sample_metric import SampleMetric
 
 
-class Entrant(NamedTuple):
+class NamedExplainer(NamedTuple):
     """An explainer, the layer that it explains, and what the user gave for it."""
 
     explainer: Explainer
@@ -29,8 +29,8 @@ class Entrant(NamedTuple):
 
 Metrics = Mapping[str, SampleMetric] | Sequence[SampleMetric] | SampleMetric
 # An explainer, alone or with keywords of its own, among which may be its ``layer``.
-Entry = Method | Given | tuple[Method | Given, Mapping[str, Any]]
-Explainers = Mapping[str, Entry] | Sequence[Entry] | Entry
+ExplainerEntry = Method | Given | tuple[Method | Given, Mapping[str, Any]]
+Explainers = Mapping[str, ExplainerEntry] | Sequence[ExplainerEntry] | ExplainerEntry
 
 
 def named_metrics(metrics: Metrics) -> dict[str, SampleMetric]:
@@ -49,7 +49,9 @@ def named_metrics(metrics: Metrics) -> dict[str, SampleMetric]:
     return dict(zip(distinct(names), items, strict=True))
 
 
-def named_entrants(explainers: Explainers, layer: Layer | None, shared: Mapping[str, Any]) -> dict[str, Entrant]:
+def named_explainers(
+    explainers: Explainers, layer: Layer | None, shared: Mapping[str, Any]
+) -> dict[str, NamedExplainer]:
     """``shared`` keywords go to every explainer that takes any."""
     given: list[Any] = [explainers]
     if isinstance(explainers, Mapping):
@@ -70,7 +72,7 @@ def named_entrants(explainers: Explainers, layer: Layer | None, shared: Mapping[
             raise ValueError("The name 'random' is kept for the control. Give this explainer another.")
         keywords = {**(shared if takes or not any(takes_keywords) else {}), **own}
         own_layer = keywords.pop("layer", None if known == "edges" else layer)
-        entrants[name] = Entrant(make_explainer(method, keywords), own_layer, method, keywords)
+        entrants[name] = NamedExplainer(make_explainer(method, keywords), own_layer, method, keywords)
     return entrants
 
 

@@ -17,7 +17,7 @@ from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.explainers.no_maps import NoMaps
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.probing.input_roles import InputRole
-from explainmetrics.plots.pictures import Picture, Values, of_columns, of_image, of_series, of_words
+from explainmetrics.plots.pictures import Picture, PictureValues, of_columns, of_image, of_series, of_words
 
 _MOST_COLUMNS = 256  # a longer row without names is a waveform or a flattened image
 
@@ -87,7 +87,7 @@ def _role_under(explained: ExplainedBatch) -> InputRole | None:
 
 def sample_pictures(model: BoundModel, batch: Batch, rows: Sequence[int], names: Names) -> list[Picture]:
     """The samples alone, as far as they can be drawn."""
-    if texts := texts_in(batch.users_inputs):
+    if texts := texts_in(batch.model_inputs):
         return [of_words([f" {word}" for word in texts[0][row].split()], None) for row in rows]
     role = next((role for role in model.facts(batch).roles if role.role == "feature"), None)
     names = names.for_batch(batch)
@@ -136,7 +136,7 @@ def _picture(sample: Tensor | None, values: Tensor | None, real: Tensor | None, 
     return of_image(_array(_middle_slice(sample, 3)), _array(_middle_slice(values, 2)))
 
 
-def _words(ids: list[int], values: Values | None, names: Names) -> Picture:
+def _words(ids: list[int], values: PictureValues | None, names: Names) -> Picture:
     """Tokens are joined to words, each with the sum of their values."""
     if names.tokenizer is None and names.columns is not None and len(names.columns) == len(ids):
         return of_columns(list(names.columns), np.array(ids, float), values)
@@ -164,5 +164,5 @@ def _middle_slice(values: Tensor | None, ndim: int) -> Tensor | None:
     return values
 
 
-def _array(values: Tensor | None) -> Values | None:
+def _array(values: Tensor | None) -> PictureValues | None:
     return None if values is None else values.numpy()

@@ -25,7 +25,7 @@ _CHECKSUMS, _ENTRY = "checksums", "entry "
 _LONGEST = 256  # letters: a path or an id, and no document
 
 
-class Records:
+class SampleRecorder:
     """``reads_texts`` says that the texts among the inputs are what the model gets."""
 
     def __init__(self, groups: Groups | None, *, reads_texts: bool) -> None:

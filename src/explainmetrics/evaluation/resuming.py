@@ -17,7 +17,7 @@ from explainmetrics.evaluation.loop.evaluator import Readings
 from explainmetrics.evaluation.loop.runner import Runner
 from explainmetrics.evaluation.records import joined_records
 from explainmetrics.evaluation.table import TableEvaluator
-from explainmetrics.results.sample_records import Sheet
+from explainmetrics.results.sample_records import SampleRecords
 from explainmetrics.results.settings import first_difference
 
 _WORK_PER_SAVE = 20  # so that saving takes a twentieth of the time
@@ -26,12 +26,14 @@ _WORK_PER_SAVE = 20  # so that saving takes a twentieth of the time
 class Progress:
     """One rank's part in a run that can be resumed. Each of several ranks has a file of its own until the end."""
 
-    def __init__(self, path: FilePath, table: TableEvaluator, blank: Sheet, runtime: Runtime, examples: int) -> None:
+    def __init__(
+        self, path: FilePath, table: TableEvaluator, blank: SampleRecords, runtime: Runtime, examples: int
+    ) -> None:
         self._path, self._table, self._runtime, self._examples = Path(path), table, runtime, examples
         ending = f".rank{runtime.rank}of{runtime.world_size}" if runtime.world_size > 1 else ""
         self._own = self._path.with_name(self._path.name + ending)
         self._file = next((file for file in (self._own, self._path) if file.exists()), None)
-        self._saved = blank if self._file is None else Sheet.load(self._file)
+        self._saved = blank if self._file is None else SampleRecords.load(self._file)
         if self._file is not None and (difference := first_difference(blank.settings, self._saved.settings)):
             self._refuse(f"this one differs in {difference}")
         positions = [] if self._saved.positions is None else self._saved.positions.tolist()
@@ -88,15 +90,15 @@ class Progress:
                 self._save(runner)
             raise
 
-    def with_restored(self, new: Sheet) -> Sheet:
+    def with_restored(self, new: SampleRecords) -> SampleRecords:
         if not self._restored:
             return new
         restored, records = self._saved.rows(torch.tensor(self._restored, dtype=torch.long)), self._table.records
         entries = records.entries_in(joined_records(self._records)) | records.groups_as_entry(restored.groups)
         restored = replace(restored, entries=entries, class_names=new.class_names)
-        return replace(Sheet.joined([restored, new], self._examples), is_finished=True)
+        return replace(SampleRecords.joined([restored, new], self._examples), is_finished=True)
 
-    def finish(self, whole: Sheet) -> None:
+    def finish(self, whole: SampleRecords) -> None:
         """Call on every rank. The result takes the place of the progress."""
         with self._runtime.failing_together():
             if self._runtime.rank == 0:
@@ -110,7 +112,7 @@ class Progress:
             replace(self.with_restored(self._table.compute(self._whole)), is_finished=False).save(self._own)
             self._stored = self._whole
 
-    def _check_samples(self, saved: Sheet, readings: Readings, known: Tensor) -> None:
+    def _check_samples(self, saved: SampleRecords, readings: Readings, known: Tensor) -> None:
         batch = readings[self._table]
         sums, groups = self._table.records.identify(batch)
         if saved.checksums is None or not torch.equal(sums[known], saved.checksums):
@@ -120,10 +122,10 @@ class Progress:
         if saved.groups != (None if groups is None else [groups[row] for row in known.tolist()]):
             self._refuse("its `groups` are others")
 
-    def _check_scores(self, saved: Sheet, readings: Readings, known: Tensor, runner: Runner) -> None:
+    def _check_scores(self, saved: SampleRecords, readings: Readings, known: Tensor, runner: Runner) -> None:
         """Settings cannot show what a function does, so one batch is scored again."""
 
-        def scored() -> Sheet:
+        def scored() -> SampleRecords:
             runner.update(readings)
             found = self._table.compute().rows(known)
             self._table.discard(0)
@@ -141,7 +143,7 @@ class Progress:
         )
 
 
-def _differing(ours: Sheet, theirs: Sheet) -> set[tuple[str, str]]:
+def _differing(ours: SampleRecords, theirs: SampleRecords) -> set[tuple[str, str]]:
     """Rounding on another device may turn a few ranks round, but not most."""
     return {
         (explainer, metric)

@@ -15,7 +15,7 @@ from explainmetrics.data.checksums import checksum
 from explainmetrics.data.conversion import as_tensor
 from explainmetrics.data.nested import is_array
 from explainmetrics.evaluation.attributions import AttributionOptions
-from explainmetrics.evaluation.naming import Entrant
+from explainmetrics.evaluation.naming import NamedExplainer
 from explainmetrics.explainers.given import are_attributions
 from explainmetrics.metrics.sample_metric import SampleMetric
 from explainmetrics.results.sample_records import Settings
@@ -24,7 +24,10 @@ _MEASURED = ("target", "task", "features", "channel_dim", "ignore_special_tokens
 
 
 def settings_of(
-    entrants: Mapping[str, Entrant], metrics: Mapping[str, SampleMetric], options: AttributionOptions, **more: object
+    entrants: Mapping[str, NamedExplainer],
+    metrics: Mapping[str, SampleMetric],
+    options: AttributionOptions,
+    **more: object,
 ) -> Settings:
     found = {
         f"`{name}`": _plain(x) for name, x in ({name: getattr(options, name) for name in _MEASURED} | more).items()

@@ -19,8 +19,8 @@ from explainmetrics.evaluation.groups import Groups
 from explainmetrics.evaluation.loop.evaluator import Bind, Evaluator
 from explainmetrics.evaluation.map_sizes import at_input_size, feature_shapes, shaped_like
 from explainmetrics.evaluation.named_arguments import intake_of
-from explainmetrics.evaluation.naming import Entrant
-from explainmetrics.evaluation.records import Records
+from explainmetrics.evaluation.naming import NamedExplainer
+from explainmetrics.evaluation.records import SampleRecorder
 from explainmetrics.explainers.base import Request
 from explainmetrics.explainers.controls import Control, EdgeExplainer, RandomExplainer, reads_images
 from explainmetrics.explainers.explained_batch import ExplainedBatch
@@ -31,7 +31,7 @@ from explainmetrics.metrics.model_metric import ModelMetric
 from explainmetrics.metrics.reexplaining import ExplainerMetric
 from explainmetrics.metrics.sample_metric import SampleMetric
 from explainmetrics.results.rows import RANDOM
-from explainmetrics.results.sample_records import ScoreTable, Sheet
+from explainmetrics.results.sample_records import SampleRecords, ScoreTable
 
 _UNEQUAL = (
     "Metric {!r} scores the maps of explainer {!r} at another size than the first explainer's, since one of them has "
@@ -43,7 +43,7 @@ class _Cell:
     """A copy of a metric that keeps every score."""
 
     def __init__(self, name: str, metric: SampleMetric) -> None:
-        self._name, self.metric = name, metric.keeping_scores()
+        self._name, self.metric = name, metric._per_sample_copy()
         self.intake = intake_of(name, self.metric)
 
     def scores(self, labelled: Tensor, *, may_have_more: bool) -> Tensor:
@@ -65,14 +65,14 @@ class TableEvaluator(Evaluator):
 
     def __init__(
         self,
-        entrants: Mapping[str, Entrant],
+        entrants: Mapping[str, NamedExplainer],
         metrics: Mapping[str, SampleMetric],
         options: AttributionOptions,
         groups: Groups | None,
         *,
         controls: bool,
         examples: int,
-        blank: Sheet,
+        blank: SampleRecords,
     ) -> None:
         """``blank`` is the sheet without any sample."""
         self._metrics, self.options, self.target = metrics, options, options.target
@@ -86,7 +86,7 @@ class TableEvaluator(Evaluator):
         self._users = [name for name, x in entrants.items() if not isinstance(x.explainer, Control)] or list(entrants)
         self.takes_gradients = need_attributions(metrics)
         self._reads_sign = any(cell.intake.reads_sign for cell in self._cells.values())
-        self.records = Records(groups, reads_texts=isinstance(options.forward, Adapter))
+        self.records = SampleRecorder(groups, reads_texts=isinstance(options.forward, Adapter))
         self._notes, self._width = list[str](), cast(int | None, None)
         self._extremes = {name: Extremes(examples, options.names) for name in self._users}
 
@@ -113,7 +113,8 @@ class TableEvaluator(Evaluator):
             batch = explained.batch  # with the classes, which the first explainer picks for all
         with keep_random_state(explained.has_class.device):  # a user's `score` may draw
             scores = {
-                x: self._score(x, {key: y.reading(z) for key, z in everyones.items()}) for x, y in self._metrics.items()
+                x: self._score(x, {key: y._with_own_channel_dim(z) for key, z in everyones.items()})
+                for x, y in self._metrics.items()
             }
         predicted = cache.scores.predicted() if self._examples and cache.scores is not None else None
         for name, extremes in self._extremes.items():
@@ -128,7 +129,7 @@ class TableEvaluator(Evaluator):
         for cell in (*self._cells.values(), *self._displaced.values()):
             cell.metric.reset()
 
-    def compute(self, batches: int | None = None) -> Sheet:
+    def compute(self, batches: int | None = None) -> SampleRecords:
         """This rank's samples. After an interruption, only those of the first ``batches`` are whole."""
         columns = self.records.columns(len(self.records) if batches is None else batches)
         missing = torch.full(columns["labelled"].shape, torch.nan, dtype=torch.float32)
@@ -155,7 +156,7 @@ class TableEvaluator(Evaluator):
             is_placed=self.records.is_placed,
         )
 
-    def _add(self, explainer: str, entrant: Entrant) -> Explaining:
+    def _add(self, explainer: str, entrant: NamedExplainer) -> Explaining:
         for name, metric in self._metrics.items():
             if isinstance(metric, ExplainerMetric) and not entrant.explainer.can_explain_again:
                 self._unscored.append((explainer, name))
@@ -169,11 +170,11 @@ class TableEvaluator(Evaluator):
     def _add_controls(self, bind: Bind, first: Batch | None) -> None:
         if RANDOM not in self._explainers:  # at a layer if all are, since raw texts have no other place
             layers = [self._explainers[name].layer_of_maps for name in self._users]
-            self._add(RANDOM, Entrant(RandomExplainer(), None if None in layers else layers[0])).start(bind)
+            self._add(RANDOM, NamedExplainer(RandomExplainer(), None if None in layers else layers[0])).start(bind)
         if "edges" in self._explainers or first is None:
             return
         if reads_images(Request(self.model, self.model.prepare(first), self.options.features)):
-            self._add("edges", Entrant(EdgeExplainer(), None)).start(bind)
+            self._add("edges", NamedExplainer(EdgeExplainer(), None)).start(bind)
 
     def _score(self, name: str, everyones: dict[str, ExplainedBatch]) -> dict[str, Tensor]:
         """The batch's scores, by explainer."""
@@ -184,7 +185,7 @@ class TableEvaluator(Evaluator):
         for explainer, explained in everyones.items():
             if (cell := self._cells.get((explainer, name))) is None:
                 continue
-            with cell.metric.noting(cast(Tensor, explained.counted)) as noted:
+            with cell.metric._capture_scores(cast(Tensor, explained.counted)) as noted:
                 cell.intake.update_explained(explained)
             if noted:
                 scores[explainer] = noted[0]

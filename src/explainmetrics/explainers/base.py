@@ -16,7 +16,7 @@ from explainmetrics.data.nested import fresh
 from explainmetrics.data.texts import is_texts
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.description import Fact
+from explainmetrics.model.description import DescriptionRow
 from explainmetrics.model.layout import Layout
 from explainmetrics.model.lookups import Lookup, find_lookups
 from explainmetrics.model.passes import Pass
@@ -161,7 +161,7 @@ class Explainer(ABC):
         """The gradients that it can take from a pass that others share."""
         return None
 
-    def conclusions(self, request: Request) -> list[Fact]:
+    def conclusions(self, request: Request) -> list[DescriptionRow]:
         """What it has concluded about the model, once it has explained such a batch."""
         return []
 

@@ -19,7 +19,7 @@ from explainmetrics.explainers.pass_cache import PassCache
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.layout import Layout, channel_axes, masks_of
 from explainmetrics.model.probing.input_roles import InputRole, pick_features
-from explainmetrics.model.probing.model_facts import Facts
+from explainmetrics.model.probing.model_facts import ModelFacts
 from explainmetrics.model.task import Task
 
 T = TypeVar("T")
@@ -99,7 +99,7 @@ class ExplainedBatch:
     @property
     def inputs(self) -> object:
         """What the model is called with; None where ``update`` got only attributions."""
-        return fresh(self.batch.users_inputs)
+        return fresh(self.batch.model_inputs)
 
     @property
     def labels(self) -> object:
@@ -170,7 +170,7 @@ class ExplainedBatch:
         return self.bound
 
     @property
-    def facts(self) -> Facts:
+    def facts(self) -> ModelFacts:
         return self.model.facts(self.batch)
 
     @property

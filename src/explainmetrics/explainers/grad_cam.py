@@ -10,7 +10,7 @@ from explainmetrics.data.nested import tensors_in
 from explainmetrics.explainers.base import Explainer, Explanation, Request
 from explainmetrics.explainers.pass_cache import GradientNeed
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.description import Fact, grad_cam_fact
+from explainmetrics.model.description import DescriptionRow, grad_cam_fact
 from explainmetrics.model.execution.gradients import no_gradient
 from explainmetrics.model.feature_maps import find_feature_maps
 from explainmetrics.model.placement import cells_of, find_placement
@@ -59,7 +59,7 @@ class GradCAM(Explainer):
         answering = replace(at_inputs, batch=replace(request.batch, classes=taken.classes))
         return answering.answer(placement.lay(cells.relu() if self._is_positive else cells, answering.layouts[0]))
 
-    def conclusions(self, request: Request) -> list[Fact]:
+    def conclusions(self, request: Request) -> list[DescriptionRow]:
         model = request.model
         name = grad_cam_layer(model, request.batch, _only_feature(request))
         return [grad_cam_fact(model, name, request.batch, is_given=bool(model.layers))]

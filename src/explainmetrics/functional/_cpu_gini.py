@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from explainmetrics.data.maps import Maps
 
-Floats = NDArray[np.floating]
+FloatArray = NDArray[np.floating]
 
 _BLOCK = 2**17  # elements that one thread takes at a time, which stay in its cache
 _FEW_CHANNELS = 4  # so few are added accurately in float32
@@ -68,9 +68,9 @@ def _on_threads(function: Callable[[slice], None], blocks: list[slice], worth_it
             future.result()
 
 
-def _magnitudes(parts: list[Floats]) -> Floats:
+def _magnitudes(parts: list[FloatArray]) -> FloatArray:
     """New ``(b, n)`` values, proportional to the channel means of the magnitudes."""
-    sums: list[Floats] = []
+    sums: list[FloatArray] = []
     for part in parts:
         channels = part.shape[1]
         values = np.abs(part, order="C" if channels == 1 else "K")
@@ -90,7 +90,7 @@ def _magnitudes(parts: list[Floats]) -> Floats:
     return np.concatenate([x * (math.lcm(*counts) // n) for x, n in zip(sums, counts, strict=True)], axis=1)
 
 
-def _sum_and_ranked_sum(ordered: Floats) -> tuple[Floats, Floats]:
+def _sum_and_ranked_sum(ordered: FloatArray) -> tuple[FloatArray, FloatArray]:
     """Each row's ``sum(x_i)`` and ``sum(i * x_i)``, for i from 1."""
     total, ranked = np.zeros((2, len(ordered)))
     for start in range(0, ordered.shape[1], _COLUMNS):

@@ -19,28 +19,28 @@ from explainmetrics.explainers.no_maps import NoMaps, plain_scores
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import device_of
 from explainmetrics.model.scores import Scores, class_values
-from explainmetrics.model.task import Activation, Clues, TaskOption, check_activation
+from explainmetrics.model.task import Activation, TaskHints, TaskOption, check_activation
 from explainmetrics.perturbation.editing import Edit, edited
 
-Measure = Literal["probability", "accuracy", "flips"]
+EditMeasure = Literal["probability", "accuracy", "flips"]
 
 
-class Contrast(NamedTuple):
+class EditSpec(NamedTuple):
     """Two edits, and what is compared between them."""
 
     edit: Edit
     control: Edit | None
-    measure: Measure
+    measure: EditMeasure
     activation: Activation
 
     def check(self) -> None:
         if not callable(self.edit) or not (self.control is None or callable(self.control)):
             raise TypeError("`edit` and `control` must be functions from a batch's inputs to the edited inputs.")
-        check_choice("measure", self.measure, get_args(Measure))
+        check_choice("measure", self.measure, get_args(EditMeasure))
         check_activation(self.activation)
 
-    def clues(self, task: TaskOption) -> Clues:
-        return Clues(task, is_classifier=self.activation not in ("auto", None))
+    def hints(self, task: TaskOption) -> TaskHints:
+        return TaskHints(task, is_classifier=self.activation not in ("auto", None))
 
 
 @uncompiled
@@ -51,7 +51,7 @@ def edit_effect(
     labels: Labels | None = None,
     *,
     control: Edit | None = None,
-    measure: Measure = "probability",
+    measure: EditMeasure = "probability",
     activation: Activation = "auto",
     task: TaskOption = "auto",
     forward: Forward | None = None,
@@ -81,10 +81,10 @@ def edit_effect(
         >>> edit_effect(lambda x: x @ torch.tensor([2.0, 0.0]), lambda x: x + 1, torch.zeros(3, 2), task="regression")
         tensor(2.)
     """
-    contrast = Contrast(edit, control, measure, activation)
+    contrast = EditSpec(edit, control, measure, activation)
     contrast.check()
-    bound = BoundModel(model, forward=forward, clues=contrast.clues(task), batch_size=batch_size, gradients=False)
-    request = Request(bound, bound.following(inputs, labels), seed=check_count("seed", seed, 0))
+    bound = BoundModel(model, forward=forward, hints=contrast.hints(task), batch_size=batch_size, gradients=False)
+    request = Request(bound, bound.prepare_batch(inputs, labels), seed=check_count("seed", seed, 0))
     return reduce(effect_of_batch(partial(effect, contrast), request), reduction)
 
 
@@ -96,7 +96,7 @@ def effect_of_batch(score: Callable[[ExplainedBatch], Tensor], request: Request)
     return score(explained).where(explained.has_class, torch.nan)
 
 
-def effect(contrast: Contrast, explained: ExplainedBatch) -> Tensor:
+def effect(contrast: EditSpec, explained: ExplainedBatch) -> Tensor:
     """``(B,)`` scores."""
     task, batch, classes = explained.task, explained.batch, explained.batch.classes
     assert classes is not None
@@ -119,7 +119,9 @@ def effect(contrast: Contrast, explained: ExplainedBatch) -> Tensor:
     return found.float().to(classes.device)
 
 
-def _of_decisions(measure: Measure, ours: Tensor, theirs: Tensor, explained: ExplainedBatch, scores: Scores) -> Tensor:
+def _of_decisions(
+    measure: EditMeasure, ours: Tensor, theirs: Tensor, explained: ExplainedBatch, scores: Scores
+) -> Tensor:
     """A multi-label model decides each finding apart, and the followed one counts."""
     batch, task = explained.batch, explained.task
     if measure == "flips":
@@ -136,7 +138,7 @@ def _of_decisions(measure: Measure, ours: Tensor, theirs: Tensor, explained: Exp
     return ((ours == truth).double() - (theirs == truth).double()).where(truth >= 0, torch.nan)
 
 
-def _scores(contrast: Contrast, explained: ExplainedBatch) -> list[Scores]:
+def _scores(contrast: EditSpec, explained: ExplainedBatch) -> list[Scores]:
     """With the edit, and with the control. Metrics and explainers that have the same ones share their passes."""
     model, edits = explained.model, [x for x in (contrast.edit, contrast.control) if x is not None]
     intact = model.hold(explained.batch)

@@ -66,7 +66,7 @@ def concept_penalty(
             ignore_special_tokens,
             getattr(own, "sinks", None) or (),
         )
-        batch = bound.hold(bound.following(inputs, labels, mask))
+        batch = bound.hold(bound.prepare_batch(inputs, labels, mask))
         check_trains(bound, batch, [name], with_values=False)
         with bound.differentiate(batch, [name]) as (found, differentiator):
             classes = bound.classes(found)

@@ -19,7 +19,7 @@ from explainmetrics.explainers.base import Explainer, Explanation, Request
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.explainers.given import CANNOT_EXPLAIN_AGAIN
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.task import Clues, TaskOption
+from explainmetrics.model.task import TaskHints, TaskOption
 
 Score = Callable[[ExplainedBatch], Tensor]
 
@@ -48,8 +48,8 @@ def score_explainer(
     if not explainer.can_explain_again:
         raise ValueError(f"This metric has no score: {CANNOT_EXPLAIN_AGAIN}. Pass what made them.")
     layer = explained_layer(explainer, model, layer)
-    bound = BoundModel(model, layer, forward=forward, clues=Clues(task), batch_size=batch_size)
-    request = Request(bound, bound.following(inputs, labels, mask), features, check_count("seed", seed, 0))
+    bound = BoundModel(model, layer, forward=forward, hints=TaskHints(task), batch_size=batch_size)
+    request = Request(bound, bound.prepare_batch(inputs, labels, mask), features, check_count("seed", seed, 0))
     return reduce(explain_and_score(score, explainer, request, channel_dim), reduction)
 
 

@@ -16,7 +16,7 @@ from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
 
 from explainmetrics.core.checks import check_choice
-from explainmetrics.core.faults import Faults, collecting, raise_first
+from explainmetrics.core.faults import Faults, deferring_checks, raise_first
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import NanStrategy
 from explainmetrics.data.conversion import as_tensor
@@ -89,7 +89,7 @@ class GuardedMetric(Metric):
         def guarded(*args: object, **kwargs: object) -> None:
             try:
                 with (
-                    self._collecting(),
+                    self._deferring_checks(),
                     torch.no_grad(),
                 ):  # `forward` turns gradients on, and a state must hold no graph
                     update(*args, **kwargs)
@@ -102,15 +102,15 @@ class GuardedMetric(Metric):
     @contextmanager
     def updating(self) -> Iterator[None]:
         """Count the block as a call of ``update``, for a method that adds a batch in another form."""
-        with self._collecting():
+        with self._deferring_checks():
             yield
         self._update_count += 1
         self._computed = None
 
     @contextmanager
-    def _collecting(self) -> Iterator[None]:
+    def _deferring_checks(self) -> Iterator[None]:
         faults = dict(self._faults)
-        with collecting(faults):
+        with deferring_checks(faults):
             yield
         self._faults = faults
 

@@ -9,7 +9,7 @@ from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Inputs, Labels, Model
 from explainmetrics.explainers.base import Request
 from explainmetrics.explainers.explained_batch import ExplainedBatch
-from explainmetrics.functional.edits import Contrast, Measure, effect, effect_of_batch
+from explainmetrics.functional.edits import EditMeasure, EditSpec, effect, effect_of_batch
 from explainmetrics.metrics.model_metric import ModelMetric
 from explainmetrics.metrics.model_reference import ModelReference
 from explainmetrics.model.task import Activation
@@ -56,12 +56,12 @@ class EditEffect(ModelMetric):
         model: Model | None = None,
         *,
         control: Edit | None = None,
-        measure: Measure = "probability",
+        measure: EditMeasure = "probability",
         activation: Activation = "auto",
         **kwargs: Any,
     ) -> None:
         super().__init__(model, **kwargs)
-        Contrast(edit, control, measure, activation).check()
+        EditSpec(edit, control, measure, activation).check()
         self._edit, self._control = ModelReference(edit), ModelReference(control)
         self.measure, self.activation, self.asks = measure, activation, _QUESTIONS[measure]
 
@@ -80,18 +80,18 @@ class EditEffect(ModelMetric):
 
     def update(self, inputs: Inputs, labels: Labels | None = None) -> None:  # type: ignore[override]
         """Add a batch of intact inputs, and the class to follow for each. The default is its prediction."""
-        clues = self._contrast.clues(self.task)
-        bound = self._bind(None, None, clues=clues, batch_size=self.batch_size, gradients=False)
+        hints = self._contrast.hints(self.task)
+        bound = self._bind(None, None, hints=hints, batch_size=self.batch_size, gradients=False)
         with bound.keeping_task_on_error():
-            batch = bound.following(inputs, labels)
+            batch = bound.prepare_batch(inputs, labels)
             request = Request(bound, batch.starting_at(self._num_seen, batch.size or 1), seed=self.seed or 0)
             scores = effect_of_batch(self.score, request)
         self.record(scores)
         self._num_seen += len(scores)
 
     @property
-    def _contrast(self) -> Contrast:
-        return Contrast(self.edit, self.control, self.measure, self.activation)
+    def _contrast(self) -> EditSpec:
+        return EditSpec(self.edit, self.control, self.measure, self.activation)
 
     def _forget_model(self) -> None:
         super()._forget_model()

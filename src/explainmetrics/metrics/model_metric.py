@@ -69,10 +69,10 @@ class ModelMetric(SampleMetric):
             own = self._bind(
                 model.model, None, batch_size=self.batch_size or model.batch_size, tokenizer=model.tokenizer
             )
-            model = own.at_precision(model.precision).with_clues(model.clues)
+            model = own.at_precision(model.precision).with_hints(model.hints)
             batch = model.prepare(batch)
         if self.task != "auto":
-            model = model.with_clues(replace(model.clues, stated=self.task))
+            model = model.with_hints(replace(model.hints, stated=self.task))
             self._check_task_fits(model.task(explained.facts, batch), explained)
         return replace(
             super()._with_own_options(explained),

@@ -17,7 +17,7 @@ from explainmetrics.functional.reexplaining import explain_and_score
 from explainmetrics.metrics.model_metric import ModelMetric
 from explainmetrics.model.execution.calling import owner
 from explainmetrics.model.layers import layer_names
-from explainmetrics.model.task import Clues
+from explainmetrics.model.task import TaskHints
 
 
 class ExplainerMetric(ModelMetric):
@@ -73,9 +73,9 @@ class ExplainerMetric(ModelMetric):
             )
         explainer = make_explainer(self.explainer, self.attribute_kwargs)
         layer = explained_layer(explainer, self.model, self.layer)
-        bound = self._bind(None, None, layer=layer, clues=Clues(self.task), batch_size=self.batch_size)
+        bound = self._bind(None, None, layer=layer, hints=TaskHints(self.task), batch_size=self.batch_size)
         with bound.keeping_task_on_error():
-            batch = bound.following(inputs, labels, mask)
+            batch = bound.prepare_batch(inputs, labels, mask)
             batch = batch.starting_at(self._num_seen, batch.size or 1)
             scores = explain_and_score(
                 self.score, explainer, Request(bound, batch, self.features, self.seed or 0), self.channel_dim

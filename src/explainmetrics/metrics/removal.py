@@ -18,7 +18,7 @@ from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.explainers.given import with_given
 from explainmetrics.functional.faithfulness import Steps, area, curve, shares_of
 from explainmetrics.metrics.model_metric import ModelMetric
-from explainmetrics.model.task import Activation, Clues, TaskName, check_activation
+from explainmetrics.model.task import Activation, TaskHints, TaskName, check_activation
 from explainmetrics.perturbation.baselines import Baseline
 from explainmetrics.perturbation.experiment import Experiment, Removal, run_experiments
 from explainmetrics.perturbation.units import Segments
@@ -94,10 +94,10 @@ class RemovalMetric(ModelMetric):
         others still go through the model, so that the ranks of a sharded model stay in step.
         """
         bound = self._bind(
-            model, forward, clues=Clues(self.task, self._removal.shows_classes), batch_size=self.batch_size
+            model, forward, hints=TaskHints(self.task, self._removal.shows_classes), batch_size=self.batch_size
         )
         with bound.keeping_task_on_error():
-            request = Request(bound, bound.following(inputs, labels), self.features, self.seed or 0)
+            request = Request(bound, bound.prepare_batch(inputs, labels), self.features, self.seed or 0)
             self._add(replace(with_given(attributions, request, mask, self.channel_dim), counted=keep))
         names = [task.name for task in bound.inferred_tasks() if task.is_single or self.activation == "auto"]
         self.tasks = self.tasks | indices_on(self.device, tuple(int(name in names) for name in _TASKS))

@@ -126,7 +126,7 @@ class SampleMetric(GuardedMetric):
         return value + (own - own.detach()).nan_to_num().reshape(value.shape)
 
     @contextmanager
-    def noting(self, counted: Tensor) -> Iterator[list[Tensor]]:
+    def _capture_scores(self, counted: Tensor) -> Iterator[list[Tensor]]:
         """After the block, the list holds its batch's ``(B,)`` scores, if it recorded one for each ``counted`` row."""
         noted: list[Tensor] = []
         vars(self)["_noted"] = noted
@@ -152,12 +152,12 @@ class SampleMetric(GuardedMetric):
         """Add ``(B,)`` scores, NaN where a sample has none."""
         self._record(scores, None)
 
-    def reading(self, explained: ExplainedBatch) -> ExplainedBatch:
+    def _with_own_channel_dim(self, explained: ExplainedBatch) -> ExplainedBatch:
         """An evaluator's batch with this metric's ``channel_dim``, if it has one."""
         return explained if self.channel_dim == "auto" else replace(explained, axes=self.channel_dim)
 
     def _with_own_options(self, explained: ExplainedBatch) -> ExplainedBatch:
-        return self.reading(explained)
+        return self._with_own_channel_dim(explained)
 
     def _keywords(self, explained: ExplainedBatch) -> dict[str, Any]:
         """For a functional twin that takes only maps."""
@@ -196,7 +196,7 @@ class SampleMetric(GuardedMetric):
         skipped = ("batch_size", "reduction")
         return {name: getattr(self, name) for name in (*self._settings, *own, "nan_strategy") if name not in skipped}
 
-    def keeping_scores(self) -> Self:
+    def _per_sample_copy(self) -> Self:
         """An empty copy that keeps every score, for :meth:`local_scores`."""
         settings = (getattr(self, name) for name in self._settings)  # they may be as large as the data
         other = deepcopy(self, {id(value): value for value in settings if not callable(value)})

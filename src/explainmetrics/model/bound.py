@@ -29,17 +29,17 @@ from explainmetrics.model.execution.outputs import OutputName, find_output
 from explainmetrics.model.execution.recording import Hooks, record
 from explainmetrics.model.execution.row_limit import RowLimit
 from explainmetrics.model.execution.state_guard import StateGuard, undoing_all_on_error
-from explainmetrics.model.knowledge import Knowledge
 from explainmetrics.model.layers import find_layers
 from explainmetrics.model.padding_probe import with_tested_padding
 from explainmetrics.model.passes import Pass
-from explainmetrics.model.probing.experiments import minds_company
-from explainmetrics.model.probing.model_facts import Facts, SiteKey
+from explainmetrics.model.probe_cache import ProbeCache
+from explainmetrics.model.probing.experiments import output_depends_on_batch
+from explainmetrics.model.probing.model_facts import ModelFacts, SiteKey
 from explainmetrics.model.probing.probe import Probe
 from explainmetrics.model.probing.recognition import recognised, remember
 from explainmetrics.model.probing.vocabulary import Vocabulary
 from explainmetrics.model.scores import Scores
-from explainmetrics.model.task import Clues, Task, TaskOption, find_task
+from explainmetrics.model.task import Task, TaskHints, TaskOption, find_task
 from explainmetrics.model.trace.endings import ExactSlope, Scale, exact_slopes, find_ending
 from explainmetrics.model.trace.graph import Trace
 
@@ -53,7 +53,7 @@ _BYTES_EACH = 16  # an activation and its gradient in float32, in half of the fr
 
 
 @runtime_checkable
-class ShapesBatches(Protocol):
+class AdapterLike(Protocol):
     """What a bound model asks of a ``forward`` that is an :class:`~explainmetrics.Adapter`."""
 
     is_classifier: ClassVar[bool]
@@ -75,7 +75,7 @@ class BoundModel:
         model: A module, or any function.
         layer: The layers whose outputs are read or differentiated.
         forward: ``forward(model, inputs)``, for a model that is called in another way.
-        clues: What is known of the task.
+        hints: What is known of the task.
         batch_size: The most samples in one pass.
         precision: Wraps each pass.
         unscaled_precision: Replaces it for explainers whose gradients we cannot scale against float16's underflow.
@@ -95,7 +95,7 @@ class BoundModel:
         layer: Layers | None = None,
         *,
         forward: Forward | None = None,
-        clues: Clues | None = None,
+        hints: TaskHints | None = None,
         batch_size: int | None = None,
         precision: Precision = nullcontext,
         unscaled_precision: Precision | None = None,
@@ -104,7 +104,7 @@ class BoundModel:
         tokenizer: object = None,
         gradients: bool = True,
         trains: bool = False,
-        knowledge: Knowledge | None = None,
+        knowledge: ProbeCache | None = None,
         limit: RowLimit | None = None,
     ) -> None:
         self.model, self.forward, self.precision = unwrap(model), forward, precision
@@ -117,14 +117,14 @@ class BoundModel:
         self.layers = {} if layer is None else find_layers(self.module, layer)
         self.is_sharded = is_sharded(self.module)
         self._guard = StateGuard(weights=not self.is_sharded)
-        self.clues = clues or Clues()
+        self.hints = hints or TaskHints()
         self._adapter = _as_adapter(forward)
         if self._adapter is not None and self._adapter.is_classifier:
-            self.clues = replace(self.clues, is_classifier=True)
+            self.hints = replace(self.hints, is_classifier=True)
         self.tokenizer = tokenizer_of(forward) if tokenizer is None else tokenizer
         self._output, self._usual_size, self._has_gradients = output, usual_size, gradients
         self._tasks: dict[tuple[object, ...], Task] = {}
-        self.trains, self.knowledge = trains, knowledge or Knowledge()
+        self.trains, self.knowledge = trains, knowledge or ProbeCache()
         self._facts = self.knowledge.facts.setdefault(tuple(self.layers), {})
         if self._facts and not self.knowledge.keeps_state:
             self._guard.note_whole_pass()
@@ -158,7 +158,7 @@ class BoundModel:
                 knowledge=self.knowledge,
                 limit=self._limit,
             )
-        return self._variants[layer].at_precision(self.precision).with_clues(self.clues)
+        return self._variants[layer].at_precision(self.precision).with_hints(self.hints)
 
     def with_batch_size(self, batch_size: int) -> "BoundModel":
         """The same model, with that limit to its passes."""
@@ -166,13 +166,13 @@ class BoundModel:
         other._batch_size = batch_size
         return other
 
-    def with_clues(self, clues: Clues) -> "BoundModel":
-        """The same model, with other clues to its task."""
+    def with_hints(self, hints: TaskHints) -> "BoundModel":
+        """The same model, with other hints to its task."""
         other = copy(self)
-        other.clues = clues
+        other.hints = hints
         return other
 
-    def following(self, inputs: object, labels: Labels | None, mask: object = None) -> Batch:
+    def prepare_batch(self, inputs: object, labels: Labels | None, mask: object = None) -> Batch:
         """The prepared batch of a caller who names each sample's class, or else means the predictions."""
         batch = replace(Batch.of(inputs), target="prediction").masked(mask)
         if self.estimator is not None:
@@ -190,33 +190,33 @@ class BoundModel:
 
     def note_labels(self, batch: Batch) -> None:
         """Take the task from this batch's labels, unless earlier ones have shown it."""
-        if self.clues.labels is None:
-            self.clues = replace(self.clues, labels=summarise_labels(batch, self.forward))
+        if self.hints.labels is None:
+            self.hints = replace(self.hints, labels=summarise_labels(batch, self.forward))
 
-    def task(self, facts: Facts, batch: Batch) -> Task:
-        """What the outputs mean, by the clues and by the ``facts`` for such a batch."""
-        key = self.clues, facts.width, facts.scale, facts.ends_in_sigmoid, batch.target == "prediction"
+    def task(self, facts: ModelFacts, batch: Batch) -> Task:
+        """What the outputs mean, by the hints and by the ``facts`` for such a batch."""
+        key = self.hints, facts.width, facts.scale, facts.ends_in_sigmoid, batch.target == "prediction"
         if key not in self._tasks:
-            found = find_task(self._own_clues or self.clues, facts, self.module, batch.target)
+            found = find_task(self._own_hints or self.hints, facts, self.module, batch.target)
             self._tasks[key] = replace(found, may_be_squashed=facts.may_be_squashed and self.estimator is None)
         return self._tasks[key]
 
     @property
-    def _own_clues(self) -> Clues | None:
+    def _own_hints(self) -> TaskHints | None:
         """Those of an adapter or an estimator that knows its task."""
         if self._adapter is not None and self._adapter.task != "auto":
-            return Clues(self._adapter.task)
+            return TaskHints(self._adapter.task)
         is_regressor = self.estimator is not None and self.estimator.classes is None
-        return Clues("regression") if is_regressor and self.clues.stated == "auto" else None
+        return TaskHints("regression") if is_regressor and self.hints.stated == "auto" else None
 
     @contextmanager
     def keeping_task_on_error(self) -> Iterator[None]:
         """A refused batch must not settle the task for those after it."""
-        clues, tasks = self.clues, dict(self._tasks)
+        hints, tasks = self.hints, dict(self._tasks)
         try:
             yield
         except BaseException:
-            self.clues, self._tasks = clues, tasks
+            self.hints, self._tasks = hints, tasks
             raise
 
     def inferred_tasks(self) -> list[Task]:
@@ -241,7 +241,7 @@ class BoundModel:
         """An edit of a held batch, ready to run."""
         return self.prepare(edited) if self._adapter is None else self._adapter.hold_alike(edited, intact, self)
 
-    def facts(self, batch: Batch) -> Facts:
+    def facts(self, batch: Batch) -> ModelFacts:
         """What the model does with batches like this one. Padding is tested at the first that seems to have any."""
         key, inputs = _structure(batch), tensors_in(batch.inputs)
         self._note_columns(batch)
@@ -272,7 +272,7 @@ class BoundModel:
                 "`CategoricalDtype` that the model was trained with. For texts, pass `frame.to_dict('list')`."
             )
 
-    def _learn(self, batch: Batch) -> Facts:
+    def _learn(self, batch: Batch) -> ModelFacts:
         x, module, options = batch.inputs, self.module, (self._output, self.batch_size)
         is_table = isinstance(x, torch.Tensor) and x.ndim == 2 and x.is_floating_point()
         is_plain = self.model is module and self.forward is None and type(module).__hash__ is object.__hash__
@@ -304,7 +304,7 @@ class BoundModel:
             and (rows >= 2 * min(batch.size, 32) or "attention_mask" in batch.names)
         ):
             facts.has_moved_rows = batch.size > 1
-            if minds_company(self.probe(batch).bench(facts, 2), batch):
+            if output_depends_on_batch(self.probe(batch).score_fn(facts, 2), batch):
                 facts.work, rows = None, 0
         return rows
 
@@ -479,7 +479,7 @@ class BoundModel:
             self._has_gradients,
         )
 
-    def _hooks(self, facts: Facts, sites: Sequence[SiteKey]) -> Hooks:
+    def _hooks(self, facts: ModelFacts, sites: Sequence[SiteKey]) -> Hooks:
         """No more than it takes to find the sites' masks again."""
         keys = [source.key for source in facts.mask_sources(sites)]
         watched = {key.module for key in keys if key.module is not None}
@@ -502,14 +502,14 @@ def summarise_labels(batch: Batch, forward: Forward | None) -> LabelSummary | No
 
 def tokenizer_of(forward: object) -> Any:
     """That of an adapter, or of the one inside it."""
-    if forward is None or not isinstance(forward, ShapesBatches):
+    if forward is None or not isinstance(forward, AdapterLike):
         return None
     own = getattr(forward, "tokenizer", None)
     return tokenizer_of(getattr(forward, "forward", None)) if own is None else own
 
 
-def _as_adapter(forward: Forward | None) -> ShapesBatches | None:
-    return forward if forward is not None and isinstance(forward, ShapesBatches) else None  # which is slow
+def _as_adapter(forward: Forward | None) -> AdapterLike | None:
+    return forward if forward is not None and isinstance(forward, AdapterLike) else None  # which is slow
 
 
 def _structure(batch: Batch) -> tuple[object, ...]:

@@ -9,7 +9,7 @@ from explainmetrics.data.batch import Batch
 from explainmetrics.data.maps import per_input
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.probing.input_roles import pick_features
-from explainmetrics.model.probing.model_facts import Facts, Site, SiteKey
+from explainmetrics.model.probing.model_facts import ModelFacts, Site, SiteKey
 from explainmetrics.model.task import Task
 from explainmetrics.model.trace.masks import Trust
 from explainmetrics.plots.pages import Section
@@ -19,7 +19,7 @@ _YOURS = "your option"
 _ROLES = {"structure": "marks positions", "shared": "has no row per sample", "unread": "changes nothing"}
 
 
-class Fact(NamedTuple):
+class DescriptionRow(NamedTuple):
     """One row of a :class:`Description`."""
 
     name: str
@@ -35,16 +35,16 @@ class Description:
         rows: Each has a ``name``, a ``conclusion``, its ``evidence`` and the ``option`` that overrides it.
     """
 
-    def __init__(self, rows: Iterable[Fact] = ()) -> None:
+    def __init__(self, rows: Iterable[DescriptionRow] = ()) -> None:
         self.rows = list(dict.fromkeys(rows))
 
-    def __iter__(self) -> Iterator[Fact]:
+    def __iter__(self) -> Iterator[DescriptionRow]:
         return iter(self.rows)
 
     def __len__(self) -> int:
         return len(self.rows)
 
-    def __getitem__(self, name: str) -> Fact:
+    def __getitem__(self, name: str) -> DescriptionRow:
         return {row.name: row for row in self.rows}[name]
 
     def to_dicts(self) -> list[dict[str, str]]:
@@ -59,13 +59,13 @@ class Description:
         return [*found, Section("How the model was read", tables=[table], is_folded=True)] if self.rows else found
 
     def __repr__(self) -> str:
-        lines = format_table([("fact", *Fact._fields[1:]), *self.rows], text_columns=4)
+        lines = format_table([("fact", *DescriptionRow._fields[1:]), *self.rows], text_columns=4)
         return "\n".join(line.rstrip() for line in lines)
 
 
 def conclusions(
     model: BoundModel, batch: Batch, features: FeatureNames | None, channel_dim: ChannelDim, *, inputs: bool
-) -> Iterator[Fact]:
+) -> Iterator[DescriptionRow]:
     """What is known by now about such a batch. With ``inputs``, the features' layouts stand in place of the layers'."""
     facts = model.facts(batch)
     if facts.width:
@@ -75,47 +75,47 @@ def conclusions(
     roles = pick_features(facts.roles, features)
     others = [f"{role.what} {_ROLES[role.role]}" for role in facts.roles if role.role != "feature"]
     evidence = "; ".join(["the output depends on them", *others]) if features is None else _YOURS
-    yield Fact("features", ", ".join(role.what for role in roles) or "none", evidence, "features")
+    yield DescriptionRow("features", ", ".join(role.what for role in roles) or "none", evidence, "features")
     keys: list[SiteKey] = [role.position for role in roles] if inputs else list(model.layers)
     for key, axis in zip(keys, per_input(channel_dim, len(keys)), strict=True):
         site = facts.sites[key]
         what = site.what.removeprefix("the output of ")
-        yield Fact(f"channels of {what}", *_channels(site, axis), "channel_dim")
-        yield Fact(f"padding of {what}", *_padding(site, batch), "mask")
-        yield Fact(f"special tokens of {what}", *_special_tokens(facts, key, batch), "ignore_special_tokens")
+        yield DescriptionRow(f"channels of {what}", *_channels(site, axis), "channel_dim")
+        yield DescriptionRow(f"padding of {what}", *_padding(site, batch), "mask")
+        yield DescriptionRow(f"special tokens of {what}", *_special_tokens(facts, key, batch), "ignore_special_tokens")
 
 
-def grad_cam_fact(model: BoundModel, layer: str, batch: Batch, *, is_given: bool) -> Fact:
+def grad_cam_fact(model: BoundModel, layer: str, batch: Batch, *, is_given: bool) -> DescriptionRow:
     found = [x for x in model.at_layer(layer).facts(batch).placements.values() if x is not None]
     places = "".join(f", {x.words}" for x in found[:1])
     evidence = _YOURS if is_given else "the last output with positions that the whole signal passes"
-    return Fact("Grad-CAM's layer", f"{layer!r}{places}", evidence, "layer")
+    return DescriptionRow("Grad-CAM's layer", f"{layer!r}{places}", evidence, "layer")
 
 
-def _task(task: Task) -> Fact:
+def _task(task: Task) -> DescriptionRow:
     evidence = {
         "user": "your option, or the model's config",
         "loss": "the step's loss",
         "labels": "the labels",
         "model": "the model's outputs",
     }
-    return Fact("task", task.name or "unknown", task.doubt.split(".")[0] or evidence[task.source], "task")
+    return DescriptionRow("task", task.name or "unknown", task.doubt.split(".")[0] or evidence[task.source], "task")
 
 
-def _outputs(facts: Facts) -> Fact:
+def _outputs(facts: ModelFacts) -> DescriptionRow:
     kind = {"logit": "raw", "probability": "probability", "log_probability": "log-probability"}[facts.scale]
     evidence = "no softmax or sigmoid ends the model" if facts.scale == "logit" else "a final softmax or sigmoid"
     if facts.has_scale_by_value:
         evidence = "they equal a layer's sigmoid" if facts.ends_in_sigmoid else "they sum to 1 in every row"
-    return Fact("outputs", f"{facts.width}, {kind}", evidence, "activation")
+    return DescriptionRow("outputs", f"{facts.width}, {kind}", evidence, "activation")
 
 
-def _samples(facts: Facts, model: BoundModel) -> Fact:
+def _samples(facts: ModelFacts, model: BoundModel) -> DescriptionRow:
     if facts.interacts:
-        return Fact("samples", "interact", "an output changes with the other rows", "batch_size")
+        return DescriptionRow("samples", "interact", "an output changes with the other rows", "batch_size")
     is_tested = facts.size > 1 and facts.batching != "whole" and not model.is_sharded
     evidence = "a sample scores alike among other rows" if is_tested else "not tested by changing rows"
-    return Fact("samples", "independent", evidence, "batch_size")
+    return DescriptionRow("samples", "independent", evidence, "batch_size")
 
 
 def _channels(site: Site, asked: Axis) -> tuple[str, str]:
@@ -147,7 +147,7 @@ def _padding(site: Site, batch: Batch) -> tuple[str, str]:
     return "none", "no mask, length or filler marks any"
 
 
-def _special_tokens(facts: Facts, key: SiteKey, batch: Batch) -> tuple[str, str]:
+def _special_tokens(facts: ModelFacts, key: SiteKey, batch: Batch) -> tuple[str, str]:
     site, vocabulary = facts.sites[key], facts.vocabulary
     if any(site.learned):
         return f"{site.learned[0]} first and {site.learned[1]} last", "weights that are joined to the input"

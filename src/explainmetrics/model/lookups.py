@@ -69,7 +69,7 @@ def _ids_of(model: BoundModel, batch: Batch, position: int, rows: Tensor) -> lis
     assert batch.size is not None
     copies = batch.rows(torch.zeros(size, dtype=torch.long, device="cpu"), batch.size).inputs
     with PASS_LOCK, _noting_ids(model.module, seen):
-        model.probe(batch).bench(facts, size)(with_tensors(copies, {position: rows.expand(size, *rows.shape[1:])}))
+        model.probe(batch).score_fn(facts, size)(with_tensors(copies, {position: rows.expand(size, *rows.shape[1:])}))
     return [ids.reshape(size, -1)[: len(rows)] if ids.shape[:1] == (size,) else None for ids in seen]
 
 

@@ -11,7 +11,7 @@ from explainmetrics.core.rows import any_along
 from explainmetrics.data.batch import HELD
 from explainmetrics.model.layout import Layout
 from explainmetrics.model.probing.input_roles import InputRole
-from explainmetrics.model.probing.model_facts import Facts
+from explainmetrics.model.probing.model_facts import ModelFacts
 from explainmetrics.model.trace.masks import InputMask, Trust
 
 _MOST_EXPERIMENTS = 40  # masks per kind of batch; a small vocabulary proposes a filler for each of its tokens
@@ -25,7 +25,7 @@ class Finding(NamedTuple):
     doubt: str | None = None
 
 
-def open_proposals(facts: Facts, role: InputRole, inputs: Sequence[Tensor]) -> list[InputMask]:
+def open_proposals(facts: ModelFacts, role: InputRole, inputs: Sequence[Tensor]) -> list[InputMask]:
     """The untested masks that would mark padding of this feature in this batch. With none, it reads no tensor."""
     if len(facts.settled) > _MOST_EXPERIMENTS:
         return []
@@ -33,7 +33,7 @@ def open_proposals(facts: Facts, role: InputRole, inputs: Sequence[Tensor]) -> l
     return [mask for mask in untested if _marks_padding(mask, inputs)]
 
 
-def _proposals(facts: Facts, role: InputRole, inputs: Sequence[Tensor]) -> Iterator[InputMask]:
+def _proposals(facts: ModelFacts, role: InputRole, inputs: Sequence[Tensor]) -> Iterator[InputMask]:
     x, site, feature = inputs[role.position], facts.sites[role.position], role.position
     axes = [axis for axis in range(1, x.ndim) if axis != site.channels and x.shape[axis] > 1]
     layout = Layout(role.what, tuple(x.shape), None, site.channels)

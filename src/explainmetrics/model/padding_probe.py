@@ -15,9 +15,9 @@ from explainmetrics.model.execution.outputs import find_output
 from explainmetrics.model.execution.recording import Hooks
 from explainmetrics.model.padding import Finding, PaddingTrial, open_proposals, telling_rows
 from explainmetrics.model.passes import Pass
-from explainmetrics.model.probing.experiments import Bench, noise_like
+from explainmetrics.model.probing.experiments import ScoreFunction, noise_like
 from explainmetrics.model.probing.input_roles import InputRole
-from explainmetrics.model.probing.model_facts import Facts
+from explainmetrics.model.probing.model_facts import ModelFacts
 from explainmetrics.model.probing.probe import Probe
 from explainmetrics.model.probing.rounding import Rounding
 from explainmetrics.model.probing.sample_axes import keep_slopes, mixing_weights
@@ -28,7 +28,7 @@ _ROWS = 4
 _LOUDNESS = 10  # of the noise, so that it wins any maximum
 
 
-def with_tested_padding(probe: Probe, facts: Facts, batch: Batch) -> Facts:
+def with_tested_padding(probe: Probe, facts: ModelFacts, batch: Batch) -> ModelFacts:
     """The facts once every mask that this batch proposes has been tested."""
     inputs = tensors_in(batch.inputs)
     for position, site in [(role.position, facts.sites[role.position]) for role in facts.roles]:
@@ -48,7 +48,7 @@ def with_tested_padding(probe: Probe, facts: Facts, batch: Batch) -> Facts:
     return facts
 
 
-def _few(probe: Probe, facts: Facts, batch: Batch, proposals: Sequence[InputMask]) -> Batch:
+def _few(probe: Probe, facts: ModelFacts, batch: Batch, proposals: Sequence[InputMask]) -> Batch:
     """In the batch's order, which a packed sequence may rely on."""
     if batch.size is None or facts.batching == "whole":
         return batch
@@ -61,7 +61,7 @@ def _few(probe: Probe, facts: Facts, batch: Batch, proposals: Sequence[InputMask
     return batch.rows(torch.tensor(sorted(rows), device="cpu"), batch.size)
 
 
-def _with_finding(probe: Probe, facts: Facts, role: InputRole, finding: Finding, batch: Batch) -> Facts:
+def _with_finding(probe: Probe, facts: ModelFacts, role: InputRole, finding: Finding, batch: Batch) -> ModelFacts:
     if finding.mask is not None:  # a new trace carries it on to the layers
         return replace(replace(probe, tested=(*facts.tested, finding.mask)).run(batch), settled=facts.settled)
     if finding.doubt is not None:
@@ -71,17 +71,19 @@ def _with_finding(probe: Probe, facts: Facts, role: InputRole, finding: Finding,
     return facts
 
 
-def _trial(probe: Probe, facts: Facts, role: InputRole, rows: Batch) -> PaddingTrial:
-    inputs, bench = tensors_in(rows.inputs), probe.bench(facts, rows.size or facts.size)
+def _trial(probe: Probe, facts: ModelFacts, role: InputRole, rows: Batch) -> PaddingTrial:
+    inputs, score_fn = tensors_in(rows.inputs), probe.score_fn(facts, rows.size or facts.size)
     hooks = Hooks(watched=probe.module.modules(), trace=Trace(probe.module))
     with probe.recorded(rows.inputs, hooks, facts.depth) as recording:
         (layout,) = Pass(rows, facts, recording, probe.target).layouts([role.position])
     live = _live(probe, facts, role, rows) if facts.depth == "inputs" else None
     features = [x.position for x in facts.roles if x.role == "feature"]
-    return PaddingTrial(role, inputs, features, layout, live, partial(_moves, probe, bench, facts.rounding, role, rows))
+    return PaddingTrial(
+        role, inputs, features, layout, live, partial(_moves, probe, score_fn, facts.rounding, role, rows)
+    )
 
 
-def _live(probe: Probe, facts: Facts, role: InputRole, rows: Batch) -> Tensor | None:
+def _live(probe: Probe, facts: ModelFacts, role: InputRole, rows: Batch) -> Tensor | None:
     """Where the output has a gradient to a feature, or to the embeddings of token ids."""
     x, embedded = tensors_in(rows.inputs)[role.position], list[tuple[Tensor, Tensor]]()
 
@@ -111,9 +113,11 @@ def _live(probe: Probe, facts: Facts, role: InputRole, rows: Batch) -> Tensor | 
     return live.view(x.shape) if live.any() else None
 
 
-def _moves(probe: Probe, bench: Bench, rounding: Rounding, role: InputRole, rows: Batch, flags: Tensor) -> bool:
+def _moves(
+    probe: Probe, score_fn: ScoreFunction, rounding: Rounding, role: InputRole, rows: Batch, flags: Tensor
+) -> bool:
     """Token ids get their noise at the embeddings, so that a mask that is made from the ids stays."""
-    x, before, noised = tensors_in(rows.inputs)[role.position], bench(rows.inputs), list[Tensor]()
+    x, before, noised = tensors_in(rows.inputs)[role.position], score_fn(rows.inputs), list[Tensor]()
 
     def add_noise(ids: Tensor, output: Tensor) -> Tensor | None:
         if (places := _places(ids, x)) is None:
@@ -123,9 +127,9 @@ def _moves(probe: Probe, bench: Bench, rounding: Rounding, role: InputRole, rows
 
     if role.is_float:
         changed = x.where(~flags, _LOUDNESS * noise_like(x))
-        return rounding.differ(bench(with_tensors(rows.inputs, {role.position: changed})), before, 0)
+        return rounding.differ(score_fn(with_tensors(rows.inputs, {role.position: changed})), before, 0)
     with PASS_LOCK, differentiable_embeddings(probe.module, add_noise):
-        return rounding.differ(bench(rows.inputs), before, 0) or not noised
+        return rounding.differ(score_fn(rows.inputs), before, 0) or not noised
 
 
 def _places(ids: Tensor, x: Tensor) -> Tensor | None:

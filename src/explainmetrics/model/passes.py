@@ -14,7 +14,7 @@ from explainmetrics.model.execution.outputs import OutputName, find_output
 from explainmetrics.model.execution.recording import Recording
 from explainmetrics.model.execution.replay import outputs_differ
 from explainmetrics.model.layout import Layout
-from explainmetrics.model.probing.model_facts import Facts, Site, SiteKey
+from explainmetrics.model.probing.model_facts import ModelFacts, Site, SiteKey
 from explainmetrics.model.scores import Scores
 from explainmetrics.model.trace.masks import Trust, real_positions
 
@@ -30,7 +30,7 @@ class Pass:
     """A batch, and what the model made of it. Without a ``recording``, it has only the inputs' layouts."""
 
     batch: Batch
-    facts: Facts
+    facts: ModelFacts
     recording: Recording | None
     target: OutputName
 

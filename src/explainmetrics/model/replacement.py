@@ -73,13 +73,13 @@ def _try_a_gap(model: BoundModel, found: Pass, role: InputRole, layout: Layout) 
     if text[second] == text[last]:
         return None
     copies = batch.rows(torch.full((facts.size,), row, device="cpu"), batch.size).inputs
-    bench = model.probe(batch).bench(facts, facts.size)
+    score_fn = model.probe(batch).score_fn(facts, facts.size)
 
     def scores(changes: dict[int, Tensor | int]) -> Tensor:
         changed = text.clone()
         for place, token in changes.items():
             changed[place] = token
-        return bench(with_tensors(copies, {role.position: changed.repeat(facts.size, 1)}))[0]
+        return score_fn(with_tensors(copies, {role.position: changed.repeat(facts.size, 1)}))[0]
 
     def is_nothing(change: Tensor, beside: Tensor) -> bool:
         rounding = 8 * max(torch.finfo(x).eps for x in (gapped.dtype, facts.coarsest)) * gapped.abs().max()

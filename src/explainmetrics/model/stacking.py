@@ -22,7 +22,7 @@ _SPARE_LENGTH = 1.15  # a pass may be this much longer than its shortest row
 _WORTH_A_PASS = {"cpu": 2**20}  # elements of activations, below which a pass costs more than its padding
 _WORTH_A_LAUNCH = 2**26
 
-Ids = NDArray[np.intp]
+RowIndices = NDArray[np.intp]
 
 
 class Stacker:
@@ -84,7 +84,7 @@ class Stacker:
     def _table(self, inputs: object) -> Tensor:
         return self._model.scores(inputs, self._facts.scale).table.clone()  # the model may reuse its buffer
 
-    def _by_length(self, inputs: object, starts: Ids, stops: Ids) -> Tensor:
+    def _by_length(self, inputs: object, starts: RowIndices, stops: RowIndices) -> Tensor:
         order = np.argsort(stops - starts, kind="stable")
         lengths, tables, first = (stops - starts)[order], [], 0
         while first < len(order):
@@ -95,12 +95,12 @@ class Stacker:
             first += len(rows)
         return torch.cat(tables)[torch.from_numpy(order.argsort()).to(tables[0].device)]
 
-    def _trimmed(self, inputs: object, size: int, rows: Ids, columns: slice) -> Tensor:
+    def _trimmed(self, inputs: object, size: int, rows: RowIndices, columns: slice) -> Tensor:
         chosen = take(inputs, torch.from_numpy(rows.repeat(2) if len(rows) == 1 else rows), size)  # none is squeezed
         cut = map_tensors(chosen, lambda x: x[:, columns].contiguous() if x.shape[1:2] == (self._width,) else x)
         return self._table(cut)[: len(rows)]
 
-    def _find_spans(self) -> Ids | None:
+    def _find_spans(self) -> RowIndices | None:
         """Each row's first real column and its end, if there is padding worth cutting and the model ignores that."""
         batch, facts, inputs = self._batch, self._facts, tensors_in(self._batch.inputs)
         features = [role.position for role in facts.roles if role.role == "feature"]
@@ -123,7 +123,7 @@ class Stacker:
             facts.ignores_trimming[key] = self._ignores_trimming(*spans)
         return spans if facts.ignores_trimming[key] else None
 
-    def _ignores_trimming(self, starts: Ids, stops: Ids) -> bool:
+    def _ignores_trimming(self, starts: RowIndices, stops: RowIndices) -> bool:
         """Whether the two shortest rows score as before, but for rounding."""
         inputs, rows = self._batch.inputs, np.argsort(stops - starts, kind="stable")[:2]
         with self._model.measuring(grad=False), suppress(Exception):

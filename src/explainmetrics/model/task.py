@@ -14,7 +14,7 @@ from explainmetrics.core.faults import refuse
 from explainmetrics.core.types import LossKind, TargetRule
 from explainmetrics.data.batch import Batch, Held
 from explainmetrics.data.labels import IGNORED, LabelSummary, are_flags, is_known, label_table, sum_to_one
-from explainmetrics.model.probing.model_facts import Facts
+from explainmetrics.model.probing.model_facts import ModelFacts
 from explainmetrics.model.scores import Conversion, Scores
 from explainmetrics.model.trace.endings import Scale
 
@@ -31,7 +31,7 @@ _PROBLEMS: dict[object, TaskName] = {
 
 
 @dataclass(frozen=True)
-class Clues:
+class TaskHints:
     """What a run knows of its task, apart from what the model shows.
 
     Attributes:
@@ -189,35 +189,35 @@ def check_target_rule(target: TargetRule) -> None:
         raise ValueError(f"`target` must be 'label', 'prediction' or an output's index, got {target!r}.")
 
 
-def find_task(clues: Clues, facts: Facts, module: nn.Module, target: object) -> Task:
+def find_task(hints: TaskHints, facts: ModelFacts, module: nn.Module, target: object) -> Task:
     """The user's word comes first, then the step's loss, a Hugging Face config, the labels and the outputs."""
     width = facts.width or 0
-    if clues.stated == "auto" and (by_loss := _by_loss(clues, facts)) is not None:
-        return replace(_stated(by_loss, width, clues.labels), source="loss")
-    stated = _configured(module, width) if clues.stated == "auto" else clues.stated
+    if hints.stated == "auto" and (by_loss := _by_loss(hints, facts)) is not None:
+        return replace(_stated(by_loss, width, hints.labels), source="loss")
+    stated = _configured(module, width) if hints.stated == "auto" else hints.stated
     if stated is not None:
-        return _stated(stated, width, clues.labels)
-    task = _of_one_output(clues.labels, facts, target) if width == 1 else _of_several(clues.labels, facts, width)
+        return _stated(stated, width, hints.labels)
+    task = _of_one_output(hints.labels, facts, target) if width == 1 else _of_several(hints.labels, facts, width)
     if task is not None:
         return task
-    if clues.is_classifier or (width > 1 and target == "prediction"):
+    if hints.is_classifier or (width > 1 and target == "prediction"):
         return Task("binary" if width == 1 else "multiclass", width, "model")
     choices = '"binary"' if width == 1 else '"multiclass", "multilabel"'
     return Task(None, width, doubt=f'no labels show it. Pass `task`, which is {choices} or "regression".')
 
 
-def _by_loss(clues: Clues, facts: Facts) -> TaskName | None:
+def _by_loss(hints: TaskHints, facts: ModelFacts) -> TaskName | None:
     """A loss that is used against its kind shows nothing, such as a distance from one-hot rows or a Brier score."""
     width = facts.width or 0
-    matrix = clues.labels if clues.labels is not None and clues.labels.columns == width > 1 else None
-    if clues.loss == "softmax":
+    matrix = hints.labels if hints.labels is not None and hints.labels.columns == width > 1 else None
+    if hints.loss == "softmax":
         return "multiclass" if width > 1 and (matrix is None or matrix.sum_to_one) else None
-    if clues.loss == "sigmoid":
+    if hints.loss == "sigmoid":
         return "binary" if width == 1 else "multilabel"
-    are_binary = clues.labels is not None and clues.labels.are_flags
+    are_binary = hints.labels is not None and hints.labels.are_flags
     are_one_hot = matrix is not None and matrix.are_flags and matrix.sum_to_one
-    are_classes = clues.is_classifier or are_one_hot or (facts.scale != "logit" and are_binary)
-    return "regression" if clues.loss == "distance" and not are_classes else None
+    are_classes = hints.is_classifier or are_one_hot or (facts.scale != "logit" and are_binary)
+    return "regression" if hints.loss == "distance" and not are_classes else None
 
 
 def _configured(module: nn.Module, width: int) -> TaskName | None:
@@ -247,7 +247,7 @@ def _codes(labels: LabelSummary | None) -> tuple[float, ...]:
     return values if len(values) == 2 and (values[0] < 0 or values[1] > 1) else ()
 
 
-def _of_one_output(labels: LabelSummary | None, facts: Facts, target: object) -> Task | None:
+def _of_one_output(labels: LabelSummary | None, facts: ModelFacts, target: object) -> Task | None:
     labels = labels if labels is not None and (labels.columns == 1 or labels.are_one_of(2)) else None
     if labels is not None and (set(labels.values) <= {0, 1} or labels.columns == 2):
         return Task("binary", 1)
@@ -264,7 +264,7 @@ def _of_one_output(labels: LabelSummary | None, facts: Facts, target: object) ->
     return Task(None, 1, doubt=doubt)
 
 
-def _of_several(labels: LabelSummary | None, facts: Facts, width: int) -> Task | None:
+def _of_several(labels: LabelSummary | None, facts: ModelFacts, width: int) -> Task | None:
     labels = labels if labels is not None and labels.columns in (1, width) else None
     if labels is not None and labels.are_one_of(width):
         return Task("multiclass", width)

@@ -17,10 +17,10 @@ from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import device_of, owner, unwrap
 from explainmetrics.model.execution.gradients import backward, earlier_nodes
 from explainmetrics.model.execution.parts import Parts
-from explainmetrics.model.knowledge import Knowledge, OtherCall
+from explainmetrics.model.probe_cache import ProbeCache, StaleCache
 from explainmetrics.model.probing.experiments import noise_like
-from explainmetrics.model.probing.model_facts import Facts, SiteKey
-from explainmetrics.model.task import Clues, TaskOption
+from explainmetrics.model.probing.model_facts import ModelFacts, SiteKey
+from explainmetrics.model.task import TaskHints, TaskOption
 from explainmetrics.model.trace.graph import reachable
 
 _DIFFERENT = 0.05  # of a gradient's length, which allows for half precision
@@ -30,7 +30,7 @@ _MOST_KEPT = 8  # ways to call one model
 T = TypeVar("T")
 
 # For each model, what its probes have shown, each with the model's parts and the options at that time.
-_KNOWN: WeakKeyDictionary[nn.Module, list[tuple[object, Knowledge]]] = WeakKeyDictionary()
+_KNOWN: WeakKeyDictionary[nn.Module, list[tuple[object, ProbeCache]]] = WeakKeyDictionary()
 
 
 def run_for_loss(
@@ -47,8 +47,10 @@ def run_for_loss(
     """
     module, trains = owner(unwrap(model)), torch.is_grad_enabled()
     modules, weights = Parts.of(module)
-    bind = partial(BoundModel, model, layer, forward=forward, clues=Clues(task), batch_size=batch_size, trains=trains)
-    bound = bind(knowledge=Knowledge(graphs={}))
+    bind = partial(
+        BoundModel, model, layer, forward=forward, hints=TaskHints(task), batch_size=batch_size, trains=trains
+    )
+    bound = bind(knowledge=ProbeCache(graphs={}))
     if bound.is_sharded and trains:
         raise ValueError(
             "A sharded model frees its weights after one backward pass, so no loss can use a gradient. Use DDP."
@@ -57,7 +59,7 @@ def run_for_loss(
     setting = parts, list(bound.layers), batch_size, trains, forward is None
     kept = _KNOWN.setdefault(module, []) if type(module).__hash__ is object.__hash__ else []
     for knowledge in [knowledge for theirs, knowledge in kept if theirs == setting]:
-        with suppress(OtherCall), suppress_model_errors():  # an error of this call's own comes again below
+        with suppress(StaleCache), suppress_model_errors():  # an error of this call's own comes again below
             result = run(bind(knowledge=knowledge))
             break
     else:
@@ -101,7 +103,7 @@ def check_trains(model: BoundModel, batch: Batch, sites: Sequence[SiteKey], *, w
     model.knowledge.trainable.add(key)
 
 
-def few_rows(batch: Batch, facts: Facts) -> Batch:
+def few_rows(batch: Batch, facts: ModelFacts) -> Batch:
     """Return as many rows as were probed, or the whole batch if the model takes no other size."""
     return batch.resized(facts.size, batch.size) if batch.size and facts.batching == "any" else batch
 
@@ -123,7 +125,7 @@ def _to_the_weights(loss: Tensor) -> Tensor:
     return torch.stack(norms) if norms else torch.zeros(0)
 
 
-def _let_go_of(module: nn.Module, knowledge: Knowledge) -> bool:
+def _let_go_of(module: nn.Module, knowledge: ProbeCache) -> bool:
     """Whether it can be kept without keeping the model alive. The model's own arguments show in the batch too."""
     for site in (site for known in knowledge.facts.values() for x in known.values() for site in x.sites.values()):
         others = [source for source in site.masks if source.key.module is not module]

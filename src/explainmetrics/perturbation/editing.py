@@ -89,7 +89,7 @@ def _as_given(batch: Batch) -> object:
         return _texts_as_given(batch.raw)
     rows = None if batch.frame_rows is None else batch.frame_rows.tolist()
     frames = {position: x.iloc[rows].copy() for position, x in enumerate(batch.frames) if x is not None}
-    return with_tensors(fresh(batch.users_inputs), frames)
+    return with_tensors(fresh(batch.model_inputs), frames)
 
 
 def _texts_as_given(raw: object) -> object:

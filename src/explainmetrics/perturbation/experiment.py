@@ -35,7 +35,7 @@ from explainmetrics.model.execution.gradients import largest_on_any_rank
 from explainmetrics.model.replacement import default_fill
 from explainmetrics.model.scores import class_values
 from explainmetrics.model.stacking import Stacker
-from explainmetrics.model.task import Activation, Clues, TaskOption, check_activation
+from explainmetrics.model.task import Activation, TaskHints, TaskOption, check_activation
 from explainmetrics.perturbation.baselines import Baseline, Fill, Imputer, fill_values
 from explainmetrics.perturbation.units import Counts, Features, Segments, read_maps, segment_ids
 
@@ -97,8 +97,8 @@ def score_removal(
     """A functional twin's work, for a ``measure`` that gives each sample a result of this ``shape``."""
     check_activation(activation)
     removal = Removal(baseline, segments, activation)
-    bound = BoundModel(model, forward=forward, clues=Clues(task, removal.shows_classes), batch_size=batch_size)
-    request = Request(bound, bound.following(inputs, labels), features, check_count("seed", seed, 0))
+    bound = BoundModel(model, forward=forward, hints=TaskHints(task, removal.shows_classes), batch_size=batch_size)
+    request = Request(bound, bound.prepare_batch(inputs, labels), features, check_count("seed", seed, 0))
     explained = with_given(attributions, request, mask, channel_dim)
     return reduce(run_experiments(explained, removal, measure, shape, batch_size), reduction)
 

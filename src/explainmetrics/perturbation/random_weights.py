@@ -18,7 +18,7 @@ from explainmetrics.data.nested import tensors_in, with_tensors
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.modes import PASS_LOCK
 from explainmetrics.model.probing.experiments import noise_like
-from explainmetrics.model.probing.model_facts import Facts
+from explainmetrics.model.probing.model_facts import ModelFacts
 from explainmetrics.model.probing.rounding import Rounding
 
 _DRAWN_AT_ONCE = 2**19
@@ -90,7 +90,7 @@ def check_answers_differently(model: BoundModel, batch: Batch, seed: int) -> Non
     facts = model.facts(batch)
     if facts.follows_weights:
         return
-    bench, trials = model.probe(batch).bench(facts, facts.size), list(_varied_inputs(model, batch))
+    score_fn, trials = model.probe(batch).score_fn(facts, facts.size), list(_varied_inputs(model, batch))
     if any(weight.is_meta for weight in model.module.parameters()):
         raise ValueError(f"The model's weights are offloaded, so they cannot be randomised. {_REMEDY}")
     called, thread = list[nn.Module](), threading.current_thread()
@@ -99,11 +99,11 @@ def check_answers_differently(model: BoundModel, batch: Batch, seed: int) -> Non
         called.extend([part] if threading.current_thread() is thread else [])
 
     with register_module_forward_pre_hook(see):
-        trained = torch.cat([bench(inputs) for inputs in trials])
+        trained = torch.cat([score_fn(inputs) for inputs in trials])
     if next(model.module.parameters(), None) is not None:
         _check_reachable(model.module, called)
     with random_weights(model, seed):
-        drawn = torch.cat([bench(inputs) for inputs in trials])
+        drawn = torch.cat([score_fn(inputs) for inputs in trials])
     shows = trained.isfinite().all(1) & (trained != 0).any(1)
     if not shows.any():  # a later batch may tell
         return
@@ -118,7 +118,7 @@ def check_answers_differently(model: BoundModel, batch: Batch, seed: int) -> Non
     facts.follows_weights = True
 
 
-def _logits(table: Tensor, facts: Facts) -> Tensor:
+def _logits(table: Tensor, facts: ModelFacts) -> Tensor:
     table = table.cpu().double()
     if facts.scale == "logit":
         return table

@@ -11,13 +11,13 @@ from scipy.special import comb
 from torch import Tensor
 
 from explainmetrics.core.draws import seed_of
+from explainmetrics.core.types import Floats
 from explainmetrics.perturbation.experiment import Change, Experiment
 
-Flags = NDArray[np.bool_]
-Values = NDArray[np.float64]
+BoolArray = NDArray[np.bool_]
 # From a generator and the numbers of units and of draws, to each subset's kept units and its weight.
-Draw = Callable[[np.random.Generator, int, int], tuple[Flags, Values]]
-Fit = Callable[[Flags, Values, Values], Values]
+Draw = Callable[[np.random.Generator, int, int], tuple[BoolArray, Floats]]
+FitFn = Callable[[BoolArray, Floats, Floats], Floats]
 
 _FEWEST_DRAWS, _DRAWS_PER_UNIT, _MOST_UNITS = 128, 4, 2048
 _KERNEL_WIDTH = 0.25  # in the cosine distance of a subset from the whole
@@ -34,7 +34,7 @@ def kernel_shap(experiment: Experiment, draws: int | None) -> Tensor:
     return _fitted(experiment, "kernel_shap", draws, _coalitions, _adding_up)
 
 
-def _fitted(experiment: Experiment, name: str, draws: int | None, draw: Draw, fit: Fit) -> Tensor:
+def _fitted(experiment: Experiment, name: str, draws: int | None, draw: Draw, fit: FitFn) -> Tensor:
     counts, units = experiment.counts, experiment.units
     if max(counts) > _MOST_UNITS:
         raise ValueError(
@@ -57,17 +57,17 @@ def _fitted(experiment: Experiment, name: str, draws: int | None, draw: Draw, fi
     return torch.from_numpy(values)
 
 
-def _every_subset(count: int) -> Flags:
+def _every_subset(count: int) -> BoolArray:
     return (np.arange(2**count)[:, None] >> np.arange(count) & 1).astype(bool)
 
 
-def _coin_flips(generator: np.random.Generator, count: int, draws: int) -> tuple[Flags, Values]:
+def _coin_flips(generator: np.random.Generator, count: int, draws: int) -> tuple[BoolArray, Floats]:
     kept = _every_subset(count) if 2**count <= draws else generator.random((draws, count)) < 0.5
     kept[-1] = True
     return kept, np.exp(-0.5 * ((1 - np.sqrt(kept.sum(1) / max(count, 1))) / _KERNEL_WIDTH) ** 2)
 
 
-def _coalitions(generator: np.random.Generator, count: int, draws: int) -> tuple[Flags, Values]:
+def _coalitions(generator: np.random.Generator, count: int, draws: int) -> tuple[BoolArray, Floats]:
     """From the empty one to the whole. Drawn ones come with their complements, which halves the variance."""
     sizes = np.arange(1, count)
     chances = 1 / (sizes * (count - sizes))
@@ -80,19 +80,19 @@ def _coalitions(generator: np.random.Generator, count: int, draws: int) -> tuple
     return kept, np.ones(len(kept))
 
 
-def _least_squares(kept: Flags, weights: Values, outputs: Values) -> Values:
+def _least_squares(kept: BoolArray, weights: Floats, outputs: Floats) -> Floats:
     centre = partial(np.average, axis=0, weights=weights)
     return _solved(kept - centre(kept), weights, outputs - centre(outputs))
 
 
-def _adding_up(kept: Flags, weights: Values, outputs: Values) -> Values:
+def _adding_up(kept: BoolArray, weights: Floats, outputs: Floats) -> Floats:
     """Every unit starts with an even share of the total, and the fit only moves shares between them."""
     shares, total = kept.mean(1), outputs[-1] - outputs[0]
     moved = _solved(kept - shares[:, None], weights, outputs - outputs[0] - shares * total)
-    return cast(Values, moved - moved.mean() + total / kept.shape[1])
+    return cast(Floats, moved - moved.mean() + total / kept.shape[1])
 
 
-def _solved(rows: Values, weights: Values, wanted: Values) -> Values:
+def _solved(rows: Floats, weights: Floats, wanted: Floats) -> Floats:
     weighted = rows.T * weights
     ridge = _RIDGE * max(weights.sum(), 1e-3) * np.eye(rows.shape[1])
-    return cast(Values, np.linalg.solve(weighted @ rows + ridge, weighted @ wanted))
+    return cast(Floats, np.linalg.solve(weighted @ rows + ridge, weighted @ wanted))

@@ -231,7 +231,7 @@ def segment_ids(segments: Sequence[OneSegments], maps: Maps, batch: Batch) -> Te
 
 def _from_inputs(given: str | Callable[[Any], ArrayLike], batch: Batch) -> Tensor:
     if callable(given):
-        return as_tensor(given(fresh(batch.users_inputs)), "segments")
+        return as_tensor(given(fresh(batch.model_inputs)), "segments")
     if given not in batch.names:
         raise ValueError(f"`segments` is {given!r}, which is not the key of one of the inputs: {list(batch.names)}.")
     return tensors_in(batch.inputs)[batch.names.index(given)]

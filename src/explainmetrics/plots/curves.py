@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from explainmetrics.core.types import Floats
 from explainmetrics.plots.canvas import Plot, as_text, axes, wrap
 
 if TYPE_CHECKING:
@@ -14,17 +14,15 @@ if TYPE_CHECKING:
 COLOURS = ("#2b6cb0", "#dd6b20", "#2f855a", "#c53030", "#6b46c1", "#975a16", "#d53f8c", "#4a5568", "#0987a0", "#8a8a00")
 _MOST_MARKED = 40  # points of a curve
 
-Values = NDArray[np.float64]
-
 
 class Curve(NamedTuple):
     """A named line, whose band from ``low`` to ``high`` may be NaN."""
 
     name: str
-    x: Values
-    y: Values
-    low: Values
-    high: Values
+    x: Floats
+    y: Floats
+    low: Floats
+    high: Floats
 
 
 class Chart(NamedTuple):
@@ -71,7 +69,7 @@ class Chart(NamedTuple):
         ]
 
 
-def _range(arrays: Sequence[Values]) -> tuple[float, float]:
+def _range(arrays: Sequence[Floats]) -> tuple[float, float]:
     values = np.concatenate(arrays)
     low, high = float(values[np.isfinite(values)].min()), float(values[np.isfinite(values)].max())
     return low, high if high > low else low + 1

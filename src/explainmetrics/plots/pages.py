@@ -15,7 +15,7 @@ from PIL import Image
 from explainmetrics.core.files import replacing
 from explainmetrics.core.types import FilePath
 from explainmetrics.plots.curves import COLOURS, Chart
-from explainmetrics.plots.pictures import Picture, Values, overlaid, tints
+from explainmetrics.plots.pictures import Picture, PictureValues, overlaid, tints
 from explainmetrics.plots.tables import Table
 
 _LOSSLESS_UP_TO = 64  # pixels, below which single ones matter
@@ -67,7 +67,7 @@ def _image_url(pixels: NDArray[np.uint8]) -> str:
     return f"data:image/{kind};base64,{base64.b64encode(stream.getvalue()).decode()}"
 
 
-def _colours(shares: Values) -> list[str]:
+def _colours(shares: PictureValues) -> list[str]:
     return [f"#{bytes(tint).hex()}" for tint in (255 * tints(shares)).round().astype(np.uint8)]
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from explainmetrics.plots.canvas import as_text, pyplot, wrap
-from explainmetrics.plots.pictures import Picture, Values, overlaid, tints
+from explainmetrics.plots.pictures import Picture, PictureValues, overlaid, tints
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -48,7 +48,7 @@ def _draw(ax: "Axes", picture: Picture) -> None:
         as_text(ax.get_yticklabels())
 
 
-def draw_words(ax: "Axes", words: Sequence[str], shares: Values, letters: int, lines: int, size: str) -> None:
+def draw_words(ax: "Axes", words: Sequence[str], shares: PictureValues, letters: int, lines: int, size: str) -> None:
     """The lines around the strongest word, each word on its colour."""
     words, places, line, column = [word.strip() for word in words], [], 0, 0
     for word in words:

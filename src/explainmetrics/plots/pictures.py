@@ -9,7 +9,7 @@ from PIL import Image
 from explainmetrics.core.documents import Document, from_array, to_array
 
 Kind = Literal["image", "series", "words", "columns"]
-Values = NDArray[np.floating]
+PictureValues = NDArray[np.floating]
 
 POSITIVE, NEGATIVE = (255, 120, 0), (0, 110, 255)  # told apart with any colour vision
 _SIDE, _STEPS, _CHANNELS, _WORDS, _COLUMNS, _FULL = 128, 400, 8, 300, 10, 127
@@ -29,7 +29,7 @@ class Picture(NamedTuple):
     levels: NDArray[np.int8] | None
 
     @property
-    def shares(self) -> Values:
+    def shares(self) -> PictureValues:
         """The map from -1 to 1."""
         if self.levels is not None:
             return self.levels / _FULL
@@ -45,7 +45,7 @@ class Picture(NamedTuple):
         return cls(*parts)
 
 
-def of_image(image: Values | None, values: Values | None) -> Picture:
+def of_image(image: PictureValues | None, values: PictureValues | None) -> Picture:
     """From a ``(C, H, W)`` image and a map of any size."""
     shape = np.shape(values) if image is None else image.shape[1:]  # type: ignore[arg-type]
     size = [max(1, round(length * min(1, _SIDE / max(shape)))) for length in shape]
@@ -56,14 +56,14 @@ def of_image(image: Values | None, values: Values | None) -> Picture:
     return Picture("image", sample, None if values is None else _levels(_resized(values, size), 0.99))
 
 
-def of_series(lines: Values | None, values: Values | None) -> Picture:
+def of_series(lines: PictureValues | None, values: PictureValues | None) -> Picture:
     """From ``(C, T)`` lines and a map of any length."""
     length = min(_STEPS, np.size(values) if lines is None else lines.shape[1])  # type: ignore[arg-type]
     shown = None if lines is None else np.stack([_bytes(_resized(line, [length])) for line in lines[:_CHANNELS]])
     return Picture("series", shown, None if values is None else _levels(_resized(values.ravel(), [length]), 0.99))
 
 
-def of_words(words: list[str], values: Values | None) -> Picture:
+def of_words(words: list[str], values: PictureValues | None) -> Picture:
     """Of a long text, the part around its strongest word."""
     peak = 0 if values is None or not len(values) else int(np.abs(_finite(values)).argmax())
     start = max(0, min(peak - _WORDS // 2, len(words) - _WORDS))
@@ -74,14 +74,14 @@ def of_words(words: list[str], values: Values | None) -> Picture:
     )
 
 
-def of_columns(names: list[str], row: Values, values: Values | None) -> Picture:
+def of_columns(names: list[str], row: PictureValues, values: PictureValues | None) -> Picture:
     """The strongest columns, strongest first."""
     order = (np.arange(len(row)) if values is None else np.argsort(-np.abs(_finite(values)), kind="stable"))[:_COLUMNS]
     cells = [f"{names[column]} = {row[column]:.4g}" for column in order]
     return Picture("columns", cells, None if values is None else _levels(values[order]))
 
 
-def tints(shares: Values) -> Values:
+def tints(shares: PictureValues) -> PictureValues:
     """Red, green, blue and opacity from 0 to 1, on a new last axis."""
     colours = np.where(shares[..., None] < 0, NEGATIVE, POSITIVE) / 255
     return np.concatenate([colours, 0.85 * np.abs(shares)[..., None]], axis=-1)
@@ -94,16 +94,16 @@ def overlaid(picture: Picture) -> NDArray[np.uint8]:
     return np.asarray(255 * (grey * (1 - tint[..., 3:]) + tint[..., :3] * tint[..., 3:])).round().astype(np.uint8)
 
 
-def _finite(values: Values) -> Values:
+def _finite(values: PictureValues) -> PictureValues:
     return np.nan_to_num(values.astype(np.float64), posinf=0, neginf=0)
 
 
-def _bytes(values: Values) -> NDArray[np.uint8]:
+def _bytes(values: PictureValues) -> NDArray[np.uint8]:
     values = _finite(values)
     return np.asarray(255 * (values - values.min()) / (np.ptp(values) or 1)).round().astype(np.uint8)
 
 
-def _levels(values: Values, quantile: float = 1) -> NDArray[np.int8]:
+def _levels(values: PictureValues, quantile: float = 1) -> NDArray[np.int8]:
     """Below a ``quantile`` of 1, a few outliers do not leave the rest blank."""
     values = _finite(values)
     sizes = np.abs(values[values != 0])
@@ -111,7 +111,7 @@ def _levels(values: Values, quantile: float = 1) -> NDArray[np.int8]:
     return np.asarray(_FULL * np.clip(values / peak, -1, 1)).round().astype(np.int8)
 
 
-def _resized(values: Values, size: list[int]) -> Values:
+def _resized(values: PictureValues, size: list[int]) -> PictureValues:
     """Each new cell takes the strongest value that it covers, since a mean would cancel signs."""
     values = _finite(values)
     for axis, length in enumerate(size):

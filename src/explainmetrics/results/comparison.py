@@ -14,7 +14,7 @@ from explainmetrics.plots.pages import Section, fragment, page
 from explainmetrics.plots.tables import Cell, Table, estimate, number_format, percent
 from explainmetrics.results.presenting import header, main_table, questions
 from explainmetrics.results.rows import Summary
-from explainmetrics.results.sample_records import Sheet
+from explainmetrics.results.sample_records import SampleRecords
 from explainmetrics.results.settings import OF_THE_MODEL, first_difference
 from explainmetrics.results.statistics import holm, paired_difference
 
@@ -55,7 +55,7 @@ class ModelComparison:
         notes: Whatever limits it.
     """
 
-    def __init__(self, ours: Sheet, theirs: Sheet, *, check_inputs: bool) -> None:
+    def __init__(self, ours: SampleRecords, theirs: SampleRecords, *, check_inputs: bool) -> None:
         if difference := first_difference(ours.settings, theirs.settings, OF_THE_MODEL):
             raise ValueError(f"The results differ in {difference}. Evaluate both models with the same settings.")
         tasks = {fact.conclusion for fact in (*ours.facts, *theirs.facts) if fact.name == "task"} - {"unknown"}
@@ -128,7 +128,7 @@ class ModelComparison:
         return Table(header(self._sheet), list(rows.values()), caption)
 
 
-def _paired(ours: Sheet, theirs: Sheet, *, check_inputs: bool) -> Sheet:
+def _paired(ours: SampleRecords, theirs: SampleRecords, *, check_inputs: bool) -> SampleRecords:
     """Their samples in our order."""
     if len(ours) != len(theirs):
         raise ValueError(f"The results are from other data: they have {len(ours)} and {len(theirs)} samples.")
@@ -148,7 +148,7 @@ def _paired(ours: Sheet, theirs: Sheet, *, check_inputs: bool) -> Sheet:
     return theirs
 
 
-def _notes(ours: Sheet, theirs: Sheet) -> list[str]:
+def _notes(ours: SampleRecords, theirs: SampleRecords) -> list[str]:
     notes = [
         f"Metric {name!r}: {_NOT_COMPARABLE}" for name, x in ours.metrics.items() if x.compares_across_models is False
     ]

@@ -11,14 +11,14 @@ from explainmetrics.core.checks import check_choice, distinct
 from explainmetrics.core.tables import format_notes, format_table
 from explainmetrics.core.types import FilePath
 from explainmetrics.data.keys import Keys
-from explainmetrics.model.description import Description, Fact
+from explainmetrics.model.description import Description, DescriptionRow
 from explainmetrics.plots.intervals import Panel, plot_intervals
 from explainmetrics.plots.latex import latex_table
 from explainmetrics.plots.pages import Section, fragment, page
 from explainmetrics.results.comparison import ModelComparison
 from explainmetrics.results.presenting import example_sections, main_table, overview, questions
 from explainmetrics.results.rows import RANDOM, EvaluationRow, Summary
-from explainmetrics.results.sample_records import MetricFacts, Sheet
+from explainmetrics.results.sample_records import MetricFacts, SampleRecords
 from explainmetrics.results.slices import Slices
 from explainmetrics.results.statistics import Difference, paired_difference
 
@@ -53,12 +53,12 @@ class Evaluation:
         labelled: Tensor,
         metrics: Mapping[str, MetricFacts],
         alpha: float,
-        facts: Iterable[Fact] | None = None,
+        facts: Iterable[DescriptionRow] | None = None,
         **records: Any,
     ) -> None:
         self.scores = {explainer: dict(by_metric) for explainer, by_metric in scores.items()}
         self.facts, self.alpha, self._metrics = Description(facts or ()), alpha, dict(metrics)
-        self.sheet = sheet = Sheet(self.scores, labelled, self._metrics, alpha, self.facts.rows, **records)
+        self.sheet = sheet = SampleRecords(self.scores, labelled, self._metrics, alpha, self.facts.rows, **records)
         self.chance, self.groups, self.entries, self.settings = (
             sheet.chance,
             sheet.groups,
@@ -94,7 +94,7 @@ class Evaluation:
     @classmethod
     def load(cls, path: FilePath) -> "Evaluation":
         """Read what :meth:`save` wrote, or the ``resume`` file of a run that has finished."""
-        sheet = Sheet.load(path)
+        sheet = SampleRecords.load(path)
         if not sheet.is_finished:
             raise ValueError(
                 f"{path} holds only {len(sheet):,} samples of a run. Finish it with `resume={str(path)!r}`."

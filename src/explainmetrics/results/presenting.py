@@ -7,7 +7,7 @@ from explainmetrics.plots.pages import Section
 from explainmetrics.plots.tables import Cell, Table, estimate, number_format, percent
 from explainmetrics.results.examples import sides
 from explainmetrics.results.rows import NO_EXPLAINER, EvaluationRow
-from explainmetrics.results.sample_records import Sheet
+from explainmetrics.results.sample_records import SampleRecords
 
 _REFERENCES = {"random": "random is noise", "edges": "edges is an edge detector that never looks at the model"}
 _OF_MAPS = (
@@ -19,23 +19,23 @@ _COLOUR = "The stronger the orange, the more weight the map gives to that part."
 _COLOURS = "Orange marks what the map counts for the explained answer, and blue what it counts against it."
 
 
-def entrants_first(sheet: Sheet) -> tuple[list[str], list[str]]:
+def entrants_first(sheet: SampleRecords) -> tuple[list[str], list[str]]:
     """The user's explainers, and the references that are only there to compare them with."""
     is_control = {x: sheet.settings.get(f"explainer {x!r}", [x])[0] in list(_REFERENCES) for x in sheet.scores}
     own = [name for name in sheet.scores if not is_control[name]] or list(sheet.scores)
     return own, [name for name in sheet.scores if name not in own]
 
 
-def metric_titles(sheet: Sheet) -> list[Cell]:
+def metric_titles(sheet: SampleRecords) -> list[Cell]:
     arrows = {True: "↑", False: "↓", None: ""}
     return [Cell(name, x.direction, mark=arrows[x.higher_is_better]) for name, x in sheet.metrics.items()]
 
 
-def header(sheet: Sheet) -> list[Cell]:
+def header(sheet: SampleRecords) -> list[Cell]:
     return [Cell("Explainer" if _has_maps(sheet) else ""), *metric_titles(sheet)]
 
 
-def main_table(sheet: Sheet, rows: Sequence[EvaluationRow]) -> Table:
+def main_table(sheet: SampleRecords, rows: Sequence[EvaluationRow]) -> Table:
     own, references = entrants_first(sheet)
     cells = {name: [Cell(name)] for name in (*own, *references)}
     for metric, facts in sheet.metrics.items():
@@ -62,24 +62,24 @@ def main_table(sheet: Sheet, rows: Sequence[EvaluationRow]) -> Table:
     return Table(header(sheet), list(cells.values()), " ".join(caption), references=len(own) if references else None)
 
 
-def overview(sheet: Sheet, rows: Sequence[EvaluationRow]) -> Section:
+def overview(sheet: SampleRecords, rows: Sequence[EvaluationRow]) -> Section:
     text = _OF_MAPS if _has_maps(sheet) else _OF_EDITS
     brackets = "The brackets show where the mean of all such samples is likely to lie."
     return Section("Scores", [f"{text} {brackets}"], [main_table(sheet, rows)])
 
 
-def _has_maps(sheet: Sheet) -> bool:
+def _has_maps(sheet: SampleRecords) -> bool:
     return sheet.settings.get(f"explainer {NO_EXPLAINER!r}", ["some"])[0] is not None
 
 
-def questions(sheet: Sheet) -> Section:
+def questions(sheet: SampleRecords) -> Section:
     rows = [[Cell(name), Cell(x.asks), Cell(x.direction.partition(" ")[0])] for name, x in sheet.metrics.items()]
     return Section(
         "What each metric asks", tables=[Table([Cell("Metric"), Cell("Question"), Cell("Better")], rows, "", 3)]
     )
 
 
-def example_sections(sheet: Sheet) -> list[Section]:
+def example_sections(sheet: SampleRecords) -> list[Section]:
     sections: list[Section] = []
     for explainer, by_metric in sheet.examples.items():
         galleries = []

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from torch import Tensor
 
+from explainmetrics.core.types import Floats
 from explainmetrics.data.keys import numbered
-from explainmetrics.results.sample_records import Sheet
-from explainmetrics.results.statistics import Sources, Values, holm, mean_interval, paired_difference
+from explainmetrics.results.sample_records import SampleRecords
+from explainmetrics.results.statistics import Sources, holm, mean_interval, paired_difference
 
 RANDOM = "random"
 NO_EXPLAINER = "model"  # the row of a run whose metrics read no attributions
@@ -46,14 +47,14 @@ class Summary:
         notes: The sheet's, and the cause of each NaN.
     """
 
-    def __init__(self, sheet: Sheet) -> None:
+    def __init__(self, sheet: SampleRecords) -> None:
         self._sheet, self._labelled, self.notes = sheet, sheet.labelled.numpy(), list(sheet.notes)
         self._sources = None if sheet.groups is None else numbered(sheet.groups)
         if self._sources is not None and len(np.unique(self._sources[self._labelled])) == 1:
             self.notes.append("All samples have one source, so there is no interval and no test.")
         self.rows = [row for explainer in sheet.scores for row in self._explainers_rows(explainer)]
 
-    def counted(self, metric: str, *scores: Tensor) -> tuple[Values, Sources | None]:
+    def counted(self, metric: str, *scores: Tensor) -> tuple[Floats, Sources | None]:
         """A row for each of ``scores``, and the sources, for the samples that count in all of them."""
         rows = np.stack([x.double().numpy() for x in scores])
         counts = (

@@ -11,7 +11,7 @@ from torch import Tensor
 from explainmetrics.core.documents import Document, from_floats, from_number, load_document, save_document, to_floats
 from explainmetrics.core.types import FilePath
 from explainmetrics.metrics.sample_metric import SampleMetric
-from explainmetrics.model.description import Fact
+from explainmetrics.model.description import DescriptionRow
 from explainmetrics.plots.pictures import Picture
 from explainmetrics.results.examples import Example, ends
 
@@ -50,7 +50,7 @@ class MetricFacts(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Sheet:
+class SampleRecords:
     """Each tensor and list has a row per sample, and is on the CPU. :class:`Evaluation` describes most of them.
 
     Attributes:
@@ -65,7 +65,7 @@ class Sheet:
     labelled: Tensor
     metrics: Mapping[str, MetricFacts]
     alpha: float
-    facts: Sequence[Fact] = ()
+    facts: Sequence[DescriptionRow] = ()
     chance: ScoreTable = field(default_factory=dict)
     groups: Sequence[object] | None = None
     notes: Sequence[str] = ()
@@ -85,7 +85,7 @@ class Sheet:
     def __len__(self) -> int:
         return len(self.labelled)
 
-    def rows(self, rows: Tensor) -> "Sheet":
+    def rows(self, rows: Tensor) -> "SampleRecords":
         indices = rows.tolist()
         tensors: dict[str, Any] = {name: x[rows] for name, x in self._tensors()}
         tables: dict[str, Any] = {
@@ -97,7 +97,7 @@ class Sheet:
         return replace(self, **tensors, **tables, groups=groups, entries=entries)
 
     @staticmethod
-    def joined(parts: Sequence["Sheet"], examples: int) -> "Sheet":
+    def joined(parts: Sequence["SampleRecords"], examples: int) -> "SampleRecords":
         """The parts' samples one after another. What some of them lack is left out."""
         first, *_ = parts = [part for part in parts if len(part)] or parts[:1]
         tensors: dict[str, Any] = {name: _joined([getattr(x, name) for x in parts]) for name, _ in first._tensors()}
@@ -144,17 +144,17 @@ class Sheet:
         save_document(path, _KIND, FORMAT_VERSION, contents)
 
     @classmethod
-    def load(cls, path: FilePath) -> "Sheet":
+    def load(cls, path: FilePath) -> "SampleRecords":
         return load_document(path, _KIND, FORMAT_VERSION, cls._from_document)
 
     @classmethod
-    def _from_document(cls, stored: Document) -> "Sheet":
+    def _from_document(cls, stored: Document) -> "SampleRecords":
         found = {name: stored[name] for name in cls.__dataclass_fields__}
         found |= {name: _mapped(stored[name], to_floats) for name in ("scores", "chance")}
         found |= {name: _tensor(stored[name], torch.long) for name in _INTEGERS if stored[name] is not None}
         found["labelled"] = _tensor(stored["labelled"], torch.bool)
         found["metrics"] = {name: _to_metric(**facts) for name, facts in stored["metrics"].items()}
-        found["facts"] = [Fact(**fact) for fact in stored["facts"]]
+        found["facts"] = [DescriptionRow(**fact) for fact in stored["facts"]]
         found["labels"] = stored["labels"] and _to_labels(stored["labels"], len(found["labelled"]))
         found["groups"] = None if stored["groups"] is None else [_key(x) for x in stored["groups"]]
         found["entries"] = {name: [_key(x) for x in values] for name, values in stored["entries"].items()}

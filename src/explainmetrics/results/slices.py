@@ -18,13 +18,13 @@ from explainmetrics.plots.pages import Section, fragment
 from explainmetrics.plots.tables import Cell, Table, estimate, number_format, percent
 from explainmetrics.results.presenting import entrants_first, metric_titles
 from explainmetrics.results.rows import EvaluationRow
-from explainmetrics.results.sample_records import Sheet
+from explainmetrics.results.sample_records import SampleRecords
 
 _MOST_SLICES, _MOST_SHOWN = 25_000, 20
 
 
 class _Result(Protocol):
-    sheet: Sheet
+    sheet: SampleRecords
     rows: list[EvaluationRow]
 
 
@@ -37,7 +37,7 @@ class Slices(Mapping[Any, R]):
     For one explainer and metric, the intervals and verdicts of all slices hold together at the level ``1 - alpha``.
     """
 
-    def __init__(self, sheet: Sheet, key: str | int | Keys, name: str | None, make: Callable[..., R]) -> None:
+    def __init__(self, sheet: SampleRecords, key: str | int | Keys, name: str | None, make: Callable[..., R]) -> None:
         self._sheet, self.name = sheet, name or (key if isinstance(key, str) else "slice")
         members = _members(sheet, key)
         self._are_classes = isinstance(key, str) and key in ("label", "target")
@@ -132,7 +132,7 @@ class Slices(Mapping[Any, R]):
         return names[value] if self._are_classes and names is not None and value < len(names) else str(value)
 
 
-def _members(sheet: Sheet, key: str | int | Keys) -> dict[object, Tensor]:
+def _members(sheet: SampleRecords, key: str | int | Keys) -> dict[object, Tensor]:
     """Each value's rows, in the values' order if they have one. A sample without a class to explain makes no slice."""
     labels = sheet.labels
     if isinstance(key, str) and key == "label" and labels is not None and labels.dtype == torch.bool:
@@ -156,7 +156,7 @@ def _members(sheet: Sheet, key: str | int | Keys) -> dict[object, Tensor]:
     return {value: torch.tensor(rows[value]) for value in order}
 
 
-def _named(sheet: Sheet, key: str) -> Sequence[object]:
+def _named(sheet: SampleRecords, key: str) -> Sequence[object]:
     """``...`` stands for a sample that is in no slice."""
     classes = {"label": sheet.labels, "target": sheet.targets}.get(key)
     if classes is not None and classes.ndim == 1:
@@ -168,7 +168,7 @@ def _named(sheet: Sheet, key: str) -> Sequence[object]:
     return known[key]
 
 
-def _given(sheet: Sheet, keys: Keys) -> Sequence[object]:
+def _given(sheet: SampleRecords, keys: Keys) -> Sequence[object]:
     """As for ``groups``, the values are in the order of the data, of which only a part may have been scored."""
     values = read_keys(keys, "by")
     if not sheet.is_placed:

@@ -7,7 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import stats
 
-Values = NDArray[np.float64]
+from explainmetrics.core.types import Floats
+
 Sources = NDArray[np.intp]  # for each score, the number of what it shares with others, such as a patient
 
 
@@ -29,7 +30,7 @@ class _Estimate(NamedTuple):
     skew: float
 
     @classmethod
-    def of(cls, scores: Values, sources: Sources | None) -> "_Estimate":
+    def of(cls, scores: Floats, sources: Sources | None) -> "_Estimate":
         """By the jackknife over sources, which for single samples or equal sources is Student's estimate."""
         ids = np.arange(len(scores)) if sources is None else np.unique(sources, return_inverse=True)[1]
         sizes, mean = np.bincount(ids), float(scores.mean())
@@ -42,7 +43,7 @@ class _Estimate(NamedTuple):
         return cls(mean, error, max(1.0, len(scores) ** 2 / np.square(sizes).sum() - 1), skew)
 
 
-def mean_interval(scores: Values, alpha: float, sources: Sources | None = None) -> tuple[float, float]:
+def mean_interval(scores: Floats, alpha: float, sources: Sources | None = None) -> tuple[float, float]:
     """Student's interval with Hall's correction for skew, or Wilson's for scores that are all hits or misses."""
     if len(scores) < 2 or not np.isfinite(scores).all():
         return math.nan, math.nan
@@ -68,7 +69,7 @@ def _wilson(found: _Estimate, samples: int, alpha: float) -> tuple[float, float]
     return float((centre - reach) / (1 + pull)), float((centre + reach) / (1 + pull))
 
 
-def paired_difference(first: Values, second: Values, alpha: float, sources: Sources | None = None) -> Difference:
+def paired_difference(first: Floats, second: Floats, alpha: float, sources: Sources | None = None) -> Difference:
     """The paired t-test, or the sign test where all sources differ alike."""
     differences = first - second
     if len(differences) < 2 or not np.isfinite(differences).all():

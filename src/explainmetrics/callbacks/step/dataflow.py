@@ -24,7 +24,7 @@ _ALL = slice(None)
 
 
 class Dataflow(Trace):
-    """Records a step's operations. It only looks on, so the step computes what it would without it.
+    """SampleRecorder a step's operations. It only looks on, so the step computes what it would without it.
 
     Args:
         on_loss: Gets each loss function's name, input, target and keywords.

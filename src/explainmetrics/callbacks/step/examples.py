@@ -17,7 +17,7 @@ from explainmetrics.callbacks.step.record import Call, StepRecord
 from explainmetrics.callbacks.step.rows import picked_rows
 from explainmetrics.callbacks.step.watcher import Focus, StepWatcher, StopStep, copied
 from explainmetrics.core.subclasses import as_plain
-from explainmetrics.core.types import MaskOf, Unpack
+from explainmetrics.core.types import MaskFn, UnpackFn
 from explainmetrics.data.batch import Batch, read_batch, split_batch
 from explainmetrics.data.nested import tensors_in
 from explainmetrics.data.objects import map_object_tensors, tensors_by_path
@@ -89,7 +89,7 @@ class StepExampleReader:
     step_arguments: tuple[object, ...]
     hook_arguments: tuple[int, ...]
 
-    def read_whole(self, item: object, what: str, unpack: Unpack | None, mask: MaskOf | None) -> Batch:
+    def read_whole(self, item: object, what: str, unpack: UnpackFn | None, mask: MaskFn | None) -> Batch:
         trainer, module, route = self.trainer, self.trainer.lightning_module, self.route
         item = map_object_tensors(item, copied)  # a hook may change it in place, and the next run reads it again
         item = trainer.strategy.batch_to_device(before_transfer(module, trainer.precision_plugin.convert_input(item)))

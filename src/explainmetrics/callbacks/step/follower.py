@@ -12,7 +12,7 @@ from explainmetrics.callbacks.step.plan import Plan, Quietly, Route, Wishes
 from explainmetrics.callbacks.step.planner import Planner
 from explainmetrics.callbacks.step.record import Call, Loss, StepRecord
 from explainmetrics.callbacks.step.rows import input_rows, picked_rows
-from explainmetrics.core.types import MaskOf
+from explainmetrics.core.types import MaskFn
 from explainmetrics.data.batch import Batch, read_batch, split_batch
 from explainmetrics.data.nested import take, tensors_in
 from explainmetrics.data.objects import tensors_by_path
@@ -73,7 +73,7 @@ class Follower:
         plan = self.plan
         return None if plan is None or plan.inputs is None else picked_rows(record, _call(record, plan.inputs))
 
-    def read(self, record: StepRecord, item: object, mask: MaskOf | None, *, regions: bool) -> Batch:
+    def read(self, record: StepRecord, item: object, mask: MaskFn | None, *, regions: bool) -> Batch:
         """Return the batch ``item`` with the inputs, the labels and the task of its step."""
         plan, unpack = self.plan, self.wishes.unpack
         assert plan is not None

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from explainmetrics.callbacks.step.record import Call
-from explainmetrics.core.types import OutputChoice, Unpack
+from explainmetrics.core.types import OutputChoice, UnpackFn
 from explainmetrics.data.objects import Path
 from explainmetrics.model.execution.replay import OutputPicker, Replay, with_crop
 
@@ -24,7 +24,7 @@ class Wishes(NamedTuple):
 
     module: str | None
     output: OutputChoice | None
-    unpack: Unpack | None
+    unpack: UnpackFn | None
     has_adapter: bool
     reads_texts: bool
     names_column: bool

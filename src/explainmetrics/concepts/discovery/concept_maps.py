@@ -11,7 +11,7 @@ from explainmetrics.concepts.discovery.sightings import Tokenizer, find_sighting
 from explainmetrics.concepts.selection import TargetClasses
 from explainmetrics.core.checks import check_choice
 from explainmetrics.core.torch_private import uncompiled
-from explainmetrics.core.types import Data, Forward, Inputs, Layer, MaskOf, Unpack
+from explainmetrics.core.types import Data, Forward, Inputs, Layer, MaskFn, UnpackFn
 from explainmetrics.evaluation.loop.evaluator import ReadingOptions
 from explainmetrics.functional.tcav import CAVsLike, cav_names, read_cavs
 from explainmetrics.model.layers import find_layers, is_same_layer
@@ -26,7 +26,7 @@ def concept_maps(
     inputs: Inputs,
     *,
     forward: Forward | None = None,
-    mask: MaskOf | None = None,
+    mask: MaskFn | None = None,
     channel_dim: int | Literal["auto"] = "auto",
     ignore_special_tokens: bool = False,
     batch_size: int = 32,
@@ -66,8 +66,8 @@ def plot_concept_maps(
     tokenizer: Tokenizer | None = None,
     max_samples: int = 500,
     forward: Forward | None = None,
-    unpack: Unpack | None = None,
-    mask: MaskOf | None = None,
+    unpack: UnpackFn | None = None,
+    mask: MaskFn | None = None,
     channel_dim: int | Literal["auto"] = "auto",
     batch_size: int | None = None,
 ) -> Gallery:

@@ -14,7 +14,7 @@ from explainmetrics.concepts.selection import TargetClasses
 from explainmetrics.core.checks import check_count
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.torch_private import uncompiled
-from explainmetrics.core.types import Data, Forward, Layer, MaskOf, Unpack
+from explainmetrics.core.types import Data, Forward, Layer, MaskFn, UnpackFn
 from explainmetrics.data.batch import Batch
 from explainmetrics.evaluation.loop.evaluator import ReadingOptions
 from explainmetrics.model.execution.calling import device_of
@@ -37,8 +37,8 @@ def discover_concepts(
     max_positions: int = 20_000,
     task: TaskOption = "auto",
     forward: Forward | None = None,
-    unpack: Unpack | None = None,
-    mask: MaskOf | None = None,
+    unpack: UnpackFn | None = None,
+    mask: MaskFn | None = None,
     channel_dim: int | Literal["auto"] = "auto",
     ignore_special_tokens: bool = True,
     batch_size: int | None = None,

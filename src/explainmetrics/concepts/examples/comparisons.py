@@ -18,7 +18,7 @@ from explainmetrics.concepts.examples.sets import ExampleSet
 from explainmetrics.concepts.fitting.contrasts import check_size
 from explainmetrics.concepts.fitting.fit import check_has_others, concept_names
 from explainmetrics.concepts.fitting.matrix import ExampleMatrix
-from explainmetrics.concepts.fitting.sampling import Ids, Sampling
+from explainmetrics.concepts.fitting.sampling import ExampleIndices, Sampling
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Examples, FilePath
 from explainmetrics.data.keys import numbered
@@ -42,7 +42,7 @@ class Comparison(NamedTuple):
 
     name: str
     members: list[Member]
-    sides: Ids | None = None
+    sides: ExampleIndices | None = None
     within: list[object] | None = None
 
     def joined(self, others: Sequence["Comparison"]) -> "Comparison":
@@ -54,7 +54,7 @@ class Comparison(NamedTuple):
         ]
         if self.sides is None:
             return self._replace(members=members)
-        sides = np.concatenate([cast(Ids, share.sides) for share in shares])
+        sides = np.concatenate([cast(ExampleIndices, share.sides) for share in shares])
         return Comparison(self.name, members, sides, [key for share in shares for key in share.within or ()])
 
 
@@ -110,11 +110,11 @@ class ConceptSets:
 
     def samplings(self, blocks: Sequence[Tensor]) -> list[Sampling]:
         """For each comparison, given each set's ``(n, d)`` activations at one layer."""
-        found: dict[tuple[int, bytes], Ids] = {}  # by set and strata, which many comparisons share
+        found: dict[tuple[int, bytes], ExampleIndices] = {}  # by set and strata, which many comparisons share
         return [self._sampling(comparison, blocks, found) for comparison in self.comparisons]
 
     def _sampling(
-        self, comparison: Comparison, blocks: Sequence[Tensor], found: dict[tuple[int, bytes], Ids]
+        self, comparison: Comparison, blocks: Sequence[Tensor], found: dict[tuple[int, bytes], ExampleIndices]
     ) -> Sampling:
         sizes = [len(block) for block in blocks]
         self._check_lengths(comparison, sizes)
@@ -158,7 +158,7 @@ def _as_concept(given: Examples | Concept) -> Concept:
     return given if isinstance(given, Concept) else Concept(given)
 
 
-def find_sources(activations: Tensor, strata: Ids | None = None) -> Ids:
+def find_sources(activations: Tensor, strata: ExampleIndices | None = None) -> ExampleIndices:
     """A number for each of ``(n, d)`` examples, the same for those that average linkage joins at a short distance.
 
     Each stratum is searched on its own, or its examples, being alike, would pass for copies.
@@ -193,7 +193,9 @@ def _near(distances: NDArray[np.float64]) -> float:
     return 0.0
 
 
-def _neighbourhoods(activations: Tensor, rows: Ids, generator: np.random.Generator) -> Iterator[Ids]:
+def _neighbourhoods(
+    activations: Tensor, rows: ExampleIndices, generator: np.random.Generator
+) -> Iterator[ExampleIndices]:
     """Halve a large set again and again, so that the time stays about linear. Few close pairs are parted."""
     if len(rows) <= _COMPARED_AT_ONCE:
         yield np.sort(rows)
@@ -208,7 +210,7 @@ def _neighbourhoods(activations: Tensor, rows: Ids, generator: np.random.Generat
         yield from _neighbourhoods(activations, rows[half], generator)
 
 
-def _distances(activations: Tensor, rows: Ids) -> NDArray[np.float64]:
+def _distances(activations: Tensor, rows: ExampleIndices) -> NDArray[np.float64]:
     chosen = activations if len(rows) == len(activations) else activations[torch.from_numpy(rows)]
     gram = ExampleMatrix([chosen], [0], chosen[0]).gram({}).numpy(force=True)
     squares = np.diag(gram)[:, None] + np.diag(gram) - 2 * gram

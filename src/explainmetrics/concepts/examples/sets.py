@@ -26,7 +26,7 @@ from explainmetrics.core.checks import describe
 from explainmetrics.core.randomness import device_state, keep_random_state
 from explainmetrics.core.runtime import ExampleReader, Runtime
 from explainmetrics.core.subclasses import Subclass
-from explainmetrics.core.types import Examples, FilePath, MaskOf, Unpack
+from explainmetrics.core.types import Examples, FilePath, MaskFn, UnpackFn
 from explainmetrics.data.batch import Batch, is_bare, read_batch
 from explainmetrics.data.frames import Columns
 from explainmetrics.data.loading.batching import as_loaded_by, split
@@ -143,7 +143,7 @@ class ExampleSet:
                     batch = read(drawn)
                 yield number, batch
 
-    def read(self, batch: object, runtime: Runtime, unpack: Unpack | None, mask: MaskOf | None) -> Batch:
+    def read(self, batch: object, runtime: Runtime, unpack: UnpackFn | None, mask: MaskFn | None) -> Batch:
         """Bare inputs go to the model as they are. A whole batch is treated like an evaluated one."""
         batch = batch if self._is_inputs else as_loaded_by(self._source, batch)
         reader: ExampleReader[Batch] | None = runtime.example_reader

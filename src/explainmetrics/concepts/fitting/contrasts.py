@@ -10,8 +10,9 @@ from torch import Tensor
 
 from explainmetrics.concepts.cavs import CAVs
 from explainmetrics.concepts.fitting.matrix import ExampleMatrix
-from explainmetrics.concepts.fitting.sampling import Floats, Sampling, plan_fits
+from explainmetrics.concepts.fitting.sampling import Sampling, plan_fits
 from explainmetrics.concepts.fitting.solvers import Problem, Solution, Solver, solve
+from explainmetrics.core.types import Floats
 
 MIN_EXAMPLES = 2  # one to fit on and one to hold out
 _PLANNED_AT_ONCE = 2**22  # weights; a table's many columns each have one for every row and fit

@@ -6,8 +6,9 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-Ids = NDArray[np.intp]
-Floats = NDArray[np.float64]
+from explainmetrics.core.types import Floats
+
+ExampleIndices = NDArray[np.intp]
 
 _FOLDS = 5
 _ENOUGH_HELD_OUT = 1000  # per side; beyond it, further folds only cost time
@@ -22,15 +23,15 @@ class Sampling(NamedTuple):
         strata: It is compared only with examples of the same stratum.
     """
 
-    sides: Ids
-    groups: Ids
-    strata: Ids
+    sides: ExampleIndices
+    groups: ExampleIndices
+    strata: ExampleIndices
 
     @classmethod
     def independent(cls, positive: NDArray[np.bool_]) -> "Sampling":
         return cls(np.where(positive, 1, -1), np.arange(len(positive)), np.zeros(len(positive), np.intp))
 
-    def cells(self, rows: Ids) -> Ids:
+    def cells(self, rows: ExampleIndices) -> ExampleIndices:
         """A number from 0 for each side of each stratum among these rows."""
         return np.unique(2 * self.strata[rows] + (self.sides[rows] > 0), return_inverse=True)[1]
 
@@ -43,7 +44,7 @@ class Sampling(NamedTuple):
         return 2 * counts * np.where(self.sides > 0, theirs, ours) / np.maximum(ours + theirs, 1)  # type: ignore[no-any-return]
 
 
-class Plan(NamedTuple):
+class SamplingPlan(NamedTuple):
     """``(fits, n)`` weights and signs: first of all examples, then of the folds, the resamples and the shuffles."""
 
     weights: Floats
@@ -51,7 +52,7 @@ class Plan(NamedTuple):
     held_out: Floats  # (folds, n): each held-out example's weight in the accuracy
 
 
-def plan_fits(sampling: Sampling, seed: int, resamples: int, shuffles: int) -> Plan:
+def plan_fits(sampling: Sampling, seed: int, resamples: int, shuffles: int) -> SamplingPlan:
     """It depends on the seed and on this concept's own sets, never on other concepts."""
     groups = np.unique(sampling.groups, return_inverse=True)[1]
     shows, lacks = (np.bincount(groups, sampling.sides == side) > 0 for side in (1, -1))
@@ -72,4 +73,4 @@ def plan_fits(sampling: Sampling, seed: int, resamples: int, shuffles: int) -> P
     known = np.flatnonzero(sampling.sides)
     shuffled = signs[len(signs) - shuffles :]
     shuffled[:, known] = np.random.default_rng([seed, 2]).permuted(shuffled[:, known], axis=1)
-    return Plan(weights, signs, weights[0] * (counts[1 : 1 + used, groups] == 0))
+    return SamplingPlan(weights, signs, weights[0] * (counts[1 : 1 + used, groups] == 0))

@@ -36,7 +36,7 @@ from explainmetrics.model.description import Description, conclusions
 from explainmetrics.model.execution.gradients import Selection
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.pooling import pooled_layouts
-from explainmetrics.model.task import Clues
+from explainmetrics.model.task import TaskHints
 from explainmetrics.plots.pictures import Picture
 
 _SINKS = "The mean at layer {!r} leaves out the sinks at the positions {}, which would drown the others."
@@ -70,11 +70,11 @@ class TCAVEvaluator(Evaluator):
         study, self._runtime, self.model = self._study, runtime, bind(self._given_layers)
         self._layers = list(self.model.layers)
         self._needs_task = study.options.impact and study.options.activation == "auto"
-        has_no_clue = self._needs_task and self.model.clues == Clues()
-        self._assumes_classes = has_no_clue and study.classes is not None
-        if has_no_clue:  # but `targets`, which are classes, or None for a regression
-            clues = Clues(is_classifier=True) if self._assumes_classes else Clues("regression")
-            self.model = self.model.with_clues(clues)
+        has_no_hint = self._needs_task and self.model.hints == TaskHints()
+        self._assumes_classes = has_no_hint and study.classes is not None
+        if has_no_hint:  # but `targets`, which are classes, or None for a regression
+            hints = TaskHints(is_classifier=True) if self._assumes_classes else TaskHints("regression")
+            self.model = self.model.with_hints(hints)
         if len(self._layers) < len(study.layers):
             raise ValueError(f"`layer` names a layer twice: {self._layers}. List each once.")
         study.check_origins(self.model.module, self._layers)
@@ -98,7 +98,7 @@ class TCAVEvaluator(Evaluator):
             return
         taken = cache.shared_gradients(batch) if batch.labels is not None or self._study.classes is None else None
         model = self.model if taken is None else taken.model
-        self._last = model.with_clues(self.model.clues), batch
+        self._last = model.with_hints(self.model.hints), batch
         if self._needs_task:
             self.model.task(model.facts(batch), batch).require(batch)
         batch = self._targets.with_read_labels(batch, model)

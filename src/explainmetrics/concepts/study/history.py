@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 Quantity = Literal["effect", "score", "impact"]
-Name = tuple[str, int | str, str]  # a row's layer, target and concept
+RowKey = tuple[str, int | str, str]  # a row's layer, target and concept
 
 _NAMES = ("layer", "target", "concept")
 _FIGURES = {field.name: field.type for field in fields(TCAVRow) if field.name not in _NAMES}
@@ -26,18 +26,18 @@ _MOST_STORED = 2**14  # rows, of about 100 bytes each
 _AXES = {"effect": ("Effect, in standard deviations", 0.0), "score": ("TCAV score", 0.5), "impact": ("Impact", 0.0)}
 
 
-class _Run(NamedTuple):
+class _HistoryEntry(NamedTuple):
     """``values`` has a row for each of the ``names``, and a column for each of a row's figures."""
 
     moment: Moment
-    names: tuple[Name, ...]
+    names: tuple[RowKey, ...]
     values: Array
 
 
 class TCAVHistory:
     """Holds the logged rows of every run of a TCAV callback, but for sanity checks and failed runs."""
 
-    def __init__(self, runs: Iterable[_Run] = ()) -> None:
+    def __init__(self, runs: Iterable[_HistoryEntry] = ()) -> None:
         self._runs = list(runs)
 
     def __len__(self) -> int:
@@ -58,7 +58,9 @@ class TCAVHistory:
             if earlier.moment == moment:
                 del self._runs[place]
         if rows:  # one tuple of names serves all runs
-            self._runs.append(_Run(moment, next((x.names for x in self._runs[-1:] if x.names == names), names), values))
+            self._runs.append(
+                _HistoryEntry(moment, next((x.names for x in self._runs[-1:] if x.names == names), names), values)
+            )
 
     def to_dicts(self) -> list[dict[str, str | int | float]]:
         """Return a dict for each row of each run, with the run's ``stage``, ``epoch``, ``step`` and ``loader``."""
@@ -99,7 +101,7 @@ class TCAVHistory:
         if quantity != "score" and np.isnan(y).all():
             needs = "`concepts` and `impact=True`" if quantity == "impact" else "`concepts`"
             raise ValueError(f"No run has an {quantity}. It needs {needs}, and samples of a target.")
-        places: dict[tuple[int, Name], list[int]] = {}
+        places: dict[tuple[int, RowKey], list[int]] = {}
         for place, key in enumerate((run.moment.loader, name) for run in runs for name in run.names):
             places.setdefault(key, []).append(place)
         axis, ticks = _x_axis(runs)
@@ -114,9 +116,9 @@ class TCAVHistory:
             curves = [curves[n] for n in sorted([*order[: len(COLOURS) - 1], order[-1]])]
         return Chart(curves, axis, label, neutral)
 
-    def _latest_training(self) -> list[_Run]:
+    def _latest_training(self) -> list[_HistoryEntry]:
         """Return the runs of the last ``fit``, after those of a ``validate`` at its start. Without any, return all."""
-        found: list[_Run] = []
+        found: list[_HistoryEntry] = []
         for run in reversed(self._runs):
             if not found:
                 found += [run] * (run.moment.stage == "fit")
@@ -151,11 +153,13 @@ class TCAVHistory:
         columns = dict(zip(stored["figures"], to_array(stored["values"]), strict=True))
         values, start, runs = np.stack([columns[name] for name in _FIGURES], axis=1), 0, []
         for *moment, number in stored["runs"]:
-            runs.append(_Run(Moment(*moment), lists[number], values[start : (start := start + len(lists[number]))]))
+            runs.append(
+                _HistoryEntry(Moment(*moment), lists[number], values[start : (start := start + len(lists[number]))])
+            )
         return cls(runs)
 
 
-def _x_axis(runs: Sequence[_Run]) -> tuple[str, list[float]]:
+def _x_axis(runs: Sequence[_HistoryEntry]) -> tuple[str, list[float]]:
     """Return the name and the values of the first counter that tells one loader's runs apart."""
     moments = [run.moment for run in runs]
     is_training = moments[-1].stage == "fit"
@@ -166,7 +170,7 @@ def _x_axis(runs: Sequence[_Run]) -> tuple[str, list[float]]:
     return "Run", [sum(other.loader == x.loader for other in moments[:n]) for n, x in enumerate(moments)]
 
 
-def _labels(keys: Iterable[tuple[int, Name]]) -> list[str]:
+def _labels(keys: Iterable[tuple[int, RowKey]]) -> list[str]:
     """Name each curve by its concept, and by whatever else differs between the curves."""
     loaders, names = zip(*keys, strict=True)
     groups = group_names([name[:2] for name in names])

@@ -15,7 +15,7 @@ from explainmetrics.concepts.study.row import TCAVRow, group_names
 from explainmetrics.core.checks import check_choice, distinct
 from explainmetrics.core.documents import Document, from_number, load_document, save_document, to_number
 from explainmetrics.core.types import FilePath
-from explainmetrics.model.description import Description, Fact
+from explainmetrics.model.description import Description, DescriptionRow
 from explainmetrics.plots.canvas import Plot
 from explainmetrics.plots.concepts import plot_bars, plot_heatmap
 from explainmetrics.plots.latex import latex_table
@@ -95,7 +95,7 @@ class TCAVReport:
             [TCAVRow(**row) for row in rows],
             stored["notes"],
             {layer: CAVs.from_document(cavs) for layer, cavs in stored["cavs"].items()},
-            Description(Fact(**fact) for fact in stored["facts"]),
+            Description(DescriptionRow(**fact) for fact in stored["facts"]),
             {name: [Picture.from_document(x) for x in pictures] for name, pictures in stored["examples"].items()},
             TCAVHistory.from_document(stored["history"]) if "history" in stored else TCAVHistory(),
         )

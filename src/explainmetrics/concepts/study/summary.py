@@ -21,13 +21,13 @@ from explainmetrics.concepts.study.tails import Array
 from explainmetrics.functional.tcav import SignCounts, project, rescale
 from explainmetrics.results.statistics import holm
 
-Columns = dict[str, Array]
+ReportColumns = dict[str, Array]
 
 _TESTED_AT_ONCE = 2**23  # projections
 
 
 def summarise(study: Study, directions: Mapping[str, Directions], sums: Mapping[str, GradientSums]) -> TCAVReport:
-    layers: list[Columns] = []
+    layers: list[ReportColumns] = []
     notes: list[str] = []
     cavs = {}
     for layer, found in directions.items():
@@ -51,7 +51,7 @@ def summarise(study: Study, directions: Mapping[str, Directions], sums: Mapping[
     return TCAVReport(rows, list(dict.fromkeys(notes)), cavs)
 
 
-def _scores(study: Study, found: Directions, sums: GradientSums) -> Columns:
+def _scores(study: Study, found: Directions, sums: GradientSums) -> ReportColumns:
     """One layer's columns of the report, each ``(targets, concepts)``, less those that need the other layers."""
     ignore, shape = study.options.nan_strategy == "ignore", (len(study.targets), *found.valid.shape)
     counts = SignCounts(*(count.cpu() for count in sums.sign_counts))
@@ -76,7 +76,7 @@ def _scores(study: Study, found: Directions, sums: GradientSums) -> Columns:
     return {**measured, "accuracy": accuracy, "num_samples": np.broadcast_to(samples[:, None], shape[:2])}
 
 
-def _impact(found: FittedDirections, sums: GradientSums, alpha: float) -> Columns:
+def _impact(found: FittedDirections, sums: GradientSums, alpha: float) -> ReportColumns:
     count = sums.num_scored.cpu().double()[:, None]
     mean, mean_square = (sums.falls.cpu() / count[..., None]).unbind(2)
     variance = ((mean_square - mean.square()).clamp(min=0) / (count - 1).clamp(min=1)).numpy()
@@ -87,7 +87,7 @@ def _impact(found: FittedDirections, sums: GradientSums, alpha: float) -> Column
     return {"impact": impact, "impact_low": impact - reach, "impact_high": impact + reach}
 
 
-def _test(study: Study, found: FittedDirections, sums: GradientSums, scores: Array) -> Columns:
+def _test(study: Study, found: FittedDirections, sums: GradientSums, scores: Array) -> ReportColumns:
     """Effects with their bounds, alignments with the size that chance gives them, and raw p-values."""
     effects, lows, highs, p_values, by_chance = np.full((5, *scores.shape[:2]), np.nan)
     gradients = normalize(sums.direction.to(found.differences) / DIRECTION_UNIT, eps=1e-30)

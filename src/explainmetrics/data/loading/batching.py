@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from explainmetrics.core.checks import describe
-from explainmetrics.core.types import Data, MaskOf, Unpack
+from explainmetrics.core.types import Data, MaskFn, UnpackFn
 from explainmetrics.data.batch import Batch, is_bare, read_batch
 from explainmetrics.data.conversion import as_tensor
 from explainmetrics.data.loading.loaders import private_copy, yields_batches
@@ -28,7 +28,7 @@ class Piece(NamedTuple):
     fields: Mapping[str, Any] = MappingProxyType({})  # what a `Batch` keeps of DataFrames and tensor subclasses
 
 
-def read_item(item: object, unpack: Unpack | None, mask: MaskOf | None, *, regions: bool = False) -> Batch:
+def read_item(item: object, unpack: UnpackFn | None, mask: MaskFn | None, *, regions: bool = False) -> Batch:
     """Read a batch of the user's, or one that :func:`batches_of` has cut."""
     if isinstance(item, Piece):
         return replace(read_batch(item[:3], None, mask, regions=True), **item.fields)

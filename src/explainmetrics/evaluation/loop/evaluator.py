@@ -11,7 +11,7 @@ from typing_extensions import Self
 from explainmetrics.core.checks import check_count
 from explainmetrics.core.pickling import PicklesLambdas
 from explainmetrics.core.runtime import Runtime
-from explainmetrics.core.types import Forward, Layer, MaskOf, TargetRule, Unpack
+from explainmetrics.core.types import Forward, Layer, MaskFn, TargetRule, UnpackFn
 from explainmetrics.data.batch import Batch
 from explainmetrics.data.loading.batching import read_item
 from explainmetrics.explainers.base import USUAL_ROWS
@@ -29,8 +29,8 @@ class ReadingOptions(PicklesLambdas):
 
     task: TaskOption = "auto"
     forward: Forward | None = None
-    unpack: Unpack | None = None
-    mask: MaskOf | None = None
+    unpack: UnpackFn | None = None
+    mask: MaskFn | None = None
     batch_size: int | None = None
     max_samples: int | None = None
     seed: int = 0

@@ -9,7 +9,7 @@ from typing import cast
 import torch
 
 from explainmetrics.adapters.base import Adapter
-from explainmetrics.core.faults import Faults, collecting, raise_first
+from explainmetrics.core.faults import Faults, deferring_checks, raise_first
 from explainmetrics.core.runtime import Runtime, is_fatal
 from explainmetrics.core.types import Layer, Model
 from explainmetrics.data.batch import Batch
@@ -27,7 +27,7 @@ from explainmetrics.model.execution.calling import owner, to_device
 from explainmetrics.model.execution.estimators import Estimator
 from explainmetrics.model.execution.modes import is_sharded
 from explainmetrics.model.execution.row_limit import RowLimit
-from explainmetrics.model.task import Clues
+from explainmetrics.model.task import TaskHints
 
 
 class Runner:
@@ -61,7 +61,7 @@ class Runner:
         readings = chosen = Readings()
         if not self.has_started:
             read = self.start(read).copy
-        with self.putting_off_errors():
+        with self.defer_errors():
             if self._error is None:
                 with self._failures.on_this_rank(*self._evaluators):
                     chosen = self.chosen(readings := read(), source)
@@ -69,7 +69,7 @@ class Runner:
         return readings
 
     @contextmanager
-    def putting_off_errors(self) -> Iterator[None]:
+    def defer_errors(self) -> Iterator[None]:
         """A rank that left a Trainer's loop would keep the others waiting, so it raises with them when the run ends."""
         try:
             yield
@@ -134,8 +134,8 @@ class Runner:
         options, shown = evaluator.options, self._for_the_model(whole, evaluator) if whole else first
         own = shown and summarise_labels(shown, options.forward), shown and shown.loss
         summaries, losses = zip(*self.runtime.gather(own), strict=True)
-        clues = Clues(options.task, labels=LabelSummary.joined(summaries), loss=next(filter(None, losses), None))
-        bind = partial(self._bind, options, clues, None if first is None else first.size)
+        hints = TaskHints(options.task, labels=LabelSummary.joined(summaries), loss=next(filter(None, losses), None))
+        bind = partial(self._bind, options, hints, None if first is None else first.size)
         evaluator.start(bind, self._runtime_for(evaluator), len(self.sources), first and self._placed(first))
         if first is not None and self._is_sharded:  # now, while the ranks are in step
             evaluator.model.facts(evaluator.model.prepare(first))
@@ -181,7 +181,7 @@ class Runner:
         def attempt() -> None:
             with (
                 rolling_back_on_error(metric for own in metrics for metric in own or ()),
-                collecting(self._faults.setdefault(tuple(group), {})),
+                deferring_checks(self._faults.setdefault(tuple(group), {})),
             ):
                 self._update_group(group, self._placed(batch), source, may_cut=can_repeat)
 
@@ -231,7 +231,7 @@ class Runner:
         # Studies alone share nothing: each skips the samples outside its targets, and takes any kind of labels.
         if len(needs) > 1 and not all(need.is_study for need in needs):
             layers = list(dict.fromkeys(layer for need in needs for layer in need.layers))
-            model = shared = self._bind(group[0].options, model.clues, None, layers)
+            model = shared = self._bind(group[0].options, model.hints, None, layers)
         if group[0].options.max_samples is not None:  # what is left of the user's batches are no batches of theirs
             is_lone = batch.size == 1 and model.batch_size != 1 and not model.is_sharded  # which many models squeeze
             batch = batch.rows(torch.zeros(2, dtype=torch.long), 1, slice(1)) if is_lone else replace(batch, parts=())
@@ -253,14 +253,14 @@ class Runner:
         return batch if self.runtime.places_batches else to_device(batch, self._model)
 
     def _bind(
-        self, options: ReadingOptions, clues: Clues, usual_size: int | None, layers: Sequence[Layer]
+        self, options: ReadingOptions, hints: TaskHints, usual_size: int | None, layers: Sequence[Layer]
     ) -> BoundModel:
         """Evaluators that call the model alike at the same layers get one bound model, which is probed once."""
         key = (
             options.forward,
             id(options.tokenizer),
             options.batch_size,
-            replace(clues, is_classifier=False),
+            replace(hints, is_classifier=False),
             list(layers),
         )
         if all(key != other for other, _ in self._bound):
@@ -268,7 +268,7 @@ class Runner:
                 self._model,
                 layers or None,
                 forward=options.forward,
-                clues=clues,
+                hints=hints,
                 batch_size=options.batch_size,
                 precision=self.runtime.precision,
                 unscaled_precision=self.runtime.unscaled_precision,

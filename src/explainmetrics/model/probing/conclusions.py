@@ -11,7 +11,7 @@ from explainmetrics.data.nested import tensors_in
 from explainmetrics.model.execution.outputs import Output
 from explainmetrics.model.execution.recording import Recording
 from explainmetrics.model.probing.input_roles import InputRole, find_roles
-from explainmetrics.model.probing.model_facts import Facts, Site, SiteKey
+from explainmetrics.model.probing.model_facts import ModelFacts, Site, SiteKey
 from explainmetrics.model.probing.sample_axes import SampleAxes, axes_of_length
 from explainmetrics.model.probing.site_masks import MaskMatcher, without_bypassed_gates
 from explainmetrics.model.trace.axes import (
@@ -34,7 +34,7 @@ def read_facts(
     size: int,
     sample_axes: Mapping[SiteKey, SampleAxes],
     seen_to_matter: Collection[int] = (),
-) -> Facts:
+) -> ModelFacts:
     """``sample_axes`` has what a backward pass showed. The other tensors go by which axes have ``size`` rows."""
     trace = recording.trace
     assert trace is not None
@@ -50,10 +50,10 @@ def read_facts(
     for role, node in zip(roles, inputs, strict=True):
         sites[role.position] = reader.input(role, node, sample_axes.get(role.position))
     if output is None:
-        return Facts(size, None, "logit", roles, sites)
+        return ModelFacts(size, None, "logit", roles, sites)
     ending = find_ending(outputs[0], module, trace.values)
     ends_in_sigmoid = bool(ending.steps) and all("sigmoid" in step.name for step in ending.steps)
-    return Facts(size, output.table.shape[1], ending.scale, roles, sites, ends_in_sigmoid)
+    return ModelFacts(size, output.table.shape[1], ending.scale, roles, sites, ends_in_sigmoid)
 
 
 class _SiteReader:

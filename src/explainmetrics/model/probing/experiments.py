@@ -14,12 +14,12 @@ from explainmetrics.model.probing.rounding import Rounding
 _INTERACTING = 0.1  # of the outputs' spread over the samples; quantisation with a scale per batch stays below this
 
 # From some inputs to their scores. Each call starts from the same state, and draws by the seed that it is given.
-Bench = Callable[..., Tensor]
+ScoreFunction = Callable[..., Tensor]
 Interaction = Literal["no", "hardly", "yes"]
 
 
 def do_samples_interact(
-    bench: Bench, batch: Batch, seen: Tensor, rounding: Rounding, *, rows_move: bool
+    score_fn: ScoreFunction, batch: Batch, seen: Tensor, rounding: Rounding, *, rows_move: bool
 ) -> tuple[Interaction, Rounding]:
     """Check whether the first sample scores otherwise among copies of itself, and measure the model's noise.
 
@@ -29,11 +29,11 @@ def do_samples_interact(
     """
     size = len(seen)
     alike = batch.rows(torch.zeros(size, dtype=torch.long), size) if batch.size == size else batch
-    copies, expected = bench(alike.inputs), seen if alike is batch else seen[:1].expand_as(seen)
+    copies, expected = score_fn(alike.inputs), seen if alike is batch else seen[:1].expand_as(seen)
     if not rounding.is_half and not rounding.differ(copies, expected, among=seen):
         return "no", rounding
-    table = bench(batch.inputs)
-    measured = rounding.with_noise_of(table, bench(batch.inputs))
+    table = score_fn(batch.inputs)
+    measured = rounding.with_noise_of(table, score_fn(batch.inputs))
     if measured is None:
         raise ValueError(
             "The model gives the same input another output at its next call, so it keeps state that cannot be put "
@@ -52,27 +52,27 @@ def do_samples_interact(
     is_telling = rows_move and not measured.is_half
     by_place = is_telling and measured.differ(copies, copies[:1].expand_as(copies), _INTERACTING, table)
     # Random draws differ by place too.
-    return "yes" if by_place and not measured.differ(bench(batch.inputs, seed=1), table) else "hardly", measured
+    return "yes" if by_place and not measured.differ(score_fn(batch.inputs, seed=1), table) else "hardly", measured
 
 
 def _deep_rounding(rounding: Rounding, table: Tensor) -> float:
     return rounding.relative(table.dtype) * float(table.float().nan_to_num(0, 0, 0).abs().max()) * rounding.is_half
 
 
-def minds_company(bench: Bench, batch: Batch) -> bool:
+def output_depends_on_batch(score_fn: ScoreFunction, batch: Batch) -> bool:
     """Whether the second sample scores otherwise without the first, as under a scale that the larger one sets."""
     size = batch.size or 1
-    pair, twins = (bench(batch.rows(torch.tensor(rows) % size, size).inputs) for rows in ([0, 1], [1, 1]))
+    pair, twins = (score_fn(batch.rows(torch.tensor(rows) % size, size).inputs) for rows in ([0, 1], [1, 1]))
     return Rounding().differ(twins[1:], pair[1:], among=pair)
 
 
-def moves_output(bench: Bench, batch: Batch, position: int, rounding: Rounding) -> bool:
+def moves_output(score_fn: ScoreFunction, batch: Batch, position: int, rounding: Rounding) -> bool:
     """Whether the output changes with one of the inputs."""
     x = tensors_in(batch.inputs)[position]
     changed = x + noise_like(x) if x.is_floating_point() else (x == 0).to(x.dtype)
-    before = bench(batch.inputs)
+    before = score_fn(batch.inputs)
     with suppress_model_errors():  # a model that minds the values has read them
-        return rounding.differ(bench(with_tensors(batch.inputs, {position: changed})), before, 0)
+        return rounding.differ(score_fn(with_tensors(batch.inputs, {position: changed})), before, 0)
     return True
 
 

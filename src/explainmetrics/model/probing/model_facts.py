@@ -103,7 +103,7 @@ class Work(NamedTuple):
 
 
 @dataclass
-class Facts:
+class ModelFacts:
     """What a model was seen to do with one kind of batch.
 
     Attributes:

@@ -23,13 +23,13 @@ from explainmetrics.model.execution.recording import Hooks, Recording, record, w
 from explainmetrics.model.execution.state_guard import undoing_all_on_error
 from explainmetrics.model.probing.conclusions import read_facts
 from explainmetrics.model.probing.experiments import (
-    Bench,
+    ScoreFunction,
     do_samples_interact,
     is_sigmoid_of_any,
     moves_output,
     sum_to_one_by_value,
 )
-from explainmetrics.model.probing.model_facts import Depth, Facts, SiteKey, Work
+from explainmetrics.model.probing.model_facts import Depth, ModelFacts, SiteKey, Work
 from explainmetrics.model.probing.rounding import coarsest_of
 from explainmetrics.model.probing.sample_axes import SampleAxes, find_sample_axes, keep_slopes
 from explainmetrics.model.trace.graph import Trace, ancestors
@@ -39,11 +39,11 @@ from explainmetrics.model.trace.masks import InputMask
 class _Traced(NamedTuple):
     """What one pass proposes. ``read`` draws its conclusions again, given inputs that are now known to matter."""
 
-    facts: Facts
+    facts: ModelFacts
     output: Output | None
     module_outputs: list[Tensor]
     work: Work | None
-    read: Callable[[Collection[int]], Facts]
+    read: Callable[[Collection[int]], ModelFacts]
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ class Probe:
     may_differentiate: bool
     tested: tuple[InputMask, ...] = ()
 
-    def run(self, batch: Batch, see: Callable[[Batch, Tensor, Facts], None] | None = None) -> Facts:
+    def run(self, batch: Batch, see: Callable[[Batch, Tensor, ModelFacts], None] | None = None) -> ModelFacts:
         """``see`` is shown the probed rows, their scores and the facts, once those are confirmed."""
         with PASS_LOCK, undoing_all_on_error(self.module):  # no other thread may meet the hooks
             traced, rows = self._trace_few(batch)
@@ -116,7 +116,7 @@ class Probe:
                 stack.enter_context(differentiable_embeddings(self.module))
             yield stack.enter_context(record(self.call, inputs, self.names, hooks))
 
-    def bench(self, facts: Facts, size: int) -> Bench:
+    def score_fn(self, facts: ModelFacts, size: int) -> ScoreFunction:
         def scores(inputs: object, seed: int = 0) -> Tensor:
             with self.recorded(inputs, Hooks(), facts.depth, seed) as recording:
                 return find_output(recording.outputs, self.target, size).table.detach().clone()
@@ -126,15 +126,17 @@ class Probe:
     def _confirm(self, traced: _Traced, rows: Batch) -> None:
         assert traced.output is not None
         facts, table = traced.facts, traced.output.table.detach()
-        bench = self.bench(facts, facts.size)
-        interact, rounding = do_samples_interact(bench, rows, table, facts.rounding, rows_move=facts.batching == "any")
+        score_fn = self.score_fn(facts, facts.size)
+        interact, rounding = do_samples_interact(
+            score_fn, rows, table, facts.rounding, rows_move=facts.batching == "any"
+        )
         facts.noise = rounding.noise
         # What a pass writes is a statistic of its batch, as in a layer that initialises itself from data.
         facts.interacts |= interact == "yes" and not self.keeps_state()
         is_free = interact == "no" and not facts.interacts and not self.keeps_state()
         facts.work = traced.work if is_free and facts.batching == "any" and _differ(rows) else None
         unread = [role.position for role in facts.roles if role.role == "unread"]
-        if used := [position for position in unread if moves_output(bench, rows, position, rounding)]:
+        if used := [position for position in unread if moves_output(score_fn, rows, position, rounding)]:
             again = traced.read(used)
             facts.roles, facts.sites = again.roles, again.sites
         if facts.scale == "logit":
@@ -211,7 +213,7 @@ class Probe:
         return None, batch.size or shapes[0]
 
 
-def _settle_first_axes(facts: Facts) -> None:
+def _settle_first_axes(facts: ModelFacts) -> None:
     """The outputs have followed a cut of the inputs' first axis, which no gradient may show for an unused input."""
     for site in (facts.sites[role.position] for role in facts.roles):
         site.sample_axes = [0] if 0 in site.sample_axes else site.sample_axes

@@ -13,7 +13,7 @@ from explainmetrics.core.memory import suppress_model_errors
 from explainmetrics.data.batch import Batch
 from explainmetrics.data.nested import fresh
 from explainmetrics.model.execution.parts import Parts
-from explainmetrics.model.probing.model_facts import Facts
+from explainmetrics.model.probing.model_facts import ModelFacts
 
 _PLAIN = (bool, int, float, str)
 
@@ -22,14 +22,16 @@ class _Probed(NamedTuple):
     settings: object
     rows: Tensor
     table: Tensor
-    facts: Facts
+    facts: ModelFacts
 
 
 # The last probe of each model, which holds nothing that would keep the model alive.
 _PROBED: WeakKeyDictionary[nn.Module, _Probed] = WeakKeyDictionary()
 
 
-def recognised(module: nn.Module, batch: Batch, options: object, scores: Callable[[Tensor], Tensor]) -> Facts | None:
+def recognised(
+    module: nn.Module, batch: Batch, options: object, scores: Callable[[Tensor], Tensor]
+) -> ModelFacts | None:
     """The earlier facts, if the model has the same parts and settings and gives the probed rows the same scores."""
     known = _PROBED.get(module)
     if known is None or known.settings != _settings(module, batch, options):
@@ -40,7 +42,7 @@ def recognised(module: nn.Module, batch: Batch, options: object, scores: Callabl
     return None
 
 
-def remember(module: nn.Module, options: object, rows: Batch, table: Tensor, facts: Facts) -> None:
+def remember(module: nn.Module, options: object, rows: Batch, table: Tensor, facts: ModelFacts) -> None:
     """Only a model that has passed every experiment, and has no masks."""
     assert isinstance(rows.inputs, Tensor)
     if facts.work is not None and facts.depth == "inputs" and not facts.mask_sources(list(facts.sites)):
@@ -53,7 +55,7 @@ def _settings(module: nn.Module, batch: Batch, options: object) -> object:
     return options, batch.names, x.shape[1:], x.dtype, x.device, parts
 
 
-def _unshared(facts: Facts) -> Facts:
+def _unshared(facts: ModelFacts) -> ModelFacts:
     """Later batches add to some of the facts."""
     sites = {key: copy(site) for key, site in facts.sites.items()}
     return replace(facts, sites=sites, settled=set(), placements={}, ignores_trimming={}, follows_weights=False)

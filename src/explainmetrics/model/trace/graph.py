@@ -70,7 +70,7 @@ class Step:
 
 
 class Trace(TorchFunctionMode):
-    """Records what runs inside its ``with`` block.
+    """SampleRecorder what runs inside its ``with`` block.
 
     Attributes:
         values: The tensors of discrete nodes, and the results of squashing steps.

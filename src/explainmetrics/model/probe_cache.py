@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from explainmetrics.model.execution.gradients import earlier_nodes
 from explainmetrics.model.execution.outputs import Output
-from explainmetrics.model.probing.model_facts import Facts
+from explainmetrics.model.probing.model_facts import ModelFacts
 from explainmetrics.model.probing.vocabulary import Vocabulary
 from explainmetrics.model.trace.graph import reachable
 
@@ -13,12 +13,12 @@ Structure = tuple[object, ...]  # of a batch
 _LAST_OPERATIONS = 8
 
 
-class OtherCall(BaseException):
+class StaleCache(BaseException):
     """Ends a pass that an earlier call's knowledge does not fit. It is no ``Exception``, which experiments catch."""
 
 
 @dataclass
-class Knowledge:
+class ProbeCache:
     """It holds no tensor, and refers to the model only by the parts that get masks.
 
     Attributes:
@@ -29,7 +29,7 @@ class Knowledge:
         is_reused: Whether an earlier call has learned it, so that each pass must have that call's graph.
     """
 
-    facts: dict[tuple[str, ...], dict[Structure, Facts]] = field(default_factory=dict)
+    facts: dict[tuple[str, ...], dict[Structure, ModelFacts]] = field(default_factory=dict)
     vocabularies: dict[Structure, Vocabulary] = field(default_factory=dict)
     chosen_layers: dict[object, str | None] = field(default_factory=dict)
     trainable: set[object] = field(default_factory=set)
@@ -38,7 +38,7 @@ class Knowledge:
     is_reused: bool = False
 
     def check_graph(self, key: object, output: Output) -> None:
-        """Note the graph behind a pass's output, or raise ``OtherCall`` if it is not the one that was noted."""
+        """Note the graph behind a pass's output, or raise ``StaleCache`` if it is not the one that was noted."""
         if self.graphs is None:
             return
         start = [] if output.source.grad_fn is None else [output.source.grad_fn]
@@ -48,4 +48,4 @@ class Knowledge:
         if not self.is_reused:
             self.graphs[key] = outline
         elif self.graphs.get(key) != outline:
-            raise OtherCall
+            raise StaleCache
