@@ -112,11 +112,10 @@ class Switched(nn.Linear):
         return self.last[0](super().forward(x))
 
 
-def test_a_model_is_recognised_only_while_it_answers_as_before():
+def test_nothing_that_one_call_has_learned_serves_the_next():
     model, x = Switched(12, 3), torch.randn(8, 12)
-    model.last, seen = [lambda x: x], shapes_seen(model)
-    logits, first = fn.deletion(model, x, x), len(seen)
-    assert (fn.deletion(model, x, x), len(seen) - first) == (logits, first - 1)
+    model.last = [lambda x: x]
+    logits = fn.deletion(model, x, x)
     model.last[0] = lambda x: x.softmax(1)
     torch.testing.assert_close(fn.deletion(model, x, x), logits)
     model.last[0] = lambda x: x - x.mean(0)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, cast
 
 import torch
@@ -10,21 +11,18 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from explainmetrics.adapters.answer_tokens import TokenIds, check_length, given_answers, greedy_answers, padded
-from explainmetrics.adapters.base import Adapter
+from explainmetrics.adapters.base import Adapter, check_padding_is_ignored
 from explainmetrics.adapters.labelled_tokens import as_prompts, has_labelled_tokens
 from explainmetrics.adapters.prompts import read_entries, rendered, tokenized
 from explainmetrics.adapters.tokens import Tokens, are_rationales
 from explainmetrics.core.checks import check_count, describe, float_dtype
 from explainmetrics.core.types import Forward, Model
-from explainmetrics.data.batch import HELD, Batch
+from explainmetrics.data.batch import Batch
 from explainmetrics.data.labels import IGNORED
-from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.bound import BoundModel, bind_model
 from explainmetrics.model.execution.calling import owner
 from explainmetrics.model.execution.outputs import find_tensor
-from explainmetrics.model.probing.rounding import Rounding
 from explainmetrics.model.probing.vocabulary import language_model
-
-_UNFAITHFUL = 0.02  # of the logits' range
 
 
 @dataclass(frozen=True)
@@ -58,11 +56,11 @@ class Answer(Adapter):
         if isinstance(self.forward, Adapter):
             raise ValueError("`Answer` tokenizes its texts itself. Write `Answer(tokenizer)`.")
 
-    def __call__(self, model: Model, inputs: Any) -> Tensor:
-        self._check_is_outermost()
+    def __call__(self, model: Model, inputs: Any, held: Tensor | None = None) -> Tensor:
         if not _is_tokenized(inputs):
-            inputs = BoundModel(model, forward=self).hold(Batch.of(inputs)).inputs
-        logits, wanted = self._logits(model, inputs)
+            batch = bind_model(model, forward=self).hold(Batch.of(inputs))
+            inputs, held = batch.model_inputs, batch.held
+        logits, wanted = self._logits(model, inputs, held)
         logits = logits.to(float_dtype(logits))
         each = logits.gather(2, wanted.clamp(min=0)[..., None])[..., 0] - logits.logsumexp(2)
         return each.where(wanted >= 0, 0).sum(1, keepdim=True)
@@ -100,8 +98,6 @@ class Answer(Adapter):
 
     def hold(self, batch: Batch, model: BoundModel) -> Batch:
         inputs: Any = batch.inputs
-        if HELD in inputs:
-            return batch
         apart = _has_decoder(model.module)
         answers = (
             given_answers(self.tokenizer, inputs, apart)
@@ -115,37 +111,46 @@ class Answer(Adapter):
         inputs = (
             edited.inputs.get("prompt") if isinstance(edited.inputs, Mapping) else read_entries(edited.inputs)["prompt"]
         )
-        answers = [[x for x in row if x >= 0] for row in cast(Any, intact.inputs)[HELD].tolist()]
+        answers = [[x for x in row if x >= 0] for row in cast(Tensor, intact.held).tolist()]
         return self._holding(model.prepare(Batch.of(inputs)), answers, model)
 
     def _holding(self, batch: Batch, answers: Sequence[TokenIds], model: BoundModel) -> Batch:
         inputs: Any = batch.inputs
         prompts, apart = _prompts(inputs), _has_decoder(model.module)
         own = {name: inputs[name] for name in batch.names}
-        held = _beside(own, answers) if apart else _appended(own, prompts, answers, self.tokenizer.pad_token_id or 0)
-        check_length(model.module, held["attention_mask"].shape[1])
-        more = (0, held["input_ids"].shape[1] - own["input_ids"].shape[1])
-        batch = replace(
+        if apart:
+            tokens, held = own, _answers_apart(own["input_ids"], answers)
+        else:
+            tokens, held = _answers_appended(own, prompts, answers, self.tokenizer.pad_token_id or 0)
+        check_length(model.module, tokens["attention_mask"].shape[1])
+        more = (0, tokens["input_ids"].shape[1] - own["input_ids"].shape[1])
+        return replace(
             batch,
-            inputs=held,
-            names=tuple(held),
+            inputs=tokens,
+            names=tuple(tokens),
             mask=tuple(None if x is None else pad(x, more) for x in batch.mask or ()) or None,
             regions=pad(batch.regions, more) if isinstance(batch.regions, Tensor) else batch.regions,
-        )
-        if not model.is_sharded and self not in model.checked_adapters:
-            self._check_is_faithful(model, held, prompts, model.facts(batch).rounding)
-        return batch
+        ).holding(held)
 
-    def _logits(self, model: Model, inputs: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+    def check(self, batch: Batch, model: BoundModel) -> None:
+        check_padding_is_ignored(
+            model,
+            batch,
+            partial(self._first_token_logits, batch, model),
+            "The model's logits for an answer's first token change with what follows the prompt, so it is not "
+            "causal, or ignores the `attention_mask`. `Answer` is for causal and encoder-decoder models.",
+        )
+
+    def _logits(self, model: Model, inputs: Mapping[str, Tensor], held: Tensor | None) -> tuple[Tensor, Tensor]:
         """``(B, A, n_tokens)`` logits, and the ``(B, A)`` tokens that they should give, or -100."""
         own, module = {name: inputs[name] for name in ("input_ids", "attention_mask")}, owner(model)
         real = own["attention_mask"]
         if _has_decoder(module):
-            wanted = inputs.get(HELD, torch.zeros_like(real[:, :1]))
-            logits = find_tensor(self._outputs(model, {**own, "labels": wanted.contiguous()}))
+            wanted = torch.zeros_like(real[:, :1]) if held is None else held
+            logits = find_tensor(self.call_model(model, {**own, "labels": wanted.contiguous()}))
             return logits, wanted.to(logits.device)
         # Concept examples have no answer, and only a layer is read of them.
-        wanted = inputs[HELD] if HELD in inputs else torch.where(real.cumsum(1) < real.sum(1, True), IGNORED, 0)
+        wanted = torch.where(real.cumsum(1) < real.sum(1, True), IGNORED, 0) if held is None else held
         places = (wanted < 0).byte().argsort(dim=1, stable=True)[:, : int((wanted >= 0).sum(1).max())]
         rows, spared = torch.arange(len(places), device=places.device)[:, None], []
 
@@ -155,30 +160,23 @@ class Answer(Adapter):
 
         head = getattr(language_model(module), "get_output_embeddings", lambda: None)()
         with nullcontext() if head is None else head.register_forward_pre_hook(only_the_answer):
-            logits = find_tensor(self._outputs(model, own))
+            logits = find_tensor(self.call_model(model, own))
         if logits.ndim != 3 or logits.shape[:2] != (places if any(spared) else real).shape:
             raise ValueError(f"`Answer` needs logits of shape (B, T, n_tokens) for T tokens, got {describe(logits)}.")
         logits = logits if any(spared) else logits[rows.to(logits.device), places.to(logits.device)]
         return logits, wanted.gather(1, places).to(logits.device)
 
-    def _check_is_faithful(
-        self, model: BoundModel, held: Mapping[str, Tensor], prompts: Sequence[TokenIds], rounding: Rounding
-    ) -> None:
-        """The shortest prompt must lead to the same first token as in the model's own call, with nothing after it."""
-        row = min(range(len(prompts)), key=lambda number: len(prompts[number]))
-        sample, apart = {name: x[row, None].clone() for name, x in held.items()}, _has_decoder(model.module)
-        bare = {name: sample[name][:, : len(prompts[row])].clone() for name in ("input_ids", "attention_mask")}
-        bare |= {"labels": sample[HELD][:, :1].clone()} if apart else {}
+    def _first_token_logits(self, batch: Batch, model: BoundModel) -> tuple[Tensor, Tensor]:
+        """Return the logits after the shortest prompt: in its held row, and with nothing after the prompt."""
+        tokens, held = cast(dict[str, Tensor], batch.model_inputs), cast(Tensor, batch.held)
+        apart = _has_decoder(model.module)
+        lengths = tokens["attention_mask"].sum(1) if apart else (held >= 0).byte().argmax(1) + 1
+        row = int(lengths.argmin())
+        sample, answer = {name: x[row, None].clone() for name, x in tokens.items()}, held[row, None].clone()
+        bare = {name: sample[name][:, : int(lengths[row])] for name in ("input_ids", "attention_mask")}
+        own = find_tensor(model.outputs(bare | {"labels": answer[:, :1]} if apart else bare))[0, -1]
         with model.measuring(grad=False):
-            ours = self._logits(model.model, sample)[0][0, 0]
-        with model.measuring(grad=False):
-            own = find_tensor(self._outputs(model.model, bare))[0, -1]
-        if rounding._replace(noise=0).differ(ours[:, None], own[:, None], _UNFAITHFUL):
-            raise ValueError(
-                "The model's logits for an answer's first token change with what follows the prompt, so it is not "
-                "causal, or ignores the `attention_mask`. `Answer` is for causal and encoder-decoder models."
-            )
-        model.checked_adapters.append(self)
+            return self._logits(model.model, sample, answer)[0][0, 0], own
 
 
 def _is_tokenized(inputs: object) -> bool:
@@ -194,23 +192,28 @@ def _has_decoder(module: nn.Module) -> bool:
     return bool(getattr(getattr(language_model(module), "config", None), "is_encoder_decoder", False))
 
 
-def _beside(inputs: dict[str, Tensor], answers: Sequence[TokenIds]) -> dict[str, Tensor]:
-    """Answers as wide as the prompts would be taken to run along them, and be trimmed and masked with them."""
-    wanted = padded(answers, IGNORED, inputs["input_ids"].device)
-    return {**inputs, HELD: pad(wanted, (0, int(wanted.shape == inputs["input_ids"].shape)), value=IGNORED)}
+def _answers_apart(prompts: Tensor, answers: Sequence[TokenIds]) -> Tensor:
+    """Return an encoder-decoder's answers as ``(B, A)`` token ids, padded with -100."""
+    wanted = padded(answers, IGNORED, prompts.device)
+    # Answers as wide as the prompts would be taken to run along them, and be trimmed and masked with them.
+    return pad(wanted, (0, int(wanted.shape == prompts.shape)), value=IGNORED)
 
 
-def _appended(
+def _answers_appended(
     inputs: dict[str, Tensor], prompts: Sequence[TokenIds], answers: Sequence[TokenIds], filler: int
-) -> dict[str, Tensor]:
-    """Each position holds the token that it must predict. An answer's last token is never read."""
+) -> tuple[dict[str, Tensor], Tensor]:
+    """Append the answers to a causal model's prompts. Return its inputs, and the token that each position predicts.
+
+    An answer's last token is only predicted, and so is not among the inputs.
+    """
     device, pairs = inputs["input_ids"].device, list(zip(prompts, answers, strict=True))
     rows = {
         "input_ids": ([prompt + answer[:-1] for prompt, answer in pairs], filler),
         "attention_mask": ([[1] * (len(prompt) + len(answer) - 1) for prompt, answer in pairs], 0),
-        HELD: ([[IGNORED] * (len(prompt) - 1) + answer for prompt, answer in pairs], IGNORED),
+        "wanted": ([[IGNORED] * (len(prompt) - 1) + answer for prompt, answer in pairs], IGNORED),
     }
     found = {name: (padded(lists, fill, device), fill) for name, (lists, fill) in rows.items()}
     found["word_ids"] = inputs["word_ids"], -1
     width = max(x.shape[1] for x, _ in found.values())
-    return {name: pad(x, (0, width - x.shape[1]), value=fill) for name, (x, fill) in found.items()}
+    tokens = {name: pad(x, (0, width - x.shape[1]), value=fill) for name, (x, fill) in found.items()}
+    return tokens, tokens.pop("wanted")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from explainmetrics.data.batch import USUAL_ROWS
 from explainmetrics.data.maps import in_runs
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import device_of
@@ -15,7 +16,6 @@ from explainmetrics.model.probing.vocabulary import language_model
 
 TokenIds = list[int]
 
-_GENERATED_AT_ONCE = 32
 # In place of whatever the model's own generation config prefers.
 _GREEDY = {
     "do_sample": False,
@@ -61,7 +61,7 @@ def greedy_answers(
     filler, device, answers = tokenizer.pad_token_id or 0, device_of(model.module), []
     ends = writer.generation_config.eos_token_id  # type: ignore[union-attr]
     ends = {*(ends if isinstance(ends, list) else [ends]), tokenizer.eos_token_id} - {None}
-    for run in in_runs(len(prompts), model.batch_size or _GENERATED_AT_ONCE):
+    for run in in_runs(len(prompts), model.batch_size or USUAL_ROWS):
         rows, side = prompts[run.start : run.stop], "right" if apart else "left"
         ids, real = padded(rows, filler, device, side), padded([[1] * len(x) for x in rows], 0, device, side)
         check_length(model.module, ids.shape[1] + (0 if apart else max_new_tokens))

@@ -15,10 +15,10 @@ from explainmetrics.core.checks import check_choice, check_count, describe
 from explainmetrics.core.faults import refuse
 from explainmetrics.core.rows import per_row
 from explainmetrics.core.types import Forward, Model
-from explainmetrics.data.batch import HELD, Batch, Held
+from explainmetrics.data.batch import Batch
 from explainmetrics.data.conversion import as_tensor
 from explainmetrics.data.labels import IGNORED
-from explainmetrics.data.nested import fresh, tensors_in
+from explainmetrics.data.nested import tensors_in
 from explainmetrics.data.regions import interpolated
 from explainmetrics.data.texts import is_texts
 from explainmetrics.model.bound import BoundModel
@@ -62,20 +62,18 @@ class ClassPositions(Adapter):
     def _check(self, batch: Batch, model: BoundModel, positions: torch.Size) -> None:
         """Refuse a batch whose ``positions`` would be misread."""
 
-    def __call__(self, model: Model, inputs: object) -> Tensor:
-        self._check_is_outermost()
-        if isinstance(inputs, Held):
-            flags = inputs.positions
-            outputs = self._classes_first(find_tensor(self._outputs(model, inputs.inputs)), flags.shape[1:])
+    def __call__(self, model: Model, inputs: object, held: Tensor | None = None) -> Tensor:
+        if held is not None:
+            flags = held
+            outputs = self._classes_first(find_tensor(self.call_model(model, inputs)), flags.shape[1:])
         else:  # a probe, or concept examples, of which only a layer is read
             inputs = to_model(self.convert(Batch.of(inputs)).inputs, model) if is_texts(inputs) else inputs
-            outputs = self._classes_first(find_tensor(self._outputs(model, inputs)), None)
+            outputs = self._classes_first(find_tensor(self.call_model(model, inputs)), None)
             flags, _ = self._followed(self._predicted(outputs.detach(), "logit", overlap=False), model, inputs)
         if outputs[:, 0].shape != flags.shape:
             raise ValueError(
                 f"The positions to follow have shape {tuple(flags.shape)}, and the outputs have them as "
-                f"{tuple(outputs[:, 0].shape)}. Labels must be a class index for each of the outputs' positions, "
-                "and an explainer function must call the model on as many rows as it was given."
+                f"{tuple(outputs[:, 0].shape)}. Labels must be a class index for each of the outputs' positions."
             )
         weights = flags.flatten(1).float()
         with torch.autocast(outputs.device.type, enabled=False):  # float16 cannot add up a large region
@@ -83,25 +81,21 @@ class ClassPositions(Adapter):
         return totals / weights.sum(1, keepdim=True)
 
     def hold(self, batch: Batch, model: BoundModel) -> Batch:
-        if isinstance(batch.inputs, Held):
-            return batch
         width = model.facts(batch).width or 0
         if self.index >= max(2, width):
             raise ValueError(f"`index` is {self.index}, but the model has {max(2, width)} classes, numbered from 0.")
         if self.positions == "labelled":
             flags = self._labelled(batch).to(device_of(model.model))
         else:
-            with model.measuring(grad=False):
-                outputs = find_tensor(self._outputs(model.model, fresh(batch.inputs)))
-            outputs = self._classes_first(outputs, None)
-            everywhere = _holding(batch, torch.ones_like(outputs[:, 0], dtype=torch.bool))
+            outputs = self._classes_first(find_tensor(model.outputs(batch.inputs)), None)
+            everywhere = batch.holding(torch.ones_like(outputs[:, 0], dtype=torch.bool))
             facts = model.facts(everywhere)
             task = model.task(facts, batch)
             task.require(replace(batch, labels=self.label_rows(batch)))
             flags = self._predicted(outputs, facts.scale, overlap=task.name == "multilabel")
         self._check(batch, model, flags.shape[1:])
         flags, has_any = self._followed(flags, model.model, batch.inputs)
-        return replace(_holding(batch, flags), labels=torch.where(has_any, self.index, IGNORED))
+        return replace(batch.holding(flags), labels=torch.where(has_any, self.index, IGNORED), follows_positions=True)
 
     def _followed(self, flags: Tensor, model: Model, inputs: object) -> tuple[Tensor, Tensor]:
         """The real ones among the flagged positions, and which samples have any. The others get all, to stay finite."""
@@ -126,10 +120,6 @@ class ClassPositions(Adapter):
             )
         refuse(labels != labels.long(), "`labels` must be a class index for each position. Undo any scaling of masks.")
         return (labels.squeeze(1) if labels.ndim > 2 else labels) == self.index
-
-
-def _holding(batch: Batch, flags: Tensor) -> Batch:
-    return replace(batch, inputs=Held(batch.inputs, flags), names=(*batch.names, HELD))
 
 
 class Segmentation(ClassPositions):

@@ -14,7 +14,7 @@ from explainmetrics.adapters.tokens import Tokens, located
 from explainmetrics.core.checks import describe
 from explainmetrics.data.rationales import Rationale, Span
 from explainmetrics.data.texts import Chat, TextColumns, is_texts
-from explainmetrics.model.probing.vocabulary import special_ids
+from explainmetrics.model.probing.vocabulary import are_special
 
 _HOLE = "\ue000"  # a character for private use, which no template has
 _MOST_TURNS = 32
@@ -68,13 +68,13 @@ def tokenized(tokenizer: Any, prompts: Sequence[Prompt]) -> Tokens:
     if not tokenizer.is_fast:
         raise ValueError("`Answer` needs each token's place in its text. Load the tokenizer with `use_fast=True`.")
     encodings = [tokenizer(x.text, add_special_tokens=not x.has_template, verbose=False).encodings[0] for x in prompts]
-    rows, texts = [torch.tensor(x.ids, dtype=torch.long, device="cpu") for x in encodings], [x.text for x in prompts]
+    rows, texts = [x.ids for x in encodings], [x.text for x in prompts]
     if not all(map(len, rows)):
         raise ValueError("A prompt is empty, so nothing comes before its answer. Leave it out.")
-    ids = pad_sequence(rows, batch_first=True, padding_value=tokenizer.pad_token_id or 0)
+    ids = padded(rows, tokenizer.pad_token_id or 0, None)
     words, spans = located(encodings, [texts])
-    real = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True)
-    ordinary = (words >= 0) & ~torch.isin(ids, ids.new_tensor(special_ids(tokenizer)))
+    real = padded([[1] * len(row) for row in rows], 0, None)
+    ordinary = (words >= 0) & ~are_special(ids, tokenizer)
     tokens = Tokens({"input_ids": ids, "attention_mask": real, "word_ids": words}, texts, spans, ordinary)
     return tokens._replace(features=tokens.within([x.parts for x in prompts]))
 
@@ -89,7 +89,7 @@ def tokens_of_ids(tokenizer: Any, rows: Sequence[list[int]]) -> Tokens:
         prompts = [_of_text(tokenizer, tokenizer.decode(ids, skip_special_tokens=skip)) for skip in (False, True)]
         found = (tokenized(tokenizer, [prompt]) for prompt in prompts if prompt.text.strip())
         same = next((x for x in found if x.inputs["input_ids"][0].tolist() == ids), None)
-        ordinary = ~torch.isin(torch.tensor(ids, device="cpu"), torch.tensor(special_ids(tokenizer), device="cpu"))
+        ordinary = ~are_special(torch.tensor(ids, device="cpu"), tokenizer)
         texts.append(prompts[0].text if same is None else same.texts[0])
         words.append((ordinary.cumsum(0) - 1).where(ordinary, -1) if same is None else same.inputs["word_ids"][0])
         features.append(ordinary if same is None else same.features[0])

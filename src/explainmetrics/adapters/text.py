@@ -3,13 +3,15 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from explainmetrics.adapters.base import Adapter
+from explainmetrics.adapters.base import Adapter, check_padding_is_ignored
 from explainmetrics.adapters.tokens import Tokens, are_rationales, located
 from explainmetrics.core.checks import describe
 from explainmetrics.core.randomness import keep_random_state
@@ -22,12 +24,11 @@ from explainmetrics.data.texts import Chat, is_texts, texts_in
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import argument_names, owner, to_model
 from explainmetrics.model.execution.outputs import find_tensor
-from explainmetrics.model.probing.vocabulary import special_ids
+from explainmetrics.model.probing.vocabulary import are_special
 
 _NOTES = ("special_tokens_mask", "word_ids")  # for us, and not for the model
 _CUT = "Some texts have more than the tokenizer's {} tokens and were cut, so their ends are neither read nor explained."
 _DECODERS = ("decoder_input_ids", "decoder_inputs_embeds")
-_UNFAITHFUL = 0.02  # of the logits' range
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Tokenized(Adapter):
             inputs = to_model(self.convert(Batch.of(inputs)).inputs, model)
         if isinstance(inputs, Mapping):
             inputs = {key: value for key, value in inputs.items() if key not in _NOTES and not is_texts(value)}
-        return self._outputs(model, inputs)
+        return self.call_model(model, inputs)
 
     def convert(self, batch: Batch) -> Batch:
         inputs, regions, notes = batch.inputs, batch.regions, batch.notes
@@ -74,7 +75,7 @@ class Tokenized(Adapter):
                 notes = (*notes, _CUT.format(self.tokenizer.model_max_length))
                 warnings.warn(notes[-1], stacklevel=2)
         elif isinstance(inputs, Mapping) and "input_ids" in inputs and "special_tokens_mask" not in inputs:
-            inputs = {**inputs, "special_tokens_mask": self._special(inputs["input_ids"]).long()}
+            inputs = {**inputs, "special_tokens_mask": are_special(inputs["input_ids"], self.tokenizer).long()}
         else:
             return batch
         read = Batch.of(inputs)
@@ -83,26 +84,16 @@ class Tokenized(Adapter):
             batch, inputs=read.inputs, names=read.names, special_tokens_mask=marks, regions=regions, notes=notes
         )
 
-    def hold(self, batch: Batch, model: BoundModel) -> Batch:
-        """We have padded raw texts, so we see to it that padding on the left moves no model's positions."""
-        if batch.raw is None or self.tokenizer.padding_side != "left" or self in model.checked_adapters:
-            return batch
-        mask = named_input("attention_mask", model.model, batch.inputs)
-        if mask is None or mask.all() or not batch.size or model.is_sharded:
-            return batch
-        row = batch.rows(mask.sum(1).argmin()[None].cpu(), batch.size)
-        with model.measuring(grad=False):
-            padded, alone = (model.scores(fresh(x), "logit").table.float() for x in (row.inputs, row.raw))
-        rounding = model.facts(batch).rounding
-        if (padded - alone).abs().max() > (
-            _UNFAITHFUL + rounding.relative(torch.float32)
-        ) * alone.abs().max() + 2 * rounding.noise:
-            raise ValueError(
+    def check(self, batch: Batch, model: BoundModel) -> None:
+        """Raise if padding on the left, which we have added to raw texts, shifts the model's positions."""
+        if batch.raw is not None and self.tokenizer.padding_side == "left":
+            check_padding_is_ignored(
+                model,
+                batch,
+                partial(_padded_and_alone, batch, model),
                 "The model gives a text another output when it is padded on the left, so its scores would depend on "
-                "its batch. Set `tokenizer.padding_side = 'right'`."
+                "its batch. Set `tokenizer.padding_side = 'right'`.",
             )
-        model.checked_adapters.append(self)
-        return batch
 
     def tokens(self, batch: Batch) -> Tokens:
         if not _is_raw(batch.inputs):
@@ -134,7 +125,7 @@ class Tokenized(Adapter):
         """And whether any text was cut."""
         found = self.tokenizer(*columns, padding=True, truncation=True, return_special_tokens_mask=True)
         inputs, spans = {key: torch.from_numpy(np.array(x, np.int64)) for key, x in found.items()}, None
-        inputs["special_tokens_mask"] |= self._special(inputs["input_ids"])
+        inputs["special_tokens_mask"] |= are_special(inputs["input_ids"], self.tokenizer)
         if found.is_fast:
             inputs["word_ids"], spans = located(found.encodings, columns)
         limit = self.tokenizer.model_max_length
@@ -144,8 +135,16 @@ class Tokenized(Adapter):
         texts = ["\n".join(sides) for sides in zip(*columns, strict=True)]
         return Tokens(inputs, texts, spans, inputs["special_tokens_mask"] == 0), is_cut
 
-    def _special(self, ids: Tensor) -> Tensor:
-        return torch.isin(ids, ids.new_tensor(special_ids(self.tokenizer)))
+
+def _padded_and_alone(batch: Batch, model: BoundModel) -> tuple[Tensor, Tensor] | None:
+    """Return the shortest text's scores with and without its padding, or None if no text is padded."""
+    mask = named_input("attention_mask", model.model, batch.inputs)
+    if mask is None or mask.all() or not batch.size:
+        return None
+    row = batch.rows(mask.sum(1).argmin()[None].cpu(), batch.size)
+    with model.measuring(grad=False):
+        padded, alone = (model.scores(fresh(x), "logit").table[0].float() for x in (row.inputs, row.raw))
+    return pad(padded, (0, 1)), pad(alone, (0, 1))  # with a 0, a single output has a range too
 
 
 def _is_raw(inputs: object) -> bool:
@@ -188,17 +187,23 @@ class NextToken(Adapter):
     def label_rows(self, batch: Batch) -> None:
         return None
 
-    def hold(self, batch: Batch, model: BoundModel) -> Batch:
+    def check(self, batch: Batch, model: BoundModel) -> None:
         check_mask_is_named(type(self).__name__, batch, model.model)
-        if not model.is_sharded and self not in model.checked_adapters and model.facts(batch).batching == "any":
-            self._check_is_faithful(batch, model)
-        return batch
+        check_padding_is_ignored(
+            model,
+            batch,
+            partial(self._padded_and_alone, batch, model),
+            "`NextToken` gives a padded sample other logits than the model's own call gives it unpadded. "
+            "Pad on the right, or pass a `forward` of your own that returns each sample's next-token logits.",
+        )
 
-    def _check_is_faithful(self, batch: Batch, model: BoundModel) -> None:
-        """The most padded sample must score as the model's own call scores it without its padding."""
+    def _padded_and_alone(self, batch: Batch, model: BoundModel) -> tuple[Tensor, Tensor] | None:
+        """Return the most padded sample's logits from this adapter, and from the model's own call without padding."""
+        if model.facts(batch).batching != "any":
+            return None
         mask, inputs = self._mask(model.model, batch.inputs), batch.inputs
         if mask is None or not isinstance(inputs, Mapping) or not batch.size or mask.all():
-            return
+            return None
         row = batch.rows((mask != 0).sum(1).argmin()[None].cpu(), batch.size).inputs
         real = self._mask(model.model, row)
         assert isinstance(row, Mapping)
@@ -213,13 +218,8 @@ class NextToken(Adapter):
         with model.measuring(grad=False), keep_random_state(None, 0):
             ours = self(model.model, fresh(row))
         with model.measuring(grad=False), keep_random_state(None, 0):
-            own = find_tensor(self._outputs(model.model, fresh(bare)))[:, -1]
-        if model.facts(batch).rounding.differ(ours.T, own.T, _UNFAITHFUL):
-            raise ValueError(
-                "`NextToken` gives a padded sample other logits than the model's own call gives it unpadded. "
-                "Pad on the right, or pass a `forward` of your own that returns each sample's next-token logits."
-            )
-        model.checked_adapters.append(self)
+            own = find_tensor(self.call_model(model.model, fresh(bare)))[:, -1]
+        return ours[0], own[0]
 
     def _mask(self, model: Model, inputs: object) -> Tensor | None:
         """That of the tokens which the logits belong to."""
@@ -237,7 +237,7 @@ class NextToken(Adapter):
         is_spared = isinstance(inputs, Mapping) and self._may_spare_logits(model, inputs, mask)
         if is_spared and isinstance(inputs, Mapping):
             inputs = {**inputs, "logits_to_keep": 1 if last is None else last}
-        logits = find_tensor(self._outputs(model, inputs))
+        logits = find_tensor(self.call_model(model, inputs))
         if is_spared and mask is not None and logits.shape[:2] == (len(mask), len(mask)):
             last = torch.arange(len(mask), device=logits.device)
         elif logits.ndim != 3 or (mask is not None and mask.shape != logits.shape[:2]):

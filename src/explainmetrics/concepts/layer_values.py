@@ -19,7 +19,7 @@ from explainmetrics.data.batch import Batch, read_batch
 from explainmetrics.data.conversion import as_tensor
 from explainmetrics.data.loading.batching import as_loaded_by
 from explainmetrics.data.loading.loaders import private_copy
-from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.bound import bind_model
 from explainmetrics.model.execution.outputs import check_target
 from explainmetrics.model.pooling import Pool, Pooling
 from explainmetrics.model.task import TaskHints, TaskOption
@@ -88,7 +88,7 @@ def layer_activations(
         >>> layer_activations(model, "1", torch.ones(5, 4)).shape
         torch.Size([5, 8])
     """
-    bound, pooling = BoundModel(model, layer, forward=forward), Pooling(pool, channel_dim, ignore_special_tokens=False)
+    bound, pooling = bind_model(model, layer, forward=forward), Pooling(pool, channel_dim, ignore_special_tokens=False)
     if isinstance(inputs, DataLoader):
         batches = (read_batch(as_loaded_by(inputs, batch), unpack, mask) for batch in private_copy(inputs))
     else:
@@ -159,7 +159,7 @@ def layer_gradients(
     """
     is_list = isinstance(target, list) and not any(isinstance(item, str) for item in target)
     per_sample = is_list or getattr(target, "ndim", 0) > 0
-    bound = BoundModel(
+    bound = bind_model(
         model, layer, forward=forward, hints=TaskHints(task), output=0 if per_sample else check_target(target)
     )
     batch = bound.prepare(_batch(inputs))

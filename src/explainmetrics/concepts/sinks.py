@@ -20,6 +20,7 @@ from explainmetrics.model.description import DescriptionRow
 from explainmetrics.model.layout import Layout
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.probing.model_facts import Site
+from explainmetrics.model.sizing import split_by_batch_size, split_to_fixed_size
 
 # Positions among a sample's real ones, counted from the end if negative.
 Sinks = tuple[int, ...]
@@ -75,7 +76,7 @@ class SinkSearch:
 
 
 def _activations(model: BoundModel, batch: Batch) -> list[Pass]:
-    pieces = chain.from_iterable(map(model.fitted_pieces, model.pieces(batch)))
+    pieces = chain.from_iterable(map(partial(split_to_fixed_size, model), split_by_batch_size(model, batch)))
     return [model.activations(piece, masks=True, stop_early=True) for piece in pieces]
 
 

@@ -1,14 +1,10 @@
 """The free memory, and work that does not fit into it."""
 
-import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
 import torch
-
-_log = logging.getLogger(__name__)
 
 _PROCESS_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _POOL = 'Average the positions away with `pool="mean"`, or use a narrower layer or fewer examples.'
@@ -44,17 +40,6 @@ def is_out_of_memory(error: Exception) -> bool:
         x in str(error) for x in ("DefaultCPUAllocator", "out of memory")
     )
     return is_plain or isinstance(error, torch.OutOfMemoryError)
-
-
-@contextmanager
-def suppress_model_errors() -> Iterator[None]:
-    """Go on if a model rejects an experiment. A lack of memory says nothing about the model, and is raised."""
-    try:
-        yield
-    except Exception as error:
-        if is_out_of_memory(error):
-            raise
-        _log.debug("The model rejected an experiment.", exc_info=True)
 
 
 def check_fits(needed: float, free: float, what: str, remedy: str = _POOL) -> None:

@@ -33,14 +33,15 @@ _LABEL_KEYS = ("labels", "label")
 _MASKS = ("mask", "attention_mask", "special_tokens_mask")
 _PER_SAMPLE: tuple[str, ...] = ("inputs", "labels", "regions", *_MASKS, "classes", "positions", "groups", "records")
 _PER_SAMPLE += ("raw", "frame_rows", "step_output")
-HELD = "held_positions"
+USUAL_ROWS = 32  # the batch size for data that does not come in batches
+HELD = "held"  # the name of the held values among the input tensors
 
 
 class Held(NamedTuple):
-    """A model's inputs, and the positions of its output to follow. As an input, those are cut and repeated alike."""
+    """A model's inputs with the values that an adapter holds fixed. Together, they are sliced and repeated alike."""
 
     inputs: object
-    positions: Tensor
+    values: Tensor
 
 
 class Extent(NamedTuple):
@@ -75,6 +76,8 @@ class Batch:
         unread: The entries of the user's batch that the step has not given to the model.
         notes: What users should hear of how it was read.
         parts: The sizes of the batches that it was joined from, if it was.
+        follows_positions: Whether an adapter averages the outputs over one class's positions, and ``labels`` name
+            that class.
         real: The leading rows that count. The others are repeats, by a sampler or by us.
     """
 
@@ -102,6 +105,7 @@ class Batch:
     notes: tuple[str, ...] = ()
     parts: tuple[int, ...] = ()
     extent: Extent = field(default_factory=Extent)
+    follows_positions: bool = False
     real: slice = field(default_factory=lambda: slice(None))
 
     @classmethod
@@ -129,12 +133,32 @@ class Batch:
 
     @property
     def model_inputs(self) -> object:
-        """The inputs as the user's own code expects them."""
+        """The inputs without any held values, as the model and the user's own functions take them."""
         return self.inputs.inputs if isinstance(self.inputs, Held) else self.inputs
 
+    @property
+    def held(self) -> Tensor | None:
+        """The ``(B, ...)`` values that an adapter holds fixed while the inputs are perturbed, or None."""
+        return self.inputs.values if isinstance(self.inputs, Held) else None
+
+    def holding(self, values: Tensor) -> "Batch":
+        """Return the batch with ``(B, ...)`` values that the adapter gets as ``held`` in every later call."""
+        if self.size is not None and values.shape[:1] != (self.size,):
+            raise ValueError(f"The held values need a row for each of {self.size} samples, got {describe(values)}.")
+        names = self.names if self.held is not None else (*self.names, HELD)
+        return replace(self, inputs=Held(self.model_inputs, values.detach()), names=names)
+
     def like_inputs(self, inputs: object) -> object:
-        """The reverse, for inputs that such code has changed."""
-        return Held(inputs, self.inputs.positions) if isinstance(self.inputs, Held) else inputs
+        """Join the held values, if there are any, to inputs that the user's code has changed."""
+        if (held := self.held) is None:
+            return inputs
+        if (rows := count_rows(inputs)) not in (None, len(held)) and len(held) > 1:
+            raise ValueError(
+                f"The adapter follows something else in each of {len(held)} samples, and the model was called on "
+                f"{rows} rows. An explainer function must call it on as many rows as it was given, or run with "
+                "`batch_size=1`."
+            )
+        return Held(inputs, held.expand(rows or len(held), *held.shape[1:]))
 
     @property
     def is_all_of_the_data(self) -> bool:

@@ -12,7 +12,7 @@ from explainmetrics.core.types import ChannelDim, FeatureNames, Layer, TargetRul
 from explainmetrics.data.batch import Batch
 from explainmetrics.data.maps import check_channel_dim
 from explainmetrics.evaluation.extremes import Extremes
-from explainmetrics.evaluation.loop.evaluator import Bind, Evaluator, ReadingOptions
+from explainmetrics.evaluation.loop.evaluator import BindLayers, Evaluator, ReadingOptions
 from explainmetrics.evaluation.named_arguments import intake_of, named_in_update
 from explainmetrics.evaluation.pictures import Names
 from explainmetrics.explainer_registry import explained_layer
@@ -70,7 +70,7 @@ class Explaining:
         self._explainer, self._layer, self._options = explainer, layer, options
         self._last: Request | None = None
 
-    def start(self, bind: Bind) -> None:
+    def start(self, bind: BindLayers) -> None:
         layer = explained_layer(self._explainer, bind([]).model, self._layer)
         self.model = bind([] if layer is None else [layer])
 
@@ -131,7 +131,7 @@ class AttributionEvaluator(Evaluator):
         self.extremes: list[Extremes] = []
         self.ranked_by = next((name for name, x in metrics.items() if isinstance(x, SampleMetric)), "sparseness")
 
-    def start(self, bind: Bind, runtime: Runtime, sources: int, first: Batch | None) -> None:
+    def start(self, bind: BindLayers, runtime: Runtime, sources: int, first: Batch | None) -> None:
         self._explaining.start(bind)
         self.model = self._explaining.model
         for metric in self.metrics[0].values():

@@ -15,7 +15,7 @@ from explainmetrics.core.types import (
 )
 from explainmetrics.data.batch import Batch
 from explainmetrics.evaluation.attributions import AttributionOptions
-from explainmetrics.evaluation.loop.evaluator import Bind, Evaluator
+from explainmetrics.evaluation.loop.evaluator import BindLayers, Evaluator
 from explainmetrics.evaluation.loop.own_loop import run
 from explainmetrics.explainers.base import Request
 from explainmetrics.explainers.grad_cam import GradCAM
@@ -72,7 +72,7 @@ class _Describer(Evaluator):
         self._layer, self.options, self.target = layer, options, options.target
         self.rows: list[DescriptionRow] = []
 
-    def start(self, bind: Bind, runtime: Runtime, sources: int, first: Batch | None) -> None:
+    def start(self, bind: BindLayers, runtime: Runtime, sources: int, first: Batch | None) -> None:
         self.model = bind([] if self._layer is None else [self._layer])
 
     def update(self, batch: Batch, source: int, cache: PassCache) -> None:

@@ -19,7 +19,7 @@ from explainmetrics.data.loading.samples import ByShape, are_sequences, are_wave
 from explainmetrics.data.nested import listed
 from explainmetrics.explainer_registry import Method, explained_layer, make_explainer
 from explainmetrics.explainers.base import Explainer, Request
-from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.bound import BoundModel, bind_model
 from explainmetrics.model.task import TaskHints, TaskOption
 from explainmetrics.model.training import run_for_loss
 
@@ -82,7 +82,7 @@ def explain(
     run = partial(_of_inputs, method, inputs, target, features, mask, seed)
     if create_graph:
         return run_for_loss(run, model, layer, forward, task, batch_size)
-    return run(BoundModel(model, layer, forward=forward, hints=TaskHints(task), batch_size=batch_size))
+    return run(bind_model(model, layer, forward=forward, hints=TaskHints(task), batch_size=batch_size))
 
 
 def _of_inputs(

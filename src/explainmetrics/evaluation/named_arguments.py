@@ -51,7 +51,9 @@ class NamedArguments:
             arguments["model"] = _LiveModel(explained, by_class="target" in names)
         with (
             override(self._ours, "model_axes", explained.channel_dim if self._ours else "auto"),
-            explained.model.at_precision(nullcontext).measuring(grad=False, spared=metric),  # it may run the model
+            replace(explained.model, precision=nullcontext).measuring(
+                grad=False, spared=metric
+            ),  # it may run the model
         ):
             metric.update(attributions, **arguments)
 

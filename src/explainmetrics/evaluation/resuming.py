@@ -3,7 +3,7 @@
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import NoReturn
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from explainmetrics.core.runtime import Runtime
+from explainmetrics.core.swallowed_errors import logging_errors
 from explainmetrics.core.types import FilePath
 from explainmetrics.evaluation.loop.evaluator import Readings
 from explainmetrics.evaluation.loop.runner import Runner
@@ -86,7 +87,7 @@ class Progress:
         try:
             yield
         except BaseException:
-            with suppress(Exception):  # which would hide the cause, and the last save still stands
+            with logging_errors("Saving the progress"):  # which would hide the cause, and the last save still stands
                 self._save(runner)
             raise
 

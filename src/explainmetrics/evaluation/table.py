@@ -16,7 +16,7 @@ from explainmetrics.evaluation.attributions import AttributionOptions, Explainin
 from explainmetrics.evaluation.displacement import displaced
 from explainmetrics.evaluation.extremes import Extremes
 from explainmetrics.evaluation.groups import Groups
-from explainmetrics.evaluation.loop.evaluator import Bind, Evaluator
+from explainmetrics.evaluation.loop.evaluator import BindLayers, Evaluator
 from explainmetrics.evaluation.map_sizes import at_input_size, feature_shapes, shaped_like
 from explainmetrics.evaluation.named_arguments import intake_of
 from explainmetrics.evaluation.naming import NamedExplainer
@@ -94,7 +94,7 @@ class TableEvaluator(Evaluator):
         batch = super().read(item) if self._groups is None else self._groups.read(item, super().read)
         return self.records.read(item, batch)
 
-    def start(self, bind: Bind, runtime: Runtime, sources: int, first: Batch | None) -> None:
+    def start(self, bind: BindLayers, runtime: Runtime, sources: int, first: Batch | None) -> None:
         for explaining in self._explainers.values():
             explaining.start(bind)
         self.model = next(iter(self._explainers.values())).model
@@ -167,7 +167,7 @@ class TableEvaluator(Evaluator):
                 self._displaced[explainer, name] = _Cell(name, metric)
         return self._explainers.setdefault(explainer, Explaining(entrant.explainer, entrant.layer, self.options))
 
-    def _add_controls(self, bind: Bind, first: Batch | None) -> None:
+    def _add_controls(self, bind: BindLayers, first: Batch | None) -> None:
         if RANDOM not in self._explainers:  # at a layer if all are, since raw texts have no other place
             layers = [self._explainers[name].layer_of_maps for name in self._users]
             self._add(RANDOM, NamedExplainer(RandomExplainer(), None if None in layers else layers[0])).start(bind)

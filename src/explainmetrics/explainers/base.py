@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from explainmetrics.core.draws import content_keys, seed_of
 from explainmetrics.core.types import FeatureNames
-from explainmetrics.data.batch import Batch
+from explainmetrics.data.batch import USUAL_ROWS, Batch
 from explainmetrics.data.nested import fresh
 from explainmetrics.data.texts import is_texts
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
@@ -22,9 +22,8 @@ from explainmetrics.model.lookups import Lookup, find_lookups
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.probing.input_roles import InputRole, pick_features
 from explainmetrics.model.probing.model_facts import SiteKey
+from explainmetrics.model.sizing import rows_that_fit, split_by_batch_size
 from explainmetrics.model.task import Task
-
-USUAL_ROWS = 32  # for data that does not come in batches
 
 
 class Explanation(NamedTuple):
@@ -106,9 +105,9 @@ class Request:
         model = self.model
         if model.batch_size is None and not model.trains:  # a loss keeps every piece's graph anyway
             is_large = explainer.explains_rows_alone and (self.batch.size or 0) > USUAL_ROWS
-            rows = max(USUAL_ROWS, model.rows_that_fit(self.batch) if is_large else 0)
-            model = model if explainer.explains_rows_alone and not is_large else model.with_batch_size(rows)
-        for piece in model.pieces(self.batch):
+            rows = max(USUAL_ROWS, rows_that_fit(model, self.batch) if is_large else 0)
+            model = model if explainer.explains_rows_alone and not is_large else replace(model, max_rows=rows)
+        for piece in split_by_batch_size(model, self.batch):
             yield Request(model, model.hold(piece), self.features, self.seed)
 
     def parts(self) -> list["Request"]:

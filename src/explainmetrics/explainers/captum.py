@@ -74,7 +74,7 @@ class CaptumClass(CaptumExplainer):
             check_differentiable(inputs)
             for site in (found.facts.sites[role.position] for role in inputs):
                 if not site.has_gradient:
-                    raise no_gradient(site.what)
+                    raise no_gradient(site.what) from found.facts.gradient_error
         _check_samples_first(request)
         copies = fresh(found.batch.inputs)
         require_gradients(copies, inputs)

@@ -1,11 +1,12 @@
 """Laying the attributions at a layer on the input, the right way round."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from torch import Tensor
 
 from explainmetrics.core.checks import float_dtype
-from explainmetrics.data.batch import Batch, Held
+from explainmetrics.data.batch import Batch
 from explainmetrics.data.nested import tensors_in
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.feature_maps import find_feature_maps
@@ -44,15 +45,11 @@ def _layer_of(model: BoundModel, batch: Batch, role: InputRole, maps: Tensor, on
     if len(model.layers) == 1:
         return next(iter(model.layers))
     lengths = _long(maps.shape[1:])
-    if lengths in (_long(on.shape[1:]), _long(_positions(on))) or isinstance(batch.inputs, Held) or model.layers:
+    if lengths in (_long(on.shape[1:]), _long(_positions(on))) or batch.follows_positions or model.layers:
         return None
-    key = role.position, on.shape[1:], maps.shape[1:]
-    if key not in model.knowledge.chosen_layers:
-        found = find_feature_maps(model, batch, role)
-        model.knowledge.chosen_layers[key] = next(
-            (x.name for x in found if lengths in (_long(x.positions), _long(x.shape))), None
-        )
-    return model.knowledge.chosen_layers[key]
+    key = "feature maps", role.position, on.shape[1:]
+    found = model.once(batch, key, partial(find_feature_maps, model, batch, role), on_all_ranks=True) or []
+    return next((x.name for x in found if lengths in (_long(x.positions), _long(x.shape))), None)
 
 
 def _positions(layout: Layout) -> tuple[int, ...]:

@@ -19,7 +19,7 @@ from explainmetrics.data.conversion import as_tensor, unannotated
 from explainmetrics.data.nested import fresh, map_tensors, tensors_in
 from explainmetrics.explainers.base import Explainer, Explanation, Request
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.execution.calling import to_model
+from explainmetrics.model.execution.calling import call, to_model
 from explainmetrics.model.execution.libraries import without_accelerates_autocast
 from explainmetrics.model.execution.modes import (
     PASS_LOCK,
@@ -56,7 +56,7 @@ class ForeignExplainer(Explainer):
             whole = replace(request, batch=replace(request.batch, classes=torch.cat(classes)))
             return whole.answer(*map(torch.cat, zip(*maps, strict=True)))
         if (unscaled := request.model.unscaled_precision) is not None:
-            model = request.model.at_precision(unscaled)
+            model = replace(request.model, precision=unscaled)
             request = replace(request, model=model, batch=model.prepare(request.batch))
         found, layouts = request.outline, request.layouts
         found.facts.check_independent()
@@ -130,7 +130,7 @@ def on_users_model(attribute: Attribute, request: Request) -> tuple[Tensor, ...]
     def run(target: Tensor | None, *, class_zero: bool = False) -> tuple[Tensor, ...]:
         with as_callee(model, found.scores.scale, class_zero=class_zero) as callee:
             # This code hands its inputs to the model itself, so they need their subclasses.
-            copies = model.with_subclasses(fresh(found.batch.inputs))
+            copies = model.caller.with_subclasses(fresh(found.batch.inputs))
             require_gradients(copies, request.roles)
             if isinstance(copies, Held):
                 result = attribute(lambda changed: callee(found.batch.like_inputs(changed)), copies.inputs, target)
@@ -141,7 +141,7 @@ def on_users_model(attribute: Attribute, request: Request) -> tuple[Tensor, ...]
     if not request.task.is_single:
         return run(classes)
     for_one = run(None)
-    may_turn = request.task.has_two_sides or request.batch.classes is not None or isinstance(found.batch.inputs, Held)
+    may_turn = request.task.has_two_sides or request.batch.classes is not None or found.batch.follows_positions
     if not may_turn or not (model.is_sharded or (request.classes == 0).any()):
         return for_one
     for_one = fresh(for_one)  # the explainer may reuse its buffer
@@ -199,7 +199,7 @@ def lent(model: BoundModel) -> Iterator[None]:
 @contextmanager
 def as_callee(model: BoundModel, scale: Scale, *, class_zero: bool) -> Iterator[Model]:
     """The user's own model, rewound for each call, with exact gradients and, if asked, class 0's single output."""
-    callee = model.model if model.forward is None else partial(model.forward, model.model)
+    callee: Model = model.model if model.forward is None else partial(call, model.model, forward=model.forward)
     if scale == "logit" and not class_zero and not model.keeps_state:
         yield callee
         return
@@ -214,16 +214,16 @@ def as_callee(model: BoundModel, scale: Scale, *, class_zero: bool) -> Iterator[
         source = find_output(outputs).source
         return map_tensors(unannotated(outputs), lambda x: opposite(x, scale) if x is source else x)
 
-    def call(*args: object, **kwargs: object) -> object:
-        model.rewind()
+    def rewound(*args: object, **kwargs: object) -> object:
+        model.caller.guard.rewind()
         return finish(callee(*args, **kwargs))
 
     with trace or nullcontext():
         if isinstance(callee, nn.Module) and not isinstance(callee, torch.jit.ScriptModule):
             with (
-                callee.register_forward_pre_hook(lambda module, args: model.rewind(), prepend=True),
+                callee.register_forward_pre_hook(lambda module, args: model.caller.guard.rewind(), prepend=True),
                 callee.register_forward_hook(lambda module, args, outputs: finish(outputs)),
             ):
                 yield callee
         else:
-            yield call
+            yield rewound

@@ -2,10 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 import torch
 
-from explainmetrics.data.batch import Batch, Held
+from explainmetrics.data.batch import Batch
 from explainmetrics.data.nested import tensors_in
 from explainmetrics.explainers.base import Explainer, Explanation, Request
 from explainmetrics.explainers.pass_cache import GradientNeed
@@ -76,9 +77,12 @@ def grad_cam_layer(model: BoundModel, batch: Batch, role: InputRole) -> str:
     """The model's bound layer, or else the last feature map whose cells lie along the input's longest axis."""
     if model.layers:
         return next(iter(model.layers))
-    if (known := model.knowledge.chosen_layers.get(("grad_cam", role.position))) is not None:
-        return known
-    if isinstance(batch.inputs, Held):
+    choose = partial(_last_feature_map, model, batch, role)
+    return str(model.once(batch, ("Grad-CAM's layer", role.position), choose, on_all_ranks=True))
+
+
+def _last_feature_map(model: BoundModel, batch: Batch, role: InputRole) -> str:
+    if batch.follows_positions:
         raise ValueError("A segmentation's last feature map is its prediction. Name an earlier `layer` for Grad-CAM.")
     site, x = model.facts(batch).sites[role.position], tensors_in(batch.inputs)[role.position]
     longest = max((length for axis, length in enumerate(x.shape) if axis not in (0, site.channels)), default=0)
@@ -86,7 +90,7 @@ def grad_cam_layer(model: BoundModel, batch: Batch, role: InputRole) -> str:
     for found in find_feature_maps(model, batch, role):  # cells of one shape lie alike
         by_shape.setdefault(found.positions, found.name)
     if not by_shape and not site.has_gradient:
-        raise no_gradient(site.what)
+        raise no_gradient(site.what) from model.facts(batch).gradient_error
     unplaced = None
     for positions, name in by_shape.items():
         at_layer = model.at_layer(name)
@@ -100,9 +104,8 @@ def grad_cam_layer(model: BoundModel, batch: Batch, role: InputRole) -> str:
                 f"not respond to its parts in order. Name an earlier `layer`, such as {name!r}."
             )
         elif any(x.shape[axis] == longest for axis in placement.axes):
-            model.knowledge.chosen_layers["grad_cam", role.position] = name
             return name
     raise ValueError(
         "The model has no layer with positions that its whole signal passes through, so Grad-CAM has none of its own "
         "choosing. Name a `layer`."
-    )
+    ) from model.facts(batch).gradient_error

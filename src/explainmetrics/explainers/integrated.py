@@ -15,6 +15,7 @@ from explainmetrics.explainers.pass_cache import check_differentiable
 from explainmetrics.explainers.paths import along_path
 from explainmetrics.model.probing.input_roles import InputRole
 from explainmetrics.model.replacement import default_fill
+from explainmetrics.model.sizing import rows_that_fit
 
 
 def _captum() -> ModuleType:
@@ -53,7 +54,9 @@ class IntegratedGradients(CaptumExplainer):
 
     def attribute(self, request: Request, options: Options) -> tuple[Tensor, ...]:
         at_layer, found = bool(request.model.layers), request.outline
-        defaults: dict[str, object] = {"internal_batch_size": max(found.size, request.model.rows_that_fit(found.batch))}
+        defaults: dict[str, object] = {
+            "internal_batch_size": max(found.size, rows_that_fit(request.model, found.batch))
+        }
         if "baselines" not in options and at_layer:
             defaults["baselines"] = tuple(_start(request, role) for role in request.roles)
         kind = _captum().LayerIntegratedGradients if at_layer else _on_inputs

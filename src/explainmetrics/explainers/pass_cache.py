@@ -11,7 +11,7 @@ from explainmetrics.data.batch import Batch
 from explainmetrics.data.nested import tensors_in
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.parts import Parts, has_any
-from explainmetrics.model.lookups import find_lookups
+from explainmetrics.model.lookups import find_lookups, lookup_error
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.probing.input_roles import InputRole, pick_features
 from explainmetrics.model.probing.model_facts import SiteKey
@@ -36,7 +36,7 @@ class GradientNeed(NamedTuple):
     is_study: bool = False
 
     def sites(self, model: BoundModel, batch: Batch) -> list[SiteKey]:
-        """None for a table with embedded columns, which takes a pass of its own."""
+        """Return the layers or inputs to differentiate. A table with embedded columns needs none of a shared pass."""
         if self.layers:
             return list(self.layers)
         check_has_gradients(model)
@@ -48,7 +48,7 @@ class GradientNeed(NamedTuple):
         inputs = pick_features(model.facts(batch).roles, self.features)
         if find_lookups(model, batch, inputs):
             return []
-        check_differentiable(inputs)
+        check_differentiable(inputs, lookup_error(model, batch, inputs))
         return [role.position for role in inputs]
 
 
@@ -137,13 +137,14 @@ def check_no_lookups(model: BoundModel, batch: Batch, inputs: Sequence[InputRole
         )
 
 
-def check_differentiable(inputs: Sequence[InputRole]) -> None:
+def check_differentiable(inputs: Sequence[InputRole], cause: Exception | None = None) -> None:
+    """Raise if an input is not floating-point. ``cause`` is why its embeddings could not be found."""
     integers = [role.what for role in inputs if not role.is_float]
     if len(integers) == len(inputs):
-        raise ValueError(_NO_FLOATS)
+        raise ValueError(_NO_FLOATS) from cause
     if integers:
         raise ValueError(
             f"The model uses {integers[0]}, whose integers have no gradient, so the attributions would leave it out. "
             "Use the explainer 'occlusion' or Captum's FeatureAblation, explain a `layer`, or name the inputs to "
             "explain in `features`."
-        )
+        ) from cause

@@ -15,6 +15,7 @@ from explainmetrics.data.nested import repeated, with_tensors
 from explainmetrics.explainers.base import Explainer, Explanation, Request
 from explainmetrics.explainers.pass_cache import GradientNeed, check_no_lookups, take_gradients
 from explainmetrics.model.layout import Layout
+from explainmetrics.model.sizing import rows_that_fit
 
 _NOISE_LEVEL = 0.15  # of a sample's range of values
 # Captum's names, with their defaults. The last is ignored, since `batch_size` bounds our passes.
@@ -51,7 +52,7 @@ class SmoothGrad(Explainer):
             raise ValueError(f"`stdevs` has {len(spreads)} entries for {len(sites)} inputs: give one each.")
         inputs = list(map(_NoisyInput, map(found.values, sites), request.layouts, spreads))
         moments = [[torch.zeros_like(x.values, dtype=float_dtype(x.values)) for _ in range(2)] for x in inputs]
-        step = max(1, request.model.rows_that_fit(batch) // found.size)
+        step = max(1, rows_that_fit(request.model, batch) // found.size)
         for copies in in_runs(self._copies, step):
             stack, noisy = batch if len(copies) == 1 else batch.resized(len(copies) * found.size, found.size), {}
             for role, x in zip(request.roles, inputs, strict=True):

@@ -16,7 +16,7 @@ from explainmetrics.data.maps import reduce
 from explainmetrics.explainers.base import Request
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.explainers.no_maps import NoMaps, plain_scores
-from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.bound import bind_model
 from explainmetrics.model.execution.calling import device_of
 from explainmetrics.model.scores import Scores, class_values
 from explainmetrics.model.task import Activation, TaskHints, TaskOption, check_activation
@@ -83,7 +83,7 @@ def edit_effect(
     """
     contrast = EditSpec(edit, control, measure, activation)
     contrast.check()
-    bound = BoundModel(model, forward=forward, hints=contrast.hints(task), batch_size=batch_size, gradients=False)
+    bound = bind_model(model, forward=forward, hints=contrast.hints(task), batch_size=batch_size, gradients=False)
     request = Request(bound, bound.prepare_batch(inputs, labels), seed=check_count("seed", seed, 0))
     return reduce(effect_of_batch(partial(effect, contrast), request), reduction)
 

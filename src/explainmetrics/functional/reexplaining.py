@@ -18,7 +18,8 @@ from explainmetrics.explainer_registry import Method, explained_layer, make_expl
 from explainmetrics.explainers.base import Explainer, Explanation, Request
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.explainers.given import CANNOT_EXPLAIN_AGAIN
-from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.bound import bind_model
+from explainmetrics.model.sizing import rows_that_fit
 from explainmetrics.model.task import TaskHints, TaskOption
 
 Score = Callable[[ExplainedBatch], Tensor]
@@ -48,7 +49,7 @@ def score_explainer(
     if not explainer.can_explain_again:
         raise ValueError(f"This metric has no score: {CANNOT_EXPLAIN_AGAIN}. Pass what made them.")
     layer = explained_layer(explainer, model, layer)
-    bound = BoundModel(model, layer, forward=forward, hints=TaskHints(task), batch_size=batch_size)
+    bound = bind_model(model, layer, forward=forward, hints=TaskHints(task), batch_size=batch_size)
     request = Request(bound, bound.prepare_batch(inputs, labels, mask), features, check_count("seed", seed, 0))
     return reduce(explain_and_score(score, explainer, request, channel_dim), reduction)
 
@@ -77,4 +78,4 @@ def copies_at_once(explained: ExplainedBatch) -> int:
     explainer, size = explained.explainer, explained.size
     if explainer is None or explainer.is_random or not explainer.explains_rows_alone or explained.batch.size != size:
         return 1
-    return max(1, explained.model.rows_that_fit(explained.batch) // size)
+    return max(1, rows_that_fit(explained.model, explained.batch) // size)

@@ -13,7 +13,7 @@ from explainmetrics.core.types import ArrayLike, Labels, Target
 from explainmetrics.data.batch import Batch
 from explainmetrics.data.conversion import as_tensor
 from explainmetrics.data.labels import check_labels, membership, one_class_each, read_labels
-from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.bound import BoundModel, bind_model
 from explainmetrics.model.execution.outputs import OutputName, check_target
 
 Head = Callable[[Tensor], object]
@@ -94,7 +94,7 @@ def tcav_score(
         tensor([0.7500, 0.0000])
     """
     vectors, name = read_cavs(cavs), check_target(target)
-    bound = BoundModel(head, output=0 if num_classes else name)
+    bound = bind_model(head, output=0 if num_classes else name)
     passes = head_gradients(bound, _not_empty(embeddings), vectors, labels, num_classes)
     scores = count_signs(passes, vectors, num_classes or 1).shares(ignore_nan=False, dtype=passes[0].gradients.dtype)
     return scores if num_classes else scores[0]
@@ -113,7 +113,7 @@ def concept_sensitivity(embeddings: ArrayLike, head: Head, cavs: CAVsLike, targe
         >>> concept_sensitivity(torch.tensor([[3.0, 5.0]]), lambda x: x[:, 0] ** 2 - x[:, 1], torch.eye(2))
         tensor([[ 6., -1.]])
     """
-    vectors, bound = read_cavs(cavs), BoundModel(head, output=check_target(target))
+    vectors, bound = read_cavs(cavs), bind_model(head, output=check_target(target))
     (only,) = head_gradients(bound, _not_empty(embeddings), vectors, None, None)
     return project(only.gradients, vectors)
 

@@ -75,14 +75,14 @@ class EditEffect(ModelMetric):
 
     def score(self, explained: ExplainedBatch) -> Tensor:
         if self.batch_size is not None:
-            explained = replace(explained, bound=explained.model.with_batch_size(self.batch_size))
+            explained = replace(explained, bound=replace(explained.model, max_rows=self.batch_size))
         return effect(self._contrast, explained)
 
     def update(self, inputs: Inputs, labels: Labels | None = None) -> None:  # type: ignore[override]
         """Add a batch of intact inputs, and the class to follow for each. The default is its prediction."""
         hints = self._contrast.hints(self.task)
         bound = self._bind(None, None, hints=hints, batch_size=self.batch_size, gradients=False)
-        with bound.keeping_task_on_error():
+        with bound.tasks.rolling_back_on_error():
             batch = bound.prepare_batch(inputs, labels)
             request = Request(bound, batch.starting_at(self._num_seen, batch.size or 1), seed=self.seed or 0)
             scores = effect_of_batch(self.score, request)

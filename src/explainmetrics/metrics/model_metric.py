@@ -6,7 +6,6 @@ from typing import Any
 from explainmetrics.core.checks import check_count
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import FeatureNames, Forward, Model
-from explainmetrics.data.batch import Held
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.metrics.model_reference import ModelReference
 from explainmetrics.metrics.sample_metric import SampleMetric
@@ -69,10 +68,10 @@ class ModelMetric(SampleMetric):
             own = self._bind(
                 model.model, None, batch_size=self.batch_size or model.batch_size, tokenizer=model.tokenizer
             )
-            model = own.at_precision(model.precision).with_hints(model.hints)
+            model = replace(own, precision=model.precision, hints=model.hints)
             batch = model.prepare(batch)
         if self.task != "auto":
-            model = model.with_hints(replace(model.hints, stated=self.task))
+            model = replace(model, hints=replace(model.hints, stated=self.task))
             self._check_task_fits(model.task(explained.facts, batch), explained)
         return replace(
             super()._with_own_options(explained),
@@ -86,7 +85,7 @@ class ModelMetric(SampleMetric):
         """A metric's task holds for that metric alone, so it cannot change what is explained for all."""
         runs, batch = explained.task, explained.batch
         changes_side = isinstance(batch.target, str) and own.has_two_sides != runs.has_two_sides
-        if own.name != runs.name and (runs.source == "user" or changes_side or isinstance(batch.inputs, Held)):
+        if own.name != runs.name and (runs.source == "user" or changes_side or batch.follows_positions):
             raise ValueError(
                 f'{type(self).__name__} has `task="{self.task}"`, which the batch was not explained for. Pass `task` '
                 "to `evaluate` or the callback, where it holds for every metric."

@@ -4,7 +4,7 @@ from copy import deepcopy
 from typing import Any
 
 from explainmetrics.core.types import Model
-from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.bound import BoundModel, bind_model
 from explainmetrics.model.execution.calling import owner
 from explainmetrics.model.execution.estimators import Estimator
 
@@ -34,7 +34,7 @@ class ModelReference:
     def bind(self, model: Model, **options: Any) -> BoundModel:
         """The same bound model for as long as the arguments stay the same, so that it is probed only once."""
         if self._bound is None or self._bound[0] != (model, options):
-            self._bound = (model, options), BoundModel(model, **options)
+            self._bound = (model, options), bind_model(model, **options)
         return self._bound[1]
 
     def unbind(self) -> None:

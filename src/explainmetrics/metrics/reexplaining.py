@@ -74,7 +74,7 @@ class ExplainerMetric(ModelMetric):
         explainer = make_explainer(self.explainer, self.attribute_kwargs)
         layer = explained_layer(explainer, self.model, self.layer)
         bound = self._bind(None, None, layer=layer, hints=TaskHints(self.task), batch_size=self.batch_size)
-        with bound.keeping_task_on_error():
+        with bound.tasks.rolling_back_on_error():
             batch = bound.prepare_batch(inputs, labels, mask)
             batch = batch.starting_at(self._num_seen, batch.size or 1)
             scores = explain_and_score(

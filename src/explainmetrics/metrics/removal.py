@@ -96,10 +96,10 @@ class RemovalMetric(ModelMetric):
         bound = self._bind(
             model, forward, hints=TaskHints(self.task, self._removal.shows_classes), batch_size=self.batch_size
         )
-        with bound.keeping_task_on_error():
+        with bound.tasks.rolling_back_on_error():
             request = Request(bound, bound.prepare_batch(inputs, labels), self.features, self.seed or 0)
             self._add(replace(with_given(attributions, request, mask, self.channel_dim), counted=keep))
-        names = [task.name for task in bound.inferred_tasks() if task.is_single or self.activation == "auto"]
+        names = [task.name for task in bound.tasks.inferred() if task.is_single or self.activation == "auto"]
         self.tasks = self.tasks | indices_on(self.device, tuple(int(name in names) for name in _TASKS))
 
     def compute(self) -> Tensor:

@@ -1,179 +1,109 @@
-"""A model together with how to call it and what has been learned about it. All passes go through here."""
+"""A model together with the settings of one measurement. Every forward and backward pass goes through it."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, ClassVar, Protocol, TypeVar, cast, runtime_checkable
+from typing import TypeVar, cast
 
 import torch
 from torch import nn
-from torch.utils.weak import WeakTensorKeyDictionary
 
 from explainmetrics.core.checks import check_count
-from explainmetrics.core.memory import free_bytes
 from explainmetrics.core.runtime import Precision
-from explainmetrics.core.subclasses import Subclass
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Forward, Labels, Layers, Model
 from explainmetrics.data.batch import Batch
 from explainmetrics.data.conversion import as_tensor
-from explainmetrics.data.labels import LabelSummary
-from explainmetrics.data.nested import count_rows, tensors_in, with_tensors, without_subclasses
-from explainmetrics.model.execution.calling import argument_names, measured_call, owner, to_device, unwrap
+from explainmetrics.data.nested import count_rows, fresh
+from explainmetrics.model.adapter_protocol import AdapterLike, as_adapter, summarise_labels, tokenizer_of
+from explainmetrics.model.execution.caller import Caller
+from explainmetrics.model.execution.calling import call, to_device
 from explainmetrics.model.execution.estimators import Estimator
 from explainmetrics.model.execution.gradients import Differentiator, Variable
-from explainmetrics.model.execution.modes import is_sharded, measuring
 from explainmetrics.model.execution.outputs import OutputName, find_output
-from explainmetrics.model.execution.recording import Hooks, record
+from explainmetrics.model.execution.recording import Hooks, Recording, record
 from explainmetrics.model.execution.row_limit import RowLimit
-from explainmetrics.model.execution.state_guard import StateGuard, undoing_all_on_error
 from explainmetrics.model.layers import find_layers
 from explainmetrics.model.padding_probe import with_tested_padding
 from explainmetrics.model.passes import Pass
-from explainmetrics.model.probe_cache import ProbeCache
-from explainmetrics.model.probing.experiments import output_depends_on_batch
+from explainmetrics.model.probe_cache import CacheKey, ProbeCache
 from explainmetrics.model.probing.model_facts import ModelFacts, SiteKey
 from explainmetrics.model.probing.probe import Probe
-from explainmetrics.model.probing.recognition import recognised, remember
 from explainmetrics.model.probing.vocabulary import Vocabulary
 from explainmetrics.model.scores import Scores
-from explainmetrics.model.task import Task, TaskHints, TaskOption, find_task
+from explainmetrics.model.task import Task, TaskHints, TaskResolver
 from explainmetrics.model.trace.endings import ExactSlope, Scale, exact_slopes, find_ending
 from explainmetrics.model.trace.graph import Trace
 
 T = TypeVar("T")
 
-# The elements of a pass that we fill ourselves: in all its activations, and in the largest, which a CPU should cache.
-_ON_CPU, _ON_DEVICE = (2**25, 2**19), (2**28, 2**26)
-# The elements of all activations in a pass on the user's own batch, which is cut if it has more.
-_MOST_ON_CPU, _MOST_ON_DEVICE = 2**27, 2**30
-_BYTES_EACH = 16  # an activation and its gradient in float32, in half of the free memory
 
-
-@runtime_checkable
-class AdapterLike(Protocol):
-    """What a bound model asks of a ``forward`` that is an :class:`~explainmetrics.Adapter`."""
-
-    is_classifier: ClassVar[bool]
-    task: ClassVar[TaskOption]
-    lengthens: ClassVar[bool]
-
-    def convert_for(self, batch: Batch, module: nn.Module) -> Batch: ...
-    def label_rows(self, batch: Batch) -> object: ...
-    def hold(self, batch: Batch, model: "BoundModel") -> Batch: ...
-    def hold_alike(self, edited: Batch, intact: Batch, model: "BoundModel") -> Batch: ...
-
-
+@dataclass(frozen=True, eq=False, repr=False)
 class BoundModel:
-    """Gives a model's scores, activations and gradients, and leaves the model as it was.
+    """Gives a model's scores, activations and gradients, and leaves the model unchanged.
 
-    The first batch of each structure is probed, and what that shows is kept for the later ones.
-
-    Args:
-        model: A module, or any function.
-        layer: The layers whose outputs are read or differentiated.
-        forward: ``forward(model, inputs)``, for a model that is called in another way.
-        hints: What is known of the task.
-        batch_size: The most samples in one pass.
-        precision: Wraps each pass.
-        unscaled_precision: Replaces it for explainers whose gradients we cannot scale against float16's underflow.
-        output: The output that matters, where the model returns several by name.
-        usual_size: The size of the user's own batches, for a model that takes no other.
-        tokenizer: That of the token ids. The default is that of ``forward``.
-        gradients: False if none will be taken, so that the probe takes none either.
-        trains: Whether its gradients are for a loss, and so keep their graph to the weights.
-        knowledge: What is known already of this model, when it is called in this way.
-        limit: Lowers ``batch_size`` after a pass has run out of memory.
+    An adapter gets one in :meth:`Adapter.hold`, and runs the model with :meth:`outputs`.
     """
 
-    @uncompiled
-    def __init__(
-        self,
-        model: Model,
-        layer: Layers | None = None,
-        *,
-        forward: Forward | None = None,
-        hints: TaskHints | None = None,
-        batch_size: int | None = None,
-        precision: Precision = nullcontext,
-        unscaled_precision: Precision | None = None,
-        output: OutputName = 0,
-        usual_size: int | None = None,
-        tokenizer: object = None,
-        gradients: bool = True,
-        trains: bool = False,
-        knowledge: ProbeCache | None = None,
-        limit: RowLimit | None = None,
-    ) -> None:
-        self.model, self.forward, self.precision = unwrap(model), forward, precision
-        self.estimator = Estimator.of(model, forward)
-        self.model = self.estimator or self.model
-        self._batch_size = None if batch_size is None else check_count("batch_size", batch_size)
-        self._limit = limit or RowLimit()
-        self.unscaled_precision = unscaled_precision
-        self.module = owner(self.model)
-        self.layers = {} if layer is None else find_layers(self.module, layer)
-        self.is_sharded = is_sharded(self.module)
-        self._guard = StateGuard(weights=not self.is_sharded)
-        self.hints = hints or TaskHints()
-        self._adapter = _as_adapter(forward)
-        if self._adapter is not None and self._adapter.is_classifier:
-            self.hints = replace(self.hints, is_classifier=True)
-        self.tokenizer = tokenizer_of(forward) if tokenizer is None else tokenizer
-        self._output, self._usual_size, self._has_gradients = output, usual_size, gradients
-        self._tasks: dict[tuple[object, ...], Task] = {}
-        self.trains, self.knowledge = trains, knowledge or ProbeCache()
-        self._facts = self.knowledge.facts.setdefault(tuple(self.layers), {})
-        if self._facts and not self.knowledge.keeps_state:
-            self._guard.note_whole_pass()
-        self._seen_inputs = WeakTensorKeyDictionary()  # of the batches that need no look for padding again
-        self.subclasses: dict[int, Subclass] = {}  # of the latest batch that had any, by the inputs' positions
-        self._variants: dict[str | None, BoundModel] = {}
-        self.checked_adapters: list[object] = []
+    # These four hold all the state of a run, and `dataclasses.replace` shares them. `bind_model` describes the others.
+    caller: Caller
+    cache: ProbeCache
+    tasks: TaskResolver
+    limit: RowLimit
+
+    adapter: "AdapterLike[BoundModel] | None"
+    layers: Mapping[str, nn.Module]
+    hints: TaskHints
+    max_rows: int | None
+    precision: Precision
+    unscaled_precision: Precision | None
+    output: OutputName
+    usual_size: int | None
+    tokenizer: object
+    takes_gradients: bool
+    trains: bool
+
+    @property
+    def model(self) -> Model:
+        """The user's model, without any DDP, Fabric or DeepSpeed wrapper."""
+        return self.caller.model
+
+    @property
+    def module(self) -> nn.Module:
+        return self.caller.module
+
+    @property
+    def forward(self) -> Forward | None:
+        return self.caller.forward
+
+    @property
+    def estimator(self) -> Estimator | None:
+        return self.caller.estimator
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.caller.is_sharded
+
+    @property
+    def keeps_state(self) -> bool:
+        return self.caller.guard.keeps_state
 
     @property
     def batch_size(self) -> int | None:
-        return min(filter(None, (self._batch_size, self._limit.rows)), default=None)
-
-    def at_precision(self, precision: Precision) -> "BoundModel":
-        """The same model, sharing what is learned about it."""
-        other = copy(self)
-        other.precision = precision
-        return other
+        """The most rows in one pass: the user's limit, or a lower one after a pass has run out of memory."""
+        return min(filter(None, (self.max_rows, self.limit.rows)), default=None)
 
     def at_layer(self, layer: str | None) -> "BoundModel":
-        """The same model bound to another layer or to none, which is probed once."""
+        """Return these settings with another hooked layer, or with none."""
         if list(self.layers) == ([] if layer is None else [layer]):
             return self
-        if layer not in self._variants:
-            self._variants[layer] = BoundModel(
-                self.model,
-                layer,
-                forward=self.forward,
-                batch_size=self.batch_size,
-                tokenizer=self.tokenizer,
-                trains=self.trains,
-                knowledge=self.knowledge,
-                limit=self._limit,
-            )
-        return self._variants[layer].at_precision(self.precision).with_hints(self.hints)
+        return replace(self, layers={} if layer is None else find_layers(self.module, layer))
 
-    def with_batch_size(self, batch_size: int) -> "BoundModel":
-        """The same model, with that limit to its passes."""
-        other = copy(self)
-        other._batch_size = batch_size
-        return other
-
-    def with_hints(self, hints: TaskHints) -> "BoundModel":
-        """The same model, with other hints to its task."""
-        other = copy(self)
-        other.hints = hints
-        return other
+    # Preparing batches
 
     def prepare_batch(self, inputs: object, labels: Labels | None, mask: object = None) -> Batch:
-        """The prepared batch of a caller who names each sample's class, or else means the predictions."""
+        """Make a prepared batch of a caller's arguments. Without ``labels``, each sample follows its prediction."""
         batch = replace(Batch.of(inputs), target="prediction").masked(mask)
         if self.estimator is not None:
             batch = self.estimator.read(replace(batch, labels=labels))
@@ -186,183 +116,155 @@ class BoundModel:
                 )
             batch = replace(batch, labels=classes, target="given")
             self.note_labels(batch)
-        return self.hold(batch) if self._adapter is not None and self._adapter.lengthens else self.prepare(batch)
-
-    def note_labels(self, batch: Batch) -> None:
-        """Take the task from this batch's labels, unless earlier ones have shown it."""
-        if self.hints.labels is None:
-            self.hints = replace(self.hints, labels=summarise_labels(batch, self.forward))
-
-    def task(self, facts: ModelFacts, batch: Batch) -> Task:
-        """What the outputs mean, by the hints and by the ``facts`` for such a batch."""
-        key = self.hints, facts.width, facts.scale, facts.ends_in_sigmoid, batch.target == "prediction"
-        if key not in self._tasks:
-            found = find_task(self._own_hints or self.hints, facts, self.module, batch.target)
-            self._tasks[key] = replace(found, may_be_squashed=facts.may_be_squashed and self.estimator is None)
-        return self._tasks[key]
-
-    @property
-    def _own_hints(self) -> TaskHints | None:
-        """Those of an adapter or an estimator that knows its task."""
-        if self._adapter is not None and self._adapter.task != "auto":
-            return TaskHints(self._adapter.task)
-        is_regressor = self.estimator is not None and self.estimator.classes is None
-        return TaskHints("regression") if is_regressor and self.hints.stated == "auto" else None
-
-    @contextmanager
-    def keeping_task_on_error(self) -> Iterator[None]:
-        """A refused batch must not settle the task for those after it."""
-        hints, tasks = self.hints, dict(self._tasks)
-        try:
-            yield
-        except BaseException:
-            self.hints, self._tasks = hints, tasks
-            raise
-
-    def inferred_tasks(self) -> list[Task]:
-        """What labels have shown so far."""
-        return [task for task in self._tasks.values() if task.source == "labels"]
-
-    def classes(self, found: Pass) -> torch.Tensor:
-        """The class that each sample of a pass follows, which is negative for a sample without one."""
-        return self.task(found.facts, found.batch).classes(found.scores, found.batch)
+        return self.hold(batch) if self.adapter is not None and self.adapter.lengthens else self.prepare(batch)
 
     def prepare(self, batch: Batch) -> Batch:
-        """The batch on the model's device, with its inputs in the model's dtype."""
-        return to_device(batch if self._adapter is None else self._adapter.convert_for(batch, self.module), self.module)
+        """Convert the batch with the adapter, and move it to the model's device and dtype."""
+        if self.adapter is not None and batch.held is None:
+            batch = self.adapter.convert_for(batch, self.module)
+        return to_device(batch, self.module)
 
     def hold(self, batch: Batch) -> Batch:
-        """An evaluated batch with whatever ``forward`` must keep fixed while its inputs are changed."""
-        if self._adapter is None or batch.size == 0:
+        """Add to the batch whatever the adapter keeps fixed while the inputs are perturbed."""
+        if self.adapter is None or batch.size == 0:
             return batch
-        return self._adapter.hold(self.prepare(batch), self)
+        batch = self.prepare(batch)
+        if batch.held is None:
+            batch = self.adapter.hold(batch, self)
+            self.adapter.check(batch, self)
+        return batch
 
     def hold_alike(self, edited: Batch, intact: Batch) -> Batch:
-        """An edit of a held batch, ready to run."""
-        return self.prepare(edited) if self._adapter is None else self._adapter.hold_alike(edited, intact, self)
+        """Prepare an edited batch, with the values that are held for the ``intact`` one."""
+        return self.prepare(edited) if self.adapter is None else self.adapter.hold_alike(edited, intact, self)
+
+    # Learning about the model
 
     def facts(self, batch: Batch) -> ModelFacts:
-        """What the model does with batches like this one. Padding is tested at the first that seems to have any."""
-        key, inputs = _structure(batch), tensors_in(batch.inputs)
-        self._note_columns(batch)
-        self.subclasses.update(batch.subclasses)
-        known = self._facts.get(key)
+        """Return the facts for batches of this structure, and probe the model if they are not cached."""
+        key, cache = self._key(batch), self.cache
+        self.caller.note_input_types(batch)
+        facts = cache.facts(key)
         # One sample cannot show whether samples interact, so a larger batch is probed again.
-        if known is None or (known.size == 1 and self.batch_size != 1 and (batch.size or 1) > 1):
-            known = self._facts[key] = self.retrying(partial(self._learn, batch), batch)
-            self.knowledge.keeps_state |= self.keeps_state
-            self._guard.note_whole_pass()
-        if any(x not in self._seen_inputs for x in inputs) and batch.mask is None and batch.size != 0:
-            if known.width and not self.is_sharded:
-                known = self._facts[key] = with_tested_padding(self.probe(batch), known, batch)
-            self._seen_inputs.update((x, True) for x in inputs)
-        ids = [inputs[role.position] for role in known.roles if role.is_ids and role.role == "feature"]
-        if ids and ids[0].ndim and ids[0].numel():
-            if key not in self.knowledge.vocabularies:
-                self.knowledge.vocabularies[key] = Vocabulary.of(self.tokenizer, self.module, ids[0])
-            known.vocabulary = self.knowledge.vocabularies[key]
-        return known
+        if facts is None or (facts.size == 1 and self.batch_size != 1 and (batch.size or 1) > 1):
+            facts = cache.store(key, self.retrying(lambda: self.probe(batch).run(batch), batch))
+            cache.keeps_state |= self.keeps_state
+            self.caller.guard.note_whole_pass()
+        if batch.mask is None and batch.size != 0 and cache.is_new(key, batch):
+            if facts.width and not self.is_sharded:
+                facts = cache.store(key, with_tested_padding(self.probe(batch), facts, batch))
+            cache.mark_seen(key, batch)
+        if (ids := facts.token_ids(batch)) is not None:
+            vocabulary = cache.once(key.structure, partial(Vocabulary.of, self.tokenizer, self.module, ids))
+            if facts.vocabulary is not vocabulary:
+                facts = cache.store(key, replace(facts, vocabulary=vocabulary))
+        return facts
 
-    def _note_columns(self, batch: Batch) -> None:
-        if self.estimator is not None:
-            self.estimator.columns = next(iter(batch.columns), None)
-        if names := [x.name for frame in batch.columns if frame for x in frame.columns if not x.has_own_codes]:
-            raise TypeError(
-                f"The column {names[0]!r} holds strings, which have no number of their own. Give it the "
-                "`CategoricalDtype` that the model was trained with. For texts, pass `frame.to_dict('list')`."
-            )
+    def once(
+        self, batch: Batch, key: Hashable, experiment: Callable[[], T | None], *, on_all_ranks: bool = False
+    ) -> T | None:
+        """Run an experiment when its result is first needed, and cache that for batches of this structure.
 
-    def _learn(self, batch: Batch) -> ModelFacts:
-        x, module, options = batch.inputs, self.module, (self._output, self.batch_size)
-        is_table = isinstance(x, torch.Tensor) and x.ndim == 2 and x.is_floating_point()
-        is_plain = self.model is module and self.forward is None and type(module).__hash__ is object.__hash__
-        if not is_table or not is_plain or self.layers or self.is_sharded:
-            return self.probe(batch).run(batch)
+        An experiment that returns None is inconclusive, and runs again next time. Every pass of a sharded model is
+        a collective, so there the result is None, unless the experiment makes the same passes ``on_all_ranks``.
+        """
+        if self.is_sharded and not on_all_ranks:
+            return None
+        return self.cache.once((self._key(batch), key), experiment)
 
-        def scores(rows: torch.Tensor) -> torch.Tensor:
-            with self.measuring(grad=False):
-                return self.scores(rows, "logit").table.clone()
+    def forbid_regrouping(self, batch: Batch) -> None:
+        """Keep the rows of batches like this one from being stacked or joined."""
+        self.cache.forbid_regrouping(self._key(batch))
 
-        with undoing_all_on_error(module):
-            known = recognised(module, batch, options, scores)
-            if known is not None and not self.keeps_state:
-                return known
-            return self.probe(batch).run(batch, partial(remember, module, options))
+    def probe(self, batch: Batch) -> Probe:
+        """Return the probe that runs experiments on batches like this one."""
+        return Probe(
+            call=self.caller,
+            module=self.module,
+            measuring=self.measuring,
+            layers=self.layers,
+            target=self.output,
+            names=self.caller.input_names(batch),
+            usual_size=self.usual_size,
+            limit=self.batch_size,
+            may_experiment=not self.is_sharded,
+            keeps_state=lambda: self.keeps_state,
+            may_differentiate=self.takes_gradients,
+        )
 
-    def rows_that_fit(self, batch: Batch) -> int:
-        """How many rows like the batch's one pass should take at most; 0 if rows cannot be moved between passes."""
-        facts, inputs = self.facts(batch), tensors_in(batch.inputs)
-        if (work := facts.work) is None or not batch.size or self.keeps_state:
-            return 0
-        total, largest = _ON_CPU if inputs[0].device.type == "cpu" else _ON_DEVICE
-        largest = max(largest, work.weights // 4)  # no cache holds such weights, so few rows would wait for them
-        rows = int(min(total / work.total, largest / work.largest) / work.growth(inputs, batch.size))
-        rows = min(rows, self.batch_size or rows)
-        if (
-            rows > 1
-            and not facts.has_moved_rows
-            and (rows >= 2 * min(batch.size, 32) or "attention_mask" in batch.names)
-        ):
-            facts.has_moved_rows = batch.size > 1
-            if output_depends_on_batch(self.probe(batch).score_fn(facts, 2), batch):
-                facts.work, rows = None, 0
-        return rows
+    def note_labels(self, batch: Batch) -> None:
+        """Infer the task from this batch's labels, unless earlier labels have shown it."""
+        if self.hints.labels is None and self.tasks.first_labels is None:
+            self.tasks.first_labels = summarise_labels(batch, self.forward)
 
-    def pieces(self, batch: Batch) -> Iterable[Batch]:
-        """The batch in pieces of at most ``batch_size`` rows, unless the model takes only whole batches."""
-        batch = batch if self._adapter is None else self.prepare(batch)
-        size, limit = batch.size, self.batch_size
-        if size is None or limit is None or size <= limit or self.facts(batch).batching != "any":
-            return [batch]
-        return _cut(batch, size, limit)
+    def task(self, facts: ModelFacts, batch: Batch) -> Task:
+        """Return what the outputs mean. An adapter or estimator that knows its task overrules the hints."""
+        hints = self.hints
+        if self.adapter is not None and self.adapter.task != "auto":
+            hints = TaskHints(self.adapter.task)
+        elif self.estimator is not None and self.estimator.classes is None and hints.stated == "auto":
+            hints = TaskHints("regression")
+        return self.tasks.resolve(hints, facts, self.module, batch.target, knows_scale=self.estimator is not None)
 
-    def pieces_in_budget(self, batch: Batch) -> Iterable[Batch]:
-        """Cut a batch that was sized for a pass without gradients into pieces whose graphs fit into memory."""
-        inputs, size = tensors_in(batch.inputs), batch.size
-        if not size or size == 1 or not (self.layers or any(x.is_floating_point() for x in inputs)):
-            return [batch]
-        facts = self.facts(batch)
-        if facts.footprint is None or facts.batching != "any" or facts.interacts:
-            return [batch]
-        each = facts.footprint.total * facts.footprint.growth(inputs, size)
-        if each * size <= _ON_CPU[0]:  # too small to ask for the free memory, which is slow
-            return [batch]
-        device = inputs[0].device
-        rows = max(2, int((_MOST_ON_CPU if device.type == "cpu" else _MOST_ON_DEVICE) / each))
-        rows = max(1, min(rows, int(free_bytes(device) / _BYTES_EACH / each)))
-        return [batch] if size <= rows else _cut(batch, size, rows)
+    def classes(self, found: Pass) -> torch.Tensor:
+        """Return the ``(B,)`` classes that a pass's samples follow. A sample without a class gets a negative one."""
+        return self.task(found.facts, found.batch).classes(found.scores, found.batch)
+
+    # Making passes
+
+    @contextmanager
+    def measuring(self, *, grad: bool, spared: nn.Module | None = None, trains: bool = False) -> Iterator[None]:
+        """Enter the modes and the precision of a pass. On exit, undo all writes to the model outside ``spared``."""
+        with self.precision(), self.caller.measuring(grad=grad, spared=spared, trains=trains):
+            yield
 
     def retrying(self, run: Callable[[], T], batch: Batch) -> T:
-        """Call ``run`` again with a lower ``batch_size`` if it runs out of memory. One rank of several cannot."""
-        return run() if self.is_sharded else self._limit.retrying(run, batch.size)
+        """Call ``run``, and again with a lower ``batch_size`` if it runs out of memory. A sharded model cannot."""
+        return run() if self.is_sharded else self.limit.retrying(run, batch.size)
 
-    def fitted_pieces(self, batch: Batch) -> Iterable[Batch]:
-        """The same for a model with a fixed batch size. Repeats fill the last piece."""
-        facts, size = self.facts(batch), batch.size
-        if size is None or size == facts.size or facts.batching != "fixed":
-            return [batch]
-        runs = torch.arange(size).split(facts.size)
-        return batch.pieces([rows[torch.arange(facts.size) % len(rows)] for rows in runs], size)
+    def outputs(self, inputs: object) -> object:
+        """Return what the model gives for ``inputs``, before the adapter reduces it.
+
+        The pass runs in eval mode, without gradients, and through the adapter's own ``forward`` if it has one.
+        """
+        with self.measuring(grad=False):
+            inner = self.forward if self.adapter is None else self.adapter.forward
+            return call(self.model, self.caller.with_subclasses(fresh(inputs)), inner)
+
+    def scores(self, inputs: object, scale: Scale) -> Scores:
+        """Return the scores for ``inputs``, whose ``scale`` the facts give. Call it inside :meth:`measuring`."""
+        trace = Trace(self.module) if scale != "logit" and torch.is_grad_enabled() else None
+        with trace or nullcontext():
+            outputs = self.caller(inputs)
+        output = find_output(outputs, self.output, count_rows(inputs))
+        if trace is not None:
+            exact_slopes(find_ending(trace.node(output.source), self.module), trace)
+        return Scores(output, scale)
 
     def run(self, batch: Batch, sites: Sequence[SiteKey] | None = None) -> Pass:
         """A whole pass without gradients, which notes the masks of ``sites``: by default, of every input."""
         facts = self.facts(batch)
         hooks = self._hooks(facts, [role.position for role in facts.roles] if sites is None else sites)
-        with self.measuring(grad=False), record(self._call, batch.inputs, self._names(batch), hooks) as recording:
-            return Pass(batch, facts, recording, self._output)
+        with (
+            self.measuring(grad=False),
+            record(self.caller, batch.inputs, self.caller.input_names(batch), hooks) as recording,
+        ):
+            return self._pass(batch, facts, recording)
 
     def without_running(self, batch: Batch) -> Pass:
         """The inputs' layouts by the masks that the batch itself shows, with no scores."""
         facts = self.facts(batch)
-        with record(lambda inputs: None, batch.inputs, self._names(batch), Hooks(tested=facts.tested)) as recording:
-            return Pass(batch, facts, recording, self._output)
+        with record(
+            lambda inputs: None, batch.inputs, self.caller.input_names(batch), Hooks(tested=facts.tested)
+        ) as recording:
+            return self._pass(batch, facts, recording)
 
     def outline(self, batch: Batch, sites: Sequence[SiteKey], *, scores: bool) -> Pass:
         """Like :meth:`run`, but without running the model if neither ``scores`` nor the layouts need it."""
         facts = self.facts(batch)
         known = facts.width and facts.batching != "whole" and sites and not self.layers
         if known and not scores and not facts.mask_sources(sites):
-            return Pass(batch, facts, None, self._output)
+            return self._pass(batch, facts, None)
         return self.run(batch, sites)
 
     def activations(self, batch: Batch, *, masks: bool, stop_early: bool) -> Pass:
@@ -371,8 +273,11 @@ class BoundModel:
         hooks = replace(self._hooks(facts, list(self.layers) if masks else []), keep=True)
         if stop_early and not self.is_sharded and facts.batching != "whole":
             hooks = replace(hooks, may_stop=facts.has_masks if masks else lambda uses, shapes: True)
-        with self.measuring(grad=False), record(self._call, batch.inputs, self._names(batch), hooks) as recording:
-            return Pass(batch, facts, recording, self._output)
+        with (
+            self.measuring(grad=False),
+            record(self.caller, batch.inputs, self.caller.input_names(batch), hooks) as recording,
+        ):
+            return self._pass(batch, facts, recording)
 
     @contextmanager
     def differentiate(
@@ -398,15 +303,17 @@ class BoundModel:
         )
         with (
             self.measuring(grad=True, trains=self.trains),
-            record(self._call, batch.inputs, self._names(batch), hooks) as recording,
+            record(self.caller, batch.inputs, self.caller.input_names(batch), hooks) as recording,
         ):
-            found = Pass(batch, facts, recording, self._output)
+            found = self._pass(batch, facts, recording)
             output = found.scores.output
-            self.knowledge.check_graph((*self.layers, _structure(batch), *sites, self.trains), output)
+            self.cache.check_graph((self._key(batch), *sites, self.trains), output)
             variables = []
             for site in sites:
                 tensor = recording.inputs[site] if isinstance(site, int) else recording.taps.zeros[site]
-                variables.append(Variable(facts.sites[site].what, tensor, found.sample_axis(site)))
+                variables.append(
+                    Variable(facts.sites[site].what, tensor, found.sample_axis(site), facts.gradient_error)
+                )
             facts.check_independent()
             slopes: list[ExactSlope] = []
             if trace is not None and not is_plain:
@@ -421,63 +328,14 @@ class BoundModel:
             )
         found.drop_graph()
 
-    @contextmanager
-    def measuring(self, *, grad: bool, spared: nn.Module | None = None, trains: bool = False) -> Iterator[None]:
-        """The modes and the precision of a pass. Whatever it writes into the model is undone, except in ``spared``."""
-        with (
-            self.precision(),
-            measuring(self.module, partial(self._guard.undoing, spared, lasting=trains), grad=grad, trains=trains),
-        ):
-            yield
+    def _key(self, batch: Batch) -> CacheKey:
+        return CacheKey.of(self.layers, batch)
 
-    def scores(self, inputs: object, scale: Scale) -> Scores:
-        """The scores for inputs like those of a pass that showed ``scale``. Call it while :meth:`measuring`."""
-        trace = Trace(self.module) if scale != "logit" and torch.is_grad_enabled() else None
-        with trace or nullcontext():
-            outputs = self._call(inputs)
-        output = find_output(outputs, self._output, count_rows(inputs))
-        if trace is not None:
-            exact_slopes(find_ending(trace.node(output.source), self.module), trace)
-        return Scores(output, scale)
-
-    @property
-    def keeps_state(self) -> bool:
-        return self._guard.keeps_state
-
-    def rewind(self) -> None:
-        """While :meth:`measuring`, undo what the passes so far have written into the model."""
-        self._guard.rewind()
-
-    def _call(self, inputs: object) -> object:
-        self.rewind()
-        return without_subclasses(measured_call(self.model, self.with_subclasses(inputs), self.forward))
-
-    def with_subclasses(self, inputs: T) -> T:
-        """Give the input tensors back the subclasses that the user's batch had."""
-        if not self.subclasses:
-            return inputs
-        tensors = dict(enumerate(tensors_in(inputs)))
-        return with_tensors(inputs, {n: x.apply(tensors[n]) for n, x in self.subclasses.items() if n in tensors})
-
-    def _names(self, batch: Batch) -> list[str]:
-        if self.forward is not None:
-            return list(batch.names)
-        return [key or name for key, name in zip(batch.names, argument_names(self.model, batch.inputs), strict=True)]
-
-    def probe(self, batch: Batch) -> Probe:
-        sizes, names = (self._usual_size, self.batch_size), self._names(batch)
-        return Probe(
-            self._call,
-            self.module,
-            self.measuring,
-            self.layers,
-            self._output,
-            names,
-            *sizes,
-            not self.is_sharded,
-            lambda: self.keeps_state,
-            self._has_gradients,
-        )
+    def _pass(self, batch: Batch, facts: ModelFacts, recording: Recording | None) -> Pass:
+        found = Pass(batch, facts, recording, self.output)
+        if facts.has_ambiguous_axes:
+            self.cache.narrow_sample_axes(self._key(batch), found.shapes(), found.size)
+        return found
 
     def _hooks(self, facts: ModelFacts, sites: Sequence[SiteKey]) -> Hooks:
         """No more than it takes to find the sites' masks again."""
@@ -489,28 +347,55 @@ class BoundModel:
         )
 
 
-def _cut(batch: Batch, size: int, limit: int) -> Iterable[Batch]:
-    """Many models squeeze a lone row, so it gets a repeat for company."""
-    runs = torch.arange(size).split(limit)
-    return batch.pieces([rows.repeat(2) if len(rows) == 1 < limit else rows for rows in runs], size)
+@uncompiled
+def bind_model(
+    model: Model,
+    layer: Layers | None = None,
+    *,
+    forward: Forward | None = None,
+    hints: TaskHints | None = None,
+    batch_size: int | None = None,
+    precision: Precision = nullcontext,
+    unscaled_precision: Precision | None = None,
+    output: OutputName = 0,
+    usual_size: int | None = None,
+    tokenizer: object = None,
+    gradients: bool = True,
+    trains: bool = False,
+    limit: RowLimit | None = None,
+) -> BoundModel:
+    """Return a :class:`BoundModel` with an empty cache.
 
-
-def summarise_labels(batch: Batch, forward: Forward | None) -> LabelSummary | None:
-    adapter = _as_adapter(forward)
-    return LabelSummary.of(batch.labels if adapter is None else adapter.label_rows(batch))
-
-
-def tokenizer_of(forward: object) -> Any:
-    """That of an adapter, or of the one inside it."""
-    if forward is None or not isinstance(forward, AdapterLike):
-        return None
-    own = getattr(forward, "tokenizer", None)
-    return tokenizer_of(getattr(forward, "forward", None)) if own is None else own
-
-
-def _as_adapter(forward: Forward | None) -> AdapterLike | None:
-    return forward if forward is not None and isinstance(forward, AdapterLike) else None  # which is slow
-
-
-def _structure(batch: Batch) -> tuple[object, ...]:
-    return type(batch.inputs), batch.names, tuple((x.ndim, x.is_floating_point()) for x in tensors_in(batch.inputs))
+    Args:
+        model: A module, or any function.
+        layer: The layers whose outputs are read or differentiated.
+        forward: ``forward(model, inputs)``, for a model that is called in another way.
+        hints: What is known about the task.
+        batch_size: The most samples in one pass.
+        precision: A context manager around each pass, such as autocast.
+        unscaled_precision: Replaces it for explainers whose gradients we cannot scale against float16 underflow.
+        output: The output to follow, if the model returns several by name.
+        usual_size: The size of the user's own batches, for a model that takes no other size.
+        tokenizer: The tokenizer that made the token ids. The default is that of ``forward``.
+        gradients: False if no gradient will be needed, so that the probe takes none either.
+        trains: Whether the gradients feed a loss, and so keep their graph to the weights.
+        limit: Lowers ``batch_size`` after a pass has run out of memory.
+    """
+    caller, adapter, hints = Caller(model, forward), as_adapter(forward), hints or TaskHints()
+    return BoundModel(
+        caller=caller,
+        cache=ProbeCache(),
+        tasks=TaskResolver(),
+        limit=limit or RowLimit(),
+        adapter=adapter,
+        layers={} if layer is None else find_layers(caller.module, layer),
+        hints=replace(hints, is_classifier=True) if adapter is not None and adapter.is_classifier else hints,
+        max_rows=None if batch_size is None else check_count("batch_size", batch_size),
+        precision=precision,
+        unscaled_precision=unscaled_precision,
+        output=output,
+        usual_size=usual_size,
+        tokenizer=tokenizer_of(forward) if tokenizer is None else tokenizer,
+        takes_gradients=gradients,
+        trains=trains,
+    )

@@ -8,6 +8,7 @@ from explainmetrics.core.types import Axis, ChannelDim, FeatureNames
 from explainmetrics.data.batch import Batch
 from explainmetrics.data.maps import per_input
 from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.placement import known_placement
 from explainmetrics.model.probing.input_roles import pick_features
 from explainmetrics.model.probing.model_facts import ModelFacts, Site, SiteKey
 from explainmetrics.model.task import Task
@@ -86,8 +87,8 @@ def conclusions(
 
 
 def grad_cam_fact(model: BoundModel, layer: str, batch: Batch, *, is_given: bool) -> DescriptionRow:
-    found = [x for x in model.at_layer(layer).facts(batch).placements.values() if x is not None]
-    places = "".join(f", {x.words}" for x in found[:1])
+    placement = known_placement(model.at_layer(layer), batch)
+    places = "" if placement is None else f", {placement.words}"
     evidence = _YOURS if is_given else "the last output with positions that the whole signal passes"
     return DescriptionRow("Grad-CAM's layer", f"{layer!r}{places}", evidence, "layer")
 

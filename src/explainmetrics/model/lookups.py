@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from explainmetrics.core.memory import suppress_model_errors
+from explainmetrics.core.swallowed_errors import suppress_model_errors
 from explainmetrics.data.batch import Batch
 from explainmetrics.data.nested import tensors_in, with_tensors
 from explainmetrics.model.bound import BoundModel
@@ -27,23 +28,43 @@ class Lookup(NamedTuple):
     columns: list[int]
 
 
+class _Findings(NamedTuple):
+    lookups: list[Lookup]
+    error: Exception | None = None
+
+
 def find_lookups(model: BoundModel, batch: Batch, roles: Sequence[InputRole]) -> list[Lookup]:
-    """None are found for tokens, which are explained at a layer, nor if any column of integers is left unexplained."""
-    facts, key = model.facts(batch), tuple(role.position for role in roles)
-    if key not in facts.lookups:
-        inputs, sites = tensors_in(batch.inputs), [facts.sites[role.position] for role in roles]
-        tables = [x for x, site in zip(roles, sites, strict=True) if site.ndim <= 2 and site.sample_axes[:1] == [0]]
-        tables = [x for x in tables if x.is_float or not (facts.sites[x.position].masks or "input_ids" in x.names)]
-        can_try = facts.batching == "any" and batch.size and not model.is_sharded
-        found = []
-        if can_try and has_any(Parts.of(model.module).modules, nn.Embedding):
-            with suppress_model_errors():  # a model that takes no such rows has no lookups that we can place
-                found = [x for role in tables for x in _by_experiment(model, batch, role.position)]
-        placed = {(x.position, column) for x in found for column in x.columns}
-        integers = {(x.position, n) for x in roles if not x.is_float for n in range(inputs[x.position][0].numel())}
-        are_tokens = len(found) == len(roles) == 1 and not roles[0].is_float
-        facts.lookups[key] = found if integers <= placed and not are_tokens else []
-    return list(facts.lookups[key])
+    """Return the embeddings that look up columns of these inputs.
+
+    The list is empty for token ids, which are explained at a layer, and if some integer column has no embedding.
+    """
+    return list(_cached_findings(model, batch, roles).lookups)
+
+
+def lookup_error(model: BoundModel, batch: Batch, roles: Sequence[InputRole]) -> Exception | None:
+    """Return the error with which the model has rejected the search for its lookups, if it has."""
+    return _cached_findings(model, batch, roles).error
+
+
+def _cached_findings(model: BoundModel, batch: Batch, roles: Sequence[InputRole]) -> _Findings:
+    key = "lookups", *(role.position for role in roles)
+    return model.once(batch, key, partial(_search, model, batch, roles)) or _Findings([])
+
+
+def _search(model: BoundModel, batch: Batch, roles: Sequence[InputRole]) -> _Findings:
+    facts, inputs = model.facts(batch), tensors_in(batch.inputs)
+    if facts.batching != "any" or not batch.size or not has_any(Parts.of(model.module).modules, nn.Embedding):
+        return _Findings([])
+    sites = [facts.sites[role.position] for role in roles]
+    tables = [x for x, site in zip(roles, sites, strict=True) if site.ndim <= 2 and site.sample_axes[:1] == [0]]
+    tables = [x for x in tables if x.is_float or not (facts.sites[x.position].masks or "input_ids" in x.names)]
+    found = []
+    with suppress_model_errors("Finding the embedded columns") as errors:
+        found = [x for role in tables for x in _by_experiment(model, batch, role.position)]
+    placed = {(x.position, column) for x in found for column in x.columns}
+    integers = {(x.position, n) for x in roles if not x.is_float for n in range(inputs[x.position][0].numel())}
+    are_tokens = len(found) == len(roles) == 1 and not roles[0].is_float
+    return _Findings(found if integers <= placed and not are_tokens else [], *errors)
 
 
 def _by_experiment(model: BoundModel, batch: Batch, position: int) -> Iterator[Lookup]:

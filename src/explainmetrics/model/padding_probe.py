@@ -38,12 +38,11 @@ def with_tested_padding(probe: Probe, facts: ModelFacts, batch: Batch) -> ModelF
         proposals = open_proposals(facts, role, inputs)
         if not proposals and not site.has_dead_end:
             continue
-        site.has_dead_end = False
         trial = _trial(replace(probe, tested=facts.tested), facts, role, _few(probe, facts, batch, proposals))
         finding = trial.judge(proposals)
-        facts.settled.update(proposals)
-        if finding != Finding() or not all(mask.all() for mask in trial.layout.padding):
-            facts.settled.add(position)
+        is_settled = finding != Finding() or not all(mask.all() for mask in trial.layout.padding)
+        sites = {**facts.sites, position: replace(facts.sites[position], has_dead_end=False)}
+        facts = replace(facts, sites=sites, settled=facts.settled.union(proposals, [position] if is_settled else ()))
         facts = _with_finding(probe, facts, role, finding, batch)
     return facts
 
@@ -64,11 +63,14 @@ def _few(probe: Probe, facts: ModelFacts, batch: Batch, proposals: Sequence[Inpu
 def _with_finding(probe: Probe, facts: ModelFacts, role: InputRole, finding: Finding, batch: Batch) -> ModelFacts:
     if finding.mask is not None:  # a new trace carries it on to the layers
         return replace(replace(probe, tested=(*facts.tested, finding.mask)).run(batch), settled=facts.settled)
-    if finding.doubt is not None:
-        for key, site in facts.sites.items():
-            if key == role.position or (isinstance(key, str) and role.position in site.from_inputs):
-                site.doubt = finding.doubt
-    return facts
+    if finding.doubt is None:
+        return facts
+    doubtful = {
+        key: replace(site, doubt=finding.doubt)
+        for key, site in facts.sites.items()
+        if key == role.position or (isinstance(key, str) and role.position in site.from_inputs)
+    }
+    return replace(facts, sites={**facts.sites, **doubtful})
 
 
 def _trial(probe: Probe, facts: ModelFacts, role: InputRole, rows: Batch) -> PaddingTrial:

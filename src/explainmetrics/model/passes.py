@@ -81,6 +81,12 @@ class Pass:
         assert self.recording is not None
         return self.recording.taps.activations[key].movedim(self.sample_axis(key), 0)
 
+    def shapes(self) -> dict[SiteKey, tuple[int, ...]]:
+        """Return the shape of each input, and of each layer's output that the pass has recorded."""
+        shapes: dict[SiteKey, tuple[int, ...]] = {position: tuple(x.shape) for position, x in enumerate(self._inputs)}
+        shapes.update(self.recording.taps.shapes.items() if self.recording else ())
+        return shapes
+
     def sample_axis(self, key: SiteKey) -> int:
         return self.facts.sites[key].sample_axis(self._shape(key), self.size)
 

@@ -69,13 +69,28 @@ def cells_of(values: Tensor, site: Site) -> Tensor:
 
 def find_placement(model: BoundModel, batch: Batch, role: InputRole, cells: Sequence[int]) -> Placement | None:
     """For a model that is bound to one layer, whose ``cells`` have this shape. None if they have no place."""
-    facts, x = model.facts(batch), tensors_in(batch.inputs)[role.position]
-    any_size, this_size = (role.position, *(length > 1 for length in cells)), (role.position, x.shape[1:])
-    if any_size not in facts.placements and this_size not in facts.placements:
-        found = _by_experiment(model, batch, role, tuple(cells))
-        facts.placements[this_size if found is None or found.grid else any_size] = found
-    known: Placement | None = facts.placements.get(any_size) or facts.placements[this_size]
-    return known
+    shape = tensors_in(batch.inputs)[role.position].shape[1:]
+
+    def cached(key: object) -> tuple[torch.Size, Placement | None]:
+        found = model.once(
+            batch,
+            ("placement", role.position, key),
+            lambda: (shape, _by_experiment(model, batch, role, tuple(cells))),
+            on_all_ranks=True,
+        )
+        assert found is not None
+        return found
+
+    first_shape, first = cached(("any size", *(length > 1 for length in cells)))
+    holds_for_any_size = first is not None and first.grid is None
+    placement = first if holds_for_any_size or first_shape == shape else cached(shape)[1]
+    known_placement(model, batch, placement)
+    return placement
+
+
+def known_placement(model: BoundModel, batch: Batch, found: Placement | None = None) -> Placement | None:
+    """Return the first placement that was ``found`` for the hooked layer, without running an experiment."""
+    return model.once(batch, "first placement", lambda: found, on_all_ranks=True)
 
 
 def _by_experiment(model: BoundModel, batch: Batch, role: InputRole, cells: tuple[int, ...]) -> Placement | None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -53,16 +54,13 @@ def _moves_other_tokens(model: BoundModel, found: Pass, role: InputRole, layout:
         return False
     if "attention_mask" in found.batch.names:  # so it does not look for the padding in order to mask it
         return True
-    known = found.facts.counts_by_padding
-    if role.position not in known and (seen := _try_a_gap(model, found, role, layout)) is not None:
-        known[role.position] = seen
-    return known.get(role.position, False)
+    return bool(model.once(found.batch, ("gap", role.position), partial(_try_a_gap, model, found, role, layout)))
 
 
 def _try_a_gap(model: BoundModel, found: Pass, role: InputRole, layout: Layout) -> bool | None:
     """Whether a gap's place does not matter though the order does, or a gap hides the last token. None if unseen."""
     batch, facts, ids = found.batch, found.facts, tensors_in(found.batch.inputs)[role.position]
-    if ids.ndim != 2 or facts.batching != "any" or not batch.size or model.is_sharded or role.padding_idx is None:
+    if ids.ndim != 2 or facts.batching != "any" or not batch.size or role.padding_idx is None:
         return None
     real = ids != role.padding_idx
     for special in layout.special:

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import cast
 
 import numpy as np
@@ -11,11 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from explainmetrics.core.swallowed_errors import log_error, logging_errors
 from explainmetrics.data.batch import Batch
 from explainmetrics.data.nested import map_tensors, repeated, take, tensors_in, with_tensors
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.probing.rounding import Rounding
+from explainmetrics.model.sizing import rows_that_fit
 from explainmetrics.model.trace.masks import MaskKey, real_positions
 
 _SPARE_LENGTH = 1.15  # a pass may be this much longer than its shortest row
@@ -35,7 +36,7 @@ class Stacker:
 
     def __init__(self, model: BoundModel, batch: Batch) -> None:
         self._model, self._batch, self._facts = model, batch, model.facts(batch)
-        self._rows = model.rows_that_fit(batch)
+        self._rows = rows_that_fit(model, batch)
         self._spans = self._find_spans()
         if self._spans is not None:
             self._rows = int(self._rows * self._width / np.mean(self._spans[1] - self._spans[0]))
@@ -69,8 +70,10 @@ class Stacker:
                 tables = self._stacked({n: torch.cat([inputs[n][None], x]) for n, x in changed.items()}, copies + 1)
                 self._intact = tables[0]
                 return tables[1:]
-            except (RuntimeError, AssertionError, IndexError, ValueError):  # the model, or the memory, has a limit
-                self.copies, self._facts.work = 1, None
+            except (RuntimeError, AssertionError, IndexError, ValueError) as error:  # a limit of the model or memory
+                log_error("Stacking copies of a batch", error)
+                self.copies = 1
+                self._model.forbid_regrouping(self._batch)
         each = ({position: x[number, None] for position, x in changed.items()} for number in range(copies))
         return torch.cat([self._stacked(one, 1) for one in each])
 
@@ -119,14 +122,12 @@ class Stacker:
         if np.mean(spans[1] - spans[0]) * _SPARE_LENGTH > self._width:
             return None
         key = tuple(x.shape[1:2] == (self._width,) for x in inputs), spans[0].any(), (spans[1] < self._width).any()
-        if key not in facts.ignores_trimming:
-            facts.ignores_trimming[key] = self._ignores_trimming(*spans)
-        return spans if facts.ignores_trimming[key] else None
+        return spans if self._model.once(batch, ("trimming", key), partial(self._ignores_trimming, *spans)) else None
 
     def _ignores_trimming(self, starts: RowIndices, stops: RowIndices) -> bool:
         """Whether the two shortest rows score as before, but for rounding."""
         inputs, rows = self._batch.inputs, np.argsort(stops - starts, kind="stable")[:2]
-        with self._model.measuring(grad=False), suppress(Exception):
+        with self._model.measuring(grad=False), logging_errors("Trimming the padding"):
             cut = self._trimmed(inputs, len(starts), rows, slice(starts[rows].min(), stops[rows].max()))
             is_shorter = stops[rows].max() - starts[rows].min() < self._width
             return bool(is_shorter) and not Rounding().differ(

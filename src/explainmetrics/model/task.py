@@ -3,6 +3,8 @@
 Every rule for a single output, for multi-label logits and for a regression is here.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
@@ -12,7 +14,7 @@ from torch import Tensor, nn
 from explainmetrics.core.checks import as_index, check_choice
 from explainmetrics.core.faults import refuse
 from explainmetrics.core.types import LossKind, TargetRule
-from explainmetrics.data.batch import Batch, Held
+from explainmetrics.data.batch import Batch
 from explainmetrics.data.labels import IGNORED, LabelSummary, are_flags, is_known, label_table, sum_to_one
 from explainmetrics.model.probing.model_facts import ModelFacts
 from explainmetrics.model.scores import Conversion, Scores
@@ -83,7 +85,7 @@ class Task:
         target, labels = batch.target, batch.labels
         if batch.classes is not None:
             return batch.classes
-        if isinstance(batch.inputs, Held):  # its labels are the followed class, for the samples that have it
+        if batch.follows_positions:  # its labels are the followed class, for the samples that have it
             held = scores.labelled(labels, "")
             return held if isinstance(target, str) else scores.at_index(target).where(held >= 0, IGNORED)
         if not isinstance(target, str):
@@ -112,7 +114,7 @@ class Task:
         """The batch's labels as classes from 0, to pick each class's samples by. A regression has none."""
         if batch.labels is None or self.name == "regression":
             return None
-        if self.is_single and not isinstance(batch.inputs, Held):
+        if self.is_single and not batch.follows_positions:
             self.require(batch)
             return self.sides(batch.labels)
         return batch.labels
@@ -143,7 +145,7 @@ class Task:
         """Call it for a number that depends on the task. It must be known, and fit this batch's labels."""
         if self.name is None:
             raise ValueError(f"Cannot tell what the model's outputs mean: {self.doubt}")
-        labels = None if isinstance(batch.inputs, Held) else label_table(batch.labels)
+        labels = None if batch.follows_positions else label_table(batch.labels)
         if labels is None or self.name == "regression":
             return
         if self.source == "labels":
@@ -174,6 +176,42 @@ class Task:
             return labels
         middle = sum(self.codes[-2:]) / 2 if self.codes else 0.5
         return (table > middle).long().where(is_known(table), IGNORED)[:, 0]
+
+
+class TaskResolver:
+    """Resolves the task of one run or metric object, and keeps it the same for all its batches.
+
+    Attributes:
+        first_labels: The first labels that a caller has passed. They count where the hints have no labels.
+    """
+
+    def __init__(self) -> None:
+        self.first_labels: LabelSummary | None = None
+        self._tasks: dict[tuple[object, ...], Task] = {}
+
+    def resolve(
+        self, hints: TaskHints, facts: ModelFacts, module: nn.Module, target: object, *, knows_scale: bool
+    ) -> Task:
+        """Return the task. With ``knows_scale``, outputs between 0 and 1 raise no doubt about being logits."""
+        key = hints, self.first_labels, facts.width, facts.scale, facts.ends_in_sigmoid, target == "prediction"
+        if key not in self._tasks:
+            found = find_task(replace(hints, labels=hints.labels or self.first_labels), facts, module, target)
+            self._tasks[key] = replace(found, may_be_squashed=facts.may_be_squashed and not knows_scale)
+        return self._tasks[key]
+
+    def inferred(self) -> list[Task]:
+        """Return the tasks that labels have shown so far."""
+        return [task for task in self._tasks.values() if task.source == "labels"]
+
+    @contextmanager
+    def rolling_back_on_error(self) -> Iterator[None]:
+        """Forget what the block has resolved if it raises, so that a refused batch decides nothing."""
+        before = self.first_labels, dict(self._tasks)
+        try:
+            yield
+        except BaseException:
+            self.first_labels, self._tasks = before
+            raise
 
 
 def check_task(task: TaskOption) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 from weakref import WeakKeyDictionary
@@ -9,18 +10,19 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from explainmetrics.core.memory import suppress_model_errors
 from explainmetrics.core.randomness import keep_random_state
+from explainmetrics.core.swallowed_errors import suppress_model_errors
 from explainmetrics.core.types import Forward, Layer, Model
 from explainmetrics.data.batch import Batch
-from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.execution.calling import device_of, owner, unwrap
+from explainmetrics.model.bound import BoundModel, bind_model
+from explainmetrics.model.execution.caller import Caller
+from explainmetrics.model.execution.calling import device_of
 from explainmetrics.model.execution.gradients import backward, earlier_nodes
 from explainmetrics.model.execution.parts import Parts
 from explainmetrics.model.probe_cache import ProbeCache, StaleCache
 from explainmetrics.model.probing.experiments import noise_like
 from explainmetrics.model.probing.model_facts import ModelFacts, SiteKey
-from explainmetrics.model.task import TaskHints, TaskOption
+from explainmetrics.model.task import TaskHints, TaskOption, TaskResolver
 from explainmetrics.model.trace.graph import reachable
 
 _DIFFERENT = 0.05  # of a gradient's length, which allows for half precision
@@ -30,7 +32,7 @@ _MOST_KEPT = 8  # ways to call one model
 T = TypeVar("T")
 
 # For each model, what its probes have shown, each with the model's parts and the options at that time.
-_KNOWN: WeakKeyDictionary[nn.Module, list[tuple[object, ProbeCache]]] = WeakKeyDictionary()
+_CACHES: WeakKeyDictionary[nn.Module, list[tuple[object, ProbeCache]]] = WeakKeyDictionary()
 
 
 def run_for_loss(
@@ -43,41 +45,50 @@ def run_for_loss(
 ) -> T:
     """Return what ``run`` gives on the bound model. With gradients disabled, that has the same values and no graph.
 
-    An earlier call's knowledge serves only if the passes have that call's graph. Otherwise the model is probed.
+    An earlier call's cache serves only if the passes have that call's graph. Otherwise the model is probed.
     """
-    module, trains = owner(unwrap(model)), torch.is_grad_enabled()
-    modules, weights = Parts.of(module)
-    bind = partial(
-        BoundModel, model, layer, forward=forward, hints=TaskHints(task), batch_size=batch_size, trains=trains
-    )
-    bound = bind(knowledge=ProbeCache(graphs={}))
+    trains = torch.is_grad_enabled()
+    bound = bind_model(model, layer, forward=forward, hints=TaskHints(task), batch_size=batch_size, trains=trains)
     if bound.is_sharded and trains:
         raise ValueError(
             "A sharded model frees its weights after one backward pass, so no loss can use a gradient. Use DDP."
         )
+    module = bound.module
+    modules, weights = Parts.of(module)
     parts = [id(x) for x in modules], [(x.requires_grad, x.dtype, x.device) for x in weights]
     setting = parts, list(bound.layers), batch_size, trains, forward is None
-    kept = _KNOWN.setdefault(module, []) if type(module).__hash__ is object.__hash__ else []
-    for knowledge in [knowledge for theirs, knowledge in kept if theirs == setting]:
-        with suppress(StaleCache), suppress_model_errors():  # an error of this call's own comes again below
-            result = run(bind(knowledge=knowledge))
+    kept = _CACHES.setdefault(module, []) if type(module).__hash__ is object.__hash__ else []
+    for cache in [cache for theirs, cache in kept if theirs == setting]:
+        # An error of this call's own comes again below.
+        with suppress(StaleCache), suppress_model_errors("Reusing an earlier call's probe"):
+            result = run(_with_cache(bound, cache))
             break
     else:
-        result, bound.knowledge.is_reused = run(bound), True
-        kept.insert(0, (setting, bound.knowledge))
-    kept[:] = [pair for pair in kept[:_MOST_KEPT] if _let_go_of(module, pair[1])]
+        cache = ProbeCache(checks_graphs=True)
+        result = run(_with_cache(bound, cache))
+        kept.insert(0, (setting, cache))
+    kept[:] = [pair for pair in kept[:_MOST_KEPT] if pair[1].prepare_for_reuse(module)]
     return result
+
+
+def _with_cache(bound: BoundModel, cache: ProbeCache) -> BoundModel:
+    """Return the bound model with this cache, and without any state of an earlier attempt."""
+    caller = Caller(bound.model, bound.forward)
+    if not cache.is_empty and not cache.keeps_state:
+        caller.guard.note_whole_pass()
+    return replace(bound, caller=caller, cache=cache, tasks=TaskResolver())
 
 
 def check_trains(model: BoundModel, batch: Batch, sites: Sequence[SiteKey], *, with_values: bool) -> None:
     """Once, that a loss on the gradients at ``sites`` moves some weight, and alike in whatever mode the model is."""
-    if not model.trains:
-        return
-    facts, modes = model.facts(batch), tuple(part.training for part in Parts.of(model.module).modules)
-    key = tuple(sites), batch.names, with_values, modes
-    if key in model.knowledge.trainable:
-        return
-    rows = few_rows(batch, facts)
+    if model.trains:
+        key = "trains", tuple(sites), with_values, tuple(part.training for part in Parts.of(model.module).modules)
+        model.once(batch, key, partial(_reaches_weights, model, batch, sites, with_values))
+
+
+def _reaches_weights(model: BoundModel, batch: Batch, sites: Sequence[SiteKey], with_values: bool) -> bool:
+    """Return True or raise."""
+    rows = few_rows(batch, model.facts(batch))
 
     def loss() -> Tensor:
         with model.differentiate(rows, sites, keep=with_values) as (found, differentiator):
@@ -100,7 +111,7 @@ def check_trains(model: BoundModel, batch: Batch, sites: Sequence[SiteKey], *, w
             "The model runs some layers again in the backward pass, in train mode, so a loss would get other gradients "
             "than its maps have. Checkpoint only `if self.training`, or not at all."
         )
-    model.knowledge.trainable.add(key)
+    return True
 
 
 def few_rows(batch: Batch, facts: ModelFacts) -> Batch:
@@ -123,13 +134,3 @@ def _to_the_weights(loss: Tensor) -> Tensor:
         raise ValueError(f"The model's gradients cannot be differentiated, so no loss can use them: {error}") from error
     norms = [x.float().norm().cpu() for x in gradients if x is not None]
     return torch.stack(norms) if norms else torch.zeros(0)
-
-
-def _let_go_of(module: nn.Module, knowledge: ProbeCache) -> bool:
-    """Whether it can be kept without keeping the model alive. The model's own arguments show in the batch too."""
-    for site in (site for known in knowledge.facts.values() for x in known.values() for site in x.sites.values()):
-        others = [source for source in site.masks if source.key.module is not module]
-        if site.masks and not others:
-            return False
-        site.masks = others
-    return True

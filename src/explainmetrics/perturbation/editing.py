@@ -1,7 +1,6 @@
 """Applying a user's edits to a batch, in the form in which they gave it, and under a seed."""
 
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +11,7 @@ from explainmetrics.core.checks import describe
 from explainmetrics.core.draws import seed_of
 from explainmetrics.core.randomness import keep_random_state, random_state, reseeded
 from explainmetrics.core.signatures import parameter_names
+from explainmetrics.core.swallowed_errors import logging_errors
 from explainmetrics.data.batch import Batch
 from explainmetrics.data.checksums import sample_checksums
 from explainmetrics.data.nested import fresh, map_tensors, tensors_in, with_tensors
@@ -54,7 +54,7 @@ def _of_one_batch(edits: Sequence[Edit], batch: Batch, seed: int) -> list[Batch]
             wholes.append(_applied(edit, batch))
             have_drawn |= random_state(device) != start
     if have_drawn and size and size > 1:
-        with suppress(Exception):  # an edit that holds something for each row takes no other batch
+        with logging_errors("Editing each sample alone"):  # an edit may hold something for each row of its batch
             if not any(_mixes_rows(edit, batch, size) for edit in edits):
                 rows = [batch.rows(slice(row, row + 1), size) for row in range(size)]
                 return [_concatenated([_seeded(edit, x, _seed_for(x, seed)) for x in rows]) for edit in edits]

@@ -30,10 +30,11 @@ from explainmetrics.data.nested import tensors_in
 from explainmetrics.explainers.base import Request
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.explainers.given import with_given
-from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.bound import bind_model
 from explainmetrics.model.execution.gradients import largest_on_any_rank
 from explainmetrics.model.replacement import default_fill
 from explainmetrics.model.scores import class_values
+from explainmetrics.model.sizing import rows_that_fit
 from explainmetrics.model.stacking import Stacker
 from explainmetrics.model.task import Activation, TaskHints, TaskOption, check_activation
 from explainmetrics.perturbation.baselines import Baseline, Fill, Imputer, fill_values
@@ -97,7 +98,7 @@ def score_removal(
     """A functional twin's work, for a ``measure`` that gives each sample a result of this ``shape``."""
     check_activation(activation)
     removal = Removal(baseline, segments, activation)
-    bound = BoundModel(model, forward=forward, hints=TaskHints(task, removal.shows_classes), batch_size=batch_size)
+    bound = bind_model(model, forward=forward, hints=TaskHints(task, removal.shows_classes), batch_size=batch_size)
     request = Request(bound, bound.prepare_batch(inputs, labels), features, check_count("seed", seed, 0))
     explained = with_given(attributions, request, mask, channel_dim)
     return reduce(run_experiments(explained, removal, measure, shape, batch_size), reduction)
@@ -112,7 +113,7 @@ def run_experiments(
         return maps[0].new_full((explained.size, *shape), torch.nan, dtype=dtype)
     elements = max(sum(x.numel() for x in group) for group in (maps, tensors_in(explained.batch.inputs)))
     fitting = max(1, _PASS_ELEMENTS * explained.size // elements)
-    if (cheap := explained.model.rows_that_fit(explained.batch)) >= _MANY_ROWS:
+    if (cheap := rows_that_fit(explained.model, explained.batch)) >= _MANY_ROWS:
         fitting = min(fitting, cheap)
     for piece in explained.pieces(min(fitting, batch_size or fitting)):
         experiment = Experiment(piece, removal)

@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -87,9 +88,12 @@ def check_answers_differently(model: BoundModel, batch: Batch, seed: int) -> Non
 
     Those two are all that new biases and scales change, if the model reads its other weights from elsewhere.
     """
+    model.once(batch, "follows its weights", partial(_answers_differently, model, batch, seed))
+
+
+def _answers_differently(model: BoundModel, batch: Batch, seed: int) -> bool | None:
+    """Return True or raise. Return None if this batch cannot tell."""
     facts = model.facts(batch)
-    if facts.follows_weights:
-        return
     score_fn, trials = model.probe(batch).score_fn(facts, facts.size), list(_varied_inputs(model, batch))
     if any(weight.is_meta for weight in model.module.parameters()):
         raise ValueError(f"The model's weights are offloaded, so they cannot be randomised. {_REMEDY}")
@@ -106,7 +110,7 @@ def check_answers_differently(model: BoundModel, batch: Batch, seed: int) -> Non
         drawn = torch.cat([score_fn(inputs) for inputs in trials])
     shows = trained.isfinite().all(1) & (trained != 0).any(1)
     if not shows.any():  # a later batch may tell
-        return
+        return None
     trained, drawn = trained[shows], drawn[shows]
     likeness = row_cosine(_logits(trained, facts).T, _logits(drawn, facts).T, centred=True).abs()
     is_proportional = len(trained.cpu().unique(dim=0)) >= _ENOUGH and bool((likeness > 1 - _ROUNDING).all())
@@ -115,7 +119,7 @@ def check_answers_differently(model: BoundModel, batch: Batch, seed: int) -> Non
             "With random parameters the model responds to its inputs as before, so any explainer would seem to fail. "
             f"Its weights may be cached, quantised or held in buffers. {_REMEDY}"
         )
-    facts.follows_weights = True
+    return True
 
 
 def _logits(table: Tensor, facts: ModelFacts) -> Tensor:

@@ -11,8 +11,8 @@ from explainmetrics.callbacks.step.dataflow import descendants
 from explainmetrics.callbacks.step.plan import Quietly
 from explainmetrics.callbacks.step.record import Call, Loss, StepRecord
 from explainmetrics.callbacks.step.watcher import Focus, StepWatcher
-from explainmetrics.core.memory import suppress_model_errors
 from explainmetrics.core.subclasses import as_plain
+from explainmetrics.core.swallowed_errors import suppress_model_errors
 from explainmetrics.data.objects import tensors_by_path
 from explainmetrics.model.execution.outputs import find_tensor
 from explainmetrics.model.execution.replay import Replay, outputs_differ
@@ -101,7 +101,7 @@ def try_forward(
         with watcher.watching():
             return replay(root, inputs)
 
-    with suppress_model_errors():
+    with suppress_model_errors("Trying the module's `forward`"):
         return Trial(as_plain(find_tensor(quietly(watched, inputs), ranks)).clone(), watcher.record.calls)
     return None
 

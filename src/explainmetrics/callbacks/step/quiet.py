@@ -12,7 +12,7 @@ from explainmetrics.callbacks.step.patching import patched
 from explainmetrics.callbacks.step.watcher import copied
 from explainmetrics.core.runtime import Precision
 from explainmetrics.data.objects import map_object_tensors
-from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.bound import bind_model
 from explainmetrics.model.execution.modes import override
 from explainmetrics.model.execution.state_guard import is_lazy, save_attributes
 
@@ -34,7 +34,7 @@ def leaving_no_trace(
     """Run ``module`` as a measurement does, and then put back its attributes and those of some ``others``."""
     restore = save_attributes([*(part for part in module.modules() if not is_lazy(part)), *others])
     try:
-        with without_logging(trainer), BoundModel(module, precision=precision).measuring(grad=False):
+        with without_logging(trainer), bind_model(module, precision=precision).measuring(grad=False):
             yield
     finally:
         restore()

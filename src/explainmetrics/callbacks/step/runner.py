@@ -27,7 +27,7 @@ from explainmetrics.evaluation.logged import Logged
 from explainmetrics.evaluation.loop.evaluator import Evaluator, Readings
 from explainmetrics.evaluation.loop.failures import Failures
 from explainmetrics.evaluation.loop.runner import Runner
-from explainmetrics.model.bound import tokenizer_of
+from explainmetrics.model.adapter_protocol import tokenizer_of
 from explainmetrics.model.execution.replay import OutputPicker, Replay
 from explainmetrics.model.layers import find_layers
 

@@ -17,13 +17,14 @@ from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Data, Inputs, Layer
 from explainmetrics.data.batch import Batch, read_batch
-from explainmetrics.evaluation.loop.evaluator import Bind, Evaluator, ReadingOptions
+from explainmetrics.evaluation.loop.evaluator import BindLayers, Evaluator, ReadingOptions
 from explainmetrics.evaluation.loop.own_loop import run
 from explainmetrics.explainers.pass_cache import PassCache
-from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.bound import bind_model
 from explainmetrics.model.execution.calling import device_of
 from explainmetrics.model.layout import Layout
 from explainmetrics.model.passes import Pass
+from explainmetrics.model.sizing import split_by_batch_size, split_to_fixed_size
 
 # From ``(n, channels)`` activations to how much of each concept they hold, ``(n, n_concepts)``.
 Amounts = Callable[[Tensor], Tensor]
@@ -143,11 +144,11 @@ class LayerReader:
     def maps_of_inputs(self, inputs: Inputs, amounts: Amounts) -> Tensor:
         """The model is bound anew for each call, since it may have moved or trained since the last."""
         model, pieces = (
-            BoundModel(self.model, self.layer, forward=self.options.forward, batch_size=self.options.step),
+            bind_model(self.model, self.layer, forward=self.options.forward, batch_size=self.options.step),
             [],
         )
         whole = model.prepare(read_batch(inputs if isinstance(inputs, Mapping) else (inputs,), None, self.options.mask))
-        for piece in model.pieces(whole):
+        for piece in split_by_batch_size(model, whole):
             pieces.append(self.maps(model.activations(piece, masks=True, stop_early=True), amounts)[0][piece.real])
         return torch.cat(pieces)
 
@@ -165,13 +166,13 @@ class TargetSamples(Evaluator):
     def take_in(self, batch: Batch) -> None:
         """The batch's real rows may be the target's."""
 
-    def start(self, bind: Bind, runtime: Runtime, sources: int, first: Batch | None) -> None:
+    def start(self, bind: BindLayers, runtime: Runtime, sources: int, first: Batch | None) -> None:
         self.model = bind([self.reader.layer])
 
     def update(self, batch: Batch, source: int, cache: PassCache) -> None:
         batch = self.classes.without_others(self.classes.with_read_labels(batch, self.model), self.model)
         if batch.real != slice(0):
-            for piece in self.model.fitted_pieces(batch):
+            for piece in split_to_fixed_size(self.model, batch):
                 self.take_in(piece)
 
     def discard(self, source: int) -> None:

@@ -3,7 +3,6 @@
 import warnings
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -26,16 +25,18 @@ from explainmetrics.concepts.study.summary import summarise
 from explainmetrics.core.checks import wide_device
 from explainmetrics.core.rows import per_row
 from explainmetrics.core.runtime import Runtime
+from explainmetrics.core.swallowed_errors import logging_errors
 from explainmetrics.core.types import Layer
 from explainmetrics.data.batch import Batch
 from explainmetrics.data.labels import indices_on
-from explainmetrics.evaluation.loop.evaluator import Bind, Evaluator
+from explainmetrics.evaluation.loop.evaluator import BindLayers, Evaluator
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache, TakenGradients
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.description import Description, conclusions
 from explainmetrics.model.execution.gradients import Selection
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.pooling import pooled_layouts
+from explainmetrics.model.sizing import split_to_fixed_size
 from explainmetrics.model.task import TaskHints
 from explainmetrics.plots.pictures import Picture
 
@@ -65,7 +66,7 @@ class TCAVEvaluator(Evaluator):
         self._last: tuple[BoundModel, Batch] | None = None
         self.options, self.has_examples = study.options, study.concepts is not None
 
-    def start(self, bind: Bind, runtime: Runtime, sources: int, first: Batch | None) -> None:
+    def start(self, bind: BindLayers, runtime: Runtime, sources: int, first: Batch | None) -> None:
         """Fit the CAVs."""
         study, self._runtime, self.model = self._study, runtime, bind(self._given_layers)
         self._layers = list(self.model.layers)
@@ -74,7 +75,7 @@ class TCAVEvaluator(Evaluator):
         self._assumes_classes = has_no_hint and study.classes is not None
         if has_no_hint:  # but `targets`, which are classes, or None for a regression
             hints = TaskHints(is_classifier=True) if self._assumes_classes else TaskHints("regression")
-            self.model = self.model.with_hints(hints)
+            self.model = replace(self.model, hints=hints)
         if len(self._layers) < len(study.layers):
             raise ValueError(f"`layer` names a layer twice: {self._layers}. List each once.")
         study.check_origins(self.model.module, self._layers)
@@ -82,7 +83,7 @@ class TCAVEvaluator(Evaluator):
         if study.concepts is None:
             self._find_sinks(partial(self._search_data, first), first)
             if self.looks_for_training and first is not None and first.size != 0 and not self.model.is_sharded:
-                with suppress(Exception):  # a warning is not worth a run
+                with logging_errors("Looking for weights that train"):  # a warning is not worth a run
                     self.trained_layers = layers_seen_to_train(self.model, self.model.prepare(first))
         else:
             directions = self._fit(study.concepts, first)
@@ -98,7 +99,7 @@ class TCAVEvaluator(Evaluator):
             return
         taken = cache.shared_gradients(batch) if batch.labels is not None or self._study.classes is None else None
         model = self.model if taken is None else taken.model
-        self._last = model.with_hints(self.model.hints), batch
+        self._last = replace(model, hints=self.model.hints), batch
         if self._needs_task:
             self.model.task(model.facts(batch), batch).require(batch)
         batch = self._targets.with_read_labels(batch, model)
@@ -109,7 +110,7 @@ class TCAVEvaluator(Evaluator):
         if batch.real == slice(0) and self._has_run and not self.model.is_sharded:
             return  # a first batch runs anyway, to show that the set-up makes sense
         self._has_run = True
-        for piece in self.model.fitted_pieces(batch):
+        for piece in split_to_fixed_size(self.model, batch):
             self._score(piece, self._sums[source])
 
     def metrics_of(self, source: int) -> list[Metric]:

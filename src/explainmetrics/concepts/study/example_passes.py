@@ -23,6 +23,7 @@ from explainmetrics.evaluation.pictures import Names, sample_pictures
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import is_from_the_model
 from explainmetrics.model.pooling import Pooling, pooled_layouts
+from explainmetrics.model.sizing import split_by_batch_size, split_to_fixed_size
 from explainmetrics.plots.pictures import Picture
 
 _DRAWN, _MOST_DRAWN = 5, 50  # examples of a set, and concepts
@@ -122,7 +123,11 @@ class ExamplePasses:
 
     def _in_pieces(self, batch: Batch, poolings: Mapping[str, Pooling]) -> list[Activations]:
         model = self._model
-        return [self._pooled(x, poolings) for piece in model.pieces(batch) for x in model.fitted_pieces(piece)]
+        return [
+            self._pooled(x, poolings)
+            for piece in split_by_batch_size(model, batch)
+            for x in split_to_fixed_size(model, piece)
+        ]
 
     def _pooled(self, batch: Batch, poolings: Mapping[str, Pooling]) -> Activations:
         found = self._model.activations(batch, masks=self._options.pool is not None, stop_early=True)

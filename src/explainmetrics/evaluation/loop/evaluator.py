@@ -12,15 +12,14 @@ from explainmetrics.core.checks import check_count
 from explainmetrics.core.pickling import PicklesLambdas
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Forward, Layer, MaskFn, TargetRule, UnpackFn
-from explainmetrics.data.batch import Batch
+from explainmetrics.data.batch import USUAL_ROWS, Batch
 from explainmetrics.data.loading.batching import read_item
-from explainmetrics.explainers.base import USUAL_ROWS
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.task import TaskOption, check_task
 
 # From some layers to the model that is bound to them.
-Bind = Callable[[Sequence[Layer]], BoundModel]
+BindLayers = Callable[[Sequence[Layer]], BoundModel]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +76,7 @@ class Evaluator(ABC):
     takes_joined_batches = explains_inputs = has_examples = False
 
     @abstractmethod
-    def start(self, bind: Bind, runtime: Runtime, sources: int, first: Batch | None) -> None:
+    def start(self, bind: BindLayers, runtime: Runtime, sources: int, first: Batch | None) -> None:
         """``first`` is this rank's first batch, if it has one."""
 
     @abstractmethod

@@ -11,6 +11,7 @@ import torch
 from explainmetrics.adapters.base import Adapter
 from explainmetrics.core.faults import Faults, deferring_checks, raise_first
 from explainmetrics.core.runtime import Runtime, is_fatal
+from explainmetrics.core.swallowed_errors import log_error
 from explainmetrics.core.types import Layer, Model
 from explainmetrics.data.batch import Batch
 from explainmetrics.data.frames import Columns
@@ -22,11 +23,13 @@ from explainmetrics.evaluation.loop.regrouping import narrowed
 from explainmetrics.evaluation.loop.sharing import sharing_groups
 from explainmetrics.explainers.pass_cache import PassCache
 from explainmetrics.metrics.rollback import rolling_back_on_error
-from explainmetrics.model.bound import BoundModel, summarise_labels
+from explainmetrics.model.adapter_protocol import summarise_labels
+from explainmetrics.model.bound import BoundModel, bind_model
 from explainmetrics.model.execution.calling import owner, to_device
 from explainmetrics.model.execution.estimators import Estimator
 from explainmetrics.model.execution.modes import is_sharded
 from explainmetrics.model.execution.row_limit import RowLimit
+from explainmetrics.model.sizing import rows_that_fit, split_by_batch_size, split_by_memory
 from explainmetrics.model.task import TaskHints
 
 
@@ -171,6 +174,7 @@ class Runner:
             except Exception as error:
                 if len(group) == 1 or is_fatal(error) or not self._failures.forgives_any(group):
                     raise
+                log_error("A pass that several callbacks share", error)
         for evaluator in group if len(group) > 1 else ():
             self._update_forgivingly([evaluator], batch, source)
 
@@ -196,7 +200,7 @@ class Runner:
             return 0
         model, batch = evaluator.model, self._placed(batch)
         if evaluator.options.max_samples is None:
-            return model.rows_that_fit(batch)
+            return rows_that_fit(model, batch)
         return 0 if model.facts(batch).work is None else usual_size
 
     def raise_faults(self) -> None:
@@ -235,9 +239,9 @@ class Runner:
         if group[0].options.max_samples is not None:  # what is left of the user's batches are no batches of theirs
             is_lone = batch.size == 1 and model.batch_size != 1 and not model.is_sharded  # which many models squeeze
             batch = batch.rows(torch.zeros(2, dtype=torch.long), 1, slice(1)) if is_lone else replace(batch, parts=())
-        for whole in self._counted(model.pieces(batch)):
+        for whole in self._counted(split_by_batch_size(model, batch)):
             held = model.hold(whole) if group[0].follows_outputs else whole
-            for piece in self._counted(model.pieces_in_budget(held)) if may_cut else [held]:
+            for piece in self._counted(split_by_memory(model, held)) if may_cut else [held]:
                 cache = PassCache(needs, shared)
                 for evaluator in group:
                     evaluator.update(piece, source, cache)
@@ -264,7 +268,7 @@ class Runner:
             list(layers),
         )
         if all(key != other for other, _ in self._bound):
-            model = BoundModel(
+            model = bind_model(
                 self._model,
                 layers or None,
                 forward=options.forward,

@@ -2,7 +2,7 @@
 
 import inspect
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
@@ -16,7 +16,7 @@ from explainmetrics.core.memory import is_out_of_memory
 from explainmetrics.core.signatures import parameter_names, takes_any_keyword
 from explainmetrics.core.subclasses import as_plain
 from explainmetrics.core.types import Forward, Model
-from explainmetrics.data.batch import Batch
+from explainmetrics.data.batch import Batch, Held
 from explainmetrics.data.nested import map_tensors, plain, tensors_in
 from explainmetrics.data.texts import is_texts
 from explainmetrics.model.execution.libraries import outside_deepspeed
@@ -93,6 +93,8 @@ def argument_names(model: Model, inputs: object) -> list[str]:
 
 def call(model: Model, inputs: object, forward: Forward | None = None) -> object:
     """``model(x)``, ``model(*xs)`` or ``model(**named)``, unless ``forward`` says how."""
+    if forward is not None and isinstance(inputs, Held):
+        return cast(Callable[..., object], forward)(model, inputs.inputs, held=inputs.values)
     if forward is not None:
         return forward(model, inputs)
     if isinstance(model, nn.Module) and not has_forward(model):

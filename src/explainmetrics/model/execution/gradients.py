@@ -33,6 +33,7 @@ class Variable(NamedTuple):
     what: str
     tensor: Tensor
     sample_axis: int
+    gradient_error: Exception | None = None  # why the probe could not differentiate the model
 
 
 @dataclass
@@ -103,7 +104,7 @@ class Differentiator:
         scaled = []
         for variable, gradient in zip(self.variables, gradients, strict=True):
             if gradient is None:
-                raise no_gradient(variable.what)
+                raise no_gradient(variable.what) from variable.gradient_error
             gradient = gradient.movedim(variable.sample_axis, 0).to(float_dtype(gradient))
             scaled.append(gradient * per_row(factor, gradient).to(gradient.dtype))
         return scaled

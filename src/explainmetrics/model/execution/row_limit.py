@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from explainmetrics.core.memory import is_out_of_memory
+from explainmetrics.core.swallowed_errors import log_error
 
 T = TypeVar("T")
 
@@ -26,4 +27,5 @@ class RowLimit:
             except Exception as error:
                 if not is_out_of_memory(error) or not size or rows == 1:
                     raise
+                log_error(f"A pass of up to {rows or size} rows", error)
             self.rows = max(1, min(size, self.rows or size) // 2)

@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from explainmetrics.core.memory import suppress_model_errors
+from explainmetrics.core.swallowed_errors import suppress_model_errors
 from explainmetrics.data.batch import Batch
 from explainmetrics.data.nested import tensors_in, with_tensors
 from explainmetrics.model.probing.rounding import Rounding
@@ -71,7 +71,7 @@ def moves_output(score_fn: ScoreFunction, batch: Batch, position: int, rounding:
     x = tensors_in(batch.inputs)[position]
     changed = x + noise_like(x) if x.is_floating_point() else (x == 0).to(x.dtype)
     before = score_fn(batch.inputs)
-    with suppress_model_errors():  # a model that minds the values has read them
+    with suppress_model_errors("Changing an input that seems unused"):  # a model that minds the values has read them
         return rounding.differ(score_fn(with_tensors(batch.inputs, {position: changed})), before, 0)
     return True
 

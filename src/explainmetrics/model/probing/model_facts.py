@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from explainmetrics.core.types import Axis
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.nested import tensors_in
 from explainmetrics.model.probing.input_roles import InputRole
 from explainmetrics.model.probing.rounding import Rounding
 from explainmetrics.model.probing.vocabulary import Vocabulary
@@ -28,7 +31,7 @@ class MaskSource(NamedTuple):
     sample_axis: int
 
 
-@dataclass
+@dataclass(frozen=True)
 class Site:
     """A tensor that attributions or CAVs refer to: a layer's output, or an input. Axes count as the model has them.
 
@@ -64,8 +67,13 @@ class Site:
     has_gradient: bool
     has_dead_end: bool
 
+    def axes_of_length(self, shape: Sequence[int], size: int) -> list[int]:
+        """Return the candidate batch dimensions that have the length ``size`` in this ``shape``."""
+        return [axis for axis in self.sample_axes if len(shape) == self.ndim and shape[axis] == size]
+
     def sample_axis(self, shape: Sequence[int], size: int) -> int:
-        axes = [axis for axis in self.sample_axes if len(shape) == self.ndim and shape[axis] == size]
+        """Return the batch dimension in a pass over ``size`` samples, or raise if it has no row for each."""
+        axes = self.axes_of_length(shape, size)
         if not axes or (len(axes) > 1 and size > 1):
             raise ValueError(
                 f"There are {size} samples, but {self.what} has shape {tuple(shape)}, without an axis that gives "
@@ -82,7 +90,6 @@ class Site:
                 f"The model has sorted the samples by the time of {self.what}, so its rows are not the batch's. "
                 "Choose a `layer` before they are sorted, or after they are put back."
             )
-        self.sample_axes = axes
         return axes[0]
 
 
@@ -102,7 +109,7 @@ class Work(NamedTuple):
         return max(1.0, sum(x.numel() for x in inputs) / size / self.inputs) ** 2
 
 
-@dataclass
+@dataclass(frozen=True)
 class ModelFacts:
     """What a model was seen to do with one kind of batch.
 
@@ -117,15 +124,10 @@ class ModelFacts:
         unfolds: Whether any activation has axes beyond samples and units, as when a flat input is read as a series.
         work: What a sample takes. None unless it scores the same in a pass of any size, so that rows can be stacked.
         footprint: The same, whether or not they can.
-        has_moved_rows: Whether a second experiment has confirmed that, before the first stack.
-        ignores_trimming: Whether columns that are all padding can be cut off, for each set of inputs that was tested.
         repeats_backward: Whether one graph can be differentiated twice.
-        follows_weights: Whether random parameters have been seen to change how it responds.
+        gradient_error: What the model raised when the probe tried to differentiate it, if it did.
         tested: The masks that experiments have found.
         settled: The features whose padding needs no further experiment, and the masks that need none.
-        placements: Where a layer's cells were found to lie on an input.
-        counts_by_padding: For the token ids that were tested, whether a padding id moves the tokens after it.
-        lookups: For each choice of features, the embeddings that were found to look up their columns.
         batching: Whether the model takes any number of a batch's rows, only ``size`` of them, or only whole batches.
     """
 
@@ -143,22 +145,28 @@ class ModelFacts:
     unfolds: bool = False
     work: Work | None = None
     footprint: Work | None = None
-    has_moved_rows: bool = False
-    ignores_trimming: dict[object, bool] = field(default_factory=dict)
     repeats_backward: bool = True
-    follows_weights: bool = False
     depth: Depth = "nowhere"
+    gradient_error: Exception | None = None
     tested: tuple[InputMask, ...] = ()
-    settled: set[int | InputMask] = field(default_factory=set)
-    placements: dict[object, Any] = field(default_factory=dict)
-    counts_by_padding: dict[int, bool] = field(default_factory=dict)
-    lookups: dict[tuple[int, ...], list[Any]] = field(default_factory=dict)
+    settled: frozenset[int | InputMask] = frozenset()
     vocabulary: Vocabulary = field(default_factory=Vocabulary)
     batching: Literal["any", "fixed", "whole"] = "any"
 
     @property
     def rounding(self) -> Rounding:
         return Rounding(self.coarsest, self.noise, self.scale == "probability")
+
+    @cached_property
+    def has_ambiguous_axes(self) -> bool:
+        """Whether some site has several candidates for its batch dimension."""
+        return any(len(site.sample_axes) > 1 for site in self.sites.values())
+
+    def token_ids(self, batch: Batch) -> Tensor | None:
+        """Return the batch's first feature that indexes an embedding, unless it has none or that is empty."""
+        roles = [role for role in self.roles if role.is_ids and role.role == "feature"]
+        ids = tensors_in(batch.inputs)[roles[0].position] if roles else None
+        return ids if ids is not None and ids.ndim and ids.numel() else None
 
     def check_independent(self) -> None:
         if self.interacts:

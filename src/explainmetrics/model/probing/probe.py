@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from explainmetrics.core.memory import suppress_model_errors
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.subclasses import as_plain
+from explainmetrics.core.swallowed_errors import logging_errors, suppress_model_errors
 from explainmetrics.data.batch import Batch
 from explainmetrics.data.nested import count_rows, tensors_in
 from explainmetrics.model.execution.modes import PASS_LOCK, differentiable_embeddings
@@ -42,7 +42,6 @@ class _Traced(NamedTuple):
     facts: ModelFacts
     output: Output | None
     module_outputs: list[Tensor]
-    work: Work | None
     read: Callable[[Collection[int]], ModelFacts]
 
 
@@ -70,21 +69,17 @@ class Probe:
     may_differentiate: bool
     tested: tuple[InputMask, ...] = ()
 
-    def run(self, batch: Batch, see: Callable[[Batch, Tensor, ModelFacts], None] | None = None) -> ModelFacts:
-        """``see`` is shown the probed rows, their scores and the facts, once those are confirmed."""
+    def run(self, batch: Batch) -> ModelFacts:
+        """Trace the model on a few of the batch's rows, and confirm the findings by experiment."""
         with PASS_LOCK, undoing_all_on_error(self.module):  # no other thread may meet the hooks
             traced, rows = self._trace_few(batch)
-            traced.facts.footprint = traced.work
-            if traced.output is not None and self.may_experiment:
-                self._confirm(traced, rows)
-                if see is not None:
-                    see(rows, traced.output.table, traced.facts)
-            # A language model's labels may be its very token ids.
-            traced.facts.roles = [
-                replace(x, role="shared") if x.position in batch.fixed and x.role == "feature" and not x.is_ids else x
-                for x in traced.facts.roles
-            ]
-            return traced.facts
+            facts = self._confirmed(traced, rows) if traced.output is not None and self.may_experiment else traced.facts
+        # A language model's labels may be its very token ids.
+        roles = [
+            replace(x, role="shared") if x.position in batch.fixed and x.role == "feature" and not x.is_ids else x
+            for x in facts.roles
+        ]
+        return replace(facts, roles=roles)
 
     def _trace_few(self, batch: Batch) -> tuple[_Traced, Batch]:
         """Try a few of the batch's rows, and then, if the model will not have them, a batch of the usual size."""
@@ -94,14 +89,13 @@ class Probe:
             # One row cannot show whether rows are samples, so that takes the word of the labels.
             if limit is not None and (limit > 1 or batch.labels is None or count_rows(batch.labels) in (None, size)):
                 few = min(few, limit)
-            with suppress_model_errors():  # an error that is not about the size comes again below
+            with suppress_model_errors("Running a few rows"):  # an error that is not about the size comes again below
                 if (traced := self._as_deep_as_possible(rows := batch.resized(few, size))).facts.size == few:
-                    _settle_first_axes(traced.facts)
-                    return traced, rows
+                    return traced._replace(facts=_with_first_axes(traced.facts)), rows
             batch = batch.resized(self.usual_size or size, size)
         traced = self._as_deep_as_possible(batch)
-        traced.facts.batching = "fixed" if traced.facts.size == batch.size else "whole"
-        return traced, batch
+        facts = replace(traced.facts, batching="fixed" if traced.facts.size == batch.size else "whole")
+        return traced._replace(facts=facts), batch
 
     @contextmanager
     def recorded(self, inputs: object, hooks: Hooks, depth: Depth, seed: int = 0) -> Iterator[Recording]:
@@ -123,33 +117,40 @@ class Probe:
 
         return scores
 
-    def _confirm(self, traced: _Traced, rows: Batch) -> None:
+    def _confirmed(self, traced: _Traced, rows: Batch) -> ModelFacts:
+        """Test whether samples interact, whether seemingly unused inputs matter, and whether outputs are squashed."""
         assert traced.output is not None
         facts, table = traced.facts, traced.output.table.detach()
-        score_fn = self.score_fn(facts, facts.size)
-        interact, rounding = do_samples_interact(
-            score_fn, rows, table, facts.rounding, rows_move=facts.batching == "any"
-        )
-        facts.noise = rounding.noise
+        score_fn, rows_move = self.score_fn(facts, facts.size), facts.batching == "any"
+        interact, rounding = do_samples_interact(score_fn, rows, table, facts.rounding, rows_move=rows_move)
         # What a pass writes is a statistic of its batch, as in a layer that initialises itself from data.
-        facts.interacts |= interact == "yes" and not self.keeps_state()
-        is_free = interact == "no" and not facts.interacts and not self.keeps_state()
-        facts.work = traced.work if is_free and facts.batching == "any" and _differ(rows) else None
+        interacts = facts.interacts or (interact == "yes" and not self.keeps_state())
+        can_regroup = interact == "no" and not interacts and not self.keeps_state() and rows_move and _differ(rows)
+        facts = replace(facts, noise=rounding.noise, interacts=interacts, work=facts.footprint if can_regroup else None)
         unread = [role.position for role in facts.roles if role.role == "unread"]
         if used := [position for position in unread if moves_output(score_fn, rows, position, rounding)]:
             again = traced.read(used)
-            facts.roles, facts.sites = again.roles, again.sites
-        if facts.scale == "logit":
-            facts.ends_in_sigmoid = is_sigmoid_of_any(table, traced.module_outputs)
-            facts.has_scale_by_value = facts.ends_in_sigmoid or sum_to_one_by_value(table, rounding)
-            facts.scale = "probability" if facts.has_scale_by_value else "logit"
+            facts = replace(facts, roles=again.roles, sites=again.sites)
+        if facts.scale != "logit":
+            return facts
+        is_sigmoid = is_sigmoid_of_any(table, traced.module_outputs)
+        if is_sigmoid or sum_to_one_by_value(table, rounding):
+            return replace(facts, scale="probability", ends_in_sigmoid=is_sigmoid, has_scale_by_value=True)
+        return replace(facts, ends_in_sigmoid=False)
 
     def _as_deep_as_possible(self, batch: Batch) -> _Traced:
+        """Trace with gradients at the inputs, or else only at the layers, or else without any."""
         depths: list[Depth] = ["inputs", "layers"] if self.layers else ["inputs"]
+        error = None
         for depth in depths if self.may_differentiate else ():
-            with suppress(Exception):  # also if the graph does not fit, since not every explainer needs one
-                return self._differentiate(batch, depth)
-        return self._differentiate(batch, "nowhere")
+            # Also if the graph does not fit into memory, since not every explainer needs one.
+            with logging_errors(f"Differentiating the model at its {depth}") as caught:
+                traced = self._differentiate(batch, depth)
+                break
+            error = error or caught[0]
+        else:
+            traced = self._differentiate(batch, "nowhere")
+        return traced if error is None else traced._replace(facts=replace(traced.facts, gradient_error=error))
 
     def _differentiate(self, batch: Batch, depth: Depth) -> _Traced:
         trace, embedded, last_outputs = Trace(self.module), list[Tensor](), deque[Tensor](maxlen=8)
@@ -189,17 +190,18 @@ class Probe:
         facts = read(())
         features = [role.position for role in facts.roles if role.role == "feature"]
         checked = [by_site[key] for key in (*self.layers, *features) if key in by_site] + found[len(tensors) :]
-        facts.interacts, facts.repeats_backward = any(axes.interact for axes in checked), repeats
-        facts.tested, facts.depth = self.tested, depth
-        if output is not None and not has_any(self.module.modules(), torch.jit.ScriptModule):
-            is_foreign = (
-                ancestors(trace.node(output.source)).isdisjoint(recording.input_nodes)
-                and not output.source.requires_grad
-            )
-            facts.may_be_squashed = is_foreign and bool(((output.table >= 0) & (output.table <= 1)).all())
-        facts.unfolds = any(sum(length > 1 for length in x.shape) > 2 for x in made)
-        facts.coarsest = coarsest
-        return _Traced(facts, output, list(last_outputs), _work(recording, output, size, self.module), read)
+        facts = replace(
+            facts,
+            interacts=any(axes.interact for axes in checked),
+            repeats_backward=repeats,
+            tested=self.tested,
+            depth=depth,
+            may_be_squashed=output is not None and _may_be_squashed(recording, output, self.module),
+            unfolds=any(sum(length > 1 for length in x.shape) > 2 for x in made),
+            coarsest=coarsest,
+            footprint=_work(recording, output, size, self.module),
+        )
+        return _Traced(facts, output, list(last_outputs), read)
 
     def _output_and_size(self, recording: Recording, batch: Batch) -> tuple[Output | None, int]:
         """The table of scores, if the model returns one with a row per sample, and the number of samples."""
@@ -213,10 +215,24 @@ class Probe:
         return None, batch.size or shapes[0]
 
 
-def _settle_first_axes(facts: ModelFacts) -> None:
-    """The outputs have followed a cut of the inputs' first axis, which no gradient may show for an unused input."""
-    for site in (facts.sites[role.position] for role in facts.roles):
-        site.sample_axes = [0] if 0 in site.sample_axes else site.sample_axes
+def _with_first_axes(facts: ModelFacts) -> ModelFacts:
+    """Take the inputs' first axes for batch dimensions, since the output has followed a slice of them.
+
+    No gradient would show that for an unused input.
+    """
+    inputs = {role.position: facts.sites[role.position] for role in facts.roles}
+    sites = dict(facts.sites)
+    sites.update((key, replace(site, sample_axes=[0])) for key, site in inputs.items() if 0 in site.sample_axes)
+    return replace(facts, sites=sites)
+
+
+def _may_be_squashed(recording: Recording, output: Output, module: nn.Module) -> bool:
+    """Check for outputs that come from outside torch and all lie between 0 and 1."""
+    assert recording.trace is not None
+    if output.source.requires_grad or has_any(module.modules(), torch.jit.ScriptModule):
+        return False
+    is_foreign = ancestors(recording.trace.node(output.source)).isdisjoint(recording.input_nodes)
+    return is_foreign and bool(((output.table >= 0) & (output.table <= 1)).all())
 
 
 def _work(recording: Recording, output: Output | None, size: int, module: nn.Module) -> Work | None:

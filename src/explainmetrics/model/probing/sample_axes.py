@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from explainmetrics.core.swallowed_errors import log_error
 from explainmetrics.model.execution.gradients import backward, earlier_nodes, without_underflow
 from explainmetrics.model.execution.outputs import Output
 from explainmetrics.model.probing.rounding import Rounding
@@ -83,7 +84,8 @@ def _repeats(
     """Fused kernels may overwrite or free what they saved, to save memory."""
     try:
         second = backward(table, tensors, half[:, None] * mixing_weights(table), True)
-    except Exception:
+    except Exception as error:
+        log_error("A second backward pass through one graph", error)
         return False
     pairs = [(a, b) for a, b in zip(first, second, strict=True) if a is not None and b is not None and a.numel()]
     return all((a - b).abs().max() <= leak * a.abs().max() for a, b in pairs)

@@ -74,6 +74,11 @@ def special_ids(tokenizer: Any) -> tuple[int, ...]:
     return tuple(sorted({*others, *_ids([tokenizer], (*_ENDS, "pad"))}))
 
 
+def are_special(ids: Tensor, tokenizer: Any) -> Tensor:
+    """Return a mask in the shape of ``ids``, true at the tokenizer's special tokens."""
+    return Vocabulary(special_ids(tokenizer)).marks(ids)
+
+
 def _blank(tokenizer: Any) -> int | None:
     """Not the unknown token, which ends a document in many decoders."""
     ids = _ids([tokenizer], ["mask"]) or tokenizer(" _", add_special_tokens=False)["input_ids"]

@@ -1,0 +1,81 @@
+"""Choosing how many rows go into one pass, and splitting batches to fit."""
+
+from collections.abc import Iterable
+from functools import partial
+
+import torch
+
+from explainmetrics.core.memory import free_bytes
+from explainmetrics.data.batch import Batch
+from explainmetrics.data.nested import tensors_in
+from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.probing.experiments import output_depends_on_batch
+
+# The elements of a pass that we fill ourselves: in all its activations, and in the largest, which a CPU should cache.
+_ON_CPU, _ON_DEVICE = (2**25, 2**19), (2**28, 2**26)
+# The elements of all activations in a pass on the user's own batch, which is split if it has more.
+_MOST_ON_CPU, _MOST_ON_DEVICE = 2**27, 2**30
+_BYTES_EACH = 16  # an activation and its gradient in float32, in half of the free memory
+
+
+def rows_that_fit(model: BoundModel, batch: Batch) -> int:
+    """Return the most rows like the batch's that one pass should take, or 0 if rows cannot be regrouped."""
+    facts, inputs = model.facts(batch), tensors_in(batch.inputs)
+    if (work := facts.work) is None or not batch.size or model.keeps_state:
+        return 0
+    total, largest = _ON_CPU if inputs[0].device.type == "cpu" else _ON_DEVICE
+    largest = max(largest, work.weights // 4)  # no cache holds such weights, so few rows would wait for them
+    rows = int(min(total / work.total, largest / work.largest) / work.growth(inputs, batch.size))
+    rows = min(rows, model.batch_size or rows)
+    will_regroup = rows > 1 and (rows >= 2 * min(batch.size, 32) or "attention_mask" in batch.names)
+    if will_regroup and model.once(batch, "depends on the batch", partial(_depends_on_batch, model, batch)):
+        model.forbid_regrouping(batch)
+        return 0
+    return rows
+
+
+def _depends_on_batch(model: BoundModel, batch: Batch) -> bool | None:
+    """Return None if the output seems independent, but a batch of one sample cannot show that."""
+    depends = output_depends_on_batch(model.probe(batch).score_fn(model.facts(batch), 2), batch)
+    return None if batch.size == 1 and not depends else depends
+
+
+def split_by_batch_size(model: BoundModel, batch: Batch) -> Iterable[Batch]:
+    """Split the batch into pieces of at most ``model.batch_size`` rows, unless the model takes only whole batches."""
+    batch = batch if model.adapter is None else model.prepare(batch)
+    size, limit = batch.size, model.batch_size
+    if size is None or limit is None or size <= limit or model.facts(batch).batching != "any":
+        return [batch]
+    return _split(batch, size, limit)
+
+
+def split_by_memory(model: BoundModel, batch: Batch) -> Iterable[Batch]:
+    """Split a batch that was sized for a pass without gradients into pieces whose graphs fit into memory."""
+    inputs, size = tensors_in(batch.inputs), batch.size
+    if not size or size == 1 or not (model.layers or any(x.is_floating_point() for x in inputs)):
+        return [batch]
+    facts = model.facts(batch)
+    if facts.footprint is None or facts.batching != "any" or facts.interacts:
+        return [batch]
+    each = facts.footprint.total * facts.footprint.growth(inputs, size)
+    if each * size <= _ON_CPU[0]:  # too small to ask for the free memory, which is slow
+        return [batch]
+    device = inputs[0].device
+    rows = max(2, int((_MOST_ON_CPU if device.type == "cpu" else _MOST_ON_DEVICE) / each))
+    rows = max(1, min(rows, int(free_bytes(device) / _BYTES_EACH / each)))
+    return [batch] if size <= rows else _split(batch, size, rows)
+
+
+def split_to_fixed_size(model: BoundModel, batch: Batch) -> Iterable[Batch]:
+    """Split the batch for a model that takes only one batch size. Repeated rows fill the last piece."""
+    facts, size = model.facts(batch), batch.size
+    if size is None or size == facts.size or facts.batching != "fixed":
+        return [batch]
+    runs = torch.arange(size).split(facts.size)
+    return batch.pieces([rows[torch.arange(facts.size) % len(rows)] for rows in runs], size)
+
+
+def _split(batch: Batch, size: int, limit: int) -> Iterable[Batch]:
+    runs = torch.arange(size).split(limit)
+    # Many models squeeze a batch of one, so a lone row is repeated.
+    return batch.pieces([rows.repeat(2) if len(rows) == 1 < limit else rows for rows in runs], size)
