@@ -1,6 +1,7 @@
 import copy
 import gc
 import pickle
+import weakref
 
 import numpy as np
 import pytest
@@ -194,21 +195,47 @@ def test_cavs_are_read_live_also_after_their_module_is_moved_or_copied(change):
             torch.testing.assert_close(metric(INPUTS), reference.tcav(MODEL, INPUTS, cavs, 1).float())
 
 
-def test_a_fitted_buffer_is_followed_whatever_the_garbage_collector_sees():
+@pytest.mark.parametrize("order", [sorted, reversed])
+def test_a_buffer_is_followed_whoever_else_holds_it_and_whichever_module_moves_first(order):
+    probes = [Probe()]
+    held = probes[0].cavs.copy_(CAVS)
+    parts = {"metric": TCAVScore(MODEL, held, 1), "probe": probes[0]}
+    nn.ModuleDict({name: parts[name] for name in order(parts)}).double()
+    probes[0].cavs.neg_()
+    torch.testing.assert_close(parts["metric"](INPUTS), reference.tcav(MODEL, INPUTS, -CAVS, 1).float())
+
+
+def test_a_buffer_that_the_garbage_collector_cannot_see_is_refused():
     probe = Probe()
-    probe.cavs.copy_(CAVS)
     gc.freeze()
     try:
-        metric = TCAVScore(MODEL, probe.cavs, 1)
+        with pytest.raises(ValueError, match="Pass a function"):
+            TCAVScore(MODEL, probe.cavs, 1)
+        metric = TCAVScore(MODEL, CAVS.clone(), 1)
     finally:
         gc.unfreeze()
-    probe.double().cavs.neg_()
-    torch.testing.assert_close(metric(INPUTS), reference.tcav(MODEL, INPUTS, -CAVS, 1).float())
+    torch.testing.assert_close(metric(INPUTS), reference.tcav(MODEL, INPUTS, CAVS, 1).float())
 
 
-def test_vectors_that_nothing_else_holds_survive_a_cast():
-    parent = nn.ModuleDict({"metric": TCAVScore(MODEL, CAVS.clone(), 1)}).double()
-    torch.testing.assert_close(parent["metric"](INPUTS), reference.tcav(MODEL, INPUTS, CAVS, 1).float())
+def test_vectors_that_no_module_holds_survive_a_cast():
+    def built_from_a_variable():
+        cavs = CAVS.clone()
+        return TCAVScore(MODEL, cavs, 1).double()
+
+    for metric in (built_from_a_variable(), TCAVScore(MODEL, CAVS.clone(), 1).double()):
+        torch.testing.assert_close(metric(INPUTS), reference.tcav(MODEL, INPUTS, CAVS, 1).float())
+
+
+def test_it_can_be_built_for_a_parents_init_and_keeps_no_variable_of_its_caller():
+    class Parent(nn.ModuleList):
+        def __init__(self):
+            super().__init__([TCAVScore(None, torch.eye(2))])
+
+    large = torch.zeros(10)
+    parent, watched = Parent(), weakref.ref(large)
+    del large
+    assert watched() is None
+    assert parent[0](gradients=torch.tensor([[1.0, -1.0]])).tolist() == [1, 0]
 
 
 class Audited(nn.Module):

@@ -1,11 +1,12 @@
 """A metric's reference to CAVs that it does not own, and that their owner may fit again at any time."""
 
-import inspect
-from collections.abc import Callable, Iterator
+import gc
+from collections.abc import Callable
 from typing import cast
 
 from torch import Tensor, nn
 
+from explainmetrics.core.torch_private import buffer_slots, parameter_slots
 from explainmetrics.functional.tcav import CAVsLike
 from explainmetrics.metrics.model_reference import ModelReference
 
@@ -35,22 +36,26 @@ class LiveCAVs:
 
 
 def _find_buffer(cavs: object) -> tuple[nn.Module | None, str]:
-    """The caller's module that holds ``cavs``, and their name there. A tensor does not know its module."""
-    if isinstance(cavs, Tensor):
-        for root in dict.fromkeys(_callers_modules()):
-            for module in root.modules():
-                for name, held in (*module.named_buffers(recurse=False), *module.named_parameters(recurse=False)):
-                    if held is cavs:
-                        return module, name
+    """Return the module that has ``cavs`` as a buffer or parameter and their name in it, or ``(None, "")``.
+
+    A tensor does not know its module, so the garbage collector is asked. A weak reference cannot
+    stand in: the old buffer outlives a move whenever anything else holds it, and then nothing shows that it is stale.
+    """
+    if not isinstance(cavs, Tensor):
+        return None, ""
+    slots = {id(x) for x in gc.get_referrers(cavs) if isinstance(x, dict) and all(map(_may_be_buffer, x.values()))}
+    for module in [x for x in gc.get_objects() if issubclass(type(x), nn.Module)] if slots else ():
+        is_built = "training" in vars(module)  # false until its `super().__init__()` has run
+        for own in (buffer_slots(module), parameter_slots(module)) if is_built else ():
+            if id(own) in slots:
+                return module, next(name for name, held in own.items() if held is cavs)
+    if gc.get_freeze_count() and not any(x is cavs for x in gc.get_objects()):
+        raise ValueError(
+            "After `gc.freeze()`, it cannot be seen whether `cavs` is a buffer, which moving its module would replace. "
+            "Pass a function, such as `lambda: self.probe.cavs`, or a `clone()` of vectors that never change."
+        )
     return None, ""
 
 
-def _callers_modules() -> Iterator[nn.Module]:
-    """The modules in the calling functions' variables, and in the attributes of their ``self``."""
-    frame = inspect.currentframe()
-    while frame is not None:
-        attributes = getattr(frame.f_locals.get("self"), "__dict__", {})
-        for value in (*frame.f_locals.values(), *attributes.values(), *frame.f_globals.values()):
-            if issubclass(type(value), nn.Module):
-                yield value
-        frame = frame.f_back
+def _may_be_buffer(value: object) -> bool:
+    return value is None or issubclass(type(value), Tensor)
