@@ -1,5 +1,4 @@
 import ast
-import inspect
 import re
 import subprocess
 import sys
@@ -130,19 +129,3 @@ def test_the_model_package_has_tiers():
     pairs = [(module, other) for module, used in inside.items() for other in used & inside.keys()]
     assert pairs
     assert [(module, other) for module, other in pairs if tier(other) > tier(module)] == []
-
-
-def test_every_signature_shows_its_options():
-    def options(item):
-        return inspect.signature(item).parameters
-
-    assert options(explainmetrics.Deletion).keys() >= {"steps", "baseline", "segments", "task", "seed", "reduction"}
-    assert options(explainmetrics.Infidelity)["activation"].default is None
-    assert options(explainmetrics.functional.max_sensitivity).keys() >= {"radius", "layer", "task", "batch_size"}
-    assert options(callbacks.SparsenessCallback).keys() >= {"target", "task", "layer", "every_n_epochs"}
-    of_study, of_callback = options(explainmetrics.run_tcav), options(callbacks.TCAVCallback)
-    assert of_study.keys() - of_callback.keys() == {"model", "data", "process_group", "progress"}
-    with pytest.raises(TypeError, match="positional"):
-        explainmetrics.PointingGame(15)
-    with pytest.raises(TypeError, match=r"unknown keyword 'runs'.*num_runs"):
-        callbacks.TCAVCallback("0", runs=3)

@@ -4,6 +4,9 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Literal, cast, get_args
 
+from typing_extensions import TypeAliasType
+
+from explainmetrics.core.signatures import check_keywords
 from explainmetrics.core.types import Attributions, FilePath, Layer, Model
 from explainmetrics.explainers.base import Explainer
 from explainmetrics.explainers.captum import CaptumClass, CaptumMethod, CaptumObject
@@ -30,7 +33,7 @@ ExplainerName = Literal[
     "kernel_shap",
 ]
 # A name, an explainer, a Captum class or a ``partial`` of one, or a function ``(model, inputs, target)``.
-Method = ExplainerName | Explainer | type[object] | Callable[..., object]
+Method = TypeAliasType("Method", ExplainerName | Explainer | type[object] | Callable[..., object])
 # Attributions with a row for each sample, or their file.
 Given = Attributions | FilePath
 
@@ -57,12 +60,10 @@ def make_explainer(method: Method | Given, options: Mapping[str, object]) -> Exp
     if {**getattr(method, "keywords", {}), **options}.get("return_convergence_delta"):
         raise ValueError("`return_convergence_delta` would be scored as a feature. Leave it out.")
     if isinstance(method, Explainer):
-        if options:
-            raise ValueError(f"A {type(method).__name__} takes no `attribute_kwargs`. Set them when you build it.")
+        check_keywords(options, [], " in an `Explainer`'s `attribute_kwargs`", "Set its options when you build it.")
         return method
     if isinstance(method, str) and method in BUILT_IN:
-        if options:
-            raise ValueError(f"{method!r} takes no `attribute_kwargs`. Pass a Captum class as `explainer`.")
+        check_keywords(options, [], f" in the `attribute_kwargs` of {method!r}", "Pass a Captum class as `explainer`.")
         return _OURS[method]()
     if isinstance(method, str) and method in _WITH_OPTIONS:
         return _WITH_OPTIONS[method](options)

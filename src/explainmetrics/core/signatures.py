@@ -1,7 +1,7 @@
 """Reading what a function takes, and showing the options that it hands on."""
 
 import inspect
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from functools import lru_cache, wraps
 from typing import TypeVar, cast
@@ -35,6 +35,13 @@ def _parameter_names(function: Callable[..., object]) -> list[str]:
 _class_parameter_names = lru_cache(maxsize=1024)(_parameter_names)
 
 
+def check_keywords(given: Iterable[str], known: Collection[str], where: str = "", remedy: str = "") -> None:
+    """Raise a ``TypeError`` for a misspelt option, as Python does. ``where`` says what takes it, as in " for X"."""
+    if unknown := sorted(set(given).difference(known)):
+        others = f"The options are: {', '.join(sorted(known))}." if known else "It takes none."
+        raise TypeError(f"Got the unknown keyword {unknown[0]!r}{where}. {others} {remedy}".rstrip())
+
+
 def takes_options_of(*sources: Callable[..., object], without: Collection[str] = ()) -> Callable[[F], F]:
     """For a function that hands its ``**options`` on to ``sources``: spell theirs out in its signature.
 
@@ -52,9 +59,8 @@ def takes_options_of(*sources: Callable[..., object], without: Collection[str] =
 
         @wraps(function)
         def checked(*args: object, **kwargs: object) -> object:
-            if not further and (unknown := kwargs.keys() - named.keys()):
-                others = ", ".join(sorted(name for name, x in named.items() if x.kind is x.KEYWORD_ONLY))
-                raise TypeError(f"Got the unknown keyword {min(unknown)!r}. The others are: {others}.")
+            if not further:  # otherwise the function that takes the rest checks them
+                check_keywords(kwargs, [name for name, x in named.items() if name != "self"])
             return function(*args, **kwargs)
 
         vars(checked)["__signature__"] = own.replace(parameters=[*named.values(), *further])

@@ -1,4 +1,4 @@
-"""The names of what users pass."""
+"""Type aliases for what users pass. The long ones are ``TypeAliasType``s, which ``help`` shows by name."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.data import Dataset
+from typing_extensions import TypeAliasType
 
 
 @runtime_checkable
@@ -18,27 +19,27 @@ class SupportsArray(Protocol):
 
 
 Floats = NDArray[np.float64]
-ArrayLike = Tensor | SupportsArray | Sequence[float] | Sequence[Sequence[float]]
+ArrayLike = TypeAliasType("ArrayLike", Tensor | SupportsArray | Sequence[float] | Sequence[Sequence[float]])
 # ``(B, ...)``, or a tuple with one such entry for each of a model's inputs.
-Attributions = ArrayLike | tuple[ArrayLike, ...]
+Attributions = TypeAliasType("Attributions", ArrayLike | tuple[ArrayLike, ...])
 # True at some features: shaped like the maps after channel averaging, and a tuple for a tuple.
-Flags = ArrayLike | tuple[ArrayLike | None, ...]
+Flags = TypeAliasType("Flags", ArrayLike | tuple[ArrayLike | None, ...])
 # Class indices ``(B,)``, or a 0/1 matrix ``(B, n_classes)``.
 Labels = ArrayLike
 
 Axis = int | Literal["auto"] | None
-ChannelDim = Axis | tuple[Axis, ...]
+ChannelDim = TypeAliasType("ChannelDim", Axis | tuple[Axis, ...])
 Reduction = Literal["mean", "sum", "none"]
 NanStrategy = Literal["propagate", "ignore"]
 
 # A module, or any function that returns what a model does.
-Model = Callable[..., object]
+Model = TypeAliasType("Model", Callable[..., object])
 # A tensor, a list of texts, or a tuple or dict of the model's arguments.
-Inputs = ArrayLike | Sequence[object] | Mapping[str, object]
+Inputs = TypeAliasType("Inputs", ArrayLike | Sequence[object] | Mapping[str, object])
 # Inputs to explain, by their names or positions.
-FeatureNames = Sequence[str | int]
+FeatureNames = TypeAliasType("FeatureNames", Sequence[str | int])
 Layer = str | nn.Module
-Layers = Layer | Sequence[Layer]
+Layers = TypeAliasType("Layers", Layer | Sequence[Layer])
 # An output's index or name, or a ``(concept, state)`` pair.
 Target = int | str | tuple[str, str | int] | Tensor
 # A key, attribute or index of a model's result, or a function of it.
@@ -49,12 +50,15 @@ LossKind = Literal["softmax", "sigmoid", "distance"]
 TargetRule = Literal["label", "prediction"] | int
 
 # These take the user's own objects, whose types only the user knows.
-Forward = Callable[[Any, Any], object]  # (model, inputs) -> outputs
-UnpackFn = Callable[[Any], Sequence[object]]  # batch -> (inputs, labels) or (inputs, labels, regions)
-MaskFn = Callable[[Any], Flags]  # inputs -> true at real positions
+# (model, inputs) -> outputs
+Forward = TypeAliasType("Forward", Callable[[Any, Any], object])
+# batch -> (inputs, labels) or (inputs, labels, regions)
+UnpackFn = TypeAliasType("UnpackFn", Callable[[Any], Sequence[object]])
+# inputs -> true at real positions
+MaskFn = TypeAliasType("MaskFn", Callable[[Any], Flags])
 
 FilePath = str | os.PathLike[str]
 # Model inputs, a source of them or of whole batches, or the path of saved inputs.
-Examples = FilePath | Inputs | Dataset[object] | Iterable[object]
+Examples = TypeAliasType("Examples", FilePath | Inputs | Dataset[object] | Iterable[object])
 # An ``(inputs, labels)`` pair, bare inputs, a dataset, or any source of batches.
-Data = Inputs | Dataset[object] | Iterable[object]
+Data = TypeAliasType("Data", Inputs | Dataset[object] | Iterable[object])

@@ -5,12 +5,13 @@ from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
+from typing_extensions import TypeAliasType
 
 from explainmetrics.core.documents import from_number
 from explainmetrics.core.types import ArrayLike
 
 # A hashable value per example: numbers, strings, a tensor or a Series.
-Keys = ArrayLike | Iterable[object]
+Keys = TypeAliasType("Keys", ArrayLike | Iterable[object])
 
 
 def numbered(keys: Iterable[object]) -> NDArray[np.intp]:

@@ -12,7 +12,7 @@ from explainmetrics.core.types import ChannelDim, FeatureNames, Layer, TargetRul
 from explainmetrics.data.batch import Batch
 from explainmetrics.data.maps import check_channel_dim
 from explainmetrics.evaluation.extremes import Extremes
-from explainmetrics.evaluation.loop.evaluator import BindLayers, Evaluator, ReadingOptions
+from explainmetrics.evaluation.loop.evaluator import BindLayers, Evaluator, ReadingKwargs, ReadingOptions
 from explainmetrics.evaluation.named_arguments import intake_of, named_in_update
 from explainmetrics.evaluation.pictures import Names
 from explainmetrics.explainer_registry import explained_layer
@@ -27,6 +27,17 @@ from explainmetrics.metrics.sample_metric import SampleMetric
 from explainmetrics.model.description import DescriptionRow, conclusions
 from explainmetrics.model.layout import check_special_tokens
 from explainmetrics.model.task import check_target_rule
+
+
+class AttributionKwargs(ReadingKwargs, total=False):
+    """The fields of :class:`AttributionOptions` as keyword arguments."""
+
+    target: TargetRule
+    features: FeatureNames | None
+    channel_dim: ChannelDim
+    ignore_special_tokens: bool
+    column_names: Sequence[str] | None
+    class_names: Sequence[str] | None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,5 +1,7 @@
 """What we conclude about a model, in one call."""
 
+from typing import Any
+
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import (
@@ -39,6 +41,7 @@ def describe(
     features: FeatureNames | None = None,
     channel_dim: ChannelDim = "auto",
     batch_size: int | None = None,
+    tokenizer: Any = None,
 ) -> Description:
     """How a model and its batches are read: a table of each conclusion, its evidence and the option that overrides it.
 
@@ -55,8 +58,17 @@ def describe(
         >>> describe(torch.nn.Linear(4, 1), (torch.randn(6, 4), torch.randn(6)))["task"]
         DescriptionRow(name='task', conclusion='regression', evidence='the labels', option='task')
     """
-    reading = {"task": task, "forward": forward, "unpack": unpack, "mask": mask, "batch_size": batch_size}
-    options = AttributionOptions(target=target, features=features, channel_dim=channel_dim, **reading)  # type: ignore[arg-type]
+    options = AttributionOptions(
+        task=task,
+        forward=forward,
+        unpack=unpack,
+        mask=mask,
+        batch_size=batch_size,
+        tokenizer=tokenizer,
+        target=target,
+        features=features,
+        channel_dim=channel_dim,
+    )
     describer = _Describer(layer, options)
     run(model, batch, [describer], Runtime.of_group(device_of(model), None, progress=False), "")
     if not describer.rows:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from explainmetrics.core.checks import as_index, check_count
+from explainmetrics.core.checks import as_index
 from explainmetrics.core.rows import per_row
 from explainmetrics.core.signatures import parameter_names
 from explainmetrics.core.torch_private import uncompiled
@@ -17,10 +17,11 @@ from explainmetrics.data.batch import Batch, check_row_count
 from explainmetrics.data.conversion import as_tensor
 from explainmetrics.data.loading.samples import ByShape, are_sequences, are_waveforms, collated
 from explainmetrics.data.nested import listed
+from explainmetrics.evaluation.loop.evaluator import ReadingOptions
 from explainmetrics.explainer_registry import Method, explained_layer, make_explainer
 from explainmetrics.explainers.base import Explainer, Request
-from explainmetrics.model.bound import BoundModel, bind_model
-from explainmetrics.model.task import TaskHints, TaskOption
+from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.task import TaskOption
 from explainmetrics.model.training import run_for_loss
 
 
@@ -39,6 +40,7 @@ def explain(
     features: FeatureNames | None = None,
     batch_size: int | None = None,
     seed: int = 0,
+    tokenizer: Any = None,
     create_graph: bool = False,
 ) -> Tensor | tuple[Tensor, ...] | list[Tensor]:
     """Attributions with a row per sample, on the model's device: a tensor, or a tuple for several explained inputs.
@@ -62,6 +64,7 @@ def explain(
         features: The names or positions of the inputs to explain. The default is all that the model uses.
         batch_size: The most samples in one pass. The default is 32, or more while a pass is cheap.
         seed: Fixes the explainer's random draws.
+        tokenizer: Shows the special tokens and the blank of token ids. The default is that of ``forward``.
         create_graph: Keep the maps' graph, so that a loss on them trains the weights. It serves the explainers that
             take gradients and have a name.
 
@@ -70,7 +73,10 @@ def explain(
         >>> torch.equal(explain(model, torch.ones(1, 3), "input_x_gradient", target=1)[0], model.weight[1])
         True
     """
-    method, seed = make_explainer(explainer, attribute_kwargs or {}), check_count("seed", seed, 0)
+    options = ReadingOptions(
+        task=task, forward=forward, mask=mask, batch_size=batch_size, seed=seed, tokenizer=tokenizer
+    )
+    method = make_explainer(explainer, attribute_kwargs or {})
     layer = explained_layer(method, model, layer)
     if create_graph and not method.is_differentiable:
         raise ValueError(
@@ -79,10 +85,8 @@ def explain(
         )
     if isinstance(target, str) and target != "prediction":
         raise ValueError(f"`target` must be 'prediction', an output's index or a class per sample; got {target!r}.")
-    run = partial(_of_inputs, method, inputs, target, features, mask, seed)
-    if create_graph:
-        return run_for_loss(run, model, layer, forward, task, batch_size)
-    return run(bind_model(model, layer, forward=forward, hints=TaskHints(task), batch_size=batch_size))
+    run, bound = partial(_of_inputs, method, inputs, target, features, options), options.bind(model, layer)
+    return run_for_loss(run, bound) if create_graph else run(bound)
 
 
 def _of_inputs(
@@ -90,10 +94,10 @@ def _of_inputs(
     inputs: Any,
     target: object,
     features: FeatureNames | None,
-    mask: MaskFn | None,
-    seed: int,
+    options: ReadingOptions,
     bound: BoundModel,
 ) -> Tensor | tuple[Tensor, ...] | list[Tensor]:
+    mask, seed = options.mask, options.seed
     index = as_index(target)
     labels: Any = None if isinstance(target, str) or index is not None else listed(target)
 

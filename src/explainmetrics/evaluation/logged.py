@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
+from typing_extensions import TypedDict, Unpack
 
 from explainmetrics.adapters.base import innermost_forward
 from explainmetrics.core.checks import as_index, check_count, describe
@@ -17,7 +18,12 @@ from explainmetrics.core.pickling import PicklesLambdas
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Forward, Layer, NanStrategy, OutputChoice
-from explainmetrics.evaluation.attributions import AttributionEvaluator, AttributionOptions, need_attributions
+from explainmetrics.evaluation.attributions import (
+    AttributionEvaluator,
+    AttributionKwargs,
+    AttributionOptions,
+    need_attributions,
+)
 from explainmetrics.evaluation.extremes import Extremes
 from explainmetrics.evaluation.loop.evaluator import Evaluator
 from explainmetrics.evaluation.loop.failures import Failures
@@ -49,6 +55,29 @@ class Moment(NamedTuple):
     epoch: float
     step: int
     loader: int = 0
+
+
+class LoggingKwargs(TypedDict, total=False):
+    """The keyword arguments of every callback."""
+
+    module: str | None
+    output: OutputChoice | None
+    every_n_epochs: int
+    max_batches: int | None
+    log_figures: bool
+    prog_bar: bool
+    strict: bool
+
+
+class AttributionCallbackKwargs(AttributionKwargs, LoggingKwargs, total=False):
+    """The keyword arguments of ``AttributionCallback``."""
+
+
+class SparsenessCallbackKwargs(AttributionCallbackKwargs, total=False):
+    """The keyword arguments of ``SparsenessCallback``."""
+
+    layer: Layer | None
+    attribute_kwargs: Mapping[str, Any] | None
 
 
 class Logged(PicklesLambdas, ABC, Generic[E]):
@@ -163,10 +192,10 @@ class LoggedAttributions(Logged[AttributionEvaluator]):
         *,
         layer: Layer | None = None,
         attribute_kwargs: Mapping[str, Any] | None = None,
-        **options: Any,
+        **options: Unpack[AttributionCallbackKwargs],
     ) -> None:
-        self._options = AttributionOptions.taken_from(options)
-        super().__init__([] if layer is None else as_list(layer), **options)
+        self._options, logging_kwargs = AttributionOptions.split_off(options)
+        super().__init__([] if layer is None else as_list(layer), **logging_kwargs)
         self._check_forward(self._options.forward)
         if len(self._layers) > 1:
             raise ValueError("`layer` must be one layer. Use a callback for each.")
@@ -241,7 +270,7 @@ class LoggedSparseness(LoggedAttributions):
         *,
         name: str = "sparseness",
         nan_strategy: NanStrategy = "propagate",
-        **kwargs: Any,
+        **kwargs: Unpack[SparsenessCallbackKwargs],
     ) -> None:
         super().__init__({name: Sparseness(nan_strategy=nan_strategy)}, explainer, **kwargs)
 

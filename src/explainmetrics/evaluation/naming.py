@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from torchmetrics import MetricCollection
+from typing_extensions import TypeAliasType
 
 from explainmetrics.core.checks import distinct
 from explainmetrics.core.types import Layer
@@ -27,10 +28,10 @@ class NamedExplainer(NamedTuple):
     keywords: Mapping[str, object] | None = None
 
 
-Metrics = Mapping[str, SampleMetric] | Sequence[SampleMetric] | SampleMetric
+Metrics = TypeAliasType("Metrics", Mapping[str, SampleMetric] | Sequence[SampleMetric] | SampleMetric)
 # An explainer, alone or with keywords of its own, among which may be its ``layer``.
 ExplainerEntry = Method | Given | tuple[Method | Given, Mapping[str, Any]]
-Explainers = Mapping[str, ExplainerEntry] | Sequence[ExplainerEntry] | ExplainerEntry
+Explainers = TypeAliasType("Explainers", Mapping[str, ExplainerEntry] | Sequence[ExplainerEntry] | ExplainerEntry)
 
 
 def named_metrics(metrics: Metrics) -> dict[str, SampleMetric]:

@@ -1,15 +1,18 @@
 """Attributions of raw texts, as words with a value each."""
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor
+from typing_extensions import TypedDict, Unpack
 
 from explainmetrics.adapters.base import Adapter
 from explainmetrics.core.signatures import takes_options_of
-from explainmetrics.core.types import Inputs, Model
+from explainmetrics.core.types import FeatureNames, Inputs, Labels, Layer, MaskFn, Model
 from explainmetrics.data.batch import Batch
 from explainmetrics.evaluation.explain import explain
 from explainmetrics.explainer_registry import Method
+from explainmetrics.model.task import TaskOption
 
 
 class Word(NamedTuple):
@@ -19,9 +22,27 @@ class Word(NamedTuple):
     value: float
 
 
-@takes_options_of(explain, without=["create_graph"])
+class ExplainWordsKwargs(TypedDict, total=False):
+    """The keyword arguments that :func:`explain_words` passes on to :func:`explain`."""
+
+    target: Literal["prediction"] | int | Labels
+    task: TaskOption
+    layer: Layer | None
+    mask: MaskFn | None
+    attribute_kwargs: Mapping[str, Any] | None
+    features: FeatureNames | None
+    batch_size: int | None
+    seed: int
+
+
+@takes_options_of(explain, without=["create_graph", "tokenizer"])
 def explain_words(
-    model: Model, inputs: Inputs, explainer: Method = "saliency", *, forward: Adapter, **options: Any
+    model: Model,
+    inputs: Inputs,
+    explainer: Method = "saliency",
+    *,
+    forward: Adapter,
+    **options: Unpack[ExplainWordsKwargs],
 ) -> list[list[Word]]:
     """For each text, its words in order with their attributions. Padding and special tokens are left out.
 

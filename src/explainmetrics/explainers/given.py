@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 from explainmetrics.core import files
 from explainmetrics.core.checks import as_index, check_choice
 from explainmetrics.core.rows import per_row
+from explainmetrics.core.signatures import check_keywords
 from explainmetrics.core.types import ChannelDim, Flags
 from explainmetrics.data.batch import check_row_count
 from explainmetrics.data.checksums import checksum
@@ -48,8 +49,7 @@ class GivenAttributions(Explainer):
     is_random = can_explain_again = False
 
     def __init__(self, given: object, options: Mapping[str, object]) -> None:
-        if options.keys() - {"of"}:
-            raise ValueError(f"Attributions that are given take only the keyword `of`, got {list(options)}.")
+        check_keywords(options, ["of"], " for attributions that are given")
         check_choice("of", options.get("of", "class"), ("class", "output"))
         self._of, self._columns = options.get("of"), list[str]()
         opened = _opened(given)

@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from explainmetrics.core.signatures import check_keywords
 from explainmetrics.data.batch import Batch
 from explainmetrics.data.nested import tensors_in
 from explainmetrics.explainers.base import Explainer, Explanation, Request
@@ -26,8 +27,7 @@ class GradCAM(Explainer):
     other_side_changes = "magnitudes"
 
     def __init__(self, options: Mapping[str, object]) -> None:
-        if others := sorted(options.keys() - {"relu_attributions"}):
-            raise ValueError(f"'grad_cam' takes only `relu_attributions`. For {others}, pass Captum's `LayerGradCam`.")
+        check_keywords(options, ["relu_attributions"], " for 'grad_cam'", "For others, pass Captum's `LayerGradCam`.")
         self._is_positive = options.get("relu_attributions", True)
 
     def explain(self, request: Request) -> Explanation:

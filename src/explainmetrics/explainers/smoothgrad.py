@@ -10,6 +10,7 @@ from torch import Tensor
 
 from explainmetrics.core.checks import check_choice, check_repeats, float_dtype
 from explainmetrics.core.draws import normal, seed_of, seeded
+from explainmetrics.core.signatures import check_keywords
 from explainmetrics.data.maps import in_runs
 from explainmetrics.data.nested import repeated, with_tensors
 from explainmetrics.explainers.base import Explainer, Explanation, Request
@@ -28,8 +29,7 @@ class SmoothGrad(Explainer):
     scales_gradients = explains_rows_alone = is_differentiable = True
 
     def __init__(self, options: Mapping[str, Any]) -> None:
-        if others := sorted(options.keys() - _OPTIONS.keys()):
-            raise ValueError(f"'smoothgrad' takes only {list(_OPTIONS)}. For {others}, use Captum's `NoiseTunnel`.")
+        check_keywords(options, _OPTIONS, " for 'smoothgrad'", "For others, use Captum's `NoiseTunnel`.")
         chosen: dict[str, Any] = {**_OPTIONS, **options}
         check_choice("nt_type", chosen["nt_type"], ("smoothgrad", "smoothgrad_sq", "vargrad"))
         self._copies, self._spreads = check_repeats("nt_samples", chosen["nt_samples"]), chosen["stdevs"]

@@ -5,11 +5,12 @@ from fractions import Fraction
 from functools import partial
 from itertools import pairwise
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from explainmetrics.core.checks import check_repeats
 from explainmetrics.core.draws import random_integers, seed_of, seeded, uniform
@@ -18,6 +19,7 @@ from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Attributions, Inputs, Labels, Model
 from explainmetrics.data.maps import centred_ranks, ranked
 from explainmetrics.data.nested import repeated
+from explainmetrics.functional.kwargs import CurveFunctionKwargs, RawOutputFunctionKwargs, RemovalFunctionKwargs
 from explainmetrics.model.task import Activation
 from explainmetrics.perturbation.baselines import Imputer
 from explainmetrics.perturbation.experiment import Change, Experiment, score_removal
@@ -36,7 +38,7 @@ def deletion(
     labels: Labels | None = None,
     *,
     steps: Steps = 10,
-    **options: Any,
+    **options: Unpack[RemovalFunctionKwargs],
 ) -> Tensor:
     """The area under the target's probability as features are removed, best first. Lower is better.
 
@@ -67,7 +69,7 @@ def insertion(
     labels: Labels | None = None,
     *,
     steps: Steps = 10,
-    **options: Any,
+    **options: Unpack[RemovalFunctionKwargs],
 ) -> Tensor:
     """The area under the target's probability as features are restored, best first. Higher is better.
 
@@ -98,7 +100,7 @@ def relevance_gain(
     labels: Labels | None = None,
     *,
     steps: Steps = 10,
-    **options: Any,
+    **options: Unpack[RemovalFunctionKwargs],
 ) -> Tensor:
     """The area between the curves of removing the weakest and the best features first. Higher is better.
 
@@ -127,7 +129,7 @@ def comprehensiveness(
     labels: Labels | None = None,
     *,
     steps: Steps = ERASER_SHARES,
-    **options: Any,
+    **options: Unpack[RemovalFunctionKwargs],
 ) -> Tensor:
     """The mean fall in the target's probability when the best features are removed. Higher is better.
 
@@ -158,7 +160,7 @@ def sufficiency(
     labels: Labels | None = None,
     *,
     steps: Steps = ERASER_SHARES,
-    **options: Any,
+    **options: Unpack[RemovalFunctionKwargs],
 ) -> Tensor:
     """The mean fall in the target's probability when only the best features are kept. Lower is better.
 
@@ -191,7 +193,7 @@ def faithfulness_correlation(
     num_draws: int = 30,
     share: float = 0.2,
     activation: Activation = None,
-    **options: Any,
+    **options: Unpack[RawOutputFunctionKwargs],
 ) -> Tensor:
     """The correlation of random subsets' attributions with the fall in the logit without them. Higher is better.
 
@@ -226,7 +228,7 @@ def infidelity(
     share: float = 0.2,
     noise: float | None = None,
     activation: Activation = None,
-    **options: Any,
+    **options: Unpack[RawOutputFunctionKwargs],
 ) -> Tensor:
     """The share of the logit's random changes that the attributions do not predict, from 0 to 1. Lower is better.
 
@@ -260,7 +262,7 @@ def single_deletion(
     *,
     max_units: int = 1024,
     activation: Activation = None,
-    **options: Any,
+    **options: Unpack[RawOutputFunctionKwargs],
 ) -> Tensor:
     """The rank correlation of each unit's attribution with the fall in the logit without it. Higher is better.
 
@@ -284,7 +286,11 @@ def single_deletion(
 
 @takes_options_of(score_removal)
 def average_drop(
-    model: Model, attributions: Attributions, inputs: Inputs, labels: Labels | None = None, **options: Any
+    model: Model,
+    attributions: Attributions,
+    inputs: Inputs,
+    labels: Labels | None = None,
+    **options: Unpack[RemovalFunctionKwargs],
 ) -> Tensor:
     """The share of the target's probability that is lost when the inputs are faded by the map. Lower is better.
 
@@ -306,7 +312,11 @@ def average_drop(
 
 @takes_options_of(score_removal)
 def average_increase(
-    model: Model, attributions: Attributions, inputs: Inputs, labels: Labels | None = None, **options: Any
+    model: Model,
+    attributions: Attributions,
+    inputs: Inputs,
+    labels: Labels | None = None,
+    **options: Unpack[RemovalFunctionKwargs],
 ) -> Tensor:
     """Whether the target's probability rises when the inputs are faded by the map. Higher is better.
 
@@ -328,7 +338,11 @@ def average_increase(
 
 @takes_options_of(score_removal)
 def average_gain(
-    model: Model, attributions: Attributions, inputs: Inputs, labels: Labels | None = None, **options: Any
+    model: Model,
+    attributions: Attributions,
+    inputs: Inputs,
+    labels: Labels | None = None,
+    **options: Unpack[RemovalFunctionKwargs],
 ) -> Tensor:
     """The share of the possible rise in probability that fading the inputs by the map gives. Higher is better.
 
@@ -357,7 +371,7 @@ def perturbation_curves(
     *,
     insert: bool = False,
     steps: Steps = 10,
-    **options: Any,
+    **options: Unpack[CurveFunctionKwargs],
 ) -> Tensor:
     """Each sample's Deletion or Insertion curve, with a column for the start and for each step.
 

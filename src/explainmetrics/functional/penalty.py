@@ -10,10 +10,10 @@ from torch.nn.functional import normalize
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Flags, Forward, Inputs, Labels, Layer, Model
 from explainmetrics.functional.tcav import CAVsLike, check_features, read_cavs, rescale
-from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.bound import BoundModel, bind_model
 from explainmetrics.model.layers import is_same_layer
 from explainmetrics.model.pooling import Pool, Pooling, pooled_layouts
-from explainmetrics.model.task import TaskOption
+from explainmetrics.model.task import TaskHints, TaskOption
 from explainmetrics.model.training import check_trains, run_for_loss
 
 
@@ -79,7 +79,7 @@ def concept_penalty(
             squares, counted = (pooled.flatten(1) @ units.T).square().mean(1), (classes >= 0).to(pooled.device)
             return squares.where(counted, 0).sum() / counted.sum().clamp(min=1)
 
-    return run_for_loss(penalty, model, layer, forward, task)
+    return run_for_loss(penalty, bind_model(model, layer, forward=forward, hints=TaskHints(task)))
 
 
 def _at_layer(cavs: CAVsLike | Mapping[str, CAVsLike], model: BoundModel, layer: str) -> CAVsLike:

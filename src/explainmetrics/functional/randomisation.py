@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from explainmetrics.core.checks import float_dtype
 from explainmetrics.core.draws import seed_of, uniform
@@ -15,6 +15,7 @@ from explainmetrics.core.types import Inputs, Labels, Model
 from explainmetrics.data.maps import Maps, centred_ranks
 from explainmetrics.explainer_registry import Method
 from explainmetrics.explainers.explained_batch import ExplainedBatch
+from explainmetrics.functional.kwargs import ExplainerFunctionKwargs
 from explainmetrics.functional.reexplaining import explain_again, score_explainer
 from explainmetrics.perturbation.random_weights import check_answers_differently, random_weights
 
@@ -23,7 +24,11 @@ _MOST_DRAWS = 4
 
 @takes_options_of(score_explainer)
 def parameter_randomisation(
-    model: Model, explainer: Method, inputs: Inputs, labels: Labels | None = None, **options: Any
+    model: Model,
+    explainer: Method,
+    inputs: Inputs,
+    labels: Labels | None = None,
+    **options: Unpack[ExplainerFunctionKwargs],
 ) -> Tensor:
     """The rank correlation of each map's magnitudes with those under random weights. Lower is better.
 
@@ -44,7 +49,11 @@ def parameter_randomisation(
 
 @takes_options_of(score_explainer)
 def target_randomisation(
-    model: Model, explainer: Method, inputs: Inputs, labels: Labels | None = None, **options: Any
+    model: Model,
+    explainer: Method,
+    inputs: Inputs,
+    labels: Labels | None = None,
+    **options: Unpack[ExplainerFunctionKwargs],
 ) -> Tensor:
     """The rank correlation of each map's magnitudes with those for a random other class. Lower is better.
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from explainmetrics.core.checks import check_repeats, float_dtype, wide_device
 from explainmetrics.core.draws import seed_of, seeded, uniform
@@ -18,6 +18,7 @@ from explainmetrics.data.maps import in_runs
 from explainmetrics.data.nested import repeated, with_tensors
 from explainmetrics.explainer_registry import Method
 from explainmetrics.explainers.explained_batch import ExplainedBatch
+from explainmetrics.functional.kwargs import ExplainerFunctionKwargs
 from explainmetrics.functional.reexplaining import copies_at_once, explain_again, score_explainer
 from explainmetrics.model.layout import Layout
 from explainmetrics.model.lookups import find_lookups
@@ -32,7 +33,7 @@ def max_sensitivity(
     *,
     num_draws: int = 10,
     radius: float = 0.02,
-    **options: Any,
+    **options: Unpack[ExplainerFunctionKwargs],
 ) -> Tensor:
     """The largest relative change of each explanation under a little noise. Lower is better.
 

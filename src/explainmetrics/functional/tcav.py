@@ -5,6 +5,7 @@ from typing import NamedTuple, Protocol, cast
 
 import torch
 from torch import Tensor
+from typing_extensions import TypeAliasType
 
 from explainmetrics.core.checks import check_count, float_dtype, wide_device
 from explainmetrics.core.rows import per_row, row_peak, unit_scale
@@ -28,7 +29,7 @@ class NamedVectors(Protocol):
     def names(self) -> list[str]: ...
 
 
-CAVsLike = ArrayLike | NamedVectors
+CAVsLike = TypeAliasType("CAVsLike", ArrayLike | NamedVectors)
 
 
 class ClassGradients(NamedTuple):

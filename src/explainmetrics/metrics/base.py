@@ -6,7 +6,7 @@ This takes some of that class's private members, and no other file touches them.
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import wraps
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, cast, get_args
 
 import torch
@@ -14,14 +14,15 @@ import torch.distributed as dist
 from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.utilities.distributed import gather_all_tensors
+from typing_extensions import Unpack
 
 from explainmetrics.core.checks import check_choice
 from explainmetrics.core.faults import Faults, deferring_checks, raise_first
+from explainmetrics.core.signatures import check_keywords, parameter_names
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import NanStrategy
-from explainmetrics.data.conversion import as_tensor
-from explainmetrics.data.nested import is_array
 from explainmetrics.metrics.formats import FORMAT_1_NAMES, State, from_format_1
+from explainmetrics.metrics.kwargs import MetricKwargs
 from explainmetrics.plots.canvas import Plot, pyplot
 
 if TYPE_CHECKING:
@@ -45,8 +46,10 @@ class GuardedMetric(Metric):
     _unsaved: tuple[str, ...] = ("identity",)
     _is_in_forward = False
 
-    def __init__(self, nan_strategy: NanStrategy = "propagate", **kwargs: Any) -> None:
+    def __init__(self, nan_strategy: NanStrategy = "propagate", **kwargs: Unpack[MetricKwargs]) -> None:
         check_choice("nan_strategy", nan_strategy, get_args(NanStrategy))
+        own = [name for name in parameter_names(type(self).__init__) if name != "self"]
+        check_keywords(kwargs, [*own, *MetricKwargs.__annotations__], f" for {type(self).__name__}")
         # With a cache, a rank that got no new batch skips the sync, and the others wait for ever.
         super().__init__(**{"compute_with_cache": False, **kwargs})
         self.nan_strategy = nan_strategy
@@ -235,9 +238,19 @@ class GuardedMetric(Metric):
         return figure, axes  # type: ignore[return-value]
 
 
-def _same(a: object, b: object) -> bool:
-    if isinstance(a, tuple) and isinstance(b, tuple):
+def _same(a: Any, b: Any) -> bool:
+    """Compare two settings by value, whatever containers or number types hold them."""
+    if a is b:
+        return True
+    if isinstance(a, partial) and isinstance(b, partial):
+        return _same((a.func, a.args, a.keywords), (b.func, b.args, b.keywords))
+    if isinstance(a, Mapping) and isinstance(b, Mapping):
+        return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
+    if hasattr(a, "iloc") and hasattr(b, "iloc"):  # pandas, whose names count too
+        return _same(a.to_dict(), b.to_dict())
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return a.shape == b.shape and torch.allclose(a.cpu().double(), b.cpu().double(), 0, 0, equal_nan=True)
+    a, b = (x.tolist() if hasattr(x, "tolist") else x for x in (a, b))
+    if isinstance(a, tuple | list | range) and isinstance(b, tuple | list | range):
         return len(a) == len(b) and all(map(_same, a, b))
-    if is_array(a) and is_array(b):
-        return torch.equal(*(as_tensor(x, "a setting").cpu().double() for x in (a, b)))
-    return type(a) is type(b) and bool(a == b)
+    return (a == b) is True or (a != a and b != b) is True  # NaN stands for a missing value

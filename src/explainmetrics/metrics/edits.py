@@ -1,15 +1,17 @@
 """The metric of what an edit of the inputs really does."""
 
 from dataclasses import replace
-from typing import Any, cast
+from typing import cast
 
 from torch import Tensor
+from typing_extensions import Unpack
 
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Inputs, Labels, Model
 from explainmetrics.explainers.base import Request
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.functional.edits import EditMeasure, EditSpec, effect, effect_of_batch
+from explainmetrics.metrics.kwargs import EditEffectKwargs
 from explainmetrics.metrics.model_metric import ModelMetric
 from explainmetrics.metrics.model_reference import ModelReference
 from explainmetrics.model.task import Activation
@@ -58,7 +60,7 @@ class EditEffect(ModelMetric):
         control: Edit | None = None,
         measure: EditMeasure = "probability",
         activation: Activation = "auto",
-        **kwargs: Any,
+        **kwargs: Unpack[EditEffectKwargs],
     ) -> None:
         super().__init__(model, **kwargs)
         EditSpec(edit, control, measure, activation).check()

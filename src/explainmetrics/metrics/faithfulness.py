@@ -1,8 +1,7 @@
 """Metrics of whether maps are true to the model. Each takes attributions ``(B, ...)`` and the inputs they explain."""
 
-from typing import Any
-
 from torch import Tensor
+from typing_extensions import Unpack
 
 from explainmetrics.core.checks import check_repeats
 from explainmetrics.core.signatures import takes_options_of
@@ -20,6 +19,7 @@ from explainmetrics.functional.faithfulness import (
     relative_gain,
     unexplained_changes,
 )
+from explainmetrics.metrics.kwargs import RawOutputMetricKwargs, RemovalMetricKwargs, SampledMetricKwargs
 from explainmetrics.metrics.removal import CurveMetric, RemovalMetric, SteppedMetric
 from explainmetrics.model.task import Activation
 from explainmetrics.perturbation.experiment import Experiment
@@ -98,7 +98,9 @@ class RelevanceGain(SteppedMetric):
 
 class _Eraser(SteppedMetric):
     @takes_options_of(RemovalMetric.__init__)
-    def __init__(self, model: Model | None = None, *, steps: Steps = ERASER_SHARES, **kwargs: Any) -> None:
+    def __init__(
+        self, model: Model | None = None, *, steps: Steps = ERASER_SHARES, **kwargs: Unpack[RemovalMetricKwargs]
+    ) -> None:
         super().__init__(model, steps=steps, **kwargs)
 
 
@@ -162,7 +164,7 @@ class _Sampled(RemovalMetric):
         num_draws: int = 30,
         share: float = 0.2,
         activation: Activation = None,
-        **kwargs: Any,
+        **kwargs: Unpack[RawOutputMetricKwargs],
     ) -> None:
         super().__init__(model, activation=activation, **kwargs)
         check_draws(num_draws, share)
@@ -222,7 +224,9 @@ class Infidelity(_Sampled):
     plot_lower_bound, plot_upper_bound = 0.0, 1.0
 
     @takes_options_of(_Sampled.__init__)
-    def __init__(self, model: Model | None = None, *, noise: float | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, model: Model | None = None, *, noise: float | None = None, **kwargs: Unpack[SampledMetricKwargs]
+    ) -> None:
         super().__init__(model, **kwargs)
         check_draws(self.num_draws, self.share, noise)
         self.noise = noise
@@ -255,7 +259,12 @@ class SingleDeletion(RemovalMetric):
 
     @takes_options_of(RemovalMetric.__init__)
     def __init__(
-        self, model: Model | None = None, *, max_units: int = 1024, activation: Activation = None, **kwargs: Any
+        self,
+        model: Model | None = None,
+        *,
+        max_units: int = 1024,
+        activation: Activation = None,
+        **kwargs: Unpack[RawOutputMetricKwargs],
     ) -> None:
         super().__init__(model, activation=activation, **kwargs)
         self.max_units = check_repeats("max_units", max_units)

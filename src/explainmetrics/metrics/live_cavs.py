@@ -5,12 +5,13 @@ from collections.abc import Callable
 from typing import cast
 
 from torch import Tensor, nn
+from typing_extensions import TypeAliasType
 
 from explainmetrics.core.torch_private import buffer_slots, parameter_slots
 from explainmetrics.functional.tcav import CAVsLike
 from explainmetrics.metrics.model_reference import ModelReference
 
-CAVsSource = CAVsLike | Callable[[], CAVsLike | None]
+CAVsSource = TypeAliasType("CAVsSource", CAVsLike | Callable[[], CAVsLike | None])
 
 
 class LiveCAVs:

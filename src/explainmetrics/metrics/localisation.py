@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from typing_extensions import Unpack
 
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Attributions, Flags
@@ -19,6 +20,7 @@ from explainmetrics.functional import (
     relevance_rank_accuracy,
 )
 from explainmetrics.functional.localisation import check_tolerance
+from explainmetrics.metrics.kwargs import RankingMetricKwargs, SampleMetricKwargs
 from explainmetrics.metrics.sample_metric import SampleMetric
 
 
@@ -32,7 +34,7 @@ class RegionMetric(SampleMetric):
     plot_upper_bound = 1.0
 
     @takes_options_of(SampleMetric.__init__)
-    def __init__(self, **kwargs: Any) -> None:
+    def __init__(self, **kwargs: Unpack[SampleMetricKwargs]) -> None:
         super().__init__(**kwargs)
 
     def score(self, explained: ExplainedBatch) -> Tensor:
@@ -61,7 +63,7 @@ class RankingMetric(RegionMetric):
     _settings: tuple[str, ...] = ("channel_dim", "absolute")
 
     @takes_options_of(RegionMetric.__init__)
-    def __init__(self, *, absolute: bool = False, **kwargs: Any) -> None:
+    def __init__(self, *, absolute: bool = False, **kwargs: Unpack[SampleMetricKwargs]) -> None:
         super().__init__(**kwargs)
         self.absolute = absolute
 
@@ -97,7 +99,7 @@ class PointingGame(RankingMetric):
     _settings = (*RankingMetric._settings, "tolerance")
 
     @takes_options_of(RankingMetric.__init__)
-    def __init__(self, *, tolerance: float = 0, **kwargs: Any) -> None:
+    def __init__(self, *, tolerance: float = 0, **kwargs: Unpack[RankingMetricKwargs]) -> None:
         super().__init__(**kwargs)
         self.tolerance = float(check_tolerance(tolerance))
 

@@ -3,10 +3,13 @@
 from dataclasses import replace
 from typing import Any
 
+from typing_extensions import Unpack
+
 from explainmetrics.core.checks import check_count
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import FeatureNames, Forward, Model
 from explainmetrics.explainers.explained_batch import ExplainedBatch
+from explainmetrics.metrics.kwargs import SampleMetricKwargs
 from explainmetrics.metrics.model_reference import ModelReference
 from explainmetrics.metrics.sample_metric import SampleMetric
 from explainmetrics.model.bound import BoundModel
@@ -29,7 +32,7 @@ class ModelMetric(SampleMetric):
         features: FeatureNames | None = None,
         task: TaskOption = "auto",
         seed: int | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[SampleMetricKwargs],
     ) -> None:
         super().__init__(**kwargs)
         check_task(task)

@@ -3,9 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
+from typing_extensions import Unpack
+
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.functional.rationales import check_k, token_f1, token_iou
+from explainmetrics.metrics.kwargs import RankingMetricKwargs
 from explainmetrics.metrics.localisation import RankingMetric
 
 
@@ -13,7 +16,7 @@ class _Overlap(RankingMetric):
     _settings = (*RankingMetric._settings, "k")
 
     @takes_options_of(RankingMetric.__init__)
-    def __init__(self, *, k: float | None = None, **kwargs: Any) -> None:
+    def __init__(self, *, k: float | None = None, **kwargs: Unpack[RankingMetricKwargs]) -> None:
         super().__init__(**kwargs)
         self.k = check_k(k)
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Flags, Inputs, Labels, Layer, Model
@@ -14,6 +15,7 @@ from explainmetrics.explainers.base import Explainer, Request
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.explainers.given import CANNOT_EXPLAIN_AGAIN
 from explainmetrics.functional.reexplaining import explain_and_score
+from explainmetrics.metrics.kwargs import ModelMetricKwargs
 from explainmetrics.metrics.model_metric import ModelMetric
 from explainmetrics.model.execution.calling import owner
 from explainmetrics.model.layers import layer_names
@@ -34,7 +36,7 @@ class ExplainerMetric(ModelMetric):
             of :class:`SampleMetric`.
     """
 
-    _settings: tuple[str, ...] = (*ModelMetric._settings, "explainer", "layer")
+    _settings: tuple[str, ...] = (*ModelMetric._settings, "explainer", "layer", "attribute_kwargs")
     tested_against_chance = False  # they explain again, so they never see where the given maps lie
     _num_seen = 0  # the next sample's position, which a random explainer follows
 
@@ -46,7 +48,7 @@ class ExplainerMetric(ModelMetric):
         *,
         layer: Layer | None = None,
         attribute_kwargs: Mapping[str, Any] | None = None,
-        **kwargs: Any,
+        **kwargs: Unpack[ModelMetricKwargs],
     ) -> None:
         super().__init__(model, **kwargs)
         self.layer = None if layer is None or model is None else layer_names(owner(model), [layer])[0]

@@ -3,10 +3,11 @@
 import math
 from abc import abstractmethod
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, get_args
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from explainmetrics.core.exact_sums import DIGITS, exact_sum, from_digits
 from explainmetrics.core.signatures import takes_options_of
@@ -17,6 +18,7 @@ from explainmetrics.explainers.base import Request
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.explainers.given import with_given
 from explainmetrics.functional.faithfulness import Steps, area, curve, shares_of
+from explainmetrics.metrics.kwargs import ModelMetricKwargs, RemovalMetricKwargs, SteppedMetricKwargs
 from explainmetrics.metrics.model_metric import ModelMetric
 from explainmetrics.model.task import Activation, TaskHints, TaskName, check_activation
 from explainmetrics.perturbation.baselines import Baseline
@@ -60,7 +62,7 @@ class RemovalMetric(ModelMetric):
         baseline: Baseline = None,
         segments: Segments = None,
         activation: Activation = "auto",
-        **kwargs: Any,
+        **kwargs: Unpack[ModelMetricKwargs],
     ) -> None:
         super().__init__(model, **kwargs)
         check_activation(activation)
@@ -133,7 +135,7 @@ class SteppedMetric(RemovalMetric):
     compares_across_models = False  # an area under a probability is small for any model that is unsure
 
     @takes_options_of(RemovalMetric.__init__)
-    def __init__(self, model: Model | None = None, *, steps: Steps = 10, **kwargs: Any) -> None:
+    def __init__(self, model: Model | None = None, *, steps: Steps = 10, **kwargs: Unpack[RemovalMetricKwargs]) -> None:
         super().__init__(model, **kwargs)
         shares_of(steps)
         self.steps = steps
@@ -150,7 +152,7 @@ class CurveMetric(SteppedMetric):
     num_nan_curves: Tensor
 
     @takes_options_of(SteppedMetric.__init__)
-    def __init__(self, model: Model | None = None, **kwargs: Any) -> None:
+    def __init__(self, model: Model | None = None, **kwargs: Unpack[SteppedMetricKwargs]) -> None:
         super().__init__(model, **kwargs)
         self.add_state("curve_total", torch.zeros(len(shares_of(self.steps)), DIGITS, dtype=torch.long), "sum")
         self.add_state("num_curves", torch.tensor(0), "sum")

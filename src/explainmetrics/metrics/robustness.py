@@ -1,14 +1,14 @@
 """Metrics of whether explanations withstand small changes of the input."""
 
-from typing import Any
-
 from torch import Tensor
+from typing_extensions import Unpack
 
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Model
 from explainmetrics.explainer_registry import Method
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.functional.robustness import check_noise, largest_change
+from explainmetrics.metrics.kwargs import ExplainerMetricKwargs
 from explainmetrics.metrics.reexplaining import ExplainerMetric
 
 
@@ -45,7 +45,7 @@ class MaxSensitivity(ExplainerMetric):
         *,
         num_draws: int = 10,
         radius: float = 0.02,
-        **kwargs: Any,
+        **kwargs: Unpack[ExplainerMetricKwargs],
     ) -> None:
         super().__init__(model, explainer, **kwargs)
         check_noise(num_draws, radius)

@@ -11,7 +11,7 @@ from typing import Any, TypedDict, get_args
 import torch
 from torch import Tensor
 from torchmetrics.utilities import dim_zero_cat
-from typing_extensions import Self
+from typing_extensions import Self, Unpack
 
 from explainmetrics.core.checks import check_choice, check_count
 from explainmetrics.core.exact_sums import DIGITS, exact_sum, from_digits
@@ -23,6 +23,7 @@ from explainmetrics.data.maps import check_channel_dim, reduce
 from explainmetrics.data.nested import tensors_in
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.metrics.base import GuardedMetric
+from explainmetrics.metrics.kwargs import MetricKwargs
 
 
 class ScoreOptions(TypedDict):
@@ -69,7 +70,7 @@ class SampleMetric(GuardedMetric):
         channel_dim: ChannelDim = "auto",
         reduction: Reduction = "mean",
         nan_strategy: NanStrategy = "propagate",
-        **kwargs: Any,
+        **kwargs: Unpack[MetricKwargs],
     ) -> None:
         super().__init__(nan_strategy, **kwargs)
         check_channel_dim(channel_dim)

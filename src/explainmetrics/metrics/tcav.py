@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from explainmetrics.core.checks import check_count, distinct
 from explainmetrics.core.types import ArrayLike, Labels, NanStrategy, Target
@@ -23,6 +24,7 @@ from explainmetrics.functional.tcav import (
 )
 from explainmetrics.metrics.base import GuardedMetric
 from explainmetrics.metrics.formats import State
+from explainmetrics.metrics.kwargs import MetricKwargs
 from explainmetrics.metrics.live_cavs import CAVsSource, LiveCAVs
 from explainmetrics.metrics.model_reference import ModelReference
 from explainmetrics.model.execution.outputs import check_target
@@ -99,7 +101,7 @@ class TCAVScore(SignCounter):
         *,
         num_classes: int | None = None,
         nan_strategy: NanStrategy = "propagate",
-        **kwargs: Any,
+        **kwargs: Unpack[MetricKwargs],
     ) -> None:
         super().__init__(nan_strategy, **kwargs)
         self._head, self.target = ModelReference(head), check_target(target)

@@ -46,7 +46,7 @@ class BoundModel:
     An adapter gets one in :meth:`Adapter.hold`, and runs the model with :meth:`outputs`.
     """
 
-    # These four hold all the state of a run, and `dataclasses.replace` shares them. `bind_model` describes the others.
+    # These four hold all the state of a run, and `dataclasses.replace` shares them. `bind_model` describes the next.
     caller: Caller
     cache: ProbeCache
     tasks: TaskResolver
@@ -56,13 +56,13 @@ class BoundModel:
     layers: Mapping[str, nn.Module]
     hints: TaskHints
     max_rows: int | None
-    precision: Precision
-    unscaled_precision: Precision | None
     output: OutputName
-    usual_size: int | None
     tokenizer: object
     takes_gradients: bool
-    trains: bool
+    precision: Precision = nullcontext  # wraps each pass, as autocast does
+    unscaled_precision: Precision | None = None  # for explainers whose gradients we cannot scale against underflow
+    usual_size: int | None = None  # that of the user's own batches, for a model that takes no other size
+    trains: bool = False  # whether the gradients feed a loss, and so keep their graph to the weights
 
     @property
     def model(self) -> Model:
@@ -355,14 +355,9 @@ def bind_model(
     forward: Forward | None = None,
     hints: TaskHints | None = None,
     batch_size: int | None = None,
-    precision: Precision = nullcontext,
-    unscaled_precision: Precision | None = None,
     output: OutputName = 0,
-    usual_size: int | None = None,
     tokenizer: object = None,
     gradients: bool = True,
-    trains: bool = False,
-    limit: RowLimit | None = None,
 ) -> BoundModel:
     """Return a :class:`BoundModel` with an empty cache.
 
@@ -372,30 +367,21 @@ def bind_model(
         forward: ``forward(model, inputs)``, for a model that is called in another way.
         hints: What is known about the task.
         batch_size: The most samples in one pass.
-        precision: A context manager around each pass, such as autocast.
-        unscaled_precision: Replaces it for explainers whose gradients we cannot scale against float16 underflow.
         output: The output to follow, if the model returns several by name.
-        usual_size: The size of the user's own batches, for a model that takes no other size.
         tokenizer: The tokenizer that made the token ids. The default is that of ``forward``.
         gradients: False if no gradient will be needed, so that the probe takes none either.
-        trains: Whether the gradients feed a loss, and so keep their graph to the weights.
-        limit: Lowers ``batch_size`` after a pass has run out of memory.
     """
     caller, adapter, hints = Caller(model, forward), as_adapter(forward), hints or TaskHints()
     return BoundModel(
         caller=caller,
         cache=ProbeCache(),
         tasks=TaskResolver(),
-        limit=limit or RowLimit(),
+        limit=RowLimit(),
         adapter=adapter,
         layers={} if layer is None else find_layers(caller.module, layer),
         hints=replace(hints, is_classifier=True) if adapter is not None and adapter.is_classifier else hints,
         max_rows=None if batch_size is None else check_count("batch_size", batch_size),
-        precision=precision,
-        unscaled_precision=unscaled_precision,
         output=output,
-        usual_size=usual_size,
         tokenizer=tokenizer_of(forward) if tokenizer is None else tokenizer,
         takes_gradients=gradients,
-        trains=trains,
     )

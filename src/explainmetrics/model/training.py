@@ -12,9 +12,8 @@ from torch import Tensor, nn
 
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.swallowed_errors import suppress_model_errors
-from explainmetrics.core.types import Forward, Layer, Model
 from explainmetrics.data.batch import Batch
-from explainmetrics.model.bound import BoundModel, bind_model
+from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.caller import Caller
 from explainmetrics.model.execution.calling import device_of
 from explainmetrics.model.execution.gradients import backward, earlier_nodes
@@ -22,7 +21,7 @@ from explainmetrics.model.execution.parts import Parts
 from explainmetrics.model.probe_cache import ProbeCache, StaleCache
 from explainmetrics.model.probing.experiments import noise_like
 from explainmetrics.model.probing.model_facts import ModelFacts, SiteKey
-from explainmetrics.model.task import TaskHints, TaskOption, TaskResolver
+from explainmetrics.model.task import TaskResolver
 from explainmetrics.model.trace.graph import reachable
 
 _DIFFERENT = 0.05  # of a gradient's length, which allows for half precision
@@ -35,20 +34,13 @@ T = TypeVar("T")
 _CACHES: WeakKeyDictionary[nn.Module, list[tuple[object, ProbeCache]]] = WeakKeyDictionary()
 
 
-def run_for_loss(
-    run: Callable[[BoundModel], T],
-    model: Model,
-    layer: Layer | None,
-    forward: Forward | None,
-    task: TaskOption,
-    batch_size: int | None = None,
-) -> T:
-    """Return what ``run`` gives on the bound model. With gradients disabled, that has the same values and no graph.
+def run_for_loss(run: Callable[[BoundModel], T], bound: BoundModel) -> T:
+    """Return what ``run`` gives, with a graph to the weights unless gradients are disabled.
 
     An earlier call's cache serves only if the passes have that call's graph. Otherwise the model is probed.
     """
     trains = torch.is_grad_enabled()
-    bound = bind_model(model, layer, forward=forward, hints=TaskHints(task), batch_size=batch_size, trains=trains)
+    bound = replace(bound, trains=trains)
     if bound.is_sharded and trains:
         raise ValueError(
             "A sharded model frees its weights after one backward pass, so no loss can use a gradient. Use DDP."
@@ -56,7 +48,7 @@ def run_for_loss(
     module = bound.module
     modules, weights = Parts.of(module)
     parts = [id(x) for x in modules], [(x.requires_grad, x.dtype, x.device) for x in weights]
-    setting = parts, list(bound.layers), batch_size, trains, forward is None
+    setting = parts, list(bound.layers), bound.batch_size, trains, bound.forward is None, id(bound.tokenizer)
     kept = _CACHES.setdefault(module, []) if type(module).__hash__ is object.__hash__ else []
     for cache in [cache for theirs, cache in kept if theirs == setting]:
         # An error of this call's own comes again below.

@@ -5,6 +5,7 @@ from typing import Literal
 
 import torch
 from torch import Tensor
+from typing_extensions import TypeAliasType
 
 from explainmetrics.core.draws import normal, seed_of
 from explainmetrics.core.types import ArrayLike
@@ -14,7 +15,7 @@ from explainmetrics.data.nested import fresh
 from explainmetrics.perturbation.imputation import impute
 
 Fill = float | ArrayLike | Literal["impute"] | Callable[[Tensor], Tensor] | None
-Baseline = Fill | tuple[Fill, ...]
+Baseline = TypeAliasType("Baseline", Fill | tuple[Fill, ...])
 _IMPUTATION_NOISE = 0.01
 
 

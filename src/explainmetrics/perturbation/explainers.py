@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from explainmetrics.core.checks import check_repeats, float_dtype
+from explainmetrics.core.signatures import check_keywords
 from explainmetrics.explainers.base import Explainer, Explanation, Request
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.explainers.pass_cache import PassCache
@@ -33,8 +34,7 @@ class RemovalExplainer(Explainer):
 
     def __init__(self, options: Mapping[str, Any]) -> None:
         self._options = {_CAPTUMS_NAMES.get(name, name): value for name, value in options.items()}
-        if others := sorted(self._options.keys() - {*self._takes}):
-            raise ValueError(f"This explainer takes only {list(self._takes)}. For {others}, pass Captum's class.")
+        check_keywords(self._options, self._takes, " for this explainer", "For others, pass Captum's class.")
         check_activation(self._options.get("activation"))
 
     @abstractmethod

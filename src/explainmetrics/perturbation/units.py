@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from typing_extensions import TypeAliasType
 
 from explainmetrics.core.checks import as_index, check_count
 from explainmetrics.core.types import ArrayLike, ChannelDim, FeatureNames, Flags
@@ -22,7 +23,7 @@ from explainmetrics.model.probing.input_roles import InputRole, pick_features
 
 # A patch size, an id per feature, the name of an input that holds such ids, or a function from the inputs to them.
 OneSegments = int | ArrayLike | str | Callable[[Any], ArrayLike] | None
-Segments = OneSegments | tuple[OneSegments, ...]
+Segments = TypeAliasType("Segments", OneSegments | tuple[OneSegments, ...])
 Counts = NDArray[np.int64]
 
 

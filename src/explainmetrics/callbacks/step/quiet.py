@@ -34,7 +34,7 @@ def leaving_no_trace(
     """Run ``module`` as a measurement does, and then put back its attributes and those of some ``others``."""
     restore = save_attributes([*(part for part in module.modules() if not is_lazy(part)), *others])
     try:
-        with without_logging(trainer), bind_model(module, precision=precision).measuring(grad=False):
+        with without_logging(trainer), precision(), bind_model(module).measuring(grad=False):
             yield
     finally:
         restore()

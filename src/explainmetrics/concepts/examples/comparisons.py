@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from scipy.cluster import hierarchy
 from scipy.spatial.distance import squareform
 from torch import Tensor
+from typing_extensions import TypeAliasType
 
 from explainmetrics.concepts.concept import Concept, LabelledConcept
 from explainmetrics.concepts.examples.images import Transform, concept_folders
@@ -24,7 +25,7 @@ from explainmetrics.core.types import Examples, FilePath
 from explainmetrics.data.keys import numbered
 
 # The mapping comes first, since LightningCLI would make a path of anything.
-Concepts = Mapping[str, Examples | Concept] | FilePath
+Concepts = TypeAliasType("Concepts", Mapping[str, Examples | Concept] | FilePath)
 _NEAR = 0.3  # of the set's median distance
 _BEYOND, _FEW_MORE = 1.5, 1.4  # even along a line, 1.5 times the distance takes in 1.5 times the pairs
 _COMPARED_AT_ONCE = 1024

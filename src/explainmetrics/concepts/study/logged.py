@@ -4,28 +4,33 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import product
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from torch import nn
+from typing_extensions import TypeAliasType, Unpack
 
 from explainmetrics.concepts.concept import Concept
 from explainmetrics.concepts.examples.comparisons import Concepts
 from explainmetrics.concepts.study.evaluator import TCAVEvaluator
 from explainmetrics.concepts.study.fixed_cavs import MOVING, layers_known_to_train
 from explainmetrics.concepts.study.history import TCAVHistory
-from explainmetrics.concepts.study.options import Study, StudyOptions
+from explainmetrics.concepts.study.options import Study, StudyKwargs, StudyOptions
 from explainmetrics.concepts.study.report import MOST_BARS, TCAVReport
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Examples, Layers
-from explainmetrics.evaluation.logged import Logged, Moment
+from explainmetrics.evaluation.logged import Logged, LoggingKwargs, Moment
 from explainmetrics.model.layers import layer_names
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 # Every row, none but the counts of findings, or the rows of some (target, concept) pairs.
-LoggedRows = Literal["all", "summary"] | Sequence[tuple[int | str, str]]
+LoggedRows = TypeAliasType("LoggedRows", Literal["all", "summary"] | Sequence[tuple[int | str, str]])
+
+
+class TCAVCallbackKwargs(StudyKwargs, LoggingKwargs, total=False):
+    """The keyword arguments of ``TCAVCallback``."""
 
 
 class LoggedStudy(Logged[TCAVEvaluator]):
@@ -38,10 +43,11 @@ class LoggedStudy(Logged[TCAVEvaluator]):
         *,
         name: str = "tcav",
         log_rows: LoggedRows = "all",
-        **options: Any,
+        **options: Unpack[TCAVCallbackKwargs],
     ) -> None:
-        self._study = Study(layer, concepts, negatives, StudyOptions.taken_from(options))
-        super().__init__(self._study.layers, **options)
+        study_options, logging_kwargs = StudyOptions.split_off(options)
+        self._study = Study(layer, concepts, negatives, study_options)
+        super().__init__(self._study.layers, **logging_kwargs)
         self._check_forward(self._study.options.forward)
         check_logged_rows(log_rows, self._study)
         self.name, self.log_rows = name, log_rows

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
 
 from torch import Tensor, nn
+from typing_extensions import TypeAliasType
 
 from explainmetrics.adapters.dense import ClassPositions
 from explainmetrics.concepts.cavs import CAVs
@@ -17,7 +18,7 @@ from explainmetrics.concepts.sinks import Sinks, read_sinks
 from explainmetrics.core import files
 from explainmetrics.core.checks import as_index, check_alpha, check_choice, check_repeats, distinct
 from explainmetrics.core.types import Examples, FilePath, Layer, Layers, NanStrategy
-from explainmetrics.evaluation.loop.evaluator import ReadingOptions
+from explainmetrics.evaluation.loop.evaluator import ReadingKwargs, ReadingOptions
 from explainmetrics.functional.tcav import CAVsLike, cav_names, read_cavs
 from explainmetrics.model.layers import as_list, find_layers, is_same_layer
 from explainmetrics.model.pooling import Pool, Pooling
@@ -25,9 +26,9 @@ from explainmetrics.model.task import Activation, check_activation
 
 Test = Literal["permutation", "ttest"]
 # Class indices, or names with their indices.
-Targets = Sequence[int] | Mapping[str, int] | int | Iterable[int]
+Targets = TypeAliasType("Targets", Sequence[int] | Mapping[str, int] | int | Iterable[int])
 # Vectors or their file, for one layer or by layer.
-GivenCAVs = Mapping[str, FilePath | CAVsLike] | FilePath | CAVsLike
+GivenCAVs = TypeAliasType("GivenCAVs", Mapping[str, FilePath | CAVsLike] | FilePath | CAVsLike)
 
 
 class FixedCAVs(NamedTuple):
@@ -38,6 +39,28 @@ class FixedCAVs(NamedTuple):
     layer: str | None = None
     pool: str | None = None
     sinks: Sinks | None = None
+
+
+class StudyKwargs(ReadingKwargs, total=False):
+    """The fields of :class:`StudyOptions` as keyword arguments."""
+
+    targets: Targets | None
+    solver: Solver
+    num_runs: int
+    test: Test
+    alpha: float
+    pool: Pool
+    sinks: Literal["auto"] | Sequence[int]
+    cavs: GivenCAVs | None
+    channel_dim: int | Literal["auto"]
+    ignore_special_tokens: bool
+    nan_strategy: NanStrategy
+    check_cavs: bool
+    check_scale: bool
+    transform: Transform | None
+    sharded_examples: bool
+    impact: bool
+    activation: Activation
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,14 +1,13 @@
 """The whole TCAV method in one call."""
 
-from typing import Any
-
 from torch import nn
 from torch.distributed import ProcessGroup
+from typing_extensions import Unpack
 
 from explainmetrics.concepts.concept import Concept
 from explainmetrics.concepts.examples.comparisons import Concepts
 from explainmetrics.concepts.study.evaluator import TCAVEvaluator
-from explainmetrics.concepts.study.options import Study, StudyOptions
+from explainmetrics.concepts.study.options import Study, StudyKwargs, StudyOptions
 from explainmetrics.concepts.study.report import TCAVReport
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.signatures import takes_options_of
@@ -27,7 +26,7 @@ def run_tcav(
     *,
     process_group: ProcessGroup | None = None,
     progress: bool = True,
-    **options: Any,
+    **options: Unpack[StudyKwargs],
 ) -> TCAVReport:
     """Fit CAVs, score them on ``data``, and test each score against chance.
 

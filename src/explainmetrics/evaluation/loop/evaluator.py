@@ -1,25 +1,38 @@
 """What the runner takes through a run, and the options with which it reads the batches."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
 from torchmetrics import Metric
-from typing_extensions import Self
+from typing_extensions import Self, TypedDict
 
 from explainmetrics.core.checks import check_count
 from explainmetrics.core.pickling import PicklesLambdas
 from explainmetrics.core.runtime import Runtime
-from explainmetrics.core.types import Forward, Layer, MaskFn, TargetRule, UnpackFn
+from explainmetrics.core.types import Forward, Layer, Layers, MaskFn, Model, TargetRule, UnpackFn
 from explainmetrics.data.batch import USUAL_ROWS, Batch
 from explainmetrics.data.loading.batching import read_item
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
-from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.task import TaskOption, check_task
+from explainmetrics.model.bound import BoundModel, bind_model
+from explainmetrics.model.task import TaskHints, TaskOption, check_task
 
 # From some layers to the model that is bound to them.
 BindLayers = Callable[[Sequence[Layer]], BoundModel]
+
+
+class ReadingKwargs(TypedDict, total=False):
+    """The fields of :class:`ReadingOptions` as keyword arguments."""
+
+    task: TaskOption
+    forward: Forward | None
+    unpack: UnpackFn | None
+    mask: MaskFn | None
+    batch_size: int | None
+    max_samples: int | None
+    seed: int
+    tokenizer: Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,9 +57,21 @@ class ReadingOptions(PicklesLambdas):
         object.__setattr__(self, "seed", check_count("seed", self.seed, 0))
 
     @classmethod
-    def taken_from(cls, options: dict[str, Any]) -> Self:
-        """Take this class's keywords out of ``options``, and leave the others."""
-        return cls(**{field.name: options.pop(field.name) for field in fields(cls) if field.name in options})
+    def split_off(cls, kwargs: Mapping[str, Any]) -> tuple[Self, dict[str, Any]]:
+        """Build the options from the keyword arguments that are this class's. Return them, and the other arguments."""
+        others = dict(kwargs)
+        return cls(**{x.name: others.pop(x.name) for x in fields(cls) if x.name in others}), others
+
+    def bind(self, model: Model, layer: Layers | None) -> BoundModel:
+        """Return the model, hooked at ``layer``, as these options call and read it."""
+        return bind_model(
+            model,
+            layer,
+            forward=self.forward,
+            hints=TaskHints(self.task),
+            batch_size=self.batch_size,
+            tokenizer=self.tokenizer,
+        )
 
     @property
     def step(self) -> int:

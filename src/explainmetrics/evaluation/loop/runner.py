@@ -24,7 +24,7 @@ from explainmetrics.evaluation.loop.sharing import sharing_groups
 from explainmetrics.explainers.pass_cache import PassCache
 from explainmetrics.metrics.rollback import rolling_back_on_error
 from explainmetrics.model.adapter_protocol import summarise_labels
-from explainmetrics.model.bound import BoundModel, bind_model
+from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import owner, to_device
 from explainmetrics.model.execution.estimators import Estimator
 from explainmetrics.model.execution.modes import is_sharded
@@ -268,18 +268,14 @@ class Runner:
             list(layers),
         )
         if all(key != other for other, _ in self._bound):
-            model = bind_model(
-                self._model,
-                layers or None,
-                forward=options.forward,
-                hints=hints,
-                batch_size=options.batch_size,
+            model = replace(
+                options.bind(self._model, layers or None),
                 precision=self.runtime.precision,
                 unscaled_precision=self.runtime.unscaled_precision,
                 usual_size=usual_size,
-                tokenizer=options.tokenizer,
-                gradients=any(evaluator.takes_gradients for evaluator in self._evaluators),
+                takes_gradients=any(evaluator.takes_gradients for evaluator in self._evaluators),
                 limit=self._limit,
             )
+            model = replace(model, hints=replace(hints, is_classifier=hints.is_classifier or model.hints.is_classifier))
             self._bound.append((key, model))
         return next(model for other, model in self._bound if other == key)
