@@ -163,5 +163,20 @@ def repeated(value: T, copies: int) -> T:
     return take(map_tensors(value, lambda x: x if x.ndim else x.clone()), torch.arange(size).repeat(copies), size)
 
 
+def concatenated(parts: Sequence[Any]) -> Any:
+    """Join containers of the same structure along the batch dimension. Constants are taken from the first."""
+    first = parts[0]
+    if isinstance(first, Tensor):
+        return torch.cat(list(parts)) if first.ndim else first
+    if is_texts(first):
+        return [text for part in parts for text in part]
+    if isinstance(first, dict):
+        return {key: concatenated([part[key] for part in parts]) for key in first}
+    if isinstance(first, tuple | list):
+        items = [concatenated(columns) for columns in zip(*parts, strict=True)]
+        return type(first)(*items) if hasattr(first, "_fields") else type(first)(items)
+    return first
+
+
 def _rows_of(tensor: Tensor, rows: Tensor | slice) -> Tensor:
     return tensor[rows if isinstance(rows, slice) else rows.to(tensor.device)]

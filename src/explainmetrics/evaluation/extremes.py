@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from explainmetrics.core.randomness import keep_random_state
+from explainmetrics.core.swallowed_errors import log_error
 from explainmetrics.data.labels import label_table
 from explainmetrics.data.nested import fresh, tensors_in
 from explainmetrics.evaluation.pictures import Names, map_pictures
@@ -86,6 +87,7 @@ class Extremes:
             with keep_random_state(explained.has_class.device):
                 pictures = map_pictures(explained, rows, names)
         except Exception as error:  # hours of scores are worth more than a picture
+            log_error("Drawing a sample", error)
             warnings.warn(f"Some examples could not be drawn ({error!r}). The scores are not affected.", stacklevel=2)
             pictures = [of_words(["(no picture)"], None)] * len(rows)
         return list(zip(_captions(waiting, rows, names), pictures, strict=True))

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from explainmetrics.core.rows import row_count
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Attributions, ChannelDim, Flags, Reduction
 from explainmetrics.data.maps import Block, Maps, reduce
@@ -53,3 +54,14 @@ def score_maps(
     """
     maps = Maps(attributions, mask, channel_dim, regions)
     return reduce(score_all(formula, maps, batch_size, signed=signed), reduction)
+
+
+def unless_region_is_empty(formula: Callable[[Block, Tensor, Tensor], Tensor]) -> Formula:
+    """Give a formula the regions and their sizes."""
+
+    def guarded(block: Block) -> Tensor:
+        assert block.regions is not None
+        size = row_count(block.regions)
+        return formula(block, block.regions, size).where(size > 0, torch.nan)
+
+    return guarded

@@ -39,9 +39,6 @@ class EditSpec(NamedTuple):
         check_choice("measure", self.measure, get_args(EditMeasure))
         check_activation(self.activation)
 
-    def hints(self, task: TaskOption) -> TaskHints:
-        return TaskHints(task, is_classifier=self.activation not in ("auto", None))
-
 
 @uncompiled
 def edit_effect(
@@ -83,7 +80,9 @@ def edit_effect(
     """
     contrast = EditSpec(edit, control, measure, activation)
     contrast.check()
-    bound = bind_model(model, forward=forward, hints=contrast.hints(task), batch_size=batch_size, gradients=False)
+    bound = bind_model(
+        model, forward=forward, hints=TaskHints.of_options(task, activation), batch_size=batch_size, gradients=False
+    )
     request = Request(bound, bound.prepare_batch(inputs, labels), seed=check_count("seed", seed, 0))
     return reduce(effect_of_batch(partial(effect, contrast), request), reduction)
 

@@ -1,7 +1,5 @@
 """Whether a map points at the right place."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
@@ -11,7 +9,7 @@ from explainmetrics.core.types import Attributions, ChannelDim, Flags, Reduction
 from explainmetrics.data.conversion import as_tensor
 from explainmetrics.data.maps import Block, Maps, ranked, reduce
 from explainmetrics.data.regions import are_boxes, enlarged, filled_boxes, is_coarser, stacked_boxes, widened
-from explainmetrics.functional._scoring import Formula, score_all
+from explainmetrics.functional._scoring import score_all, unless_region_is_empty
 
 
 @uncompiled
@@ -199,30 +197,19 @@ def on_one_grid(
     return Maps(attributions, mask, channel_dim, flags)
 
 
-def _unless_empty(formula: Callable[[Block, Tensor, Tensor], Tensor]) -> Formula:
-    """Give a formula the regions and their sizes."""
-
-    def guarded(block: Block) -> Tensor:
-        assert block.regions is not None
-        size = row_count(block.regions)
-        return formula(block, block.regions, size).where(size > 0, torch.nan)
-
-    return guarded
-
-
-@_unless_empty
+@unless_region_is_empty
 def _mass(block: Block, regions: Tensor, size: Tensor) -> Tensor:
     total = row_sum(block.values)
     share = row_sum(block.values * regions.view(torch.uint8)) / total.where(total > 0, 1)
     return share.where(total > 0, size.to(total.dtype) / block.count)
 
 
-@_unless_empty
+@unless_region_is_empty
 def _pointing(block: Block, regions: Tensor, size: Tensor) -> Tensor:
     return _share(row_maxima(ranked(block)), regions, block.values.dtype)
 
 
-@_unless_empty
+@unless_region_is_empty
 def _rank(block: Block, regions: Tensor, size: Tensor) -> Tensor:
     return hits_among_top(block, regions, size) / size
 
@@ -235,7 +222,7 @@ def hits_among_top(block: Block, regions: Tensor, count: Tensor) -> Tensor:
     return row_count(above & regions) + (count - row_count(above)) * _share(values == last, regions, values.dtype)
 
 
-@_unless_empty
+@unless_region_is_empty
 def _auroc(block: Block, regions: Tensor, size: Tensor) -> Tensor:
     inside, counts = _sorted_inside(block, regions, size)
     outside = row_sort(ranked(block).masked_fill(regions, torch.inf))
@@ -245,7 +232,7 @@ def _auroc(block: Block, regions: Tensor, size: Tensor) -> Tensor:
     return (twice_beaten * counts).sum(1).to(inside.dtype) / (2 * pairs)
 
 
-@_unless_empty
+@unless_region_is_empty
 def _average_precision(block: Block, regions: Tensor, size: Tensor) -> Tensor:
     inside, counts = _sorted_inside(block, regions, size)
     width = inside.shape[1]

@@ -3,15 +3,13 @@
 from collections.abc import Callable
 from functools import partial
 
-import torch
 from torch import Tensor
 
 from explainmetrics.core.checks import as_index
-from explainmetrics.core.rows import row_count
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Attributions, ChannelDim, Flags, Reduction
 from explainmetrics.data.maps import Block, reduce
-from explainmetrics.functional._scoring import score_all
+from explainmetrics.functional._scoring import score_all, unless_region_is_empty
 from explainmetrics.functional.localisation import hits_among_top, on_one_grid
 
 
@@ -44,7 +42,7 @@ def token_f1(
         tensor(0.8000)
     """
     maps = on_one_grid(attributions, regions, mask, channel_dim, signed=not absolute)
-    formula = partial(_overlap, check_k(k), lambda hits, both: 2 * hits / both)
+    formula = unless_region_is_empty(partial(_overlap, check_k(k), lambda hits, both: 2 * hits / both))
     return reduce(score_all(formula, maps, batch_size, signed=not absolute), reduction)
 
 
@@ -77,7 +75,7 @@ def token_iou(
         tensor(0.6667)
     """
     maps = on_one_grid(attributions, regions, mask, channel_dim, signed=not absolute)
-    formula = partial(_overlap, check_k(k), lambda hits, both: hits / (both - hits))
+    formula = unless_region_is_empty(partial(_overlap, check_k(k), lambda hits, both: hits / (both - hits)))
     return reduce(score_all(formula, maps, batch_size, signed=not absolute), reduction)
 
 
@@ -87,10 +85,11 @@ def check_k(k: float | None) -> float | None:
     return k
 
 
-def _overlap(k: float | None, score: Callable[[Tensor, Tensor], Tensor], block: Block) -> Tensor:
+def _overlap(
+    k: float | None, score: Callable[[Tensor, Tensor], Tensor], block: Block, regions: Tensor, size: Tensor
+) -> Tensor:
     """``score`` gets the size of the overlap, and the summed sizes of the two sets."""
-    assert block.regions is not None
-    size = taken = row_count(block.regions)
+    taken = size
     if k is not None:
         taken = block.count.clamp(max=int(k)) if k >= 1 else (k * block.count + 0.5).long().clamp(min=1)
-    return score(hits_among_top(block, block.regions, taken), taken + size).where(size > 0, torch.nan)
+    return score(hits_among_top(block, regions, taken), taken + size)

@@ -1,6 +1,7 @@
 """The metric of what an edit of the inputs really does."""
 
 from dataclasses import replace
+from functools import partial
 from typing import cast
 
 from torch import Tensor
@@ -8,13 +9,12 @@ from typing_extensions import Unpack
 
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Inputs, Labels, Model
-from explainmetrics.explainers.base import Request
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.functional.edits import EditMeasure, EditSpec, effect, effect_of_batch
 from explainmetrics.metrics.kwargs import EditEffectKwargs
 from explainmetrics.metrics.model_metric import ModelMetric
 from explainmetrics.metrics.model_reference import ModelReference
-from explainmetrics.model.task import Activation
+from explainmetrics.model.task import Activation, TaskHints
 from explainmetrics.perturbation.editing import Edit
 
 _QUESTIONS = {
@@ -49,7 +49,6 @@ class EditEffect(ModelMetric):
     reads_attributions, tested_against_chance, compares_across_models = False, False, True
     nan_causes = "NaN or inf in the model's output, or no label"
     _settings = ("edit", "control", "measure", "activation", "seed", "task")
-    _num_seen = 0  # the next sample's position, which a random edit follows
 
     @takes_options_of(ModelMetric.__init__, without=["features", "channel_dim"])
     def __init__(
@@ -82,19 +81,10 @@ class EditEffect(ModelMetric):
 
     def update(self, inputs: Inputs, labels: Labels | None = None) -> None:  # type: ignore[override]
         """Add a batch of intact inputs, and the class to follow for each. The default is its prediction."""
-        hints = self._contrast.hints(self.task)
+        hints = TaskHints.of_options(self.task, self.activation)
         bound = self._bind(None, None, hints=hints, batch_size=self.batch_size, gradients=False)
-        with bound.tasks.rolling_back_on_error():
-            batch = bound.prepare_batch(inputs, labels)
-            request = Request(bound, batch.starting_at(self._num_seen, batch.size or 1), seed=self.seed or 0)
-            scores = effect_of_batch(self.score, request)
-        self.record(scores)
-        self._num_seen += len(scores)
+        self._add_scores(bound, inputs, labels, None, partial(effect_of_batch, self.score))
 
     @property
     def _contrast(self) -> EditSpec:
         return EditSpec(self.edit, self.control, self.measure, self.activation)
-
-    def _forget_model(self) -> None:
-        super()._forget_model()
-        self._num_seen = 0

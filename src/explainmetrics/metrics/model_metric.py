@@ -1,13 +1,16 @@
 """The base of the metrics that run a model."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
+from torch import Tensor
 from typing_extensions import Unpack
 
 from explainmetrics.core.checks import check_count
 from explainmetrics.core.signatures import takes_options_of
-from explainmetrics.core.types import FeatureNames, Forward, Model
+from explainmetrics.core.types import FeatureNames, Forward, Inputs, Labels, Model
+from explainmetrics.explainers.base import Request
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.metrics.kwargs import SampleMetricKwargs
 from explainmetrics.metrics.model_reference import ModelReference
@@ -22,6 +25,7 @@ class ModelMetric(SampleMetric):
 
     _settings: tuple[str, ...] = ("channel_dim", "features", "seed", "task")
     nan_causes = "NaN or inf in the attributions or the model's output, no label, or no real feature"
+    _num_seen = 0  # the next sample's index, which seeds a random edit or explainer
 
     @takes_options_of(SampleMetric.__init__)
     def __init__(
@@ -51,6 +55,18 @@ class ModelMetric(SampleMetric):
 
     def _forget_model(self) -> None:
         self._model.unbind()
+        self._num_seen = 0
+
+    def _add_scores(
+        self, bound: BoundModel, inputs: Inputs, labels: Labels | None, mask: object, score: Callable[[Request], Tensor]
+    ) -> None:
+        """Score a batch whose samples are numbered on from the last one's, and record the scores."""
+        with bound.tasks.rolling_back_on_error():
+            batch = bound.prepare_batch(inputs, labels, mask)
+            batch = batch.starting_at(self._num_seen, batch.size or 1)
+            scores = score(Request(bound, batch, self.features, self.seed or 0))
+        self.record(scores)
+        self._num_seen += len(scores)
 
     def _bind(self, model: Model | None, forward: Forward | None, **options: Any) -> BoundModel:
         """Its own model, or else the given one."""

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +12,7 @@ from typing_extensions import Unpack
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Flags, Inputs, Labels, Layer, Model
 from explainmetrics.explainer_registry import Method, explained_layer, make_explainer
-from explainmetrics.explainers.base import Explainer, Request
+from explainmetrics.explainers.base import Explainer
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.explainers.given import CANNOT_EXPLAIN_AGAIN
 from explainmetrics.functional.reexplaining import explain_and_score
@@ -38,7 +39,6 @@ class ExplainerMetric(ModelMetric):
 
     _settings: tuple[str, ...] = (*ModelMetric._settings, "explainer", "layer", "attribute_kwargs")
     tested_against_chance = False  # they explain again, so they never see where the given maps lie
-    _num_seen = 0  # the next sample's position, which a random explainer follows
 
     @takes_options_of(ModelMetric.__init__)
     def __init__(
@@ -76,18 +76,8 @@ class ExplainerMetric(ModelMetric):
         explainer = make_explainer(self.explainer, self.attribute_kwargs)
         layer = explained_layer(explainer, self.model, self.layer)
         bound = self._bind(None, None, layer=layer, hints=TaskHints(self.task), batch_size=self.batch_size)
-        with bound.tasks.rolling_back_on_error():
-            batch = bound.prepare_batch(inputs, labels, mask)
-            batch = batch.starting_at(self._num_seen, batch.size or 1)
-            scores = explain_and_score(
-                self.score, explainer, Request(bound, batch, self.features, self.seed or 0), self.channel_dim
-            )
-        self.record(scores)
-        self._num_seen += len(scores)
-
-    def _forget_model(self) -> None:
-        super()._forget_model()
-        self._num_seen = 0
+        score = partial(explain_and_score, self.score, explainer, channel_dim=self.channel_dim)
+        self._add_scores(bound, inputs, labels, mask, score)
 
     def _with_own_options(self, explained: ExplainedBatch) -> ExplainedBatch:
         if self.explainer is not None or self.features is not None or self._has_other_model(explained.model):

@@ -96,7 +96,7 @@ class RemovalMetric(ModelMetric):
         others still go through the model, so that the ranks of a sharded model stay in step.
         """
         bound = self._bind(
-            model, forward, hints=TaskHints(self.task, self._removal.shows_classes), batch_size=self.batch_size
+            model, forward, hints=TaskHints.of_options(self.task, self.activation), batch_size=self.batch_size
         )
         with bound.tasks.rolling_back_on_error():
             request = Request(bound, bound.prepare_batch(inputs, labels), self.features, self.seed or 0)

@@ -51,6 +51,11 @@ class TaskHints:
     def __post_init__(self) -> None:
         check_task(self.stated)
 
+    @classmethod
+    def of_options(cls, task: TaskOption, activation: Activation) -> "TaskHints":
+        """Return a metric's hints. An explicit ``activation`` says that the outputs are class scores."""
+        return cls(task, is_classifier=activation not in ("auto", None))
+
 
 @dataclass(frozen=True)
 class Task:

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +13,7 @@ from explainmetrics.core.signatures import parameter_names
 from explainmetrics.core.swallowed_errors import logging_errors
 from explainmetrics.data.batch import Batch
 from explainmetrics.data.checksums import sample_checksums
-from explainmetrics.data.nested import fresh, map_tensors, tensors_in, with_tensors
+from explainmetrics.data.nested import concatenated, fresh, map_tensors, tensors_in, with_tensors
 from explainmetrics.data.texts import Chat, TextColumns, is_texts, texts_in
 
 # From a batch's inputs, and its ``labels`` if it names them, to other inputs.
@@ -133,17 +132,4 @@ def _in_other_company(batch: Batch) -> Batch:
 
 
 def _concatenated(batches: Sequence[Batch]) -> Batch:
-    return batches[0] if len(batches) == 1 else replace(batches[0], inputs=_joined([x.inputs for x in batches]))
-
-
-def _joined(parts: Sequence[Any]) -> object:
-    first = parts[0]
-    if isinstance(first, Tensor):
-        return torch.cat(list(parts)) if first.ndim else first
-    if is_texts(first):
-        return [text for part in parts for text in part]
-    if isinstance(first, dict):
-        return {key: _joined([part[key] for part in parts]) for key in first}
-    if isinstance(first, tuple | list):
-        return type(first)(_joined(items) for items in zip(*parts, strict=True))
-    return first
+    return batches[0] if len(batches) == 1 else replace(batches[0], inputs=concatenated([x.inputs for x in batches]))

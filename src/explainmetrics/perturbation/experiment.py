@@ -55,11 +55,6 @@ class Removal(NamedTuple):
     segments: Segments = None
     activation: Activation = "auto"
 
-    @property
-    def shows_classes(self) -> bool:
-        """Whether the user has said how the outputs become probabilities, and so that they are no regression's."""
-        return self.activation not in ("auto", None)
-
 
 class Change(NamedTuple):
     """A change of the inputs, under a name that other metrics know it by.
@@ -98,7 +93,7 @@ def score_removal(
     """A functional twin's work, for a ``measure`` that gives each sample a result of this ``shape``."""
     check_activation(activation)
     removal = Removal(baseline, segments, activation)
-    bound = bind_model(model, forward=forward, hints=TaskHints(task, removal.shows_classes), batch_size=batch_size)
+    bound = bind_model(model, forward=forward, hints=TaskHints.of_options(task, activation), batch_size=batch_size)
     request = Request(bound, bound.prepare_batch(inputs, labels), features, check_count("seed", seed, 0))
     explained = with_given(attributions, request, mask, channel_dim)
     return reduce(run_experiments(explained, removal, measure, shape, batch_size), reduction)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from explainmetrics.core.subclasses import as_plain
+from explainmetrics.core.swallowed_errors import log_error
 from explainmetrics.core.torch_private import innermost_function_mode, is_transformed
 from explainmetrics.core.types import LossKind
 from explainmetrics.data.conversion import unannotated
@@ -80,6 +81,7 @@ class Dataflow(Trace):
             with self.paused():
                 yield
         except Exception as error:
+            log_error("Recording the step", error)
             self.error = self.error or error
 
     @contextmanager

@@ -1,6 +1,5 @@
 """Running the user's step under a watcher, once for each batch of a run."""
 
-import logging
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack
 
@@ -15,11 +14,10 @@ from explainmetrics.callbacks.step.quiet import leaving_no_trace, run_quietly
 from explainmetrics.callbacks.step.record import Call, StepRecord
 from explainmetrics.callbacks.step.watcher import Focus, StepWatcher, copied
 from explainmetrics.core.randomness import in_training_thread
+from explainmetrics.core.swallowed_errors import log_error
 from explainmetrics.core.torch_private import is_compiled, runs_compiled
 from explainmetrics.data.objects import map_object_tensors, tensors_by_path
 from explainmetrics.model.execution.modes import is_sharded
-
-_log = logging.getLogger(__name__)
 
 
 class WatchedSteps:
@@ -101,8 +99,8 @@ class WatchedSteps:
             with in_training_thread(), leaving_no_trace(self._trainer, call.module):
                 args, kwargs = map_object_tensors(call.arguments.split(), copied)
                 (call.module.forward if call.is_direct else call.module)(*args, **kwargs)
-        except Exception:  # the step's own call will raise it, if it is no fault of ours
-            _log.debug("The first call of %s outside inference mode failed.", call, exc_info=True)
+        except Exception as error:  # the step's own call will raise it, if it is no fault of ours
+            log_error(f"The first call of {call} outside inference mode", error)
 
 
 def _is_function(member: object) -> bool:

@@ -153,7 +153,7 @@ def _check_sample(reservoir: Reservoir, count: int, layer: str, target: int | No
         raise ValueError(
             f"The activations or gradients at layer {layer!r} hold NaN or inf. Check the inputs and weights."
         )
-    if (alive := int((activations.amax(0) > activations.amin(0)).sum())) < count:
+    if (alive := _live_channels(activations)) < count:
         cause = "is dead: its output never changes" if not alive else f"has only {alive} channels that ever change"
         raise ValueError(f"Layer {layer!r} {cause}, so it cannot hold {count} concepts. Choose another `layer`.")
     if not gradients.any():
@@ -163,9 +163,14 @@ def _check_sample(reservoir: Reservoir, count: int, layer: str, target: int | No
         )
 
 
+def _live_channels(activations: Tensor) -> int:
+    """Count the channels whose value is not constant."""
+    return int((activations.amax(0) > activations.amin(0)).sum())
+
+
 def _usual_count(reservoir: Reservoir, is_signed: bool) -> int:
     """Beyond 10, no more than a concept for every 4 live channels, and for every 10 positions of a half."""
-    alive = int((reservoir.activations.amax(0) > reservoir.activations.amin(0)).sum())
+    alive = _live_channels(reservoir.activations)
     half = min(map(len, reservoir.halves()))
     return min(alive, half, _FEWEST if is_signed else max(_FEWEST, min(_USUAL, alive // 4, half // 10)))
 

@@ -23,6 +23,7 @@ from explainmetrics.concepts.examples.images import Images, Transform, images_in
 from explainmetrics.concepts.fitting.contrasts import check_size
 from explainmetrics.core import files
 from explainmetrics.core.checks import describe
+from explainmetrics.core.memory import is_out_of_memory
 from explainmetrics.core.randomness import device_state, keep_random_state
 from explainmetrics.core.runtime import ExampleReader, Runtime
 from explainmetrics.core.subclasses import Subclass
@@ -37,7 +38,7 @@ from explainmetrics.data.loading.loaders import (
     sampler_of,
     yields_batches,
 )
-from explainmetrics.data.loading.samples import are_sequences, collated, has_columns, runs_of_one_shape
+from explainmetrics.data.loading.samples import are_sequences, collated, is_indexed_dataset, runs_of_one_shape
 from explainmetrics.data.nested import is_array, listed
 
 
@@ -82,7 +83,7 @@ class ExampleSet:
             pieces, self.size = split(whole.inputs, step, what)
             self._source, self.num_batches, self._columns = pieces, len(pieces), whole.columns
             self._subclasses = whole.subclasses
-        elif (has_columns(source) and hasattr(source, "__getitems__")) or _differ_in_length(source):
+        elif is_indexed_dataset(source) or _differ_in_length(source):
             rows: Any = source
             self._source = [collated([rows[index] for index in run]) for run in runs_of_one_shape(rows, step)]
             self.size, self.num_batches, self._is_inputs = len(rows), len(self._source), isinstance(rows, list)
@@ -156,9 +157,9 @@ class ExampleSet:
             if reader is None:
                 return read_batch(batch, unpack, mask)
             return reader.read_whole(batch, self.what, unpack, mask)
-        except (torch.OutOfMemoryError, MemoryError):
-            raise
         except Exception as error:  # of the user's own hooks or step, which may raise anything
+            if isinstance(error, MemoryError) or is_out_of_memory(error):
+                raise
             raise TypeError(
                 f"{self.what} yields batches that cannot be read like the evaluated ones ({error!r}). "
                 "Have it yield the same structure, or bare inputs, or set `unpack`."

@@ -26,6 +26,11 @@ def has_columns(data: object) -> bool:
     return hasattr(type(data), "column_names") and not isinstance(data, Mapping)
 
 
+def is_indexed_dataset(data: object) -> bool:
+    """Check for a ``datasets.Dataset``, as opposed to a streamed one."""
+    return has_columns(data) and hasattr(data, "__getitems__")
+
+
 def are_sequences(value: object) -> bool:
     """Whether it is a list of arrays that differ in nothing but their length along one axis."""
     if type(value) is not list or not value or not all(_has_axes(x) or (is_numbers(x) and x) for x in value):
@@ -42,7 +47,7 @@ def are_waveforms(value: Any) -> bool:
 
 def samples_in(data: Any) -> Any:
     """The samples by their index, if that is what the data is; else None."""
-    if (has_columns(data) and hasattr(data, "__getitems__")) or are_waveforms(data):
+    if is_indexed_dataset(data) or are_waveforms(data):
         return data
     if type(data) not in (tuple, list) or len(data) not in (2, 3) or not are_sequences(data[0]):
         return None

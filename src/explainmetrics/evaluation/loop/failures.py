@@ -1,13 +1,11 @@
 """Keeping one evaluator's failure from the others, and from the training run that they are guests in."""
 
-import logging
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 
 from explainmetrics.core.runtime import Runtime, is_fatal
+from explainmetrics.core.swallowed_errors import log_error
 from explainmetrics.evaluation.loop.evaluator import Evaluator
-
-_log = logging.getLogger(__name__)
 
 
 class Failures:
@@ -32,7 +30,7 @@ class Failures:
         except Exception as error:
             if is_fatal(error) or not evaluators or not all(x in self._forgiven for x in evaluators):
                 raise
-            _log.debug("A callback has failed.", exc_info=True)
+            log_error("A callback", error)
             for evaluator in evaluators:
                 self.causes.setdefault(evaluator, f"{type(error).__name__}: {error}")
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from explainmetrics.data.batch import Batch
-from explainmetrics.data.nested import fresh, is_numbers, tensors_in, with_tensors
+from explainmetrics.data.nested import concatenated, fresh, is_numbers
 from explainmetrics.data.texts import is_texts
 from explainmetrics.model.bound import BoundModel
 
@@ -71,6 +71,5 @@ def _form_of(batch: Batch) -> object:
 
 
 def _concatenated(batches: Sequence[Batch]) -> Batch:
-    columns = zip(*(tensors_in(batch.per_sample) for batch in batches), strict=True)
-    whole = batches[0].with_per_sample(with_tensors(batches[0].per_sample, dict(enumerate(map(torch.cat, columns)))))
+    whole = batches[0].with_per_sample(concatenated([batch.per_sample for batch in batches]))
     return replace(whole, parts=tuple(batch.size or 0 for batch in batches))
