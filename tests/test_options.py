@@ -16,6 +16,7 @@ PUBLIC = {name: getattr(module, name) for module in (em, functional, callbacks) 
 FUNCTIONS = {name: x.__init__ if inspect.isclass(x) else x for name, x in PUBLIC.items()}
 OURS = {name: x for name, x in FUNCTIONS.items() if getattr(x, "__module__", "").startswith("explainmetrics")}
 WITH_KWARGS = sorted(name for name, x in OURS.items() if inspect.unwrap(x).__code__.co_flags & inspect.CO_VARKEYWORDS)
+WITH_KWARGS.remove("Evaluation")  # its keywords are a run's records, and no options
 MODEL, ROWS = torch.nn.Linear(3, 2), torch.ones(2, 3)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from explainmetrics.core.tables import format_table
 from explainmetrics.core.types import Axis, ChannelDim, FeatureNames
-from explainmetrics.data.batch import Batch
+from explainmetrics.data.batch import HELD, Batch
 from explainmetrics.data.maps import per_input
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.placement import known_placement
@@ -74,7 +74,9 @@ def conclusions(
         yield _outputs(facts)
         yield _samples(facts, model)
     roles = pick_features(facts.roles, features)
-    others = [f"{role.what} {_ROLES[role.role]}" for role in facts.roles if role.role != "feature"]
+    others = [
+        f"{role.what} {_ROLES[role.role]}" for role in facts.roles if role.role != "feature" and HELD not in role.names
+    ]
     evidence = "; ".join(["the output depends on them", *others]) if features is None else _YOURS
     yield DescriptionRow("features", ", ".join(role.what for role in roles) or "none", evidence, "features")
     keys: list[SiteKey] = [role.position for role in roles] if inputs else list(model.layers)
