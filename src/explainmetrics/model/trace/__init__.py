@@ -1,1 +1,1 @@
-"""The graph of one pass's operations, and what it says about axes, masks and endings. Nothing here runs a model."""
+"""The graph of a forward pass, and the axes, padding masks and final activation read from it. No model runs here."""

@@ -1,4 +1,4 @@
-"""What the axes of a tensor hold, according to the operations that write and read it."""
+"""Inferring the channel and sequence axes of a tensor from the operations that produce and read it."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -16,12 +16,12 @@ from explainmetrics.model.trace.links import (
     earlier_axes,
 )
 
-# A tensor, and for each of its axes the one of the tensor in question that it stands for.
+# A tensor reached from the one being inspected, with the pairs (its axis, the inspected tensor's matching axis).
 _View = tuple[Node, frozenset[tuple[int, int]]]
 
 
-class _Verdict(NamedTuple):
-    """One operation's channel axis, as an axis of the tensor in question; None if it is none of them."""
+class _ChannelVote(NamedTuple):
+    """One operation's channel axis, mapped back to the inspected tensor. It is None if no axis there matches."""
 
     operation: str
     axis: int | None
@@ -29,36 +29,39 @@ class _Verdict(NamedTuple):
 
 
 def find_channels(node: Node) -> int | None:
-    """The channel axis that the tensor's writers agree on. Its readers decide where they do not."""
-    written = {verdict.axis for verdict in _verdicts(node, backwards=True)} - {None}
+    """Return the tensor's channel axis, or None if it is ambiguous.
+
+    The operations that produce the tensor decide. If they do not agree on one axis, those that read it do.
+    """
+    written = {vote.axis for vote in _channel_votes(node, backwards=True)} - {None}
     if len(written) == 1:
         return written.pop()
-    read = {verdict.axis for verdict in _verdicts(node, backwards=False)} - {None}
+    read = {vote.axis for vote in _channel_votes(node, backwards=False)} - {None}
     agreed = read & written if written else read
     return agreed.pop() if len(agreed) == 1 else None
 
 
 def find_image_channels(node: Node) -> Axis:
-    """The axis to average in an input: images and volumes have one, and series and tables do not.
+    """Return the channel axis to average over in an image or volume input, and None for series and tables.
 
-    ``"auto"`` says that no 2-D or 3-D convolution shows it.
+    Return ``"auto"`` if no 2-D or 3-D convolution reveals the axis.
     """
     if len(node.shape) < 4:
         return None
-    verdicts = [v for v in _verdicts(node, backwards=False) if v.operation.endswith(("2d", "3d"))]
-    axes = {verdict.axis for verdict in verdicts if verdict.axis is not None or verdict.channels == 1}
+    votes = [vote for vote in _channel_votes(node, backwards=False) if vote.operation.endswith(("2d", "3d"))]
+    axes = {vote.axis for vote in votes if vote.axis is not None or vote.channels == 1}
     return axes.pop() if len(axes) == 1 else "auto"
 
 
-def _verdicts(node: Node, *, backwards: bool) -> Iterator[_Verdict]:
-    """From the first operation that has a channel axis, on each path out of the tensor."""
+def _channel_votes(node: Node, *, backwards: bool) -> Iterator[_ChannelVote]:
+    """Follow each path from the tensor to the first operation that has a channel axis, and yield that axis."""
 
     def steps(node: Node) -> list[Step]:
         if backwards:
             return [node.writer] if node.writer else []
         return node.readers
 
-    def onwards(view: _View) -> Iterator[_View]:
+    def next_views(view: _View) -> Iterator[_View]:
         node, axes = view[0], dict(view[1])
         for step in steps(node):
             if channel_axis_of(step, node) is not None:
@@ -67,37 +70,37 @@ def _verdicts(node: Node, *, backwards: bool) -> Iterator[_Verdict]:
                 if backwards:
                     pairs = axis_links(step, other, node)
                 else:
-                    pairs = [(theirs, ours) for ours, theirs in axis_links(step, node, other)]
-                if kept := frozenset((theirs, axes[ours]) for theirs, ours in pairs if ours in axes):
+                    pairs = [(there, here) for here, there in axis_links(step, node, other)]
+                if kept := frozenset((there, axes[here]) for there, here in pairs if here in axes):
                     yield other, kept
 
-    itself = frozenset((axis, axis) for axis in range(len(node.shape)))
-    for other, axes in reachable([(node, itself)], onwards):
+    identity = frozenset((axis, axis) for axis in range(len(node.shape)))
+    for other, axes in reachable([(node, identity)], next_views):
         for step in steps(other):
             axis = channel_axis_of(step, other)
             if axis is not None and other is (step.outputs[0] if backwards else main_input(step)):
-                yield _Verdict(step.name, dict(axes).get(axis), other.shape[axis])
+                yield _ChannelVote(step.name, dict(axes).get(axis), other.shape[axis])
 
 
 def main_input(step: Step) -> Node | None:
-    """The operand that has the operation's channels, unlike a bias, a mask or an embedding's ids."""
+    """Return the operand that carries the operation's channels, unlike a bias, a mask or an embedding's ids."""
     if step.name == "embedding":
         return None
     return step.inputs[1] if step.name == "addmm" else step.inputs[0]
 
 
 def sequence_axes(trace: Trace) -> set[NodeAxis]:
-    """The axes that torch's attention and recurrent layers run along."""
-    found = set()
+    """Return the sequence axes of the inputs of torch's attention and recurrent layers."""
+    axes = set()
     for step in trace.steps:
         if step.name in (ATTENTION, *RECURRENT) and len(step.inputs[0].shape) == 3:
             batch_first = step.name in RECURRENT and step.args[-1] is True
-            found.add((step.inputs[0], 1 if batch_first else 0))
-    return found
+            axes.add((step.inputs[0], 1 if batch_first else 0))
+    return axes
 
 
 def learned_positions(node: Node, axis: int) -> list[bool]:
-    """For each position, whether it began as a weight that was joined to the input, like a ViT's class token."""
+    """Return for each position whether it is a parameter concatenated to the input, like a ViT's class token."""
     length = node.shape[axis]
     if node.is_weight:
         return [True] * length
@@ -121,7 +124,7 @@ def learned_positions(node: Node, axis: int) -> list[bool]:
 
 
 def sorting_steps(node: Node) -> Iterator[Step]:
-    """The steps, latest first, that have put a tensor's samples in sorted order and have not been undone."""
+    """Yield the steps, latest first, that sorted a tensor's samples and have not been undone."""
     while True:
         steps = (other.writer for other in reachable([node], sources) if other.writer and not other.is_weight)
         step = next((step for step in steps if _sorted_by(step) is not None), None)
@@ -132,18 +135,19 @@ def sorting_steps(node: Node) -> Iterator[Step]:
 
 
 def _sorted_by(step: Step) -> bool | None:
-    """True if ``step`` orders rows by the result of a sort, False if by its inverse, and None if it does neither."""
+    """Return True if ``step`` indexes rows by a sort's indices, False if by their inverse, and None if by neither."""
     if step.name not in ("getitem", "index_select") or len(step.inputs) != 2:
         return None
     values, index = step.inputs
-    if len(index.shape) != 1 or index.shape[0] not in values.shape[:2] or not (made := _before_casts(index).writer):
+    if len(index.shape) != 1 or index.shape[0] not in values.shape[:2] or not (writer := _before_casts(index).writer):
         return None
-    if made.name in ("scatter", "setitem"):  # one way to invert an order
-        return False if any(map(_is_order, made.inputs)) else None
-    return not _is_order(made.inputs[0]) if _is_order(index) else None
+    if writer.name in ("scatter", "setitem"):  # one way to invert an order
+        return False if any(map(_is_sort_indices, writer.inputs)) else None
+    return not _is_sort_indices(writer.inputs[0]) if _is_sort_indices(index) else None
 
 
-def _is_order(node: Node) -> bool:
+def _is_sort_indices(node: Node) -> bool:
+    """Check whether the tensor holds the indices from ``sort`` or ``argsort``."""
     node = _before_casts(node)
     return node.writer is not None and node.writer.name in ("sort", "argsort") and node is node.writer.outputs[-1]
 

@@ -1,4 +1,4 @@
-"""Whether a model returns logits or probabilities, and exact gradients through a saturated last step."""
+"""Detecting a model's final softmax or sigmoid, and computing exact gradients through it when it saturates."""
 
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
@@ -20,8 +20,8 @@ _SCALES: dict[str, Scale] = {
 }
 _JOINING = ("cat", "stack", "hstack", "vstack", "column_stack", "chunk", "split", "unbind")
 _PICKING = ("getitem", "select", "slice", "narrow", "gather", "index_select", "max", "amax", "nan_to_num")
-_KEEPING = (*RESHAPING, *PERMUTING, *CASTING, *COPYING, *_JOINING, *_PICKING, "clamp", "clamp_min")
-# An ensemble, a mixture or a pool of probabilities is one too.
+_SCALE_PRESERVING = (*RESHAPING, *PERMUTING, *CASTING, *COPYING, *_JOINING, *_PICKING, "clamp", "clamp_min")
+# These combine probabilities into a probability, as in an ensemble, a mixture or a pooling layer.
 _MIXING = (
     "add",
     "mul",
@@ -35,7 +35,7 @@ _LARGEST_GAP = 300  # between logits; float64 holds exp(-2 * gap) with room to s
 
 
 class Ending(NamedTuple):
-    """The scale of a model's scores, and the softmax or sigmoid steps that they all come from."""
+    """How a model ends: the scale of its scores, and the softmax or sigmoid steps that they all come from."""
 
     scale: Scale = "logit"
     steps: tuple[Step, ...] = ()
@@ -43,32 +43,40 @@ class Ending(NamedTuple):
 
 
 def find_ending(scores: Node, module: nn.Module, constants: Mapping[Node, Tensor] | None = None) -> Ending:
-    """With the trace's ``constants``, those that the probabilities are mixed with must be weights of a mixture."""
+    """Work out from the graph whether ``scores`` are logits, probabilities or log-probabilities.
+
+    If the trace's ``constants`` are given, any constant that the probabilities are combined with must be a valid set of
+    mixture weights.
+    """
     scales: tuple[Scale, ...] = ("probability", "log_probability")
     for scale in scales:
-        claims = list(reachable([(scores, scale)], lambda claim: _grounds(*claim) or ()))
-        steps = [node.writer for node, _ in claims if node.writer]
+        requirements = list(
+            reachable([(scores, scale)], lambda requirement: _required_operand_scales(*requirement) or ())
+        )
+        steps = [node.writer for node, _ in requirements if node.writer]
         mixed_in = [node for step in steps if step.name in _MIXING for node in step.inputs]
         weights = [constants[node] for node in mixed_in if constants and node in constants]
-        if all(_grounds(*claim) is not None for claim in claims) and all(map(_are_shares, weights)):
+        if all(_required_operand_scales(*requirement) is not None for requirement in requirements) and all(
+            map(_are_mixture_weights, weights)
+        ):
             squashing = tuple(step for step in steps if step.name in SQUASHING)
             return Ending(scale, squashing, is_tapped=any(step.name == "tap" for step in steps))
     *_, origin = reachable(
-        [scores], lambda node: sources(node)[:1] if node.writer and node.writer.name in _KEEPING else ()
+        [scores], lambda node: sources(node)[:1] if node.writer and node.writer.name in _SCALE_PRESERVING else ()
     )
     return Ending(_scripted_scale(module) if origin.writer is None else "logit")
 
 
-def _are_shares(weights: Tensor) -> bool:
-    """True for a mask and for shares of a whole, but not for the values that a soft argmax averages."""
+def _are_mixture_weights(weights: Tensor) -> bool:
+    """Check for a 0/1 mask or for fractions that sum to at most 1, unlike the values that a soft argmax averages."""
     weights = torch.atleast_1d(weights.detach().cpu().double())
     is_within_one = any((weights.sum(axis) <= 1.01).all() for axis in range(weights.ndim) if weights.shape[axis] > 1)
-    are_flags = ((weights == 0) | (weights == 1)).all()
-    return bool(((weights >= 0) & (weights <= 1)).all() and (are_flags or is_within_one or weights.numel() == 1))
+    is_binary = ((weights == 0) | (weights == 1)).all()
+    return bool(((weights >= 0) & (weights <= 1)).all() and (is_binary or is_within_one or weights.numel() == 1))
 
 
-def _grounds(node: Node, scale: Scale) -> list[tuple[Node, Scale]] | None:
-    """What its operands must be for ``node`` to be on ``scale``; None if it cannot be."""
+def _required_operand_scales(node: Node, scale: Scale) -> list[tuple[Node, Scale]] | None:
+    """Return the scales that its operands must have for ``node`` to be on ``scale``, or None if it cannot be."""
     step = node.writer
     if step is None:
         return None
@@ -79,13 +87,16 @@ def _grounds(node: Node, scale: Scale) -> list[tuple[Node, Scale]] | None:
         return None
     if step.name in ("exp", "log") and _SCALES[step.name] == scale:
         return [(operands[0], "probability" if step.name == "log" else "log_probability")]
-    if step.name in _KEEPING or (scale == "probability" and _keeps_probabilities(step)):
+    if step.name in _SCALE_PRESERVING or (scale == "probability" and _keeps_probabilities(step)):
         return [(operand, scale) for operand in operands]
     return None
 
 
 def _keeps_probabilities(step: Step) -> bool:
-    """True for ``(p + q) / 2``, ``1 - p`` and ``p / p.sum()``, but not for ``30 * p - 15`` or ``p / (1 - p)``."""
+    """Check whether a step maps probabilities to probabilities.
+
+    ``(p + q) / 2``, ``1 - p`` and ``p / p.sum()`` do. ``30 * p - 15`` and ``p / (1 - p)`` do not.
+    """
     number = next((x for x in step.args[:2] if isinstance(x, int | float)), None)
     if step.name == "sub":
         return number == 1
@@ -98,7 +109,7 @@ def _keeps_probabilities(step: Step) -> bool:
 
 
 def _scripted_scale(module: nn.Module) -> Scale:
-    """TorchScript hides its operations from a trace, but lists them in its graph."""
+    """Read the scale from the graph of a TorchScript module, whose operations a trace cannot see."""
     scripted = [part for part in module.modules() if isinstance(part, torch.jit.ScriptModule)]
     inner = {child for part in scripted for child in part.children()}
     outermost = [part for part in scripted if part not in inner]
@@ -106,16 +117,16 @@ def _scripted_scale(module: nn.Module) -> Scale:
         return "logit"
     graph = outermost[-1].inlined_graph  # its nodes live only as long as it does
     operation = next(graph.outputs()).node()
-    while (name := operation.kind().removeprefix("aten::").rstrip("_")) in _KEEPING:
+    while (name := operation.kind().removeprefix("aten::").rstrip("_")) in _SCALE_PRESERVING:
         operation = next(operation.inputs()).node()
     return _SCALES[name] if name in SQUASHING else "logit"
 
 
 class ExactSlope:
-    """Replaces the backward pass of one softmax or sigmoid, which torch computes from its rounded result.
+    """A float64 backward pass for one softmax or sigmoid, in place of torch's, which uses the rounded output.
 
-    A slope too small for the model's dtype is scaled up, per sample, so that the gradient keeps its direction.
-    After :meth:`normalise`, all slopes are scaled up, and ``shrinkage`` holds the factors that undo it.
+    A gradient that is too small for the model's dtype is scaled up, per sample, so that it keeps its direction. After
+    :meth:`normalise`, all gradients are scaled up, and ``shrinkage`` holds the factors that undo the scaling.
     """
 
     def __init__(self, step: Step, trace: Trace) -> None:
@@ -132,7 +143,11 @@ class ExactSlope:
             node.register_hook(self._backward)
 
     def normalise(self, size: int) -> None:
-        """For the one ending of ``size`` samples' scores. This keeps even float16 from underflowing."""
+        """Scale up every sample's gradient, so that not even float16 underflows.
+
+        Call it only for a model's sole final activation. It takes effect if the logits have one row for each of the
+        ``size`` samples.
+        """
         if self._logits.squeeze().ndim <= 2 and self._logits.shape[:1] == (size,):
             self._floor = 1
 
@@ -141,7 +156,7 @@ class ExactSlope:
             return rounded
         device = wide_device(self._logits.device)
         logits, upstream = self._logits.to(device).double(), incoming[0].to(device).double()
-        slope = _slope(self._name, logits, upstream, self._axis)
+        slope = _logit_gradient(self._name, logits, upstream, self._axis)
         rows = len(logits) if logits.ndim else 1
         with torch.no_grad():  # the slope itself stays differentiable, for second derivatives
             gain = slope.reshape(rows, -1).abs().amax(1) / upstream.reshape(rows, -1).abs().amax(1)
@@ -149,23 +164,24 @@ class ExactSlope:
         shrinkage = gain / gain.clamp(min=self._floor)
         if self._floor == 1:
             self.shrinkage = shrinkage.clamp(min=self._smallest)
-        lifted = (slope / per_row(shrinkage, slope)).reshape(rounded[0].shape)
-        return (lifted.to(rounded[0].dtype).to(rounded[0].device),)
+        scaled_up = (slope / per_row(shrinkage, slope)).reshape(rounded[0].shape)
+        return (scaled_up.to(rounded[0].dtype).to(rounded[0].device),)
 
 
 def exact_slopes(ending: Ending, trace: Trace) -> list[ExactSlope]:
+    """Attach an :class:`ExactSlope` to each step of the ending that requires a gradient, and return them."""
     return [ExactSlope(step, trace) for step in ending.steps if step in trace.operands]
 
 
-def _slope(name: str, logits: Tensor, upstream: Tensor, axis: int) -> Tensor:
-    """The gradient at the logits, written so that no probability is ever subtracted from 1."""
+def _logit_gradient(name: str, logits: Tensor, upstream: Tensor, axis: int) -> Tensor:
+    """Return the gradient at the logits, computed without ever subtracting a probability from 1."""
     if name in ("sigmoid", "log_sigmoid"):
         logits = logits.clamp(-_LARGEST_GAP, _LARGEST_GAP)
         slope = upstream * torch.sigmoid(-logits)
         return slope * torch.sigmoid(logits) if name == "sigmoid" else slope
     top = logits.argmax(axis, keepdim=True)
     gaps = (logits - logits.gather(axis, top)).scatter(axis, top, -torch.inf)
-    # Moving all other classes up alike keeps their proportions, and with them the gradient's direction.
+    # Raising all other logits equally keeps the ratios of their probabilities, and so the gradient's direction.
     excess = (-gaps.amax(axis, keepdim=True) - _LARGEST_GAP).clamp(min=0).nan_to_num(0, 0)
     gaps = (gaps + excess).clamp(min=-2 * _LARGEST_GAP)
     probabilities = gaps.scatter(axis, top, 0).softmax(axis)

@@ -16,10 +16,11 @@ from explainmetrics.data.conversion import unannotated
 
 T = TypeVar("T")
 
+# The activations that turn logits into probabilities or log-probabilities.
 SQUASHING = ("softmax", "log_softmax", "sigmoid", "log_sigmoid")
 # These hand a tensor's values to code that the trace cannot follow.
 EXITS = ("numpy", "array", "tolist", "item", "dlpack")
-# These read only the shape or the dtype of their further operands.
+# These read only the shape or the dtype of their other operands.
 _FIRST_OPERAND_ONLY = ("to", "type_as", "view_as", "reshape_as", "expand_as")
 _SYNONYMS = {
     **dict.fromkeys(("radd", "iadd"), "add"),
@@ -35,13 +36,16 @@ _SYNONYMS = {
 
 @dataclass(eq=False)
 class Node:
-    """A tensor at one moment: an in-place operation gives the same tensor a new node.
+    """A tensor in the graph. An in-place operation gives the same tensor a new node.
 
     Attributes:
-        is_weight: Made of parameters and buffers alone.
-        is_learned: Made with the help of any.
-        is_discrete: Made of integers, flags and constants alone, whatever its dtype. A comparison of inputs is a flag.
-        names: The names of the arguments that it was passed as, at any depth.
+        is_weight: Whether it is computed from parameters and buffers only.
+        is_learned: Whether it depends on any parameter or buffer.
+        is_discrete: Whether it is computed from integers, booleans and constants only, whatever its own dtype. A
+            comparison of float inputs counts too.
+        writer: The operation that produced it, if that was recorded.
+        readers: The operations that take it as an input.
+        names: The names of the arguments that it was passed as, to the model or to any submodule.
     """
 
     shape: tuple[int, ...]
@@ -57,7 +61,7 @@ class Node:
 
 @dataclass(eq=False)
 class Step:
-    """One operation. In ``args`` and ``kwargs``, nodes stand for the tensors."""
+    """One recorded operation. In ``args`` and ``kwargs``, each tensor is replaced by its node."""
 
     name: str
     args: Sequence[object]
@@ -66,15 +70,16 @@ class Step:
     outputs: list[Node] = field(default_factory=list)
 
     def argument(self, position: int, name: str, default: object = None) -> object:
+        """Return an argument of the operation, whether it was passed by position or by name."""
         return self.args[position] if position < len(self.args) else self.kwargs.get(name, default)
 
 
 class Trace(TorchFunctionMode):
-    """SampleRecorder what runs inside its ``with`` block.
+    """Records the torch operations that run inside its ``with`` block.
 
     Attributes:
-        values: The tensors of discrete nodes, and the results of squashing steps.
-        operands: What each squashing step was applied to.
+        values: The tensors of discrete nodes, and the outputs of softmax and sigmoid steps (``SQUASHING``).
+        operands: The logits that each of those steps was applied to.
     """
 
     def __init__(self, module: nn.Module) -> None:
@@ -87,7 +92,7 @@ class Trace(TorchFunctionMode):
         self._paused = False
 
     def node(self, tensor: Tensor) -> Node:
-        """The tensor's current node; a new one without a writer if no recorded step made it."""
+        """Return the tensor's current node. If it has none yet, create one without a writer."""
         if tensor not in self._nodes:
             is_weight = isinstance(tensor, nn.Parameter) or id(tensor) in self._buffers
             with self.paused():
@@ -96,14 +101,15 @@ class Trace(TorchFunctionMode):
         return node
 
     def name(self, tensor: Tensor, name: str) -> None:
+        """Note that the tensor was passed as the argument ``name``."""
         node = self.node(tensor)
         node.names.add(name)
-        if is_mask_name(name):  # also in floats
+        if is_mask_name(name):  # a mask is discrete even if its dtype is a float
             node.is_discrete = True
             self._keep_value(node, tensor)
 
     def forget(self) -> None:
-        """Drop the record so far, so that a trace over many passes holds only one."""
+        """Clear the record, so that a trace that spans many forward passes holds only one at a time."""
         for record in (self.steps, self.values, self.operands, self._nodes):
             record.clear()
 
@@ -137,14 +143,15 @@ class Trace(TorchFunctionMode):
     def record_call(
         self, func: Callable[..., object], args: Sequence[object], kwargs: Mapping[str, object], result: object
     ) -> Step | None:
-        """Record a function that has returned ``result``, unless it neither makes a tensor nor hands one on."""
+        """Record a call that returned ``result``. Return None if it neither makes a tensor nor is one of ``EXITS``."""
         name = plain_name(func)
-        if name == "where" and func is not torch.where and len(args) > 1:  # the method has its condition second
+        if name == "where" and func is not torch.where and len(args) > 1:  # `x.where` has its condition second
             args = (args[1], args[0], *args[2:])
         outputs = list(_flatten(args[0] if name == "setitem" else unannotated(result), Tensor))
         return self.record(name, args, kwargs, outputs) if outputs or name in EXITS else None
 
     def record(self, name: str, args: Sequence[object], kwargs: Mapping[str, object], outputs: list[Tensor]) -> Step:
+        """Add an operation to the graph, with a new node for each output, and return its step."""
         positional = [self._as_nodes(value) for value in args]
         named = {key: self._as_nodes(value) for key, value in kwargs.items()}
         inputs = list(_flatten([*positional, *named.values()], Node))
@@ -157,8 +164,8 @@ class Trace(TorchFunctionMode):
             node.readers.append(step)
         is_weight = bool(inputs) and all(node.is_weight for node in inputs)
         for tensor in outputs:
-            is_flags = tensor.dtype == torch.bool and not any(node.is_learned for node in inputs)
-            is_discrete = is_flags or all(node.is_discrete for node in inputs)
+            is_input_comparison = tensor.dtype == torch.bool and not any(node.is_learned for node in inputs)
+            is_discrete = is_input_comparison or all(node.is_discrete for node in inputs)
             step.outputs.append(self._add(tensor, is_weight, is_discrete, step))
         self.steps.append(step)
         return step
@@ -189,7 +196,7 @@ def is_mask_name(name: str) -> bool:
 
 
 def reachable(start: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> Iterator[T]:
-    """Breadth first, from the start itself."""
+    """Yield every item that can be reached from ``start``, breadth first and including ``start`` itself."""
     queue = deque(dict.fromkeys(start))
     seen = set(queue)
     while queue:
@@ -201,19 +208,22 @@ def reachable(start: Iterable[T], neighbours: Callable[[T], Iterable[T]]) -> Ite
 
 
 def sources(node: Node) -> list[Node]:
+    """Return the inputs of the operation that produced ``node``."""
     return node.writer.inputs if node.writer else []
 
 
 def results(node: Node) -> list[Node]:
+    """Return the outputs of all operations that read ``node``."""
     return [output for step in node.readers for output in step.outputs]
 
 
 def ancestors(node: Node) -> set[Node]:
+    """Return ``node`` and every node that it is computed from."""
     return set(reachable([node], sources))
 
 
 def plain_name(func: Callable[..., object]) -> str:
-    """One name for an operation's function, method, operator, property and in-place form."""
+    """Return an operation's name, which is the same for its function, method, operator, property and in-place form."""
     name = getattr(func, "__name__", "")
     if name in ("__get__", "__set__"):
         name = getattr(getattr(func, "__self__", None), "__name__", "")

@@ -1,4 +1,4 @@
-"""How the axes of an operation's inputs carry over to its outputs, and where it takes the channels to be."""
+"""How the axes of an operation's inputs map to those of its outputs, and which axis it treats as channels."""
 
 import math
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ REARRANGING = (*RESHAPING, *PERMUTING, *CASTING, *COPYING, "getitem")
 _SELECTING = ("getitem", "select", "unbind")
 _REDUCING = ("mean", "sum", "amax", "amin", "max", "min", "logsumexp", "any", "all")
 _BROADCASTING = ("add", "sub", "mul", "div", "where", "masked_fill", "expand", "expand_as", "and", "or", "lt", "le")
-# Any other operation is taken to keep its axes in place if it keeps their number. These need not.
+# An unlisted operation that keeps the number of axes is assumed to keep their order too. These are the exceptions.
 _UNFOLLOWED = ("einsum", "tensordot", "rot90", "as_strided", "unfold", "fold", "cdist", "scatter_reduce")
 _CONVOLUTIONS = {f"{kind}{size}d": size for kind in ("conv", "conv_transpose") for size in (1, 2, 3)}
 _CHANNELS_FIRST = ("batch_norm", "group_norm", "instance_norm")
@@ -26,7 +26,7 @@ _CHANNELS_LAST = ("linear", "embedding", "lstm_cell", "gru_cell", "pad_packed_se
 
 
 def channel_axis_of(step: Step, node: Node) -> int | None:
-    """Where ``step`` has the channels in ``node``, its input or output; None if it treats all axes alike."""
+    """Return the channel axis of ``node``, an input or output of ``step``, or None if the step has no such axis."""
     last = len(node.shape) - 1
     if step.name in _CONVOLUTIONS:
         return last - _CONVOLUTIONS[step.name]
@@ -41,20 +41,20 @@ def channel_axis_of(step: Step, node: Node) -> int | None:
 
 
 def axis_links(step: Step, source: Node, result: Node) -> list[tuple[int, int]]:
-    """Pairs of an axis of ``source`` and the axis of ``result`` that it becomes, perhaps at another length."""
+    """Return the pairs ``(axis of source, axis of result that it becomes)``. The two lengths may differ."""
     name, before, after = step.name, len(source.shape), len(result.shape)
     if source.is_weight or name in _UNFOLLOWED:
         return []
     if name in RESHAPING:
-        return _reshaped(source.shape, result.shape)
+        return _reshape_links(source.shape, result.shape)
     if name in PERMUTING or (name in _SELECTING and before != after):
-        return _by_strides(source, result) if source is step.inputs[0] else []
+        return _stride_links(source, result) if source is step.inputs[0] else []
     if name in _REDUCING and after < before:
-        removed = {axis % before for axis in _axes(step.argument(1, "dim"))}
+        removed = {axis % before for axis in _as_axis_list(step.argument(1, "dim"))}
         kept = [axis for axis in range(before) if axis not in removed]
         return list(zip(kept, range(after), strict=True)) if len(kept) == after else []
     if name == "stack":
-        added = [axis % after for axis in _axes(step.argument(1, "dim", 0))]
+        added = [axis % after for axis in _as_axis_list(step.argument(1, "dim", 0))]
         return list(enumerate(axis for axis in range(after) if axis not in added))
     if name in ("matmul", "addmm"):
         if before != after:
@@ -73,6 +73,7 @@ def axis_links(step: Step, source: Node, result: Node) -> list[tuple[int, int]]:
 
 
 def earlier_axes(place: NodeAxis) -> Iterator[NodeAxis]:
+    """Yield the axes that this one comes from, among the inputs of the operation that produced its tensor."""
     node, axis = place
     if node.writer is not None:
         for source in node.writer.inputs:
@@ -80,6 +81,7 @@ def earlier_axes(place: NodeAxis) -> Iterator[NodeAxis]:
 
 
 def later_axes(place: NodeAxis) -> Iterator[NodeAxis]:
+    """Yield the axes that this one becomes, among the outputs of the operations that read its tensor."""
     node, axis = place
     for step in node.readers:
         for result in step.outputs:
@@ -87,23 +89,23 @@ def later_axes(place: NodeAxis) -> Iterator[NodeAxis]:
 
 
 def lineage(node: Node, axes: list[int]) -> set[NodeAxis]:
-    """Every axis in the pass that runs over the same things (tokens, say) as one of these does."""
+    """Return every axis in the graph that indexes the same things (tokens, say) as one of the given ``axes``."""
     return set(reachable([(node, axis) for axis in axes], lambda place: (*earlier_axes(place), *later_axes(place))))
 
 
-def _axes(argument: object) -> list[int]:
+def _as_axis_list(argument: object) -> list[int]:
     return [axis for axis in (argument if isinstance(argument, list) else [argument]) if isinstance(axis, int)]
 
 
-def _reshaped(before: tuple[int, ...], after: tuple[int, ...]) -> list[tuple[int, int]]:
-    """An axis survives a reshape if it keeps its length and the number of elements in front of it."""
+def _reshape_links(before: tuple[int, ...], after: tuple[int, ...]) -> list[tuple[int, int]]:
+    """Link the axes that survive a reshape: they keep their length and the product of the lengths before them."""
 
     def places(shape: tuple[int, ...]) -> dict[tuple[int, int], int]:
         return {(math.prod(shape[:axis]), size): axis for axis, size in enumerate(shape)}
 
     old, new = places(before), places(after)
     pairs = [(old[place], new[place]) for place in old if place in new]
-    # Positions that are folded into the batch axis, as in `view(-1, E)`, come out of it again later.
+    # Follow positions that are flattened into the batch dimension, as in `view(-1, E)`, and later unflattened.
     if len(before) > len(after) > 0 and after[0] == before[0] * before[1] and before[1] > 1:
         pairs.append((1, 0))
     if len(after) > len(before) > 0 and before[0] == after[0] * after[1] and after[1] > 1:
@@ -111,8 +113,8 @@ def _reshaped(before: tuple[int, ...], after: tuple[int, ...]) -> list[tuple[int
     return pairs
 
 
-def _by_strides(source: Node, view: Node) -> list[tuple[int, int]]:
-    """A view's axis is the source's that has the same length and steps through memory alike."""
+def _stride_links(source: Node, view: Node) -> list[tuple[int, int]]:
+    """Link each axis of a view to the source's axis with the same length and stride."""
     old = {place: axis for axis, place in enumerate(zip(source.shape, source.strides, strict=False))}
     new = {place: axis for axis, place in enumerate(zip(view.shape, view.strides, strict=False))}
     return [(old[place], new[place]) for place in old if place in new]

@@ -1,4 +1,4 @@
-"""The padding masks that a model itself uses, under torch's and Hugging Face's names and conventions."""
+"""Finding the padding masks that a model uses, by the argument names and conventions of torch and Hugging Face."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -16,26 +16,26 @@ from explainmetrics.model.trace.axes import sorting_steps
 from explainmetrics.model.trace.graph import Node, Step, Trace, ancestors, is_mask_name, reachable
 from explainmetrics.model.trace.links import CASTING
 
-_ARGUMENTS = ("attention_mask", "pixel_mask", "key_padding_mask", "src_key_padding_mask", "attn_mask")
+_MASK_ARGUMENTS = ("attention_mask", "pixel_mask", "key_padding_mask", "src_key_padding_mask", "attn_mask")
 _STREAM_NAMES = ("input_ids", "inputs_embeds", "hidden_states")
 _OTHER_STREAM_NAMES = ("encoder_hidden_states", "key_value_states")
-_BLOCKED = -100  # an attention bias this low is a mask
+_BLOCKED = -100  # an attention bias at or below this masks its position
 
 
 class Trust(IntEnum):
-    """The kinds of mask, from the one that says most directly what the model ignores."""
+    """The kinds of mask, ordered from the most to the least direct evidence of what the model ignores."""
 
-    TESTED = -1  # what an experiment has shown
+    TESTED = -1  # confirmed by an experiment
     KEY_PADDING = 0  # torch's attention, and packed sequences
     PER_TOKEN = 1  # `attention_mask`, `pixel_mask`
     PAIRWISE = 2  # which query may attend to which key
     PADDING_INDEX = 3
-    GATE = 4  # flags that activations are multiplied or filled by
+    GATE = 4  # a 0/1 tensor that activations are multiplied by or filled with, as in `masked_fill`
     ABSENT = 5  # an argument that was None, and may be a mask in another batch
 
 
 class MaskKey(NamedTuple):
-    """A place in a pass: an argument of a module or of the batch (no module), or a bare operation."""
+    """Where in a forward pass a mask appears: a module's argument, a batch entry (no module), or an operation."""
 
     module: nn.Module | None
     name: str
@@ -44,12 +44,14 @@ class MaskKey(NamedTuple):
 
 
 class MaskUse(NamedTuple):
-    """One place where a mask was used.
+    """One use of a mask in a forward pass.
 
     Attributes:
-        read: Gives it as booleans that are true at real positions; several, if its length is open.
-        nodes: In a traced pass, the tensor that it marks, and then the mask itself.
-        gate: The step, for flags that are a mask only if no path goes round them.
+        read: Returns the mask as booleans that are true at non-padding positions. The list has several
+            candidates if the padded length is ambiguous.
+        nodes: In a traced pass, the masked tensor, followed by the mask itself.
+        gate: The operation that applies a ``GATE`` outside attention. That only counts as a padding mask if the
+            masked positions do not also reach the output unmasked.
     """
 
     trust: Trust
@@ -59,12 +61,12 @@ class MaskUse(NamedTuple):
 
 
 class InputMask(NamedTuple):
-    """A way in which the input at ``source`` may mark the real positions of the one at ``feature``.
+    """A rule by which the input at index ``source`` may mark the non-padding positions of the one at ``feature``.
 
     Attributes:
-        axis: The feature's axis that lengths and filler run along.
-        value: What is added to a length, the flag of real positions, or the filler.
-        words: The same for users.
+        axis: The feature's sequence axis, which lengths and padding run along.
+        value: By ``kind``: the value at non-padding positions, an offset to add to the lengths, or the padding value.
+        words: A description of the rule, for messages.
     """
 
     feature: int
@@ -75,17 +77,18 @@ class InputMask(NamedTuple):
     words: str
 
     def real(self, inputs: Sequence[Tensor]) -> Tensor:
+        """Return a boolean mask that is true at the non-padding positions."""
         source, length = inputs[self.source], inputs[self.feature].shape[self.axis]
         if self.kind == "flags":
             return source == self.value
         if self.kind == "filler":
             return any_along(source != self.value, self.axis)
         lengths = (source * length).round() if self.kind == "shares" else source + self.value
-        return _up_to(lengths.flatten(), [length])[0]
+        return _masks_from_lengths(lengths.flatten(), [length])[0]
 
 
 class MaskWatcher:
-    """Collects the masks of one forward pass, from modules' arguments and, given a trace, from bare operations."""
+    """Collects the masks of one forward pass, from modules' arguments and, given a trace, from single operations."""
 
     def __init__(self, trace: Trace | None) -> None:
         self.uses: dict[MaskKey, MaskUse] = {}
@@ -94,6 +97,7 @@ class MaskWatcher:
 
     @contextmanager
     def attached(self, modules: Iterable[nn.Module]) -> Iterator[None]:
+        """Hook the modules inside the block, to record the masks among their arguments."""
         with ExitStack() as stack:
             for module in modules:
                 if not isinstance(module, torch.jit.ScriptModule):
@@ -104,6 +108,7 @@ class MaskWatcher:
         self.see_call(module, dict(zip(parameter_names(module), args, strict=False)) | kwargs)
 
     def see_call(self, module: nn.Module | None, arguments: Mapping[str, object]) -> None:
+        """Record the masks among a call's arguments. ``module`` is None for the batch's own inputs."""
         tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
         if self._trace is not None:
             for name, tensor in tensors.items():
@@ -113,14 +118,14 @@ class MaskWatcher:
             self._add(MaskKey(module, name, is_operation=False), MaskUse(trust, read, nodes))
 
     def see_tested(self, masks: Sequence[InputMask], inputs: Sequence[Tensor]) -> None:
-        """Call before the pass, which may write to its ``inputs``."""
+        """Record the masks that experiments confirmed. Call it before the forward pass, which may modify ``inputs``."""
         for mask in masks:
             nodes = [self._trace.node(inputs[x]) for x in (mask.feature, mask.source)] if self._trace else []
             use = MaskUse(Trust.TESTED, partial(list, [mask.real(inputs)]), nodes)
             self._add(MaskKey(None, mask.words, is_operation=False), use)
 
     def see_operations(self) -> None:
-        """Call after a traced pass."""
+        """Record the masks that the traced operations used. Call it after the forward pass."""
         if self._trace is not None:
             for step in self._trace.steps:
                 if use := _operation_mask(step, self._trace):
@@ -132,7 +137,10 @@ class MaskWatcher:
 
 
 def real_positions(mask: Tensor, *, blocked: float = -1) -> Tensor:
-    """A Hugging Face mask as booleans: it is 0/1, or else additive, with ``blocked`` or less at padding."""
+    """Convert a Hugging Face mask to booleans of the same shape, which are true at non-padding positions.
+
+    The mask is either 0/1, or additive with ``blocked`` or less at padding.
+    """
     if mask.dtype == torch.bool:
         return mask
     additive = (mask < 0).any()
@@ -144,17 +152,17 @@ def real_positions(mask: Tensor, *, blocked: float = -1) -> Tensor:
 def _argument_masks(
     module: nn.Module | None, arguments: Mapping[str, object], tensors: Mapping[str, Tensor]
 ) -> Iterator[tuple[str, Trust, Callable[[], list[Tensor]], list[Tensor]]]:
-    """Each mask among a call's arguments: its name, its kind, its reader, and the marked tensor and itself."""
+    """Yield ``(name, kind, reader, [masked tensor, mask])`` for each mask among a call's arguments."""
     if isinstance(module, nn.Embedding) and module.padding_idx is not None and tensors:
         ids, padding_idx = next(iter(tensors.values())), module.padding_idx
         if ids.ndim > 1:
             yield "padding_idx", Trust.PADDING_INDEX, lambda: [ids != padding_idx], [ids]
     for name, value in arguments.items():
-        if name not in _ARGUMENTS or (stream := _marked_tensor(name, tensors)) is None:
+        if name not in _MASK_ARGUMENTS or (stream := _masked_tensor(name, tensors)) is None:
             continue
         per_token = isinstance(value, Tensor) and value.ndim == 2
         if name == "attention_mask" and not per_token and tensors.keys() & _OTHER_STREAM_NAMES:
-            continue  # in cross-attention, it may be either sequence's
+            continue  # in cross-attention, the mask could belong to either sequence
         if value is None:
             yield name, Trust.ABSENT, list, [stream]
         elif isinstance(value, Tensor) and (trust := _trust(name, value, module)) is not None:
@@ -162,6 +170,7 @@ def _argument_masks(
 
 
 def _trust(name: str, mask: Tensor, module: nn.Module | None) -> Trust | None:
+    """Return which kind of mask an argument is, or None if it cannot mark padding."""
     if name == "attn_mask":  # with two axes, it is the same for every sample
         return Trust.PAIRWISE if isinstance(module, nn.MultiheadAttention) and mask.ndim == 3 else None
     if mask.ndim < 2:
@@ -172,28 +181,30 @@ def _trust(name: str, mask: Tensor, module: nn.Module | None) -> Trust | None:
 
 
 def _read_argument(name: str, mask: Tensor, module: nn.Module | None) -> list[Tensor]:
+    """Convert a mask argument to booleans that are true at non-padding positions."""
     if name in ("attention_mask", "pixel_mask"):
         if mask.ndim == 2 or name == "pixel_mask":
             return [real_positions(mask)]
-        return [_attended(real_positions(mask, blocked=_BLOCKED))]
+        return [_attended_keys(real_positions(mask, blocked=_BLOCKED))]
     allowed = mask > _BLOCKED if mask.is_floating_point() else mask == 0  # torch's masks are true at padding
     if isinstance(module, nn.MultiheadAttention) and name == "attn_mask":
-        return [_attended(allowed.unflatten(0, (-1, module.num_heads)))]
+        return [_attended_keys(allowed.unflatten(0, (-1, module.num_heads)))]
     return [allowed]
 
 
-def _marked_tensor(name: str, tensors: Mapping[str, Tensor]) -> Tensor | None:
-    """The argument whose positions the mask ``name`` marks."""
+def _masked_tensor(name: str, tensors: Mapping[str, Tensor]) -> Tensor | None:
+    """Return the argument that the mask called ``name`` applies to."""
     usual = {"pixel_mask": ("pixel_values",), "attention_mask": _STREAM_NAMES}.get(name, ("key", "src"))
-    if found := [tensors[key] for key in usual if key in tensors]:
-        return found[0]
-    others = [tensor for key, tensor in tensors.items() if key not in _ARGUMENTS and tensor.ndim > 1]
+    if matches := [tensors[key] for key in usual if key in tensors]:
+        return matches[0]
+    others = [tensor for key, tensor in tensors.items() if key not in _MASK_ARGUMENTS and tensor.ndim > 1]
     if name in tensors:
         others.sort(key=lambda other: other.shape[:2] != tensors[name].shape)
     return others[0] if others else tensors.get(name)
 
 
 def _operation_mask(step: Step, trace: Trace) -> MaskUse | None:
+    """Return the mask that a traced operation applies, if any."""
     if step.name == "pack_padded_sequence":
         stream, lengths = step.inputs[:2]
         if lengths not in trace.values:
@@ -204,7 +215,9 @@ def _operation_mask(step: Step, trace: Trace) -> MaskUse | None:
                 return None
             stream, counts = sorting.inputs[0], counts[trace.values[sorting.inputs[1]].argsort().to(counts.device)]
         # Unpacking pads only to the longest sequence.
-        return MaskUse(Trust.KEY_PADDING, lambda: _up_to(counts, [padded, int(counts.max())]), [stream, lengths])
+        return MaskUse(
+            Trust.KEY_PADDING, lambda: _masks_from_lengths(counts, [padded, int(counts.max())]), [stream, lengths]
+        )
     if step.name == "scaled_dot_product_attention":
         mask = step.argument(3, "attn_mask")
         if mask is None:
@@ -213,12 +226,12 @@ def _operation_mask(step: Step, trace: Trace) -> MaskUse | None:
             return None
         given = trace.values[mask]
         allowed = given if given.dtype == torch.bool else given > _BLOCKED
-        return MaskUse(Trust.PAIRWISE, lambda: [_attended(allowed)], [step.inputs[1], mask])
-    return _gate(step, trace)
+        return MaskUse(Trust.PAIRWISE, lambda: [_attended_keys(allowed)], [step.inputs[1], mask])
+    return _manual_mask(step, trace)
 
 
-def _gate(step: Step, trace: Trace) -> MaskUse | None:
-    """Masking by hand, as in ``hidden * mask[..., None]`` or ``scores.masked_fill(mask == 0, -inf)``."""
+def _manual_mask(step: Step, trace: Trace) -> MaskUse | None:
+    """Detect manual masking, as in ``hidden * mask[..., None]`` or ``scores.masked_fill(mask == 0, -inf)``."""
     if step.name not in ("mul", "masked_fill", "where", "add"):
         return None
     activations = [node for node in step.inputs if not node.is_discrete and not node.is_weight]
@@ -227,7 +240,7 @@ def _gate(step: Step, trace: Trace) -> MaskUse | None:
         return None
     gate = gates[0]
     while (writer := gate.writer) and writer.inputs and writer.name in (*CASTING, "expand", "expand_as", "repeat"):
-        gate = writer.inputs[0]  # the flags before they were spread over the channels
+        gate = writer.inputs[0]  # the mask before it was cast or broadcast over the channels
     in_attention = _feeds_softmax(step.outputs[0])
     values = trace.values.get(gate, trace.values[gates[0]])
     is_named = any(is_mask_name(name) for node in ancestors(gate) for name in node.names)
@@ -244,12 +257,14 @@ def _gate(step: Step, trace: Trace) -> MaskUse | None:
             real = values == 0
         else:
             real = values != 0
-        return [real.flatten(1) if one_per_position or real.ndim == 2 else _attended(real)]
+        return [real.flatten(1) if one_per_position or real.ndim == 2 else _attended_keys(real)]
 
     return MaskUse(Trust.GATE, read, [activations[0], gate], None if in_attention else step)
 
 
 def _feeds_softmax(node: Node) -> bool:
+    """Check whether a softmax reads the tensor, possibly after casts and scaling."""
+
     def scaled(node: Node) -> list[Node]:
         steps = [step for step in node.readers if step.name in (*CASTING, "mul", "div") and len(step.inputs) == 1]
         return [step.outputs[0] for step in steps]
@@ -257,10 +272,11 @@ def _feeds_softmax(node: Node) -> bool:
     return any(step.name == "softmax" for other in reachable([node], scaled) for step in other.readers)
 
 
-def _attended(allowed: Tensor) -> Tensor:
-    """The keys that some query attends to, from ``(B, ..., keys)``."""
+def _attended_keys(allowed: Tensor) -> Tensor:
+    """Reduce a ``(B, ..., keys)`` attention mask to the ``(B, keys)`` that at least one query attends to."""
     return allowed.flatten(1, -2).any(1)
 
 
-def _up_to(lengths: Tensor, padded_lengths: Iterable[int]) -> list[Tensor]:
+def _masks_from_lengths(lengths: Tensor, padded_lengths: Iterable[int]) -> list[Tensor]:
+    """Turn ``(B,)`` sequence lengths into one ``(B, padded_length)`` mask for each padded length."""
     return [torch.arange(padded, device=lengths.device) < lengths[:, None] for padded in padded_lengths]
