@@ -1,1 +1,1 @@
-"""Making one pass through a model, and leaving the model and the process as they were."""
+"""Running one forward or backward pass, and restoring the model and the global state afterwards."""

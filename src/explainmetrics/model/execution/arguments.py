@@ -1,7 +1,7 @@
-"""A module's arguments as a batch's inputs, and back.
+"""Converting the arguments of a module's call to a batch's inputs, and back.
 
-Inputs are plain containers of tensors, so that they can be cut, repeated and changed. An object among the arguments
-becomes a dict of its attributes, with one more entry from which it is built again.
+Inputs are plain containers of tensors, so that they can be sliced, repeated and perturbed. Any other object among the
+arguments becomes a dict of its attributes, with one extra entry from which the object is rebuilt.
 """
 
 from collections.abc import Mapping
@@ -25,7 +25,7 @@ class Arguments(NamedTuple):
 
     @classmethod
     def of(cls, names: list[str], args: tuple[object, ...], kwargs: Mapping[str, object]) -> "Arguments":
-        """``names`` are the function's parameters. Any further positional argument is named by its index."""
+        """Name a call's arguments by the function's parameter ``names``. Extra positional ones get their index."""
         positional = tuple(names[n] if n < len(names) else str(n) for n in range(len(args)))
         return cls({**dict(zip(positional, args, strict=True)), **kwargs}, positional)
 
@@ -54,27 +54,27 @@ class Arguments(NamedTuple):
         return kwargs or (args[0] if len(args) == 1 else tuple(args))
 
     def as_inputs(self, usual: "Signature | None", *, has_rows: bool) -> object:
-        """Return the only data argument, or a dict of them by name.
+        """Return the only data argument, or a dict of the data arguments by name.
 
-        A call with another signature than the ``usual`` one is always a dict, which carries its signature. So are
-        inputs without a row per sample, which must never be cut.
+        The result is always a dict that also carries the signature if that differs from the ``usual`` one, or if the
+        inputs have no row per sample and so must never be split.
         """
-        signature, data = self.signature, {name: _opened(value) for name, value in self.data.items()}
+        signature, data = self.signature, {name: _to_containers(value) for name, value in self.data.items()}
         if signature != usual or not has_rows:
             rows = count_rows(data)
-            states_rows = any(type(x.value) is int and x.value == rows for x in signature.options.values())
-            return {**data, _SIGNATURE: Constant(signature, forbids_cutting=states_rows or not has_rows)}
+            has_batch_size_option = any(type(x.value) is int and x.value == rows for x in signature.options.values())
+            return {**data, _SIGNATURE: Constant(signature, forbids_cutting=has_batch_size_option or not has_rows)}
         return data if signature.only_data is None else data[signature.only_data]
 
 
 @dataclass(frozen=True)
 class Signature:
-    """All of a call but its data.
+    """Everything about a call except its data.
 
     Attributes:
         positional: The names of the arguments that are passed by position.
         options: The arguments that hold no data.
-        only_data: The name of the one argument that does, unless there are several.
+        only_data: The name of the data argument, if there is exactly one.
         takes_one_tensor: Whether that argument is a tensor.
     """
 
@@ -84,7 +84,7 @@ class Signature:
     takes_one_tensor: bool
 
     def with_simple_options(self) -> "Signature":
-        """Return it with only those options that are sure to pickle."""
+        """Return a copy with only the options that can surely be pickled."""
         simple = {name: x for name, x in self.options.items() if isinstance(x.value, int | float | str | None)}
         return replace(self, options=simple)
 
@@ -102,7 +102,7 @@ def arguments_from(inputs: Any, usual: Signature | None) -> Arguments | None:
     else:  # concept examples may come as a tuple
         names = [name for name in usual.positional if name not in usual.options]
         signature, data = usual, dict(zip(names, inputs if isinstance(inputs, tuple) else [inputs], strict=False))
-    return Arguments(_closed({**signature.options, **data}), signature.positional)
+    return Arguments(_from_containers({**signature.options, **data}), signature.positional)
 
 
 def holds_data(value: object) -> bool:
@@ -113,11 +113,12 @@ def holds_data(value: object) -> bool:
 
 
 def _is_column(value: object) -> bool:
-    """A tuple of numbers is usually a shape."""
+    """Check for a non-empty sequence of texts or list of numbers. A tuple of numbers is usually a shape instead."""
     return (is_texts(value) or (type(value) is list and is_numbers(value))) and len(value) > 0
 
 
-def _opened(value: object) -> object:
+def _to_containers(value: object) -> object:
+    """Convert an argument to plain containers, and wrap whatever holds no data in a ``Constant``."""
     if isinstance(value, Tensor):
         return value if value.shape[:1] != (0,) else Constant(value)  # a placeholder, such as `torch.empty(0)`
     if value is None or isinstance(value, int | float | str) or _is_column(value):
@@ -126,15 +127,16 @@ def _opened(value: object) -> object:
         return Constant(value)
     parts = parts_of(value)
     if type(value) in (dict, list, tuple):
-        return with_parts(value, {key: _opened(part) for key, part in parts.items()})
-    data = {key: _opened(part) for key, part in parts.items() if holds_tensors(part)}
+        return with_parts(value, {key: _to_containers(part) for key, part in parts.items()})
+    data = {key: _to_containers(part) for key, part in parts.items() if holds_tensors(part)}
     return {**data, _OBJECT: Constant(value)}
 
 
-def _closed(value: Any) -> Any:
+def _from_containers(value: Any) -> Any:
+    """Rebuild an argument from the result of :func:`_to_containers`."""
     if isinstance(value, Constant):
         return value.value
     if type(value) not in (dict, list, tuple) or _is_column(value):
         return value
-    parts = {key: _closed(part) for key, part in parts_of(value).items()}
+    parts = {key: _from_containers(part) for key, part in parts_of(value).items()}
     return with_parts(parts.pop(_OBJECT) if _OBJECT in parts else value, parts)

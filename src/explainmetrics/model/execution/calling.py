@@ -27,18 +27,18 @@ T = TypeVar("T")
 _REMEDY = "Pass `forward=lambda model, inputs: ...` to say how to call it, or `unpack` to pick its inputs."
 
 
-# In a measurement's pass, the `forward` that it was given, or else its model.
+# What the running measurement calls first: its `forward` if it has one, and otherwise its model.
 _ENTRY: ContextVar[object] = ContextVar("entry")
 
 
 def owner(model: Model) -> nn.Module:
-    """The module behind a module or one of its methods; an empty one for any other callable."""
+    """Return the module itself, the module that a method is bound to, or an empty module for any other callable."""
     module = getattr(model, "__self__", model)
     return module if isinstance(module, nn.Module) else nn.Module()
 
 
 def unwrap(model: Model) -> Model:
-    """The model inside Fabric's, DDP's and DeepSpeed's wrappers, which expect a training step after each forward."""
+    """Remove Fabric's, DDP's and DeepSpeed's wrappers, which expect a training step after each forward pass."""
     if isinstance(model, nn.Module) and hasattr(model, "mark_forward_method"):  # Fabric's
         model = cast(nn.Module, model.module)
     model = outside_deepspeed(model)
@@ -46,20 +46,23 @@ def unwrap(model: Model) -> Model:
 
 
 def device_of(model: Model) -> torch.device | None:
-    """That of its first weight. Offloaded ones have none, and what loads them also moves their inputs."""
+    """Return the device of the model's first parameter or buffer, or None if there is none.
+
+    Offloaded weights on the meta device are skipped: the hook that loads them also moves their inputs.
+    """
     module = owner(model)
     return next((t.device for group in (module.parameters, module.buffers) for t in group() if not t.is_meta), None)
 
 
 def to_model(inputs: T, model: Model) -> T:
-    """Inputs on the model's device, with floats in its dtype if it has just one."""
+    """Move the inputs to the model's device, and cast floats to its dtype if all its float parameters share one."""
     device, dtypes = device_of(model), _float_dtypes(owner(model))
 
     def convert(tensor: Tensor) -> Tensor:
         tensor = as_plain(tensor)
         if not tensor.is_floating_point() or len(dtypes) != 1 or tensor.dtype in dtypes:
             return tensor.to(device)
-        # Timestamps and the like would lose whole units, so their float64 is taken to be on purpose.
+        # float32 cannot hold integers this large, such as timestamps, so assume that float64 is intended.
         if tensor.dtype == torch.float64 and (tensor.abs().nan_to_num(0, 0) > 2**24).any():
             return tensor.to(device)
         return tensor.to(device, dtypes[0])
@@ -67,8 +70,8 @@ def to_model(inputs: T, model: Model) -> T:
     return map_tensors(cast(T, plain(inputs)), convert)
 
 
-def _beside(model: Model, tensor: Tensor) -> Tensor:
-    """Boxes and masks need no float64, which not every device has."""
+def _annotation_to_device(model: Model, tensor: Tensor) -> Tensor:
+    """Move boxes or a mask to the model's device. float64 becomes float32, since not every device supports it."""
     return (tensor.float() if tensor.dtype == torch.float64 else tensor).to(device_of(model))
 
 
@@ -77,14 +80,16 @@ def _float_dtypes(module: nn.Module) -> list[torch.dtype]:
 
 
 def to_device(batch: Batch, model: Model) -> Batch:
-    """The batch with its inputs as :func:`to_model` gives them, and its masks and regions beside them."""
-    beside = {name: getattr(batch, name) for name in ("regions", "mask", "attention_mask", "special_tokens_mask")}
-    moved = {name: map_tensors(x, partial(_beside, model)) for name, x in beside.items() if x is not None}
+    """Return the batch with its inputs converted by :func:`to_model`, and its masks and regions on the same device."""
+    annotations = {name: getattr(batch, name) for name in ("regions", "mask", "attention_mask", "special_tokens_mask")}
+    moved = {
+        name: map_tensors(x, partial(_annotation_to_device, model)) for name, x in annotations.items() if x is not None
+    }
     return replace(batch, inputs=to_model(batch.inputs, model), **moved)
 
 
 def argument_names(model: Model, inputs: object) -> list[str]:
-    """For each tensor in ``inputs``, the positional parameter that :func:`call` passes it as, or ``""``."""
+    """Return for each tensor in ``inputs`` the positional parameter that :func:`call` passes it as, or ``""``."""
     args = () if isinstance(inputs, Mapping) else _arguments(model, inputs)[0]
     parameters = dict(enumerate(parameter_names(model)))
     names = [parameters.get(position, "") for position, item in enumerate(args) for _ in tensors_in(item)]
@@ -92,7 +97,7 @@ def argument_names(model: Model, inputs: object) -> list[str]:
 
 
 def call(model: Model, inputs: object, forward: Forward | None = None) -> object:
-    """``model(x)``, ``model(*xs)`` or ``model(**named)``, unless ``forward`` says how."""
+    """Return ``forward(model, inputs)`` if given, and otherwise ``model(x)``, ``model(*xs)`` or ``model(**named)``."""
     if forward is not None and isinstance(inputs, Held):
         return cast(Callable[..., object], forward)(model, inputs.inputs, held=inputs.values)
     if forward is not None:
@@ -113,42 +118,48 @@ def call(model: Model, inputs: object, forward: Forward | None = None) -> object
 
 
 def has_forward(module: nn.Module) -> bool:
+    """Check whether the module implements ``forward``."""
     # A LightningModule's own `forward` only passes the call on to torch's, which raises.
     name = getattr(module.forward, "__qualname__", "")
     return name not in (nn.Module.forward.__qualname__, "LightningModule.forward")
 
 
 def _arguments(model: Model, inputs: object) -> tuple[tuple[object, ...], dict[str, object]]:
+    """Return the ``(args, kwargs)`` with which to call the model on ``inputs``."""
     if isinstance(inputs, Mapping):
         kwargs = dict(inputs)
         if "special_tokens_mask" in kwargs and "special_tokens_mask" not in parameter_names(model):
-            del kwargs["special_tokens_mask"]  # the tokenizer's note to us
-        return _by_name_or_alone(model, kwargs)
+            del kwargs["special_tokens_mask"]  # tokenizers return it, but this model does not take it
+        return _dict_arguments(model, kwargs)
     if isinstance(inputs, tuple | list) and not is_texts(inputs):
         return tuple(inputs), {}
     return (inputs,), {}
 
 
-def _by_name_or_alone(model: Model, entries: dict[str, object]) -> tuple[tuple[object, ...], dict[str, object]]:
-    """A lone tensor needs no name of the model's. Texts under other names than its own are notes, such as a file's."""
+def _dict_arguments(model: Model, entries: dict[str, object]) -> tuple[tuple[object, ...], dict[str, object]]:
+    """Return ``(args, kwargs)`` for a dict of inputs whose keys may not be the model's parameter names.
+
+    If no key matches and there is just one tensor, it is passed by position. Strings and None under keys that the model
+    does not take are metadata, such as file names, and are dropped.
+    """
     names = parameter_names(model)
     others = {key: x for key, x in entries.items() if key not in names}
     if not names or not others:
         return (), entries
-    tensors = [x for x in others.values() if not _is_note(x)]
+    tensors = [x for x in others.values() if not _is_metadata(x)]
     if len(others) == len(entries) and len(tensors) == 1 and isinstance(tensors[0], Tensor):
         return (tensors[0],), {}
     if len(others) == len(entries) or takes_any_keyword(model):
         return (), entries
-    return (), {key: x for key, x in entries.items() if key in names or not _is_note(x)}
+    return (), {key: x for key, x in entries.items() if key in names or not _is_metadata(x)}
 
 
-def _is_note(entry: object) -> bool:
+def _is_metadata(entry: object) -> bool:
     return entry is None or is_texts(entry)
 
 
 def measured_call(model: Model, inputs: object, forward: Forward | None) -> object:
-    """:func:`call`, in which an adapter can see whether it is the one that holds the batch."""
+    """Run :func:`call`, and note what it calls first, so that an adapter can check :func:`is_outermost`."""
     token = _ENTRY.set(model if forward is None else forward)
     try:
         return call(model, inputs, forward)
@@ -157,9 +168,9 @@ def measured_call(model: Model, inputs: object, forward: Forward | None) -> obje
 
 
 def is_from_the_model(error: Exception) -> bool:
-    """Check whether the user's own code raised an error in one of our passes, for another cause than memory."""
+    """Check whether the user's code raised this error in one of our passes. Out-of-memory errors do not count."""
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    # Our modes only hand the model's operations on.
+    # Skip the frames of our torch function and dispatch modes, which only forward the model's operations.
     modules = [x.f_globals.get("__name__", "") for x in frames if not x.f_code.co_name.startswith("__torch_")]
     ours = [name for name in modules if name.startswith("explainmetrics.")]
     is_in_a_pass = bool(ours) and ours[-1] != modules[-1] and ours[-1].startswith(__package__ or "")
@@ -167,5 +178,5 @@ def is_from_the_model(error: Exception) -> bool:
 
 
 def is_outermost(forward: object) -> bool:
-    """False inside a measurement that was given another ``forward``."""
+    """Return False if the running measurement was given another ``forward``, which calls this one."""
     return _ENTRY.get(forward) is forward

@@ -1,4 +1,4 @@
-"""scikit-learn's kind of model, which takes arrays or DataFrames and has its own names for the classes."""
+"""Support for scikit-learn estimators, which take arrays or DataFrames and have their own class labels."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,14 +13,14 @@ from explainmetrics.data.frames import Columns
 from explainmetrics.data.labels import IGNORED
 from explainmetrics.data.nested import map_tensors
 
-_METHODS = ("predict_proba", "predict", "decision_function", "predict_log_proba")  # a bare estimator's, in this order
+_METHODS = ("predict_proba", "predict", "decision_function", "predict_log_proba")  # in order of preference
 
 
 class Estimator:
-    """An estimator's method as a function from tensors to a table of scores.
+    """Wraps an estimator's method as a function from tensors to a tensor of scores.
 
     Attributes:
-        columns: Those of the DataFrame that the current batch was.
+        columns: The columns of the current batch, if it came as a DataFrame.
     """
 
     def __init__(self, estimator: Any, method: str) -> None:
@@ -29,18 +29,20 @@ class Estimator:
 
     @classmethod
     def of(cls, model: Any, forward: object = None) -> "Estimator | None":
-        """For an estimator or one of its methods, unless the user's ``forward`` calls it."""
+        """Wrap an estimator or one of its methods. Return None for any other model, or if ``forward`` is given."""
         estimator = getattr(model, "__self__", model)
         if forward is not None or isinstance(estimator, torch.nn.Module) or not hasattr(estimator, "get_params"):
             return None
-        own = [name for name in _METHODS if hasattr(estimator, name) and (estimator is model or name == model.__name__)]
-        return cls(estimator, own[0]) if own else None
+        methods = [
+            name for name in _METHODS if hasattr(estimator, name) and (estimator is model or name == model.__name__)
+        ]
+        return cls(estimator, methods[0]) if methods else None
 
     @property
     def classes(self) -> list[object] | None:
-        """None for a regressor."""
-        found = getattr(self._estimator, "classes_", None)
-        return None if found is None else list(found.tolist() if isinstance(found, np.ndarray) else found)
+        """The estimator's class labels, or None for a regressor."""
+        classes_ = getattr(self._estimator, "classes_", None)
+        return None if classes_ is None else list(classes_.tolist() if isinstance(classes_, np.ndarray) else classes_)
 
     def __call__(self, inputs: Any) -> Tensor:
         table = inputs.numpy(force=True) if isinstance(inputs, Tensor) else inputs
@@ -59,7 +61,10 @@ class Estimator:
         return torch.from_numpy(outputs.astype(np.float64))
 
     def read(self, batch: Batch) -> Batch:
-        """With float inputs, since a baseline may lie between integers, and with its own categories and classes."""
+        """Return the batch with float inputs, and with the estimator's own category codes and class indices.
+
+        Integer inputs become floats because a baseline may lie between two integers.
+        """
         batch = replace(batch, inputs=map_tensors(batch.inputs, lambda x: x if x.is_floating_point() else x.double()))
         if batch.columns and (frame := batch.columns[0]) is not None and not frame.have_own_codes:
             fitted = dict(_fitted_categories(self._estimator))
@@ -70,24 +75,26 @@ class Estimator:
         return self._with_numbered_labels(batch)
 
     def _with_numbered_labels(self, batch: Batch) -> Batch:
-        """Its classes, which may be words or any numbers, become the columns of its outputs."""
+        """Replace each label, which may be a string or any number, by the index of its class's output column."""
         labels: Any = batch.labels
         if labels is None or self.classes is None or np.ndim(labels) != 1:
             return batch
-        numbers = {IGNORED: IGNORED} | {label: number for number, label in enumerate(self.classes)}
+        indices = {IGNORED: IGNORED} | {label: index for index, label in enumerate(self.classes)}
         given = labels.tolist() if hasattr(labels, "tolist") else labels
-        if unknown := [label for label in given if label not in numbers]:
+        if unknown := [label for label in given if label not in indices]:
             raise ValueError(f"`labels` holds {unknown[0]!r}, and the estimator's classes are {self.classes[:20]}.")
-        return replace(batch, labels=torch.tensor([numbers[label] for label in given], device="cpu"))
+        return replace(batch, labels=torch.tensor([indices[label] for label in given], device="cpu"))
 
 
 def _fitted_categories(part: object) -> Iterator[tuple[object, list[object]]]:
-    """The strings that the encoders inside an estimator have seen, by column."""
+    """Yield ``(column name, string categories)`` for the fitted encoders anywhere inside an estimator."""
     if isinstance(part, list | tuple):
         for item in part:
             yield from _fitted_categories(item)
     elif hasattr(part, "get_params") and not isinstance(part, type):
-        own = vars(part)
-        for name, seen in zip(own.get("feature_names_in_", ()), own.get("categories_", ()), strict=False):
-            yield name, [x for x in seen if isinstance(x, str)]
-        yield from _fitted_categories(list(own.values()))
+        attributes = vars(part)
+        for name, categories in zip(
+            attributes.get("feature_names_in_", ()), attributes.get("categories_", ()), strict=False
+        ):
+            yield name, [x for x in categories if isinstance(x, str)]
+        yield from _fitted_categories(list(attributes.values()))

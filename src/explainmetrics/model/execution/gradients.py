@@ -20,7 +20,7 @@ _FP16_SCALES = (2.0**15, 2.0**10, 2.0**5, 1.0, 2.0**-5)
 
 
 class Selection(NamedTuple):
-    """The ``(B, n_targets)`` outputs to differentiate, and for each of them the samples that count."""
+    """The ``(B, n_targets)`` outputs to differentiate, and a boolean mask of the samples that count for each."""
 
     table: Tensor
     members: Tensor
@@ -38,13 +38,13 @@ class Variable(NamedTuple):
 
 @dataclass
 class Differentiator:
-    """Takes gradients at the variables of one forward pass. They come samples first, in float32 or float64.
+    """Computes per-sample gradients for one forward pass, with the batch dimension first and in float32 or float64.
 
     Attributes:
-        table: That pass's scores.
-        coarsest: The least precise dtype on the way to them.
-        anew: Makes the pass again, for a graph that serves only one backward pass.
-        trains: Whether the gradients get a graph of their own. A loss scaler then guards against underflow, and not we.
+        table: The scores of that forward pass.
+        coarsest: The least precise dtype that the scores were computed in.
+        anew: Repeats the forward pass, for a model whose graph allows only one backward pass.
+        trains: Whether to use ``create_graph=True``. Underflow is then left to the training loop's gradient scaler.
     """
 
     table: Tensor
@@ -57,7 +57,7 @@ class Differentiator:
     _is_used: bool = False
 
     def of_columns(self, table: Tensor, columns: Tensor, *, again: bool = False) -> list[Tensor]:
-        """The gradient of ``table[i, columns[i]]`` for each sample ``i``. ``again`` keeps the graph."""
+        """Return each variable's gradient of ``table[i, columns[i]]`` in row ``i``. ``again`` retains the graph."""
         chosen = table.gather(1, columns.to(table.device)[:, None])[:, 0]
         if self.trains or not self._uses_float16(chosen):
             return self._backward(chosen, 1.0, again)
@@ -72,16 +72,17 @@ class Differentiator:
         return gradients
 
     def of_selection(self, selection: Selection) -> Iterator[tuple[Tensor, list[Tensor]]]:
-        """Differentiate each sample for each target that it counts for; in one pass if none counts for several.
+        """Differentiate each sample for every target that it counts for, one target per backward pass.
 
-        Yields each pass's target per sample (-1 for a sample that sits it out) and its gradients.
+        For each backward pass, yield the ``(B,)`` targets (-1 for a sample that has none left) and the gradients. One
+        pass is enough if no sample counts for several targets.
         """
-        left, passes = selection.members, selection.passes
+        remaining, passes = selection.members, selection.passes
         if passes is None:
-            passes = largest_on_any_rank(left.sum(1).max(), sharded=self.sharded)
+            passes = largest_on_any_rank(remaining.sum(1).max(), sharded=self.sharded)
         for number in reversed(range(max(1, passes))):
-            active, columns = left.any(1), left.byte().argmax(1)
-            left = left.scatter(1, columns[:, None], False)
+            active, columns = remaining.any(1), remaining.byte().argmax(1)
+            remaining = remaining.scatter(1, columns[:, None], False)
             yield columns.where(active, -1), self.of_columns(selection.table, columns, again=number > 0)
 
     def _backward(self, chosen: Tensor, scale: float, keep_graph: bool) -> list[Tensor]:
@@ -96,7 +97,8 @@ class Differentiator:
             return other._scaled_back(gradients, chosen, scale)
 
     def _scaled_back(self, gradients: Sequence[Tensor | None], chosen: Tensor, scale: float) -> list[Tensor]:
-        # A NaN output can have a finite gradient (through a linear layer, say), which would pass for a result.
+        """Undo the scaling against underflow, and move the batch dimension first."""
+        # A NaN output can have a finite gradient (through a linear layer, say), which would look like a valid result.
         factor = torch.where(chosen.detach().isfinite(), 1 / scale, torch.nan).to(float_dtype(chosen))
         for slope in self.slopes:
             if slope.shrinkage is not None:
@@ -116,7 +118,7 @@ class Differentiator:
 
 
 def largest_on_any_rank(value: Tensor, *, sharded: bool) -> int:
-    """The ranks of a sharded model must all repeat a pass, or none."""
+    """Return ``value`` as an int, or if ``sharded`` its maximum over all ranks, which must run the same passes."""
     count = value.int()
     if sharded:
         torch.distributed.all_reduce(count, torch.distributed.ReduceOp.MAX)
@@ -124,6 +126,7 @@ def largest_on_any_rank(value: Tensor, *, sharded: bool) -> int:
 
 
 def no_gradient(what: str) -> ValueError:
+    """Return the error to raise when no gradient reaches ``what``."""
     return ValueError(
         f"No gradient reaches {what}: the output does not use it, or `detach`, `torch.no_grad` or reentrant "
         "checkpointing lies between. Freeze weights with `requires_grad_(False)`, checkpoint with "
@@ -132,7 +135,7 @@ def no_gradient(what: str) -> ValueError:
 
 
 def earlier_nodes(node: Node) -> list[Node]:
-    """The nodes of autograd's graph that a backward pass goes to next."""
+    """Return the autograd nodes that a backward pass visits right after ``node``."""
     return [other for other, _ in node.next_functions if other is not None]
 
 
@@ -159,11 +162,11 @@ def backward(
     keep_graph: bool,
     create_graph: bool = False,
 ) -> Sequence[Tensor | None]:
-    """The gradient at each tensor, or None where none arrives."""
+    """Return the gradient at each tensor, or None where there is none. ``seed`` is autograd's ``grad_outputs``."""
     if not outputs.requires_grad or not tensors:
         return [None] * len(tensors)
     with torch.autocast(outputs.device.type, enabled=False):
-        keep_graph = keep_graph or create_graph or torch.are_deterministic_algorithms_enabled()  # for a second try
+        keep_graph = keep_graph or create_graph or torch.are_deterministic_algorithms_enabled()  # in case of a retry
         return deterministic_if_possible(
             partial(torch.autograd.grad, outputs, tensors, seed, keep_graph, create_graph, allow_unused=True)
         )

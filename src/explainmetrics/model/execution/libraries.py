@@ -1,4 +1,4 @@
-"""What transformers, Accelerate and DeepSpeed do to a model. It takes some of their private names."""
+"""Workarounds for what transformers, Accelerate and DeepSpeed do to a model. They use some private names."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,7 +16,11 @@ _CHECKPOINT = "_gradient_checkpointing_func"
 
 @contextmanager
 def checkpointing_as_in_training(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """transformers checkpoints a layer only in train mode. So the layer is in that mode, but for while it runs."""
+    """Keep the gradient checkpointing of transformers layers active in eval mode.
+
+    transformers checkpoints a layer only in train mode. So each such layer is put in train mode, and switched to eval
+    mode just while its ``forward`` runs.
+    """
     layers = [
         part for part in modules if vars(part).get("gradient_checkpointing") is True and _checkpoints_itself(part)
     ]
@@ -47,7 +51,7 @@ def _checkpointed(layer: nn.Module, function: Callable[..., object], *args: obje
 
 @contextmanager
 def without_accelerates_autocast(module: nn.Module) -> Iterator[None]:
-    """Accelerate wraps ``forward`` in autocast, which cannot be turned off from outside."""
+    """Remove Accelerate's autocast wrapper from ``forward`` inside the block. It cannot be disabled from outside."""
     wrapped = [vars(part) for part in Parts.of(module).modules if {"forward", "_original_forward"} <= vars(part).keys()]
     before = [attributes["forward"] for attributes in wrapped]
     try:
@@ -60,7 +64,7 @@ def without_accelerates_autocast(module: nn.Module) -> Iterator[None]:
 
 
 def outside_deepspeed(model: Model) -> Model:
-    """Return the module inside an engine, which expects a training step and whose hooks stay on that module."""
+    """Unwrap a DeepSpeed engine, which expects a training step. Its hooks stay on the returned module."""
     if not any(kind.__name__ == "DeepSpeedEngine" for kind in type(model).__mro__):
         return model
     if type(model).__name__ != "DeepSpeedEngine":
@@ -69,5 +73,5 @@ def outside_deepspeed(model: Model) -> Model:
 
 
 def are_partitioned(weights: Iterable[nn.Parameter]) -> bool:
-    """Check for DeepSpeed's stage 3, whose hooks gather each module's weights when it is called."""
+    """Check for DeepSpeed ZeRO stage 3, whose hooks gather each module's weights when it is called."""
     return any("ds_id" in vars(weight) for weight in weights)

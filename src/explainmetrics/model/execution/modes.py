@@ -1,4 +1,4 @@
-"""Running a model for a measurement, and leaving it and the process as they were."""
+"""The modes in which a model runs for a measurement, which are all restored afterwards."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -21,19 +21,19 @@ from explainmetrics.model.execution.parts import Parts, has_any, has_lazy
 
 T = TypeVar("T")
 
-# Torch's switches and a model's modes belong to the whole process, so threads take turns with their passes.
+# Torch's global flags and a model's train mode are shared by all threads, so only one thread may run a pass at a time.
 PASS_LOCK = threading.RLock()
 
 
 def is_sharded(module: nn.Module) -> bool:
-    """Check whether each pass is a collective, as under FSDP and ZeRO-3, so that all ranks must make the same ones."""
+    """Check for FSDP or ZeRO-3, where each forward pass is a collective, so that all ranks must run the same passes."""
     modules, weights = Parts.of(module)
     return any(map(is_managed_by_fsdp, modules)) or are_partitioned(weights)
 
 
 @contextmanager
 def override(objects: Iterable[object], attribute: str, value: object) -> Iterator[None]:
-    """Set an attribute on some objects for the length of the block."""
+    """Set an attribute on several objects inside the block, and restore it on exit."""
     before = [(item, old) for item in objects if (old := getattr(item, attribute)) is not value]
     try:
         for item, _ in before:
@@ -48,25 +48,25 @@ def override(objects: Iterable[object], attribute: str, value: object) -> Iterat
 def measuring(
     module: nn.Module, undoing: Callable[[Parts], AbstractContextManager[None]], *, grad: bool, trains: bool = False
 ) -> Iterator[None]:
-    """Eval mode, eager execution and the given grad mode, whatever the caller's modes are.
+    """Enter eval mode, eager execution and the given grad mode, whatever the caller's modes are.
 
-    ``undoing`` takes back what the passes write into the model. Unless the pass ``trains`` them, weights need no
-    gradient, so the graph starts at the first tensor that asks for one.
+    ``undoing`` reverts what the forward passes write to the model. Unless ``trains`` is set, the parameters are frozen,
+    so the autograd graph starts at the first tensor that requires a gradient.
     """
     with PASS_LOCK, ExitStack() as stack:
         modules, weights = parts = Parts.of(module)
         is_lazy = has_lazy(weights)
-        # Also without grad: a cache that the model fills now must be usable by a later backward pass.
+        # Even without gradients: a cache that the model fills now must be usable by a later backward pass.
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.set_grad_enabled(grad))
         # Compiled code skips hooks added later, and recompiling for our shapes could change training.
         stack.enter_context(torch.compiler.set_stance("force_eager"))
-        # Attention's fused path hands its layers nested tensors.
+        # The attention fast path would pass nested tensors to the hooked layers.
         stack.callback(torch.backends.mha.set_fastpath_enabled, torch.backends.mha.get_fastpath_enabled())
         torch.backends.mha.set_fastpath_enabled(False)
         # Not `eval()`: overrides of `train` have side effects, such as merging LoRA weights.
         for part in [part for part in modules if getattr(part, "training", False)]:
-            # A module's own way to assign is slow, and only TorchScript needs it.
+            # `Module.__setattr__` is slow, and only TorchScript needs it.
             assign = partial(setitem, vars(part)) if "training" in vars(part) else partial(setattr, part)
             stack.callback(assign, "training", True)
             assign("training", False)
@@ -82,9 +82,9 @@ def measuring(
             stack.enter_context(sdpa_kernel(SDPBackend.MATH))
         elif grad:
             stack.enter_context(checkpointing_as_in_training(modules))
-        else:  # autocast would hand a training step the casts of this pass, which lead to no weight
+        else:  # a training step would reuse autocast's cached weights from this pass, which carry no gradient
             stack.callback(torch.clear_autocast_cache)
-        # Lazy weights are drawn in this pass instead of the user's first one, so those draws must stand.
+        # This pass initializes lazy weights in place of the user's first one, so it must advance the random state.
         if not is_lazy:
             stack.enter_context(keep_random_state(device_of(module)))
         if grad:
@@ -103,7 +103,7 @@ def measuring(
 
 
 class _LengthsOnCPU(TorchFunctionMode):
-    """We move all inputs to the device, and a packed sequence takes its lengths only from the CPU."""
+    """Moves a packed sequence's lengths back to the CPU, as torch requires. We move all inputs to the device."""
 
     def __torch_function__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         if getattr(func, "__name__", "") == "_pack_padded_sequence":
@@ -112,9 +112,10 @@ class _LengthsOnCPU(TorchFunctionMode):
 
 
 def deterministic_if_possible(run: Callable[[], T]) -> T:
-    """Some backward passes have no deterministic kernel, and must not end a run that never takes them.
+    """Return ``run()``. If it fails for lack of a deterministic kernel, run it again with ``warn_only=True``.
 
-    Strict mode comes first, since attention chooses its deterministic kernels only there.
+    Some backward passes have no deterministic kernel, which must not crash a training run that never needs them. Strict
+    mode is tried first, since attention picks its deterministic kernels only in that mode.
     """
     try:
         return run()
@@ -130,8 +131,8 @@ def deterministic_if_possible(run: Callable[[], T]) -> T:
 
 @contextmanager
 def own_weight_gradients(module: nn.Module) -> Iterator[None]:
-    """Shield the weights' gradients from code that calls ``backward`` or ``zero_grad`` during accumulation."""
-    weights = [x for x in Parts.of(module).weights if not is_flattened_by_fsdp(x)]  # which shields its own
+    """Protect the parameters' accumulated ``grad`` from code in the block that calls ``backward`` or ``zero_grad``."""
+    weights = [x for x in Parts.of(module).weights if not is_flattened_by_fsdp(x)]  # FSDP's are protected separately
     with override(weights, "grad", None):
         try:
             yield
@@ -144,9 +145,10 @@ def own_weight_gradients(module: nn.Module) -> Iterator[None]:
 def differentiable_embeddings(
     module: nn.Module, on_output: Callable[[Tensor, Tensor], Tensor | None] = lambda ids, output: None
 ) -> Iterator[None]:
-    """Start a graph at each embedding: with frozen weights and token ids for inputs, nothing else would.
+    """Make the output of each ``nn.Embedding`` require a gradient inside the block.
 
-    ``on_output`` sees the ids and their embeddings, and may return other embeddings.
+    With frozen weights and token ids as inputs, there would otherwise be no autograd graph. ``on_output`` is called
+    with the ids and their embeddings, and may return other embeddings.
     """
 
     def start_graph(embedding: nn.Module, args: object, kwargs: object, output: Tensor) -> Tensor:

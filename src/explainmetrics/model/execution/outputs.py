@@ -1,4 +1,4 @@
-"""Finding the table of scores, and a named output in it, in what a model returns."""
+"""Extracting the scores, and the column that ``target`` names, from a model's output."""
 
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
@@ -15,11 +15,11 @@ _REMEDY = "Have the `head`, or `forward=lambda model, inputs: ...`, return just 
 
 
 class Output(NamedTuple):
-    """A ``(B, n_outputs)`` table, and the column that a target named in it.
+    """A ``(B, n_outputs)`` table of scores, and the column that ``target`` selects in it.
 
     Attributes:
         source: The model's own tensor, of which ``table`` is a view.
-        concept: The columns of the concept that ``column`` belongs to: all of them, unless it was named.
+        concept: The columns of the concept that ``column`` belongs to. All columns, unless ``target`` is a name.
     """
 
     source: Tensor
@@ -29,6 +29,7 @@ class Output(NamedTuple):
 
 
 def check_target(target: object) -> OutputName:
+    """Validate ``target``, and return it as an index, a name or a ``(concept, state)`` tuple."""
     if isinstance(target, str):
         return target
     if isinstance(target, tuple | list) and len(target) == 2 and isinstance(target[0], str):
@@ -39,18 +40,23 @@ def check_target(target: object) -> OutputName:
 
 
 def check_column(index: int, width: int) -> int:
+    """Return ``index`` as a non-negative column index. Raise if it is out of range."""
     if not -width <= index < width:
         raise ValueError(f"`target` {index} is out of range for {width} outputs: use 0 to {width - 1}.")
     return index % width
 
 
 def find_output(outputs: object, target: OutputName = 0, size: int | None = None) -> Output:
-    """``size`` is B, if known: for one sample, a model that ends in ``squeeze()`` drops that axis."""
+    """Return the ``(B, n_outputs)`` scores in a model's output, with the column for ``target``.
+
+    ``size`` is the batch size, if known. It matters for a single sample, where a model that ends in ``squeeze()`` drops
+    the batch dimension.
+    """
     if isinstance(target, int):
-        found = _whole_table(outputs, size)
-        if found.source.ndim < 2 and len(found.concept) == 1:  # a vector has no columns to choose from
-            return found
-        return found._replace(column=check_column(target, len(found.concept)))
+        output = _whole_table(outputs, size)
+        if output.source.ndim < 2 and len(output.concept) == 1:  # a vector has no columns to choose from
+            return output
+        return output._replace(column=check_column(target, len(output.concept)))
     name, state = (target, None) if isinstance(target, str) else target
     if isinstance(outputs, Mapping):
         return _in_mapping(outputs, name, state, size)
@@ -69,25 +75,30 @@ def find_output(outputs: object, target: OutputName = 0, size: int | None = None
 
 
 def find_tensor(outputs: object, ranks: Collection[int] = range(1, 6)) -> Tensor:
-    """The outputs as they are, under a usual name, or alone among a tuple's or mapping's floats of these ``ranks``."""
-    found = as_tensor(outputs, "outputs") if isinstance(outputs, np.ndarray) else outputs
+    """Return the main tensor of a model's output, and raise if that is ambiguous.
+
+    It is the output itself, an entry with a usual name such as ``logits``, or the only float tensor in a tuple or
+    mapping. Among several, it is the only one whose number of dimensions is in ``ranks``.
+    """
+    tensor = as_tensor(outputs, "outputs") if isinstance(outputs, np.ndarray) else outputs
     if isinstance(outputs, Mapping) and "logits" in outputs:
-        found = outputs["logits"]
+        tensor = outputs["logits"]
     elif hasattr(outputs, "logits"):
-        found = outputs.logits
+        tensor = outputs.logits
     elif isinstance(outputs, Mapping) and outputs.keys() == {"out", "aux"}:  # torchvision's segmentation models
-        found = outputs["out"]
+        tensor = outputs["out"]
     elif isinstance(outputs, Mapping | tuple | list):
         items = outputs.values() if isinstance(outputs, Mapping) else outputs
         floats = [x for x in items if isinstance(x, Tensor) and x.is_floating_point()]
-        fitting = floats if len(floats) == 1 else [x for x in floats if x.ndim in ranks]
-        found = fitting[0] if len(fitting) == 1 and fitting[0].ndim else None
-    if not isinstance(unannotated(found), Tensor):
+        candidates = floats if len(floats) == 1 else [x for x in floats if x.ndim in ranks]
+        tensor = candidates[0] if len(candidates) == 1 and candidates[0].ndim else None
+    if not isinstance(unannotated(tensor), Tensor):
         raise TypeError(f"Cannot tell which part of the model's output, {describe(outputs)}, to use. {_REMEDY}")
-    return as_tensor(found, "outputs")
+    return as_tensor(tensor, "outputs")
 
 
 def _whole_table(outputs: object, size: int | None) -> Output:
+    """Return the output's main tensor as a ``(B, n_outputs)`` table."""
     source = table = find_tensor(outputs, (1, 2))
     if source.ndim > 2:
         raise ValueError(
@@ -101,18 +112,19 @@ def _whole_table(outputs: object, size: int | None) -> Output:
 
 
 def _in_mapping(outputs: Mapping[object, object], name: object, state: object, size: int | None) -> Output:
+    """Look up the concept ``name``, and its ``state`` if given, in a mapping of outputs."""
     if name not in outputs:
         raise ValueError(f"Unknown `target` {name!r}: the output has {list(outputs)}.")
     entry = outputs[name]
     if isinstance(entry, Mapping) and state is not None:
         return _in_mapping(entry, state, None, size)
-    found = _whole_table(entry, size)
+    output = _whole_table(entry, size)
     if state is None:
-        _check_single(name, len(found.concept))
-        return found
+        _check_single(name, len(output.concept))
+        return output
     if (index := as_index(state)) is None:
         raise ValueError(f"The columns of {name!r} have no names: give state {state!r} as an index.")
-    return found._replace(column=check_column(index, len(found.concept)))
+    return output._replace(column=check_column(index, len(output.concept)))
 
 
 def _check_single(name: object, width: int) -> None:

@@ -1,4 +1,4 @@
-"""A model's modules and weights, listed once for a pass. Torch's own walks take longer than a small model's pass."""
+"""A fast listing of a model's modules and parameters. Torch's iterators take longer than a small model's pass."""
 
 from collections.abc import Iterable
 from types import UnionType
@@ -10,7 +10,7 @@ from explainmetrics.core.torch_private import child_slots, parameter_slots
 
 
 class Parts(NamedTuple):
-    """Each module once, in no particular order, and the parameters, of which a tied one may come twice."""
+    """A model's modules, each once and in no particular order, and its parameters, where a tied one may repeat."""
 
     modules: list[nn.Module]
     weights: list[nn.Parameter]
@@ -18,7 +18,7 @@ class Parts(NamedTuple):
     @classmethod
     def of(cls, root: nn.Module) -> "Parts":
         modules, seen = [root], {id(root), id(None)}
-        for module in modules:  # which grows
+        for module in modules:  # the list grows during the loop
             for child in child_slots(module).values():
                 if id(child) not in seen:
                     seen.add(id(child))
@@ -27,8 +27,8 @@ class Parts(NamedTuple):
 
 
 def has_any(items: Iterable[object], kind: type | UnionType) -> bool:
-    """By their few distinct types, since asking ``isinstance`` of each is slow for tensors and modules."""
-    return any(issubclass(found, kind) for found in set(map(type, items)))
+    """Check whether any item is a ``kind``. Only distinct types are tested: ``isinstance`` is slow on torch objects."""
+    return any(issubclass(item_type, kind) for item_type in set(map(type, items)))
 
 
 def has_lazy(tensors: Iterable[object]) -> bool:

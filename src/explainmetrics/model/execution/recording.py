@@ -1,4 +1,4 @@
-"""One forward pass with our hooks attached, before anything is made of what they saw."""
+"""Running one forward pass with hooks attached, and collecting their raw results."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -15,19 +15,19 @@ from explainmetrics.model.trace.masks import InputMask, MaskKey, MaskUse, MaskWa
 
 @dataclass(frozen=True)
 class Hooks:
-    """What to record.
+    """What to record in a forward pass.
 
     Attributes:
-        layers: The layers to tap, by name.
+        layers: The layers to hook, by name.
         keep: Whether to copy their outputs.
         grad: Whether to make their outputs differentiable.
-        trains: Whether the copies keep their graph.
-        shifts: What to add to some of those.
-        variables: The positions of the input tensors to make differentiable.
+        trains: Whether the copies keep their autograd graph.
+        shifts: Tensors to add to the differentiable outputs, by layer name.
+        variables: The indices of the input tensors to make differentiable.
         watched: The modules whose arguments may hold masks.
         tested: The masks that experiments have found.
         trace: Where to record every operation, if anywhere.
-        may_stop: Given the masks and the layers' shapes so far, whether the pass can end after the last tapped layer.
+        may_stop: Says from the masks and layer shapes so far whether the pass can stop after the last hooked layer.
     """
 
     layers: Mapping[str, nn.Module] = field(default_factory=dict)
@@ -44,7 +44,7 @@ class Hooks:
 
 @dataclass(frozen=True)
 class Recording:
-    """What was recorded. ``inputs`` has every input tensor, with the differentiable copies in their places."""
+    """The results of one pass. ``inputs`` lists all input tensors, with each differentiable copy in its place."""
 
     outputs: object
     inputs: list[Tensor]
@@ -56,11 +56,14 @@ class Recording:
 
 @contextmanager
 def record(call: Callable[[object], object], inputs: object, names: Sequence[str], hooks: Hooks) -> Iterator[Recording]:
-    """Call the model on copies of ``inputs``, whose tensors have ``names``. Take gradients inside the block."""
+    """Call the model on copies of ``inputs``, and yield the :class:`Recording`. Take gradients inside the block.
+
+    ``names`` has a name for each tensor in ``inputs``.
+    """
     trace, tensors = hooks.trace, tensors_in(inputs)
     for position in hooks.variables:
         tensors[position] = fresh(tensors[position]).requires_grad_()
-    # The model may work in place, which a variable does not allow.
+    # The model may modify its inputs in place, which autograd forbids for a leaf that requires a gradient.
     copies = [x.clone() if position in hooks.variables else fresh(x) for position, x in enumerate(tensors)]
     inputs = with_tensors(inputs, dict(enumerate(copies)))
     nodes = [trace.node(copy) for copy in copies] if trace else []
@@ -81,7 +84,11 @@ def record(call: Callable[[object], object], inputs: object, names: Sequence[str
 
 
 def _by_name(names: Sequence[str], tensors: Sequence[Tensor]) -> dict[str, Tensor]:
-    """Two towers' inputs may have the same keys. The first keeps them; the second is seen inside the model."""
+    """Map names to tensors, and prefix an empty or repeated name with its index.
+
+    The inputs of two towers may have the same keys. The first keeps them, and the hooks inside the model see the second
+    under its real name.
+    """
     named: dict[str, Tensor] = {}
     for position, (name, tensor) in enumerate(zip(names, tensors, strict=True)):
         named[f"{position}_{name}" if not name or name in named else name] = tensor
@@ -90,12 +97,12 @@ def _by_name(names: Sequence[str], tensors: Sequence[Tensor]) -> dict[str, Tenso
 
 @contextmanager
 def watching_outputs(module: nn.Module, see: Callable[[nn.Module, list[Tensor]], Tensor | None]) -> Iterator[None]:
-    """Show the float tensors that each call of a submodule returns. ``see`` may give another for the first."""
+    """Call ``see`` with the float tensors that each submodule returns. It may return a replacement for the first."""
 
     def hook(part: nn.Module, args: object, output: object) -> object:
         floats = {position: x for position, x in enumerate(tensors_in(output)) if x.is_floating_point()}
-        other = see(part, list(floats.values())) if floats else None
-        return None if other is None else with_tensors(output, {min(floats): other})
+        replacement = see(part, list(floats.values())) if floats else None
+        return None if replacement is None else with_tensors(output, {min(floats): replacement})
 
     with ExitStack() as stack:
         for part in module.modules():

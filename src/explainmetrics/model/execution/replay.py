@@ -20,11 +20,11 @@ _CROP = "__crop__"
 
 @dataclass(frozen=True)
 class OutputPicker:
-    """Takes one tensor from a call's result. By default it leaves the result as it is.
+    """Picks one tensor from a call's result. By default it returns the result unchanged.
 
     Attributes:
-        choice: The user's ``output``.
-        path: Where the tensor is, if the step has shown that.
+        choice: The user's ``output`` option.
+        path: Where the tensor is in the result, if that was inferred from the validation step.
         indices: What the step then indexes it with, such as ``[:, -1]``.
         flattens: Whether to turn a shape such as ``(B, 1, n)`` into ``(B, n)``.
     """
@@ -35,7 +35,7 @@ class OutputPicker:
     flattens: bool = False
 
     def __call__(self, result: object) -> object:
-        output: Any = part_at(result, self.path) if self.choice is None else _chosen(result, self.choice)
+        output: Any = part_at(result, self.path) if self.choice is None else _select_output(result, self.choice)
         for index in self.indices:
             output = output[index]
         return output.flatten(1) if self.flattens else output
@@ -47,7 +47,7 @@ class Replay:
 
     Attributes:
         module: The name of the submodule that is called.
-        signature: That of the step's call. Without one, it is ``module(x)``, ``module(*xs)`` or ``module(**xs)``.
+        signature: How the step passes its arguments. None means ``module(x)``, ``module(*xs)`` or ``module(**xs)``.
         skips_hooks: Whether the step calls ``module.forward``, so that the module's own hooks do not run.
         in_train_mode: The names of the modules that the step runs in train mode.
     """
@@ -72,16 +72,17 @@ class Replay:
             return output((module.forward if self.skips_hooks else module)(*args, **kwargs))
 
     def as_forward(self) -> Forward | None:
-        """Return None for the model's ordinary call, so that the user's explainer gets the model itself."""
+        """Return this as a ``forward``, or None for a plain call, so that a user's explainer gets the model itself."""
         return None if self == Replay() else self
 
 
 def with_crop(inputs: Any, indices: tuple[object, ...]) -> object:
-    """Have a dict of inputs carry the indices that a :class:`Replay` cuts their output with, in place of its own."""
+    """Add ``indices`` to a dict of inputs. A :class:`Replay` then slices the output with them, not with its own."""
     return {**inputs, _CROP: Constant(indices)}
 
 
-def _chosen(result: Any, choice: OutputChoice) -> object:
+def _select_output(result: Any, choice: OutputChoice) -> object:
+    """Apply the user's ``output`` option, which is a function, an index, a key or an attribute name."""
     if callable(choice):
         return cast(Callable[[object], object], choice)(result)
     if isinstance(result, Tensor):
@@ -97,7 +98,10 @@ def _chosen(result: Any, choice: OutputChoice) -> object:
 
 
 def outputs_differ(ours: Tensor, steps: Tensor, coarsest: torch.dtype = torch.float32) -> Tensor:
-    """Compare our output with the step's, which has as many elements. Return a flag, without waiting for the device."""
+    """Check whether our output differs from the step's, which has as many elements, by more than rounding.
+
+    The result is a boolean scalar tensor, so that the device need not synchronize.
+    """
     is_half = not {torch.float16, torch.bfloat16}.isdisjoint((ours.dtype, steps.dtype, coarsest))
     rounding = 0.05 if is_half else 1e-4 if ours.device.type == "cpu" else 5e-3  # a GPU may compute in TF32
     ours, steps = (x.detach().to(ours.device).float().nan_to_num(0, 0, 0) for x in (ours, steps.reshape(ours.shape)))

@@ -1,4 +1,4 @@
-"""Making passes smaller when one runs out of memory."""
+"""Lowering the batch size when a forward or backward pass runs out of memory."""
 
 from collections.abc import Callable
 from typing import TypeVar
@@ -10,18 +10,21 @@ T = TypeVar("T")
 
 
 class RowLimit:
-    """Holds the most rows that a pass may take, for all the bound models of one run.
+    """The largest batch size for one pass, shared by all the bound models of a run.
 
     Attributes:
-        rows: None until a pass has run out of memory.
+        rows: The limit, which is None until a pass has run out of memory.
     """
 
     rows: int | None = None
 
     def retrying(self, run: Callable[[], T], size: int | None) -> T:
-        """Call ``run``, which works on ``size`` rows in passes within the limit. Halve that until they fit."""
+        """Return ``run()``, and halve the limit and retry whenever it runs out of memory.
+
+        ``run`` must process its ``size`` rows in passes that stay within the limit.
+        """
         while True:
-            rows = self.rows  # which a probe may lower after the batch has been cut
+            rows = self.rows  # read it first: a probe inside `run` may lower it after the batch has been split
             try:
                 return run()
             except Exception as error:

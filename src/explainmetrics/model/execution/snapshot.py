@@ -1,4 +1,4 @@
-"""A model's buffers and attributes at one moment, for passes that must start from there."""
+"""Saving a model's buffers and attributes, so that later forward passes can start from that state."""
 
 from collections import defaultdict, deque
 from collections.abc import Iterator, MutableMapping
@@ -19,9 +19,9 @@ _NO_STATE = frozenset((*vars(nn.Module()), *CALL_METHODS, "validation_step", "te
 
 
 class Snapshot:
-    """Keeps what a forward pass may change even in eval mode, such as a recurrent state or an observer's range.
+    """A copy of what a forward pass may change even in eval mode, such as a recurrent state or an observer's range.
 
-    Weights are left out, and so are metrics, which must keep what they are given.
+    Parameters are left out. So are torchmetrics metrics, which must keep their updates.
 
     Attributes:
         in_train_mode: The modules that were in train mode.
@@ -31,21 +31,21 @@ class Snapshot:
         modules = Parts.of(model).modules
         self.in_train_mode = [part for part in modules if part.training]
         modules = [part for part in modules if not isinstance(part, Metric)]
-        if has_any(modules, LazyModuleMixin):  # they must keep the tensors that their first pass builds
+        if has_any(modules, LazyModuleMixin):  # lazy modules must keep the tensors that their first pass builds
             modules = [part for part in modules if not is_lazy(part)]
-        # FSDP itself rewrites the weights, which its first version keeps in plain attributes.
+        # Skip plain attributes under FSDP: FSDP1 keeps the weights there, and swaps them itself.
         places = [*map(buffer_slots, modules), *([] if is_sharded(model) else map(vars, modules))]
         self._states = [(place, {name: _copied(x) for name, x in _state(place).items()}) for place in places]
 
     @contextmanager
     def restored(self) -> Iterator[None]:
-        """Put the model back into that state for the length of the block."""
-        later = [(place, _state(place)) for place, _ in self._states]
+        """Put the model into the saved state inside the block, and return it to its current state on exit."""
+        current = [(place, _state(place)) for place, _ in self._states]
         try:
             _assign(self._states)
             yield
         finally:
-            _assign(later)
+            _assign(current)
 
 
 def _state(place: MutableMapping[str, Any]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Undoing what a forward pass writes into its model, as some do even in eval mode."""
+"""Undoing what a forward pass writes to its model. Some models update their state even in eval mode."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, MutableMapping, Sequence
@@ -22,18 +22,18 @@ from explainmetrics.core.torch_private import (
 from explainmetrics.data.nested import tensors_in
 from explainmetrics.model.execution.parts import Parts, has_any, has_lazy
 
-_TORCHS, _CONTAINERS = set(vars(nn.Module())), (list, dict, defaultdict, deque)
+_MODULE_INTERNALS, _CONTAINERS = set(vars(nn.Module())), (list, dict, defaultdict, deque)
 _COPIED_UP_TO = 2**20  # elements; larger buffers are treated like weights, and copied only when they are written
 _keys = methodcaller("keys")
-_form = attrgetter("dtype", "shape")
+_dtype_and_shape = attrgetter("dtype", "shape")
 
 Slots = MutableMapping[str, Any]
 
 
 class StateGuard:
-    """Gives a model copies of its small buffers, and puts back any weight that it writes.
+    """Swaps a model's small buffers for copies during a pass, and restores any weight that the pass writes to.
 
-    Watching for writes costs a little on every operation, so it ends if a whole pass has made none.
+    Watching for writes slows every operation a little, so it stops once a full forward pass has made none.
 
     Attributes:
         keeps_state: Whether a pass has been seen to change the model.
@@ -46,16 +46,21 @@ class StateGuard:
         self._copies: dict[int, _Copies] = defaultdict(_Copies)  # for each depth of nested blocks
 
     def note_whole_pass(self) -> None:
+        """Note that a full forward pass has run, and stop watching for writes if it made none."""
         self._watches = self._watches and self.keeps_state
 
     def rewind(self) -> None:
-        """Call before each pass of a block, so that all start from the same state."""
+        """Restore the state from the start of the innermost :meth:`undoing` block. Call it before each forward pass."""
         if self.keeps_state and self._rewinds:
             self._rewinds[-1]()
 
     @contextmanager
     def undoing(self, spared: nn.Module | None, parts: Parts, *, lasting: bool = False) -> Iterator[None]:
-        """``spared`` is a part that is meant to change in the block. A ``lasting`` graph needs copies of its own."""
+        """Undo all writes to the model when the block exits, except for those to the submodule ``spared``.
+
+        Set ``lasting`` if the autograd graph outlives the block. It then gets its own copies of the buffers, since the
+        reused ones are overwritten by the next block.
+        """
         self.rewind()
         modules = parts.modules
         if spared is not None:
@@ -65,16 +70,16 @@ class StateGuard:
         if has_lazy(parts.weights) or has_lazy(_values(buffers)):
             modules = [part for part in modules if not is_lazy(part)]
             buffers = list(map(buffer_slots, modules))
-        # FSDP itself rewrites the weights, which its first version keeps in plain attributes.
+        # Skip both under FSDP, which swaps the weights itself. FSDP1 keeps them in plain attributes.
         attributes = list(map(vars, modules)) if self._guards_weights else []
         weights = list(map(parameter_slots, modules)) if self._guards_weights else []
         holders = [*attributes, *buffers] if has_any(_values(attributes), Tensor) else buffers
-        with (_Copies() if lasting else self._copies[len(self._rewinds)]).lent_to(holders):
+        with (_Copies() if lasting else self._copies[len(self._rewinds)]).swapped_into(holders):
             start = _Snapshot([*attributes, *buffers, *weights])
-            writes = _Writes(start.tensors()) if self._watches else None
+            writes = _WriteTracker(start.tensors()) if self._watches else None
 
             def rewind() -> None:
-                # A flag such as `initialised`, in whichever module, must go back with the tensors that it describes.
+                # A flag such as `initialised`, in any module, must be restored along with the tensors it describes.
                 if (writes is not None and writes.undo()) | start.has_other_tensors():
                     self.keeps_state = True
                     start.restore()
@@ -88,7 +93,7 @@ class StateGuard:
 
 
 class _Copies:
-    """Stand-ins for a model's small tensors. They are filled again for each block, which is cheaper than new ones."""
+    """Reusable copies of a model's small tensors. Refilling them for each block is cheaper than allocating new ones."""
 
     def __init__(self) -> None:
         self._originals: list[Tensor] = []
@@ -96,7 +101,8 @@ class _Copies:
         self._by_dtype: list[tuple[list[Tensor], list[Tensor]]] = []
 
     @contextmanager
-    def lent_to(self, holders: Sequence[Slots]) -> Iterator[None]:
+    def swapped_into(self, holders: Sequence[Slots]) -> Iterator[None]:
+        """Replace the small tensors in these dicts by their copies inside the block."""
         held = [(slots, name, x) for slots in holders for name, x in slots.items() if is_copied(x)]
         originals = {id(x): x for _, _, x in held}  # a shared tensor's copy stays shared
         copies = dict(zip(originals, self._filled(list(originals.values())), strict=True))
@@ -109,10 +115,11 @@ class _Copies:
                 slots[name] = x
 
     def _filled(self, originals: list[Tensor]) -> list[Tensor]:
+        """Return up-to-date copies of the tensors, and reuse the previous copies if they still match."""
         if not originals:
             return []
         are_same = len(originals) == len(self._originals) and all(map(is_, originals, self._originals))
-        if are_same and list(map(_form, originals)) == list(map(_form, self._copies)):
+        if are_same and list(map(_dtype_and_shape, originals)) == list(map(_dtype_and_shape, self._copies)):
             for copies, sources in self._by_dtype:
                 copy_each(copies, sources)
             return self._copies
@@ -126,35 +133,35 @@ class _Copies:
 
 
 class _Snapshot:
-    """What some modules' parameters, buffers and plain attributes are at one moment."""
+    """References to some modules' parameters, buffers and plain attributes at one moment. No tensor is copied."""
 
     def __init__(self, places: Sequence[Slots]) -> None:
         self._places, self._values = places, _values(places)
         self._names, self._sizes = list(chain.from_iterable(map(_keys, places))), list(map(len, places))
 
     @cached_property
-    def _starts(self) -> list[dict[str, Any]]:
-        """Few passes need them, and so many new dicts would keep the garbage collector busy."""
+    def _saved_dicts(self) -> list[dict[str, Any]]:
+        """The saved entries of each dict. Built lazily: few passes need them, and they load the garbage collector."""
         entries = zip(self._names, self._values, strict=True)
         return [dict(islice(entries, size)) for size in self._sizes]
 
     def tensors(self) -> list[Tensor]:
-        """Also those inside an attribute, such as a recurrent layer's pair of states."""
+        """Return the saved tensors, including those inside a tuple, such as an LSTM's pair of states."""
         return tensors_in([x for x in self._values if isinstance(x, Tensor | tuple)])
 
     def has_other_tensors(self) -> bool:
-        """Whether a tensor was assigned or dropped since then."""
+        """Check whether a tensor has been assigned or dropped since the snapshot."""
         values = _values(self._places)
         if len(values) == len(self._values) and all(map(is_, values, self._values)):
             return False
         return any(
             x is not (before := start.get(name)) and tensors_in([x, before])
-            for slots, start in zip(self._places, self._starts, strict=True)
+            for slots, start in zip(self._places, self._saved_dicts, strict=True)
             for name, x in slots.items()
         )
 
     def restore(self) -> None:
-        for slots, start in zip(self._places, self._starts, strict=True):
+        for slots, start in zip(self._places, self._saved_dicts, strict=True):
             for name in [name for name in slots.keys() if name not in start]:  # noqa: SIM118, TorchScript's are no dicts
                 del slots[name]
             for name, value in start.items():
@@ -169,29 +176,30 @@ def _values(places: Iterable[Slots]) -> list[Any]:
 
 
 def is_copied(tensor: object) -> bool:
+    """Check whether a value is a tensor that is protected by copying it before the pass."""
     if not isinstance(tensor, Tensor):
         return False
-    # A copy of a cache from inference mode can also pass gradients, which the original cannot.
+    # Inference tensors of any size are copied, since only the copy can take part in a backward pass.
     return not tensor.requires_grad and (tensor.numel() <= _COPIED_UP_TO or tensor.is_inference())
 
 
 def is_lazy(module: nn.Module) -> bool:
-    """Such a module builds its tensors in its first pass, and must keep them."""
+    """Check for uninitialized parameters or buffers. The module builds them in its first pass, and must keep them."""
     return any(
         x is not None and nn.parameter.is_lazy(x)
         for x in (*parameter_slots(module).values(), *buffer_slots(module).values())
     )
 
 
-class _Writes(TorchDispatchMode):
-    """Copies a tensor just before the first operation that writes to its memory, through whatever view."""
+class _WriteTracker(TorchDispatchMode):
+    """Backs up a tensor just before the first operation that writes to its storage, through any view."""
 
     supports_higher_order_operators = True
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._memories = [(x, x.data) for x in tensors if x.layout == torch.strided]
-        self._storages = [x.untyped_storage() for x, _ in self._memories]  # a wrapper's `data` has another
+        self._storages = [x.untyped_storage() for x, _ in self._memories]  # for a wrapper subclass, not that of `data`
         self._in_storage: dict[int, list[Tensor]] = defaultdict(list)
         for _, memory in self._memories:
             self._in_storage[id(memory.untyped_storage())].append(memory)
@@ -207,7 +215,10 @@ class _Writes(TorchDispatchMode):
         return func(*args, **kwargs)
 
     def undo(self) -> bool:
-        """Whether there was anything to undo. Assigning to ``data`` is no operation, and shows in the storage."""
+        """Restore the tensors, and return whether any had changed.
+
+        An assignment to ``tensor.data`` is not dispatched as an operation, so it is detected by the changed storage.
+        """
         pairs = zip(self._memories, self._storages, strict=True)
         moved = [(x, memory) for (x, memory), storage in pairs if x.untyped_storage() is not storage]
         for tensor, memory in moved:
@@ -222,13 +233,18 @@ class _Writes(TorchDispatchMode):
 
 
 def save_attributes(objects: Iterable[object]) -> Callable[[], None]:
-    """Save the state that the guard does not follow: plain numbers, and what lists and dicts hold.
+    """Save the state that :class:`StateGuard` does not track: plain numbers, and the contents of lists and dicts.
 
-    Return a function that puts it back.
+    Return a function that restores it.
     """
     attributes = list(map(vars, objects))
-    held = [x for own in attributes for name, x in own.items() if name not in _TORCHS and type(x) in _CONTAINERS]
-    contents = [(container, copy(container)) for container in (*attributes, *held)]
+    containers = [
+        x
+        for namespace in attributes
+        for name, x in namespace.items()
+        if name not in _MODULE_INTERNALS and type(x) in _CONTAINERS
+    ]
+    contents = [(container, copy(container)) for container in (*attributes, *containers)]
 
     def restore() -> None:
         for container, before in contents:
@@ -240,7 +256,7 @@ def save_attributes(objects: Iterable[object]) -> Callable[[], None]:
 
 @contextmanager
 def undoing_all_on_error(module: nn.Module) -> Iterator[None]:
-    """Restore the module's attributes if the block raises, so that a refusal leaves no trace in them."""
+    """Restore the attributes of the module and its submodules if the block raises."""
     restore = save_attributes(module.modules())
     try:
         yield

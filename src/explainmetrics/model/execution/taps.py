@@ -1,4 +1,4 @@
-"""Hooks that read layers' outputs and make them differentiable."""
+"""Forward hooks ("taps") that read layers' outputs and make them differentiable."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
@@ -14,19 +14,19 @@ from explainmetrics.data.nested import tensors_in, with_tensors
 from explainmetrics.model.trace.graph import Node, Trace
 
 
-class _SeenEnough(Exception):
-    """Ends a forward pass early."""
+class _StopForward(Exception):
+    """Raised by a hook to stop a forward pass early."""
 
 
 class Taps:
-    """What one forward pass showed at some layers.
+    """Forward hooks on some layers, and what they recorded in one forward pass.
 
     Attributes:
-        activations: With ``keep``, copies of the layers' outputs. They keep their graph if the pass ``trains``.
+        activations: With ``keep``, copies of the layers' outputs. With ``trains``, they keep their autograd graph.
         zeros: With ``grad``, tensors of zeros that were added to those outputs. Their gradients are the outputs'
             gradients, even where an in-place operation follows or the model is frozen.
         shapes: The outputs' shapes.
-        nodes: The outputs in the trace, if there is one.
+        nodes: The outputs' nodes in the trace, if there is one.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class Taps:
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        """Keep this open until the gradients are taken: checkpointing runs layers again in backward."""
+        """Register the hooks inside the block. Take gradients there too: checkpointing reruns layers in backward."""
         with ExitStack() as stack:
             for name, module in self._layers.items():
                 if isinstance(module, torch.jit.ScriptModule):
@@ -59,9 +59,12 @@ class Taps:
             yield
 
     def run(self, forward: Callable[[], object], may_stop: Callable[[], bool] | None = None) -> object:
-        """Make the pass, and check that each layer ran once. It ends after the last layer if ``may_stop()``."""
+        """Return ``forward()``, and raise unless each layer ran exactly once.
+
+        If ``may_stop()`` is true after the last hooked layer, stop the forward pass there and return None.
+        """
         outputs, self._may_stop = None, may_stop
-        with suppress(_SeenEnough), torch.set_grad_enabled(torch.is_grad_enabled()):
+        with suppress(_StopForward), torch.set_grad_enabled(torch.is_grad_enabled()):
             outputs = forward()
         self._may_stop = None
         for name, calls in self._calls.items():
@@ -82,12 +85,12 @@ class Taps:
         with self._trace.paused() if self._trace else nullcontext():
             position, value = _first_float(name, output)
             if self._calls[name] == 1:
-                self._note(name, value)
+                self._record_output(name, value)
             if self._may_stop is not None and all(self._calls.values()) and self._may_stop():
-                raise _SeenEnough
+                raise _StopForward
             if not self._grad:
                 return None
-            # Inside a frozen backbone's `no_grad` block, the rest of the block must be recorded too.
+            # Inside a frozen backbone's `no_grad` block, autograd must record the rest of that block too.
             torch.set_grad_enabled(True)
             zero = as_plain(value).new_zeros(()).expand(value.shape).requires_grad_()
             self.zeros.setdefault(name, zero)
@@ -96,7 +99,7 @@ class Taps:
                 self._trace.record("tap", [value], {}, [tapped])
             return with_tensors(output, {position: tapped})
 
-    def _note(self, name: str, value: Tensor) -> None:
+    def _record_output(self, name: str, value: Tensor) -> None:
         self.shapes[name] = tuple(value.shape)
         if self._keep:
             self.activations[name] = as_plain(value if self._trains else value.detach()).clone()
@@ -105,6 +108,7 @@ class Taps:
 
 
 def _first_float(name: str, output: object) -> tuple[int, Tensor]:
+    """Return the first float tensor in a layer's output, after its index among the output's tensors."""
     if not isinstance(output[0] if type(output) is tuple else output, PackedSequence):
         for position, tensor in enumerate(tensors_in(output)):
             if tensor.is_floating_point():
