@@ -1,1 +1,1 @@
-"""Ways to explain a batch, behind one protocol."""
+"""The attribution methods, which all implement the ``Explainer`` interface."""

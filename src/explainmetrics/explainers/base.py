@@ -1,4 +1,4 @@
-"""The explainers' protocol: what an explainer is asked, and what it answers."""
+"""The explainer interface: an ``Explainer`` takes a ``Request`` and returns an ``Explanation``."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Iterator
@@ -27,10 +27,11 @@ from explainmetrics.model.task import Task
 
 
 class Explanation(NamedTuple):
-    """What an explainer gives for one batch.
+    """An explainer's result for one batch.
 
     Attributes:
-        attributions: A tensor for the layer, or for each explained input, with a layout each.
+        attributions: One ``(B, ...)`` tensor for the layer, or one for each explained input.
+        layouts: Where each of those tensors has its channels and padding.
         classes: The class explained for each sample; negative for a sample without a label.
     """
 
@@ -41,11 +42,11 @@ class Explanation(NamedTuple):
 
 @dataclass(frozen=True)
 class Request:
-    """One batch to explain, at the model's layer or else at the inputs that ``features`` picks.
+    """One batch to explain, at the model's bound layer if it has one, or else at the inputs that ``features`` picks.
 
     Attributes:
-        seed: What any random draws must follow.
-        change: Names what was done to the batch or the model, if anything, for the ``cache``.
+        seed: The seed for all random draws.
+        change: A cache key for how the batch or the model was perturbed, or None if neither was.
     """
 
     model: BoundModel
@@ -62,6 +63,7 @@ class Request:
 
     @property
     def sites(self) -> list[SiteKey]:
+        """Where the attributions are computed: the layer's name, or else the explained inputs' indices."""
         return list(self.model.layers) or [role.position for role in self.roles]
 
     @property
@@ -75,7 +77,7 @@ class Request:
 
     @cached_property
     def outline(self) -> Pass:
-        """A pass without gradients, or none at all if neither the classes nor the layouts need one."""
+        """A forward pass without gradients. The model is not run if neither the classes nor the layouts need it."""
         predicts = self.batch.target == "prediction" and self.batch.classes is None
         return self.model.outline(self.batch, self.sites, scores=predicts)
 
@@ -90,18 +92,22 @@ class Request:
 
     @cached_property
     def sample_keys(self) -> Tensor:
-        """What a sample's draws follow if they must be the same in any data: all its features, without padding."""
+        """A ``(B,)`` hash of each sample's features without padding, to seed draws that ignore the data's order."""
         model, positions = self.model, [x.position for x in pick_features(self.model.facts(self.batch).roles, None)]
-        is_for_inputs = not model.layers and self.features is None  # the user's mask may be for something else
-        found = model.outline(self.batch if is_for_inputs else self.batch.masked(None), positions, scores=False)
+        is_for_inputs = not model.layers and self.features is None  # or the user's mask may not fit all inputs
+        forward_pass = model.outline(self.batch if is_for_inputs else self.batch.masked(None), positions, scores=False)
         if not positions:
-            inputs = found.batch.inputs
-            items = inputs if is_texts(inputs) else [(inputs, row) for row in range(found.size)]
-            return torch.tensor([seed_of(item) for item in items], dtype=torch.int32, device=found.scores.table.device)
-        return content_keys([found.values(x) for x in positions], [x.mask(None) for x in found.layouts(positions)])
+            inputs = forward_pass.batch.inputs
+            items = inputs if is_texts(inputs) else [(inputs, row) for row in range(forward_pass.size)]
+            return torch.tensor(
+                [seed_of(item) for item in items], dtype=torch.int32, device=forward_pass.scores.table.device
+            )
+        return content_keys(
+            [forward_pass.values(x) for x in positions], [x.mask(None) for x in forward_pass.layouts(positions)]
+        )
 
     def pieces(self, explainer: "Explainer") -> Iterator["Request"]:
-        """A request for each piece of the batch that fits into one pass, which by default has 32 rows or is cheap."""
+        """Split the request into chunks that fit into one pass: by default 32 rows, or more if that is cheap."""
         model = self.model
         if model.batch_size is None and not model.trains:  # a loss keeps every piece's graph anyway
             is_large = explainer.explains_rows_alone and (self.batch.size or 0) > USUAL_ROWS
@@ -111,12 +117,12 @@ class Request:
             yield Request(model, model.hold(piece), self.features, self.seed)
 
     def parts(self) -> list["Request"]:
-        """A request for each of the batches that this one was joined from."""
+        """Return a request for each of the original batches that were concatenated into this one."""
         parts = self.batch.split_as_joined()
         return [self] if len(parts) == 1 else [replace(self, batch=part) for part in parts]
 
     def answer(self, *attributions: Tensor) -> Explanation:
-        """The explanation with these attributions, which may be for only some of the inputs."""
+        """Wrap the attributions in an :class:`Explanation`. They may cover only some of the inputs."""
         layouts = self.layouts
         if len(attributions) == len(layouts):
             layouts = [layout.of_attributions(tuple(x.shape)) for layout, x in zip(layouts, attributions, strict=True)]
@@ -132,18 +138,18 @@ class Request:
 
 
 class Explainer(ABC):
-    """The base of all explainers. An instance of your own subclass can be passed as ``explainer``.
+    """The base class of all explainers. An instance of your own subclass can be passed as ``explainer``.
 
     Attributes:
         scales_gradients: Whether its gradients are safe from float16's underflow.
-        lays_on_inputs: Whether its maps are the inputs', also at a layer.
-        explains_rows_alone: Whether a sample's map follows from that sample and the seed, whatever else is in its
-            batch. It may then be given larger batches.
+        lays_on_inputs: Whether its maps are in input space even if it is given a layer.
+        explains_rows_alone: Whether a sample's map depends only on that sample and the seed, and not on the rest of
+            the batch. It may then be given larger batches.
         is_random: Whether the seed matters.
-        can_explain_again: False if it knows only the intact samples under the intact model.
+        can_explain_again: Whether it can explain perturbed inputs or weights, which precomputed maps cannot.
         is_differentiable: Whether its maps keep their graph if the request's model ``trains``.
-        own_layer: The layer that it explains without being told to.
-        other_side_changes: What differs in its maps when a single output is turned round.
+        own_layer: The layer that it was built with, which it explains without a ``layer`` argument.
+        other_side_changes: What changes in its maps when a one-logit model is explained for class 0 and not class 1.
     """
 
     scales_gradients = False
@@ -154,17 +160,20 @@ class Explainer(ABC):
 
     @abstractmethod
     def explain(self, request: Request) -> Explanation:
-        """Usually ``request.answer(attributions)``."""
+        """Return the batch's attributions, usually as ``request.answer(attributions)``."""
 
     def gradient_need(self, model: BoundModel, features: FeatureNames | None) -> GradientNeed | None:
-        """The gradients that it can take from a pass that others share."""
+        """Return the gradients that it can take from a shared backward pass, or None if it uses none."""
         return None
 
     def conclusions(self, request: Request) -> list[DescriptionRow]:
-        """What it has concluded about the model, once it has explained such a batch."""
+        """Return what it inferred about the model, as rows of the description. Call it after :meth:`explain`."""
         return []
 
     def require_side(self, request: Request, *, reads_sign: bool) -> None:
-        """Ask for the task, if these maps could be either class's of a single output and the reader could tell."""
+        """Raise if a one-logit model could be a classifier or a regressor, and that would change the result.
+
+        ``reads_sign`` says whether the code that reads the maps depends on their signs.
+        """
         if self.other_side_changes == "magnitudes" or (self.other_side_changes == "signs" and reads_sign):
             request.task.require_side(request.batch)

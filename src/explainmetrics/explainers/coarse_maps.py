@@ -1,4 +1,4 @@
-"""Laying the attributions at a layer on the input, the right way round."""
+"""Projecting a layer's attributions onto the input, in the right orientation."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -16,13 +16,14 @@ from explainmetrics.model.probing.input_roles import InputRole
 
 
 def laid_on_input(model: BoundModel, batch: Batch, role: InputRole, maps: Tensor, *, signed: bool) -> Tensor | None:
-    """The channels' mean, of values or magnitudes, in the input's shape; None for maps that need at most resizing.
+    """Average a layer's maps over the channels, and project them onto the input's shape.
 
-    Maps that the user brings are taken for those of the last feature map that has their shape.
+    The average is of magnitudes unless ``signed``. Return None if the maps need at most resizing, or cannot be
+    projected. Maps that the user passes without a layer are assumed to belong to the last feature map of their shape.
     """
     x, site = tensors_in(batch.inputs)[role.position], model.facts(batch).sites[role.position]
-    on = Layout(site.what, tuple(x.shape), channels=site.channels)
-    if not role.is_float or (name := _layer_of(model, batch, role, maps, on)) is None:
+    layout = Layout(site.what, tuple(x.shape), channels=site.channels)
+    if not role.is_float or (name := _layer_of(model, batch, role, maps, layout)) is None:
         return None
     at_layer, values = model.at_layer(name), maps.to(float_dtype(maps))
     layer = at_layer.facts(batch).sites[name]
@@ -37,24 +38,29 @@ def laid_on_input(model: BoundModel, batch: Batch, role: InputRole, maps: Tensor
     if placement is None:
         return None
     is_image = site.channels is not None and x.ndim == layer.ndim > 3
-    is_in_place = cells.shape[1:] == _positions(on) and not any(layer.learned)
-    return None if placement.is_plain and (is_image or is_in_place) else placement.lay(cells, on)
+    is_in_place = cells.shape[1:] == _spatial_shape(layout) and not any(layer.learned)
+    return None if placement.is_plain and (is_image or is_in_place) else placement.lay(cells, layout)
 
 
-def _layer_of(model: BoundModel, batch: Batch, role: InputRole, maps: Tensor, on: Layout) -> str | None:
+def _layer_of(model: BoundModel, batch: Batch, role: InputRole, maps: Tensor, layout: Layout) -> str | None:
+    """Return the name of the layer that the maps belong to, or None if they fit the input or match no layer."""
     if len(model.layers) == 1:
         return next(iter(model.layers))
-    lengths = _long(maps.shape[1:])
-    if lengths in (_long(on.shape[1:]), _long(_positions(on))) or batch.follows_positions or model.layers:
+    lengths = _squeezed(maps.shape[1:])
+    if (
+        lengths in (_squeezed(layout.shape[1:]), _squeezed(_spatial_shape(layout)))
+        or batch.follows_positions
+        or model.layers
+    ):
         return None
-    key = "feature maps", role.position, on.shape[1:]
-    found = model.once(batch, key, partial(find_feature_maps, model, batch, role), on_all_ranks=True) or []
-    return next((x.name for x in found if lengths in (_long(x.positions), _long(x.shape))), None)
+    key = "feature maps", role.position, layout.shape[1:]
+    feature_maps = model.once(batch, key, partial(find_feature_maps, model, batch, role), on_all_ranks=True) or []
+    return next((x.name for x in feature_maps if lengths in (_squeezed(x.positions), _squeezed(x.shape))), None)
 
 
-def _positions(layout: Layout) -> tuple[int, ...]:
+def _spatial_shape(layout: Layout) -> tuple[int, ...]:
     return tuple(length for axis, length in enumerate(layout.shape) if axis not in (0, layout.channels))
 
 
-def _long(shape: Sequence[int]) -> tuple[int, ...]:
+def _squeezed(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(length for length in shape if length > 1)

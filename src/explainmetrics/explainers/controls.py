@@ -1,4 +1,4 @@
-"""Explainers that ignore the model, to show what a metric gives for nothing."""
+"""Control explainers that ignore the model, to show what a metric scores for uninformative maps."""
 
 from itertools import count
 
@@ -13,14 +13,16 @@ from explainmetrics.model.layout import Layout
 
 
 class Control(Explainer):
+    """The base class of the explainers whose maps do not depend on the model."""
+
     scales_gradients = explains_rows_alone = True
     other_side_changes = "nothing"
 
 
 class RandomExplainer(Control):
-    """A uniform draw between 0 and 1 for each feature, which follows from the sample's position in the data.
+    """Uniform noise between 0 and 1 for each feature, seeded by the sample's index in the dataset.
 
-    A feature's channels share it, since the mean of many draws is nearly flat.
+    All channels of a feature share one value, since the mean of many draws would be nearly constant.
     """
 
     def explain(self, request: Request) -> Explanation:
@@ -32,6 +34,7 @@ class RandomExplainer(Control):
 
 
 def noise(keys: Tensor, layout: Layout, seed: int) -> Tensor:
+    """Return uniform noise of the layout's shape, seeded per sample by ``keys`` and shared by averaged channels."""
     axis = layout.averaged if isinstance(layout.averaged, int) else None
     if axis is None:
         return uniform(keys, layout.shape, layout.mask(None), seed)
@@ -40,7 +43,7 @@ def noise(keys: Tensor, layout: Layout, seed: int) -> Tensor:
 
 
 class EdgeExplainer(Control):
-    """The strength of each channel's edges, by Sobel's filter."""
+    """The edge strength in each channel, from a Sobel filter."""
 
     def explain(self, request: Request) -> Explanation:
         if request.model.layers or not reads_images(request):
@@ -55,6 +58,7 @@ class EdgeExplainer(Control):
 
 
 def reads_images(request: Request) -> bool:
+    """Check whether all explained inputs are 4-D and have a known channel dimension."""
     sites = [request.model.facts(request.batch).sites[role.position] for role in request.roles]
     return bool(sites) and all(site.ndim == 4 and site.channels is not None for site in sites)
 

@@ -27,7 +27,10 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False)
 class ExplainedBatch:
-    """What :meth:`SampleMetric.score` reads. Its properties give copies, which a metric may write to."""
+    """A batch with its attributions, as :meth:`SampleMetric.score` gets it.
+
+    Its properties return copies, which a metric may modify in place.
+    """
 
     maps: tuple[Tensor, ...]
     batch: Batch
@@ -41,7 +44,7 @@ class ExplainedBatch:
     features: FeatureNames | None = None
     seed: int = 0
     cache: PassCache = field(default_factory=PassCache)
-    place: tuple[int, ...] = ()  # which of the cached batch's rows these are
+    place: tuple[int, ...] = ()  # identifies this slice of the batch in cache keys
     maps_key: Hashable = field(default_factory=object)
 
     @classmethod
@@ -53,7 +56,7 @@ class ExplainedBatch:
         mask: Flags | None = None,
         channel_dim: ChannelDim = "auto",
     ) -> "ExplainedBatch":
-        """For attributions that the user brings."""
+        """Wrap attributions that the user has computed."""
         maps, batch = read_attributions(attributions), batch or Batch(None, ())
         if batch.size not in (None, len(maps[0])):
             raise ValueError(f"Got attributions of shape {tuple(maps[0].shape)} for {batch.size} samples of `inputs`.")
@@ -61,7 +64,7 @@ class ExplainedBatch:
 
     @classmethod
     def by(cls, explainer: Explainer, request: Request, *, reads_sign: bool) -> "ExplainedBatch":
-        """Explain a batch. ``reads_sign`` says whether a reader could tell the maps from their opposites."""
+        """Explain a batch with ``explainer``. ``reads_sign`` says whether any metric depends on the maps' signs."""
         maps, layouts, classes = explainer.explain(request)
         explainer.require_side(request, reads_sign=reads_sign)
         batch, counted = request.batch, torch.zeros_like(classes, dtype=torch.bool)
@@ -80,17 +83,17 @@ class ExplainedBatch:
 
     @property
     def attributions(self) -> Tensor | tuple[Tensor, ...]:
-        """``(B, ...)`` with their channels and padding, or a tuple of such for several explained inputs."""
+        """The ``(B, ...)`` attributions with their channels and padding, or a tuple with one per explained input."""
         return fresh(self.maps[0] if len(self.maps) == 1 else self.maps)
 
     @property
     def channel_dim(self) -> ChannelDim:
-        """The axis to average over: the user's choice, or else the one that the model shows."""
+        """The channel dimension to average over: the user's choice, or else the one inferred from the model."""
         return self.axes if self.layouts is None else channel_axes(self.layouts, self.axes)
 
     @property
     def mask(self) -> Flags | None:
-        """True at the features that count, shaped like the attributions after that averaging; None if all do."""
+        """The mask of the features that count, shaped like the channel-averaged attributions. None if all count."""
         if self.layouts is None:
             return self.given_mask
         masks = masks_of(self.layouts, self.axes, keep_special=self.keep_special)
@@ -98,7 +101,7 @@ class ExplainedBatch:
 
     @property
     def inputs(self) -> object:
-        """What the model is called with; None where ``update`` got only attributions."""
+        """The inputs that the model is called with, or None if ``update`` got only attributions."""
         return fresh(self.batch.model_inputs)
 
     @property
@@ -108,7 +111,7 @@ class ExplainedBatch:
 
     @property
     def target(self) -> Tensor | None:
-        """The class that was explained for each sample, or a regression's output; None if the user brought the maps."""
+        """The ``(B,)`` explained classes, or output indices for a regression. None if the user passed the maps."""
         classes = self.batch.classes
         if classes is None:
             return None
@@ -116,7 +119,7 @@ class ExplainedBatch:
 
     @property
     def regions(self) -> object:
-        """Where the maps should point, or None. Boxes on the model's input come as a mask of it."""
+        """The regions that the maps should point at, or None. Boxes on the model's input are converted to a mask."""
         regions = self.batch.regions
         if self.bound is None or not isinstance(regions, Tensor) or len(self.roles) != 1:
             return fresh(regions) if isinstance(regions, Tensor) else regions
@@ -127,31 +130,31 @@ class ExplainedBatch:
         return filled_boxes(regions, size) if are_boxes(regions, size) and not is_coarse_mask else fresh(regions)
 
     def with_attributions(self, attributions: Attributions) -> "ExplainedBatch":
-        """The same batch with other attributions, such as these ones' magnitudes."""
+        """Return the same batch with other attributions, such as the absolute values of the current ones."""
         maps, layouts = read_attributions(attributions), self.layouts
         if layouts is not None:
             layouts = [layout.of_attributions(tuple(x.shape)) for layout, x in zip(layouts, maps, strict=True)]
         return replace(self, maps=maps, layouts=layouts, maps_key=object())
 
     def on_inputs(self, *, signed: bool) -> "ExplainedBatch":
-        """With a layer's maps laid on the input, where resizing alone would not put them in their place."""
+        """Return the batch with a layer's maps projected onto the input, if resizing alone would misplace them."""
         if self.bound is None or len(self.maps) != 1 or len(self.roles) != 1:
             return self
         (role,), model = self.roles, self.bound if self.is_at_layer else self.bound.at_layer(None)
-        laid = laid_on_input(model, self.batch, role, self.maps[0], signed=signed)
-        if laid is None:
+        projected = laid_on_input(model, self.batch, role, self.maps[0], signed=signed)
+        if projected is None:
             return self
-        layouts = [self.input_layout().of_attributions(tuple(laid.shape))]
-        return replace(self, maps=(laid,), layouts=layouts, axes="auto")
+        layouts = [self.input_layout().of_attributions(tuple(projected.shape))]
+        return replace(self, maps=(projected,), layouts=layouts, axes="auto")
 
     def input_layout(self) -> Layout:
-        """That of the first explained input."""
+        """Return the layout of the first explained input."""
         sites = [self.roles[0].position]
         return self.model.at_layer(None).outline(self.batch, sites, scores=False).layouts(sites)[0]
 
     @property
     def is_at_layer(self) -> bool:
-        """Whether the maps are a layer's. Grad-CAM's are the input's, also where it is given one."""
+        """Whether the maps are in a layer's space. Grad-CAM's are in input space, even if it is given a layer."""
         return bool(self.model.layers) and not (self.explainer is not None and self.explainer.lays_on_inputs)
 
     @property
@@ -184,11 +187,11 @@ class ExplainedBatch:
 
     @property
     def sample_keys(self) -> Tensor:
-        """What each sample's random draws follow."""
+        """A ``(B,)`` hash of each sample's features, which seeds its random draws."""
         return Request(self.model, self.batch, self.features).sample_keys
 
     def pieces(self, limit: int | None) -> Iterator["ExplainedBatch"]:
-        """The samples in order, at most ``limit`` at a time."""
+        """Split the batch, in order, into chunks of at most ``limit`` samples."""
         if limit is None or self.size <= limit:
             yield self
             return
@@ -207,7 +210,10 @@ class ExplainedBatch:
             )
 
     def once(self, key: Hashable, make: Callable[[], T], *, any_map: bool = False) -> T:
-        """What other metrics of this batch have made under this key; with ``any_map``, also for other explainers."""
+        """Return ``make()``, cached under ``key`` for all metrics of this batch.
+
+        Set ``any_map`` if the value does not depend on the attributions, to share it between explainers too.
+        """
         model = id(self.model.model), id(self.model.forward)
         return self.cache.once((model, self.place, None if any_map else self.maps_key, key), make)
 

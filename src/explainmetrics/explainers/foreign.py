@@ -1,4 +1,4 @@
-"""Explainers that are the code of others: we pick the classes, lend them the model, and read what they return."""
+"""Running third-party explainers: we pick the classes, give them the model, and validate what they return."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
@@ -34,23 +34,23 @@ from explainmetrics.model.scores import opposite
 from explainmetrics.model.trace.endings import Scale, exact_slopes, find_ending
 from explainmetrics.model.trace.graph import Trace
 
-# From the model, the inputs and each sample's output (None for a single one) to attributions.
+# `attribute(model, inputs, target)`, where `target` is each sample's output index, or None for a single output.
 Attribute = Callable[[Model, object, Tensor | None], object]
 Options = Mapping[str, object]
 
 
 class ForeignExplainer(Explainer):
-    """``options`` are the user's keywords for their method."""
+    """The base class of explainers that run third-party code. ``options`` are the keywords to pass to it."""
 
     def __init__(self, options: Options) -> None:
         self._options, self._draws_on_device = dict(options), False
 
     @abstractmethod
     def attribute(self, request: Request, options: Options) -> tuple[Tensor, ...]:
-        """The attributions for the request's classes. It is called while the model is lent."""
+        """Return the ``(B, ...)`` attributions for the request's classes. It runs inside :func:`_explainer_modes`."""
 
     def explain(self, request: Request) -> Explanation:
-        """It sees the user's own batches, which its draws and its memory depend on."""
+        """Run the method on each of the user's original batches, since its draws and memory use depend on them."""
         if not self.explains_rows_alone and len(parts := request.parts()) > 1:
             maps, _, classes = zip(*map(self.explain, parts), strict=True)
             whole = replace(request, batch=replace(request.batch, classes=torch.cat(classes)))
@@ -58,28 +58,30 @@ class ForeignExplainer(Explainer):
         if (unscaled := request.model.unscaled_precision) is not None:
             model = replace(request.model, precision=unscaled)
             request = replace(request, model=model, batch=model.prepare(request.batch))
-        found, layouts = request.outline, request.layouts
-        found.facts.check_independent()
-        # Their gradients cannot be scaled against float16's underflow.
-        is_rough = found.facts.coarsest == torch.float16
-        in_float32 = without_accelerates_autocast(request.model.module) if is_rough else nullcontext()
-        with PASS_LOCK, in_float32, lent(request.model):
-            # Inside, since tensors of inference mode cannot take part in a backward pass.
-            own = {name: self._own_rows(name, value, request.batch) for name, value in self._options.items()}
-            options = to_model(own, request.model.module)
-            attribute = partial(self._seeded, partial(self.attribute, request, options), found, request.seed)
+        forward_pass, layouts = request.outline, request.layouts
+        forward_pass.facts.check_independent()
+        # We cannot scale a third party's gradients against float16 underflow, so autocast is turned off.
+        is_float16 = forward_pass.facts.coarsest == torch.float16
+        in_float32 = without_accelerates_autocast(request.model.module) if is_float16 else nullcontext()
+        with PASS_LOCK, in_float32, _explainer_modes(request.model):
+            # Convert the options inside the block, since inference tensors cannot be used in a backward pass.
+            batch_options = {
+                name: self._batch_rows(name, value, request.batch) for name, value in self._options.items()
+            }
+            options = to_model(batch_options, request.model.module)
+            attribute = partial(self._seeded, partial(self.attribute, request, options), forward_pass, request.seed)
             attributions = deterministic_if_possible(attribute)
         for x, role, layout in zip(attributions, request.roles, [] if request.model.layers else layouts, strict=False):
             if role.is_float:
-                found.scores.check_one_class(x, layout.shape)
+                forward_pass.scores.check_one_class(x, layout.shape)
         return request.answer(*attributions)
 
-    def _own_rows(self, name: str, option: object, batch: Batch) -> object:
-        """An option's rows for this batch, if it has one for each sample of the data."""
+    def _batch_rows(self, name: str, option: object, batch: Batch) -> object:
+        """Return this batch's rows of an option with one row per sample of the dataset, or else the whole option."""
         if type(option) is tuple:
-            return tuple(self._own_rows(name, item, batch) for item in option)
+            return tuple(self._batch_rows(name, item, batch) for item in option)
         if type(option) is dict:
-            return {key: self._own_rows(name, item, batch) for key, item in option.items()}
+            return {key: self._batch_rows(name, item, batch) for key, item in option.items()}
         shape = (len(option),) if isinstance(option, list) else tuple(getattr(option, "shape", ()))
         if not shape or not isinstance(option, Sized) or not batch.has_row_per_sample(option):
             return option
@@ -88,12 +90,21 @@ class ForeignExplainer(Explainer):
 
     @abstractmethod
     def _is_per_sample(self, name: str, fits_one_sample: bool) -> bool:
-        """For an option that is as long as the data, and may have the shape of a sample's features as well."""
+        """Decide whether an option that is as long as the dataset has one entry per sample.
 
-    def _seeded(self, attribute: Callable[[], tuple[Tensor, ...]], found: Pass, seed: int) -> tuple[Tensor, ...]:
-        """The global generators are put back after each batch, so without this, every batch would draw the same."""
-        seed, device = seed_of(seed, found.batch.positions_of(found.size).tolist()), found.scores.table.device
-        if not self._draws_on_device:  # seeding a device disturbs cuDNN, so that waits until it is seen to be needed
+        ``fits_one_sample`` says that its shape also broadcasts to the features of a single sample.
+        """
+
+    def _seeded(self, attribute: Callable[[], tuple[Tensor, ...]], forward_pass: Pass, seed: int) -> tuple[Tensor, ...]:
+        """Call ``attribute`` with a seed derived from the samples' indices in the dataset.
+
+        The global random state is restored after each batch, so every batch would otherwise draw the same numbers.
+        """
+        seed, device = (
+            seed_of(seed, forward_pass.batch.positions_of(forward_pass.size).tolist()),
+            forward_pass.scores.table.device,
+        )
+        if not self._draws_on_device:  # seeding a device disturbs cuDNN, so do it only if the method draws there
             before = device_state(device)
             with keep_random_state(None, seed):
                 attributions = attribute()
@@ -105,7 +116,7 @@ class ForeignExplainer(Explainer):
 
 
 class FunctionExplainer(PicklesLambdas, ForeignExplainer):
-    """The user's ``function(model, inputs, target)``."""
+    """Wraps the user's ``function(model, inputs, target)``."""
 
     def __init__(self, function: Callable[..., object], options: Options) -> None:
         super().__init__(options)
@@ -124,32 +135,39 @@ class FunctionExplainer(PicklesLambdas, ForeignExplainer):
 
 
 def on_users_model(attribute: Attribute, request: Request) -> tuple[Tensor, ...]:
-    """Run code that calls the model itself. A single output's class 0 takes a second call, with that output turned."""
-    model, found, classes = request.model, request.outline, request.classes.clamp(min=0)
+    """Run an explainer that calls the user's model directly, and return its attributions.
+
+    For a one-logit model, samples of class 0 need a second run, in which the model returns class 0's score.
+    """
+    model, forward_pass, classes = request.model, request.outline, request.classes.clamp(min=0)
 
     def run(target: Tensor | None, *, class_zero: bool = False) -> tuple[Tensor, ...]:
-        with as_callee(model, found.scores.scale, class_zero=class_zero) as callee:
+        with as_callee(model, forward_pass.scores.scale, class_zero=class_zero) as callee:
             # This code hands its inputs to the model itself, so they need their subclasses.
-            copies = model.caller.with_subclasses(fresh(found.batch.inputs))
+            copies = model.caller.with_subclasses(fresh(forward_pass.batch.inputs))
             require_gradients(copies, request.roles)
             if isinstance(copies, Held):
-                result = attribute(lambda changed: callee(found.batch.like_inputs(changed)), copies.inputs, target)
+                result = attribute(
+                    lambda changed: callee(forward_pass.batch.like_inputs(changed)), copies.inputs, target
+                )
             else:
                 result = attribute(callee, copies, target)
-            return read_result(result, found.size)
+            return read_result(result, forward_pass.size)
 
     if not request.task.is_single:
         return run(classes)
     for_one = run(None)
-    may_turn = request.task.has_two_sides or request.batch.classes is not None or found.batch.follows_positions
-    if not may_turn or not (model.is_sharded or (request.classes == 0).any()):
+    may_have_class_zero = (
+        request.task.has_two_sides or request.batch.classes is not None or forward_pass.batch.follows_positions
+    )
+    if not may_have_class_zero or not (model.is_sharded or (request.classes == 0).any()):
         return for_one
     for_one = fresh(for_one)  # the explainer may reuse its buffer
     with _modules_called(model.module) as called:
         for_zero = run(None, class_zero=True)
     if called and model.forward is None and model.module not in called:
         raise ValueError(
-            "The model has one output, so samples of class 0 are explained by turning that output round, but the "
+            "The model has one output, so samples of class 0 are explained by negating that output, but the "
             "explainer calls only a part of the model. Have it call `model`, or pass `target=0` to explain the "
             "output as it is for every sample."
         )
@@ -168,6 +186,7 @@ def require_gradients(copies: object, inputs: Sequence[InputRole]) -> None:
 
 
 def read_result(result: object, size: int) -> tuple[Tensor, ...]:
+    """Return an explainer's result as a tuple of detached tensors. Raise unless each has ``size`` rows."""
     items = result if isinstance(result, tuple) else (result,)
     tensors = tuple(as_tensor(item, "attributions").detach() for item in items)
     for tensor in tensors:
@@ -181,6 +200,7 @@ def read_result(result: object, size: int) -> tuple[Tensor, ...]:
 
 @contextmanager
 def _modules_called(module: nn.Module) -> Iterator[set[nn.Module]]:
+    """Yield a set that collects the modules that are called inside the block."""
     called: set[nn.Module] = set()
     with ExitStack() as stack:
         for part in module.modules():
@@ -190,15 +210,19 @@ def _modules_called(module: nn.Module) -> Iterator[set[nn.Module]]:
 
 
 @contextmanager
-def lent(model: BoundModel) -> Iterator[None]:
-    """Modes in which any gradient can be taken, and none reaches the training run."""
+def _explainer_modes(model: BoundModel) -> Iterator[None]:
+    """Enter modes in which an explainer can take any gradient without affecting the training run."""
     with model.measuring(grad=True), own_weight_gradients(model.module), differentiable_embeddings(model.module):
         yield
 
 
 @contextmanager
 def as_callee(model: BoundModel, scale: Scale, *, class_zero: bool) -> Iterator[Model]:
-    """The user's own model, rewound for each call, with exact gradients and, if asked, class 0's single output."""
+    """Yield the user's model for an explainer to call, with its state reset before each call.
+
+    Gradients through a final softmax or sigmoid are exact. With ``class_zero``, a one-logit model returns the score of
+    class 0.
+    """
     callee: Model = model.model if model.forward is None else partial(call, model.model, forward=model.forward)
     if scale == "logit" and not class_zero and not model.keeps_state:
         yield callee

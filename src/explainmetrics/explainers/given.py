@@ -1,4 +1,4 @@
-"""Attributions that were made elsewhere, with a row for each sample of the data."""
+"""Precomputed attributions, with one row for each sample of the dataset."""
 
 import os
 from collections.abc import Mapping
@@ -31,7 +31,7 @@ _WHAT = "The array of attributions"
 
 
 def are_attributions(method: object) -> bool:
-    """Whether it is attributions or their file, and not a way to make them."""
+    """Check whether ``method`` is precomputed attributions or a file of them, rather than an explainer."""
     if isinstance(method, str):
         return Path(method).suffix.lower() in (".npy", ".pt", ".pth")
     if isinstance(method, tuple | list):
@@ -40,7 +40,7 @@ def are_attributions(method: object) -> bool:
 
 
 class GivenAttributions(Explainer):
-    """Reads only each batch's rows, so that a file may be larger than the memory.
+    """Serves precomputed attributions. It reads only each batch's rows, so a file may be larger than memory.
 
     A tuple has an entry for each explained input. A list has one for each sample, and its lengths may differ.
     """
@@ -52,8 +52,8 @@ class GivenAttributions(Explainer):
         check_keywords(options, ["of"], " for attributions that are given")
         check_choice("of", options.get("of", "class"), ("class", "output"))
         self._of, self._columns = options.get("of"), list[str]()
-        opened = _opened(given)
-        self._parts = [_opened(part) for part in opened] if isinstance(opened, tuple) else [opened]
+        opened = _load(given)
+        self._parts = [_load(part) for part in opened] if isinstance(opened, tuple) else [opened]
         if len({len(part) for part in self._parts}) != 1:
             raise ValueError("A tuple of attributions has an entry per input, each with a row for every sample.")
 
@@ -62,13 +62,13 @@ class GivenAttributions(Explainer):
 
     @property
     def column_names(self) -> list[str]:
-        """Those of a DataFrame or a SHAP ``Explanation``, unless they only count its columns."""
+        """The column names of a DataFrame or a SHAP ``Explanation``. Empty if they are just default numbering."""
         names = getattr(self._parts[0], "feature_names" if _is_shap(self._parts[0]) else "columns", None)
         texts = [] if names is None or len(self._parts) > 1 or np.ndim(names[:1]) != 1 else [str(x) for x in names]
         return [] if all(name in (str(n), f"Feature {n}") for n, name in enumerate(texts)) else texts
 
     def follow(self, frame: Any) -> None:
-        """Take the columns in the order of the DataFrame that is the inputs."""
+        """Match the columns to those of the input DataFrame. Raise if its index has the rows in another order."""
         part = self._parts[0]
         if hasattr(part, "iloc") and not part.index.equals(frame.index) and set(part.index) == set(frame.index):
             raise ValueError(
@@ -77,16 +77,18 @@ class GivenAttributions(Explainer):
             )
         self.follow_columns([str(name) for name in frame.columns])
 
-    def follow_columns(self, theirs: list[str]) -> None:
-        if (ours := self.column_names) and ours != theirs:
-            if sorted(set(ours)) != sorted(theirs):
+    def follow_columns(self, data_columns: list[str]) -> None:
+        """Read the columns in the order of the data's ``data_columns``. Raise if the names differ."""
+        if (columns := self.column_names) and columns != data_columns:
+            if sorted(set(columns)) != sorted(data_columns):
                 raise ValueError(
-                    f"The attributions and the data differ in the columns {sorted(set(ours) ^ set(theirs))}. Name "
-                    "them alike, or pass the attributions' `.values` to take the columns as they stand."
+                    f"The attributions and the data differ in the columns {sorted(set(columns) ^ set(data_columns))}. "
+                    "Name them alike, or pass the attributions' `.values` to take the columns as they stand."
                 )
-            self._columns = theirs
+            self._columns = data_columns
 
     def checksum(self) -> int:
+        """Return a checksum of all attributions, which are read in chunks."""
         pieces = (
             _rows_of(part.values if _is_shap(part) else part, rows)
             for part in self._parts
@@ -108,31 +110,35 @@ class GivenAttributions(Explainer):
         return request.answer(*(self._maps(part, rows, layout, request) for part, layout in parts))
 
     def _maps(self, part: Any, rows: Tensor, layout: Layout, request: Request) -> Tensor:
+        """Return the batch's attributions for one explained tensor and for each sample's class."""
         values = _rows_of(part.values if _is_shap(part) else part, rows)
         if isinstance(values, list):
-            values = _at_real_positions(values, layout)
+            values = _stack_with_padding(values, layout)
         values = values.to(request.classes.device, torch.float32 if request.classes.is_mps else None)
         if self._columns:
             values = values[:, [self.column_names.index(name) for name in self._columns]]
         if _is_shap(part):
             self._check_same_data(part.data, rows, request)
-        has_classes = _has_outputs(part) if _is_shap(part) else _ends_in_classes(values, layout, request)
+        has_classes = _has_output_dim(part) if _is_shap(part) else _has_class_dim(values, layout, request)
         if has_classes and values.shape[-1] > 1:
-            values = _of_classes(values, request)
+            values = _select_classes(values, request)
         else:
-            values = self._of_one_output(values[..., 0] if has_classes else values, request, part)
-        return _fitted(values if values.is_floating_point() else values.float(), layout, request)
+            values = self._from_single_output(values[..., 0] if has_classes else values, request, part)
+        return _fit_to_layout(values if values.is_floating_point() else values.float(), layout, request)
 
-    def _of_one_output(self, values: Tensor, request: Request, part: Any) -> Tensor:
-        """SHAP explains one output for all samples, whereas we explain each sample's class."""
+    def _from_single_output(self, values: Tensor, request: Request, part: Any) -> Tensor:
+        """Convert attributions without a class dimension to those of each sample's class, by negating where needed.
+
+        SHAP explains one output for all samples, whereas we explain each sample's own class.
+        """
         task, of = request.task, self._of or ("output" if _is_shap(part) else None)
         if of == "class" or not (isinstance(request.batch.target, str) or (_is_shap(part) and task.width == 2)):
             return values
-        if task.width == 2 and task.name == "multiclass" and of == "output":  # class 1's, or their opposite
-            return values.where(per_row(request.classes == (_class_of(part) != 0), values), -values)
+        if task.width == 2 and task.name == "multiclass" and of == "output":  # negate for the other class
+            return values.where(per_row(request.classes == (_sliced_class(part) != 0), values), -values)
         if not task.is_single and of == "output":
-            # Labels that are given beside maps name the class that those explain.
-            picked, classes = _class_of(part), request.classes[request.classes >= 0]
+            # Labels that are passed along with the maps say which class the maps explain.
+            picked, classes = _sliced_class(part), request.classes[request.classes >= 0]
             if request.batch.target == "given" if picked is None else (classes == picked).all():
                 return values
             raise ValueError(
@@ -141,22 +147,27 @@ class GivenAttributions(Explainer):
             )
         if not task.has_two_sides:
             return values
-        is_turned = per_row(request.classes == 0, values)
-        if of is None and (is_turned & (values < 0)).any():
+        is_class_zero = per_row(request.classes == 0, values)
+        if of is None and (is_class_zero & (values < 0)).any():
             raise ValueError(
                 "The model has one output, and these signed attributions may explain that or each sample's class. "
-                "Pass `(attributions, {'of': 'output'})` for those of Captum or SHAP, which are then turned round "
+                "Pass `(attributions, {'of': 'output'})` for those of Captum or SHAP, which are then negated "
                 "for class 0, or `{'of': 'class'}` for those of `explain`."
             )
-        return values if of is None else values.where(~is_turned, -values)
+        return values if of is None else values.where(~is_class_zero, -values)
 
     def _check_same_data(self, data: object, rows: Tensor, request: Request) -> None:
+        """Raise if a SHAP ``Explanation`` was computed on other samples than the batch's."""
         inputs = tensors_in(request.batch.inputs)[request.roles[0].position] if request.roles else None
         if inputs is None or not isinstance(data, np.ndarray) or data.dtype.kind != "f":
             return
-        theirs, ours = as_tensor(data[rows.numpy()], "data").float(), inputs.float().cpu()
-        theirs = theirs[:, [self.column_names.index(name) for name in self._columns]] if self._columns else theirs
-        if theirs.shape == ours.shape and not torch.allclose(theirs, ours, 1e-2, 1e-4, equal_nan=True):
+        shap_data, batch_data = as_tensor(data[rows.numpy()], "data").float(), inputs.float().cpu()
+        shap_data = (
+            shap_data[:, [self.column_names.index(name) for name in self._columns]] if self._columns else shap_data
+        )
+        if shap_data.shape == batch_data.shape and not torch.allclose(
+            shap_data, batch_data, 1e-2, 1e-4, equal_nan=True
+        ):
             raise ValueError(
                 "The SHAP `Explanation` holds other samples than the data, or in another order. If its `data` is only "
                 "scaled differently, set that to None."
@@ -167,8 +178,8 @@ def _is_shap(value: object) -> bool:
     return hasattr(type(value), "base_values")
 
 
-def _class_of(part: Any) -> int | None:
-    """The class that an ``Explanation`` remembers being cut to."""
+def _sliced_class(part: Any) -> int | None:
+    """Return the class that a SHAP ``Explanation`` was sliced to, according to its history, or None."""
     for step in getattr(part, "op_history", ()):
         key = step.args[0] if step.name == "__getitem__" and isinstance(step.args[0], tuple) else ()
         reaches_last = key and (len(key) == len(step.prev_shape) or any(x is ... for x in key))
@@ -178,7 +189,10 @@ def _class_of(part: Any) -> int | None:
 
 
 def with_given(attributions: Any, request: Request, mask: Flags | None, channel_dim: ChannelDim) -> ExplainedBatch:
-    """For a caller who brings a batch's maps. SHAP's and a DataFrame's are read as in ``evaluate``."""
+    """Return an :class:`ExplainedBatch` for maps that the caller passes with a batch.
+
+    A SHAP ``Explanation`` or a DataFrame is read in the same way as in ``evaluate``.
+    """
     batch = request.batch
     if (_is_shap(attributions) or (is_frame(attributions) and batch.columns)) and batch.size:
         given = GivenAttributions(attributions, {} if _is_shap(attributions) else {"of": "class"})
@@ -190,7 +204,8 @@ def with_given(attributions: Any, request: Request, mask: Flags | None, channel_
     return replace(explained, bound=request.model, features=request.features, seed=request.seed)
 
 
-def _opened(given: Any) -> Any:
+def _load(given: Any) -> Any:
+    """Load attributions if given a path, and memory-map a ``.npy`` file. Return anything else unchanged."""
     if not isinstance(given, str | os.PathLike):
         return given
     if Path(given).suffix.lower() == ".npy":
@@ -201,7 +216,7 @@ def _opened(given: Any) -> Any:
 
 
 def _rows_of(values: Any, rows: Tensor) -> Tensor | list[Tensor]:
-    """A list, for samples of different lengths."""
+    """Return the given rows as one tensor, or as a list if the samples may differ in length."""
     if isinstance(values, Tensor):
         return as_tensor(values[rows.to(values.device)], "attributions").detach()
     if hasattr(values, "iloc"):
@@ -211,20 +226,21 @@ def _rows_of(values: Any, rows: Tensor) -> Tensor | list[Tensor]:
     return [as_tensor(values[row], "attributions").detach() for row in rows.tolist()]
 
 
-def _has_outputs(explanation: Any) -> bool:
-    """Whether its values end in an axis for the model's outputs."""
+def _has_output_dim(explanation: Any) -> bool:
+    """Check whether the last dimension of a SHAP ``Explanation`` runs over the model's outputs."""
     if explanation.data is None:
         return np.ndim(explanation.base_values) > 1
     return np.ndim(explanation.values[0]) > np.ndim(explanation.data[0])
 
 
-def _ends_in_classes(values: Tensor, layout: Layout, request: Request) -> bool:
-    """Token ids aside, whose embeddings may be as wide."""
+def _has_class_dim(values: Tensor, layout: Layout, request: Request) -> bool:
+    """Check for a trailing class dimension. Never for token ids, whose embedding dimension may have that size."""
     are_floats = bool(request.model.layers) or all(role.is_float for role in request.roles)
     return are_floats and values.shape == (*layout.shape, request.task.width)
 
 
-def _of_classes(values: Tensor, request: Request) -> Tensor:
+def _select_classes(values: Tensor, request: Request) -> Tensor:
+    """Select each sample's class from the last dimension."""
     if values.shape[-1] != max(2, request.task.width):
         raise ValueError(
             f"The attributions are for {values.shape[-1]} outputs, and the model has {request.task.width}."
@@ -233,8 +249,8 @@ def _of_classes(values: Tensor, request: Request) -> Tensor:
     return values.take_along_dim(picked, -1)[..., 0]
 
 
-def _at_real_positions(samples: list[Tensor], layout: Layout) -> Tensor:
-    """A sequence may lack its padding."""
+def _stack_with_padding(samples: list[Tensor], layout: Layout) -> Tensor:
+    """Stack per-sample attributions into a batch, and add zeros for the padding of sequences that lack it."""
     if not layout.padding and len({x.shape for x in samples}) == 1:
         return torch.stack(samples)
     real = _real_positions(layout)
@@ -251,25 +267,31 @@ def _at_real_positions(samples: list[Tensor], layout: Layout) -> Tensor:
 
 
 def _real_positions(layout: Layout) -> Tensor:
-    """``(B, T)``, for a sequence along the second axis."""
+    """Return the ``(B, T)`` mask of non-padding positions, for a sequence along dimension 1."""
     real = layout.mask(None)
     real = torch.ones(layout.shape[:2], dtype=torch.bool) if real is None else real
     return real.reshape(*layout.shape[:2], -1).any(2)
 
 
-def _fitted(values: Tensor, layout: Layout, request: Request) -> Tensor:
-    """Images and series may have coarser maps. Columns and tokens need a value each, however far they were padded."""
+def _fit_to_layout(values: Tensor, layout: Layout, request: Request) -> Tensor:
+    """Pad or truncate token attributions to the batch's length, and raise if the shape cannot fit.
+
+    Images and series may have coarser maps. Columns and tokens need one value each, however much padding the
+    attributions have.
+    """
     is_tokens = all(request.model.facts(request.batch).sites[site].is_tokens for site in request.model.layers)
     is_tokens = is_tokens and any(role.is_ids for role in request.roles) and layout.channels != 1
     if values.ndim < 2:
         raise ValueError("The attributions have one number per sample. Give one for each feature.")
-    is_aligned = request.batch.raw is not None and request.batch.mask is not None  # as `Answer`'s start on the left
+    is_aligned = (
+        request.batch.raw is not None and request.batch.mask is not None
+    )  # left-aligned, as `Answer` makes them
     if is_tokens and is_aligned and not values[:, layout.shape[1] :].nan_to_num().any():
         return pad(values, [0, 0] * (values.ndim - 2) + [0, layout.shape[1] - values.shape[1]])
     if is_tokens and values.shape[1] != layout.shape[1]:
         counts = _real_positions(layout).sum(1).tolist()
         if not any(row[count:].nan_to_num().any() for row, count in zip(values, counts, strict=True)):
-            return _at_real_positions([row[:count] for row, count in zip(values, counts, strict=True)], layout)
+            return _stack_with_padding([row[:count] for row, count in zip(values, counts, strict=True)], layout)
     is_table = len(layout.shape) == 2 and not request.model.facts(request.batch).unfolds
     if (is_tokens or is_table) and values.shape[1] != layout.shape[1]:
         raise ValueError(

@@ -1,4 +1,4 @@
-"""Grad-CAM (Selvaraju et al., 2017), at a layer that an experiment has chosen, and laid on the input."""
+"""Grad-CAM (Selvaraju et al., 2017). The layer is found by probing, and the maps are projected onto the input."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -20,7 +20,7 @@ from explainmetrics.model.probing.input_roles import InputRole
 
 
 class GradCAM(Explainer):
-    """The maps belong to the input, so a model that is bound to a layer only lends that layer."""
+    """Grad-CAM. Its maps are always in input space: a bound layer only selects the feature map to use."""
 
     scales_gradients = lays_on_inputs = explains_rows_alone = is_differentiable = True
     is_random = False
@@ -39,17 +39,17 @@ class GradCAM(Explainer):
         site, (layout,) = taken.found.facts.sites[name], taken.found.layouts([name])
         if layout.channels is None or len(layout.shape) < 3:
             raise ValueError(
-                f"Grad-CAM needs an output with channels and positions, and {site.what} is not seen to be one. Name "
-                "another `layer`, or leave it out."
+                f"Grad-CAM needs an output with channels and positions, and {site.what} does not seem to have both. "
+                "Name another `layer`, or leave it out."
             )
-        slopes, mask = taken.gradients[name], layout.mask_if_it_fits()
-        real = torch.ones_like(slopes, dtype=torch.bool) if mask is None else mask
-        values, slopes, real = (
+        gradients, mask = taken.gradients[name], layout.mask_if_it_fits()
+        real = torch.ones_like(gradients, dtype=torch.bool) if mask is None else mask
+        values, gradients, real = (
             cells_of(x.movedim(layout.channels, -1), site)
-            for x in (taken.found.values(name).to(slopes.dtype), slopes, real)
+            for x in (taken.found.values(name).to(gradients.dtype), gradients, real)
         )
-        positions = tuple(range(1, slopes.ndim - 1))
-        weights = slopes.where(real, 0).sum(positions, keepdim=True) / real.sum(positions, keepdim=True)
+        positions = tuple(range(1, gradients.ndim - 1))
+        weights = gradients.where(real, 0).sum(positions, keepdim=True) / real.sum(positions, keepdim=True)
         cells = (weights * values).where(real, 0).sum(-1)
         placement = find_placement(model, batch, role, cells.shape[1:])
         if placement is None:
@@ -57,8 +57,10 @@ class GradCAM(Explainer):
                 f"The positions of {site.what}, of shape {tuple(cells.shape[1:])}, have no place in {role.what}: they "
                 "do not respond to its parts in order. Name an earlier `layer`, or leave it out."
             )
-        answering = replace(at_inputs, batch=replace(request.batch, classes=taken.classes))
-        return answering.answer(placement.lay(cells.relu() if self._is_positive else cells, answering.layouts[0]))
+        input_request = replace(at_inputs, batch=replace(request.batch, classes=taken.classes))
+        return input_request.answer(
+            placement.lay(cells.relu() if self._is_positive else cells, input_request.layouts[0])
+        )
 
     def conclusions(self, request: Request) -> list[DescriptionRow]:
         model = request.model
@@ -68,13 +70,13 @@ class GradCAM(Explainer):
 
 def _only_feature(request: Request) -> InputRole:
     if len(request.roles) != 1:
-        found = ", ".join(role.what for role in request.roles) or "no tensor with a row per sample"
-        raise ValueError(f"Grad-CAM's maps lie on one input, and the model uses {found}. Name it in `features`.")
+        used = ", ".join(role.what for role in request.roles) or "no tensor with a row per sample"
+        raise ValueError(f"Grad-CAM's maps lie on one input, and the model uses {used}. Name it in `features`.")
     return request.roles[0]
 
 
 def grad_cam_layer(model: BoundModel, batch: Batch, role: InputRole) -> str:
-    """The model's bound layer, or else the last feature map whose cells lie along the input's longest axis."""
+    """Return the bound layer's name, or else that of the last feature map that spans the input's longest axis."""
     if model.layers:
         return next(iter(model.layers))
     choose = partial(_last_feature_map, model, batch, role)
@@ -87,8 +89,8 @@ def _last_feature_map(model: BoundModel, batch: Batch, role: InputRole) -> str:
     site, x = model.facts(batch).sites[role.position], tensors_in(batch.inputs)[role.position]
     longest = max((length for axis, length in enumerate(x.shape) if axis not in (0, site.channels)), default=0)
     by_shape: dict[tuple[int, ...], str] = {}
-    for found in find_feature_maps(model, batch, role):  # cells of one shape lie alike
-        by_shape.setdefault(found.positions, found.name)
+    for feature_map in find_feature_maps(model, batch, role):  # maps of one shape project onto the input alike
+        by_shape.setdefault(feature_map.positions, feature_map.name)
     if not by_shape and not site.has_gradient:
         raise no_gradient(site.what) from model.facts(batch).gradient_error
     unplaced = None
@@ -106,6 +108,6 @@ def _last_feature_map(model: BoundModel, batch: Batch, role: InputRole) -> str:
         elif any(x.shape[axis] == longest for axis in placement.axes):
             return name
     raise ValueError(
-        "The model has no layer with positions that its whole signal passes through, so Grad-CAM has none of its own "
-        "choosing. Name a `layer`."
+        "The model has no layer with positions that its whole signal passes through, so Grad-CAM cannot choose one. "
+        "Name a `layer`."
     ) from model.facts(batch).gradient_error

@@ -1,4 +1,4 @@
-"""Our own explainers, which take one backward pass that others can share."""
+"""Saliency and input times gradient, whose one backward pass can be shared with other explainers."""
 
 from explainmetrics.core.types import FeatureNames
 from explainmetrics.explainers.base import Explainer, Explanation, Request
@@ -23,11 +23,15 @@ class GradientExplainer(Explainer):
         need = self.gradient_need(request.model, request.features)
         if not need.sites(request.model, request.batch):
             return along_path(request, request.lookups, times_input=self.times_input)
-        model, found, classes, gradients = request.cache.gradients(request.model, request.batch, need, request.change)
-        sites = need.sites(model, found.batch)
+        model, forward_pass, classes, gradients = request.cache.gradients(
+            request.model, request.batch, need, request.change
+        )
+        sites = need.sites(model, forward_pass.batch)
         if self.times_input:
-            values = (found.values(site) if model.trains else found.values(site).detach() for site in sites)
+            values = (
+                forward_pass.values(site) if model.trains else forward_pass.values(site).detach() for site in sites
+            )
             attributions = tuple(gradients[site] * x for site, x in zip(sites, values, strict=True))
         else:
             attributions = tuple(gradients[site].abs() for site in sites)
-        return Explanation(attributions, found.layouts(sites), classes)
+        return Explanation(attributions, forward_pass.layouts(sites), classes)

@@ -30,12 +30,12 @@ def _captum() -> ModuleType:
 
 
 class IntegratedGradients(CaptumExplainer):
-    """It takes one step of the whole batch at a time, or more if they are cheap."""
+    """Integrated Gradients. Each forward pass covers one step for the whole batch, or several if they are cheap."""
 
     is_differentiable = True
 
     def __init__(self, options: Options) -> None:
-        _captum()  # a missing extra should not show only after the first epoch
+        _captum()  # fail now if Captum is missing, and not after the first epoch
         check_repeats("n_steps", options.get("n_steps", 1))
         super().__init__(None, options)
         self.explains_rows_alone, self.is_random = options.keys() <= {"n_steps", "method"}, False
@@ -53,17 +53,18 @@ class IntegratedGradients(CaptumExplainer):
         return along_path(request, lookups, times_input=True, path=path)
 
     def attribute(self, request: Request, options: Options) -> tuple[Tensor, ...]:
-        at_layer, found = bool(request.model.layers), request.outline
+        at_layer, forward_pass = bool(request.model.layers), request.outline
         defaults: dict[str, object] = {
-            "internal_batch_size": max(found.size, rows_that_fit(request.model, found.batch))
+            "internal_batch_size": max(forward_pass.size, rows_that_fit(request.model, forward_pass.batch))
         }
         if "baselines" not in options and at_layer:
-            defaults["baselines"] = tuple(_start(request, role) for role in request.roles)
+            defaults["baselines"] = tuple(_default_baseline(request, role) for role in request.roles)
         kind = _captum().LayerIntegratedGradients if at_layer else _on_inputs
         return CaptumClass(kind, {}).attribute(request, {**defaults, **options})
 
 
 def _on_inputs(model: nn.Module) -> CaptumMethod:
+    """Build Captum's ``IntegratedGradients`` with a faster gradient function."""
     method = _captum().IntegratedGradients(model)
     method.gradient_func = _gradients
     return cast(CaptumMethod, method)
@@ -73,20 +74,23 @@ def _on_inputs(model: nn.Module) -> CaptumMethod:
 def _gradients(
     forward_fn: nn.Module, inputs: tuple[Tensor, ...], target_ind: Tensor, additional_forward_args: Any
 ) -> tuple[Tensor, ...]:
-    """Captum's own makes a node of autograd's for every row, which takes ten times as long as a small model."""
+    """Return the gradients of each row's target score.
+
+    Captum's default creates an autograd node for every row, which takes ten times as long as a small model.
+    """
     scores = forward_fn(*inputs, *(additional_forward_args or ()))
     return torch.autograd.grad(scores.gather(1, target_ind.expand(len(scores))[:, None]).sum(), inputs)
 
 
-def _start(request: Request, role: InputRole) -> Tensor:
-    """Token ids start as if all were removed, which special ones never are."""
+def _default_baseline(request: Request, role: InputRole) -> Tensor:
+    """Return the default baseline for one input, with every feature removed. Special tokens keep their ids."""
     model, batch = request.model.at_layer(None), request.batch
-    found = model.outline(batch, [role.position], scores=False)
-    values, option = found.values(role.position), "attribute_kwargs={'baselines': tokenizer.unk_token_id}"
-    start = torch.full_like(values, default_fill(model, found, role, request.roles, option))
+    forward_pass = model.outline(batch, [role.position], scores=False)
+    values, option = forward_pass.values(role.position), "attribute_kwargs={'baselines': tokenizer.unk_token_id}"
+    start = torch.full_like(values, default_fill(model, forward_pass, role, request.roles, option))
     if not role.is_ids or (len(request.roles) > 1 and batch.mask is not None):
         return start
-    (layout,) = found.layouts([role.position])
+    (layout,) = forward_pass.layouts([role.position])
     kept = [x for x in layout.special if x.shape == values.shape]
     kept += [x == 0 for x in batch.mask or () if x is not None and x.shape == values.shape]
     return values.where(torch.stack(kept).any(0), start) if kept else start

@@ -1,4 +1,4 @@
-"""What stands in for an explainer where no metric reads attributions."""
+"""A placeholder explainer for runs in which no metric reads attributions."""
 
 from dataclasses import replace
 
@@ -13,7 +13,7 @@ from explainmetrics.model.scores import Scores
 
 
 class NoMaps(Explainer):
-    """It only picks each sample's class, which takes no gradient, and no pass if the labels show it."""
+    """Only picks each sample's class. That needs no gradient, and no forward pass if the labels give the class."""
 
     scales_gradients = explains_rows_alone = True
     is_random, other_side_changes = False, "nothing"
@@ -31,7 +31,7 @@ class NoMaps(Explainer):
 
 
 def plain_scores(model: BoundModel, batch: Batch) -> Scores:
-    """Those of a held batch of any size, in passes that fit."""
+    """Return the scores of a batch from :meth:`BoundModel.hold`, in as many forward passes as its size needs."""
     scale, tables = model.facts(batch).scale, []
     for piece in Request(model, replace(batch, real=slice(None))).pieces(NoMaps()):
         with model.measuring(grad=False):

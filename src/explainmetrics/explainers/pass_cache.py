@@ -1,4 +1,4 @@
-"""The one cache of a batch's passes, which all its explainers, metrics and studies share."""
+"""The per-batch cache of forward and backward passes, shared by all explainers, metrics and TCAV studies."""
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
@@ -36,12 +36,12 @@ class GradientNeed(NamedTuple):
     is_study: bool = False
 
     def sites(self, model: BoundModel, batch: Batch) -> list[SiteKey]:
-        """Return the layers or inputs to differentiate. A table with embedded columns needs none of a shared pass."""
+        """Return the layers or inputs to differentiate: none for embedded columns, which need their own pass."""
         if self.layers:
             return list(self.layers)
         check_has_gradients(model)
         tensors = tensors_in(batch.inputs)
-        if not any(x.is_floating_point() for x in tensors):  # before the model runs on integer pixels or texts
+        if not any(x.is_floating_point() for x in tensors):  # raise before the model fails on integer pixels or texts
             has_embeddings = has_any(Parts.of(model.module).modules, nn.Embedding)
             if not (tensors and has_embeddings and all(x.ndim <= 2 for x in tensors)):
                 raise ValueError(_NO_FLOATS)
@@ -53,7 +53,7 @@ class GradientNeed(NamedTuple):
 
 
 class TakenGradients(NamedTuple):
-    """Each sample's gradient for one of its ``classes``, at several sites of one pass of ``model``."""
+    """Each sample's gradient for its entry of ``classes``, at several layers or inputs of the pass ``found``."""
 
     model: BoundModel
     found: Pass
@@ -62,72 +62,83 @@ class TakenGradients(NamedTuple):
 
 
 class PassCache:
-    """Remembers what the passes over one batch have given.
+    """Caches the results of the passes over one batch.
 
     Args:
         needs: The gradients that will be asked for, which then all come from one pass.
         model: The model for that pass, bound to all of their layers.
 
     Attributes:
-        scores: The intact batch's, once an explainer's pass has given them.
+        scores: The scores of the unperturbed batch, once an explainer has computed them.
     """
 
     def __init__(self, needs: Sequence[GradientNeed] = (), model: BoundModel | None = None) -> None:
         self._needs, self._model = needs, model
         self._results: dict[Hashable, Any] = {}
-        self._room = _GRADIENT_BYTES
+        self._bytes_left = _GRADIENT_BYTES
         self.scores: Scores | None = None
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Return the value cached under ``key``, and call ``make`` to compute it the first time."""
         if key not in self._results:
             self._results[key] = make()
         return cast(T, self._results[key])
 
     def shared_gradients(self, batch: Batch) -> TakenGradients | None:
-        """Everyone's gradients for the intact batch; None if there is no such pass."""
+        """Return the unperturbed batch's gradients for all ``needs``, or None if no shared pass was set up."""
         if self._model is None:
             return None
-        return self.once("gradients", partial(_of_intact_batch, self._model, batch, self._needs))
+        return self.once("gradients", partial(_unperturbed_gradients, self._model, batch, self._needs))
 
     def gradients(self, model: BoundModel, batch: Batch, need: GradientNeed, change: Hashable) -> TakenGradients:
-        """For the batch after some ``change``, or None. They are kept for the next explainer if there is room."""
+        """Return the gradients for ``need``. ``change`` names how the batch was perturbed, and is None if it was not.
+
+        A perturbed batch's gradients are cached if another explainer needs them and they fit into the memory budget.
+        """
         if change is None:
-            intact = (need in self._needs and self.shared_gradients(batch)) or _of_intact_batch(model, batch, [need])
+            intact = (need in self._needs and self.shared_gradients(batch)) or _unperturbed_gradients(
+                model, batch, [need]
+            )
             self.scores = intact.found.scores
             return intact
         sharers = [other for other in self._needs if other[:2] == need[:2] and not other.is_study]
         key = "gradients", need.layers, repr(need.features), change
         taken: TakenGradients = self._results.get(key) or take_gradients(model, batch, [need, *sharers])
         if len(sharers) > 1 and key not in self._results:
-            self._room -= 2 * sum(gradient.nbytes for gradient in taken.gradients.values())  # it holds the values too
-            if self._room >= 0:
+            self._bytes_left -= 2 * sum(
+                gradient.nbytes for gradient in taken.gradients.values()
+            )  # the pass holds the values too
+            if self._bytes_left >= 0:
                 self._results[key] = taken
         return taken
 
 
-def _of_intact_batch(model: BoundModel, batch: Batch, needs: Sequence[GradientNeed]) -> TakenGradients:
+def _unperturbed_gradients(model: BoundModel, batch: Batch, needs: Sequence[GradientNeed]) -> TakenGradients:
+    """Take the unperturbed batch's gradients, and check its scores against those of the validation step."""
     taken = take_gradients(model, batch, needs)
     taken.found.check_against_step()
     return taken
 
 
 def take_gradients(model: BoundModel, batch: Batch, needs: Sequence[GradientNeed]) -> TakenGradients:
+    """Run one forward and one backward pass, and return the gradients for all ``needs``."""
     sites = list(dict.fromkeys(site for need in needs for site in need.sites(model, batch)))
     keep = any(need.needs_values and need.layers for need in needs)
     check_trains(model, batch, sites, with_values=keep)
-    with model.differentiate(batch, sites, keep=keep) as (found, differentiator):
-        classes = model.classes(found)
-        gradients = differentiator.of_columns(found.scores.per_class(), classes.clamp(min=0))
-    return TakenGradients(model, found, classes, dict(zip(sites, gradients, strict=True)))
+    with model.differentiate(batch, sites, keep=keep) as (forward_pass, differentiator):
+        classes = model.classes(forward_pass)
+        gradients = differentiator.of_columns(forward_pass.scores.per_class(), classes.clamp(min=0))
+    return TakenGradients(model, forward_pass, classes, dict(zip(sites, gradients, strict=True)))
 
 
 def check_has_gradients(model: BoundModel) -> None:
+    """Raise if the model is a scikit-learn estimator."""
     if model.estimator is not None:
         raise ValueError("An estimator has no gradients. Use the explainer 'occlusion', 'lime' or 'kernel_shap'.")
 
 
 def check_no_lookups(model: BoundModel, batch: Batch, inputs: Sequence[InputRole]) -> None:
-    """For an explainer that differentiates the inputs themselves."""
+    """Raise if the model embeds categorical columns, which a gradient at the inputs themselves would miss."""
     check_has_gradients(model)
     if find_lookups(model, batch, inputs):
         raise ValueError(

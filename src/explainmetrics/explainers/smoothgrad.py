@@ -18,7 +18,7 @@ from explainmetrics.explainers.pass_cache import GradientNeed, check_no_lookups,
 from explainmetrics.model.layout import Layout
 from explainmetrics.model.sizing import rows_that_fit
 
-_NOISE_LEVEL = 0.15  # of a sample's range of values
+_NOISE_LEVEL = 0.15  # the default standard deviation, as a fraction of a sample's range of values
 # Captum's names, with their defaults. The last is ignored, since `batch_size` bounds our passes.
 _OPTIONS = {"nt_samples": 20, "stdevs": None, "nt_type": "smoothgrad", "abs": True, "nt_samples_batch_size": 1}
 
@@ -32,12 +32,10 @@ class SmoothGrad(Explainer):
         check_keywords(options, _OPTIONS, " for 'smoothgrad'", "For others, use Captum's `NoiseTunnel`.")
         chosen: dict[str, Any] = {**_OPTIONS, **options}
         check_choice("nt_type", chosen["nt_type"], ("smoothgrad", "smoothgrad_sq", "vargrad"))
-        self._copies, self._spreads = check_repeats("nt_samples", chosen["nt_samples"]), chosen["stdevs"]
-        for spread in self._spreads if isinstance(self._spreads, tuple) else [self._spreads or 0]:
-            if np.ndim(spread) or not float(spread) >= 0:
-                raise ValueError(
-                    f"`stdevs` must be a number of 0 or more, or a tuple with one per input; got {spread}."
-                )
+        self._copies, self._stdevs = check_repeats("nt_samples", chosen["nt_samples"]), chosen["stdevs"]
+        for stdev in self._stdevs if isinstance(self._stdevs, tuple) else [self._stdevs or 0]:
+            if np.ndim(stdev) or not float(stdev) >= 0:
+                raise ValueError(f"`stdevs` must be a number of 0 or more, or a tuple with one per input; got {stdev}.")
         self._kind, self._is_absolute = chosen["nt_type"], chosen["abs"]
         self.other_side_changes = "nothing" if self._is_absolute else "signs"
 
@@ -45,23 +43,23 @@ class SmoothGrad(Explainer):
         if request.model.layers:
             raise ValueError("The explainer 'smoothgrad' adds noise to float inputs, and takes no `layer`.")
         need, batch = GradientNeed((), request.features), replace(request.batch, classes=request.classes)
-        sites, found = need.sites(request.model, batch), request.outline
+        sites, outline = need.sites(request.model, batch), request.outline
         check_no_lookups(request.model, batch, request.roles)
-        spreads = self._spreads if isinstance(self._spreads, tuple) else (self._spreads,) * len(sites)
-        if len(spreads) != len(sites):
-            raise ValueError(f"`stdevs` has {len(spreads)} entries for {len(sites)} inputs: give one each.")
-        inputs = list(map(_NoisyInput, map(found.values, sites), request.layouts, spreads))
+        stdevs = self._stdevs if isinstance(self._stdevs, tuple) else (self._stdevs,) * len(sites)
+        if len(stdevs) != len(sites):
+            raise ValueError(f"`stdevs` has {len(stdevs)} entries for {len(sites)} inputs: give one each.")
+        inputs = list(map(_NoisyInput, map(outline.values, sites), request.layouts, stdevs))
         moments = [[torch.zeros_like(x.values, dtype=float_dtype(x.values)) for _ in range(2)] for x in inputs]
-        step = max(1, rows_that_fit(request.model, batch) // found.size)
-        for copies in in_runs(self._copies, step):
-            stack, noisy = batch if len(copies) == 1 else batch.resized(len(copies) * found.size, found.size), {}
+        copies_per_pass = max(1, rows_that_fit(request.model, batch) // outline.size)
+        for copies in in_runs(self._copies, copies_per_pass):
+            stack, noisy = batch if len(copies) == 1 else batch.resized(len(copies) * outline.size, outline.size), {}
             for role, x in zip(request.roles, inputs, strict=True):
                 seeds = [seed_of(request.seed, "smoothgrad", copy, role.position) for copy in copies]
-                noisy[role.position] = x.draw(request.sample_keys, seeds).movedim(0, found.sample_axis(role.position))
+                noisy[role.position] = x.draw(request.sample_keys, seeds).movedim(0, outline.sample_axis(role.position))
             changed = replace(stack, inputs=with_tensors(stack.inputs, noisy))
             gradients = take_gradients(request.model, changed, [need]).gradients
             for sums, stacked in zip(moments, gradients.values(), strict=True):
-                for gradient in stacked.split(found.size):  # in turn, so that the stack changes no sum
+                for gradient in stacked.split(outline.size):  # one by one, so that stacking changes no sum
                     sums[0] += gradient.abs() if self._is_absolute else gradient
                     sums[1].addcmul_(gradient, gradient)
         return request.answer(
@@ -75,18 +73,18 @@ class SmoothGrad(Explainer):
 
 
 class _NoisyInput:
-    """Padding gets no noise, and does not count in a sample's range."""
+    """Draws noisy copies of one input. Padding gets no noise, and does not count towards a sample's range."""
 
-    def __init__(self, values: Tensor, layout: Layout, spread: float | None) -> None:
+    def __init__(self, values: Tensor, layout: Layout, stdev: float | None) -> None:
         self.values, self._real = values, layout.mask(None)
         rows = values.to(float_dtype(values)).reshape(len(values), -1)
         real = torch.ones_like(rows, dtype=torch.bool) if self._real is None else self._real.reshape(rows.shape)
         ranges = rows.where(real, -torch.inf).amax(1) - rows.where(real, torch.inf).amin(1)
-        level = _NOISE_LEVEL * ranges if spread is None else torch.full_like(ranges, float(spread))
-        self._spread = level[:, None].where(real, 0).view(values.shape)
+        level = _NOISE_LEVEL * ranges if stdev is None else torch.full_like(ranges, float(stdev))
+        self._stdev = level[:, None].where(real, 0).view(values.shape)
 
     def draw(self, keys: Tensor, seeds: Sequence[int]) -> Tensor:
-        """A noisy copy for each seed, one after another."""
+        """Return one noisy copy of the batch for each seed, concatenated along the batch dimension."""
         keys, shape = seeded(keys.to(self.values.device), seeds), self.values.shape
         noise = normal(keys, (len(keys), *shape[1:]), repeated(self._real, len(seeds)), 0).view(-1, *shape)
-        return (self.values + noise * self._spread).to(self.values.dtype).flatten(0, 1)
+        return (self.values + noise * self._stdev).to(self.values.dtype).flatten(0, 1)
