@@ -1,1 +1,1 @@
-"""Learning what a model does with a kind of batch."""
+"""Probing a model: finding out how it treats batches of one structure."""

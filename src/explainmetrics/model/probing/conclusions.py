@@ -1,4 +1,4 @@
-"""From a traced pass to the facts."""
+"""Deriving a model's facts from a traced forward pass."""
 
 from collections.abc import Collection, Mapping, Sequence
 from itertools import takewhile
@@ -35,7 +35,11 @@ def read_facts(
     sample_axes: Mapping[SiteKey, SampleAxes],
     seen_to_matter: Collection[int] = (),
 ) -> ModelFacts:
-    """``sample_axes`` has what a backward pass showed. The other tensors go by which axes have ``size`` rows."""
+    """Return the facts that a traced pass proposes.
+
+    ``sample_axes`` holds the batch dimensions that a backward pass has shown. For the other tensors, every dimension of
+    length ``size`` is a candidate (for an input, only the first).
+    """
     trace = recording.trace
     assert trace is not None
     outputs = [trace.node(x) for x in (tensors_in(recording.outputs) if output is None else [output.source])]
@@ -116,6 +120,6 @@ class _SiteReader:
 
 
 def _axis_in(source: Node, node: Node, axis: int) -> int | None:
-    """The one axis of ``source`` that an axis of a later ``node`` comes from."""
-    found = [its for other, its in reachable([(node, axis)], earlier_axes) if other is source]
-    return found[0] if len(found) == 1 else None
+    """Return the one dimension of ``source`` that ``axis`` of a later ``node`` comes from, or None."""
+    axes = [other_axis for other, other_axis in reachable([(node, axis)], earlier_axes) if other is source]
+    return axes[0] if len(axes) == 1 else None

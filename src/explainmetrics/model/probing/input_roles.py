@@ -1,4 +1,4 @@
-"""What each of a model's input tensors is to it: a feature, a mask, or nothing."""
+"""The role of each of a model's input tensors: a feature, a mask or length, shared by all samples, or unused."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -31,14 +31,14 @@ _INDEXING = ("getitem", "gather", "index_select", "pack_padded_sequence")
 
 @dataclass(frozen=True)
 class InputRole:
-    """One input tensor.
+    """One input tensor, and how the model uses it.
 
     Attributes:
-        position: Its place among the batch's input tensors.
+        position: Its index among the batch's input tensors.
         names: Its key in the batch, and the arguments that it is passed as.
         is_ids: Whether it indexes an embedding.
-        padding_idx: That embedding's, if it has one.
-        compared_with: The numbers that the model compares its values with, as it would with a filler.
+        padding_idx: That embedding's ``padding_idx``, if it has one.
+        compared_with: The numbers that the model compares its values with, as it would to find padding.
     """
 
     position: int
@@ -61,12 +61,15 @@ def find_roles(
     size: int,
     seen_to_matter: Collection[int],
 ) -> list[InputRole]:
-    """``seen_to_matter`` has the inputs that an experiment has shown to be used, where the trace loses them."""
+    """Return the role of each input tensor, from a traced pass.
+
+    ``seen_to_matter`` holds the positions of inputs that the trace lost, but an experiment showed to be used.
+    """
     tested = {use.nodes[1] for use in masks if use.trust is Trust.TESTED and use.nodes[1] is not use.nodes[0]}
     gated = {node for use in masks if use.trust is Trust.GATE for node in ancestors(use.nodes[1])}
     used = [_reaches(node, outputs, through_structure=True) for node in nodes]
     # The trace cannot see into TorchScript or foreign code, so there it cannot call an input unread.
-    blind = not any(used) or any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
+    is_opaque = not any(used) or any(isinstance(part, torch.jit.ScriptModule) for part in module.modules())
     roles = []
     for position, (tensor, node) in enumerate(zip(tensors, nodes, strict=True)):
         lookups = list(_lookups(node))
@@ -76,7 +79,7 @@ def find_roles(
             role = "structure"
         elif size not in node.shape[:2]:
             role = "shared"
-        elif not used[position] and not blind and position not in seen_to_matter:
+        elif not used[position] and not is_opaque and position not in seen_to_matter:
             role = "unread"
         elif used[position] and len(nodes) > 1 and not _reaches(node, outputs, through_structure=False):
             role = "structure"
@@ -98,28 +101,29 @@ def find_roles(
 
 
 def pick_features(roles: Sequence[InputRole], chosen: FeatureNames | None) -> list[InputRole]:
-    """The inputs that the user chose, or else all that are features."""
+    """Return the inputs that ``chosen`` names, or all features if it is None."""
     if chosen is None:
         return [role for role in roles if role.role == "feature"]
     picked = []
     for name in [chosen] if isinstance(chosen, str | int) else chosen:
-        found = [role for role in roles if role.what == f"input {name!r}" or role.position == name]
-        found = found or [role for role in roles if name in role.names]
-        if len(found) != 1:
+        matches = [role for role in roles if role.what == f"input {name!r}" or role.position == name]
+        matches = matches or [role for role in roles if name in role.names]
+        if len(matches) != 1:
             known = ", ".join(role.what for role in roles)
             raise ValueError(f"`features` holds {name!r}, which is not the name or position of one of: {known}.")
-        picked.append(found[0])
+        picked.append(matches[0])
     return picked
 
 
 def _is_structure(node: Node) -> bool:
+    """Check whether a tensor's name marks it as a mask, lengths, position ids or the like."""
     if not node.names.isdisjoint(_STRUCTURE_NAMES):
         return True
     return any(map(is_mask_name, node.names)) and not _is_read_as_data(node)
 
 
 def _is_read_as_data(start: Node) -> bool:
-    """Such as a lesion's mask that a convolution takes as one more channel."""
+    """Check whether a mask is used as data, such as a lesion mask that a convolution takes as one more channel."""
 
     def onwards(node: Node) -> list[Node]:
         return [x for x in results(node) if x.writer and x.writer.name in (*REARRANGING, "cat", "stack")]
@@ -132,7 +136,7 @@ def _is_read_as_data(start: Node) -> bool:
 
 
 def _only_indexes(start: Node, outputs: Sequence[Node]) -> bool:
-    """Whether an integer per sample only picks, sorts or packs activations, as a sequence's length does."""
+    """Check whether an integer per sample only indexes, sorts or packs activations, as a sequence length does."""
 
     def indexes(step: Step, node: Node) -> bool:
         return step.name in _INDEXING and step.inputs[0] is not node and not step.inputs[0].is_weight
@@ -148,6 +152,8 @@ def _only_indexes(start: Node, outputs: Sequence[Node]) -> bool:
 
 
 def _reaches(start: Node, outputs: Sequence[Node], *, through_structure: bool) -> bool:
+    """Check whether a tensor reaches the outputs or leaves the trace. Paths via masks need ``through_structure``."""
+
     def onwards(node: Node) -> list[Node]:
         return [result for result in results(node) if through_structure or not _is_structure(result)]
 
@@ -158,7 +164,7 @@ def _reaches(start: Node, outputs: Sequence[Node], *, through_structure: bool) -
 
 
 def _lookups(start: Node) -> Iterator[Step]:
-    """The embeddings that a tensor indexes with its own values."""
+    """Yield the embedding operations that take this tensor's own values as their ids."""
 
     def onwards(node: Node) -> list[Node]:
         return [result for result in results(node) if result.writer and result.writer.name in REARRANGING]
@@ -170,7 +176,7 @@ def _lookups(start: Node) -> Iterator[Step]:
 
 
 def _compared_with(start: Node) -> Iterator[float]:
-    """Before any weight is applied, as in ``ids != 0`` or ``x.abs().sum(-1) > 0``."""
+    """Yield the numbers that an input is compared with before any weight is applied, such as the 0 in ``ids != 0``."""
     for node in reachable([start], lambda node: [x for x in results(node) if not x.is_learned]):
         for step in node.readers:
             is_flags = step.outputs and step.outputs[0].dtype == torch.bool

@@ -1,4 +1,4 @@
-"""The facts about a model that its probe shows, and that hold for every later batch of the same structure."""
+"""The facts that probing finds about a model. They hold for every later batch of the same structure."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,7 +19,7 @@ from explainmetrics.model.trace.masks import InputMask, MaskKey, MaskUse, Trust
 
 # A layer's name, or an input tensor's position.
 SiteKey = str | int
-# From where a model can be differentiated. It may hand its inputs to NumPy, or allow no gradient at all.
+# How far back a model can be differentiated. It may pass its inputs through NumPy, or allow no gradient at all.
 Depth = Literal["inputs", "layers", "nowhere"]
 
 
@@ -33,19 +33,19 @@ class MaskSource(NamedTuple):
 
 @dataclass(frozen=True)
 class Site:
-    """A tensor that attributions or CAVs refer to: a layer's output, or an input. Axes count as the model has them.
+    """A tensor that attributions or CAVs refer to: a layer's output, or an input. Axes are in the model's order.
 
     Attributes:
-        sample_axes: The axes that can hold the samples. Each later batch narrows them down.
-        is_sorted: Whether the model has sorted the samples on the way here.
-        runs_along_samples: Whether an attention or recurrent layer takes the samples for a sequence.
+        sample_axes: The candidate batch dimensions. Each later batch narrows them down.
+        is_sorted: Whether the model has sorted the samples before this tensor.
+        runs_along_samples: Whether an attention or recurrent layer treats the batch dimension as a sequence.
         masks: The masks that mark its positions, most trusted first.
-        doubt: Without any, why there seems to be padding all the same.
+        doubt: Why there seems to be padding, though no mask marks it.
         learned: How many positions at the start and at the end are class tokens and the like.
         is_tokens: Whether it is, or comes from, token ids.
         from_inputs: The inputs that it comes from, if it has positions. For each, the trace proposes the input's axis
             that each axis of positions runs along, or None.
-        may_be_flipped: Whether the trace has a flip on the way here.
+        may_be_flipped: Whether the trace has a flip before this tensor.
         has_gradient: False if the probe's backward pass did not reach it.
         has_dead_end: Whether it is a sequence, and the last step of a probed sample had no gradient.
     """
@@ -87,16 +87,16 @@ class Site:
             )
         if self.is_sorted:
             raise ValueError(
-                f"The model has sorted the samples by the time of {self.what}, so its rows are not the batch's. "
+                f"The model has sorted the samples before {self.what}, so its rows are not in the batch's order. "
                 "Choose a `layer` before they are sorted, or after they are put back."
             )
         return axes[0]
 
 
 class Work(NamedTuple):
-    """The elements of one probed sample: in its inputs, in all its activations, and in the largest of those.
+    """The number of elements for one probed sample: in its inputs, in all its activations, and in the largest one.
 
-    ``weights`` are those of the model, which every pass reads once.
+    ``weights`` counts the elements of the model's weights, which every pass reads once.
     """
 
     inputs: float
@@ -105,29 +105,29 @@ class Work(NamedTuple):
     weights: int
 
     def growth(self, inputs: Sequence[Tensor], size: int) -> float:
-        """Return by how much larger samples can multiply the activations, which attention does by the square."""
+        """Return the factor by which larger samples may multiply the activations, quadratic as in attention."""
         return max(1.0, sum(x.numel() for x in inputs) / size / self.inputs) ** 2
 
 
 @dataclass(frozen=True)
 class ModelFacts:
-    """What a model was seen to do with one kind of batch.
+    """What probing has shown about a model, for batches of one structure.
 
     Attributes:
         width: The number of outputs, or None if the model returns no table of scores.
         ends_in_sigmoid: Whether each output is a probability of its own.
         has_scale_by_value: Whether the outputs' values showed the ``scale``, where the trace did not.
-        may_be_squashed: Whether outputs that no operation of torch's has made all lay between 0 and 1.
+        may_be_squashed: Whether the outputs were computed outside torch, and all lay between 0 and 1.
         interacts: Whether a sample's output depends on the other rows of its batch.
         coarsest: The least precise dtype among its activations, which autocast inside the model hides from its outputs.
         noise: The largest difference between two passes over the same input.
         unfolds: Whether any activation has axes beyond samples and units, as when a flat input is read as a series.
-        work: What a sample takes. None unless it scores the same in a pass of any size, so that rows can be stacked.
-        footprint: The same, whether or not they can.
+        work: The ``footprint`` if rows can be stacked, since a sample scores the same in any batch. Otherwise None.
+        footprint: The size of one sample's activations, if it is known.
         repeats_backward: Whether one graph can be differentiated twice.
         gradient_error: What the model raised when the probe tried to differentiate it, if it did.
         tested: The masks that experiments have found.
-        settled: The features whose padding needs no further experiment, and the masks that need none.
+        settled: The positions of features, and the candidate masks, that need no further padding experiment.
         batching: Whether the model takes any number of a batch's rows, only ``size`` of them, or only whole batches.
     """
 
@@ -155,6 +155,7 @@ class ModelFacts:
 
     @property
     def rounding(self) -> Rounding:
+        """The tolerance for comparing this model's outputs."""
         return Rounding(self.coarsest, self.noise, self.scale == "probability")
 
     @cached_property
@@ -163,12 +164,13 @@ class ModelFacts:
         return any(len(site.sample_axes) > 1 for site in self.sites.values())
 
     def token_ids(self, batch: Batch) -> Tensor | None:
-        """Return the batch's first feature that indexes an embedding, unless it has none or that is empty."""
+        """Return the batch's first feature that indexes an embedding, or None if there is none or it is empty."""
         roles = [role for role in self.roles if role.is_ids and role.role == "feature"]
         ids = tensors_in(batch.inputs)[roles[0].position] if roles else None
         return ids if ids is not None and ids.ndim and ids.numel() else None
 
     def check_independent(self) -> None:
+        """Raise if a sample's output depends on the other samples of its batch."""
         if self.interacts:
             raise ValueError(
                 "A sample's output depends on other rows of its batch, so it has no score or gradient of its own. Look "
@@ -177,16 +179,19 @@ class ModelFacts:
             )
 
     def texts_under(self, key: SiteKey) -> list[InputRole]:
-        """The one input of the vocabulary's ids whose positions a site has. In a decoder, two could be meant."""
+        """Return the text input that a site's positions come from, as a list of one.
+
+        The list is empty if there is none, or if several inputs could be meant, as in a decoder.
+        """
         sources = [key] if isinstance(key, int) else self.sites[key].from_inputs
-        found = [x for x in self.roles if x.position in sources and x.role == "feature"]
-        return found if len(found) == 1 and self.vocabulary.applies_to(found[0], self.roles) else []
+        features = [x for x in self.roles if x.position in sources and x.role == "feature"]
+        return features if len(features) == 1 and self.vocabulary.applies_to(features[0], self.roles) else []
 
     def mask_sources(self, keys: Sequence[SiteKey]) -> list[MaskSource]:
         return [source for key in keys for source in self.sites[key].masks]
 
     def has_masks(self, uses: Mapping[MaskKey, MaskUse], shapes: Mapping[str, tuple[int, ...]]) -> bool:
-        """Whether a pass has come far enough to show the most trusted mask of each layer, at that layer's length."""
+        """Check whether a pass has run far enough to record each layer's most trusted mask, at that layer's length."""
         for name, shape in shapes.items():
             for source in self.sites[name].masks[:1]:
                 if source.key not in uses or not any(set(m.shape) <= set(shape) for m in uses[source.key].read()):

@@ -1,4 +1,4 @@
-"""Finding out what a model does: a traced pass over two samples proposes, and experiments on them confirm."""
+"""Probing a model: a traced forward pass over a few samples proposes facts, and experiments on them confirm those."""
 
 import math
 from collections import deque
@@ -37,7 +37,7 @@ from explainmetrics.model.trace.masks import InputMask
 
 
 class _Traced(NamedTuple):
-    """What one pass proposes. ``read`` draws its conclusions again, given inputs that are now known to matter."""
+    """The facts that one traced pass proposes. ``read`` derives them again, given inputs that are known to be used."""
 
     facts: ModelFacts
     output: Output | None
@@ -47,10 +47,10 @@ class _Traced(NamedTuple):
 
 @dataclass(frozen=True)
 class Probe:
-    """Runs a model in order to learn about it.
+    """Runs a model in order to find out how it treats a batch.
 
     Attributes:
-        names: Those of a batch's input tensors.
+        names: The names of the batch's input tensors.
         limit: The most rows in a pass.
         may_experiment: False for a sharded model, whose ranks must all make the same passes.
         tested: The masks that experiments have found.
@@ -70,11 +70,11 @@ class Probe:
     tested: tuple[InputMask, ...] = ()
 
     def run(self, batch: Batch) -> ModelFacts:
-        """Trace the model on a few of the batch's rows, and confirm the findings by experiment."""
-        with PASS_LOCK, undoing_all_on_error(self.module):  # no other thread may meet the hooks
+        """Return the model's facts, from a trace on a few of the batch's rows and experiments that confirm it."""
+        with PASS_LOCK, undoing_all_on_error(self.module):  # no other thread may trigger our hooks
             traced, rows = self._trace_few(batch)
             facts = self._confirmed(traced, rows) if traced.output is not None and self.may_experiment else traced.facts
-        # A language model's labels may be its very token ids.
+        # A language model's labels may be its input ids, which must stay a feature.
         roles = [
             replace(x, role="shared") if x.position in batch.fixed and x.role == "feature" and not x.is_ids else x
             for x in facts.roles
@@ -82,14 +82,14 @@ class Probe:
         return replace(facts, roles=roles)
 
     def _trace_few(self, batch: Batch) -> tuple[_Traced, Batch]:
-        """Try a few of the batch's rows, and then, if the model will not have them, a batch of the usual size."""
+        """Trace a few of the batch's rows, or a batch of the usual size if that fails. Also return those rows."""
         size, limit = batch.size, self.limit
         if size:
-            few = 3 if size == 2 else 2  # another number, so that a sample axis shows by following it
-            # One row cannot show whether rows are samples, so that takes the word of the labels.
+            few = 3 if size == 2 else 2  # differs from the batch size, which reveals the batch dimension
+            # A single row cannot show whether rows are samples, so rely on the number of labels for that.
             if limit is not None and (limit > 1 or batch.labels is None or count_rows(batch.labels) in (None, size)):
                 few = min(few, limit)
-            with suppress_model_errors("Running a few rows"):  # an error that is not about the size comes again below
+            with suppress_model_errors("Running a few rows"):  # an error unrelated to the size recurs below
                 if (traced := self._as_deep_as_possible(rows := batch.resized(few, size))).facts.size == few:
                     return traced._replace(facts=_with_first_axes(traced.facts)), rows
             batch = batch.resized(self.usual_size or size, size)
@@ -99,18 +99,23 @@ class Probe:
 
     @contextmanager
     def recorded(self, inputs: object, hooks: Hooks, depth: Depth, seed: int = 0) -> Iterator[Recording]:
-        """A pass that has a graph from ``depth`` on. Some models need one, as they attach hooks to their tensors."""
+        """Run a seeded forward pass with an autograd graph from ``depth`` on, and yield its recording.
+
+        Some models need that graph in every pass, since they register hooks on their tensors.
+        """
         floats = [position for position, x in enumerate(tensors_in(inputs)) if x.is_floating_point()]
         grad, variables = depth != "nowhere", floats if depth == "inputs" else []
         hooks = replace(hooks, layers=self.layers, grad=grad, variables=variables, tested=self.tested)
         with self.measuring(grad=grad), ExitStack() as stack:
-            if not has_lazy(Parts.of(self.module).weights):  # whose draws must stand
+            if not has_lazy(Parts.of(self.module).weights):  # lazy weights must keep their random initialisation
                 stack.enter_context(keep_random_state(None, seed))
             if depth == "inputs":
                 stack.enter_context(differentiable_embeddings(self.module))
             yield stack.enter_context(record(self.call, inputs, self.names, hooks))
 
     def score_fn(self, facts: ModelFacts, size: int) -> ScoreFunction:
+        """Return a function from the inputs of ``size`` samples, and a seed, to ``(size, n_outputs)`` scores."""
+
         def scores(inputs: object, seed: int = 0) -> Tensor:
             with self.recorded(inputs, Hooks(), facts.depth, seed) as recording:
                 return find_output(recording.outputs, self.target, size).table.detach().clone()
@@ -118,19 +123,19 @@ class Probe:
         return scores
 
     def _confirmed(self, traced: _Traced, rows: Batch) -> ModelFacts:
-        """Test whether samples interact, whether seemingly unused inputs matter, and whether outputs are squashed."""
+        """Test whether samples interact, seemingly unused inputs matter, and the outputs are probabilities."""
         assert traced.output is not None
         facts, table = traced.facts, traced.output.table.detach()
         score_fn, rows_move = self.score_fn(facts, facts.size), facts.batching == "any"
         interact, rounding = do_samples_interact(score_fn, rows, table, facts.rounding, rows_move=rows_move)
-        # What a pass writes is a statistic of its batch, as in a layer that initialises itself from data.
+        # State that a pass writes is a batch statistic, as in data-dependent initialisation, so it does not count.
         interacts = facts.interacts or (interact == "yes" and not self.keeps_state())
         can_regroup = interact == "no" and not interacts and not self.keeps_state() and rows_move and _differ(rows)
         facts = replace(facts, noise=rounding.noise, interacts=interacts, work=facts.footprint if can_regroup else None)
         unread = [role.position for role in facts.roles if role.role == "unread"]
         if used := [position for position in unread if moves_output(score_fn, rows, position, rounding)]:
-            again = traced.read(used)
-            facts = replace(facts, roles=again.roles, sites=again.sites)
+            revised = traced.read(used)
+            facts = replace(facts, roles=revised.roles, sites=revised.sites)
         if facts.scale != "logit":
             return facts
         is_sigmoid = is_sigmoid_of_any(table, traced.module_outputs)
@@ -143,7 +148,7 @@ class Probe:
         depths: list[Depth] = ["inputs", "layers"] if self.layers else ["inputs"]
         error = None
         for depth in depths if self.may_differentiate else ():
-            # Also if the graph does not fit into memory, since not every explainer needs one.
+            # Fall back on running out of memory too, since not every explainer needs one.
             with logging_errors(f"Differentiating the model at its {depth}") as caught:
                 traced = self._differentiate(batch, depth)
                 break
@@ -153,9 +158,10 @@ class Probe:
         return traced if error is None else traced._replace(facts=replace(traced.facts, gradient_error=error))
 
     def _differentiate(self, batch: Batch, depth: Depth) -> _Traced:
+        """Trace one forward pass, backpropagate as far as ``depth``, and derive the facts from both."""
         trace, embedded, last_outputs = Trace(self.module), list[Tensor](), deque[Tensor](maxlen=8)
 
-        def see(part: nn.Module, returned: list[Tensor]) -> None:
+        def record_output(part: nn.Module, returned: list[Tensor]) -> None:
             with trace.paused():
                 output = returned[0]
                 last_outputs.append(as_plain(output).detach())
@@ -163,7 +169,7 @@ class Probe:
                     embedded.append(output)
 
         with (
-            watching_outputs(self.module, see),
+            watching_outputs(self.module, record_output),
             self.recorded(batch.inputs, Hooks(watched=self.module.modules(), trace=trace), depth) as recording,
         ):
             variables = [
@@ -171,25 +177,25 @@ class Probe:
             ]
             output, size = self._output_and_size(recording, batch)
             if self.may_experiment and self.layers and all(len(x) > 3 for x in recording.taps.shapes.values()):
-                variables = []  # in a CNN, the way back to the inputs would be half of the probe's time
+                variables = []  # in a CNN, backpropagating to the inputs would take half of the probe's time
             tensors: dict[SiteKey, Tensor] = {position: recording.inputs[position] for position in variables}
             tensors.update(recording.taps.zeros.items())
             # Embeddings of the inputs stand in for token ids, which have no gradient.
             embedded = [x for x in embedded if not ancestors(trace.node(x)).isdisjoint(recording.input_nodes)]
-            found, repeats = list[SampleAxes](), True
-            made = [x for step in trace.steps for x in step.outputs if not x.is_weight]
-            coarsest = coarsest_of({x.dtype for x in made if not x.is_discrete})
+            sample_axes, repeats = list[SampleAxes](), True
+            activations = [x for step in trace.steps for x in step.outputs if not x.is_weight]
+            coarsest = coarsest_of({x.dtype for x in activations if not x.is_discrete})
             if output is not None and depth != "nowhere":
                 keep_slopes(trace, output, self.module)
                 # FSDP frees its gathered weights after one backward pass.
-                found, repeats = find_sample_axes(
+                sample_axes, repeats = find_sample_axes(
                     output.table, [*tensors.values(), *embedded], coarsest, may_repeat=self.may_experiment
                 )
-        by_site = dict(zip(tensors, found, strict=False))
+        by_site = dict(zip(tensors, sample_axes, strict=False))
         read = partial(read_facts, recording, output, self.module, self.names, size, by_site)
         facts = read(())
         features = [role.position for role in facts.roles if role.role == "feature"]
-        checked = [by_site[key] for key in (*self.layers, *features) if key in by_site] + found[len(tensors) :]
+        checked = [by_site[key] for key in (*self.layers, *features) if key in by_site] + sample_axes[len(tensors) :]
         facts = replace(
             facts,
             interacts=any(axes.interact for axes in checked),
@@ -197,14 +203,14 @@ class Probe:
             tested=self.tested,
             depth=depth,
             may_be_squashed=output is not None and _may_be_squashed(recording, output, self.module),
-            unfolds=any(sum(length > 1 for length in x.shape) > 2 for x in made),
+            unfolds=any(sum(length > 1 for length in x.shape) > 2 for x in activations),
             coarsest=coarsest,
             footprint=_work(recording, output, size, self.module),
         )
         return _Traced(facts, output, list(last_outputs), read)
 
     def _output_and_size(self, recording: Recording, batch: Batch) -> tuple[Output | None, int]:
-        """The table of scores, if the model returns one with a row per sample, and the number of samples."""
+        """Return the scores (None unless the model returns a row of them per sample) and the number of samples."""
         lengths = [length for tensor in recording.inputs for length in tensor.shape[:2]]
         with suppress(TypeError, ValueError):  # a backbone has layers to read, though it has no scores
             output = find_output(recording.outputs, self.target, batch.size)
@@ -216,7 +222,7 @@ class Probe:
 
 
 def _with_first_axes(facts: ModelFacts) -> ModelFacts:
-    """Take the inputs' first axes for batch dimensions, since the output has followed a slice of them.
+    """Mark the inputs' first dimensions as batch dimensions, since slicing them has changed the output's batch size.
 
     No gradient would show that for an unused input.
     """
@@ -236,7 +242,10 @@ def _may_be_squashed(recording: Recording, output: Output, module: nn.Module) ->
 
 
 def _work(recording: Recording, output: Output | None, size: int, module: nn.Module) -> Work | None:
-    """Where the trace cannot see into the model, floats are taken to grow as in a CNN, and token ids give no clue."""
+    """Count the elements of one sample's inputs and activations, or return None if they cannot be estimated.
+
+    Where the trace cannot see into the model, float inputs are assumed to grow as in a CNN, and token ids give None.
+    """
     trace, inputs = recording.trace, sum(x.numel() for x in recording.inputs)
     if trace is None or output is None or not inputs:
         return None
@@ -250,5 +259,5 @@ def _work(recording: Recording, output: Output | None, size: int, module: nn.Mod
 
 
 def _differ(rows: Batch) -> bool:
-    """Copies of one sample cannot show that samples leave each other alone."""
+    """Check whether the first two rows differ, since copies of one sample cannot show that samples are independent."""
     return any(x.ndim and not torch.equal(x[:1], x[1:2]) and len(x) > 1 for x in tensors_in(rows.inputs))

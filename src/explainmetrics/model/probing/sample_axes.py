@@ -1,4 +1,4 @@
-"""Which axis of a tensor holds the samples, and whether they interact."""
+"""Finding a tensor's batch dimension, and whether samples interact, from gradients."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,7 +17,7 @@ _ROUNDING = 1e-4  # of a sample's own gradient; subtracting a batch's maximum be
 
 
 class SampleAxes(NamedTuple):
-    """The axes that can hold the samples, and whether the samples reach into each other's slices along all of them."""
+    """A tensor's candidate batch dimensions, and whether gradients leak between samples along all of them."""
 
     axes: list[int]
     interact: bool = False
@@ -26,15 +26,16 @@ class SampleAxes(NamedTuple):
 
 
 def axes_of_length(shape: Sequence[int], size: int) -> SampleAxes:
+    """Return the dimensions of length ``size`` as the candidate batch dimensions."""
     return SampleAxes([axis for axis, length in enumerate(shape) if length == size])
 
 
 def find_sample_axes(
     table: Tensor, tensors: Sequence[Tensor], coarsest: torch.dtype, *, may_repeat: bool
 ) -> tuple[list[SampleAxes], bool]:
-    """Differentiate every other row of ``table``, then the rest, and see which slices each half reaches.
+    """Find each tensor's batch dimension, by which slices get gradients from the even and the odd rows of ``table``.
 
-    Also says whether the graph can be differentiated twice. If not, the first half must do.
+    Also return whether the graph can be differentiated twice. If it cannot, only the even rows are used.
     """
     even = torch.arange(len(table), device=table.device) % 2 == 0
     seed = even[:, None] * mixing_weights(table)
@@ -47,21 +48,21 @@ def find_sample_axes(
         halves.append(
             (~even, list(without_underflow(table, tensors, ~even[:, None] * mixing_weights(table), coarsest)))
         )
-    found = []
+    results = []
     for number, tensor in enumerate(tensors):
         candidates = axes_of_length(tensor.shape, len(table)).axes
-        reached = [(x, half) for half, all_of in halves if (x := all_of[number]) is not None and x.numel()]
+        reached = [(x, half) for half, gradients in halves if (x := gradients[number]) is not None and x.numel()]
         confined = [axis for axis in candidates if all(_stays_within(x, axis, half, leak) for x, half in reached)]
         ends = [
             (axis, x.select(axis, -1)[half]) for x, half in reached if x.ndim == 3 and 0 in confined for axis in (1, 2)
         ]
         dead = [axis for axis, end in ends if (end == 0).all(1).any()]
-        found.append(SampleAxes(confined or candidates, bool(candidates) and not confined, bool(reached), dead))
-    return found, repeats
+        results.append(SampleAxes(confined or candidates, bool(candidates) and not confined, bool(reached), dead))
+    return results, repeats
 
 
 def keep_slopes(trace: Trace, output: Output, module: nn.Module) -> None:
-    """Keep a confident softmax or sigmoid from zeroing a gradient of which only the pattern matters."""
+    """Keep a saturated final softmax or sigmoid from zeroing a gradient, where only its nonzero pattern matters."""
     ending = find_ending(trace.node(output.source), module)
     slopes = exact_slopes(ending, trace)
     if len(ending.steps) == len(slopes) == 1 and not ending.is_tapped:
@@ -69,7 +70,7 @@ def keep_slopes(trace: Trace, output: Output, module: nn.Module) -> None:
 
 
 def mixing_weights(table: Tensor) -> Tensor:
-    """One for each output. They are unequal, since a row of probabilities has a constant sum."""
+    """Return a fixed weight for each output. They are unequal, since a row of probabilities has a constant sum."""
     return torch.rand(table.shape[1], generator=torch.Generator().manual_seed(0)).add(0.5).to(table)
 
 
@@ -81,7 +82,7 @@ def _has_custom_backward(table: Tensor) -> bool:
 def _repeats(
     table: Tensor, tensors: Sequence[Tensor], half: Tensor, first: Sequence[Tensor | None], leak: float
 ) -> bool:
-    """Fused kernels may overwrite or free what they saved, to save memory."""
+    """Check whether a second backward pass gives the same gradients. Fused kernels may overwrite saved tensors."""
     try:
         second = backward(table, tensors, half[:, None] * mixing_weights(table), True)
     except Exception as error:
@@ -92,5 +93,6 @@ def _repeats(
 
 
 def _stays_within(gradient: Tensor, axis: int, half: Tensor, leak: float) -> bool:
+    """Check whether the gradient is zero, up to ``leak``, outside the slices along ``axis`` that ``half`` marks."""
     peaks = gradient.movedim(axis, 0).reshape(len(half), -1).float().nan_to_num(0, 0, 0).abs().amax(1)
     return bool(peaks.masked_fill(half.to(peaks.device), 0).max() <= leak * peaks.max())

@@ -1,4 +1,4 @@
-"""Which of a pass's masks mark which tensor's positions."""
+"""Matching the masks in a forward pass to the tensors whose positions they mark."""
 
 from collections.abc import Mapping, Sequence
 
@@ -16,7 +16,7 @@ _OTHER_MASKS = {"special_tokens_mask", "global_attention_mask"}
 def without_bypassed_gates(
     uses: Mapping[MaskKey, MaskUse], inputs: Sequence[Node], outputs: Sequence[Node]
 ) -> dict[MaskKey, MaskUse]:
-    """Flags that switch off only one branch, like a holiday's term in a forecast, mark no padding."""
+    """Drop the 0/1 masks that switch off only one branch, like a holiday term in a forecast. They mark no padding."""
     gated = {use.gate.outputs[0] for use in uses.values() if use.gate}
 
     def is_bypassed(use: MaskUse) -> bool:
@@ -29,7 +29,7 @@ def without_bypassed_gates(
 
 
 class MaskMatcher:
-    """The masks of one traced pass that have a row per sample."""
+    """Matches tensors to the masks of one traced pass. Only masks with a row per sample count."""
 
     def __init__(
         self,
@@ -42,7 +42,7 @@ class MaskMatcher:
         self._inputs, self._size = inputs, size
         self._features = {node for role, node in zip(roles, inputs, strict=True) if role.role == "feature"}
         self._lookups = [step for step in trace.steps if step.name == "embedding"]
-        # One float tensor gives a model nothing to make a mask of, so an argument that was None will stay so.
+        # A model cannot build a mask from a single float input, so a mask argument that was None will stay None.
         may_get_mask = len(inputs) != 1 or inputs[0].is_discrete
         is_given_mask = any(role.role == "structure" for role in roles)
         self._masks: list[tuple[MaskSource, MaskUse]] = []
@@ -59,22 +59,25 @@ class MaskMatcher:
         ]
 
     def sources_for(self, node: Node, positions: list[int]) -> list[MaskSource]:
-        """The masks of the sequence that this tensor's positions run along, and not another tower's or stack's."""
+        """Return the masks of this tensor's own sequence (not another tower's or stack's), most trusted first."""
         if not self._masks:
             return []
         related, upstream = {other for other, _ in lineage(node, positions)}, ancestors(node)
-        found = [(source, use) for source, use in self._masks if not related.isdisjoint(use.nodes)]
+        candidates = [(source, use) for source, use in self._masks if not related.isdisjoint(use.nodes)]
         origins = [*self._inputs, *(step.inputs[0] for step in self._lookups)]
-        if not found and len(node.shape) > 2 and related.isdisjoint(origins):
+        if not candidates and len(node.shape) > 2 and related.isdisjoint(origins):
             # An operation that we cannot follow hides where the positions come from. Any mask upstream may be theirs.
-            found = [(source, use) for source, use in self._masks if use.nodes[0] in upstream]
-        named = [source for source, _ in found if source.trust <= Trust.PER_TOKEN]
+            candidates = [(source, use) for source, use in self._masks if use.nodes[0] in upstream]
+        named = [source for source, _ in candidates if source.trust <= Trust.PER_TOKEN]
         others = [
-            source for source, use in found if use.trust is not Trust.PADDING_INDEX or self._pads(use, node, related)
+            source
+            for source, use in candidates
+            if use.trust is not Trust.PADDING_INDEX or self._pads(use, node, related)
         ]
         return sorted(named or others, key=lambda source: source.trust)
 
     def unrecognised(self, node: Node, positions: list[int]) -> str | None:
+        """Return a message if a mask input fits this tensor but we cannot tell how the model uses it, or else None."""
         lengths = [node.shape[axis] for axis in positions]
         unread = (what for what, mask in self._unrecognised if mask.shape[1] in lengths)
         return next(
@@ -82,7 +85,7 @@ class MaskMatcher:
         )
 
     def _pads(self, use: MaskUse, node: Node, related: set[Node]) -> bool:
-        """Whether an embedding's padding index marks padding in ``node``, and not just a missing tag or position 0."""
+        """Check whether an embedding's ``padding_idx`` marks padding in ``node``, not a missing tag or position 0."""
         ids, upstream = use.nodes[0], ancestors(node)
         if node in self._inputs:
             return node in _copied_from(ids)
@@ -90,19 +93,19 @@ class MaskMatcher:
         counted = all(root.is_weight or (root.writer and root.writer.name in _COUNTING) for root in roots)
         if ids not in upstream or counted:
             return False
-        # Beside an embedding of other features that has no padding index, the position holds something.
+        # A position is not padding if another feature's embedding, without a `padding_idx`, also fills it.
         unpadded = [step.inputs[0] for step in self._lookups if step.argument(2, "padding_idx") is None]
         return not any(
             x in upstream and x in related and not self._features.isdisjoint(_copied_from(x)) for x in unpadded
         )
 
     def _sample_axis(self, use: MaskUse) -> int | None:
-        """None for a mask that all samples share."""
+        """Return a mask's batch dimension, or None if all samples share the mask."""
         masks = use.read()
         if not masks:
             return 0
         axes = axes_of_length(masks[0].shape[:2], self._size).axes
-        if use.trust not in (Trust.PADDING_INDEX, Trust.GATE):  # the conventions put samples first
+        if use.trust not in (Trust.PADDING_INDEX, Trust.GATE):  # attention masks are batch-first by convention
             return 0 if 0 in axes else None
         if len(axes) > 1 and any((use.nodes[-1], 1) in lineage(node, [0]) for node in self._inputs if node.shape):
             return 1
@@ -110,8 +113,10 @@ class MaskMatcher:
 
 
 def _names_padding(node: Node) -> bool:
+    """Check whether a tensor is 2D and named like a padding mask."""
     return len(node.shape) == 2 and any(map(is_mask_name, node.names)) and node.names.isdisjoint(_OTHER_MASKS)
 
 
 def _copied_from(node: Node) -> set[Node]:
+    """Return ``node`` and the tensors that it is only a rearrangement of."""
     return set(reachable([node], lambda x: sources(x)[:1] if x.writer and x.writer.name in REARRANGING else ()))

@@ -1,4 +1,4 @@
-"""What a tokenizer or a model's config says of token ids: which frame a text, and which can stand for a blank."""
+"""The special token ids in a tokenizer or a model's config, and the id that can replace a removed token."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,13 +15,13 @@ _ENDS = ("cls", "sep", "bos", "eos", "decoder_start")
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """An unknown or a masked word is still a word, and so is not special.
+    """A model's special token ids. The unknown and mask tokens stand for words, and so are not special.
 
     Attributes:
         special: The ids that are never removed.
         ends: The ids that start or end a text or a turn.
-        blank: A token that says nothing: the tokenizer's mask, or else its underscore.
-        source: What they are known from, if they are known.
+        blank: A neutral token to replace a removed one: the tokenizer's mask token, or else its underscore.
+        source: Where the ids come from, in words. Empty if they are unknown.
     """
 
     special: tuple[int, ...] = ()
@@ -31,7 +31,7 @@ class Vocabulary:
 
     @classmethod
     def of(cls, tokenizer: Any, module: nn.Module, ids: Tensor) -> "Vocabulary":
-        """``ids`` are those of a first batch."""
+        """Read the vocabulary from the tokenizer, or else the model's config, or else the ``ids`` of a first batch."""
         owner = language_model(module)
         configs = [] if owner is None else [owner.config, getattr(owner, "generation_config", None)]
         ends, padding = _ids([tokenizer, *configs], _ENDS), _ids(configs, ["pad"])
@@ -44,18 +44,18 @@ class Vocabulary:
         return cls()
 
     def applies_to(self, role: InputRole, roles: Sequence[InputRole]) -> bool:
-        """Other ids may be a table's codes."""
+        """Check whether an input holds this vocabulary's ids, and not, say, the category codes of a table."""
         is_named = any(name.endswith("input_ids") for name in role.names)
         is_alone = [x for x in roles if x.role == "feature"] == [role]
         return bool(self.source) and role.is_ids and (is_named or is_alone)
 
     def marks(self, ids: Tensor) -> Tensor:
-        """True at the special ones among ``(B, ..., T)`` ids."""
+        """Return a mask in the shape of ``ids``, true at the special tokens."""
         return torch.isin(ids, indices_on(ids.device, self.special).to(ids.dtype))
 
 
 def _frame(ids: Tensor, padding: Sequence[int]) -> tuple[int, ...]:
-    """BERT's configs name no start or end. They show as two neighbouring ids that open and close every text."""
+    """Return the two nearly consecutive ids that start and end every text, or ``()``. BERT's configs omit them."""
     texts = [[x for x in row if x not in padding] for row in ids.reshape(-1, ids.shape[-1]).tolist()]
     frames = {(text[0], text[-1]) for text in texts if text}
     is_frame = len(frames) == 1 and all(0 < abs(first - last) <= 2 for first, last in frames)
@@ -63,12 +63,12 @@ def _frame(ids: Tensor, padding: Sequence[int]) -> tuple[int, ...]:
 
 
 def language_model(module: nn.Module) -> Any:
-    """The outermost part that has a Hugging Face config with a vocabulary, or None."""
+    """Return the outermost submodule that has a Hugging Face config with a vocabulary, or None."""
     return next((x for x in module.modules() if hasattr(vars(x).get("config"), "vocab_size")), None)
 
 
 def special_ids(tokenizer: Any) -> tuple[int, ...]:
-    """Those that frame a text or a turn."""
+    """Return the tokenizer's special token ids, sorted, without its unknown and mask tokens."""
     added = [number for number, token in getattr(tokenizer, "added_tokens_decoder", {}).items() if token.special]
     others = {*getattr(tokenizer, "all_special_ids", ()), *added} - {*_ids([tokenizer], ["unk", "mask"])}
     return tuple(sorted({*others, *_ids([tokenizer], (*_ENDS, "pad"))}))
@@ -80,11 +80,15 @@ def are_special(ids: Tensor, tokenizer: Any) -> Tensor:
 
 
 def _blank(tokenizer: Any) -> int | None:
-    """Not the unknown token, which ends a document in many decoders."""
+    """Return the id of the mask token, or else of an underscore, or None if that is special.
+
+    The unknown token will not do, since it ends a document in many decoders.
+    """
     ids = _ids([tokenizer], ["mask"]) or tokenizer(" _", add_special_tokens=False)["input_ids"]
     return None if not ids or ids[-1] in special_ids(tokenizer) else int(ids[-1])
 
 
 def _ids(holders: Sequence[object], names: Sequence[str]) -> tuple[int, ...]:
-    found = (getattr(holder, f"{name}_token_id", None) for holder in holders for name in names)
-    return tuple(sorted({x for item in found for x in (item if isinstance(item, list) else [item]) if x is not None}))
+    """Return the sorted ids in the ``<name>_token_id`` attributes of these tokenizers or configs."""
+    values = (getattr(holder, f"{name}_token_id", None) for holder in holders for name in names)
+    return tuple(sorted({x for item in values for x in (item if isinstance(item, list) else [item]) if x is not None}))
