@@ -1,1 +1,1 @@
-"""The bound model: calling it, reading what it does, and taking its gradients."""
+"""The bound model: calling it, inspecting how it treats a batch, and taking its gradients."""

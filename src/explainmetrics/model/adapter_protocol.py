@@ -1,4 +1,4 @@
-"""What this package needs from an adapter. The ``Adapter`` class is a layer above, so only its protocol is here."""
+"""The protocol of an adapter. The ``Adapter`` class is in a higher layer, which this package cannot import."""
 
 from typing import Any, ClassVar, Protocol, TypeVar, runtime_checkable
 
@@ -34,7 +34,7 @@ class AdapterLike(Protocol[ModelT]):
 
 def as_adapter(forward: object) -> AdapterLike[Any] | None:
     """Return ``forward`` if it is an adapter, and otherwise None."""
-    return forward if forward is not None and isinstance(forward, AdapterLike) else None  # the check is slow
+    return forward if forward is not None and isinstance(forward, AdapterLike) else None  # isinstance is slow here
 
 
 def summarise_labels(batch: Batch, forward: Forward | None) -> LabelSummary | None:
@@ -47,5 +47,5 @@ def tokenizer_of(forward: object) -> Any:
     """Return the tokenizer of an adapter or of the adapter inside it, or None."""
     if (adapter := as_adapter(forward)) is None:
         return None
-    own = getattr(adapter, "tokenizer", None)
-    return tokenizer_of(adapter.forward) if own is None else own
+    tokenizer = getattr(adapter, "tokenizer", None)
+    return tokenizer_of(adapter.forward) if tokenizer is None else tokenizer

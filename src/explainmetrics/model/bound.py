@@ -41,12 +41,12 @@ T = TypeVar("T")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class BoundModel:
-    """Gives a model's scores, activations and gradients, and leaves the model unchanged.
+    """A wrapper that computes a model's scores, activations and gradients, and leaves the model unchanged.
 
     An adapter gets one in :meth:`Adapter.hold`, and runs the model with :meth:`outputs`.
     """
 
-    # These four hold all the state of a run, and `dataclasses.replace` shares them. `bind_model` describes the next.
+    # These four hold all mutable state, which `dataclasses.replace` copies share. See `bind_model` for the rest.
     caller: Caller
     cache: ProbeCache
     tasks: TaskResolver
@@ -61,7 +61,7 @@ class BoundModel:
     takes_gradients: bool
     precision: Precision = nullcontext  # wraps each pass, as autocast does
     unscaled_precision: Precision | None = None  # for explainers whose gradients we cannot scale against underflow
-    usual_size: int | None = None  # that of the user's own batches, for a model that takes no other size
+    usual_size: int | None = None  # the user's own batch size, for a model that takes no other
     trains: bool = False  # whether the gradients feed a loss, and so keep their graph to the weights
 
     @property
@@ -87,6 +87,7 @@ class BoundModel:
 
     @property
     def keeps_state(self) -> bool:
+        """Whether a forward pass has been seen to change the model's state."""
         return self.caller.guard.keeps_state
 
     @property
@@ -95,7 +96,7 @@ class BoundModel:
         return min(filter(None, (self.max_rows, self.limit.rows)), default=None)
 
     def at_layer(self, layer: str | None) -> "BoundModel":
-        """Return these settings with another hooked layer, or with none."""
+        """Return a bound model with the same settings that hooks ``layer`` instead, or no layer."""
         if list(self.layers) == ([] if layer is None else [layer]):
             return self
         return replace(self, layers={} if layer is None else find_layers(self.module, layer))
@@ -103,7 +104,7 @@ class BoundModel:
     # Preparing batches
 
     def prepare_batch(self, inputs: object, labels: Labels | None, mask: object = None) -> Batch:
-        """Make a prepared batch of a caller's arguments. Without ``labels``, each sample follows its prediction."""
+        """Return a prepared batch from a caller's arguments. Without ``labels``, the predicted class is explained."""
         batch = replace(Batch.of(inputs), target="prediction").masked(mask)
         if self.estimator is not None:
             batch = self.estimator.read(replace(batch, labels=labels))
@@ -119,13 +120,13 @@ class BoundModel:
         return self.hold(batch) if self.adapter is not None and self.adapter.lengthens else self.prepare(batch)
 
     def prepare(self, batch: Batch) -> Batch:
-        """Convert the batch with the adapter, and move it to the model's device and dtype."""
+        """Return the batch converted by the adapter, and moved to the model's device and dtype."""
         if self.adapter is not None and batch.held is None:
             batch = self.adapter.convert_for(batch, self.module)
         return to_device(batch, self.module)
 
     def hold(self, batch: Batch) -> Batch:
-        """Add to the batch whatever the adapter keeps fixed while the inputs are perturbed."""
+        """Return the batch with the values that the adapter keeps fixed while the inputs are perturbed."""
         if self.adapter is None or batch.size == 0:
             return batch
         batch = self.prepare(batch)
@@ -135,10 +136,10 @@ class BoundModel:
         return batch
 
     def hold_alike(self, edited: Batch, intact: Batch) -> Batch:
-        """Prepare an edited batch, with the values that are held for the ``intact`` one."""
+        """Return the ``edited`` batch prepared, with the values that the adapter fixed for the ``intact`` one."""
         return self.prepare(edited) if self.adapter is None else self.adapter.hold_alike(edited, intact, self)
 
-    # Learning about the model
+    # Probing the model
 
     def facts(self, batch: Batch) -> ModelFacts:
         """Return the facts for batches of this structure, and probe the model if they are not cached."""
@@ -173,7 +174,7 @@ class BoundModel:
         return self.cache.once((self._key(batch), key), experiment)
 
     def forbid_regrouping(self, batch: Batch) -> None:
-        """Keep the rows of batches like this one from being stacked or joined."""
+        """Prevent batches of this structure from being stacked or concatenated into larger ones."""
         self.cache.forbid_regrouping(self._key(batch))
 
     def probe(self, batch: Batch) -> Probe:
@@ -193,12 +194,12 @@ class BoundModel:
         )
 
     def note_labels(self, batch: Batch) -> None:
-        """Infer the task from this batch's labels, unless earlier labels have shown it."""
+        """Record this batch's labels for inferring the task, unless earlier labels are already known."""
         if self.hints.labels is None and self.tasks.first_labels is None:
             self.tasks.first_labels = summarise_labels(batch, self.forward)
 
     def task(self, facts: ModelFacts, batch: Batch) -> Task:
-        """Return what the outputs mean. An adapter or estimator that knows its task overrules the hints."""
+        """Return what the outputs mean. An adapter or estimator that knows its task overrides the hints."""
         hints = self.hints
         if self.adapter is not None and self.adapter.task != "auto":
             hints = TaskHints(self.adapter.task)
@@ -207,10 +208,10 @@ class BoundModel:
         return self.tasks.resolve(hints, facts, self.module, batch.target, knows_scale=self.estimator is not None)
 
     def classes(self, found: Pass) -> torch.Tensor:
-        """Return the ``(B,)`` classes that a pass's samples follow. A sample without a class gets a negative one."""
+        """Return the ``(B,)`` classes to explain for a pass's samples. A sample without a class gets a negative one."""
         return self.task(found.facts, found.batch).classes(found.scores, found.batch)
 
-    # Making passes
+    # Running forward passes
 
     @contextmanager
     def measuring(self, *, grad: bool, spared: nn.Module | None = None, trains: bool = False) -> Iterator[None]:
@@ -219,11 +220,11 @@ class BoundModel:
             yield
 
     def retrying(self, run: Callable[[], T], batch: Batch) -> T:
-        """Call ``run``, and again with a lower ``batch_size`` if it runs out of memory. A sharded model cannot."""
+        """Return ``run()``, retrying with a lower ``batch_size`` when out of memory, unless the model is sharded."""
         return run() if self.is_sharded else self.limit.retrying(run, batch.size)
 
     def outputs(self, inputs: object) -> object:
-        """Return what the model gives for ``inputs``, before the adapter reduces it.
+        """Return the model's raw output for ``inputs``, before the adapter reduces it.
 
         The pass runs in eval mode, without gradients, and through the adapter's own ``forward`` if it has one.
         """
@@ -232,7 +233,7 @@ class BoundModel:
             return call(self.model, self.caller.with_subclasses(fresh(inputs)), inner)
 
     def scores(self, inputs: object, scale: Scale) -> Scores:
-        """Return the scores for ``inputs``, whose ``scale`` the facts give. Call it inside :meth:`measuring`."""
+        """Return the scores for ``inputs``. Take ``scale`` from the facts, and call this inside :meth:`measuring`."""
         trace = Trace(self.module) if scale != "logit" and torch.is_grad_enabled() else None
         with trace or nullcontext():
             outputs = self.caller(inputs)
@@ -242,7 +243,7 @@ class BoundModel:
         return Scores(output, scale)
 
     def run(self, batch: Batch, sites: Sequence[SiteKey] | None = None) -> Pass:
-        """A whole pass without gradients, which notes the masks of ``sites``: by default, of every input."""
+        """Run a full forward pass without gradients, and record the masks of ``sites`` (by default, every input)."""
         facts = self.facts(batch)
         hooks = self._hooks(facts, [role.position for role in facts.roles] if sites is None else sites)
         with (
@@ -252,7 +253,7 @@ class BoundModel:
             return self._pass(batch, facts, recording)
 
     def without_running(self, batch: Batch) -> Pass:
-        """The inputs' layouts by the masks that the batch itself shows, with no scores."""
+        """Return a pass without running the model. It has no scores, and only the masks in the batch itself."""
         facts = self.facts(batch)
         with record(
             lambda inputs: None, batch.inputs, self.caller.input_names(batch), Hooks(tested=facts.tested)
@@ -260,7 +261,7 @@ class BoundModel:
             return self._pass(batch, facts, recording)
 
     def outline(self, batch: Batch, sites: Sequence[SiteKey], *, scores: bool) -> Pass:
-        """Like :meth:`run`, but without running the model if neither ``scores`` nor the layouts need it."""
+        """Return a pass like :meth:`run`, but skip the model if neither ``scores`` nor the layouts need it."""
         facts = self.facts(batch)
         known = facts.width and facts.batching != "whole" and sites and not self.layers
         if known and not scores and not facts.mask_sources(sites):
@@ -268,7 +269,7 @@ class BoundModel:
         return self.run(batch, sites)
 
     def activations(self, batch: Batch, *, masks: bool, stop_early: bool) -> Pass:
-        """A pass that keeps the layers' outputs and, if asked, their masks. It may skip the rest of the model."""
+        """Return a pass with the layers' outputs, and optionally their masks. ``stop_early`` may skip later layers."""
         facts = self.facts(batch)
         hooks = replace(self._hooks(facts, list(self.layers) if masks else []), keep=True)
         if stop_early and not self.is_sharded and facts.batching != "whole":
@@ -288,15 +289,16 @@ class BoundModel:
         keep: bool = False,
         shifts: Mapping[str, torch.Tensor] | None = None,
     ) -> Iterator[tuple[Pass, Differentiator]]:
-        """A pass whose gradients at ``sites`` can be taken inside the block.
+        """Run a forward pass with gradients, and yield it with a ``Differentiator`` for the gradients at ``sites``.
 
-        ``keep`` keeps the layers' outputs, and ``shifts`` are added to them.
+        The gradients can be taken only inside the block. ``keep`` stores the layers' outputs, and ``shifts`` are added
+        to those outputs.
         """
         facts = self.facts(batch)
         hooks = self._hooks(facts, sites)
-        # An exact slope replaces a step's backward pass, which a loss would go through once more.
-        is_plain = facts.scale == "logit" or self.trains
-        trace = hooks.trace or (None if is_plain else Trace(self.module))
+        # Exact slopes replace the final activation's backward pass, which a loss would have to go through again.
+        skips_exact_slopes = facts.scale == "logit" or self.trains
+        trace = hooks.trace or (None if skips_exact_slopes else Trace(self.module))
         positions = [site for site in sites if isinstance(site, int)]
         hooks = replace(
             hooks, grad=True, trains=self.trains, keep=keep, shifts=shifts or {}, variables=positions, trace=trace
@@ -305,40 +307,41 @@ class BoundModel:
             self.measuring(grad=True, trains=self.trains),
             record(self.caller, batch.inputs, self.caller.input_names(batch), hooks) as recording,
         ):
-            found = self._pass(batch, facts, recording)
-            output = found.scores.output
+            forward_pass = self._pass(batch, facts, recording)
+            output = forward_pass.scores.output
             self.cache.check_graph((self._key(batch), *sites, self.trains), output)
             variables = []
             for site in sites:
                 tensor = recording.inputs[site] if isinstance(site, int) else recording.taps.zeros[site]
                 variables.append(
-                    Variable(facts.sites[site].what, tensor, found.sample_axis(site), facts.gradient_error)
+                    Variable(facts.sites[site].what, tensor, forward_pass.sample_axis(site), facts.gradient_error)
                 )
             facts.check_independent()
             slopes: list[ExactSlope] = []
-            if trace is not None and not is_plain:
+            if trace is not None and not skips_exact_slopes:
                 ending = find_ending(trace.node(output.source), self.module)
                 slopes = exact_slopes(ending, trace)
                 if len(ending.steps) == len(slopes) == 1 and not ending.is_tapped:
-                    slopes[0].normalise(found.size)
-            anew = None if facts.repeats_backward else partial(self.differentiate, batch, sites, shifts=shifts)
+                    slopes[0].normalise(forward_pass.size)
+            rerun = None if facts.repeats_backward else partial(self.differentiate, batch, sites, shifts=shifts)
             yield (
-                found,
-                Differentiator(output.table, variables, slopes, self.is_sharded, facts.coarsest, anew, self.trains),
+                forward_pass,
+                Differentiator(output.table, variables, slopes, self.is_sharded, facts.coarsest, rerun, self.trains),
             )
-        found.drop_graph()
+        forward_pass.drop_graph()
 
     def _key(self, batch: Batch) -> CacheKey:
         return CacheKey.of(self.layers, batch)
 
     def _pass(self, batch: Batch, facts: ModelFacts, recording: Recording | None) -> Pass:
-        found = Pass(batch, facts, recording, self.output)
+        """Wrap a recording in a ``Pass``, and use its shapes to narrow down ambiguous batch dimensions."""
+        forward_pass = Pass(batch, facts, recording, self.output)
         if facts.has_ambiguous_axes:
-            self.cache.narrow_sample_axes(self._key(batch), found.shapes(), found.size)
-        return found
+            self.cache.narrow_sample_axes(self._key(batch), forward_pass.shapes(), forward_pass.size)
+        return forward_pass
 
     def _hooks(self, facts: ModelFacts, sites: Sequence[SiteKey]) -> Hooks:
-        """No more than it takes to find the sites' masks again."""
+        """Return the fewest hooks that record the layers and the masks of ``sites``."""
         keys = [source.key for source in facts.mask_sources(sites)]
         watched = {key.module for key in keys if key.module is not None}
         in_operations = any(key.is_operation for key in keys)

@@ -16,8 +16,8 @@ from explainmetrics.model.trace.masks import Trust
 from explainmetrics.plots.pages import Section
 from explainmetrics.plots.tables import Cell, Table
 
-_YOURS = "your option"
-_ROLES = {"structure": "marks positions", "shared": "has no row per sample", "unread": "changes nothing"}
+_SET_BY_USER = "your option"
+_ROLE_DESCRIPTIONS = {"structure": "marks positions", "shared": "has no row per sample", "unread": "changes nothing"}
 
 
 class DescriptionRow(NamedTuple):
@@ -30,7 +30,7 @@ class DescriptionRow(NamedTuple):
 
 
 class Description:
-    """What was concluded about a model. It prints as a table, iterates over its rows, and takes a row's name as a key.
+    """The conclusions about a model. It prints as a table, iterates over its rows, and is indexed by row name.
 
     Attributes:
         rows: Each has a ``name``, a ``conclusion``, its ``evidence`` and the ``option`` that overrides it.
@@ -49,15 +49,19 @@ class Description:
         return {row.name: row for row in self.rows}[name]
 
     def to_dicts(self) -> list[dict[str, str]]:
-        """The rows as plain dicts, for ``pandas.DataFrame``, ``csv`` or ``json``."""
+        """Return a list with one plain dict per row, for ``pandas.DataFrame``, ``csv`` or ``json``."""
         return [row._asdict() for row in self.rows]
 
     def sections(self, notes: Sequence[str]) -> list[Section]:
-        """The last parts of a result's page."""
+        """Return the closing sections of a result's HTML page: the ``notes``, and this table."""
         header = [Cell(name) for name in ("About", "Conclusion", "Evidence")]
         table = Table(header, [[Cell(text) for text in row[:3]] for row in self.rows], "", text_columns=3)
-        found = [Section("Notes", notes[:100])] if notes else []
-        return [*found, Section("How the model was read", tables=[table], is_folded=True)] if self.rows else found
+        note_sections = [Section("Notes", notes[:100])] if notes else []
+        return (
+            [*note_sections, Section("How the model was read", tables=[table], is_folded=True)]
+            if self.rows
+            else note_sections
+        )
 
     def __repr__(self) -> str:
         lines = format_table([("fact", *DescriptionRow._fields[1:]), *self.rows], text_columns=4)
@@ -67,7 +71,10 @@ class Description:
 def conclusions(
     model: BoundModel, batch: Batch, features: FeatureNames | None, channel_dim: ChannelDim, *, inputs: bool
 ) -> Iterator[DescriptionRow]:
-    """What is known by now about such a batch. With ``inputs``, the features' layouts stand in place of the layers'."""
+    """Yield a row for each thing known so far about batches of this structure.
+
+    Channels, padding and special tokens are described for the features if ``inputs`` is true, else for the layers.
+    """
     facts = model.facts(batch)
     if facts.width:
         yield _task(model.task(facts, batch))
@@ -75,9 +82,11 @@ def conclusions(
         yield _samples(facts, model)
     roles = pick_features(facts.roles, features)
     others = [
-        f"{role.what} {_ROLES[role.role]}" for role in facts.roles if role.role != "feature" and HELD not in role.names
+        f"{role.what} {_ROLE_DESCRIPTIONS[role.role]}"
+        for role in facts.roles
+        if role.role != "feature" and HELD not in role.names
     ]
-    evidence = "; ".join(["the output depends on them", *others]) if features is None else _YOURS
+    evidence = "; ".join(["the output depends on them", *others]) if features is None else _SET_BY_USER
     yield DescriptionRow("features", ", ".join(role.what for role in roles) or "none", evidence, "features")
     keys: list[SiteKey] = [role.position for role in roles] if inputs else list(model.layers)
     for key, axis in zip(keys, per_input(channel_dim, len(keys)), strict=True):
@@ -89,9 +98,10 @@ def conclusions(
 
 
 def grad_cam_fact(model: BoundModel, layer: str, batch: Batch, *, is_given: bool) -> DescriptionRow:
+    """Return the row that names Grad-CAM's layer. ``is_given`` says that the user chose it."""
     placement = known_placement(model.at_layer(layer), batch)
     places = "" if placement is None else f", {placement.words}"
-    evidence = _YOURS if is_given else "the last output with positions that the whole signal passes"
+    evidence = _SET_BY_USER if is_given else "the last output with positions that the whole signal passes"
     return DescriptionRow("Grad-CAM's layer", f"{layer!r}{places}", evidence, "layer")
 
 
@@ -121,9 +131,10 @@ def _samples(facts: ModelFacts, model: BoundModel) -> DescriptionRow:
     return DescriptionRow("samples", "independent", evidence, "batch_size")
 
 
-def _channels(site: Site, asked: Axis) -> tuple[str, str]:
-    if asked != "auto":
-        return "none" if asked is None else f"axis {asked}, averaged", _YOURS
+def _channels(site: Site, channel_dim: Axis) -> tuple[str, str]:
+    """Return the conclusion and the evidence about a site's channel dimension."""
+    if channel_dim != "auto":
+        return "none" if channel_dim is None else f"axis {channel_dim}, averaged", _SET_BY_USER
     if site.averaged == "unknown":
         return "unknown", "no operation shows them"
     if site.averaged == "auto":
@@ -134,9 +145,10 @@ def _channels(site: Site, asked: Axis) -> tuple[str, str]:
 
 
 def _padding(site: Site, batch: Batch) -> tuple[str, str]:
+    """Return the conclusion and the evidence about a site's padding."""
     masks = [source for source in site.masks if source.trust is not Trust.ABSENT]
     if batch.mask is not None:
-        return "what `mask` marks", _YOURS
+        return "what `mask` marks", _SET_BY_USER
     if site.doubt is not None:
         return "in doubt", site.doubt[0].lower() + site.doubt[1:]
     if masks and masks[0].trust is Trust.TESTED:
@@ -151,6 +163,7 @@ def _padding(site: Site, batch: Batch) -> tuple[str, str]:
 
 
 def _special_tokens(facts: ModelFacts, key: SiteKey, batch: Batch) -> tuple[str, str]:
+    """Return the conclusion and the evidence about a site's special tokens."""
     site, vocabulary = facts.sites[key], facts.vocabulary
     if any(site.learned):
         return f"{site.learned[0]} first and {site.learned[1]} last", "weights that are joined to the input"

@@ -1,4 +1,4 @@
-"""Finding the layers that the whole signal passes through while it still has positions."""
+"""Finding feature maps: layer outputs that have spatial or sequence positions, and that no skip connection bypasses."""
 
 from collections import Counter
 from graphlib import TopologicalSorter
@@ -29,14 +29,16 @@ class FeatureMap(NamedTuple):
 
 
 class _Output(NamedTuple):
+    """A submodule's output. ``is_start`` is true if we made it require gradients, so the graph starts there."""
+
     module: nn.Module
     node: Node
-    edge: GradientEdge  # it outlives an in-place operation on the tensor
+    edge: GradientEdge  # stays valid after an in-place operation on the tensor
     is_start: bool
 
 
 def find_feature_maps(model: BoundModel, batch: Batch, role: InputRole) -> list[FeatureMap]:
-    """Those on the way from an input to the output whose positions have gradients, the last one first."""
+    """Return the feature maps between an input and the output whose positions get gradients, the last one first."""
     facts = model.facts(batch)
     starts_late = not role.is_ids and not (
         role.is_float and facts.depth == "inputs" and facts.sites[role.position].has_gradient
@@ -58,21 +60,24 @@ def find_feature_maps(model: BoundModel, batch: Batch, role: InputRole) -> list[
             entries = {get_gradient_edge(recording.inputs[role.position]).node}
         if table.grad_fn is None or entries.isdisjoint(reachable([table.grad_fn], earlier_nodes)):
             return []
-        narrows = _on_every_path(table.grad_fn, entries)
-        chosen = [x for x in watcher.outputs if x.edge.node in narrows and watcher.calls[x.module] == 1]
+        bottlenecks = _on_every_path(table.grad_fn, entries)
+        chosen = [x for x in watcher.outputs if x.edge.node in bottlenecks and watcher.calls[x.module] == 1]
         seed = mixing_weights(table).expand_as(table)
         keep_slopes(watcher.trace, output, model.module)
         edges = [x.edge for x in chosen]
         gradients = without_underflow(table, edges, seed, facts.coarsest if facts.repeats_backward else torch.float32)
-    names = {part: name for name, part in model.module.named_modules()}
-    found = [
+    names = {module: name for name, module in model.module.named_modules()}
+    feature_maps = [
         _read(names[x.module], x.node, gradient, len(table)) for x, gradient in zip(chosen, gradients, strict=True)
     ]
-    return [x for x in reversed(found) if x is not None]
+    return [x for x in reversed(feature_maps) if x is not None]
 
 
 class _Watcher:
-    """Notes the outputs that may have positions. ``starts_late`` starts a graph at any that has none yet."""
+    """Records the submodule outputs that may have positions.
+
+    With ``starts_late``, the input has no gradient, so outputs without an autograd graph are made to require gradients.
+    """
 
     def __init__(self, trace: Trace, starts_late: bool) -> None:
         self.trace, self._starts_late = trace, starts_late
@@ -80,13 +85,14 @@ class _Watcher:
         self.calls: Counter[nn.Module] = Counter()
 
     def see(self, part: nn.Module, returned: list[Tensor]) -> Tensor | None:
+        """Record a submodule's first output. Return a replacement for it if the graph must start there."""
         self.calls[part] += 1
         output = returned[0]
         if is_start := self._starts_late and torch.is_grad_enabled() and not output.requires_grad:
             output = output.detach().requires_grad_().clone()
         with self.trace.paused():
             node = self.trace.node(output)
-            # A module that returns more may have used this already, as a backbone has for its pooled output.
+            # A module with several outputs may have used this one already, as a backbone does for its pooled output.
             is_passed_on = len(returned) > 1 and any(x.node is node for x in self.outputs)
             if output.ndim > 2 and output.requires_grad and not is_passed_on:
                 self.outputs.append(_Output(part, node, get_gradient_edge(output), is_start))
@@ -94,10 +100,10 @@ class _Watcher:
 
 
 def _on_every_path(last: torch.autograd.graph.Node, entries: set[torch.autograd.graph.Node]) -> set[object]:
-    """The nodes of autograd's graph that no path from ``last`` back to the ``entries`` goes round."""
+    """Return the autograd nodes that lie on every path from ``last`` back to the ``entries``."""
     nodes = list(reachable([last], earlier_nodes))
     order = list(TopologicalSorter({node: earlier_nodes(node) for node in nodes}).static_order())
-    # A node is on every path if as many paths go through it as there are.
+    # A node is on every path if the number of paths through it equals the total number of paths.
     to_entries, from_last = Counter[object](), Counter[object]({last: 1})
     for node in order:
         to_entries[node] = 1 if node in entries else sum(to_entries[other] for other in earlier_nodes(node))
@@ -108,16 +114,19 @@ def _on_every_path(last: torch.autograd.graph.Node, entries: set[torch.autograd.
 
 
 def _read(name: str, node: Node, gradient: Tensor | None, size: int) -> FeatureMap | None:
-    """None where only a class token or a last step is read, as in a transformer's last block."""
+    """Return an output as a feature map, or None if its dimensions are unclear or few positions get a gradient.
+
+    The latter happens where the model reads only a class token or a last step, as after a transformer's last block.
+    """
     channels = find_channels(node)
-    samples = next((axis for axis in (0, 1) if node.shape[axis] == size and axis != channels), None)
-    if gradient is None or channels is None or samples is None:
+    batch_dim = next((axis for axis in (0, 1) if node.shape[axis] == size and axis != channels), None)
+    if gradient is None or channels is None or batch_dim is None:
         return None
-    axes = [axis for axis in range(len(node.shape)) if axis not in (samples, channels)]
-    live = (gradient != 0).movedim((samples, channels), (0, -1)).any(-1).flatten(1).cpu()
+    axes = [axis for axis in range(len(node.shape)) if axis not in (batch_dim, channels)]
+    has_gradient = (gradient != 0).movedim((batch_dim, channels), (0, -1)).any(-1).flatten(1).cpu()
     if len(axes) == 1:
-        live = live[:, ~torch.tensor(learned_positions(node, axes[0]), device="cpu")]
-    if live.shape[1] < 2 or live.sum(1).max() < min(3, live.shape[1]):
+        has_gradient = has_gradient[:, ~torch.tensor(learned_positions(node, axes[0]), device="cpu")]
+    if has_gradient.shape[1] < 2 or has_gradient.sum(1).max() < min(3, has_gradient.shape[1]):
         return None
-    shape = tuple(length for axis, length in enumerate(node.shape) if axis != samples)
+    shape = tuple(length for axis, length in enumerate(node.shape) if axis != batch_dim)
     return FeatureMap(name, shape, tuple(node.shape[axis] for axis in axes))

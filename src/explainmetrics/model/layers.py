@@ -7,12 +7,13 @@ from torch import nn
 
 from explainmetrics.core.types import Layer, Layers
 
-# Path segments that torch.compile and activation checkpointing insert.
-_IN_PEFT = "base_model.model."  # its wrapper hands attributes on, so the old names still lead to their layers
+_IN_PEFT = "base_model.model."  # PEFT's wrapper forwards attributes, so names without this prefix still work
+# Path segments that torch.compile, activation checkpointing and FSDP insert.
 _WRAPPERS = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 
 
 def as_list(layer: Layers) -> list[Layer]:
+    """Return the ``layer`` argument as a list, or raise if it holds anything but names and modules."""
     layers = [layer] if isinstance(layer, str | nn.Module) or not isinstance(layer, Sequence) else list(layer)
     if not layers or not all(isinstance(item, str | nn.Module) for item in layers):
         raise TypeError(f"`layer` must be a name such as '0', a module, or a list of them; got {layer!r}.")
@@ -24,7 +25,7 @@ def find_layers(model: nn.Module, layer: Layers, option: str = "layer") -> dict[
     modules: dict[str, nn.Module] = {}
     for path, module in model.named_modules(remove_duplicate=False):
         modules.setdefault(_short(path), module)
-    found = {}
+    layers = {}
     for item in as_list(layer):
         if isinstance(item, str):
             name = item
@@ -35,27 +36,27 @@ def find_layers(model: nn.Module, layer: Layers, option: str = "layer") -> dict[
         if _short(name) not in modules and f"{_IN_PEFT}{name}" in modules:
             modules[_short(name)] = modules[f"{_IN_PEFT}{name}"]
         if _short(name) not in modules:
-            near = [n for n in modules if n.endswith(f".{name}")] + get_close_matches(name, modules, 5)
-            hint = "Did you mean" if near else "Is it one of"
-            names = ", ".join(map(repr, list(dict.fromkeys(filter(None, near or modules)))[:8]))
+            close_matches = [n for n in modules if n.endswith(f".{name}")] + get_close_matches(name, modules, 5)
+            hint = "Did you mean" if close_matches else "Is it one of"
+            names = ", ".join(map(repr, list(dict.fromkeys(filter(None, close_matches or modules)))[:8]))
             raise ValueError(f"Unknown `{option}` {name!r}. {hint} {names}? `named_modules()` lists them all.")
-        found[name] = modules[_short(name)]
-    return found
+        layers[name] = modules[_short(name)]
+    return layers
 
 
 def path_of(model: nn.Module, name: str) -> str:
-    """Return the full name of the user's ``module``, with any wrapper's part in it."""
+    """Return the full path of the submodule that the ``module`` option names, including any wrapper's segments."""
     (module,) = find_layers(model, name, "module").values()
     return next(str(path) for path, part in model.named_modules() if part is module)
 
 
 def layer_names(model: nn.Module, layers: Sequence[Layer]) -> list[str]:
-    """A name stays as it is, since its layer may be built only later."""
+    """Return the name of each layer. A string is not checked, since its layer may be built only later."""
     return [layer if isinstance(layer, str) else next(iter(find_layers(model, layer))) for layer in layers]
 
 
 def is_same_layer(model: nn.Module, name: str, recorded: str) -> bool:
-    """Whether a name from an earlier run means the layer ``name``, though a wrapper may have come or gone since."""
+    """Check whether a name ``recorded`` in an earlier run means the layer ``name``, even if wrappers have changed."""
     modules = {_short(path): module for path, module in model.named_modules(remove_duplicate=False)}
     name, recorded = _short(name), _short(recorded)
     if recorded in modules:

@@ -14,15 +14,15 @@ from explainmetrics.data.nested import take
 
 @dataclass(frozen=True)
 class Layout:
-    """The meaning of the axes of one tensor, whose samples are on its first.
+    """The meaning of each dimension of one tensor, whose batch dimension comes first.
 
     Attributes:
-        what: The tensor in words, for errors.
-        averaged: What ``channel_dim="auto"`` stands for. ``"auto"`` leaves it to the shape, as for bare maps.
-        channels: The axis that the model treats as channels, which a time series has without being averaged.
-        padding: Masks that are true at real positions. The first that fits counts, and one must.
+        what: A description of the tensor, for error messages.
+        averaged: The dimension that ``channel_dim="auto"`` averages over. ``"auto"`` infers it from the shape.
+        channels: The dimension that the model treats as channels. A time series has one, but it is not averaged.
+        padding: Masks that are true at real positions. The first that fits is used, and one must fit.
         special: Masks that are true at special tokens.
-        doubt: Why there seems to be padding, where no mask shows it.
+        doubt: Why there seems to be padding, though no mask marks it.
     """
 
     what: str
@@ -34,16 +34,16 @@ class Layout:
     doubt: str | None = None
 
     def with_padding(self, mask: Tensor | None) -> "Layout":
-        """The user's word in place of the model's."""
+        """Return this layout with ``mask`` as its padding mask, in place of those found in the model."""
         return replace(self, padding=() if mask is None else (mask,), doubt=None)
 
     def rows(self, rows: slice) -> "Layout":
-        """The layout of some of the samples."""
+        """Return the layout of a slice of the batch."""
         padding, special = take((self.padding, self.special), rows, self.shape[0])
         return replace(self, shape=(len(range(self.shape[0])[rows]), *self.shape[1:]), padding=padding, special=special)
 
     def channel_axis(self, channel_dim: Axis) -> int | None:
-        """The axis to average over: the user's, or else the model's."""
+        """Return the dimension to average over, or None: ``channel_dim``, or for ``"auto"`` the model's."""
         chosen = self.averaged if channel_dim == "auto" else channel_dim
         if chosen == "unknown":
             raise ValueError(
@@ -53,19 +53,22 @@ class Layout:
         return channel_axis(self.shape, chosen)
 
     def mask(self, channel_dim: Axis, *, keep_special: bool = True) -> Tensor | None:
-        """True at the positions that count, in the tensor's shape less the averaged axis; None if all do."""
+        """Return a mask that is true at the positions that count, or None if all do.
+
+        It has the tensor's shape without the averaged dimension. Special tokens count only with ``keep_special``.
+        """
         if self.doubt is not None:
             raise ValueError(
                 f"{self.doubt}. Pass `mask=lambda inputs: ...`, true at the real positions of {self.what}."
             )
         special = () if keep_special else self.special
-        # The model may join or shift an input's steps before it masks them. That matters only if there is padding.
-        is_idle = (
+        # The model may merge or shift an input's steps before masking them. That matters only if there is padding.
+        has_no_padding = (
             self.what.startswith("input")
             and not any(map(self.fits, self.padding))
             and all(x.all() for x in self.padding)
         )
-        if (not self.padding or is_idle) and not special:
+        if (not self.padding or has_no_padding) and not special:
             return None
         axis = self.channel_axis(channel_dim)
         real = self._first_that_fits(self.padding, "padding mask", axis) if self.padding else torch.tensor(True)
@@ -75,14 +78,15 @@ class Layout:
         return real if axis is None else real.select(axis, 0)
 
     def mask_if_it_fits(self) -> Tensor | None:
-        """The padding mask in the tensor's whole shape, where going without one is no error."""
+        """Return the padding mask in the tensor's full shape, or None if no mask fits."""
         return replace(self, doubt=None).mask(None) if any(map(self.fits, self.padding)) else None
 
     def fits(self, mask: Tensor) -> bool:
+        """Check whether ``mask`` lines up with the tensor's positions in exactly one way."""
         return self._place(mask, None) is not None
 
     def of_attributions(self, shape: tuple[int, ...]) -> "Layout":
-        """The layout of attributions for this tensor, which an explainer may have pooled or resized."""
+        """Return the layout of attributions for this tensor, which an explainer may have pooled or resized."""
         adapted = replace(self, what="the attributions", shape=shape)
         if len(shape) == len(self.shape):
             axis = self.averaged if isinstance(self.averaged, int) else self.channels
@@ -95,6 +99,7 @@ class Layout:
         return replace(adapted, averaged="auto", channels=None)
 
     def _first_that_fits(self, masks: Sequence[Tensor], what: str, axis: int | None) -> Tensor:
+        """Return the first of ``masks`` that fits, reshaped to broadcast to the tensor. Raise if none does."""
         for mask in masks:
             if (placed := self._place(mask, axis)) is not None:
                 return placed
@@ -104,7 +109,10 @@ class Layout:
         )
 
     def _place(self, mask: Tensor, averaged: int | None) -> Tensor | None:
-        """``mask`` in a shape that broadcasts to the tensor's, if its axes match one run of the positions'."""
+        """Reshape ``mask`` to broadcast to the tensor.
+
+        Return None unless its dimensions match exactly one run of consecutive position dimensions.
+        """
         if mask.shape[:1] != self.shape[:1]:
             return None
         if averaged is None and mask.shape == self.shape:
@@ -120,6 +128,7 @@ class Layout:
 
 
 def channel_axes(layouts: Sequence[Layout], channel_dim: ChannelDim) -> tuple[int | None, ...]:
+    """Return the dimension to average over, or None, for each layout."""
     asked = per_input(channel_dim, len(layouts))
     return tuple(layout.channel_axis(axis) for layout, axis in zip(layouts, asked, strict=True))
 
@@ -127,13 +136,14 @@ def channel_axes(layouts: Sequence[Layout], channel_dim: ChannelDim) -> tuple[in
 def masks_of(
     layouts: Sequence[Layout], channel_dim: ChannelDim, *, keep_special: bool
 ) -> tuple[Tensor | None, ...] | None:
-    """A mask for each layout, or None if none of them has one."""
+    """Return :meth:`Layout.mask` for each layout, or None if none of them has a mask."""
     asked = per_input(channel_dim, len(layouts))
     masks = tuple(layout.mask(axis, keep_special=keep_special) for layout, axis in zip(layouts, asked, strict=True))
     return None if all(mask is None for mask in masks) else masks
 
 
 def check_special_tokens(layouts: Sequence[Layout]) -> None:
+    """Raise if no layout marks any special tokens."""
     if not any(layout.special for layout in layouts):
         raise ValueError(
             f"`ignore_special_tokens` is set, but nothing marks any in {layouts[0].what}. "

@@ -1,4 +1,4 @@
-"""Finding and testing an input's padding by experiment: the batch proposes masks, and the model's output decides."""
+"""Finding an input's padding by experiment: candidate masks come from the batch, and the model's output decides."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,26 +14,30 @@ from explainmetrics.model.probing.input_roles import InputRole
 from explainmetrics.model.probing.model_facts import ModelFacts
 from explainmetrics.model.trace.masks import InputMask, Trust
 
-_MOST_EXPERIMENTS = 40  # masks per kind of batch; a small vocabulary proposes a filler for each of its tokens
-_REMEMBERED = 100  # steps; in a longer sequence, a recurrent layer's gradient may vanish towards the start
+_MAX_EXPERIMENTS = 40  # masks per batch structure; in a small vocabulary, every token is a candidate filler
+_MAX_STEPS_WITH_GRADIENT = 100  # in a longer sequence, a recurrent layer's gradient may vanish towards the start
 
 
 class Finding(NamedTuple):
-    """A mask that the model has confirmed, or else why there seems to be padding."""
+    """The result of a padding test: a confirmed ``mask``, or a ``doubt`` that says why there seems to be padding."""
 
     mask: InputMask | None = None
     doubt: str | None = None
 
 
 def open_proposals(facts: ModelFacts, role: InputRole, inputs: Sequence[Tensor]) -> list[InputMask]:
-    """The untested masks that would mark padding of this feature in this batch. With none, it reads no tensor."""
-    if len(facts.settled) > _MOST_EXPERIMENTS:
+    """Return the untested candidate masks that mark some padding of this feature in this batch.
+
+    Only untested candidates are evaluated on the inputs.
+    """
+    if len(facts.settled) > _MAX_EXPERIMENTS:
         return []
     untested = [mask for mask in _proposals(facts, role, inputs) if mask not in facts.settled]
     return [mask for mask in untested if _marks_padding(mask, inputs)]
 
 
 def _proposals(facts: ModelFacts, role: InputRole, inputs: Sequence[Tensor]) -> Iterator[InputMask]:
+    """Yield the candidate masks of a feature: from lengths or 0/1 flags in other inputs, or from a filler value."""
     x, site, feature = inputs[role.position], facts.sites[role.position], role.position
     axes = [axis for axis in range(1, x.ndim) if axis != site.channels and x.shape[axis] > 1]
     layout = Layout(role.what, tuple(x.shape), None, site.channels)
@@ -50,7 +54,9 @@ def _proposals(facts: ModelFacts, role: InputRole, inputs: Sequence[Tensor]) -> 
         elif (other.role == "structure" or not other.is_float) and layout.fits(source):
             for flag in (1, 0):
                 yield InputMask(feature, other.position, "flags", axes[0], flag, f"the {flag}s of {other.what}")
-    has_mask = any(source.trust not in (Trust.PAIRWISE, Trust.ABSENT) for source in site.masks)  # those may be causal
+    has_mask = any(
+        source.trust not in (Trust.PAIRWISE, Trust.ABSENT) for source in site.masks
+    )  # pairwise may be causal
     if len(axes) == 1 and not has_mask and (role.is_ids or x.ndim == 3):
         fillers = set(role.compared_with)
         if role.is_ids and x.ndim == 2:
@@ -60,7 +66,10 @@ def _proposals(facts: ModelFacts, role: InputRole, inputs: Sequence[Tensor]) -> 
 
 
 def _marks_padding(mask: InputMask, inputs: Sequence[Tensor]) -> bool:
-    """A number per sample that only varies counts too, since it may be a length in other units."""
+    """Check whether a candidate looks like a padding mask in this batch.
+
+    Any per-sample number that varies counts too, since it may be a length in other units.
+    """
     source, flags = inputs[mask.source], mask.real(inputs)
     real = flags.flatten(1)
     is_mask = real.any(1).all() & ~real.all()
@@ -73,7 +82,7 @@ def _marks_padding(mask: InputMask, inputs: Sequence[Tensor]) -> bool:
 
 
 def telling_rows(proposals: Sequence[InputMask], inputs: Sequence[Tensor]) -> list[int]:
-    """The most padded row by each proposal, and then the least padded."""
+    """Return the indices of the most padded row under each candidate mask, and then of the least padded."""
     amounts = [(inputs[x.source] if x.kind == "lengths" else x.real(inputs)) for x in proposals]
     totals = [amount.reshape(len(amount), -1).float().sum(1) for amount in amounts]
     return list(dict.fromkeys(int(pick(total)) for pick in (torch.argmin, torch.argmax) for total in totals))
@@ -81,13 +90,13 @@ def telling_rows(proposals: Sequence[InputMask], inputs: Sequence[Tensor]) -> li
 
 @dataclass(frozen=True)
 class PaddingTrial:
-    """One feature of a few rows.
+    """A test of candidate padding masks for one feature, on a few rows.
 
     Attributes:
         features: The positions of all inputs that are features.
-        layout: The feature's, with the masks that are known so far.
-        live: Where the output has a gradient to it, in its shape; None if no gradient gets there.
-        moves: Whether the output moves when noise is added where some flags are true.
+        layout: The feature's layout, with the masks that are known so far.
+        live: True where the feature gets a nonzero gradient, in its shape. None if no gradient reaches it.
+        moves: Checks whether the output changes when the feature gets noise where a given mask is true.
     """
 
     role: InputRole
@@ -98,15 +107,16 @@ class PaddingTrial:
     moves: Callable[[Tensor], bool]
 
     def judge(self, proposals: Sequence[InputMask]) -> Finding:
+        """Return the candidate that marks the padding, or a doubt. Both are None if the known masks suffice."""
         known = self.layout.mask_if_it_fits()
-        spread = [(x, self.layout.with_padding(x.real(self.inputs)).mask_if_it_fits()) for x in proposals]
+        expanded = [(x, self.layout.with_padding(x.real(self.inputs)).mask_if_it_fits()) for x in proposals]
         masks = [
-            (x, real) for x, real in spread if real is not None and real.flatten(1).any(1).all() and not real.all()
+            (x, real) for x, real in expanded if real is not None and real.flatten(1).any(1).all() and not real.all()
         ]
         for mask, real in sorted(masks, key=lambda pair: int(pair[1].sum())):
             if self._is_ignored_outside(mask, real):
                 return Finding(None if known is not None and torch.equal(real, known) else mask)
-        # Convolutions and recurrent layers let a mask's padding through, and it is padding all the same.
+        # Convolutions and recurrent layers read padded positions, which still count as padding.
         if not all(mask.all() for mask in self.layout.padding):
             return Finding()
         for mask, real in masks:
@@ -119,27 +129,31 @@ class PaddingTrial:
         return Finding(doubt=self._unexplained())
 
     def _is_ignored_outside(self, mask: InputMask, real: Tensor) -> bool:
+        """Check whether the model ignores the positions outside ``real``, but uses those at its edge."""
         live = self.live
         if live is None:
             return mask.kind != "filler" and not self.moves(~real) and self.moves(_edge(real))
         if (live & ~real).any() or not (live & _edge(real)).any():
             return False
-        # An index that picks a few positions is no length.
+        # An index that selects only a few positions is not a length.
         is_sparse = 2 * any_along(live, mask.axis).sum() <= any_along(real, mask.axis).sum()
         if mask.kind != "flags" and is_sparse and not self._is_filled_outside(real, mask.axis):
             return False
-        # Noise in place of a float filler would be no filler. Elsewhere it exposes a maximum that has not won yet.
+        # Noise would destroy a float filler. Elsewhere it reveals positions that max pooling reads without a gradient.
         return (mask.kind == "filler" and self.role.is_float) or not self.moves(~real)
 
     def _is_filled_outside(self, real: Tensor, axis: int) -> bool:
-        """Whether one value fills the padding, and starts just there."""
+        """Check whether one value fills all the padding, and starts exactly where the padding does."""
         x = self.inputs[self.role.position]
         is_filler = x.isnan() if (filler := x[~real][0]).isnan() else x == filler
         last_is_filler = any_along(~is_filler, axis) < any_along(_edge(real), axis)
         return bool(is_filler[~real].all() and (~real).sum() > 2 * len(x) and not last_is_filler.any())
 
     def _unexplained(self) -> str | None:
-        """A stride may drop the same last positions of every sample. Padding differs between samples."""
+        """Return a message if the model ignores the end of some samples without a known mask, and otherwise None.
+
+        Only ends that differ between samples count, since a stride may drop the same last positions of every sample.
+        """
         if self.live is None:
             return None
         for axis in set(range(1, self.live.ndim)) - {self.layout.channels}:
@@ -147,7 +161,7 @@ class PaddingTrial:
             reached = live.flip(1).cummax(1).values.flip(1)
             dead = reached.any(0) & ~reached & reached.any(1, keepdim=True)
             # A model that picks some positions, or some nodes of a graph, has gaps elsewhere too.
-            has_gaps = live.shape[1] <= _REMEMBERED and (reached & ~live).any()
+            has_gaps = live.shape[1] <= _MAX_STEPS_WITH_GRADIENT and (reached & ~live).any()
             flags = dead.reshape(len(dead), *[-1 if x == axis else 1 for x in range(1, self.live.ndim)])
             if dead.sum(1).max() > 1 and not has_gaps and not self.moves(flags.expand_as(self.live)):
                 return f"The model ignores the end of some samples of {self.role.what}, and no mask explains that"
@@ -155,10 +169,10 @@ class PaddingTrial:
 
 
 def _edge(real: Tensor) -> Tensor:
-    """The real elements that lie next to padding."""
+    """Return a mask of the real elements that lie next to padding."""
     edge = torch.zeros_like(real)
     for axis in range(1, real.ndim):
-        ours, theirs = edge.movedim(axis, 0), real.movedim(axis, 0)
-        ours[:-1] |= theirs[:-1] & ~theirs[1:]
-        ours[1:] |= theirs[1:] & ~theirs[:-1]
+        edge_view, real_view = edge.movedim(axis, 0), real.movedim(axis, 0)
+        edge_view[:-1] |= real_view[:-1] & ~real_view[1:]
+        edge_view[1:] |= real_view[1:] & ~real_view[:-1]
     return edge

@@ -25,11 +25,11 @@ from explainmetrics.model.trace.graph import Trace
 from explainmetrics.model.trace.masks import InputMask
 
 _ROWS = 4
-_LOUDNESS = 10  # of the noise, so that it wins any maximum
+_NOISE_SCALE = 10  # large enough for the noise to win any max pooling
 
 
 def with_tested_padding(probe: Probe, facts: ModelFacts, batch: Batch) -> ModelFacts:
-    """The facts once every mask that this batch proposes has been tested."""
+    """Test every new candidate padding mask in this batch, and return the updated facts."""
     inputs = tensors_in(batch.inputs)
     for position, site in [(role.position, facts.sites[role.position]) for role in facts.roles]:
         role = facts.roles[position]
@@ -48,7 +48,7 @@ def with_tested_padding(probe: Probe, facts: ModelFacts, batch: Batch) -> ModelF
 
 
 def _few(probe: Probe, facts: ModelFacts, batch: Batch, proposals: Sequence[InputMask]) -> Batch:
-    """In the batch's order, which a packed sequence may rely on."""
+    """Return the few rows that test the candidates best, in the batch's order, which a packed sequence may rely on."""
     if batch.size is None or facts.batching == "whole":
         return batch
     if facts.batching == "fixed":
@@ -61,7 +61,8 @@ def _few(probe: Probe, facts: ModelFacts, batch: Batch, proposals: Sequence[Inpu
 
 
 def _with_finding(probe: Probe, facts: ModelFacts, role: InputRole, finding: Finding, batch: Batch) -> ModelFacts:
-    if finding.mask is not None:  # a new trace carries it on to the layers
+    """Return the facts with a confirmed mask added, or with a doubt on the input and the layers that depend on it."""
+    if finding.mask is not None:  # trace again, to propagate the mask to the layers
         return replace(replace(probe, tested=(*facts.tested, finding.mask)).run(batch), settled=facts.settled)
     if finding.doubt is None:
         return facts
@@ -78,25 +79,28 @@ def _trial(probe: Probe, facts: ModelFacts, role: InputRole, rows: Batch) -> Pad
     hooks = Hooks(watched=probe.module.modules(), trace=Trace(probe.module))
     with probe.recorded(rows.inputs, hooks, facts.depth) as recording:
         (layout,) = Pass(rows, facts, recording, probe.target).layouts([role.position])
-    live = _live(probe, facts, role, rows) if facts.depth == "inputs" else None
+    live = _gradient_mask(probe, facts, role, rows) if facts.depth == "inputs" else None
     features = [x.position for x in facts.roles if x.role == "feature"]
     return PaddingTrial(
         role, inputs, features, layout, live, partial(_moves, probe, score_fn, facts.rounding, role, rows)
     )
 
 
-def _live(probe: Probe, facts: ModelFacts, role: InputRole, rows: Batch) -> Tensor | None:
-    """Where the output has a gradient to a feature, or to the embeddings of token ids."""
-    x, embedded = tensors_in(rows.inputs)[role.position], list[tuple[Tensor, Tensor]]()
+def _gradient_mask(probe: Probe, facts: ModelFacts, role: InputRole, rows: Batch) -> Tensor | None:
+    """Return a mask of the feature's elements that get a nonzero gradient, or None if no gradient reaches it.
 
-    def see(ids: Tensor, output: Tensor) -> None:
-        if (places := _places(ids, x)) is not None:
+    For token ids, the gradient is taken at their embeddings.
+    """
+    feature, embedded = tensors_in(rows.inputs)[role.position], list[tuple[Tensor, Tensor]]()
+
+    def record_embedding(ids: Tensor, output: Tensor) -> None:
+        if (places := _places(ids, feature)) is not None:
             embedded.append((places, output))
 
     trace = None if facts.scale == "logit" else Trace(probe.module)
     with (
         PASS_LOCK,
-        differentiable_embeddings(probe.module, see),
+        differentiable_embeddings(probe.module, record_embedding),
         probe.recorded(rows.inputs, Hooks(trace=trace), "inputs") as recording,
     ):
         output = find_output(recording.outputs, probe.target, rows.size)
@@ -108,34 +112,37 @@ def _live(probe: Probe, facts: ModelFacts, role: InputRole, rows: Batch) -> Tens
         gradients = without_underflow(output.table, tensors, seed, coarsest)
     if role.is_float:
         return None if gradients[0] is None else gradients[0].nan_to_num(0) != 0
-    live = torch.zeros(x.numel(), dtype=torch.bool, device=x.device)
+    live = torch.zeros(feature.numel(), dtype=torch.bool, device=feature.device)
     for (places, _), gradient in zip(embedded, gradients, strict=True):
         if gradient is not None:
             live[places] |= (gradient != 0).any(-1)
-    return live.view(x.shape) if live.any() else None
+    return live.view(feature.shape) if live.any() else None
 
 
 def _moves(
     probe: Probe, score_fn: ScoreFunction, rounding: Rounding, role: InputRole, rows: Batch, flags: Tensor
 ) -> bool:
-    """Token ids get their noise at the embeddings, so that a mask that is made from the ids stays."""
-    x, before, noised = tensors_in(rows.inputs)[role.position], score_fn(rows.inputs), list[Tensor]()
+    """Check whether the output changes when the feature gets noise where ``flags`` is true.
+
+    Token ids get the noise at their embeddings, so that a mask that is computed from the ids stays the same.
+    """
+    feature, before, noised = tensors_in(rows.inputs)[role.position], score_fn(rows.inputs), list[Tensor]()
 
     def add_noise(ids: Tensor, output: Tensor) -> Tensor | None:
-        if (places := _places(ids, x)) is None:
+        if (places := _places(ids, feature)) is None:
             return None
         noised.append(output)
-        return output + _LOUDNESS * noise_like(output) * flags.flatten()[places][..., None]
+        return output + _NOISE_SCALE * noise_like(output) * flags.flatten()[places][..., None]
 
     if role.is_float:
-        changed = x.where(~flags, _LOUDNESS * noise_like(x))
+        changed = feature.where(~flags, _NOISE_SCALE * noise_like(feature))
         return rounding.differ(score_fn(with_tensors(rows.inputs, {role.position: changed})), before, 0)
     with PASS_LOCK, differentiable_embeddings(probe.module, add_noise):
         return rounding.differ(score_fn(rows.inputs), before, 0) or not noised
 
 
 def _places(ids: Tensor, x: Tensor) -> Tensor | None:
-    """For an embedding's ``ids`` that are the input ``x`` reshaped or transposed, each one's flat index in ``x``."""
+    """Return the flat index in ``x`` of each of ``ids``, or None unless they are ``x`` reshaped or transposed."""
     indices = torch.arange(x.numel(), device=x.device).view(x.shape)
     orders: Sequence[Tensor] = [indices, indices.transpose(0, 1)] if ids.numel() == x.numel() else []
     fitting = (order.reshape(ids.shape) for order in orders)

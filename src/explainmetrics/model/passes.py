@@ -1,4 +1,4 @@
-"""One forward pass as its users see it: scores, activations, layouts and gradients, all samples first."""
+"""The result of one forward pass: scores, activations and layouts, all with the batch dimension first."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -19,15 +19,15 @@ from explainmetrics.model.scores import Scores
 from explainmetrics.model.trace.masks import Trust, real_positions
 
 _NOT_THE_STEP = (
-    "The model gives the callback other outputs than it gave the step, which has treated this batch or the weights "
-    "otherwise than at its first batch. Pass `forward=predict`, with `def predict(module, inputs): return ...` what "
-    "the step computes."
+    "The model gives the callback other outputs than it gave the step, because the step treats this batch or the "
+    "weights otherwise than at its first batch. Pass `forward=predict`, with "
+    "`def predict(module, inputs): return ...` what the step computes."
 )
 
 
 @dataclass
 class Pass:
-    """A batch, and what the model made of it. Without a ``recording``, it has only the inputs' layouts."""
+    """A batch, and the model's outputs for it. Without a ``recording``, it has only the inputs' layouts."""
 
     batch: Batch
     facts: ModelFacts
@@ -36,6 +36,7 @@ class Pass:
 
     @cached_property
     def scores(self) -> Scores:
+        """The model's ``(B, n_outputs)`` scores, or zeros of that shape if the pass has no outputs."""
         if self.recording is None or self.recording.outputs is None:  # enough to resolve labels and indices
             outputs: object = torch.zeros(
                 self.size, self.facts.width or 1, device=self._inputs[0].device if self._inputs else None
@@ -46,7 +47,7 @@ class Pass:
 
     @cached_property
     def size(self) -> int:
-        """The number of samples, which the inputs' first axis need not show."""
+        """The number of samples, which may differ from the length of the inputs' first dimension."""
         has_scores = self.recording is not None and self.recording.outputs is not None and self.facts.width
         if has_scores:
             return len(self.scores.table)
@@ -57,14 +58,14 @@ class Pass:
         return tensors_in(self.batch.inputs)
 
     def check_against_step(self) -> None:
-        """Raise unless a pass over the intact batch has given the validation step's own outputs."""
+        """Raise unless this pass over the unperturbed batch has reproduced the validation step's outputs."""
         expected, facts = self.batch.step_output, self.facts
-        may_differ = facts.work is None and facts.batching == "any"  # by the rows that it ran with
+        may_differ = facts.work is None and facts.batching == "any"  # outputs may depend on the rest of the batch
         if expected is not None and not may_differ and expected.numel() == self.scores.table.numel():
             refuse(outputs_differ(self.scores.table, expected, facts.coarsest), _NOT_THE_STEP)
 
     def drop_graph(self) -> None:
-        """Keep the values, and let go of what a backward pass would need."""
+        """Detach the scores and free the autograd graph."""
         assert self.recording is not None
         output = self.scores.output
         self.scores = replace(
@@ -75,7 +76,7 @@ class Pass:
         self.recording = replace(self.recording, outputs=self.scores.table)
 
     def values(self, key: SiteKey) -> Tensor:
-        """A layer's output, or an input."""
+        """Return a layer's output or an input, with the batch dimension first."""
         if isinstance(key, int):
             return self._inputs[key].movedim(self.sample_axis(key), 0)
         assert self.recording is not None
@@ -88,26 +89,30 @@ class Pass:
         return shapes
 
     def sample_axis(self, key: SiteKey) -> int:
+        """Return the batch dimension of a layer's output or an input, as the model has it."""
         return self.facts.sites[key].sample_axis(self._shape(key), self.size)
 
     def layouts(self, keys: Sequence[SiteKey]) -> list[Layout]:
-        """The layouts of some layers' outputs, or of the inputs that are explained together."""
+        """Return the layouts of some layers' outputs, or of the inputs that are explained together.
+
+        The user's ``mask``, if there is one, replaces the padding masks that were found in the model.
+        """
         layouts = [self._layout(key) for key in keys]
-        stated = self.batch.mask
-        if stated is None:
+        user_masks = self.batch.mask
+        if user_masks is None:
             return layouts
-        if len(stated) == 1 and isinstance(keys[0], str):
-            stated = tuple(stated[0] if self.facts.sites[key].has_positions else None for key in keys)
-        elif len(stated) == 1 and stated[0] is not None and len(keys) > 1:
-            fitting = [layout.fits(stated[0]) for layout in layouts]
+        if len(user_masks) == 1 and isinstance(keys[0], str):
+            user_masks = tuple(user_masks[0] if self.facts.sites[key].has_positions else None for key in keys)
+        elif len(user_masks) == 1 and user_masks[0] is not None and len(keys) > 1:
+            fitting = [layout.fits(user_masks[0]) for layout in layouts]
             if sum(fitting) == 1:
-                stated = tuple(stated[0] if fits else None for fits in fitting)
-        if len(stated) != len(keys):
+                user_masks = tuple(user_masks[0] if fits else None for fits in fitting)
+        if len(user_masks) != len(keys):
             raise ValueError(
                 f"Cannot tell what `mask` marks among: {', '.join(layout.what for layout in layouts)}. "
                 "Have it return a tuple with a mask, or None, for each."
             )
-        pairs = zip(layouts, stated, strict=True)
+        pairs = zip(layouts, user_masks, strict=True)
         return [layout.with_padding(None if mask is None else real_positions(mask)) for layout, mask in pairs]
 
     def _shape(self, key: SiteKey) -> tuple[int, ...]:
@@ -130,27 +135,31 @@ class Pass:
         return replace(layout, padding=padding, doubt=doubt, special=self._special(key, layout))
 
     def _padding(self, site: Site) -> tuple[Tensor, ...]:
+        """Return the candidate padding masks of a site in this pass, most trusted first."""
         uses = self.recording.masks if self.recording else {}
-        found = [(uses[source.key], source.sample_axis) for source in site.masks if source.key in uses]
-        masks = [mask.movedim(axis, 0) for use, axis in found for mask in use.read()]
-        if masks and found[0][0].trust is Trust.PADDING_INDEX:  # of several embeddings, all must see padding
-            indexed = [use.read()[0].movedim(axis, 0) for use, axis in found if use.trust is Trust.PADDING_INDEX]
+        site_uses = [(uses[source.key], source.sample_axis) for source in site.masks if source.key in uses]
+        masks = [mask.movedim(axis, 0) for use, axis in site_uses for mask in use.read()]
+        if (
+            masks and site_uses[0][0].trust is Trust.PADDING_INDEX
+        ):  # a position is padding only if it is in every embedding
+            indexed = [use.read()[0].movedim(axis, 0) for use, axis in site_uses if use.trust is Trust.PADDING_INDEX]
             masks[0] = torch.stack([mask for mask in indexed if mask.shape == masks[0].shape]).any(0)
-        is_named = any(use.trust <= Trust.PAIRWISE for use, _ in found)
+        is_named = any(use.trust <= Trust.PAIRWISE for use, _ in site_uses)
         if self.batch.attention_mask is not None and not is_named and (site.is_tokens or site.ndim == 3):
             masks.insert(0, real_positions(self.batch.attention_mask))
         return tuple(mask for mask in masks if len(mask) == self.size)
 
     def _special(self, key: SiteKey, layout: Layout) -> tuple[Tensor, ...]:
-        site, found = self.facts.sites[key], []
+        """Return a site's special token masks: by token id, by ``special_tokens_mask``, and for class tokens."""
+        site, masks = self.facts.sites[key], []
         for role in self.facts.texts_under(key):
             marks = self.facts.vocabulary.marks(self.values(role.position))
-            found += [marks] if layout.fits(marks) else []
+            masks += [marks] if layout.fits(marks) else []
         if site.is_tokens and self.batch.special_tokens_mask is not None:
-            found.append(self.batch.special_tokens_mask != 0)
+            masks.append(self.batch.special_tokens_mask != 0)
         if any(site.learned):
             (length,) = (size for axis, size in enumerate(layout.shape) if axis not in (0, layout.channels))
             position = torch.arange(length, device=self._inputs[0].device if self._inputs else None)
             first, last = site.learned
-            found.append(((position < first) | (position >= length - last)).expand(self.size, -1))
-        return tuple(found)
+            masks.append(((position < first) | (position >= length - last)).expand(self.size, -1))
+        return tuple(masks)

@@ -33,11 +33,11 @@ class CacheKey(NamedTuple):
 
 
 class StaleCache(BaseException):
-    """Ends a pass that does not match the cached graph. Experiments catch ``Exception``, so it must not be one."""
+    """Raised when a pass does not match the cached graph. It is no ``Exception``, since experiments catch those."""
 
 
 class ProbeCache:
-    """Holds a model's facts and the results of its other experiments, for one run or one metric object.
+    """A model's facts and the results of its other experiments, cached for one run or one metric object.
 
     Facts are frozen, and only this class replaces them. It keeps no tensor alive.
 
@@ -99,11 +99,11 @@ class ProbeCache:
             return
         start = [] if output.source.grad_fn is None else [output.source.grad_fn]
         names = [node.name() for node in reachable(start, earlier_nodes)]
-        # A recurrent model repeats its operations by the input's length, so only the last ones count in order.
-        outline = output.table.shape[1], output.source.ndim, names[:_LAST_OPERATIONS], frozenset(names)
+        # A recurrent model repeats its operations for each time step, so only the last ones are compared in order.
+        signature = output.table.shape[1], output.source.ndim, names[:_LAST_OPERATIONS], frozenset(names)
         if not self._is_reused:
-            self._graphs[key] = outline
-        elif self._graphs.get(key) != outline:
+            self._graphs[key] = signature
+        elif self._graphs.get(key) != signature:
             raise StaleCache
 
     def prepare_for_reuse(self, module: nn.Module) -> bool:

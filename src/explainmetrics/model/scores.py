@@ -1,4 +1,4 @@
-"""A model's table of outputs, as a score or a probability for each class."""
+"""A model's outputs as a score or a probability for each class."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ Conversion = Literal["softmax", "sigmoid", "probability", "exp"] | None
 
 @dataclass(frozen=True)
 class Scores:
-    """A model's ``(B, n_outputs)`` table. A single output is class 1's score against class 0."""
+    """A model's ``(B, n_outputs)`` outputs. A single output is the score of class 1 against class 0."""
 
     output: Output
     scale: Scale
@@ -30,14 +30,15 @@ class Scores:
 
     @property
     def is_single(self) -> bool:
+        """Whether the model has a single output."""
         return self.table.shape[1] == 1
 
     def per_class(self) -> Tensor:
-        """The table with a column for each class."""
+        """Return the ``(B, n_classes)`` scores. A single output becomes two columns."""
         return torch.cat([opposite(self.table, self.scale), self.table], dim=1) if self.is_single else self.table
 
     def check_one_class(self, attributions: Tensor, inputs_shape: tuple[int, ...]) -> None:
-        """SHAP gives every class's attributions at once, which would pass for channels."""
+        """Raise if the attributions have a last dimension for the classes, as SHAP's do. It would pass for channels."""
         if not self.is_single and attributions.shape == (*inputs_shape, self.table.shape[1]):
             raise ValueError(
                 f"The attributions have shape {tuple(attributions.shape)}, with a last axis for the model's classes. "
@@ -45,27 +46,28 @@ class Scores:
             )
 
     def at_index(self, index: int) -> Tensor:
-        """The class whose score is output ``index``, for each sample."""
+        """Return the class whose score is output ``index``, repeated to shape ``(B,)``."""
         column = check_column(index, self.table.shape[1])
         return torch.full((len(self.table),), 1 if self.is_single else column, device=self.table.device)
 
     def predicted(self) -> Tensor:
+        """Return the ``(B,)`` predicted classes."""
         if self.is_single and self.scale == "log_probability":
             return (self.table[:, 0].exp() > 0.5).long()
         return self.per_class().argmax(1)
 
     def labelled(self, labels: object, remedy: str) -> Tensor:
-        """Each sample's one class, which is negative for a sample without a label."""
+        """Return the ``(B,)`` classes in ``labels``, negative for a sample without one. Errors end with ``remedy``."""
         try:
-            read = read_labels(labels, len(self.table))
+            parsed = read_labels(labels, len(self.table))
         except ValueError as error:
             raise ValueError(f"{error} {remedy}") from None
-        check_labels(read, max(2, self.table.shape[1]))
-        classes = one_class_each(read, remedy).to(self.table.device)
-        return classes.where(classes < max(2, self.table.shape[1]), IGNORED)  # that check may have been put off
+        check_labels(parsed, max(2, self.table.shape[1]))
+        classes = one_class_each(parsed, remedy).to(self.table.device)
+        return classes.where(classes < max(2, self.table.shape[1]), IGNORED)  # check_labels may defer its error
 
     def of_classes(self, classes: Sequence[int], labels: Tensor | None) -> Selection:
-        """Each class's score, for the samples of that class, or without labels for all."""
+        """Select each class's score, for the samples of that class, or for all samples if ``labels`` is None."""
         if self.is_single and labels is None:
             raise ValueError(
                 "Without labels of two classes, a single output has none. Pass `targets=None`, or set `task`."
@@ -76,7 +78,7 @@ class Scores:
         return self._select(table[:, indices_on(table.device, tuple(classes))], classes, labels, table.shape[1])
 
     def of_target(self, labels: Tensor | None) -> Selection:
-        """The output that the bound target names, for the samples that the labels mark."""
+        """Select the output that ``target`` names, for the samples that ``labels`` marks, or for all if it is None."""
         column, concept, width = self.output.column, self.output.concept, self.table.shape[1]
         table = self.table[:, column, None]
         are_indices = labels is not None and labels.ndim == 1
@@ -99,12 +101,15 @@ class Scores:
 
 
 def opposite(scores: Tensor, scale: Scale) -> Tensor:
-    """Class 0's score from a single output. For a log-probability, only its gradient's direction is class 0's."""
+    """Return class 0's score from a single output. For a log-probability, only its gradient's direction is right."""
     return 1 - scores if scale == "probability" else -scores
 
 
 def class_values(tables: Tensor, scale: Scale, activation: Conversion) -> Tensor:
-    """Each class's probability, or with no ``activation`` its raw score, from ``(B, n_outputs, ...)`` outputs."""
+    """Return ``(B, n_classes, ...)`` probabilities from ``(B, n_outputs, ...)`` outputs.
+
+    With ``activation=None``, return each class's raw score instead.
+    """
     if activation == "exp":
         tables, activation = tables.exp(), "probability"
     if tables.shape[1] == 1:
@@ -112,7 +117,7 @@ def class_values(tables: Tensor, scale: Scale, activation: Conversion) -> Tensor
             scale = "probability" if activation == "probability" else "logit"
         tables = torch.cat([opposite(tables, scale), tables], dim=1)
         activation = "sigmoid" if activation == "softmax" else activation
-    # Spelled out, because the fused kernels' last bits depend on a row's place in the batch.
+    # Written out, because the last bits from torch's fused kernels depend on a row's position in the batch.
     if activation == "softmax":
         weights = (tables - tables.amax(1, keepdim=True)).exp()
         return weights / row_sum(weights)[:, None]

@@ -11,20 +11,20 @@ from explainmetrics.data.nested import tensors_in
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.probing.experiments import output_depends_on_batch
 
-# The elements of a pass that we fill ourselves: in all its activations, and in the largest, which a CPU should cache.
+# Target element counts for a pass that we stack: all activations, and the largest one, which should fit a CPU's cache.
 _ON_CPU, _ON_DEVICE = (2**25, 2**19), (2**28, 2**26)
-# The elements of all activations in a pass on the user's own batch, which is split if it has more.
+# The user's own batch is split if the activations of its pass have more elements than this.
 _MOST_ON_CPU, _MOST_ON_DEVICE = 2**27, 2**30
-_BYTES_EACH = 16  # an activation and its gradient in float32, in half of the free memory
+_BYTES_PER_ELEMENT = 16  # an activation and its gradient in float32, in half of the free memory
 
 
 def rows_that_fit(model: BoundModel, batch: Batch) -> int:
-    """Return the most rows like the batch's that one pass should take, or 0 if rows cannot be regrouped."""
+    """Return how many rows like this batch's one pass should take, or 0 if rows must stay in their own batch."""
     facts, inputs = model.facts(batch), tensors_in(batch.inputs)
     if (work := facts.work) is None or not batch.size or model.keeps_state:
         return 0
     total, largest = _ON_CPU if inputs[0].device.type == "cpu" else _ON_DEVICE
-    largest = max(largest, work.weights // 4)  # no cache holds such weights, so few rows would wait for them
+    largest = max(largest, work.weights // 4)  # weights too large for the CPU cache need more rows to pay off
     rows = int(min(total / work.total, largest / work.largest) / work.growth(inputs, batch.size))
     rows = min(rows, model.batch_size or rows)
     will_regroup = rows > 1 and (rows >= 2 * min(batch.size, 32) or "attention_mask" in batch.names)
@@ -35,7 +35,7 @@ def rows_that_fit(model: BoundModel, batch: Batch) -> int:
 
 
 def _depends_on_batch(model: BoundModel, batch: Batch) -> bool | None:
-    """Return None if the output seems independent, but a batch of one sample cannot show that."""
+    """Check whether a sample's output depends on its batch. Return None if a batch of one sample cannot tell."""
     depends = output_depends_on_batch(model.probe(batch).score_fn(model.facts(batch), 2), batch)
     return None if batch.size == 1 and not depends else depends
 
@@ -57,12 +57,12 @@ def split_by_memory(model: BoundModel, batch: Batch) -> Iterable[Batch]:
     facts = model.facts(batch)
     if facts.footprint is None or facts.batching != "any" or facts.interacts:
         return [batch]
-    each = facts.footprint.total * facts.footprint.growth(inputs, size)
-    if each * size <= _ON_CPU[0]:  # too small to ask for the free memory, which is slow
+    elements_per_row = facts.footprint.total * facts.footprint.growth(inputs, size)
+    if elements_per_row * size <= _ON_CPU[0]:  # small enough to skip the slow query of free memory
         return [batch]
     device = inputs[0].device
-    rows = max(2, int((_MOST_ON_CPU if device.type == "cpu" else _MOST_ON_DEVICE) / each))
-    rows = max(1, min(rows, int(free_bytes(device) / _BYTES_EACH / each)))
+    rows = max(2, int((_MOST_ON_CPU if device.type == "cpu" else _MOST_ON_DEVICE) / elements_per_row))
+    rows = max(1, min(rows, int(free_bytes(device) / _BYTES_PER_ELEMENT / elements_per_row)))
     return [batch] if size <= rows else _split(batch, size, rows)
 
 

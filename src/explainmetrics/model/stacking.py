@@ -1,4 +1,4 @@
-"""Running copies of a batch in few passes: stacked while passes are cheap, and without the columns of padding."""
+"""Running copies of a batch in few forward passes, by stacking small batches and trimming their padding."""
 
 import math
 from collections.abc import Mapping
@@ -20,18 +20,18 @@ from explainmetrics.model.sizing import rows_that_fit
 from explainmetrics.model.trace.masks import MaskKey, real_positions
 
 _SPARE_LENGTH = 1.15  # a pass may be this much longer than its shortest row
-_WORTH_A_PASS = {"cpu": 2**20}  # elements of activations, below which a pass costs more than its padding
-_WORTH_A_LAUNCH = 2**26
+_WORTH_A_PASS = {"cpu": 2**20}  # activation elements below which an extra pass costs more than the padding saves
+_WORTH_A_LAUNCH = 2**26  # the same on an accelerator
 
 RowIndices = NDArray[np.intp]
 
 
 class Stacker:
-    """Gives the scores of copies of one batch. Call it while the model is ``measuring``.
+    """Computes the scores of perturbed copies of one batch. Use it inside :meth:`BoundModel.measuring`.
 
     Attributes:
-        copies: How many it should be given at once.
-        regroups: Whether a sample may run among other rows than its batch's.
+        copies: How many copies to pass to :meth:`tables` at once.
+        regroups: Whether a sample may share a forward pass with rows from outside its batch.
     """
 
     def __init__(self, model: BoundModel, batch: Batch) -> None:
@@ -46,22 +46,25 @@ class Stacker:
 
     @cached_property
     def outline(self) -> Pass:
-        """The batch's inputs and layouts. It takes a pass only if the model must show its masks."""
+        """A pass with the batch's inputs and layouts. The model runs only if its masks or scores are needed."""
         sites = [role.position for role in self._facts.roles]
         if self._spans is not None:
             return self._model.without_running(self._batch)
-        found = self._model.outline(self._batch, sites, scores=not self.regroups)
-        self._intact = None if found.recording is None else found.scores.table
-        return found
+        forward_pass = self._model.outline(self._batch, sites, scores=not self.regroups)
+        self._intact = None if forward_pass.recording is None else forward_pass.scores.table
+        return forward_pass
 
     def intact(self) -> Tensor:
-        """The scores of the batch as it is."""
+        """Return the ``(B, n_outputs)`` scores of the unperturbed batch."""
         if self._intact is None:
             self._intact = self._stacked({}, 1)[0]
         return self._intact
 
     def tables(self, changed: Mapping[int, Tensor], copies: int) -> Tensor:
-        """``(copies, B, outputs)``, for ``(copies, B, ...)`` tensors in place of the inputs at some positions."""
+        """Return the ``(copies, B, n_outputs)`` scores of perturbed copies of the batch.
+
+        ``changed`` maps an input's position to the ``(copies, B, ...)`` tensor that replaces it.
+        """
         if self.copies > 1:
             try:
                 if self._intact is not None or copies == self.copies:
@@ -79,8 +82,8 @@ class Stacker:
 
     def _stacked(self, changed: Mapping[int, Tensor], copies: int) -> Tensor:
         flat = {position: x.flatten(0, 1) for position, x in changed.items()}
-        is_all = isinstance(self._batch.inputs, Tensor) and flat
-        inputs = flat[0] if is_all else with_tensors(repeated(self._batch.inputs, copies), flat)
+        replaces_all = isinstance(self._batch.inputs, Tensor) and flat
+        inputs = flat[0] if replaces_all else with_tensors(repeated(self._batch.inputs, copies), flat)
         table = self._table(inputs) if self._spans is None else self._by_length(inputs, *np.tile(self._spans, copies))
         return table.reshape(copies, -1, table.shape[1])
 
@@ -88,6 +91,7 @@ class Stacker:
         return self._model.scores(inputs, self._facts.scale).table.clone()  # the model may reuse its buffer
 
     def _by_length(self, inputs: object, starts: RowIndices, stops: RowIndices) -> Tensor:
+        """Run rows of similar length together, with their padding trimmed. Return the scores in the original order."""
         order = np.argsort(stops - starts, kind="stable")
         lengths, tables, first = (stops - starts)[order], [], 0
         while first < len(order):
@@ -99,12 +103,13 @@ class Stacker:
         return torch.cat(tables)[torch.from_numpy(order.argsort()).to(tables[0].device)]
 
     def _trimmed(self, inputs: object, size: int, rows: RowIndices, columns: slice) -> Tensor:
-        chosen = take(inputs, torch.from_numpy(rows.repeat(2) if len(rows) == 1 else rows), size)  # none is squeezed
-        cut = map_tensors(chosen, lambda x: x[:, columns].contiguous() if x.shape[1:2] == (self._width,) else x)
-        return self._table(cut)[: len(rows)]
+        """Return the scores of some ``rows``, with their sequences sliced to ``columns``."""
+        chosen = take(inputs, torch.from_numpy(rows.repeat(2) if len(rows) == 1 else rows), size)  # avoid a batch of 1
+        trimmed = map_tensors(chosen, lambda x: x[:, columns].contiguous() if x.shape[1:2] == (self._width,) else x)
+        return self._table(trimmed)[: len(rows)]
 
     def _find_spans(self) -> RowIndices | None:
-        """Each row's first real column and its end, if there is padding worth cutting and the model ignores that."""
+        """Return the ``(2, B)`` starts and stops of the real tokens, or None if trimming is unsafe or saves little."""
         batch, facts, inputs = self._batch, self._facts, tensors_in(self._batch.inputs)
         features = [role.position for role in facts.roles if role.role == "feature"]
         if facts.work is None or not self._rows or len(features) != 1 or batch.names.count("attention_mask") != 1:
@@ -125,12 +130,12 @@ class Stacker:
         return spans if self._model.once(batch, ("trimming", key), partial(self._ignores_trimming, *spans)) else None
 
     def _ignores_trimming(self, starts: RowIndices, stops: RowIndices) -> bool:
-        """Whether the two shortest rows score as before, but for rounding."""
+        """Check whether the two shortest rows score the same without their padding, up to rounding."""
         inputs, rows = self._batch.inputs, np.argsort(stops - starts, kind="stable")[:2]
         with self._model.measuring(grad=False), logging_errors("Trimming the padding"):
-            cut = self._trimmed(inputs, len(starts), rows, slice(starts[rows].min(), stops[rows].max()))
+            trimmed = self._trimmed(inputs, len(starts), rows, slice(starts[rows].min(), stops[rows].max()))
             is_shorter = stops[rows].max() - starts[rows].min() < self._width
             return bool(is_shorter) and not Rounding().differ(
-                cut, self._trimmed(inputs, len(starts), rows, slice(None)), 1e-5
+                trimmed, self._trimmed(inputs, len(starts), rows, slice(None)), 1e-5
             )
         return False

@@ -1,4 +1,4 @@
-"""What a model's outputs mean: which class a sample follows, and how an output becomes a probability.
+"""What a model's outputs mean: which class is explained for a sample, and how an output becomes a probability.
 
 Every rule for a single output, for multi-label logits and for a regression is here.
 """
@@ -34,13 +34,13 @@ _PROBLEMS: dict[object, TaskName] = {
 
 @dataclass(frozen=True)
 class TaskHints:
-    """What a run knows of its task, apart from what the model shows.
+    """What is known about a run's task from sources other than the model.
 
     Attributes:
         stated: The user's ``task``.
-        is_classifier: Whether another option, such as ``forward=NextToken()``, takes the outputs for classes.
-        labels: The first labels of the run, of all its ranks.
-        loss: What the validation step's loss takes the outputs for.
+        is_classifier: Whether another option, such as ``forward=NextToken()``, treats the outputs as class scores.
+        labels: A summary of the run's first labels, from all ranks.
+        loss: The kind of loss that the validation step applies to the outputs.
     """
 
     stated: TaskOption = "auto"
@@ -59,14 +59,14 @@ class TaskHints:
 
 @dataclass(frozen=True)
 class Task:
-    """The meaning of a model's outputs in one run. A single output is class 1's score against class 0.
+    """The meaning of a model's outputs in one run. A single output is the score of class 1 against class 0.
 
     Attributes:
-        name: None if nothing shows it. That is an error only where a number depends on it, and ``doubt`` explains it.
+        name: None if unknown. That raises only where a result depends on the task, with ``doubt`` as the reason.
         width: The number of outputs.
-        source: What showed it.
-        may_be_squashed: Whether outputs that are taken for logits could be probabilities.
-        codes: The labels that a binary task takes, class 1's last. Without any, they are shares of class 1.
+        source: What the task was inferred from.
+        may_be_squashed: Whether outputs that are treated as logits could be probabilities.
+        codes: The label values of a binary task, class 1's last. If empty, labels are probabilities of class 1.
     """
 
     name: TaskName | None
@@ -78,19 +78,20 @@ class Task:
 
     @property
     def is_single(self) -> bool:
+        """Whether the model has a single output."""
         return self.width == 1
 
     @property
     def has_two_sides(self) -> bool:
-        """Whether some samples follow the opposite of a single output."""
+        """Whether the task is binary with a single output, so that class 0's score is that output's opposite."""
         return self.is_single and self.name == "binary"
 
     def classes(self, scores: Scores, batch: Batch) -> Tensor:
-        """The class that each sample follows, which is negative for a sample without one."""
+        """Return the ``(B,)`` classes to explain. A sample without a class gets a negative one."""
         target, labels = batch.target, batch.labels
         if batch.classes is not None:
             return batch.classes
-        if batch.follows_positions:  # its labels are the followed class, for the samples that have it
+        if batch.follows_positions:  # its labels hold the explained class, for the samples that have it
             held = scores.labelled(labels, "")
             return held if isinstance(target, str) else scores.at_index(target).where(held >= 0, IGNORED)
         if not isinstance(target, str):
@@ -116,7 +117,7 @@ class Task:
         return scores.labelled(labels, 'Name the class to follow: pass an index, or `target="prediction"`.')
 
     def class_labels(self, batch: Batch) -> object:
-        """The batch's labels as classes from 0, to pick each class's samples by. A regression has none."""
+        """Return the batch's labels with classes counted from 0, or None for a regression or without labels."""
         if batch.labels is None or self.name == "regression":
             return None
         if self.is_single and not batch.follows_positions:
@@ -125,7 +126,7 @@ class Task:
         return batch.labels
 
     def activation(self, asked: Activation, scale: Scale, batch: Batch) -> Conversion:
-        """What turns the outputs into the values that ``asked`` stands for."""
+        """Return the conversion to apply to the outputs: ``asked``, or for ``"auto"`` the one that fits the task."""
         if asked != "auto":
             return asked
         if self.name == "regression" and (scale == "logit" or self.source in ("user", "loss")):
@@ -141,13 +142,16 @@ class Task:
         return "softmax" if self.name == "multiclass" else "sigmoid"
 
     def require_side(self, batch: Batch) -> None:
-        """Call it for a number that changes when a single output is turned round."""
+        """Raise if a one-output model could be a classifier or a regressor, and the explained class depends on which.
+
+        Call it before computing a number that changes when the output is negated.
+        """
         has_choice = batch.target == "prediction" or (isinstance(batch.target, str) and batch.labels is not None)
         if self.is_single and has_choice:
             self.require(batch)
 
     def require(self, batch: Batch) -> None:
-        """Call it for a number that depends on the task. It must be known, and fit this batch's labels."""
+        """Raise unless the task is known and fits this batch's labels. Call it where a result depends on the task."""
         if self.name is None:
             raise ValueError(f"Cannot tell what the model's outputs mean: {self.doubt}")
         labels = None if batch.follows_positions else label_table(batch.labels)
@@ -167,6 +171,7 @@ class Task:
             )
 
     def _misfits(self, labels: Tensor) -> Tensor:
+        """Return a mask that is true where the labels do not fit this task."""
         if labels.shape[1] > 1:
             return ~are_flags(labels) if self.name == "multilabel" else ~sum_to_one(labels)
         if not self.is_single:
@@ -175,7 +180,7 @@ class Task:
         return is_known(labels) & ~torch.stack(fits).any(0)
 
     def sides(self, labels: object) -> object:
-        """A binary task's labels as 0 and 1."""
+        """Return a binary task's labels as ``(B,)`` 0s and 1s. Labels with several columns are returned unchanged."""
         table = label_table(labels)
         if table is None or table.shape[1] > 1:
             return labels
@@ -187,7 +192,7 @@ class TaskResolver:
     """Resolves the task of one run or metric object, and keeps it the same for all its batches.
 
     Attributes:
-        first_labels: The first labels that a caller has passed. They count where the hints have no labels.
+        first_labels: The first labels that a caller has passed. They are used if the hints have no labels.
     """
 
     def __init__(self) -> None:
@@ -197,20 +202,20 @@ class TaskResolver:
     def resolve(
         self, hints: TaskHints, facts: ModelFacts, module: nn.Module, target: object, *, knows_scale: bool
     ) -> Task:
-        """Return the task. With ``knows_scale``, outputs between 0 and 1 raise no doubt about being logits."""
+        """Return the task. With ``knows_scale``, outputs between 0 and 1 are not suspected of being probabilities."""
         key = hints, self.first_labels, facts.width, facts.scale, facts.ends_in_sigmoid, target == "prediction"
         if key not in self._tasks:
-            found = find_task(replace(hints, labels=hints.labels or self.first_labels), facts, module, target)
-            self._tasks[key] = replace(found, may_be_squashed=facts.may_be_squashed and not knows_scale)
+            task = find_task(replace(hints, labels=hints.labels or self.first_labels), facts, module, target)
+            self._tasks[key] = replace(task, may_be_squashed=facts.may_be_squashed and not knows_scale)
         return self._tasks[key]
 
     def inferred(self) -> list[Task]:
-        """Return the tasks that labels have shown so far."""
+        """Return the tasks that have been inferred from labels so far."""
         return [task for task in self._tasks.values() if task.source == "labels"]
 
     @contextmanager
     def rolling_back_on_error(self) -> Iterator[None]:
-        """Forget what the block has resolved if it raises, so that a refused batch decides nothing."""
+        """Undo what the block has resolved if it raises, so that a rejected batch does not decide the task."""
         before = self.first_labels, dict(self._tasks)
         try:
             yield
@@ -233,7 +238,10 @@ def check_target_rule(target: TargetRule) -> None:
 
 
 def find_task(hints: TaskHints, facts: ModelFacts, module: nn.Module, target: object) -> Task:
-    """The user's word comes first, then the step's loss, a Hugging Face config, the labels and the outputs."""
+    """Infer the task from the ``task`` option, the step's loss, a Hugging Face config, the labels or the outputs.
+
+    The first of these that decides it wins.
+    """
     width = facts.width or 0
     if hints.stated == "auto" and (by_loss := _by_loss(hints, facts)) is not None:
         return replace(_stated(by_loss, width, hints.labels), source="loss")
@@ -250,7 +258,10 @@ def find_task(hints: TaskHints, facts: ModelFacts, module: nn.Module, target: ob
 
 
 def _by_loss(hints: TaskHints, facts: ModelFacts) -> TaskName | None:
-    """A loss that is used against its kind shows nothing, such as a distance from one-hot rows or a Brier score."""
+    """Return the task that the step's loss implies, or None.
+
+    A loss that is used outside its usual task implies none, such as a distance from one-hot rows or a Brier score.
+    """
     width = facts.width or 0
     matrix = hints.labels if hints.labels is not None and hints.labels.columns == width > 1 else None
     if hints.loss == "softmax":
@@ -264,17 +275,21 @@ def _by_loss(hints: TaskHints, facts: ModelFacts) -> TaskName | None:
 
 
 def _configured(module: nn.Module, width: int) -> TaskName | None:
-    """A backbone's config says nothing about a head with another number of outputs."""
+    """Return the task that a Hugging Face config's ``problem_type`` names, or None.
+
+    Its ``num_labels`` must equal ``width``, since a backbone's config says nothing about another head.
+    """
     for part in module.modules():
         config = vars(part).get("config")
         if getattr(config, "num_labels", None) == width and (
-            found := _PROBLEMS.get(getattr(config, "problem_type", None))
+            name := _PROBLEMS.get(getattr(config, "problem_type", None))
         ):
-            return None if (found, width) == ("multiclass", 1) else found
+            return None if (name, width) == ("multiclass", 1) else name
     return None
 
 
 def _stated(name: TaskName, width: int, labels: LabelSummary | None) -> Task:
+    """Return the task of this name, or raise if it does not fit the number of outputs."""
     if (name == "binary" and width > 2) or (name == "multiclass" and width == 1):
         raise ValueError(f'`task="{name}"` does not fit a model whose number of outputs is {width}. Choose another.')
     if name == "regression" or width != 1:
@@ -283,7 +298,10 @@ def _stated(name: TaskName, width: int, labels: LabelSummary | None) -> Task:
 
 
 def _codes(labels: LabelSummary | None) -> tuple[float, ...]:
-    """Of two values the larger is class 1. A batch of one class leaves open whether the other is 0 or -1."""
+    """Return the label values of a binary task, class 1's last, or ``()`` for labels between 0 and 1.
+
+    Of two values the larger is class 1. A batch of one class leaves open whether class 0 is labelled 0 or -1.
+    """
     values = () if labels is None else labels.values
     if values in ((1,), (-1,)):
         return (-1, 0, 1)
@@ -291,6 +309,7 @@ def _codes(labels: LabelSummary | None) -> tuple[float, ...]:
 
 
 def _of_one_output(labels: LabelSummary | None, facts: ModelFacts, target: object) -> Task | None:
+    """Infer the task of a model with one output from its labels and final activation, or return None."""
     labels = labels if labels is not None and (labels.columns == 1 or labels.are_one_of(2)) else None
     if labels is not None and (set(labels.values) <= {0, 1} or labels.columns == 2):
         return Task("binary", 1)
@@ -308,6 +327,7 @@ def _of_one_output(labels: LabelSummary | None, facts: ModelFacts, target: objec
 
 
 def _of_several(labels: LabelSummary | None, facts: ModelFacts, width: int) -> Task | None:
+    """Infer the task of a model with several outputs from its labels and final activation, or return None."""
     labels = labels if labels is not None and labels.columns in (1, width) else None
     if labels is not None and labels.are_one_of(width):
         return Task("multiclass", width)

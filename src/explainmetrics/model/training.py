@@ -1,4 +1,4 @@
-"""Binding a model for a loss. A training step cannot afford a probe, so what the first step learns is kept."""
+"""Binding a model for use in a loss. Probing is too slow for every training step, so the first step's is cached."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -24,20 +24,20 @@ from explainmetrics.model.probing.model_facts import ModelFacts, SiteKey
 from explainmetrics.model.task import TaskResolver
 from explainmetrics.model.trace.graph import reachable
 
-_DIFFERENT = 0.05  # of a gradient's length, which allows for half precision
+_GRADIENT_TOLERANCE = 0.05  # relative to the gradient's norm, with room for half precision
 
-_MOST_KEPT = 8  # ways to call one model
+_MAX_CACHES = 8  # per model, one for each way to call it
 
 T = TypeVar("T")
 
-# For each model, what its probes have shown, each with the model's parts and the options at that time.
+# Each model's probe caches, with the submodules, weight settings and options that each was made for.
 _CACHES: WeakKeyDictionary[nn.Module, list[tuple[object, ProbeCache]]] = WeakKeyDictionary()
 
 
 def run_for_loss(run: Callable[[BoundModel], T], bound: BoundModel) -> T:
-    """Return what ``run`` gives, with a graph to the weights unless gradients are disabled.
+    """Return ``run(bound)``, with an autograd graph to the weights unless gradients are disabled.
 
-    An earlier call's cache serves only if the passes have that call's graph. Otherwise the model is probed.
+    An earlier call's cache is reused only if the autograd graph is the same. Otherwise the model is probed.
     """
     trains = torch.is_grad_enabled()
     bound = replace(bound, trains=trains)
@@ -49,17 +49,17 @@ def run_for_loss(run: Callable[[BoundModel], T], bound: BoundModel) -> T:
     modules, weights = Parts.of(module)
     parts = [id(x) for x in modules], [(x.requires_grad, x.dtype, x.device) for x in weights]
     setting = parts, list(bound.layers), bound.batch_size, trains, bound.forward is None, id(bound.tokenizer)
-    kept = _CACHES.setdefault(module, []) if type(module).__hash__ is object.__hash__ else []
-    for cache in [cache for theirs, cache in kept if theirs == setting]:
-        # An error of this call's own comes again below.
+    caches = _CACHES.setdefault(module, []) if type(module).__hash__ is object.__hash__ else []
+    for cache in [cache for cached_setting, cache in caches if cached_setting == setting]:
+        # An error that is not due to the cache is raised again by the fresh attempt below.
         with suppress(StaleCache), suppress_model_errors("Reusing an earlier call's probe"):
             result = run(_with_cache(bound, cache))
             break
     else:
         cache = ProbeCache(checks_graphs=True)
         result = run(_with_cache(bound, cache))
-        kept.insert(0, (setting, cache))
-    kept[:] = [pair for pair in kept[:_MOST_KEPT] if pair[1].prepare_for_reuse(module)]
+        caches.insert(0, (setting, cache))
+    caches[:] = [pair for pair in caches[:_MAX_CACHES] if pair[1].prepare_for_reuse(module)]
     return result
 
 
@@ -72,33 +72,36 @@ def _with_cache(bound: BoundModel, cache: ProbeCache) -> BoundModel:
 
 
 def check_trains(model: BoundModel, batch: Batch, sites: Sequence[SiteKey], *, with_values: bool) -> None:
-    """Once, that a loss on the gradients at ``sites`` moves some weight, and alike in whatever mode the model is."""
+    """Raise unless a loss on the gradients at ``sites`` trains some weight, equally in train and eval mode.
+
+    The check runs once for each configuration.
+    """
     if model.trains:
         key = "trains", tuple(sites), with_values, tuple(part.training for part in Parts.of(model.module).modules)
         model.once(batch, key, partial(_reaches_weights, model, batch, sites, with_values))
 
 
 def _reaches_weights(model: BoundModel, batch: Batch, sites: Sequence[SiteKey], with_values: bool) -> bool:
-    """Return True or raise."""
+    """Run the experiment of :func:`check_trains`. Return True, so that the result is cached, or raise."""
     rows = few_rows(batch, model.facts(batch))
 
     def loss() -> Tensor:
-        with model.differentiate(rows, sites, keep=with_values) as (found, differentiator):
-            table = found.scores.per_class()
+        with model.differentiate(rows, sites, keep=with_values) as (forward_pass, differentiator):
+            table = forward_pass.scores.per_class()
             terms = differentiator.of_columns(table, table.argmax(1))
-        terms += [found.values(site) for site in sites if with_values and isinstance(site, str)]
+        terms += [forward_pass.values(site) for site in sites if with_values and isinstance(site, str)]
         return torch.stack([(x * noise_like(x)).sum().to(table.device) for x in terms]).sum()
 
     with keep_random_state(device_of(model.module)):
-        later, meant = _to_the_weights(loss()), loss()
+        actual, second_loss = _gradient_norms(loss()), loss()
         with model.measuring(grad=True, trains=True):
-            wanted = _to_the_weights(meant)
-    if not wanted.any():
+            expected = _gradient_norms(second_loss)
+    if not expected.any():
         raise ValueError(
             "These gradients depend on no weight that trains, so a loss on them would train nothing. Unfreeze some "
             "weights after the inputs or the `layer`, or choose an earlier one."
         )
-    if later.shape != wanted.shape or (later - wanted).norm() > _DIFFERENT * wanted.norm():
+    if actual.shape != expected.shape or (actual - expected).norm() > _GRADIENT_TOLERANCE * expected.norm():
         raise ValueError(
             "The model runs some layers again in the backward pass, in train mode, so a loss would get other gradients "
             "than its maps have. Checkpoint only `if self.training`, or not at all."
@@ -117,8 +120,8 @@ def weights_behind(tensors: Sequence[Tensor]) -> list[nn.Parameter]:
     return [x for node in nodes if isinstance(x := getattr(node, "variable", None), nn.Parameter)]
 
 
-def _to_the_weights(loss: Tensor) -> Tensor:
-    """The length of its gradient at each parameter that it reaches."""
+def _gradient_norms(loss: Tensor) -> Tensor:
+    """Return the norm of the loss's gradient for each parameter that it reaches."""
     weights = weights_behind([loss])
     try:
         gradients = backward(loss, weights, torch.ones_like(loss), False)
