@@ -1,4 +1,4 @@
-"""From the user's ``explainer`` argument to an explainer."""
+"""Building an ``Explainer`` from the user's ``explainer`` argument."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -34,16 +34,16 @@ ExplainerName = Literal[
 ]
 # A name, an explainer, a Captum class or a ``partial`` of one, or a function ``(model, inputs, target)``.
 Method = TypeAliasType("Method", ExplainerName | Explainer | type[object] | Callable[..., object])
-# Attributions with a row for each sample, or their file.
+# Precomputed attributions with a row for each sample, or the path of a file that holds them.
 Given = Attributions | FilePath
 
-_OURS: dict[str, Callable[[], Explainer]] = {
+_WITHOUT_OPTIONS: dict[str, Callable[[], Explainer]] = {
     "saliency": partial(GradientExplainer, times_input=False),
     "input_x_gradient": partial(GradientExplainer, times_input=True),
     "random": RandomExplainer,
     "edges": EdgeExplainer,
 }
-BUILT_IN = tuple(_OURS)
+BUILT_IN = tuple(_WITHOUT_OPTIONS)
 _WITH_OPTIONS: dict[str, Callable[[Mapping[str, Any]], Explainer]] = {
     "integrated_gradients": IntegratedGradients,
     "smoothgrad": SmoothGrad,
@@ -55,6 +55,10 @@ _WITH_OPTIONS: dict[str, Callable[[Mapping[str, Any]], Explainer]] = {
 
 
 def make_explainer(method: Method | Given, options: Mapping[str, object]) -> Explainer:
+    """Return the ``Explainer`` for a name, a Captum class or object, a function, or precomputed attributions.
+
+    ``options`` are the user's ``attribute_kwargs``. An ``Explainer`` is returned as it is.
+    """
     if are_attributions(method):
         return GivenAttributions(method, options)
     if {**getattr(method, "keywords", {}), **options}.get("return_convergence_delta"):
@@ -64,7 +68,7 @@ def make_explainer(method: Method | Given, options: Mapping[str, object]) -> Exp
         return method
     if isinstance(method, str) and method in BUILT_IN:
         check_keywords(options, [], f" in the `attribute_kwargs` of {method!r}", "Pass a Captum class as `explainer`.")
-        return _OURS[method]()
+        return _WITHOUT_OPTIONS[method]()
     if isinstance(method, str) and method in _WITH_OPTIONS:
         return _WITH_OPTIONS[method](options)
     inner = method.func if isinstance(method, partial) else method
@@ -81,10 +85,10 @@ def make_explainer(method: Method | Given, options: Mapping[str, object]) -> Exp
 
 
 def explained_layer(explainer: Explainer, model: Model, layer: Layer | None) -> Layer | None:
-    """The user's layer, or else the one that their explainer was built on."""
+    """Return ``layer`` if given, else the layer of ``model`` that the explainer was built on, else None."""
     if layer is not None:
         if not isinstance(layer, Layer):
             raise TypeError(f"`layer` must be one layer's name or module, got {layer!r}.")
         return layer
-    own = explainer.own_layer
-    return own if own is not None and own in owner(model).modules() else None
+    built_on = explainer.own_layer
+    return built_on if built_on is not None and built_on in owner(model).modules() else None

@@ -1,4 +1,4 @@
-"""Turning what users pass into tensors and options, or into an error that says what to pass."""
+"""Argument checks, and small helpers for error messages, dtypes and devices."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
@@ -12,13 +12,14 @@ MOST_REPEATS = 200_000  # more than a step for each value of a 224 x 224 image
 
 
 def as_index(value: object) -> int | None:
-    """``value`` as an ``int`` if it is Python's, NumPy's or a 0-d integer; a bool is none of these."""
+    """Return a Python, NumPy or 0-d tensor integer as an ``int``, and None for anything else, including a bool."""
     if isinstance(value, Tensor | np.ndarray) and value.ndim == 0:
         value = value.item()
     return int(value) if isinstance(value, Integral) and not isinstance(value, bool) else None
 
 
 def check_count(name: str, value: object, minimum: int = 1) -> int:
+    """Return the argument ``name`` as an ``int``. Raise unless it is an integer of at least ``minimum``."""
     count = as_index(value)
     if count is None or count < minimum:
         raise ValueError(f"`{name}` must be an integer of at least {minimum}, got {value!r}.")
@@ -26,10 +27,12 @@ def check_count(name: str, value: object, minimum: int = 1) -> int:
 
 
 def check_repeats(name: str, value: object, minimum: int = 1) -> int:
-    """For a number of passes or fits, each of which takes time and memory."""
+    """Validate a number of forward passes or fits like :func:`check_count`, and raise if it is too large to run."""
     count = check_count(name, value, minimum)
     if count > MOST_REPEATS:
-        raise ValueError(f"`{name}` is {count:,}, which would not finish or not fit. Use at most {MOST_REPEATS:,}.")
+        raise ValueError(
+            f"`{name}` is {count:,}, too many to finish or to fit in memory. Use at most {MOST_REPEATS:,}."
+        )
     return count
 
 
@@ -44,12 +47,12 @@ def check_choice(name: str, value: object, choices: Collection[object]) -> None:
 
 
 def float_dtype(*tensors: Tensor) -> torch.dtype:
-    """The dtype to compute in: float64 only for those who brought it, and never half."""
+    """Return the dtype to compute in: float64 if any tensor has it, else float32. Half precision is never used."""
     return torch.float64 if any(t.dtype == torch.float64 for t in tensors) else torch.float32
 
 
 def distinct(names: Iterable[object]) -> list[str]:
-    """Names as plain text, refusing any two that read the same."""
+    """Return the names as strings. Raise if two of them are equal as strings."""
     texts = [str(name) for name in names]
     if len(set(texts)) < len(texts):
         raise ValueError(f"The name {max(texts, key=texts.count)!r} is used twice. Give each a name of its own.")
@@ -57,7 +60,7 @@ def distinct(names: Iterable[object]) -> list[str]:
 
 
 def describe(value: object) -> str:
-    """A value's structure in a few words, for an error message."""
+    """Describe a value's type and shape in a few words, for an error message."""
     if isinstance(value, Tensor):
         return f"a tensor of shape {tuple(value.shape)}"
     if isinstance(value, Mapping):
@@ -67,5 +70,8 @@ def describe(value: object) -> str:
 
 @cache
 def wide_device(device: torch.device) -> torch.device:
-    """Where to compute in 64 bits for ``device``: MPS has no float64, and cannot add int64 by index."""
+    """Return the device for 64-bit arithmetic: ``device`` itself, or the CPU for MPS.
+
+    MPS has no float64, and cannot add int64 values by index.
+    """
     return torch.device("cpu") if torch.empty(0, device=device).is_mps else device

@@ -1,4 +1,4 @@
-"""Results as files of strict JSON, which any language reads."""
+"""Saving and loading results as strict JSON, which any language can read."""
 
 import base64
 import json
@@ -22,6 +22,7 @@ Document = dict[str, Any]
 
 
 def save_document(path: FilePath, kind: str, format_version: int, contents: Mapping[str, object]) -> None:
+    """Write ``contents`` to a JSON file atomically, along with its kind, format version and library versions."""
     libraries = {"explainmetrics": version("explainmetrics"), "torch": str(torch.__version__)}
     text = json.dumps({"kind": kind, "version": format_version, "written_by": libraries, **contents}, allow_nan=False)
     Path(path).parent.mkdir(parents=True, exist_ok=True)
@@ -30,11 +31,11 @@ def save_document(path: FilePath, kind: str, format_version: int, contents: Mapp
 
 
 def load_document(path: FilePath, kind: str, format_version: int, read: Callable[[Document], T]) -> T:
-    """What ``read`` makes of the file's contents."""
+    """Load a JSON file, check its kind and format version, and return ``read(contents)``."""
     try:
         document = json.loads(Path(path).read_bytes())
     except ValueError as error:
-        raise ValueError(f"Cannot read {path} as a saved {kind}: it is cut short, or is no JSON.") from error
+        raise ValueError(f"Cannot read {path} as a saved {kind}: it is cut short, or is not JSON.") from error
     check_version(document, f"a saved {kind}", format_version)
     if document.get("kind") != kind:
         raise ValueError(f"{path} holds no {kind}, but: {document.get('kind')}. Open it with that class's `load`.")
@@ -45,36 +46,39 @@ def load_document(path: FilePath, kind: str, format_version: int, read: Callable
 
 
 def from_number(value: T) -> T | str | None:
-    """JSON has no NaN and no infinity."""
+    """Encode a number for JSON, which has no NaN or infinity: NaN becomes None, and an infinity a string."""
     if not isinstance(value, float) or math.isfinite(value):
         return value
     return None if math.isnan(value) else str(value)
 
 
 def to_number(value: float | str | None) -> float:
+    """Decode a number that :func:`from_number` has encoded."""
     return math.nan if value is None else float(value)
 
 
 def from_floats(values: Tensor) -> list[object]:
-    """A flat list."""
+    """Encode a tensor as a flat list of JSON values, as :func:`from_number` does for one number."""
     numbers: list[object] = values.flatten().tolist()
-    for place in (~values.flatten().isfinite()).nonzero()[:, 0].tolist():
-        numbers[place] = from_number(numbers[place])
+    for index in (~values.flatten().isfinite()).nonzero()[:, 0].tolist():
+        numbers[index] = from_number(numbers[index])
     return numbers
 
 
 def to_floats(numbers: list[object]) -> Tensor:
+    """Decode a list from :func:`from_floats` into a 1-D float32 tensor."""
     return torch.from_numpy(np.array(numbers, dtype=np.float32))
 
 
 def from_array(array: NDArray[Any]) -> Document:
-    """For pictures and vectors, which would take several times the room as text."""
+    """Encode an array as compressed base64. Images and vectors would be several times larger as lists of numbers."""
     array = array.astype(array.dtype.newbyteorder("<"))
     packed = base64.b64encode(zlib.compress(array.tobytes(), 1)).decode()
     return {"dtype": array.dtype.name, "shape": list(array.shape), "zlib_base64": packed}
 
 
 def to_array(stored: Document) -> NDArray[Any]:
+    """Decode an array that :func:`from_array` has encoded."""
     dtype = np.dtype(stored["dtype"])
     flat = np.frombuffer(zlib.decompress(base64.b64decode(stored["zlib_base64"])), dtype.newbyteorder("<"))
     return flat.reshape(stored["shape"]).astype(dtype)

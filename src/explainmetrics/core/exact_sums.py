@@ -1,6 +1,6 @@
-"""Sums of float32 numbers without rounding, in int64 tensors that add up the same in any order.
+"""Exact sums of float32 numbers, stored as int64 tensors so that the order of addition does not matter.
 
-Every float32 is a whole multiple of 2**-149. A sum is such a multiple, written in base 2**32 with the lowest digit
+Every float32 is an integer multiple of 2**-149. A sum is stored as that integer, in base 2**32 with the lowest digit
 first. Digits are never carried, so each has room for 2**31 terms.
 """
 
@@ -18,7 +18,7 @@ _UNIT = Fraction(1, 2**149)
 
 
 def exact_sum(values: Tensor) -> Tensor:
-    """The ``(..., DIGITS)`` sums over the first axis of finite ``values``."""
+    """Sum finite ``values`` over dimension 0 without rounding. Return the digits, as ``(..., DIGITS)`` int64."""
     bits = values.to(wide_device(values.device), torch.float32).view(torch.int32).long()
     shift = ((bits >> 23) & 0xFF).sub_(1).clamp_(min=0)
     significand = (bits & 0x7FFFFFFF).sub_(shift << 23).mul_(bits.sign())
@@ -30,10 +30,12 @@ def exact_sum(values: Tensor) -> Tensor:
 
 
 def from_digits(digits: Sequence[int]) -> Fraction:
+    """Return the exact number that the digits of a sum represent."""
     return sum(digit << (_BITS * place) for place, digit in enumerate(digits)) * _UNIT
 
 
 def to_digits(total: Fraction) -> list[int]:
+    """Return the ``DIGITS`` digits that represent ``total``. This is the inverse of :func:`from_digits`."""
     rest, digits = int(total / _UNIT), []
     for _ in range(DIGITS - 1):
         rest, digit = divmod(rest, 2**_BITS)

@@ -1,4 +1,4 @@
-"""Checks of a tensor's values that need not wait for its device."""
+"""Deferred checks of tensor values, which avoid synchronizing with an accelerator."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -6,7 +6,7 @@ from contextvars import ContextVar
 
 from torch import Tensor
 
-# For each message, a flag on the device that says whether it applies.
+# Maps each error message to a 0-d boolean tensor on the device, which is true if the check failed.
 Faults = dict[str, Tensor]
 
 _COLLECTED: ContextVar[Faults | None] = ContextVar("faults", default=None)
@@ -14,7 +14,7 @@ _COLLECTED: ContextVar[Faults | None] = ContextVar("faults", default=None)
 
 @contextmanager
 def deferring_checks(faults: Faults) -> Iterator[None]:
-    """Put off the block's checks of device tensors, until :func:`raise_first` is called on ``faults``."""
+    """Record the block's checks of accelerator tensors in ``faults``, for :func:`raise_first` to raise later."""
     token = _COLLECTED.set(faults)
     try:
         yield
@@ -23,7 +23,10 @@ def deferring_checks(faults: Faults) -> Iterator[None]:
 
 
 def defer_check(wrong: Tensor, message: str) -> bool:
-    """Keep the check that nothing is ``wrong`` for later, if it is on a device and someone collects it."""
+    """Defer the check that no element of ``wrong`` is true, and return whether it was deferred.
+
+    Only accelerator tensors inside :func:`deferring_checks` are deferred. Otherwise the caller must check now.
+    """
     faults = _COLLECTED.get()
     if faults is None or wrong.device.type == "cpu":
         return False
@@ -32,12 +35,16 @@ def defer_check(wrong: Tensor, message: str) -> bool:
 
 
 def refuse(wrong: Tensor, message: str) -> None:
-    """Raise if anything is ``wrong``: now, or later for a device tensor. The caller must survive until then."""
+    """Raise a ``ValueError`` if any element of ``wrong`` is true, unless :func:`defer_check` can defer the check.
+
+    Since the error may come later, the calling code must not crash on the invalid values.
+    """
     if not defer_check(wrong, message) and wrong.any():
         raise ValueError(message)
 
 
 def raise_first(faults: Mapping[str, Tensor]) -> None:
-    for message, applies in faults.items():
-        if applies:
+    """Raise a ``ValueError`` for the first deferred check that failed, if any."""
+    for message, has_failed in faults.items():
+        if has_failed:
             raise ValueError(message)

@@ -1,4 +1,4 @@
-"""Reading and writing the files that ``torch.save`` makes."""
+"""Atomic file writes, safe loading of ``torch.save`` files, and format version checks."""
 
 import os
 import pickle
@@ -18,7 +18,7 @@ File = FilePath | IO[bytes]
 
 
 def load(file: File, what: str) -> object:
-    """The tensors and plain values in a file that should hold ``what``, on the CPU. No code in it is run."""
+    """Load a ``torch.save`` file onto the CPU without running any code in it. ``what`` names it in errors."""
     if isinstance(file, str | os.PathLike):
         with open(file, "rb") as stream:
             return load(stream, what)
@@ -39,13 +39,14 @@ def load(file: File, what: str) -> object:
 
 
 def save(value: object, file: File) -> None:
+    """Save ``value`` with ``torch.save``. A path is written atomically."""
     with replacing(file) if isinstance(file, str | os.PathLike) else nullcontext(file) as stream:
         torch.save(value, stream)
 
 
 @contextmanager
 def replacing(file: FilePath) -> Iterator[IO[bytes]]:
-    """The path holds either its old contents or all of the new ones, whatever happens."""
+    """Open a file for an atomic write: even after a crash, it holds either its old contents or all the new ones."""
     path = Path(file).resolve()
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
@@ -61,6 +62,7 @@ def replacing(file: FilePath) -> Iterator[IO[bytes]]:
 
 
 def check_version(stored: object, what: str, current: int) -> None:
+    """Raise unless ``stored`` is a dict whose format version is at most ``current``."""
     if not isinstance(stored, dict) or not isinstance(stored.get("version"), int):
         raise ValueError(f"This is not {what} saved by explainmetrics.")
     if stored["version"] > current:

@@ -9,19 +9,19 @@ from typing_extensions import Self
 
 
 class PicklesLambdas:
-    """Lets an object be pickled though some of its attributes are lambdas or local functions."""
+    """A mixin that makes an object picklable even if some of its attributes are lambdas or local functions."""
 
     def __getstate__(self) -> dict[str, object]:
-        return {name: _ByValue(x) if _needs_value(x) else x for name, x in vars(self).items()}
+        return {name: _ByValue(x) if _needs_cloudpickle(x) else x for name, x in vars(self).items()}
 
     def __copy__(self) -> Self:
-        twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
-        return twin
+        clone = object.__new__(type(self))
+        vars(clone).update(vars(self))
+        return clone
 
 
 class _ByValue:
-    """Turns back into its function when it is loaded or deep-copied."""
+    """A wrapper that pickles a function with cloudpickle. Unpickling or deep-copying it gives the function back."""
 
     def __init__(self, function: Callable[..., object]) -> None:
         self._function = function
@@ -33,8 +33,12 @@ class _ByValue:
         return self._function
 
 
-def _needs_value(value: object) -> bool:
-    """A function that has captured a model is left to fail, since it would go on with a copy that never trains."""
+def _needs_cloudpickle(value: object) -> bool:
+    """Check for a lambda or local function that captures no module.
+
+    One that captures a module is left to fail in pickle, since it would otherwise be restored with a copy of the model
+    that never trains.
+    """
     if not inspect.isfunction(value) or "<" not in value.__qualname__:
         return False
     captured = inspect.getclosurevars(value)

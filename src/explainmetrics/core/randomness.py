@@ -1,7 +1,8 @@
-"""Keeping our draws out of the user's random streams.
+"""Isolating the package's random draws from the user's global random state.
 
-The global generators belong to the whole process, and putting one back undoes every thread's draws. So only the thread
-that owns them does that: the main one, or one that runs a Trainer. Any other gives torch generators of its own.
+The global generators are shared by the whole process, so restoring one undoes the draws of every thread. Only a thread
+that owns them restores them: the main thread, or one that runs a Trainer. In any other thread, torch's random
+operations are redirected to private generators.
 """
 
 import pickle
@@ -20,32 +21,33 @@ from torch import Tensor
 from explainmetrics.core.torch_private import TorchDispatchMode, takes_generator
 
 _IS_TRAINING = ContextVar("is_training", default=False)
-_IS_DIVERTED = ContextVar("is_diverted", default=False)
+_USES_PRIVATE_GENERATORS = ContextVar("is_diverted", default=False)
 
 
 def keep_random_state(device: torch.device | None, seed: int | None = None) -> AbstractContextManager[object]:
-    """Leave the global generators as they were, also after an error. With ``seed``, the block draws the same each time.
+    """Return a context manager that leaves the global random state unchanged, even after an error.
 
-    In a thread that does not own them, this holds for torch's alone.
+    With ``seed``, the block draws the same numbers each time. This covers the generators of Python, NumPy and torch,
+    but only torch's in a thread that does not own the global generators.
     """
     if _owns_generators():
-        return _put_back(device, seed)
-    if seed is None and _IS_DIVERTED.get():
+        return _restoring_global_state(device, seed)
+    if seed is None and _USES_PRIVATE_GENERATORS.get():
         return nullcontext()
-    return _diverted(torch.initial_seed() if seed is None else seed)
+    return _using_private_generators(torch.initial_seed() if seed is None else seed)
 
 
 def reseeded(device: torch.device | None, seed: int) -> AbstractContextManager[object]:
-    """For one of many blocks inside :func:`keep_random_state`, which need not each put the generators back."""
+    """Seed one of many blocks inside :func:`keep_random_state`, without saving and restoring the state for each."""
     if not _owns_generators():
-        return _diverted(seed)
+        return _using_private_generators(seed)
     _seed(device, seed)
     return nullcontext()
 
 
 @contextmanager
 def in_training_thread() -> Iterator[None]:
-    """Make this thread the generators' owner. Tuners and notebooks often train in one that is not the main one."""
+    """Make this thread an owner of the global generators. Tuners and notebooks often train off the main thread."""
     token = _IS_TRAINING.set(True)
     try:
         yield
@@ -58,8 +60,8 @@ def _owns_generators() -> bool:
 
 
 @contextmanager
-def _put_back(device: torch.device | None, seed: int | None) -> Iterator[None]:
-    python, numpy, cpu, own = random.getstate(), np.random.get_state(), torch.get_rng_state(), device_state(device)
+def _restoring_global_state(device: torch.device | None, seed: int | None) -> Iterator[None]:
+    python, numpy, cpu, gpu = random.getstate(), np.random.get_state(), torch.get_rng_state(), device_state(device)
     try:
         if seed is not None:
             _seed(device, seed)
@@ -69,39 +71,39 @@ def _put_back(device: torch.device | None, seed: int | None) -> Iterator[None]:
         np.random.set_state(numpy)
         torch.set_rng_state(cpu)
         # Only if it changed: setting a CUDA generator's state makes cuDNN reseed an RNN's dropout.
-        if not torch.equal(device_state(device), own):
-            torch.get_device_module(device).set_rng_state(own, device)
+        if not torch.equal(device_state(device), gpu):
+            torch.get_device_module(device).set_rng_state(gpu, device)
 
 
 @contextmanager
-def _diverted(seed: int) -> Iterator[None]:
-    token = _IS_DIVERTED.set(True)
+def _using_private_generators(seed: int) -> Iterator[None]:
+    token = _USES_PRIVATE_GENERATORS.set(True)
     try:
-        with _OwnGenerators(seed):
+        with _PrivateGenerators(seed):
             yield
     finally:
-        _IS_DIVERTED.reset(token)
+        _USES_PRIVATE_GENERATORS.reset(token)
 
 
-class _OwnGenerators(TorchDispatchMode):
-    """Gives this thread's random operations a generator, unless they have one."""
+class _PrivateGenerators(TorchDispatchMode):
+    """A dispatch mode that passes a private generator to each random operation in this thread that has none."""
 
     def __init__(self, seed: int) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._on = cache(lambda device: torch.Generator(device).manual_seed(seed))
+        self._generator_for = cache(lambda device: torch.Generator(device).manual_seed(seed))
 
     def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> object:
         kwargs = kwargs or {}
-        has_one = any(isinstance(x, torch.Generator) for x in (*args, *kwargs.values()))
-        # A loader's forked worker inherits this mode, and is the main thread of a process of its own.
-        if not takes_generator(func) or has_one or _owns_generators():
+        has_generator = any(isinstance(x, torch.Generator) for x in (*args, *kwargs.values()))
+        # A forked DataLoader worker inherits this mode, but is the main thread of its own process.
+        if not takes_generator(func) or has_generator or _owns_generators():
             return func(*args, **kwargs)
         device = kwargs.get("device") or next((x.device for x in args if isinstance(x, Tensor)), torch.device("cpu"))
-        return func.overloadpacket(*args, **{**kwargs, "generator": self._on(device)})
+        return func.overloadpacket(*args, **{**kwargs, "generator": self._generator_for(device)})
 
 
 def device_state(device: torch.device | None) -> Tensor:
-    """The state of an accelerator's generator; empty for any other device."""
+    """Return the state of an accelerator's generator, or an empty tensor for any other device."""
     if device is None or device.type in ("cpu", "meta"):
         return torch.empty(0, dtype=torch.uint8, device="cpu")
     state: Tensor = torch.get_device_module(device).get_rng_state(device)
@@ -109,7 +111,7 @@ def device_state(device: torch.device | None) -> Tensor:
 
 
 def random_state(device: torch.device | None) -> object:
-    """Equal only while nothing draws from a global generator."""
+    """Return a snapshot of the global generators. Two snapshots are equal only if nothing was drawn in between."""
     tensors = torch.get_rng_state(), device_state(device)
     return random.getstate(), pickle.dumps(np.random.get_state()), [x.numpy().tobytes() for x in tensors]
 

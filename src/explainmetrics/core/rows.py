@@ -1,4 +1,4 @@
-"""Arithmetic in which a row's result depends neither on its scale nor on the other rows."""
+"""Row-wise operations whose result for a row depends neither on its scale nor on the rest of the batch."""
 
 import math
 
@@ -8,10 +8,10 @@ from torch import Tensor
 
 
 def row_sum(values: Tensor) -> Tensor:
-    """Sum over axis 1, in pairs.
+    """Sum over dimension 1 by pairwise addition.
 
-    ``torch.sum`` picks its order from the batch's shape and the thread count, which changes the last
-    bits. This order is fixed, ignores trailing zeros, and keeps float32 accurate on long rows.
+    ``torch.sum`` picks its order from the batch's shape and the thread count, which changes the last bits. This order
+    is fixed, ignores trailing zeros, and keeps float32 accurate on long rows.
     """
     is_copy = False
     while (size := values.shape[1]) > 1:
@@ -24,42 +24,42 @@ def row_sum(values: Tensor) -> Tensor:
 
 
 def row_count(flags: Tensor) -> Tensor:
-    """The number of true entries in each row."""
+    """Count the true entries in each row of a boolean matrix. Return ``(B,)`` int64."""
     if _suits_numpy(flags) and flags.shape[1] >= 2**13:
         return torch.tensor([np.count_nonzero(row) for row in flags.numpy()], dtype=torch.long, device="cpu")
     return flags.view(torch.uint8).sum(1, dtype=torch.int32).long()  # torch is slow with booleans
 
 
 def row_maxima(values: Tensor) -> Tensor:
-    """Flags at each row's largest values."""
+    """Return a ``(B, n)`` boolean mask that is true wherever a row has its maximum."""
     highest = values.amax(1, keepdim=True)
     return torch.from_numpy(values.numpy() == highest.numpy()) if _suits_numpy(values) else values == highest
 
 
 def row_peak(values: Tensor) -> Tensor:
-    """The largest magnitude in each sample; NaN if it holds one."""
+    """Return each sample's largest absolute value as ``(B,)``, or NaN for a sample that contains NaN."""
     values, axes = values.detach(), tuple(range(1, values.ndim))
     return torch.maximum(values.amax(axes), -values.amin(axes))
 
 
 def unit_scale(peak: Tensor) -> Tensor:
-    """The power of two that brings ``peak`` near 1. Multiplying by it rounds nothing."""
+    """Return the power of two that scales ``peak`` to about 1. Multiplying by it causes no rounding error."""
     limit = -math.log2(torch.finfo(peak.dtype).tiny)
     return torch.exp2(-peak.log2().floor().clamp(-limit, limit))
 
 
 def row_sort(values: Tensor) -> Tensor:
-    """Each row in ascending order."""
+    """Sort each row in ascending order."""
     return torch.from_numpy(np.sort(values.numpy())) if _suits_numpy(values) else values.sort().values
 
 
 def per_row(values: Tensor, like: Tensor) -> Tensor:
-    """``(B,)`` values in a shape that broadcasts over the rows of ``like``."""
+    """Reshape ``(B,)`` values to ``(B, 1, ...)`` on the device of ``like``, so that they broadcast against it."""
     return values.to(like.device).reshape(-1, *[1] * (like.ndim - 1))
 
 
 def row_ranks(values: Tensor) -> Tensor:
-    """Each value's rank in its row, from 1. Ties get their mean rank."""
+    """Return each value's rank within its row, starting at 1. Ties get their mean rank."""
     order = torch.from_numpy(np.argsort(values.numpy())) if _suits_numpy(values) else values.argsort(1)
     ordered = values.gather(1, order)
     is_new = ordered != ordered.roll(1, dims=1)
@@ -70,10 +70,13 @@ def row_ranks(values: Tensor) -> Tensor:
 
 
 def row_cosine(first: Tensor, second: Tensor, *, centred: bool = False) -> Tensor:
-    """The cosine of each pair of rows, which is Pearson's correlation if ``centred``; 0 if either has no length."""
+    """Return the ``(B,)`` cosine similarities of corresponding rows, with 0 where either row has zero norm.
+
+    With ``centred``, each row's mean is subtracted first, which gives Pearson's correlation.
+    """
     rows = []
     for values in (first, second):
-        if centred:  # less its first value first, so that a constant row becomes exactly 0
+        if centred:  # subtract the first value before the mean, so that a constant row becomes exactly 0
             values = values - values[:, :1]
             values = values - row_sum(values)[:, None] / values.shape[1]
         rows.append(values * unit_scale(row_peak(values))[:, None])
@@ -82,10 +85,10 @@ def row_cosine(first: Tensor, second: Tensor, *, centred: bool = False) -> Tenso
 
 
 def _suits_numpy(values: Tensor) -> bool:
-    """NumPy's sorts and comparisons are vectorised, unlike torch's on the CPU."""
+    """Check whether NumPy can be used. Its sorts and comparisons are vectorised, unlike torch's on the CPU."""
     return values.device.type == "cpu" and not values.requires_grad
 
 
 def any_along(flags: Tensor, axis: int) -> Tensor:
-    """``(B, length)``: whether any element of each slice is true."""
+    """Reduce with ``any`` over all dimensions but the batch dimension and ``axis``. Return ``(B, length)``."""
     return flags.movedim(axis, 1).reshape(len(flags), flags.shape[axis], -1).any(2)

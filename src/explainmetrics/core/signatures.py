@@ -1,4 +1,4 @@
-"""Reading what a function takes, and showing the options that it hands on."""
+"""Inspecting function signatures, and exposing the options that a function forwards."""
 
 import inspect
 from collections.abc import Callable, Collection, Iterable
@@ -10,14 +10,15 @@ F = TypeVar("F", bound=Callable[..., object])
 
 
 def parameter_names(function: Callable[..., object]) -> list[str]:
-    """The names that a function's or a module's arguments get, up to any ``*args``."""
+    """Return the parameter names of a function or of a module's ``forward``, up to any ``*args`` or ``**kwargs``."""
     function = getattr(function, "forward", function)
-    if inspect.ismethod(function):  # most are their class's, and reading a signature takes long
+    if inspect.ismethod(function):  # cached per underlying function, since `inspect.signature` is slow
         return _class_parameter_names(function.__func__)[1:]
     return _parameter_names(function)
 
 
 def takes_any_keyword(function: Callable[..., object]) -> bool:
+    """Check whether a function or a module's ``forward`` accepts ``**kwargs``."""
     parameters = inspect.signature(getattr(function, "forward", function)).parameters.values()
     return any(x.kind is x.VAR_KEYWORD for x in parameters)
 
@@ -43,27 +44,28 @@ def check_keywords(given: Iterable[str], known: Collection[str], where: str = ""
 
 
 def takes_options_of(*sources: Callable[..., object], without: Collection[str] = ()) -> Callable[[F], F]:
-    """For a function that hands its ``**options`` on to ``sources``: spell theirs out in its signature.
+    """Decorate a function that forwards its ``**options`` to ``sources``, adding their options to its signature.
 
-    So an option and its default stand in one place, and ``help`` and LightningCLI still show them.
+    Each option and its default are then defined once, and ``help`` and LightningCLI still show them. The options named
+    in ``without`` are left out.
     """
 
     def decorate(function: F) -> F:
-        own = inspect.signature(function)
-        named = {name: x for name, x in own.parameters.items() if x.kind is not x.VAR_KEYWORD}
-        theirs = [x for source in sources for x in inspect.signature(source).parameters.values()]
-        for option in theirs:
+        signature = inspect.signature(function)
+        named = {name: x for name, x in signature.parameters.items() if x.kind is not x.VAR_KEYWORD}
+        forwarded = [x for source in sources for x in inspect.signature(source).parameters.values()]
+        for option in forwarded:
             if option.default is not option.empty and option.name not in without:
                 named.setdefault(option.name, option.replace(kind=option.KEYWORD_ONLY))
-        further = [x for x in theirs if x.kind is x.VAR_KEYWORD][:1]
+        var_keyword = [x for x in forwarded if x.kind is x.VAR_KEYWORD][:1]
 
         @wraps(function)
         def checked(*args: object, **kwargs: object) -> object:
-            if not further:  # otherwise the function that takes the rest checks them
+            if not var_keyword:  # otherwise the source that accepts `**kwargs` checks them
                 check_keywords(kwargs, [name for name, x in named.items() if name != "self"])
             return function(*args, **kwargs)
 
-        vars(checked)["__signature__"] = own.replace(parameters=[*named.values(), *further])
+        vars(checked)["__signature__"] = signature.replace(parameters=[*named.values(), *var_keyword])
         return cast(F, checked)
 
     return decorate

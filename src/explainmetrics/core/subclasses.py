@@ -1,4 +1,4 @@
-"""Tensor subclasses, such as MONAI's ``MetaTensor``. The model gets them, and our own code gets plain tensors."""
+"""Tensor subclasses, such as MONAI's ``MetaTensor``. The model receives them, but the package uses plain tensors."""
 
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ class Subclass(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Subclass | None":
-        """Return the tensor's subclass, or None if it has none that can be taken off."""
+        """Return the tensor's subclass, or None if it has none that can be removed."""
         return cls(type(tensor), dict(vars(tensor))) if is_subclassed(tensor) else None
 
     def apply(self, tensor: Tensor) -> Tensor:
@@ -28,7 +28,7 @@ class Subclass(NamedTuple):
 
 
 def is_subclassed(tensor: Tensor) -> bool:
-    """Check for a subclass that only decorates ordinary values, unlike a parameter or a sharded tensor."""
+    """Check for a subclass that only adds metadata to a dense tensor, unlike a parameter or a sharded tensor."""
     if type(tensor) is Tensor or isinstance(tensor, nn.Parameter) or has_own_dispatch(tensor):
         return False
     return tensor.layout == torch.strided

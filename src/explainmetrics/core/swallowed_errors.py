@@ -1,4 +1,4 @@
-"""Going on after an error. Each one is logged with its traceback, at the level DEBUG."""
+"""Suppressing errors. Each one is logged with its traceback at DEBUG level."""
 
 import logging
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ def log_error(action: str, error: Exception) -> None:
 
 @contextmanager
 def logging_errors(action: str, *, raises_out_of_memory: bool = False) -> Iterator[list[Exception]]:
-    """Log and suppress an error in the block. The yielded list then holds it, as the cause for a later refusal."""
+    """Log and suppress an error in the block. It is added to the yielded list, to be the cause of a later error."""
     caught: list[Exception] = []
     try:
         yield caught
@@ -24,11 +24,14 @@ def logging_errors(action: str, *, raises_out_of_memory: bool = False) -> Iterat
         if raises_out_of_memory and is_out_of_memory(error):
             raise
         log_error(action, error)
-        # Its frames would keep the failed pass's activations alive.
+        # The traceback's frames would keep the failed pass's activations alive.
         error.__cause__ = error.__context__ = None
         caught.append(error.with_traceback(None))
 
 
 def suppress_model_errors(action: str) -> AbstractContextManager[list[Exception]]:
-    """Go on if the model rejects an experiment. Running out of memory says nothing about the model, and is raised."""
+    """Log and suppress an error from a trial forward pass.
+
+    An out-of-memory error is still raised, since it does not show whether the model accepts the inputs.
+    """
     return logging_errors(action, raises_out_of_memory=True)

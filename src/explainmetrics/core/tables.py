@@ -1,11 +1,14 @@
-"""Printing a table."""
+"""Formatting plain-text tables."""
 
 import unicodedata
 from collections.abc import Sequence
 
 
 def format_table(rows: Sequence[Sequence[str]], text_columns: int) -> list[str]:
-    """Lines for a header and its rows. The first ``text_columns`` are aligned left, and the others right."""
+    """Return the lines of a table whose first row is the header.
+
+    The first ``text_columns`` columns are left-aligned, and the others right-aligned.
+    """
     widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
     lines = []
     for row in rows:
@@ -18,12 +21,13 @@ def format_table(rows: Sequence[Sequence[str]], text_columns: int) -> list[str]:
 
 
 def format_notes(notes: Sequence[str]) -> list[str]:
+    """Return a line for each of the first ten notes, and one that counts any others."""
     more = [f"`notes` has {len(notes) - 10:,} more."] if len(notes) > 10 else []
     return [*(f"Note: {note}" for note in notes[:10]), *more]
 
 
 def shortened(text: str, width: int) -> str:
-    """Return a name on one line of at most ``width`` columns. It is cut in the middle, since ends tend to differ."""
+    """Fit a name on one line of at most ``width`` columns. The middle is dropped, since the ends tend to differ."""
     text = short = " ".join(text.splitlines())
     kept = min(width, len(text))
     while _width(short) > width:
@@ -33,5 +37,5 @@ def shortened(text: str, width: int) -> str:
 
 
 def _width(text: str) -> int:
-    """Terminal columns: East Asian letters take two, and accents none."""
+    """Return the text's width in terminal columns: East Asian characters take two, and combining accents none."""
     return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)

@@ -1,4 +1,4 @@
-"""Every private name of torch that the package uses. None has a public twin."""
+"""Every private torch API that the package uses. None has a public equivalent."""
 
 import sys
 from collections.abc import Callable, Iterator, Mapping, MutableMapping
@@ -33,14 +33,17 @@ def uncompiled(function: Callable[P, T]) -> Callable[P, T]:
 
 
 def sync_buffers(model: DistributedDataParallel) -> None:
-    """Broadcast rank 0's buffers now, in place of the wrapper's next forward pass, which an idle rank never makes."""
+    """Broadcast rank 0's buffers now. DDP would do so in its next forward pass, which an idle rank never runs."""
     if model.will_sync_module_buffers():
         model._sync_buffers()
         model.require_forward_param_sync = False  # as that pass would leave it
 
 
 def buffer_slots(module: nn.Module) -> MutableMapping[str, Tensor | None]:
-    """Assigning through the module runs hooks and checks that take longer than a small model's pass."""
+    """Return the module's dict of buffers.
+
+    Assigning to it avoids the hooks and checks of ``setattr``, which take longer than a small model's forward pass.
+    """
     return module._buffers
 
 
@@ -53,21 +56,21 @@ def child_slots(module: nn.Module) -> Mapping[str, nn.Module | None]:
 
 
 def copy_each(targets: list[Tensor], sources: list[Tensor]) -> None:
-    """In one launch, for tensors of one dtype on one device."""
+    """Copy each source into its target in one kernel launch. All must have the same dtype and device."""
     torch._foreach_copy_(targets, sources)
 
 
 @cache
 def takes_generator(operation: Any) -> bool:
-    """Whether a dispatched operation has a form that draws from a given generator."""
+    """Check whether a dispatched operation is random and has an overload that accepts a ``generator``."""
     packet = operation.overloadpacket if Tag.nondeterministic_seeded in getattr(operation, "tags", ()) else None
-    forms = [] if packet is None else [getattr(packet, name) for name in packet.overloads()]
-    return any(argument.name == "generator" for form in forms for argument in form._schema.arguments)
+    overloads = [] if packet is None else [getattr(packet, name) for name in packet.overloads()]
+    return any(argument.name == "generator" for overload in overloads for argument in overload._schema.arguments)
 
 
 @cache
 def written_arguments(operation: Any) -> list[tuple[int, str]]:
-    """The position and the name of each argument that a dispatched operation writes to."""
+    """Return the position and name of each argument that a dispatched operation modifies in place."""
     arguments = operation._schema.arguments if hasattr(operation, "_schema") else []
     return [(position, x.name) for position, x in enumerate(arguments) if x.alias_info and x.alias_info.is_write]
 
@@ -103,7 +106,7 @@ def has_forward_hooks(module: nn.Module) -> bool:
 
 
 def is_managed_by_fsdp(module: nn.Module) -> bool:
-    """Check whether either version of FSDP shards a module's weights, also from a wrapper further out."""
+    """Check whether FSDP1 or FSDP2 shards a module's weights, directly or through an enclosing module."""
     return "_is_fsdp_managed_module" in vars(module)
 
 
@@ -113,7 +116,7 @@ def is_flattened_by_fsdp(weight: Tensor) -> bool:
 
 @contextmanager
 def keeping_accumulated_gradients(wrapper: nn.Module | None) -> Iterator[None]:
-    """Keep a backward pass of ours from ending FSDP1's gradient accumulation, or from dropping its gradients."""
+    """Keep a backward pass in the block from ending FSDP1's gradient accumulation or dropping its gradients."""
     if wrapper is None or not hasattr(type(wrapper), "summon_full_params"):
         yield
         return
@@ -134,9 +137,10 @@ def _refuse_backward(gradient: Tensor) -> None:
 
 
 def is_transformed() -> bool:
-    """Check whether the code runs under ``vmap``, ``jacrev`` or ``torch.jit.trace``, whose tensors are stand-ins."""
+    """Check whether the code runs under ``vmap``, ``jacrev`` or ``torch.jit.trace``, where tensors are proxies."""
     return torch._C._functorch.peek_interpreter_stack() is not None or torch._C._get_tracing_state() is not None
 
 
 def innermost_function_mode() -> object:
+    """Return the innermost active ``TorchFunctionMode``, or None."""
     return torch.overrides._get_current_function_mode()

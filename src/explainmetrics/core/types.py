@@ -22,7 +22,7 @@ Floats = NDArray[np.float64]
 ArrayLike = TypeAliasType("ArrayLike", Tensor | SupportsArray | Sequence[float] | Sequence[Sequence[float]])
 # ``(B, ...)``, or a tuple with one such entry for each of a model's inputs.
 Attributions = TypeAliasType("Attributions", ArrayLike | tuple[ArrayLike, ...])
-# True at some features: shaped like the maps after channel averaging, and a tuple for a tuple.
+# A boolean mask shaped like the attributions after channel averaging, or a tuple with one for each input.
 Flags = TypeAliasType("Flags", ArrayLike | tuple[ArrayLike | None, ...])
 # Class indices ``(B,)``, or a 0/1 matrix ``(B, n_classes)``.
 Labels = ArrayLike
@@ -32,7 +32,7 @@ ChannelDim = TypeAliasType("ChannelDim", Axis | tuple[Axis, ...])
 Reduction = Literal["mean", "sum", "none"]
 NanStrategy = Literal["propagate", "ignore"]
 
-# A module, or any function that returns what a model does.
+# A module, or any function from inputs to model outputs.
 Model = TypeAliasType("Model", Callable[..., object])
 # A tensor, a list of texts, or a tuple or dict of the model's arguments.
 Inputs = TypeAliasType("Inputs", ArrayLike | Sequence[object] | Mapping[str, object])
@@ -44,21 +44,21 @@ Layers = TypeAliasType("Layers", Layer | Sequence[Layer])
 Target = int | str | tuple[str, str | int] | Tensor
 # A key, attribute or index of a model's result, or a function of it.
 OutputChoice = str | int | Callable[[Any], object]
-# What a step's loss takes the outputs for: exclusive classes, classes that are each on or off, or quantities.
+# How a step's loss treats the outputs: as multiclass logits, as multilabel logits, or as regression values.
 LossKind = Literal["softmax", "sigmoid", "distance"]
 # The output to explain in each batch.
 TargetRule = Literal["label", "prediction"] | int
 
-# These take the user's own objects, whose types only the user knows.
+# These functions receive the user's own objects, so their arguments are typed as `Any`.
 # (model, inputs) -> outputs
 Forward = TypeAliasType("Forward", Callable[[Any, Any], object])
 # batch -> (inputs, labels) or (inputs, labels, regions)
 UnpackFn = TypeAliasType("UnpackFn", Callable[[Any], Sequence[object]])
-# inputs -> true at real positions
+# inputs -> padding mask, true at real positions
 MaskFn = TypeAliasType("MaskFn", Callable[[Any], Flags])
 
 FilePath = str | os.PathLike[str]
-# Model inputs, a source of them or of whole batches, or the path of saved inputs.
+# Model inputs, a dataset or iterable of inputs or of whole batches, or the path of saved inputs.
 Examples = TypeAliasType("Examples", FilePath | Inputs | Dataset[object] | Iterable[object])
-# An ``(inputs, labels)`` pair, bare inputs, a dataset, or any source of batches.
+# An ``(inputs, labels)`` pair, inputs without labels, a dataset, or any iterable of batches.
 Data = TypeAliasType("Data", Inputs | Dataset[object] | Iterable[object])
