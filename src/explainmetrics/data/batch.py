@@ -1,4 +1,4 @@
-"""A batch: its inputs, labels and masks, and where its samples lie in the data."""
+"""The ``Batch`` class, which holds inputs, labels, masks and sample positions, and reading a user's batch into it."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
@@ -38,14 +38,14 @@ HELD = "held"  # the name of the held values among the input tensors
 
 
 class Held(NamedTuple):
-    """A model's inputs with the values that an adapter holds fixed. Together, they are sliced and repeated alike."""
+    """A model's inputs plus the values that an adapter holds fixed, so that both are sliced and repeated alike."""
 
     inputs: object
     values: Tensor
 
 
 class Extent(NamedTuple):
-    """The data that a batch is part of: its number of samples, and the position of its first. Either may be unknown."""
+    """The number of samples in a batch's dataset, and the position of the first one. Each is None if unknown."""
 
     size: int | None = None
     start: int | None = None
@@ -53,32 +53,33 @@ class Extent(NamedTuple):
 
 @dataclass(frozen=True)
 class Batch:
-    """One batch, as plain containers of tensors. Whatever has a row per sample is cut along with the inputs.
+    """One batch, as plain containers of tensors. Every field with a row per sample is sliced along with the inputs.
 
     Attributes:
-        inputs: What the model is called with.
+        inputs: The model's arguments.
         names: For each tensor in ``inputs``, its key in the user's batch, or ``""``.
         mask: What the user's ``mask`` function returned: one mask, or one for each feature.
         attention_mask: The batch's entry of that name, if the model is not given it.
         special_tokens_mask: The batch's entry of that name.
-        target: The output that each sample follows. ``"given"`` says that the labels name it, whatever the task.
-        classes: Those outputs' classes, once they are chosen and must stay.
-        positions: Each sample's place in the ``extent`` of the data, on the CPU. None if the batch is all of the data.
-        groups: The number of each sample's source, if the batch names it.
-        records: Whatever else a result keeps of each sample, by name.
-        raw: The texts that ``inputs`` were made of, if they were.
-        columns: For each tensor in ``inputs``, those of the DataFrame that it was, or None. It is empty without any.
-        frames: Those DataFrames, in which ``frame_rows`` are the samples' rows.
+        target: Which output to explain per sample. ``"given"`` means that the labels name it, whatever the task.
+        classes: The class to explain per sample, once it is chosen and must no longer change.
+        positions: Each sample's position in the dataset's ``extent``, on the CPU. None if the batch is all the data.
+        groups: The index of each sample's group, if the batch provides one.
+        records: Other per-sample values to keep in the result, by name.
+        raw: The texts that were tokenized into ``inputs``, if any.
+        columns: For each tensor in ``inputs``, the columns of the DataFrame it came from, or None. Empty if the
+            batch had no DataFrame.
+        frames: The original DataFrames. ``frame_rows`` holds each sample's row index in them.
         subclasses: The subclass that the model gets in place of a plain tensor, by its position in ``inputs``.
-        loss: What the validation step's loss has taken the outputs for, if it had one.
-        step_output: The outputs that the step got for these inputs, if our passes must give the same.
-        fixed: The positions of the inputs that are no data, such as an initial state that the step has made.
-        unread: The entries of the user's batch that the step has not given to the model.
-        notes: What users should hear of how it was read.
-        parts: The sizes of the batches that it was joined from, if it was.
+        loss: How the validation step's loss treats the outputs, if the step has a loss.
+        step_output: The outputs that the step computed for these inputs, if later forward passes must match them.
+        fixed: The positions of input tensors that are not data, such as an initial state that the step created.
+        unread: The entries of the user's batch that the step did not pass to the model.
+        notes: Messages for the user about how the batch was interpreted.
+        parts: The sizes of the batches that were concatenated into this one, if any.
         follows_positions: Whether an adapter averages the outputs over one class's positions, and ``labels`` name
             that class.
-        real: The leading rows that count. The others are repeats, by a sampler or by us.
+        real: The leading rows, which count towards results. The rest are ignored, such as repeats that pad the batch.
     """
 
     inputs: object
@@ -110,15 +111,16 @@ class Batch:
 
     @classmethod
     def of(cls, inputs: object, labels: object = None) -> "Batch":
+        """Build a batch, converting arrays, DataFrames and tensor subclasses in ``inputs`` to plain tensors."""
         frames, inputs = tuple(_frames_in(inputs)), as_columns(plain(inputs))
         keyed = list(keyed_tensors(inputs))
         names = tuple(key for key, _ in keyed)
-        subclasses = {position: found for position, (_, x) in enumerate(keyed) if (found := Subclass.of(x))}
+        subclasses = {position: subclass for position, (_, x) in enumerate(keyed) if (subclass := Subclass.of(x))}
         batch = cls(
             without_subclasses(inputs) if subclasses else inputs,
             names,
             without_subclasses(labels),
-            special_tokens_mask=_entry("special_tokens_mask", inputs),
+            special_tokens_mask=_find_tensor("special_tokens_mask", inputs),
             subclasses=subclasses,
         )
         if len(frames) != len(names) or all(x is None for x in frames):
@@ -128,7 +130,7 @@ class Batch:
 
     @cached_property
     def size(self) -> int | None:
-        """The length of the inputs' first axis, if they agree on one."""
+        """The size of the inputs' batch dimension, or None if they do not share one."""
         return count_rows(self.inputs)
 
     @property
@@ -149,50 +151,57 @@ class Batch:
         return replace(self, inputs=Held(self.model_inputs, values.detach()), names=names)
 
     def like_inputs(self, inputs: object) -> object:
-        """Join the held values, if there are any, to inputs that the user's code has changed."""
+        """Attach this batch's held values, if it has any, to inputs that the user's code has changed."""
         if (held := self.held) is None:
             return inputs
         if (rows := count_rows(inputs)) not in (None, len(held)) and len(held) > 1:
             raise ValueError(
-                f"The adapter follows something else in each of {len(held)} samples, and the model was called on "
-                f"{rows} rows. An explainer function must call it on as many rows as it was given, or run with "
-                "`batch_size=1`."
+                f"The adapter holds a different value fixed for each of {len(held)} samples, and the model was "
+                f"called on {rows} rows. An explainer function must call it on as many rows as it was given, or run "
+                "with `batch_size=1`."
             )
         return Held(inputs, held.expand(rows or len(held), *held.shape[1:]))
 
     @property
     def is_all_of_the_data(self) -> bool:
+        """Whether the batch holds the whole dataset, in order."""
         size, start = self.extent
         if self.positions is None or size is None or start is None:
             return self.positions is None
         return torch.equal(self.positions, torch.arange(start, start + size))
 
     def starting_at(self, start: int, size: int) -> "Batch":
-        """The batch as all of some data, whose ``size`` samples are numbered from ``start``."""
+        """Return the batch as a whole dataset, whose ``size`` samples have positions from ``start`` on."""
         return replace(self, positions=torch.arange(start, start + size), extent=Extent(size, start))
 
     def positions_of(self, samples: int) -> Tensor:
-        """A position for each of the ``samples`` that the model finds in it, which a graph's inputs do not show."""
+        """Return a position for each of the ``samples`` that the model outputs for this batch.
+
+        For a graph, that number cannot be read from the inputs, so the positions are derived from the batch's first.
+        """
         if self.positions is not None and len(self.positions) == samples:
             return self.positions
         return torch.arange(samples) + (0 if self.positions is None else self.positions[0] << 20)
 
     def rows(self, rows: Tensor | slice, size: int, real: slice = slice(None)) -> "Batch":
-        """Some of the batch's ``size`` samples, of which the leading ``real`` ones count."""
+        """Return the given ``rows`` of a batch of ``size`` samples. The leading ``real`` rows of the result count."""
         whole = self.starting_at(0, size) if self.positions is None else self
-        if isinstance(rows, Tensor) and rows.device.type != "cpu":  # reading them would wait, and a study needs none
+        if isinstance(rows, Tensor) and rows.device.type != "cpu":  # avoids a sync; TCAV needs no positions
             whole = replace(whole, positions=None)
         return replace(
             whole, real=real, parts=(), **{name: take(getattr(whole, name), rows, size) for name in _PER_SAMPLE}
         )
 
     def counting_only(self, rows: Sequence[int], size: int) -> "Batch":
-        """Return the batch with these rows first, and the others behind them, where they do not count."""
+        """Return the batch with these rows first. The other rows follow, and do not count towards results."""
         order = [*rows, *(row for row in range(size) if row not in rows)]
         return self.rows(torch.tensor(order, device="cpu"), size, slice(len(rows)))
 
     def pieces(self, rows: Iterable[Tensor], size: int) -> Iterator["Batch"]:
-        """The batch in order, in pieces whose ``rows`` rise one by one and may then repeat some to fill up."""
+        """Yield a sub-batch for each index tensor in ``rows``.
+
+        Each tensor holds consecutive indices, optionally followed by repeats that pad the sub-batch and do not count.
+        """
         num_real = len(range(size)[self.real])
         for indices in rows:
             start, stop = int(indices[0]), int(indices.max()) + 1
@@ -200,31 +209,36 @@ class Batch:
             yield self.rows(chosen, size, slice(max(0, min(stop, num_real) - start)))
 
     def split_as_joined(self) -> list["Batch"]:
-        """The batches that this one was joined from, or else itself."""
+        """Return the batches that were concatenated into this one, or a list of only this batch."""
         ends = list(accumulate(self.parts, initial=0))
         return [self.rows(slice(*pair), ends[-1]) for pair in pairwise(ends)] if len(self.parts) > 1 else [self]
 
     @property
     def per_sample(self) -> tuple[object, ...]:
-        """Whatever is cut along with the inputs."""
+        """The values of all fields that have a row per sample, including the inputs."""
         return tuple(getattr(self, name) for name in _PER_SAMPLE)
 
     def with_per_sample(self, values: Sequence[Any]) -> "Batch":
+        """Return a copy with new values for the fields in :attr:`per_sample`, given in the same order."""
         return replace(self, **dict(zip(_PER_SAMPLE, values, strict=True)))
 
     def has_row_per_sample(self, option: Sized) -> bool:
-        """Whether an option is as long as the data of which this batch is only a part."""
+        """Check whether an option has a row for each sample of the dataset, while this batch is only part of it."""
         return len(option) == self.extent.size and not self.is_all_of_the_data
 
     def own_rows(self, option: Sized, name: str) -> Any:
-        """This batch's rows of an option that has one for each sample of the data; any other option as it is."""
+        """Return this batch's rows of an option that has a row per sample of the dataset, and any other unchanged."""
         if not self.has_row_per_sample(option):
             return option
         rows = self.rows_among(len(option), f"`{name}`", "pass a function of the inputs")
         return [option[row] for row in rows.tolist()] if isinstance(option, list) else as_tensor(option, name)[rows]
 
     def rows_among(self, length: int, what: str, alternative: str) -> Tensor:
-        """Where its samples are in something of this ``length``, which must have a row for each sample of the data."""
+        """Return the ``(B,)`` indices of this batch's samples in an array with a row per sample of the dataset.
+
+        Raise if the array's ``length`` is wrong or the indices are unknown. The error names the array as ``what``, and
+        suggests the ``alternative``.
+        """
         if self.positions is None:
             rows = torch.arange(length if self.size is None else self.size, device="cpu")
             check_row_count(what, length, len(rows))
@@ -240,60 +254,68 @@ class Batch:
         return rows
 
     def masked(self, mask: object) -> "Batch":
-        """The batch with a mask of the user's, or without one."""
+        """Return the batch with the user's ``mask``, or with no mask if it is None."""
         return replace(self, mask=None if mask is None else _masks(mask))
 
     def in_columns(self, wanted: tuple[Columns | None, ...], what: str) -> "Batch":
-        """With its DataFrames' columns and categories in the order of another batch's."""
+        """Return the batch with its DataFrame columns and category codes converted to another batch's, ``wanted``."""
         if self.columns == wanted or len(self.columns) != len(wanted):
             return self
         tables = {
-            position: torch.from_numpy(theirs.adopted(x.numpy(force=True), ours, what)).to(x.device)
-            for position, (x, ours, theirs) in enumerate(
+            position: torch.from_numpy(reference.adopted(table.numpy(force=True), current, what)).to(table.device)
+            for position, (table, current, reference) in enumerate(
                 zip(tensors_in(self.inputs), self.columns, wanted, strict=True)
             )
-            if ours and theirs and ours != theirs
+            if current and reference and current != reference
         }
         return replace(self, inputs=with_tensors(self.inputs, tables), columns=wanted)
 
     def resized(self, new_size: int, size: int) -> "Batch":
-        """The first ``new_size`` samples, starting again at the first if there are too few."""
+        """Return the first ``new_size`` of the batch's ``size`` samples, wrapping around if there are too few."""
         return self.rows(torch.arange(new_size) % size, size)
 
 
 def check_row_count(what: str, length: int, samples: int) -> None:
+    """Raise unless ``what``, which has ``length`` values, has one for each sample."""
     if length != samples:
         raise ValueError(f"{what} has {length} values, and the data has {samples} samples: give one each.")
 
 
 def is_bare(batch: object) -> bool:
-    """Whether a batch is nothing but inputs: an array, a table, or texts."""
+    """Check whether a batch holds only inputs and no labels: an array, a DataFrame, or texts."""
     return is_texts(listed(batch)) or is_array(batch) or are_pairs(batch)
 
 
 def read_batch(
     batch: object, unpack: UnpackFn | None = None, mask: MaskFn | None = None, *, regions: bool = False
 ) -> Batch:
-    """Split a batch. A third item is read only if ``regions`` are wanted, since it could be anything."""
-    inputs, labels, found_regions, *_ = *split_batch(batch, unpack, regions), None, None
+    """Convert a user's batch to a ``Batch``.
+
+    A third item in a tuple is accepted only if ``regions`` is true, since it could be anything.
+    """
+    inputs, labels, given_regions, *_ = *split_batch(batch, unpack, regions), None, None
     read = Batch.of(inputs, labels)
-    # `unpack` may have taken the inputs out from under their keys.
+    # `unpack` may have taken the inputs out of a dict, so look their keys up in the original batch.
     keys = {id(tensor): key for key, tensor in keyed_tensors(batch)}
     pairs = zip(read.names, tensors_in(plain(inputs) if read.subclasses else read.inputs), strict=True)
     names = tuple(name or keys.get(id(tensor), "") for name, tensor in pairs)
-    is_raw = found_regions is not None and texts_in(read.inputs) and all(x.ndim < 2 for x in tensors_in(read.inputs))
+    is_raw_text = (
+        given_regions is not None and texts_in(read.inputs) and all(x.ndim < 2 for x in tensors_in(read.inputs))
+    )
     return replace(
         read,
         names=names,
-        regions=without_subclasses(plain(read_rationales(found_regions) if is_raw else stacked_boxes(found_regions))),
+        regions=without_subclasses(
+            plain(read_rationales(given_regions) if is_raw_text else stacked_boxes(given_regions))
+        ),
         mask=None if mask is None else _masks(mask(read.inputs)),
-        attention_mask=None if "attention_mask" in names else _entry("attention_mask", batch),
-        special_tokens_mask=_entry("special_tokens_mask", read.inputs, batch),
+        attention_mask=None if "attention_mask" in names else _find_tensor("attention_mask", batch),
+        special_tokens_mask=_find_tensor("special_tokens_mask", read.inputs, batch),
     )
 
 
 def split_batch(batch: object, unpack: UnpackFn | None, regions: bool) -> Sequence[object]:
-    """Return a batch's inputs, and then its labels and regions as far as it has any."""
+    """Return a batch's inputs, followed by its labels and regions if it has them."""
     if unpack is not None:
         parts = unpack(batch)
         if not isinstance(parts, tuple | list) or len(parts) not in (2, 3):
@@ -314,7 +336,7 @@ def split_batch(batch: object, unpack: UnpackFn | None, regions: bool) -> Sequen
 
 
 def _frames_in(value: object) -> Iterator[Any]:
-    """For each tensor that the value will have, its DataFrame or None."""
+    """Yield, for each tensor that ``value`` will hold after conversion, the DataFrame it comes from or None."""
     if isinstance(value, Tensor):
         yield None
     elif is_frame(value):
@@ -326,7 +348,8 @@ def _frames_in(value: object) -> Iterator[Any]:
         yield None
 
 
-def _entry(key: str, *containers: object) -> Tensor | None:
+def _find_tensor(key: str, *containers: object) -> Tensor | None:
+    """Return the first tensor stored under ``key`` in any of the containers, or None."""
     return next((as_plain(tensor) for name, tensor in keyed_tensors(containers) if name == key), None)
 
 

@@ -12,12 +12,12 @@ from explainmetrics.data.frames import Columns, is_frame
 
 
 def unannotated(value: object) -> object:
-    """The tensor inside a pytorch-concepts ``AnnotatedTensor``; any other value as it is."""
+    """Return the tensor inside a pytorch-concepts ``AnnotatedTensor``, and any other value unchanged."""
     return getattr(value, "tensor") if hasattr(type(value), "tensor") else value  # noqa: B009
 
 
 def as_tensor(value: object, name: str) -> Tensor:
-    """A dense real tensor that shares ``value``'s memory where it can, so it must not be written to."""
+    """Convert the argument ``name`` to a dense, real tensor. It may share ``value``'s memory, so do not modify it."""
     value = _shap_values(value, name) if hasattr(type(value), "base_values") else unannotated(value)
     if not isinstance(value, Tensor) and is_frame(value):
         columns = Columns.of(value)
@@ -31,7 +31,10 @@ def as_tensor(value: object, name: str) -> Tensor:
 
 
 def _shap_values(explanation: Any, name: str) -> object:
-    """The values of a SHAP ``Explanation``, which have one axis more than its data if they are for several outputs."""
+    """Return the values of a SHAP ``Explanation``. Raise if they are for several outputs.
+
+    Values per output have one more dimension than the explained data.
+    """
     values, data = np.asarray(explanation.values), explanation.data
     has_outputs = np.ndim(explanation.base_values) > 1 if data is None else values.ndim > np.ndim(data)
     if has_outputs and values.shape[-1] > 1:

@@ -1,4 +1,4 @@
-"""DataFrames as tables of numbers, and back. pandas is known by its interface, and never imported."""
+"""Converting DataFrames to numeric arrays and back. pandas is duck-typed, and never imported."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -17,10 +17,12 @@ def is_frame(value: object) -> bool:
 
 @dataclass(frozen=True)
 class Column:
-    """A category is its number among the ``levels``, unless those are numbers themselves.
+    """One DataFrame column's name, dtype and categories (``levels``, which is None for a numeric column).
+
+    A category is encoded as its index in ``levels``, or as itself if all categories are numbers.
 
     Attributes:
-        has_own_codes: False for plain strings, whose numbers depend on which of them occur.
+        has_own_codes: False for a column of plain strings, whose codes depend on which strings occur in the rows.
     """
 
     name: object
@@ -42,21 +44,23 @@ class Column:
 
     @property
     def codes(self) -> Array2D:
+        """The number that encodes each category, in the order of ``levels``."""
         levels = self.levels or ()
         return np.array(levels if all(isinstance(x, Number) for x in levels) else range(len(levels)), float)
 
     def starting_with(self, known: Sequence[object]) -> "Column":
-        """Plain strings, numbered by a list that does not depend on the rows."""
+        """Return the column with the ``known`` strings as its first categories, so their codes are fixed."""
         others = [x for x in self.levels or () if x not in known]
         return replace(self, levels=(*known, *others), has_own_codes=True)
 
     def encoded(self, series: Any) -> Array2D:
+        """Return the series as floats, with categories as their codes and missing values as NaN."""
         if self.levels is not None:
             series = series.astype(object).map(dict(zip(self.levels, self.codes, strict=True)))
         return np.asarray(series.to_numpy(float, na_value=np.nan))
 
     def decoded(self, values: Array2D) -> Array2D:
-        """A value between two categories is the nearer one."""
+        """Convert numbers back to the column's values. A number between two codes becomes the nearer category."""
         if self.levels is None:
             return values > 0.5 if self.dtype == bool else values
         order = self.codes.argsort()
@@ -68,7 +72,7 @@ class Column:
 
 @dataclass(frozen=True)
 class Columns:
-    """What a frame's table of numbers has lost."""
+    """The metadata needed to rebuild a DataFrame from its numeric array: its columns and its class."""
 
     columns: tuple[Column, ...]
     kind: type[Any]
@@ -86,7 +90,7 @@ class Columns:
         return all(column.has_own_codes for column in self.columns)
 
     def encoded(self, frame: Any) -> Array2D:
-        """Floats, unless all columns are integers or all are categories."""
+        """Return the frame as a ``(rows, columns)`` array: floats, unless all columns are integers or categories."""
         if all(isinstance(x.dtype, np.dtype) and x.dtype.kind in "iuf" for x in self.columns):
             return np.asarray(frame)
         table = np.stack([x.encoded(series) for x, (_, series) in zip(self.columns, frame.items(), strict=True)], 1)
@@ -94,40 +98,44 @@ class Columns:
         return table.astype(np.int64) if are_codes else table
 
     def decoded(self, table: Array2D) -> Any:
+        """Rebuild a DataFrame from a ``(rows, columns)`` array."""
         frame = self.kind({x.name: x.decoded(values) for x, values in zip(self.columns, table.T, strict=True)})
         categories = {x.name: x.dtype for x in self.columns if x.levels is not None}
         return frame.astype(categories) if categories else frame
 
     def named_values(self, given: Any, what: str) -> Array2D:
-        """A Series by its index or a frame by its columns, as rows like this frame's. A column that it lacks is 0."""
+        """Encode a Series or DataFrame as a ``(rows, columns)`` array, matching these columns by name.
+
+        A Series is one row, named by its index. Columns that ``given`` lacks are 0.
+        """
         frame = given if is_frame(given) else given.to_frame().T
         series = {str(name): values for name, values in frame.items()}
         if unknown := sorted(series.keys() - {*self.names}):
-            raise ValueError(f"`{what}` has {unknown}, which are no columns of the data. Name them alike.")
+            raise ValueError(f"`{what}` has {unknown}, which are not columns of the data. Use the data's names.")
         table = np.zeros((len(frame), len(self.columns)))
-        for place, (name, column) in enumerate(zip(self.names, self.columns, strict=True)):
+        for index, (name, column) in enumerate(zip(self.names, self.columns, strict=True)):
             if name in series:
-                table[:, place] = column.encoded(series[name])
-                if (np.isnan(table[:, place]) & series[name].notna().to_numpy()).any():
-                    raise ValueError(f"`{what}` has a value in column {name!r} that is none of its categories.")
+                table[:, index] = column.encoded(series[name])
+                if (np.isnan(table[:, index]) & series[name].notna().to_numpy()).any():
+                    raise ValueError(f"`{what}` has a value in column {name!r} that is not among its categories.")
         return table
 
     def adopted(self, table: Array2D, theirs: "Columns", what: str) -> Array2D:
-        """Another frame's table, with these columns' order and codes."""
+        """Convert an array that was encoded with the columns ``theirs`` to these columns' order and category codes."""
         if sorted(self.names) != sorted(theirs.names) or len({*self.names}) < len(self.names):
             raise ValueError(
-                f"{what} and the first of the evaluated data differ in the columns "
+                f"{what} and the first evaluated batch differ in the columns "
                 f"{sorted({*self.names} ^ {*theirs.names})}. Give both the same ones, each once."
             )
-        places = [theirs.names.index(name) for name in self.names]
-        table = table[:, places]
-        for ours, other, values in zip(self.columns, (theirs.columns[x] for x in places), table.T, strict=True):
-            if ours.levels != other.levels and other.levels is not None:
-                levels, codes = other.decoded(values), dict(zip(ours.levels or (), ours.codes, strict=False))
+        order = [theirs.names.index(name) for name in self.names]
+        table = table[:, order]
+        for column, other, values in zip(self.columns, (theirs.columns[x] for x in order), table.T, strict=True):
+            if column.levels != other.levels and other.levels is not None:
+                levels, codes = other.decoded(values), dict(zip(column.levels or (), column.codes, strict=False))
                 if unknown := {x for x in levels[~np.isnan(values)] if x not in codes}:
                     raise ValueError(
-                        f"{what} has {min(map(str, unknown))!r} in column {ours.name!r}, which is no category in the "
-                        "first of the evaluated data. Give the column one `CategoricalDtype` everywhere."
+                        f"{what} has {min(map(str, unknown))!r} in column {column.name!r}, which is not a category in "
+                        "the first evaluated batch. Give the column one `CategoricalDtype` everywhere."
                     )
                 values[:] = [codes.get(x, np.nan) for x in levels]
         return table

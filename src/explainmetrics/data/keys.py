@@ -1,4 +1,4 @@
-"""A value per sample that says which samples belong together, such as a patient or a class."""
+"""Per-sample keys that say which samples belong together, such as a patient ID or a class."""
 
 from collections.abc import Iterable
 from typing import Any, cast
@@ -15,12 +15,13 @@ Keys = TypeAliasType("Keys", ArrayLike | Iterable[object])
 
 
 def numbered(keys: Iterable[object]) -> NDArray[np.intp]:
-    """The same number for equal keys, from 0 in order of appearance."""
+    """Return an integer ID for each key. Equal keys share one, and IDs count from 0 in order of first appearance."""
     numbers: dict[object, int] = {}
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.intp)
 
 
 def read_keys(keys: Keys, what: str, size: int | None = None) -> list[object]:
+    """Return the keys as a list of Python values. Raise if any is missing, or if there are not ``size`` of them."""
     if hasattr(keys, "columns") and np.shape(cast(Any, keys))[1] == 1:  # a DataFrame's one column
         keys = np.asarray(keys)[:, 0]
     items: list[object] = keys.tolist() if hasattr(keys, "tolist") else list(keys)  # type: ignore[arg-type]
@@ -33,7 +34,7 @@ def read_keys(keys: Keys, what: str, size: int | None = None) -> list[object]:
 
 
 def plain_key(key: object) -> object:
-    """As JSON holds it: a date or a path as text, and None for a missing number."""
+    """Convert a key for JSON: a date or a path becomes a string, and NaN becomes None."""
     if isinstance(key, tuple):
         return tuple(plain_key(item.item() if hasattr(item, "item") else item) for item in key)
     if isinstance(key, float):

@@ -1,4 +1,4 @@
-"""Reading labels: what kind they are, and which samples belong to which class."""
+"""Reading labels: their format, and which samples belong to which class."""
 
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
@@ -21,12 +21,15 @@ _NOT_CLASSES = (
 
 
 class LabelSummary(NamedTuple):
-    """As much of some labels as shows their kind, in a form that ranks can exchange.
+    """A summary of some labels that is enough to infer the task, and small enough to send between ranks.
 
     Attributes:
         columns: The number of values per sample.
-        values: The lowest and the highest that are known, and one between them if there is any.
+        values: The lowest and the highest known value, and one in between if there is any.
         num_known: The number of values other than NaN and -100.
+        are_whole: Whether all known values are integers.
+        are_flags: Whether all values are 0, 1 or unknown (-1, NaN or -100).
+        sum_to_one: Whether each row is a probability distribution, or entirely unknown.
     """
 
     columns: int
@@ -38,6 +41,7 @@ class LabelSummary(NamedTuple):
 
     @classmethod
     def of(cls, labels: object) -> "LabelSummary | None":
+        """Summarize labels. Return None if they are not a vector or matrix of numbers."""
         table = label_table(labels)
         if table is None:
             return None
@@ -46,25 +50,26 @@ class LabelSummary(NamedTuple):
         ends = [float(end) for end in known.aminmax()] if len(known) else []
         between = known[(known > ends[0]) & (known < ends[1])][:1].tolist() if ends else []
         kinds = (bool(flags.all()) for flags in (known == known.round(), are_flags(table), sum_to_one(table)))
-        return cls(table.shape[1], _few([*ends, *between]), len(known), *kinds)
+        return cls(table.shape[1], _representatives([*ends, *between]), len(known), *kinds)
 
     @classmethod
     def joined(cls, summaries: Iterable["LabelSummary | None"]) -> "LabelSummary | None":
+        """Merge several summaries. Return None if there are none, or if their numbers of columns differ."""
         parts = [part for part in summaries if part is not None]
         if len({part.columns for part in parts}) != 1:
             return None
         columns, values, counts, *kinds = zip(*parts, strict=True)
-        return cls(columns[0], _few(chain(*values)), sum(counts), *map(all, kinds))
+        return cls(columns[0], _representatives(chain(*values)), sum(counts), *map(all, kinds))
 
     def are_one_of(self, classes: int) -> bool:
-        """Whether each sample has one of that many classes: as an index, or as a row that sums to 1."""
+        """Check whether these are multiclass labels for ``classes`` classes: indices, or rows that sum to 1."""
         if self.columns > 1:
             return self.columns == classes and self.sum_to_one
         return self.are_whole and all(0 <= value < classes for value in self.values)
 
     @property
     def may_be_codes(self) -> bool:
-        """Whether they could be two classes: -1/+1, 1/2, smoothed labels, or 0/1 with -1 for unknown."""
+        """Whether the labels could encode two classes: -1/+1, 1/2, smoothed labels, or 0/1 with -1 for unknown."""
         if len(self.values) > 2:
             return self.are_flags
         return self.num_known > 2 or self.are_whole or all(abs(value) <= 1 for value in self.values)
@@ -73,13 +78,17 @@ class LabelSummary(NamedTuple):
         return " and ".join(f"{value:g}" for value in self.values)
 
 
-def _few(values: Iterable[float]) -> tuple[float, ...]:
+def _representatives(values: Iterable[float]) -> tuple[float, ...]:
+    """Return at most three distinct values: the two lowest and the highest."""
     ordered = sorted(set(values))
     return (*ordered[:2], *ordered[2:][-1:])
 
 
 def label_table(labels: object) -> Tensor | None:
-    """``(B, columns)`` numbers; None for anything else, such as a mask or what only the user's loss understands."""
+    """Return the labels as a ``(B, columns)`` tensor.
+
+    Return None for any other labels, such as a segmentation mask or an object that only the user's loss understands.
+    """
     try:
         tensor = None if labels is None else as_tensor(labels, "labels").detach()
     except (TypeError, ValueError):
@@ -90,24 +99,26 @@ def label_table(labels: object) -> Tensor | None:
 
 
 def is_known(labels: Tensor) -> Tensor:
+    """Return a mask that is true where a label is neither NaN nor -100."""
     return ~labels.isnan() & (labels != IGNORED)
 
 
 def are_flags(labels: Tensor) -> Tensor:
-    """For each row of a matrix, whether it holds only 0, 1 and the marks for unknown."""
+    """Return ``(B,)`` booleans: whether each row holds only 0, 1 and the values for unknown (-1, NaN and -100)."""
     return ((labels == 0) | (labels.abs() == 1) | ~is_known(labels)).all(1)
 
 
 def sum_to_one(labels: Tensor) -> Tensor:
-    """For each row of a matrix, whether it shares one sample out among the classes, or is wholly unknown."""
-    are_shares = (labels >= 0).all(1) & ((labels.float().sum(1) - 1).abs() < 0.01)  # half precision rounds that much
-    return are_shares | ~is_known(labels).any(1)
+    """Return ``(B,)`` booleans: whether each row is a probability distribution, or entirely unknown."""
+    is_normalized = (labels >= 0).all(1) & ((labels.float().sum(1) - 1).abs() < 0.01)  # allows for float16 rounding
+    return is_normalized | ~is_known(labels).any(1)
 
 
 def read_labels(labels: object, size: int | None = None) -> Tensor:
-    """Class indices as ``(B,)`` integers, or a matrix as ``(B, n_classes)`` booleans.
+    """Return class indices as ``(B,)`` integers, or a label matrix as ``(B, n_classes)`` booleans.
 
-    A matrix is 0/1, where -1 and NaN are unknown, or has rows that sum to 1, of which the largest share is the class.
+    A matrix either holds 0 and 1, with -1 and NaN for unknown, or has rows that sum to 1, whose largest entry is the
+    class.
     """
     tensor = as_tensor(labels, "labels").detach()
     if tensor.ndim == 2 and tensor.shape[1] == 1:
@@ -129,6 +140,7 @@ def read_labels(labels: object, size: int | None = None) -> Tensor:
 
 
 def check_labels(labels: Tensor, classes: int) -> None:
+    """Raise if the labels do not fit this number of classes. On an accelerator, the check may be deferred."""
     if labels.ndim == 2:
         if labels.shape[1] != classes:
             raise ValueError(f"`labels` has {labels.shape[1]} columns for {classes} classes: give one each.")
@@ -142,7 +154,7 @@ def check_labels(labels: Tensor, classes: int) -> None:
 
 
 def membership(labels: Tensor, classes: Sequence[int]) -> Tensor:
-    """``(B, len(classes))`` booleans."""
+    """Return ``(B, len(classes))`` booleans: whether each sample belongs to each of the ``classes``."""
     if labels.ndim == 1:
         return labels[:, None] == indices_on(labels.device, tuple(classes))
     if not all(-labels.shape[1] <= index < labels.shape[1] for index in classes):
@@ -152,13 +164,13 @@ def membership(labels: Tensor, classes: Sequence[int]) -> Tensor:
 
 @lru_cache(maxsize=64)
 def indices_on(device: torch.device, indices: tuple[int, ...]) -> Tensor:
-    """Cached, since each copy to a device waits for it."""
+    """Return the indices as a tensor on ``device``. It is cached, since each copy to an accelerator synchronizes."""
     with torch.inference_mode(False):
         return torch.tensor(indices, device=device)
 
 
 def one_class_each(labels: Tensor, remedy: str) -> Tensor:
-    """Class indices from indices or one-hot rows."""
+    """Return ``(B,)`` class indices from indices or one-hot rows, with -100 for an empty row. Raise for multi-hot."""
     if labels.ndim == 1:
         return labels
     refuse(labels.sum(1) > 1, f"A sample has several `labels`, and one class per sample is needed. {remedy}")

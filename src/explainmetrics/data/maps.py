@@ -1,4 +1,4 @@
-"""Reading attributions: channel axes, masks, and a model's several inputs."""
+"""Reading attribution maps: channel dimensions, padding masks, and models with several inputs."""
 
 import math
 from collections.abc import Iterator
@@ -20,7 +20,7 @@ _CPU_BLOCK, _DEVICE_BLOCK = 2**20, 2**24
 
 
 class Block(NamedTuple):
-    """Some samples' maps, a row each, ready for a formula.
+    """The attribution maps of some samples, flattened to one row each, which is the form that metric formulas take.
 
     Attributes:
         values: ``(b, n)`` channel means, each row multiplied by a positive factor of its own. Padding is 0.
@@ -38,31 +38,35 @@ class Block(NamedTuple):
 
 
 def ranked(block: Block) -> Tensor:
-    """The values to order features by, with padding below every real one."""
+    """Return the ``(b, n)`` values to rank features by, with ``-inf`` at padding so that it ranks lowest."""
     values = block.values.detach()
     return values if block.mask is None else values.where(block.mask, -torch.inf)
 
 
 def centred_ranks(block: Block) -> Tensor:
-    """Each real feature's rank less the mean rank, and 0 at padding. Their cosine is Spearman's correlation."""
+    """Return each real feature's rank minus the mean rank, and 0 at padding, as ``(b, n)``.
+
+    The cosine similarity of two such rows is Spearman's correlation.
+    """
     # Padding ranks lowest, so the real features' mean rank is known.
     centred = row_ranks(ranked(block)) - (2 * block.values.shape[1] - block.count[:, None] + 1) / 2
     return centred if block.mask is None else centred.where(block.mask, 0)
 
 
 class InputMaps(NamedTuple):
-    """One input's attributions as a ``(B, channels, *positions)`` view, and where its channel axis was."""
+    """One input's attributions as a ``(B, channels, *positions)`` view, and their original channel dimension."""
 
     values: Tensor
     axis: int | None
 
     @property
     def shape(self) -> tuple[int, ...]:
+        """The shape of one map, without the batch and channel dimensions."""
         return tuple(self.values.shape[2:])
 
 
 class Maps:
-    """A checked batch of attributions. Nothing is copied until a block of rows is asked for."""
+    """A validated batch of attribution maps. Nothing is copied until :meth:`block` is called."""
 
     @uncompiled
     def __init__(
@@ -74,15 +78,17 @@ class Maps:
         self.size, self.device, self.dtype = len(tensors[0]), tensors[0].device, float_dtype(*tensors)
         self.widths = [math.prod(part.shape) for part in self.parts]
         self.elements = sum(math.prod(x.shape[1:]) for x in tensors)
-        self._unreadable: Tensor | None = None  # the samples whose mask or region is neither boolean nor 0/1
-        self.mask = None if mask is None else self._flags(mask, "mask", missing=True)
-        self.regions = None if regions is None else self._flags(regions, "regions", missing=False)
+        self._has_invalid_flags: Tensor | None = None  # per sample: its mask or region is not boolean or 0/1
+        self.mask = None if mask is None else self._flat_mask(mask, "mask", missing=True)
+        self.regions = None if regions is None else self._flat_mask(regions, "regions", missing=False)
 
     def slices(self, batch_size: int | None, elements: int | None = None) -> Iterator[slice]:
+        """Return row slices of at most ``batch_size`` samples and about ``elements`` values each."""
         elements = elements or (_CPU_BLOCK if self.device.type == "cpu" else _DEVICE_BLOCK)
         return row_slices(self.size, elements // max(1, self.elements), batch_size)
 
     def block(self, rows: slice | Tensor, *, signed: bool = False) -> Block:
+        """Return the given rows as a ``Block``. Unless ``signed``, take absolute values before the channel mean."""
         mask = None if self.mask is None else self.mask[rows]
         masks = [None] * len(self.parts) if mask is None else mask.split(self.widths, dim=1)
         parts = []
@@ -92,7 +98,7 @@ class Maps:
                 x = x.reshape(*x.shape[:2], -1)
                 x = x if real is None else x.where(real[:, None], 0)
                 parts.append(x if signed else x.abs())
-        # Scaled before the channels are added, so that nothing overflows or vanishes.
+        # Rescale before summing the channels, to avoid overflow and underflow.
         peak = torch.stack([row_peak(x) if signed else x.detach().amax((1, 2)) for x in parts]).amax(0)
         scale = unit_scale(peak)[:, None, None]
         sums = [row_sum(x * scale if signed else x.mul_(scale)) for x in parts]
@@ -105,19 +111,25 @@ class Maps:
             regions = regions & mask
         valid = peak.isfinite() & (count > 0)
         return Block(
-            values, mask, count, valid if self._unreadable is None else valid & ~self._unreadable[rows], regions
+            values,
+            mask,
+            count,
+            valid if self._has_invalid_flags is None else valid & ~self._has_invalid_flags[rows],
+            regions,
         )
 
     def restrict(self, mask: Flags | None) -> None:
-        """Leave out the features at which ``mask`` is false, too."""
+        """Also mask out the features at which ``mask`` is false, in place."""
         if mask is not None:
-            flags = self._flags(mask, "mask", missing=True)
+            flags = self._flat_mask(mask, "mask", missing=True)
             self.mask = flags if self.mask is None else self.mask & flags
 
     def blank(self) -> Tensor:
+        """Return ``(B,)`` NaN scores."""
         return torch.full((self.size,), torch.nan, dtype=self.dtype, device=self.device)
 
     def _as_bool(self, flags: Tensor, name: str) -> Tensor:
+        """Convert a 0/1 mask to booleans, and reject any other values."""
         if flags.dtype == torch.bool:
             return flags
         on = flags.bool()
@@ -125,13 +137,15 @@ class Maps:
         if "cpu" in (flags.device.type, self.device.type):
             if wrong.numpy(force=True).any():
                 raise ValueError(message)
-        else:  # raising would wait for the device, so the sample scores NaN, and a metric raises in `compute`
+        else:  # checking now would synchronize, so the sample scores NaN, and a metric raises in `compute`
             defer_check(wrong, message)
-            self._unreadable = wrong.any(1) if self._unreadable is None else self._unreadable | wrong.any(1)
+            self._has_invalid_flags = (
+                wrong.any(1) if self._has_invalid_flags is None else self._has_invalid_flags | wrong.any(1)
+            )
         return on
 
-    def _flags(self, value: Flags, name: str, *, missing: bool) -> Tensor:
-        """A flag per feature, as ``(B, n)`` booleans."""
+    def _flat_mask(self, value: Flags, name: str, *, missing: bool) -> Tensor:
+        """Flatten and concatenate each input's mask into ``(B, n)`` booleans. None stands for all ``missing``."""
         items = value if isinstance(value, tuple) else (value,)
         if len(items) != len(self.parts):
             raise ValueError(
@@ -153,7 +167,7 @@ class Maps:
 
 
 def read_attributions(attributions: Attributions) -> tuple[Tensor, ...]:
-    """A ``(B, ...)`` tensor for each input."""
+    """Validate attributions, and return a ``(B, ...)`` tensor for each model input."""
     items = attributions if isinstance(attributions, tuple) else (attributions,)
     if not items:
         raise ValueError("`attributions` is an empty tuple. Pass a tensor of shape (B, ...) per input.")
@@ -172,6 +186,7 @@ def read_attributions(attributions: Attributions) -> tuple[Tensor, ...]:
 
 
 def row_slices(size: int, rows_that_fit: int, batch_size: int | None) -> Iterator[slice]:
+    """Split ``size`` rows into slices of at most ``rows_that_fit`` and ``batch_size`` rows, but at least one."""
     step = max(1, rows_that_fit)
     if batch_size is not None:
         step = min(step, check_count("batch_size", batch_size))
@@ -179,7 +194,7 @@ def row_slices(size: int, rows_that_fit: int, batch_size: int | None) -> Iterato
 
 
 def in_runs(count: int, step: int) -> list[range]:
-    """The numbers up to ``count``, ``step`` at a time."""
+    """Split ``range(count)`` into consecutive ranges of at most ``step`` numbers."""
     return [range(start, min(count, start + step)) for start in range(0, count, step)]
 
 
@@ -194,6 +209,7 @@ def check_channel_dim(channel_dim: object) -> None:
 
 
 def per_input(channel_dim: ChannelDim, inputs: int) -> tuple[Axis, ...]:
+    """Return a tuple with one ``channel_dim`` for each of the model's inputs."""
     axes = channel_dim if isinstance(channel_dim, tuple) else (channel_dim,) * inputs
     if len(axes) != inputs:
         raise ValueError(f"`channel_dim` has {len(axes)} entries for {inputs} inputs: give one each.")
@@ -201,7 +217,7 @@ def per_input(channel_dim: ChannelDim, inputs: int) -> tuple[Axis, ...]:
 
 
 def channel_axis(shape: tuple[int, ...], channel_dim: Axis) -> int | None:
-    """The axis that ``channel_dim`` means in maps of this shape, when there is no model to ask."""
+    """Resolve ``channel_dim`` from the maps' shape alone, without a model. Return None if they have no channels."""
     check_channel_dim(channel_dim)
     if channel_dim is None:
         return None

@@ -1,4 +1,4 @@
-"""The tensors inside a model's inputs or outputs, however they are nested."""
+"""Finding, mapping, slicing and concatenating the tensors in a model's nested inputs or outputs."""
 
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,10 +20,11 @@ T = TypeVar("T")
 
 
 class Constant:
-    """Carries any object among a batch's inputs, where nothing searches, converts or cuts it.
+    """A wrapper for any object in a batch's inputs that must not be searched for tensors, converted or sliced.
 
     Attributes:
-        forbids_cutting: Whether the inputs around it have no row per sample, though their lengths may agree.
+        forbids_cutting: Whether the other inputs must not be sliced either, because their first dimension is not a
+            batch dimension even if its sizes agree.
     """
 
     def __init__(self, value: Any, *, forbids_cutting: bool = False) -> None:
@@ -37,12 +38,13 @@ class Constant:
 
 
 def map_tensors(value: T, function: Callable[[Tensor], Tensor]) -> T:
+    """Return the same nested structure with ``function`` applied to every tensor."""
     if isinstance(value, Tensor):
         return cast(T, function(value))
     if value is None:
         return value
     items: Any = value
-    if type(value) is dict:  # the usual containers first, since the general walk is slow
+    if type(value) is dict:  # a fast path for common containers, since `apply_to_collection` is slow
         return cast(T, {key: map_tensors(item, function) for key, item in items.items()})
     if type(value) in (tuple, list):
         return cast(T, type(items)([map_tensors(item, function) for item in items]))
@@ -50,12 +52,12 @@ def map_tensors(value: T, function: Callable[[Tensor], Tensor]) -> T:
 
 
 def tensors_in(value: object) -> list[Tensor]:
-    """The tensors in a fixed order, in which their positions are counted."""
+    """Return all tensors in a fixed order. A tensor's position in the inputs is its index in this list."""
     return [value] if isinstance(value, Tensor) else [tensor for _, tensor in keyed_tensors(value)]
 
 
 def keyed_tensors(value: object, key: str = "") -> Iterator[tuple[str, Tensor]]:
-    """Each tensor with the nearest key that it stands under, or ``""``. No container is rebuilt for this."""
+    """Yield each tensor with the innermost key that it is stored under, or ``""``. No container is copied."""
     if isinstance(value, Tensor):
         yield key, value
     elif isinstance(value, Mapping):
@@ -69,13 +71,16 @@ def keyed_tensors(value: object, key: str = "") -> Iterator[tuple[str, Tensor]]:
 
 
 def with_tensors(value: T, replacements: Mapping[int, Tensor]) -> T:
-    """A copy of ``value`` with the tensors at some positions exchanged."""
+    """Return a copy of ``value`` with some tensors replaced, by their index in :func:`tensors_in`."""
     positions = count()
     return map_tensors(value, lambda tensor: replacements.get(next(positions), tensor))
 
 
 def fresh(value: T) -> T:
-    """Copies that autograd accepts (it refuses inference tensors) and that a model may overwrite."""
+    """Detach and clone every tensor, so that a model may modify it in place and it is no inference tensor.
+
+    Autograd rejects inference tensors.
+    """
     return map_tensors(value, lambda tensor: tensor.detach().clone())
 
 
@@ -89,13 +94,14 @@ def is_array(value: object) -> bool:
 
 
 def is_numbers(value: object) -> TypeGuard[Sequence[float]]:
+    """Check for a list or tuple that holds only numbers."""
     return isinstance(value, list | tuple) and all(isinstance(item, Number) for item in value)
 
 
 def listed(value: T) -> T | list[object]:
-    """A column of texts, chats or paths as a list, and anything else as it is."""
-    if isinstance(value, Sequence) and hasattr(value, "column_name"):  # of a `datasets.Dataset`
-        return listed(cast(T, value[:]))  # which is a tensor or an array in those formats
+    """Convert a column or array of texts, chats or paths to a list. Return anything else unchanged."""
+    if isinstance(value, Sequence) and hasattr(value, "column_name"):  # a column of a `datasets.Dataset`
+        return listed(cast(T, value[:]))  # gives a tensor or an array if the dataset has that format
     if are_chats(value):
         return list(as_chats(value))
     if is_array(value) and not isinstance(value, Tensor) and np.ndim(value) == 1:  # type: ignore[arg-type]
@@ -106,7 +112,7 @@ def listed(value: T) -> T | list[object]:
 
 
 def plain(value: object) -> object:
-    """The same structure, with a tokenizer's mappings as dicts, and arrays and tables as tensors."""
+    """Return the same structure with mappings (such as a tokenizer's) as dicts, and arrays and frames as tensors."""
     if isinstance(value, Tensor | str):
         return value
     value = listed(value)
@@ -120,12 +126,13 @@ def plain(value: object) -> object:
 
 
 def count_rows(value: object) -> int | None:
-    """The length that all tensors and lists of texts share, or None if there is no such length."""
+    """Return the batch size that all tensors and lists of texts share, or None if they share none."""
     lengths = _lengths(value)
     return lengths.pop() if len(lengths) == 1 else None
 
 
 def _lengths(value: object) -> set[int | None]:
+    """Return the length of every tensor and list of texts, plus None if anything cannot be sliced by sample."""
     if isinstance(value, Tensor):
         return {len(value)} if value.ndim else set()
     if value is None or isinstance(value, Number | str):  # an option, the same for all samples
@@ -142,7 +149,7 @@ def _lengths(value: object) -> set[int | None]:
 
 
 def take(value: T, rows: Tensor | slice, size: int) -> T:
-    """Some rows of each tensor or list that has ``size`` of them."""
+    """Select ``rows`` from each tensor or list of length ``size``, and leave everything else unchanged."""
     if (is_texts(value) or is_numbers(value)) and len(value) == size:
         return cast(T, [value[row] for row in _rows_of(torch.arange(size), rows).tolist()])
     if isinstance(value, dict):
@@ -153,7 +160,7 @@ def take(value: T, rows: Tensor | slice, size: int) -> T:
 
 
 def repeated(value: T, copies: int) -> T:
-    """Copies of all rows, one after another. Even a single copy is new, so a model may overwrite it."""
+    """Tile the batch ``copies`` times. Even one copy is a clone, so a model may modify it in place."""
     if isinstance(value, Tensor) and value.ndim:
         return cast(T, value.repeat(copies, *[1] * (value.ndim - 1)))
     if copies == 1 or value is None:

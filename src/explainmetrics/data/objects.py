@@ -15,7 +15,7 @@ T = TypeVar("T")
 Path = tuple[Any, ...]
 
 _NOT_SEARCHED = (Number, str, bytes, type, ModuleType, nn.Module, Dataset, DataLoader)
-_DEEPEST = 8  # which also ends a cycle of references
+_MAX_DEPTH = 8  # also stops the search in a reference cycle
 
 
 def parts_of(value: object) -> dict[Any, object]:
@@ -36,7 +36,7 @@ def parts_of(value: object) -> dict[Any, object]:
 
 
 def with_parts(value: T, changes: Mapping[Any, object]) -> T:
-    """Return a shallow copy in which some parts are replaced. No constructor runs, so none can refuse them."""
+    """Return a shallow copy with some items or attributes replaced. ``__init__`` is skipped, as it may reject them."""
     kind: Any = type(value)
     if isinstance(value, dict | list):
         changed: Any = copy(value)
@@ -56,6 +56,7 @@ def with_parts(value: T, changes: Mapping[Any, object]) -> T:
 
 
 def part_at(value: object, path: Path) -> object:
+    """Return the item or attribute that ``path`` leads to."""
     for key in path:
         value = parts_of(value)[key]
     return value
@@ -65,7 +66,7 @@ def tensors_by_path(value: object, path: Path = ()) -> Iterator[tuple[Path, Tens
     """Yield every tensor in ``value`` with the path to it."""
     if isinstance(value, Tensor):
         yield path, value
-    elif len(path) < _DEEPEST:
+    elif len(path) < _MAX_DEPTH:
         for key, part in parts_of(value).items():
             yield from tensors_by_path(part, (*path, key))
 
@@ -74,7 +75,7 @@ def map_object_tensors(value: T, function: Callable[[Tensor], Tensor], depth: in
     """Apply ``function`` to every tensor. Containers are copied, and so are the objects that hold a tensor."""
     if isinstance(value, Tensor):
         return cast(T, function(value))
-    parts = parts_of(value) if depth < _DEEPEST else {}
+    parts = parts_of(value) if depth < _MAX_DEPTH else {}
     if not parts or not (type(value) in (dict, list, tuple) or holds_tensors(value)):
         return value
     return with_parts(value, {key: map_object_tensors(part, function, depth + 1) for key, part in parts.items()})
@@ -85,5 +86,6 @@ def holds_tensors(value: object) -> bool:
 
 
 def _slots(kind: type) -> Iterator[tuple[str, MemberDescriptorType]]:
+    """Yield the name and descriptor of each ``__slots__`` attribute of a class and its bases."""
     for base in (base for base in kind.__mro__ if "__slots__" in vars(base)):
         yield from ((name, x) for name, x in vars(base).items() if isinstance(x, MemberDescriptorType))

@@ -1,4 +1,4 @@
-"""Bringing maps and their true regions onto one grid: coarse maps, boxes, and a margin around a region."""
+"""Aligning attribution maps with ground-truth regions: upsampling maps, rasterizing boxes and dilating regions."""
 
 from collections.abc import Sequence
 
@@ -16,27 +16,27 @@ _MODES = {1: "linear", 2: "bilinear", 3: "trilinear"}
 
 
 def is_coarser(shape: Sequence[int], size: Sequence[int]) -> bool:
-    """Whether a map's positions are those of an image or volume of this ``size``, at a lower resolution."""
+    """Check whether ``shape`` is a lower resolution of an image or volume of this ``size``."""
     if len(shape) != len(size) or len(size) not in (2, 3) or tuple(shape) == tuple(size):
         return False
-    return all(0 < ours <= theirs for ours, theirs in zip(shape, size, strict=True))
+    return all(0 < coarse <= full for coarse, full in zip(shape, size, strict=True))
 
 
 def enlarged(part: InputMaps, size: Sequence[int], *, signed: bool) -> Tensor:
-    """The mean over the channels, of the values or their magnitudes, interpolated to ``(B, 1, *size)``."""
+    """Average the channels, and upsample to ``(B, 1, *size)``. Absolute values are averaged unless ``signed``."""
     values = part.values.to(float_dtype(part.values))
     mean = (values if signed else values.abs()).mean(1, keepdim=True)
     return interpolated(mean, size)
 
 
 def interpolated(values: Tensor, size: Sequence[int]) -> Tensor:
-    """``(B, C, *positions)`` values, resized linearly along one to three axes."""
+    """Resize ``(B, C, *positions)`` values to ``size`` by linear interpolation in one to three dimensions."""
     resized: Tensor = interpolate(values, tuple(size), mode=_MODES[len(size)])
     return resized
 
 
 def stacked_boxes(regions: object) -> object:
-    """Boxes as one tensor of corners, in which empty ones fill up each sample's list. Anything else stays as it is."""
+    """Convert bounding boxes to one XYXY tensor, padding each sample's with empty boxes. Leave other regions as is."""
     if isinstance(regions, Tensor):
         return as_corners(regions, box_format(regions))
     if not isinstance(regions, list) or not regions:
@@ -47,13 +47,13 @@ def stacked_boxes(regions: object) -> object:
 
 
 def box_format(boxes: object) -> str | None:
-    """The ``format`` that torchvision's ``BoundingBoxes`` carry."""
-    found = getattr(boxes, "format", None) if isinstance(boxes, Tensor) else None
-    return None if found is None else str(getattr(found, "name", found)).upper()
+    """Return the ``format`` of torchvision's ``BoundingBoxes`` as a string, or None for anything else."""
+    given = getattr(boxes, "format", None) if isinstance(boxes, Tensor) else None
+    return None if given is None else str(getattr(given, "name", given)).upper()
 
 
 def as_corners(boxes: Tensor, given: str | None) -> Tensor:
-    """``(x1, y1, x2, y2)``, from the ``given`` format."""
+    """Convert boxes from the ``given`` format to ``(x1, y1, x2, y2)``. Return them unchanged if it is None."""
     if given is None:
         return boxes
     if given not in ("XYXY", "XYWH", "CXCYWH"):
@@ -64,23 +64,24 @@ def as_corners(boxes: Tensor, given: str | None) -> Tensor:
 
 
 def are_boxes(regions: Tensor, size: Sequence[int]) -> bool:
-    """Whether regions have the form of boxes on an image of this ``size``, and cannot be a mask of it."""
+    """Check whether ``regions`` are shaped like boxes on an image of this ``size``, and cannot be a mask of it."""
     is_mask = regions.dtype == torch.bool or regions.shape[1:].numel() == torch.Size(size).numel()
     return len(size) == 2 and regions.ndim in (2, 3) and regions.shape[-1] == 4 and not is_mask
 
 
 def filled_boxes(boxes: Tensor, size: Sequence[int]) -> Tensor:
-    """``(B, H, W)`` flags at the pixels whose centres lie in any of a sample's ``(x1, y1, x2, y2)`` boxes."""
+    """Return a ``(B, H, W)`` mask of the pixels whose centres lie in any of a sample's ``(x1, y1, x2, y2)`` boxes."""
     height, width = size
     corners = (boxes[:, None] if boxes.ndim == 2 else boxes).float()
     left, top, right, bottom = corners.unbind(-1)
     outside = (corners < -1).any(-1) | (right > width + 1) | (bottom > height + 1)
-    # Shares may overshoot a little, and the whole image is (0, 0, 1, 1). Only integers can mean its first pixel.
-    are_shares = (right > left) & (corners < 1.5).all(-1) & (boxes.is_floating_point() and max(size) > 1)
+    # Normalized coordinates may slightly exceed 1. As floats, (0, 0, 1, 1) is taken for the whole image, normalized.
+    # Only as integers does it mean the first pixel.
+    are_normalized = (right > left) & (corners < 1.5).all(-1) & (boxes.is_floating_point() and max(size) > 1)
     refuse(
-        outside | are_shares | ~(right >= left) | ~(bottom >= top),
+        outside | are_normalized | ~(right >= left) | ~(bottom >= top),
         f"Boxes must be (x1, y1, x2, y2) in the pixels of the {height} x {width} maps. Convert other formats, scale "
-        "shares to pixels, clip the boxes to the image, and resize coarse maps to it.",
+        "normalized coordinates to pixels, clip the boxes to the image, and resize coarse maps to it.",
     )
     rows, columns = (torch.arange(length, device=boxes.device) + 0.5 for length in size)
     in_rows = (top[..., None] <= rows) & (rows < bottom[..., None])
@@ -89,9 +90,9 @@ def filled_boxes(boxes: Tensor, size: Sequence[int]) -> Tensor:
 
 
 def widened(regions: Tensor, radius: float) -> Tensor:
-    """``(B, *positions)`` flags at everything within a Euclidean distance of the regions."""
+    """Dilate a ``(B, *positions)`` mask to everything within a Euclidean distance of ``radius``."""
     squares = torch.where(regions, 0.0, torch.inf)
-    for axis in range(1, regions.ndim):  # a squared distance is a sum over the axes, so they can take turns
+    for axis in range(1, regions.ndim):  # squared distances are separable, so handle one dimension at a time
         length = regions.shape[axis]
         reach = min(int(radius), length - 1)
         padded = pad(squares.movedim(axis, -1), (reach, reach), value=torch.inf)

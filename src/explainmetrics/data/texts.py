@@ -1,4 +1,4 @@
-"""Texts as users have them: strings, pairs and chats. Inside, a column of any of them is a list of strings."""
+"""Text inputs: strings, pairs of strings and chats. Internally, a column of any of them is a list of strings."""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -11,23 +11,25 @@ _TWO_BY_TWO = (
 
 
 class Chat(str):
-    """Chat messages as one string, so that they are cut, repeated and compared like any text."""
+    """One sample's chat messages as a JSON string, so that they are sliced, repeated and compared like any text."""
 
     @property
     def messages(self) -> list[dict[str, Any]]:
-        found: list[dict[str, Any]] = json.loads(self)
-        return found
+        parsed: list[dict[str, Any]] = json.loads(self)
+        return parsed
 
 
 class TextColumns(tuple[list[str], ...]):
-    """Lists that are known to have a text for each sample."""
+    """A tuple of text columns: lists that are known to hold one text per sample."""
 
 
 def is_texts(value: object) -> TypeGuard[Sequence[str]]:
+    """Check for a list or tuple that holds only strings."""
     return isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
 
 
 def texts_in(value: object) -> list[Sequence[str]]:
+    """Return every non-empty list of strings in a nested structure."""
     if is_texts(value):
         return [value] if value else []
     items = value.values() if isinstance(value, Mapping) else value if isinstance(value, list | tuple) else ()
@@ -35,29 +37,34 @@ def texts_in(value: object) -> list[Sequence[str]]:
 
 
 def is_chat(value: object) -> bool:
-    """Whether it is one sample's messages. Collated ones have lists in place of their strings."""
+    """Check for one sample's chat messages. Collated messages do not count: their values are lists, not strings."""
     if not isinstance(value, list | tuple) or not value:
         return False
     return all(isinstance(x, Mapping) and "content" in x and isinstance(x.get("role"), str) for x in value)
 
 
 def are_chats(value: object) -> TypeGuard[list[Any]]:
+    """Check for a list of samples in which at least one is a chat, and the rest are chats or strings."""
     return isinstance(value, list) and any(map(is_chat, value)) and all(isinstance(x, str) or is_chat(x) for x in value)
 
 
 def as_chats(value: list[Any]) -> list[str]:
+    """Convert each list of messages to a ``Chat``, and leave strings unchanged."""
     return [x if isinstance(x, str) else Chat(json.dumps(list(map(dict, x)))) for x in value]
 
 
 def are_pairs(value: object) -> bool:
-    """Whether it is a list of 2-tuples of texts, or a tuple of both sides."""
+    """Check for text pairs: a list of 2-tuples of strings, or a tuple of two lists of strings."""
     if not _is_table(value):
         return False
     return len(value) == 2 if isinstance(value, tuple) else all(type(x) is tuple and len(x) == 2 for x in value)
 
 
 def as_columns(value: object) -> object:
-    """A table of texts by its columns, and anything else as it is. A list of pairs has a pair for each sample."""
+    """Convert a nested list of texts to ``TextColumns``, and return anything else unchanged.
+
+    A list of pairs is read as one pair per sample.
+    """
     if not _is_table(value) or isinstance(value, TextColumns):
         return value
     if isinstance(value, list) and _is_two_by_two(value) and not are_pairs(value):
@@ -67,7 +74,11 @@ def as_columns(value: object) -> object:
 
 
 def marking_columns(item: Any, *, is_collated: bool) -> Any:
-    """A loader's batch, in which torch's collating has turned pairs into columns. Other code may have, or not."""
+    """Wrap the text columns of a DataLoader's batch in ``TextColumns``, so that they are not mistaken for pairs.
+
+    ``default_collate`` (``is_collated``) transposes pairs into columns. Another ``collate_fn`` may or may not, so its
+    batch is returned unchanged, and two lists of two texts raise as ambiguous.
+    """
     if not is_collated:
         if any(map(_is_two_by_two, [item, *item[:1]] if type(item) in (list, tuple) else ())):
             raise ValueError(_TWO_BY_TWO)
@@ -80,6 +91,7 @@ def marking_columns(item: Any, *, is_collated: bool) -> Any:
 
 
 def _is_table(value: object) -> TypeGuard[Sequence[Sequence[str]]]:
+    """Check for a non-empty list or tuple of non-empty lists or tuples of strings."""
     return isinstance(value, list | tuple) and bool(value) and all(is_texts(x) and x for x in value)
 
 

@@ -1,4 +1,4 @@
-"""The samples to evaluate, in any container, as batches."""
+"""Splitting the user's ``data``, in any supported container, into batches."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -20,29 +20,29 @@ from explainmetrics.data.texts import is_texts, marking_columns, texts_in
 
 
 class Piece(NamedTuple):
-    """Rows of data that was given whole, and needs no unpacking."""
+    """A batch sliced from in-memory data. It is already split into inputs and labels, so ``unpack`` is not applied."""
 
     inputs: object
     labels: object
     regions: object = None
-    fields: Mapping[str, Any] = MappingProxyType({})  # what a `Batch` keeps of DataFrames and tensor subclasses
+    fields: Mapping[str, Any] = MappingProxyType({})  # the `Batch` fields for DataFrames and tensor subclasses
 
 
 def read_item(item: object, unpack: UnpackFn | None, mask: MaskFn | None, *, regions: bool = False) -> Batch:
-    """Read a batch of the user's, or one that :func:`batches_of` has cut."""
+    """Convert a user's batch, or a ``Piece`` from :func:`batches_of`, to a ``Batch``."""
     if isinstance(item, Piece):
         return replace(read_batch(item[:3], None, mask, regions=True), **item.fields)
     return read_batch(item, unpack, mask, regions=regions)
 
 
 def as_loaded_by(loader: object, item: object) -> object:
-    """One of a loader's batches, in which pairs of texts cannot be taken for columns, or the reverse."""
+    """Return a batch from ``loader`` with its text columns marked, so that they cannot be confused with text pairs."""
     is_collated = getattr(loader, "collate_fn", None) is default_collate
     return marking_columns(item, is_collated=is_collated) if texts_in(item) else item
 
 
 def split(inputs: object, step: int, what: str) -> tuple[list[object], int]:
-    """In-memory inputs as batches, and their number of rows."""
+    """Split in-memory inputs into batches of ``step`` rows. Return the batches and the total number of rows."""
     if (size := count_rows(inputs)) is None:
         raise ValueError(
             f"{what} must be tensors with a row per example, all of one length; got {describe(inputs)}. "
@@ -52,9 +52,10 @@ def split(inputs: object, step: int, what: str) -> tuple[list[object], int]:
 
 
 def batches_of(data: Data, step: int, *, unpacks: bool, regions: bool = False) -> Iterable[object]:
-    """``unpacks`` says that the user has an ``unpack``, which is then left to read the rows of a mapping.
+    """Return an iterable over the batches of ``data``. Data that is not yet batched gets the batch size ``step``.
 
-    With ``regions``, a tuple of three is inputs, labels and regions, and not three batches.
+    ``unpacks`` says that the user has passed ``unpack``, so a mapping is only sliced, and left for it to read. With
+    ``regions``, a tuple of three is inputs, labels and regions, and not three batches.
     """
     if (samples := samples_in(data)) is not None:
         return DataLoader(samples, batch_sampler=ByShape(samples, step), collate_fn=collated)
@@ -78,24 +79,29 @@ def batches_of(data: Data, step: int, *, unpacks: bool, regions: bool = False) -
 
 
 def _pieces(data: object, step: int) -> list[Piece]:
+    """Split in-memory inputs, labels and regions into batches of ``step`` rows."""
     whole = read_batch(data, regions=True)
     pieces, size = split(whole.inputs, step, "`data`")
     if whole.regions is not None and count_rows(whole.regions) != size:
         raise ValueError(f"`data` has {size} inputs, and its regions are {describe(whole.regions)}: give one each.")
     labels = None if whole.labels is None else _checked_labels(whole, size)
-    beside = labels, whole.regions, whole.frame_rows
-    kept = {"columns": whole.columns, "frames": whole.frames, "subclasses": whole.subclasses}
-    rest = (take(beside, slice(start, start + step), size) for start in range(0, size, step))
-    return [Piece(x, y, flags, {**kept, "frame_rows": rows}) for x, (y, flags, rows) in zip(pieces, rest, strict=True)]
+    per_sample = labels, whole.regions, whole.frame_rows
+    shared = {"columns": whole.columns, "frames": whole.frames, "subclasses": whole.subclasses}
+    rest = (take(per_sample, slice(start, start + step), size) for start in range(0, size, step))
+    return [
+        Piece(x, y, flags, {**shared, "frame_rows": rows}) for x, (y, flags, rows) in zip(pieces, rest, strict=True)
+    ]
 
 
 def _checked_labels(whole: Batch, size: int) -> object:
-    """Names are left for a model that knows them."""
+    """Return the labels as a tensor with ``size`` rows. Class names stay strings, for a model that knows them."""
     if is_texts(names := listed(whole.labels)) and len(names) == size:
         return names
     inputs, labels = whole.inputs, as_tensor(names, "labels")
-    alike = isinstance(inputs, Tensor) and inputs.shape[1:] == labels.shape[1:] and inputs.shape[1:].numel() > 1
-    if alike and labels.is_floating_point() and (labels != labels.round()).any():
+    have_same_shape = (
+        isinstance(inputs, Tensor) and inputs.shape[1:] == labels.shape[1:] and inputs.shape[1:].numel() > 1
+    )
+    if have_same_shape and labels.is_floating_point() and (labels != labels.round()).any():
         raise ValueError("`data` looks like two batches of inputs, not inputs and labels. Join them with `torch.cat`.")
     if labels.shape[:1] != (size,):
         raise ValueError(f"`data` has {size} inputs, and labels of shape {tuple(labels.shape)}: give one each.")
@@ -103,6 +109,7 @@ def _checked_labels(whole: Batch, size: int) -> object:
 
 
 def _is_one_sample(item: object) -> bool:
+    """Check whether an item has a scalar label, and so is a single sample rather than a batch."""
     label = read_batch(item).labels if isinstance(item, Mapping) or _has_two_entries(item) else None
     return isinstance(label, Number) or getattr(label, "ndim", None) == 0
 
@@ -112,7 +119,7 @@ def _has_two_entries(value: object) -> TypeGuard[Sequence[object]]:
 
 
 def _is_pair(data: object) -> bool:
-    """``(inputs, labels)``, as opposed to a list of two batches."""
+    """Check for ``(inputs, labels)``, as opposed to a list of two batches."""
     if not _has_two_entries(data):
         return False
     are_names = is_array(data[0]) and is_texts(data[1])

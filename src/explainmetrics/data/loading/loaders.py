@@ -1,4 +1,4 @@
-"""Iterating the user's loaders without moving them, since training may be in the middle of the same one."""
+"""Iterating the user's DataLoaders without changing their state, since training may be iterating the same one."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence, Sized
@@ -21,8 +21,8 @@ from explainmetrics.data.nested import is_array
 
 T = TypeVar("T")
 
-# Where torchdata's loaders and samplers, and the streams of `datasets`, keep a position, with its value at the start.
-_POSITIONS = {
+# The attributes in which torchdata's loaders and samplers and `datasets` streams track progress, with initial values.
+_INITIAL_STATE = {
     "_iterator": None,
     "next_iter_state": None,
     "_initial_iter_for_state_dict": False,
@@ -33,31 +33,37 @@ _BATCHING = ("_batched", "_batch_fn", "_batch_arrow_table")  # the functions beh
 
 
 def private_copy(source: T) -> T:
-    """A loader or stream over the same data, with workers, generators and a position of its own."""
+    """Return a copy of a DataLoader or ``IterableDataset`` with its own workers, generators and iteration state.
+
+    The data is shared. Anything else, or an object that cannot be copied safely, is returned as it is.
+    """
     if isinstance(source, IterableDataset):
-        return _twin(source)
+        return _shallow_copy(source)
     if not isinstance(source, DataLoader):
         return source
     if (base := getattr(source, "base_dataloader", None)) is not None:
-        return cast(T, _unprepared(base))
-    loader = _twin(source)
+        return cast(T, _without_accelerate(base))
+    loader = _shallow_copy(source)
     if loader is source:
         return source
-    # Lightning seeds the workers of the loaders that it runs by rank, and all ranks must draw alike.
-    by_rank = getattr(getattr(source.worker_init_fn, "func", None), "__name__", "") == "pl_worker_init_function"
-    vars(loader).update(  # a DataLoader refuses these assignments
+    # Lightning's `worker_init_fn` seeds workers by rank, but here all ranks must draw the same random numbers.
+    seeds_by_rank = getattr(getattr(source.worker_init_fn, "func", None), "__name__", "") == "pl_worker_init_function"
+    vars(loader).update(  # `DataLoader.__setattr__` rejects some of these assignments
         dataset=private_copy(source.dataset),
         sampler=private_sampler(source.sampler),
         batch_sampler=private_sampler(source.batch_sampler),
         generator=None,
         persistent_workers=False,
-        worker_init_fn=None if by_rank else source.worker_init_fn,
+        worker_init_fn=None if seeds_by_rank else source.worker_init_fn,
     )
     return loader
 
 
-def _unprepared(base: DataLoader[object]) -> DataLoader[object]:
-    """The loader inside Accelerate's, which talks to the other ranks. A stream is read whole, without its padding."""
+def _without_accelerate(base: DataLoader[object]) -> DataLoader[object]:
+    """Copy the DataLoader inside Accelerate's wrapper, since the wrapper communicates with the other ranks.
+
+    A sharded ``IterableDataset`` is replaced by the whole dataset, without the shard's padding.
+    """
     loader = private_copy(base)
     if type(loader.dataset).__name__ == "IterableDatasetShard":
         vars(loader)["dataset"] = private_copy(cast(Any, loader.dataset).dataset)
@@ -65,13 +71,13 @@ def _unprepared(base: DataLoader[object]) -> DataLoader[object]:
 
 
 def whole_batches(batches: Any) -> Any:
-    """The batch sampler of all ranks, if this is Accelerate's shard of it; else itself."""
+    """Return the unsharded batch sampler inside Accelerate's ``BatchSamplerShard``, and any other unchanged."""
     return batches.batch_sampler if hasattr(batches, "even_batches") else batches
 
 
 def private_sampler(sampler: T) -> T:
-    """Return a copy with generators of its own."""
-    original, sampler = sampler, _twin(sampler)
+    """Return a copy of a sampler with its own generators, or the sampler itself if it cannot be copied."""
+    original, sampler = sampler, _shallow_copy(sampler)
     if sampler is original:  # None, or plain indices
         return sampler
     for name, value in vars(sampler).items():
@@ -82,70 +88,77 @@ def private_sampler(sampler: T) -> T:
     return sampler
 
 
-def _twin(item: T) -> T:
-    """An object with the same attributes; ``item`` itself if it holds more, or would close shared files at its end.
+def _shallow_copy(item: T) -> T:
+    """Return a new object with the same attributes, and with any known iteration state reset.
 
-    ``copy.copy`` goes through pickling's methods, in which datasets drop their open files.
+    Return ``item`` itself if it has state outside ``__dict__``, or a ``__del__`` that could close shared files.
+    ``copy.copy`` is avoided because it calls the pickling methods, in which datasets drop their open files.
     """
     kind = type(item)
     has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
     if kind.__new__ is not object.__new__ or has_slots or hasattr(kind, "__del__") or not hasattr(item, "__dict__"):
         return item
-    twin = object.__new__(kind)
-    is_theirs = any(base.__module__.split(".")[0] in ("torchdata", "datasets") for base in kind.__mro__)
-    vars(twin).update(vars(item), **{name: x for name, x in _POSITIONS.items() if is_theirs and name in vars(item)})
-    return twin
+    clone = object.__new__(kind)
+    is_stateful = any(base.__module__.split(".")[0] in ("torchdata", "datasets") for base in kind.__mro__)
+    vars(clone).update(
+        vars(item), **{name: x for name, x in _INITIAL_STATE.items() if is_stateful and name in vars(item)}
+    )
+    return clone
 
 
 def row_sampler(loader: object) -> Any:
-    """What draws each batch's indices, if anything. A dataset that fetches rows in bulk has it as its ``sampler``."""
+    """Return the sampler that yields each batch's indices, or None.
+
+    This is the ``batch_sampler``, or a ``BatchSampler`` passed as ``sampler`` for a dataset that fetches whole batches.
+    """
     batches, sampler = getattr(loader, "batch_sampler", None), getattr(loader, "sampler", None)
     return sampler if batches is None and isinstance(sampler, BatchSampler) else batches
 
 
 def sampler_of(loader: object) -> object:
-    """The sampler of single items. Beside a ``batch_sampler``, the loader's own is a dummy."""
+    """Return the sampler of single indices. With a ``batch_sampler``, ``loader.sampler`` is only a placeholder."""
     batches = whole_batches(row_sampler(loader))
     return getattr(loader if batches is None else batches, "sampler", None)
 
 
 def is_listed(sampler: object) -> bool:
-    """Whether the user has written down which samples to take, and so in which order."""
+    """Check whether a sampler is an explicit list or array of indices, whose order the user has chosen."""
     return isinstance(sampler, Sequence) or is_array(sampler)
 
 
 def unshuffled(loader: DataLoader[object], seed: int) -> DataLoader[object]:
-    """A private copy in the dataset's order, if it has ``shuffle=True`` or draws ready batches."""
-    sampler, own = sampler_of(loader), private_copy(loader)
-    if own is loader or isinstance(loader.dataset, IterableDataset):
-        return own
+    """Return a private copy of the loader, in dataset order if it has ``shuffle=True`` or samples pre-built batches."""
+    sampler, private = sampler_of(loader), private_copy(loader)
+    if private is loader or isinstance(loader.dataset, IterableDataset):
+        return private
     keeps_order = is_listed(sampler) or isinstance(sampler, SequentialSampler | DistributedSampler)
-    if row_sampler(own) is None and isinstance(sampler, Sized) and not keeps_order:
+    if row_sampler(private) is None and isinstance(sampler, Sized) and not keeps_order:
         with keep_random_state(None, seed):
-            vars(own)["sampler"] = sorted(own.sampler)
-    if _shuffles(sampler) and row_sampler(own) is not row_sampler(loader):
-        vars(whole_batches(row_sampler(own)))["sampler"] = SequentialSampler(range(len(cast(Sized, sampler))))
-    return own
+            vars(private)["sampler"] = sorted(private.sampler)
+    if _shuffles(sampler) and row_sampler(private) is not row_sampler(loader):
+        vars(whole_batches(row_sampler(private)))["sampler"] = SequentialSampler(range(len(cast(Sized, sampler))))
+    return private
 
 
 def is_random_sampler(sampler: object) -> TypeGuard[RandomSampler]:
-    """Check for torch's own, or for torchdata's, which is no subclass of it."""
+    """Check for torch's ``RandomSampler``, or for torchdata's, which does not subclass it."""
     kind = type(sampler)
     return kind is RandomSampler or (kind.__name__ == "RandomSampler" and kind.__module__.startswith("torchdata."))
 
 
 def _shuffles(sampler: object) -> bool:
+    """Check whether a sampler yields a random permutation of the whole dataset, as ``shuffle=True`` does."""
     return is_random_sampler(sampler) and not sampler.replacement and len(sampler) == len(sampler.data_source)
 
 
 def has_stock_iteration(item: object, base: type[DataLoader[object] | BatchSampler]) -> bool:
-    """Check that a loader or a batch sampler draws as its ``base`` class in torch does. So do torchdata's."""
+    """Check whether a loader or batch sampler uses the ``__iter__`` of torch's ``base`` class, or torchdata's."""
     method = type(item).__iter__  # type: ignore[attr-defined]
     return method is base.__iter__ or method.__module__.startswith("torchdata.stateful_dataloader.")
 
 
 def yields_batches(stream: object) -> bool:
-    """Check for a WebLoader, or for a stream of webdataset or ``datasets`` that has a stage which makes batches."""
+    """Check for a ``WebLoader``, or a webdataset or ``datasets`` stream whose pipeline already batches its samples."""
     stages = [x if isinstance(x, DataLoader) else getattr(x, "f", None) for x in getattr(stream, "pipeline", ())]
     stage = getattr(stream, "_ex_iterable", None)
     while stage is not None:
@@ -156,14 +169,14 @@ def yields_batches(stream: object) -> bool:
 
 
 class RecordedDraws:
-    """Stands in for a private loader's ``batch_sampler``: it fixes the draws by a seed, and notes each batch's."""
+    """A replacement for a private loader's ``batch_sampler`` that seeds its draws and records each batch's indices."""
 
     def __init__(self, batches: Iterable[object], seed: int) -> None:
         self._batches, self._seed = batches, seed
         self._drawn: deque[object] = deque()
 
     def __iter__(self) -> Iterator[object]:
-        batches = chain.from_iterable([self._batches])  # which starts them only at the first draw
+        batches = chain.from_iterable([self._batches])  # delays `iter()` until the first seeded draw
         for number in count():
             with keep_random_state(None, seed_of(self._seed, "sampler", number)):
                 indices = next(batches, None)
@@ -173,6 +186,6 @@ class RecordedDraws:
             yield indices
 
     def replayed(self) -> Iterator[object]:
-        """The indices of each batch that the loader has given, though its workers may be further on."""
+        """Yield each batch's indices in order, for the caller to take one per batch, as workers may prefetch more."""
         while self._drawn:
             yield self._drawn.popleft()

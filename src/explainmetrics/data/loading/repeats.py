@@ -1,4 +1,4 @@
-"""Samples that come twice: as a sampler's padding, or because several ranks were given the same data."""
+"""Detecting duplicate samples: a distributed sampler's padding, or the same data given to several ranks."""
 
 import warnings
 from collections.abc import Sequence, Sized
@@ -32,36 +32,39 @@ from explainmetrics.data.loading.loaders import (
 from explainmetrics.data.nested import tensors_in
 from explainmetrics.data.texts import texts_in
 
-# The samplers of torch and of both Lightning packages, which are known to put the padding last in a rank's stream.
-_KNOWN = ("DistributedSampler.__iter__", "DistributedSamplerWrapper.__iter__")
+# The samplers of torch and of both Lightning packages, which are known to put the padding last on each rank.
+_PADS_AT_END = ("DistributedSampler.__iter__", "DistributedSamplerWrapper.__iter__")
 _LIBRARIES = ("torch", "lightning", "lightning_fabric")
 
 
 def is_shared_out(loader: object) -> bool:
-    """Whether its sampler gives each rank a part of one dataset."""
+    """Check whether the loader shards one dataset across ranks, with a ``DistributedSampler`` or with Accelerate."""
     batches = row_sampler(loader)
     return isinstance(sampler_of(loader), DistributedSampler) or whole_batches(batches) is not batches
 
 
 class RepeatedSample:
-    """Follows one loader through one run. A rank's padding comes last: one sample, or Accelerate's several."""
+    """A tracker for the samples that a sampler repeats so that all ranks get equally many, over one run of a loader.
+
+    This padding normally comes last on a rank: one sample with a ``DistributedSampler``, or several with Accelerate.
+    """
 
     def __init__(self, loader: object) -> None:
         self._batch, self._rows = -1, 0
         self._loader = loader
         batches, sampler = row_sampler(loader), sampler_of(loader)
         self._shard = batches if whole_batches(batches) is not batches else None
-        self._is_foreign, self._is_hidden = not is_shared_out(loader), False
-        self._drawn_by = loader.sampler if isinstance(loader, DataLoader) and batches is None else batches
-        self._listed: dict[int, list[bool]] | None = None  # for a batch with padding, which rows are real
+        self._has_other_sampler, self._is_padding_hidden = not is_shared_out(loader), False
+        self._index_sampler = loader.sampler if isinstance(loader, DataLoader) and batches is None else batches
+        self._real_flags: dict[int, list[bool]] | None = None  # for a batch with padding, which rows are real
         if not isinstance(sampler, DistributedSampler):
             return
         real = len(sampler.dataset)  # type: ignore[arg-type]
         if len(range(sampler.rank, real, sampler.num_replicas)) >= len(sampler):
             return
         stock = batches is None or has_stock_iteration(batches, BatchSampler)
-        if not stock or not _is_known(sampler) or not getattr(loader, "in_order", True):
-            self._is_hidden = True
+        if not stock or not _pads_at_end(sampler) or not getattr(loader, "in_order", True):
+            self._is_padding_hidden = True
         elif batches is None:  # each item is a batch already
             self._batch = len(sampler) - 1
         else:
@@ -69,26 +72,28 @@ class RepeatedSample:
             self._rows = row + 1
 
     def list_if_hidden(self, runtime: Runtime) -> None:
-        """Call on every rank. Find a custom sampler's padding by listing what each rank will draw."""
+        """Find a custom sampler's padding by listing the indices that each rank will draw. Call on every rank."""
         if runtime.world_size == 1:
             return
         dataset = getattr(self._loader, "dataset", None)
         size = len(dataset) if isinstance(dataset, Sized) and not isinstance(dataset, IterableDataset) else 0
-        is_custom = self._is_foreign and type(sampler_of(self._loader)) not in (SequentialSampler, RandomSampler)
-        if any(runtime.gather(size > 0 and (self._is_hidden or is_custom))):
-            own = _foreseen(self._drawn_by, size) if getattr(self._loader, "in_order", False) else None
-            sizes, draws = zip(*runtime.gather((size, own)), strict=True)
+        is_custom = self._has_other_sampler and type(sampler_of(self._loader)) not in (SequentialSampler, RandomSampler)
+        if any(runtime.gather(size > 0 and (self._is_padding_hidden or is_custom))):
+            predicted = (
+                _predict_indices(self._index_sampler, size) if getattr(self._loader, "in_order", False) else None
+            )
+            sizes, draws = zip(*runtime.gather((size, predicted)), strict=True)
             if None not in draws and len(set(sizes)) == 1:
                 indices = [index for batches in draws for batch in batches for index in batch]
-                # Ranks with datasets of their own draw all of them, and so do ranks that do not share one out.
-                if not self._is_foreign or len(set(indices)) == size < len(indices) < sum(sizes):
-                    self._listed = _padded_batches(draws, runtime.rank)
-        if self._is_hidden and self._listed is None:
+                # If each rank draws a whole dataset (its own, or an unsharded one), repeated indices are not padding.
+                if not self._has_other_sampler or len(set(indices)) == size < len(indices) < sum(sizes):
+                    self._real_flags = _padded_batches(draws, runtime.rank)
+        if self._is_padding_hidden and self._real_flags is None:
             _warn("a random sampler or `in_order=False` hides where it is")
 
     def real_rows(self, batch_number: int, rows: int | None) -> slice | list[int]:
-        """Return the rows of a batch that are no padding."""
-        if self._listed is not None and (flags := self._listed.get(batch_number)):
+        """Return the rows of a batch that are not padding, as a slice or a list of indices."""
+        if self._real_flags is not None and (flags := self._real_flags.get(batch_number)):
             if not any(flags):
                 return slice(0)
             if rows == len(flags):
@@ -106,7 +111,11 @@ class RepeatedSample:
         return slice(-1)
 
     def _accelerates_real_rows(self, shard: Any, batch_number: int, rows: int | None) -> slice:
-        """It deals batches out in turn, or splits each, and starts again at the first samples until all are full."""
+        """Return the rows that are not padding under Accelerate's ``BatchSamplerShard``.
+
+        It assigns batches to the ranks in turn, or splits each batch, and fills up the last ones from the start of the
+        dataset.
+        """
         whole, turn = shard.batch_sampler, batch_number * shard.num_processes + shard.process_index
         if shard.batch_size is None or not hasattr(whole, "sampler"):
             return slice(None) if turn < len(whole) else slice(0)
@@ -118,16 +127,21 @@ class RepeatedSample:
         return slice(None) if real >= size else slice(max(0, real))
 
     def check_total(self, batches: int, rows: int, runtime: Runtime) -> None:
-        """Call on every rank, after the run. Another sampler's padding shows only in how much the ranks have drawn."""
+        """Warn if the ranks' total suggests padding by an unknown sampler. Call on every rank, after the run."""
         dataset = getattr(self._loader, "dataset", None)
         drawn = batches if row_sampler(self._loader) is None else rows
         sizes, draws = zip(*runtime.gather((len(dataset) if isinstance(dataset, Sized) else 0, drawn)), strict=True)
-        # Ranks with datasets of their own draw all of them, and so do ranks that do not share one out.
-        if self._is_foreign and self._listed is None and len(set(sizes)) == 1 and sizes[0] < sum(draws) < sum(sizes):
-            _warn(f"the ranks drew {sum(draws)} of {sizes[0]}, through a sampler that is no DistributedSampler")
+        # If each rank draws a whole dataset (its own, or an unsharded one), the total is `sum(sizes)` without padding.
+        if (
+            self._has_other_sampler
+            and self._real_flags is None
+            and len(set(sizes)) == 1
+            and sizes[0] < sum(draws) < sum(sizes)
+        ):
+            _warn(f"the ranks drew {sum(draws)} of {sizes[0]}, with a sampler that is not a DistributedSampler")
 
 
-def _foreseen(sampler: Any, size: int) -> list[list[int]] | None:
+def _predict_indices(sampler: Any, size: int) -> list[list[int]] | None:
     """Return the indices of each batch, if a copy of the sampler gives the same ones twice."""
     copy = private_sampler(sampler)
     if copy is sampler and not is_listed(sampler):
@@ -138,24 +152,27 @@ def _foreseen(sampler: Any, size: int) -> list[list[int]] | None:
     return first if first == second and are_indices else None
 
 
-def _padded_batches(draws: Sequence[list[list[int]]], own: int) -> dict[int, list[bool]]:
-    """Flag the real rows in one rank's batches that have others. Of a sample's copies, the earliest counts."""
+def _padded_batches(draws: Sequence[list[list[int]]], this_rank: int) -> dict[int, list[bool]]:
+    """Return, for each of this rank's batches that has padding, its number and which of its rows are real.
+
+    ``draws`` holds every rank's batches of indices. The first occurrence of an index is the real one.
+    """
     seen: set[int] = set()
-    found = {}
+    real_by_batch = {}
     for number, batches in enumerate(zip_longest(*draws, fillvalue=[])):
         for rank, batch in enumerate(batches):
             flags = []
             for index in batch:
                 flags.append(index not in seen)
                 seen.add(index)
-            if rank == own and not all(flags):
-                found[number] = flags
-    return found
+            if rank == this_rank and not all(flags):
+                real_by_batch[number] = flags
+    return real_by_batch
 
 
-def _is_known(sampler: DistributedSampler[object]) -> bool:
+def _pads_at_end(sampler: DistributedSampler[object]) -> bool:
     method = type(sampler).__iter__
-    return method.__qualname__ in _KNOWN and method.__module__.split(".")[0] in _LIBRARIES
+    return method.__qualname__ in _PADS_AT_END and method.__module__.split(".")[0] in _LIBRARIES
 
 
 def _warn(reason: str) -> None:
@@ -167,7 +184,7 @@ def _warn(reason: str) -> None:
 
 
 class Checksum:
-    """Of the samples that a rank has seen, in any order. It is None if a batch holds anything that cannot be read."""
+    """An order-independent checksum of the samples that a rank has seen."""
 
     def __init__(self) -> None:
         self._sums: list[Tensor | int] | None = []
@@ -182,4 +199,5 @@ class Checksum:
             self._sums += [size, fingerprints(torch.stack([row.to(rows[0].device) for row in rows], dim=1)).sum()]
 
     def total(self) -> int | None:
+        """Return the checksum, or None if there were no samples or a batch's size was unknown."""
         return sum(map(int, self._sums)) if self._sums else None

@@ -1,6 +1,6 @@
-"""Single samples as batches: a ``datasets.Dataset``, or a list of sequences of different lengths.
+"""Batching single samples: a ``datasets.Dataset``, or a list of sequences of different lengths.
 
-Nothing is padded, since few models ignore padding without being told of it. Samples of one shape share a batch.
+Nothing is padded, since few models ignore padding without a mask. Instead, samples of the same shape share a batch.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,12 +17,12 @@ from explainmetrics.data.conversion import as_tensor
 from explainmetrics.data.nested import is_array, is_numbers, listed, tensors_in
 from explainmetrics.data.texts import is_texts
 
-_FIRST_FEW = 8
-Shapes = tuple[tuple[int, ...] | None, ...]  # of a sample's entries
+_NUM_INSPECTED = 8
+Shapes = tuple[tuple[int, ...] | None, ...]  # the shape of each of a sample's entries
 
 
 def has_columns(data: object) -> bool:
-    """Whether it is from the ``datasets`` library, whose rows hold plain lists."""
+    """Check for a dataset from the ``datasets`` library, whose rows hold plain lists."""
     return hasattr(type(data), "column_names") and not isinstance(data, Mapping)
 
 
@@ -32,7 +32,7 @@ def is_indexed_dataset(data: object) -> bool:
 
 
 def are_sequences(value: object) -> bool:
-    """Whether it is a list of arrays that differ in nothing but their length along one axis."""
+    """Check for a list of arrays with the same dtype, whose shapes differ in at most one dimension."""
     if type(value) is not list or not value or not all(_has_axes(x) or (is_numbers(x) and x) for x in value):
         return False
     shapes = {x.shape if _has_axes(x) else (len(x),) for x in value}
@@ -41,12 +41,12 @@ def are_sequences(value: object) -> bool:
 
 
 def are_waveforms(value: Any) -> bool:
-    """Flat sequences of different lengths, which can be neither batches nor a model's several inputs."""
+    """Check for 1-D sequences of different lengths, which can be neither batches nor a model's several inputs."""
     return are_sequences(value) and np.ndim(value[0]) == 1 and len({*map(len, value)}) > 1
 
 
 def samples_in(data: Any) -> Any:
-    """The samples by their index, if that is what the data is; else None."""
+    """Return the data as an indexable collection of single samples, or None if it is in another form."""
     if is_indexed_dataset(data) or are_waveforms(data):
         return data
     if type(data) not in (tuple, list) or len(data) not in (2, 3) or not are_sequences(data[0]):
@@ -63,7 +63,10 @@ def samples_in(data: Any) -> Any:
 
 
 class ByShape:
-    """The indices of each batch. The largest come first, since one sample shows little of a model."""
+    """A batch sampler that groups samples of the same shape.
+
+    The largest batches come first, since the model is probed on the first one, and a single sample reveals little.
+    """
 
     def __init__(self, samples: Any, step: int) -> None:
         by_shape: dict[Shapes, list[int]] = {}
@@ -80,7 +83,7 @@ class ByShape:
 
 
 def runs_of_one_shape(samples: Any, step: int) -> list[range]:
-    """Batches that keep the samples' order."""
+    """Return the index ranges of batches of at most ``step`` consecutive samples of the same shape."""
     runs, start = [], 0
     for _, alike in groupby(_shapes(samples)):
         stop = start + len(list(alike))
@@ -90,9 +93,13 @@ def runs_of_one_shape(samples: Any, step: int) -> list[range]:
 
 
 def collated(rows: Sequence[Any]) -> Any:
-    """Unlike torch's, it takes a list of numbers for a vector, and leaves texts, chats and rationales whole."""
+    """Collate samples into a batch.
+
+    Unlike ``default_collate``, this treats a list of numbers as a vector, and does not transpose texts, chats or
+    rationales.
+    """
     if isinstance(rows[0], Mapping):
-        return _entries(rows)
+        return _collate_dicts(rows)
     if type(rows[0]) is tuple:
         return tuple(collated(column) for column in zip(*rows, strict=True))
     if isinstance(rows[0], Image):
@@ -105,17 +112,17 @@ def collated(rows: Sequence[Any]) -> Any:
     return torch.stack(list(rows)) if isinstance(rows[0], Tensor) else as_tensor(np.array(rows), "inputs")
 
 
-def _entries(rows: Sequence[Mapping[str, Any]]) -> dict[str, object]:
-    """Those that no model could read, such as lists of tags, are None."""
+def _collate_dicts(rows: Sequence[Mapping[str, Any]]) -> dict[str, object]:
+    """Collate dict samples by key. Entries that no model could take, such as lists of tags, become None."""
     columns = {key: collated([row[key] for row in rows]) for key in rows[0] if key != "regions"}
-    found = {key: None if isinstance(x, list) and not is_texts(listed(x)) else x for key, x in columns.items()}
+    batch = {key: None if isinstance(x, list) and not is_texts(listed(x)) else x for key, x in columns.items()}
     if "regions" in rows[0]:
         regions = [row["regions"] for row in rows]
-        if any(x.ndim > 1 for x in tensors_in(found)):  # masks or boxes, and no rationales
+        if any(x.ndim > 1 for x in tensors_in(batch)):  # not raw text, so these are masks or boxes
             regions = [as_tensor(x, "regions") for x in regions]
-            return {**found, "regions": torch.stack(regions) if len({x.shape for x in regions}) == 1 else regions}
-        found["regions"] = regions
-    return found
+            return {**batch, "regions": torch.stack(regions) if len({x.shape for x in regions}) == 1 else regions}
+        batch["regions"] = regions
+    return batch
 
 
 def _has_axes(value: object) -> bool:
@@ -123,8 +130,11 @@ def _has_axes(value: object) -> bool:
 
 
 def _shapes(samples: Any) -> list[Shapes]:
-    """A dataset's images take long to load, so all are taken to have one shape if the first ones have."""
-    first = [_shapes_in(samples[index]) for index in range(min(_FIRST_FEW, len(samples)))]
+    """Return the shapes of each sample's entries.
+
+    A dataset's images are slow to load, so if the first few have the same shape, all are assumed to have it.
+    """
+    first = [_shapes_in(samples[index]) for index in range(min(_NUM_INSPECTED, len(samples)))]
     if has_columns(samples) and len({*first}) == 1 and any(len(shape or ()) > 2 for shape in first[0]):
         return first[:1] * len(samples)
     return first + [_shapes_in(samples[index]) for index in range(len(first), len(samples))]
@@ -137,7 +147,7 @@ def _shapes_in(sample: object) -> Shapes:
 
 
 def _array_shape(value: object) -> tuple[int, ...] | None:
-    """None for what is no number or array of them."""
+    """Return the shape of a number, numeric array or nested list of numbers, or None for anything else."""
     if isinstance(value, list):
         inner = _array_shape(value[0]) if value else None
         return None if inner is None else (len(value), *inner)

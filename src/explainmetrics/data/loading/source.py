@@ -1,4 +1,4 @@
-"""Following one loader through one run: where each batch's samples lie in the data, and which of them are padding."""
+"""Tracking a DataLoader through one run: the dataset position of each sample, and which samples are padding."""
 
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from dataclasses import replace
@@ -39,7 +39,7 @@ from explainmetrics.data.loading.samples import ByShape, collated
 from explainmetrics.data.nested import count_rows, listed, tensors_in
 from explainmetrics.data.regions import as_corners, box_format
 
-_FAR = 2**32  # beyond the samples of any one rank
+_RANK_OFFSET = 2**32  # more than the number of samples on any one rank
 _NO_SUBSET = (
     "`max_samples` picks samples by their place in the data, which this loader does not show: it is a stream, or its "
     "sampler or `collate_fn` hides the order. Use a DataLoader with `shuffle=False`, a `Subset`, or `max_batches`."
@@ -47,78 +47,85 @@ _NO_SUBSET = (
 
 
 class Source:
-    """A loader that a host iterates. A position is an index in its dataset if the sampler shows one, or else a count.
+    """A tracker for a DataLoader that other code, such as a Trainer, iterates.
+
+    A sample's position is its index in the dataset if the sampler reveals that, and otherwise a running count.
 
     Attributes:
-        number: The current batch's, from 0.
+        number: The index of the current batch, from 0.
         size: The number of samples, if it is known.
-        repeats_an_earlier_rank: Whether it turned out to hold the very samples that an earlier rank's did.
-        has_order: Whether results belong in the order of their positions, and not in that of their arrival.
+        repeats_an_earlier_rank: Whether this rank saw exactly the same samples as a lower rank. Set by ``finish``.
+        has_order: Whether results should be sorted by position, rather than kept in the order of arrival.
     """
 
     def __init__(self, loader: object, runtime: Runtime) -> None:
         self.number, self.has_order, self.repeats_an_earlier_rank = -1, True, False
         self._checksum = Checksum() if runtime.world_size > 1 and not is_shared_out(loader) else None
-        self._loader, self._runtime, self._repeat = loader, runtime, RepeatedSample(loader)
+        self._loader, self._runtime, self._padding = loader, runtime, RepeatedSample(loader)
         self._indices: Tensor | None = None
         self._rows_before = self._rows = 0
         self._subsets: dict[tuple[int, int], Tensor] = {}
-        # Without indices, the ranks count in turn, as a DistributedSampler deals samples out.
+        # Without indices, the ranks' positions are interleaved, as a DistributedSampler would assign them.
         self._start, self._stride, self.size = runtime.rank, runtime.world_size, _length(loader)
-        self._counts_in_order = runtime.world_size == 1 and not _draws_rows(loader)
+        self._counts_in_order = runtime.world_size == 1 and not _samples_by_index(loader)
         self._draws: Iterator[object] | None = None
-        if _draws_rows(loader) and _is_repeatable(loader):
+        if _samples_by_index(loader) and _is_repeatable(loader):
             self._draws, self._start = iter(row_sampler(loader) or ()), 0
         # Any other `collate_fn` may sort a batch's rows, as those for packed sequences do.
-        self._keeps_rows = not _draws_rows(loader) or loader.collate_fn in (default_collate, default_convert, collated)
+        self._keeps_rows = not _samples_by_index(loader) or loader.collate_fn in (
+            default_collate,
+            default_convert,
+            collated,
+        )
 
     def find_padding(self) -> None:
-        """Call on every rank, before the run."""
-        self._repeat.list_if_hidden(self._runtime)
+        """Find the samples that a custom distributed sampler will repeat. Call on every rank, before the run."""
+        self._padding.list_if_hidden(self._runtime)
 
     def advance(self) -> None:
-        """Call once for each batch that the loader gives."""
+        """Move on to the next batch, and look up its indices. Call once for each batch that the loader yields."""
         self.number, self._rows_before, self._rows = self.number + 1, self._rows_before + self._rows, 0
         drawn = None if self._draws is None else next(self._draws, None)
         are_indices = isinstance(drawn, Iterable) and all(as_index(index) is not None for index in drawn)
         self._indices = torch.as_tensor(drawn, dtype=torch.long, device="cpu") if are_indices else None
 
     def unambiguous(self, item: object) -> object:
-        """The current batch, with what only its loader shows: whether a table of texts is listed by column."""
+        """Return the current batch with its text columns marked, which depends on the loader's ``collate_fn``."""
         return item if isinstance(item, Piece) else as_loaded_by(self._loader, item)
 
     def place(self, batch: Batch) -> Batch:
-        """Return a reading of the current batch with its positions and its real rows."""
-        return _with_real_rows(self._positioned(batch), self._repeat.real_rows(self.number, batch.size))
+        """Return the current batch with its ``positions`` set, and its padding rows marked as not ``real``."""
+        return _with_real_rows(self._positioned(batch), self._padding.real_rows(self.number, batch.size))
 
     def _positioned(self, batch: Batch) -> Batch:
+        """Return the current batch with its ``positions`` and ``extent`` set, and record its size."""
         size, indices = batch.size, self._indices
         self._rows = max(self._rows, 1 if size is None else size)
         counted = torch.arange(self._rows_before, self._rows_before + (1 if size is None else size))
         if indices is not None and size in (None, len(indices)):
             positions, is_known = self._start + indices, self._keeps_rows or self._is_whole(indices)
         elif self._draws is not None:  # a `collate_fn` has added or dropped rows, or the dataset has other keys
-            positions, is_known, self.has_order = self._start + _FAR // 2 + counted, False, False
+            positions, is_known, self.has_order = self._start + _RANK_OFFSET // 2 + counted, False, False
         else:
             positions, is_known = self._start + self._stride * counted, self._counts_in_order
         extent = Extent(self.size, self._start if is_known else None)
         return replace(batch, positions=positions, extent=extent)
 
     def place_picked(self, batch: Batch, rows: Tensor, size: int) -> Batch:
-        """Place a reading that holds some ``rows`` of the loader's batch of ``size``, in any order."""
+        """Do as :meth:`place` for a batch that holds only some ``rows``, in any order, of the loader's ``size``."""
         whole = self._positioned(Batch(torch.empty(size, 0), ()))
         assert whole.positions is not None
         batch = replace(batch, positions=whole.positions[rows], extent=whole.extent)
-        real = _listed(self._repeat.real_rows(self.number, size), range(size))
-        return _with_real_rows(batch, [place for place, row in enumerate(rows.tolist()) if row in real])
+        real = _select(self._padding.real_rows(self.number, size), range(size))
+        return _with_real_rows(batch, [index for index, row in enumerate(rows.tolist()) if row in real])
 
     def note_contents(self, batch: Batch) -> None:
-        """Call once for each batch."""
+        """Add a batch to the checksum that detects ranks with the same data. Call once for each batch."""
         if self._checksum is not None:
             self._checksum.add(batch)
 
     def subset(self, count: int, seed: int) -> Tensor:
-        """The positions of a random subset, which depends on neither the batches nor the ranks."""
+        """Return the positions of a random subset of ``count`` samples, independent of batching and of the ranks."""
         if (count, seed) not in self._subsets:
             population = self._population()
             generator = np.random.default_rng(seed_of(seed, "subset"))
@@ -127,12 +134,16 @@ class Source:
         return self._subsets[count, seed]
 
     def _population(self) -> Tensor:
+        """Return the positions that a subset is drawn from. Raise if they are unknown."""
         if self.size is None or not (self._counts_in_order or self._draws is not None):
             raise ValueError(_NO_SUBSET)
         return torch.arange(self.size, device="cpu")
 
     def with_corners(self, batch: Batch, item: object) -> Batch:
-        """Collating drops the format that the dataset's boxes carry. An ``unpack`` may have converted them, though."""
+        """Return the batch with its boxes converted to XYXY from the dataset's box format, which collating drops.
+
+        Only boxes taken unchanged from the loader's ``item`` are converted, since ``unpack`` may have converted others.
+        """
         boxes = batch.regions
         may_be_boxes = isinstance(boxes, Tensor) and boxes.shape[-1:] == (4,) and boxes.ndim <= 3
         if not may_be_boxes or all(boxes is not x for x in tensors_in(item)):
@@ -141,30 +152,31 @@ class Source:
 
     @cached_property
     def _box_format(self) -> str | None:
+        """The torchvision box format of one sample of the dataset, or None."""
         loader = self._loader
-        if not _draws_rows(loader) or loader.collate_fn is not default_collate:
+        if not _samples_by_index(loader) or loader.collate_fn is not default_collate:
             return None
         with keep_random_state(None):
             first = 0 if self._indices is None else int(self._indices[0])
             return next(filter(None, map(box_format, tensors_in(loader.dataset[first]))), None)
 
     def _is_whole(self, indices: Tensor) -> bool:
-        """For the only batch, an option's rows are meant as they come."""
+        """Check whether a batch is the whole dataset in order. Per-sample options then match its rows as they are."""
         return len(indices) == self.size and torch.equal(indices, torch.arange(len(indices)))
 
     def finish(self) -> None:
-        """Call on every rank, after the run."""
-        self._repeat.check_total(self.number + 1, self._rows_before + self._rows, self._runtime)
+        """Warn about undetected padding, and set ``repeats_an_earlier_rank``. Call on every rank, after the run."""
+        self._padding.check_total(self.number + 1, self._rows_before + self._rows, self._runtime)
         totals = self._runtime.gather(self._checksum and self._checksum.total())
-        own = totals[self._runtime.rank]
-        self.repeats_an_earlier_rank = own is not None and own in totals[: self._runtime.rank]
+        total = totals[self._runtime.rank]
+        self.repeats_an_earlier_rank = total is not None and total in totals[: self._runtime.rank]
 
 
 class OwnSource(Source):
-    """Data in any container, which we iterate ourselves without moving the user's loader or generators.
+    """A ``Source`` that iterates the data itself, without changing the state of the user's loader or generators.
 
     Attributes:
-        whole: All of the data, if it was given at once.
+        whole: All of the data as one ``Batch``, if it was passed in memory.
         length: The number of batches, if it is known.
     """
 
@@ -173,78 +185,88 @@ class OwnSource(Source):
         loader = unshuffled(self._items, seed) if isinstance(self._items, DataLoader) else self._items
         super().__init__(loader, runtime)
         if runtime.world_size == 1 and isinstance(sampler_of(loader), DistributedSampler):
-            self._repeat = RepeatedSample(None)
+            self._padding = RepeatedSample(None)
         self.whole = read_batch(data, regions=True) if _are_pieces(loader) else None
         if isinstance(data, tuple) and isinstance(row_sampler(loader), ByShape):
             self.whole = Batch(None, (), listed(data[1]))  # for the labels
         self.length = length_hint(loader) or None
         self._is_shared = is_shared_out(loader)
         self._items, self._start, self._stride, self._draws = loader, 0, 1, None
-        self._seed, self._sampler, self._everyones = seed, cast(Any, None), torch.zeros(0, dtype=torch.long)
-        self._counts_in_order = not _draws_rows(loader) and not self._is_shared
+        self._seed, self._sampler, self._all_positions = seed, cast(Any, None), torch.zeros(0, dtype=torch.long)
+        self._counts_in_order = not _samples_by_index(loader) and not self._is_shared
         if isinstance(loader, DataLoader) and loader is not data:
             self.has_order = not is_listed(sampler_of(loader)) and not is_listed(loader.batch_sampler)
             vars(loader)["in_order"] = True
-            if _draws_rows(loader) and has_stock_iteration(loader, DataLoader):
+            if _samples_by_index(loader) and has_stock_iteration(loader, DataLoader):
                 self._sampler = row_sampler(loader)
                 self._draw_from(self._sampler)
 
     def _draw_from(self, batches: Iterable[object]) -> None:
+        """Make the loader take its indices from ``batches``, and record them for :meth:`advance`."""
         recorded, loader = RecordedDraws(batches, self._seed), cast(DataLoader[object], self._items)
         vars(loader)["sampler" if loader.batch_sampler is None else "batch_sampler"] = recorded
         self._draws = recorded.replayed()
 
     @property
     def share(self) -> tuple[int, int]:
-        """Its first position and its number of samples, which ranks with one dataset have in common. 0 if unknown."""
+        """This rank's first position and dataset size, which are the same on ranks that share a dataset.
+
+        The size is 0 if it is unknown, or if a lower rank already counts the same samples.
+        """
         return self._start, 0 if self.repeats_an_earlier_rank and self._start else self.size or 0
 
     def __iter__(self) -> Iterator[object]:
         return iter(self._items)
 
     def follow_earlier_ranks(self) -> None:
-        """Call on every rank, before the run. Shards are numbered one after another, unless they share a dataset."""
+        """Offset this rank's positions by the lower ranks' dataset sizes, unless the ranks share one dataset.
+
+        Also find the sampler's padding. Call on every rank, before the run.
+        """
         self.find_padding()
-        sizes = self._runtime.gather(_FAR if self.size is None else self.size)
+        sizes = self._runtime.gather(_RANK_OFFSET if self.size is None else self.size)
         if not self._is_shared or self._draws is None:
             self._start = sum(sizes[: self._runtime.rank])
 
     def find_population(self) -> None:
-        """Call on every rank before a run that takes a subset, which is drawn from what all ranks' samplers give."""
+        """Gather the positions that all ranks will load, to draw a subset from. Call on every rank, before the run."""
         if self._sampler is None:
-            self._own = super()._population()
+            self._rank_indices = super()._population()
         else:
             rows = [list(cast(Any, x)) for x in RecordedDraws(self._sampler, self._seed)]
-            indices = [index for n, x in enumerate(rows) for index in _listed(self._repeat.real_rows(n, len(x)), x)]
+            indices = [index for n, x in enumerate(rows) for index in _select(self._padding.real_rows(n, len(x)), x)]
             if any(as_index(index) is None for index in indices[:1]):
                 raise ValueError(_NO_SUBSET)
-            self._own = torch.tensor(indices, dtype=torch.long, device="cpu")
-        signs = self._runtime.gather((self.size, self._checksum and self._first_checksum()))
-        if signs[0][1] is not None and len(set(signs)) == 1:  # nobody sharded it, so all must pick the same
+            self._rank_indices = torch.tensor(indices, dtype=torch.long, device="cpu")
+        signatures = self._runtime.gather((self.size, self._checksum and self._first_checksum()))
+        if signatures[0][1] is not None and len(set(signatures)) == 1:  # unsharded data: all pick the same subset
             self._start = 0
-        self._everyones = torch.cat(self._runtime.gather(self._own + self._start)).unique()
+        self._all_positions = torch.cat(self._runtime.gather(self._rank_indices + self._start)).unique()
 
     def skip_all_but(self, count: int) -> None:
-        """A stock loader then does not even load the samples outside the subset."""
+        """Load only the random subset of ``count`` samples, if the loader uses torch's ``BatchSampler``."""
         if type(self._sampler) is BatchSampler:
-            kept = self._own[torch.isin(self._own + self._start, self.subset(count, self._seed))].tolist()
+            kept = self._rank_indices[
+                torch.isin(self._rank_indices + self._start, self.subset(count, self._seed))
+            ].tolist()
             batches = list(BatchSampler(kept, self._sampler.batch_size, drop_last=False))
             self._draw_from(batches)
-            self._repeat, self.length = RepeatedSample(None), len(batches) or None
+            self._padding, self.length = RepeatedSample(None), len(batches) or None
 
     def _first_checksum(self) -> int | None:
+        """Return the checksum of the first batch, or None if it cannot be read."""
         checksum, item = Checksum(), next(iter(self._items), None)
         checksum.add(Batch.of(item[:3] if isinstance(item, Piece) else item))
         if self._sampler is not None:
-            self._draw_from(self._sampler)  # which forgets the draws so far
+            self._draw_from(self._sampler)  # discards the indices recorded so far
         return checksum.total()
 
     def _population(self) -> Tensor:
-        return self._everyones
+        return self._all_positions
 
 
 def _with_real_rows(batch: Batch, real: slice | list[int]) -> Batch:
-    """The rows that count come first in a batch, so others move to its end."""
+    """Return the batch with only the ``real`` rows counting. They must come first, so the others move to the end."""
     if isinstance(real, slice):
         return replace(batch, real=real)
     size = batch.size or len(real)
@@ -253,12 +275,12 @@ def _with_real_rows(batch: Batch, real: slice | list[int]) -> Batch:
     return batch.counting_only(real, size)
 
 
-def _listed(rows: slice | list[int], values: Sequence[int]) -> Sequence[int]:
+def _select(rows: slice | list[int], values: Sequence[int]) -> Sequence[int]:
     return values[rows] if isinstance(rows, slice) else [values[row] for row in rows]
 
 
-def _draws_rows(loader: object) -> TypeGuard[DataLoader[object]]:
-    """Whether a sampler picks each row of a batch from a dataset."""
+def _samples_by_index(loader: object) -> TypeGuard[DataLoader[object]]:
+    """Check for a DataLoader whose batch sampler picks rows by index from a map-style dataset."""
     return (
         isinstance(loader, DataLoader)
         and row_sampler(loader) is not None
@@ -267,7 +289,7 @@ def _draws_rows(loader: object) -> TypeGuard[DataLoader[object]]:
 
 
 def _is_repeatable(loader: DataLoader[object]) -> bool:
-    """Whether iterating its sampler again gives the same batches, and draws no random number."""
+    """Check whether iterating the loader's sampler again gives the same batches, and leaves the random state alone."""
     batches = row_sampler(loader)
     is_stock = has_stock_iteration(loader, DataLoader) and isinstance(batches, BatchSampler)
     is_stock = is_stock and has_stock_iteration(batches, BatchSampler)
@@ -279,8 +301,8 @@ def _are_pieces(items: object) -> bool:
 
 
 def _length(loader: object) -> int | None:
-    """The number of samples in a loader's dataset, or in a list of batches."""
-    if _draws_rows(loader):
+    """Return the number of samples in a loader's dataset or in a list of batches, or None if it is unknown."""
+    if _samples_by_index(loader):
         return len(loader.dataset) if isinstance(loader.dataset, Sized) else None
     if isinstance(loader, DataLoader) and loader.batch_sampler is None and type(loader.sampler) is SequentialSampler:
         loader = loader.dataset
