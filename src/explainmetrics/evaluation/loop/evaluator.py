@@ -1,4 +1,4 @@
-"""What the runner takes through a run, and the options with which it reads the batches."""
+"""The ``Evaluator`` interface that the runner drives, and the options for reading batches."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
@@ -18,7 +18,7 @@ from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
 from explainmetrics.model.bound import BoundModel, bind_model
 from explainmetrics.model.task import TaskHints, TaskOption, check_task
 
-# From some layers to the model that is bound to them.
+# Takes layers, and returns the model hooked at them.
 BindLayers = Callable[[Sequence[Layer]], BoundModel]
 
 
@@ -58,12 +58,12 @@ class ReadingOptions(PicklesLambdas):
 
     @classmethod
     def split_off(cls, kwargs: Mapping[str, Any]) -> tuple[Self, dict[str, Any]]:
-        """Build the options from the keyword arguments that are this class's. Return them, and the other arguments."""
+        """Build the options from the keyword arguments that match a field. Return them, and the other arguments."""
         others = dict(kwargs)
         return cls(**{x.name: others.pop(x.name) for x in fields(cls) if x.name in others}), others
 
     def bind(self, model: Model, layer: Layers | None) -> BoundModel:
-        """Return the model, hooked at ``layer``, as these options call and read it."""
+        """Return a :class:`BoundModel` that is hooked at ``layer`` and uses these options."""
         return bind_model(
             model,
             layer,
@@ -75,21 +75,23 @@ class ReadingOptions(PicklesLambdas):
 
     @property
     def step(self) -> int:
-        """The size of the batches that we make ourselves."""
+        """The batch size for data that is not batched already."""
         return self.batch_size or USUAL_ROWS
 
 
 class Evaluator(ABC):
-    """Makes something of a run's batches. Every rank starts it, whether or not it gets any.
+    """Consumes the batches of one run. It is started on every rank, even on one that gets no batches.
+
+    A ``source`` is the index of one of the run's DataLoaders.
 
     Attributes:
-        model: The model that it measures, once it has started.
-        needs_regions: What needs the batches' regions, if anything does.
-        follows_outputs: False if it reads only a layer, so that ``forward`` has nothing to hold.
+        model: The model that it measures. Set by :meth:`start`.
+        needs_regions: The name, for error messages, of what needs the batches' regions. None if nothing does.
+        follows_outputs: False if it reads only a layer, so that a ``forward`` adapter need not pick an output.
         takes_gradients: False if it never differentiates the model.
         explains_inputs: Whether it needs a row for each sample in all of the model's inputs.
-        has_examples: Whether it runs other data of the user's through the model.
-        takes_joined_batches: Whether its results are the same if small batches are joined.
+        has_examples: Whether it runs other data, such as concept examples, through the model.
+        takes_joined_batches: Whether its results are the same if small batches are concatenated.
     """
 
     options: ReadingOptions
@@ -102,19 +104,20 @@ class Evaluator(ABC):
 
     @abstractmethod
     def start(self, bind: BindLayers, runtime: Runtime, sources: int, first: Batch | None) -> None:
-        """``first`` is this rank's first batch, if it has one."""
+        """Bind the model and prepare for a run. ``first`` is this rank's first batch, if it has one."""
 
     @abstractmethod
     def update(self, batch: Batch, source: int, cache: PassCache) -> object:
-        """Take in the real rows of a batch that fits into one pass."""
+        """Process a batch that fits into one forward pass. Only the rows in ``batch.real`` count."""
 
     def read(self, item: object) -> Batch:
-        """One of the user's batches, as this evaluator's options split it."""
+        """Convert a DataLoader's item into a :class:`Batch`, using this evaluator's ``unpack`` and ``mask``."""
         batch = read_item(item, self.options.unpack, self.options.mask, regions=bool(self.needs_regions))
         self.check_regions(batch)
         return batch
 
     def check_regions(self, batch: Batch) -> None:
+        """Raise if regions are needed and the batch has none."""
         if self.needs_regions and batch.regions is None:
             raise ValueError(
                 f"{self.needs_regions} needs `regions`, and the batch has none. Add them as its third item or its "
@@ -122,22 +125,27 @@ class Evaluator(ABC):
             )
 
     def gradient_needs(self) -> list[GradientNeed]:
-        """The gradients that it can take from a pass that others share."""
+        """Return the gradients that it can take from a backward pass shared with other evaluators."""
         return []
 
     def metrics_of(self, source: int) -> list[Metric] | None:
-        """Return the metrics that hold all its sums, so that a batch can be cut or repeated; None if there is more."""
+        """Return the metrics that hold all its state, or None if it has other state too.
+
+        Only with such metrics can a batch be split to fit into memory, or rolled back and retried.
+        """
         return None
 
     def raise_faults(self) -> None:  # noqa: B027
-        """Raise whatever it has put off, before the ranks exchange their results."""
+        """Raise the errors of any deferred checks. Called before the ranks exchange their results."""
 
     @abstractmethod
     def discard(self, source: int) -> None:
-        """Forget this rank's samples, which an earlier rank has had too."""
+        """Drop this rank's samples from ``source``, because a lower rank has processed the same ones."""
 
     def takes(self, batch_number: int) -> bool:
+        """Check whether the batch with this index is within ``max_batches``."""
         return self.max_batches is None or batch_number < self.max_batches
 
 
+# One DataLoader item, as each evaluator has read it.
 Readings = dict[Evaluator, Batch]

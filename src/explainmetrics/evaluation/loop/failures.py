@@ -1,4 +1,4 @@
-"""Keeping one evaluator's failure from the others, and from the training run that they are guests in."""
+"""Isolating an evaluator's failure from the other evaluators and from the training run."""
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ from explainmetrics.evaluation.loop.evaluator import Evaluator
 
 
 class Failures:
-    """Notes the errors of the ``forgiven`` evaluators in one run, and lets all others be raised.
+    """Catches and records the errors of the ``forgiven`` evaluators in one run. All other errors propagate.
 
     Attributes:
         causes: Each failed evaluator's first error as text, since its traceback would keep a pass's tensors alive.
@@ -20,11 +20,12 @@ class Failures:
         self.causes: dict[Evaluator, str] = {}
 
     def forgives_any(self, evaluators: Collection[Evaluator]) -> bool:
+        """Check whether the errors of any of these evaluators are caught."""
         return any(evaluator in self._forgiven for evaluator in evaluators)
 
     @contextmanager
     def on_this_rank(self, *evaluators: Evaluator) -> Iterator[None]:
-        """Guard work for ``evaluators`` that no other rank waits for."""
+        """Record an error in the block if all ``evaluators`` are forgiven. For work that no other rank waits for."""
         try:
             yield
         except Exception as error:
@@ -36,12 +37,12 @@ class Failures:
 
     @contextmanager
     def on_all_ranks(self, *evaluators: Evaluator) -> Iterator[None]:
-        """Guard work that all ranks do at once. It then fails on all of them or on none."""
+        """Guard a block that all ranks run together, like :meth:`on_this_rank`. It fails on all ranks or on none."""
         with self.on_this_rank(*evaluators), self._runtime.failing_together():
             yield
 
     def agree(self) -> None:
-        """Call on every rank, to learn of the failures on the others."""
+        """Exchange the recorded failures between the ranks. Call on every rank."""
         if self._forgiven:
             for rank, causes in enumerate(self._runtime.gather([self.causes.get(x) for x in self._forgiven])):
                 for evaluator, cause in zip(self._forgiven, causes, strict=True):

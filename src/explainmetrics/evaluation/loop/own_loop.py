@@ -1,4 +1,4 @@
-"""Hosting the runner ourselves, for data that no Trainer hands us batch by batch."""
+"""The loop that drives the runner when no Trainer supplies the batches."""
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -36,7 +36,10 @@ def run(
     progress: Progress | None = None,
     failures: Failures | None = None,
 ) -> OwnSource:
-    """Take evaluators through ``data``. With ``regions``, a tuple of three is not three batches."""
+    """Run the evaluators over ``data``, and return the source that it was read through.
+
+    With ``regions``, a tuple of three means ``(inputs, labels, regions)`` and not three batches.
+    """
     lead, has_shards = evaluators[0], is_sharded(owner(model))
     with runtime.failing_together(), keep_random_state(runtime.device), torch.inference_mode(False), torch.no_grad():
         unpacks, options = lead.options.unpack is not None, lead.options
@@ -47,9 +50,9 @@ def run(
         if options.max_samples is not None and len(evaluators) == 1 and not has_shards:
             source.skip_all_but(options.max_samples)
         runner = Runner(model, evaluators, [source], runtime, failures)
-        batches = _readings(runner, source, evaluators, title if runtime.progress else None)
+        batches = _read_batches(runner, source, evaluators, title if runtime.progress else None)
         first = runner.start(lambda: next(batches, {}), source.whole)
-        read = chain([first], batches if has_shards else _checking_in(batches, runtime))
+        read = chain([first], batches if has_shards else _with_periodic_sync(batches, runtime))
         work: Iterable[Readings] = filter(None, map(runner.chosen, read))
         if progress is not None:
             work = progress.remaining(work, runner)
@@ -65,10 +68,10 @@ def run(
     return source
 
 
-def _readings(
+def _read_batches(
     runner: Runner, source: OwnSource, evaluators: Sequence[Evaluator], title: str | None
 ) -> Iterator[Readings]:
-    """Those of the batches that are not empty. None is drawn that no evaluator would take."""
+    """Yield the non-empty batches until every evaluator has failed or reached ``max_batches``."""
     total = min(filter(None, (source.length, evaluators[0].max_batches)), default=None)
     for item in tqdm(iter(source), title, total, leave=False, disable=title is None):
         if readings := {evaluator: batch for evaluator, batch in runner.read(item).items() if batch.size != 0}:
@@ -77,8 +80,11 @@ def _readings(
             return
 
 
-def _checking_in(work: Iterable[Readings], runtime: Runtime) -> Iterator[Readings]:
-    """The ranks meet every few seconds, so that all hear of a failure soon, and none waits long for a slower one."""
+def _with_periodic_sync(work: Iterable[Readings], runtime: Runtime) -> Iterator[Readings]:
+    """Yield the batches, and sync the ranks every few seconds.
+
+    All ranks then learn of a failure soon, and none waits long in one collective for a slower rank.
+    """
     last = time.monotonic()
     for readings in work:
         yield readings
@@ -90,9 +96,12 @@ def _checking_in(work: Iterable[Readings], runtime: Runtime) -> Iterator[Reading
 
 
 def _in_lockstep(work: Iterable[Readings], runtime: Runtime) -> Iterator[Readings]:
-    """A sharded model needs every rank in each pass. A rank that has run out repeats its last batch, uncounted."""
+    """Yield equally many batches on all ranks, since a sharded model needs every rank in each forward pass.
+
+    A rank that has run out repeats its last batch, which does not count.
+    """
     batches = iter(work)
     last: Readings = {}
-    while any(runtime.gather((own := next(batches, None)) is not None)):
-        last = own or {evaluator: replace(batch, real=slice(0)) for evaluator, batch in last.items()}
+    while any(runtime.gather((readings := next(batches, None)) is not None)):
+        last = readings or {evaluator: replace(batch, real=slice(0)) for evaluator, batch in last.items()}
         yield last

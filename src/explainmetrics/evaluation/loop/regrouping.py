@@ -1,4 +1,4 @@
-"""Making other batches of the user's: fewer rows for a subset, and more while a pass is cheap."""
+"""Rebatching: selecting the rows for ``max_samples``, and concatenating small batches while a pass stays cheap."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -14,7 +14,7 @@ from explainmetrics.model.bound import BoundModel
 
 
 def narrowed(batch: Batch, subset: Tensor, model: BoundModel) -> Batch | None:
-    """The rows at the ``subset`` of positions, or None if that leaves no pass to make."""
+    """Return the batch's rows whose positions are in ``subset``, or None if no forward pass is needed."""
     if batch.size is None or batch.positions is None:
         raise ValueError("`max_samples` picks rows, and these batches have no row per sample. Pass a `Subset`.")
     is_chosen = torch.isin(batch.positions, subset)
@@ -22,33 +22,37 @@ def narrowed(batch: Batch, subset: Tensor, model: BoundModel) -> Batch | None:
     rows = is_chosen.nonzero()[:, 0]
     if len(rows) == batch.size or not (len(rows) or model.is_sharded):
         return batch if len(rows) else None
-    if model.is_sharded or model.facts(model.prepare(batch)).batching != "any":  # it needs the others for company
+    # A model that depends on the rest of the batch, or is sharded, still gets the other rows. They do not count.
+    if model.is_sharded or model.facts(model.prepare(batch)).batching != "any":
         return batch.rows(torch.cat([rows, (~is_chosen).nonzero()[:, 0]]), batch.size, slice(len(rows)))
     return batch.rows(rows, batch.size)
 
 
 def joined(batches: Iterable[Batch], rows_that_fit: Callable[[Batch], int]) -> Iterator[Batch]:
-    """The same samples in the same order. Batches are joined only if they are alike but for their number of rows."""
-    waiting: list[Batch] = []
-    form, room = None, 0
+    """Yield the same samples in the same order, concatenating consecutive batches that differ only in batch size."""
+    pending: list[Batch] = []
+    pending_structure, room = None, 0
     for batch in batches:
-        own, size = _form_of(batch), batch.size or 0
-        if waiting and (own != form or size > room):
-            yield _concatenated(waiting)
-            waiting = []
-        if not waiting:
-            form, room = own, 0 if own is None else rows_that_fit(batch)
+        structure, size = _structure_of(batch), batch.size or 0
+        if pending and (structure != pending_structure or size > room):
+            yield _concatenated(pending)
+            pending = []
+        if not pending:
+            pending_structure, room = structure, 0 if structure is None else rows_that_fit(batch)
         room -= size
-        if waiting or room >= size > 0:
-            waiting.append(batch.with_per_sample(fresh(batch.per_sample)))  # a loader may reuse its buffers
+        if pending or room >= size > 0:
+            pending.append(batch.with_per_sample(fresh(batch.per_sample)))  # a loader may reuse its buffers
         else:
             yield batch
-    if waiting:
-        yield _concatenated(waiting)
+    if pending:
+        yield _concatenated(pending)
 
 
-def _form_of(batch: Batch) -> object:
-    """None if anything in the batch is more than a tensor with a row per sample, or a constant."""
+def _structure_of(batch: Batch) -> object:
+    """Return a key that is equal for batches that can be concatenated.
+
+    Return None if the batch has filler rows, or holds anything but constants and tensors with a batch dimension.
+    """
 
     def form(value: object) -> object:
         if isinstance(value, Tensor) and value.shape[:1] == (batch.size,):

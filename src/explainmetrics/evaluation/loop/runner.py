@@ -1,4 +1,4 @@
-"""The one loop over batches: it reads and cuts them, and lets evaluators share their passes."""
+"""The loop body shared by all entry points: it reads and splits batches, and lets evaluators share model passes."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -34,9 +34,9 @@ from explainmetrics.model.task import TaskHints
 
 
 class Runner:
-    """Takes evaluators through one run. A host gives it each batch of each source, and then finishes it.
+    """Drives evaluators through one run. The caller passes it each batch of each source, then calls :meth:`finish`.
 
-    An evaluator whose error ``failures`` forgives gets no more batches, and the others go on.
+    An evaluator whose error is caught by ``failures`` gets no more batches, and the others continue.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class Runner:
         self._error: Exception | None = None
 
     def step(self, item: object, source: int = 0) -> Readings:
-        """Evaluate one of the user's batches."""
+        """Evaluate one DataLoader item, starting the run if it is the first. Return each evaluator's batch."""
         read: Callable[[], Readings] = partial(self.read, item, source)
         readings = chosen = Readings()
         if not self.has_started:
@@ -73,51 +73,60 @@ class Runner:
 
     @contextmanager
     def defer_errors(self) -> Iterator[None]:
-        """A rank that left a Trainer's loop would keep the others waiting, so it raises with them when the run ends."""
+        """Hold back an error until :meth:`finish`, where all ranks raise together.
+
+        A rank that left a Trainer's loop early would make the others hang.
+        """
         try:
             yield
         except Exception as error:
-            if self.runtime.world_size == 1 or self._is_sharded:  # whose other ranks are in a pass
+            if self.runtime.world_size == 1 or self._is_sharded:  # other shards are waiting in a forward pass
                 raise
             self._error = self._error or error
 
     def read(self, item: object, source: int = 0) -> Readings:
-        """The batch as each evaluator that takes it reads it."""
-        followed = self.sources[source]
-        followed.advance()
-        item = followed.unambiguous(item)
+        """Convert a DataLoader item into a :class:`Batch` for each evaluator that takes it."""
+        loader = self.sources[source]
+        loader.advance()
+        item = loader.unambiguous(item)
         readings: Readings = {}
         for evaluator in self._evaluators:
-            if self.takes(evaluator, followed.number):
-                twins = (readings[other] for other in readings if self._reads_alike(evaluator, other))
+            if self.takes(evaluator, loader.number):
+                reusable = (readings[other] for other in readings if self._reads_alike(evaluator, other))
                 with self._failures.on_this_rank(evaluator):
-                    batch = next(twins, None) or self._read(evaluator, item, followed)
+                    batch = next(reusable, None) or self._read(evaluator, item, loader)
                     readings[evaluator] = replace(batch, target=evaluator.target)
         for batch in list(readings.values())[:1]:
-            followed.note_contents(batch)
+            loader.note_contents(batch)
         return readings
 
     def takes(self, evaluator: Evaluator, batch_number: int) -> bool:
+        """Check whether the evaluator takes this batch: it has not failed, nor reached ``max_batches``."""
         return evaluator.takes(batch_number) and evaluator not in self._failures.causes
 
     def _reads_alike(self, evaluator: Evaluator, earlier: Evaluator) -> bool:
-        ours, theirs = evaluator.options, earlier.options
-        has_enough = bool(earlier.needs_regions) or not evaluator.needs_regions
-        return has_enough and (ours.unpack, ours.mask) == (theirs.unpack, theirs.mask)
+        """Check whether ``evaluator`` can reuse the batch that ``earlier`` has read."""
+        options, earlier_options = evaluator.options, earlier.options
+        covers_regions = bool(earlier.needs_regions) or not evaluator.needs_regions
+        return covers_regions and (options.unpack, options.mask) == (earlier_options.unpack, earlier_options.mask)
 
     def _runtime_for(self, evaluator: Evaluator) -> Runtime:
         return self.runtime
 
     def _read(self, evaluator: Evaluator, item: object, source: Source) -> Batch:
-        batch = self._for_the_model(source.place(source.with_corners(evaluator.read(item), item)), evaluator)
+        batch = self._for_estimator(source.place(source.with_corners(evaluator.read(item), item)), evaluator)
         return batch.in_columns(self._columns.setdefault(evaluator, batch.columns), "A batch")
 
-    def _for_the_model(self, batch: Batch, evaluator: Evaluator) -> Batch:
+    def _for_estimator(self, batch: Batch, evaluator: Evaluator) -> Batch:
+        """Convert the batch for a scikit-learn-style estimator. Return it unchanged for any other model."""
         estimator = Estimator.of(self._model, evaluator.options.forward)
         return batch if estimator is None else estimator.read(batch)
 
     def start(self, read: Callable[[], Readings], whole: Batch | None = None) -> Readings:
-        """Settle the task from the first labels of every rank, or from all of them if the data is there ``whole``."""
+        """Read the first batch with ``read``, start the evaluators, and return the batch of each one that started.
+
+        The task is inferred from the first labels of every rank, or from all labels if ``whole`` holds the entire data.
+        """
         self.has_started = True
         with self.runtime.failing_together():
             firsts = read()
@@ -125,46 +134,47 @@ class Runner:
             if not firsts and not has_failed and self.runtime.world_size > 1 and self._is_sharded:
                 raise ValueError("A sharded model needs every rank in each pass, and this one has no batch.")
         self._failures.agree()
-        for evaluator in self._going_on():
+        for evaluator in self._active_evaluators():
             with self._failures.on_all_ranks(evaluator):
                 self._start(evaluator, firsts.get(evaluator), whole)
-        return {evaluator: firsts[evaluator] for evaluator in self._going_on() if evaluator in firsts}
+        return {evaluator: firsts[evaluator] for evaluator in self._active_evaluators() if evaluator in firsts}
 
-    def _going_on(self) -> list[Evaluator]:
+    def _active_evaluators(self) -> list[Evaluator]:
         return [evaluator for evaluator in self._evaluators if evaluator not in self._failures.causes]
 
     def _start(self, evaluator: Evaluator, first: Batch | None, whole: Batch | None) -> None:
-        options, shown = evaluator.options, self._for_the_model(whole, evaluator) if whole else first
-        own = shown and summarise_labels(shown, options.forward), shown and shown.loss
-        summaries, losses = zip(*self.runtime.gather(own), strict=True)
+        options, labelled = evaluator.options, self._for_estimator(whole, evaluator) if whole else first
+        local = labelled and summarise_labels(labelled, options.forward), labelled and labelled.loss
+        summaries, losses = zip(*self.runtime.gather(local), strict=True)
         hints = TaskHints(options.task, labels=LabelSummary.joined(summaries), loss=next(filter(None, losses), None))
         bind = partial(self._bind, options, hints, None if first is None else first.size)
-        evaluator.start(bind, self._runtime_for(evaluator), len(self.sources), first and self._placed(first))
-        if first is not None and self._is_sharded:  # now, while the ranks are in step
+        evaluator.start(bind, self._runtime_for(evaluator), len(self.sources), first and self._to_device(first))
+        if first is not None and self._is_sharded:  # probe the model now, while the ranks are in sync
             evaluator.model.facts(evaluator.model.prepare(first))
 
     def chosen(self, readings: Readings, source: int = 0) -> Readings:
-        """The rows among each evaluator's ``max_samples``. Evaluators that choose alike get the same tensors."""
+        """Keep the rows in each evaluator's ``max_samples`` subset. Those with the same subset share the tensors."""
         if all(evaluator.options.max_samples is None for evaluator in readings):
             return readings
-        found: Readings = {}
+        selected: Readings = {}
         for group, whole in sharing_groups(readings):
             options, batch = group[0].options, cast(Batch | None, whole)
             if options.max_samples is not None:
                 subset = self.sources[source].subset(options.max_samples, options.seed)
-                batch = narrowed(self._placed(whole), subset, group[0].model)
+                batch = narrowed(self._to_device(whole), subset, group[0].model)
             if batch is not None:
-                found.update(dict.fromkeys(group, batch))
-        return found
+                selected.update(dict.fromkeys(group, batch))
+        return selected
 
     def update(self, readings: Readings, source: int = 0) -> None:
+        """Update the evaluators that have not failed, sharing model passes where possible."""
         if self._meets_for_passes:
             self._failures.agree()
         for group, batch in sharing_groups({x: readings[x] for x in readings if x not in self._failures.causes}):
-            self._update_forgivingly(group, batch, source)
+            self._update_or_retry_alone(group, batch, source)
 
-    def _update_forgivingly(self, group: Sequence[Evaluator], batch: Batch, source: int) -> None:
-        """If a shared pass fails, each evaluator tries alone, since it may be only one's fault."""
+    def _update_or_retry_alone(self, group: Sequence[Evaluator], batch: Batch, source: int) -> None:
+        """Update a group. If its shared pass fails, retry each evaluator alone, since only one may be at fault."""
         guard = self.runtime.failing_together if self._meets_for_passes else nullcontext
         with self._failures.on_this_rank(*group):
             try:
@@ -176,18 +186,19 @@ class Runner:
                     raise
                 log_error("A pass that several callbacks share", error)
         for evaluator in group if len(group) > 1 else ():
-            self._update_forgivingly([evaluator], batch, source)
+            self._update_or_retry_alone([evaluator], batch, source)
 
     def _update_within_memory(self, group: Sequence[Evaluator], batch: Batch, source: int) -> None:
+        """Update a group. If its metrics can be rolled back, retry in smaller pieces when memory runs out."""
         metrics = [evaluator.metrics_of(source) for evaluator in group]
         can_repeat = None not in metrics
 
         def attempt() -> None:
             with (
-                rolling_back_on_error(metric for own in metrics for metric in own or ()),
+                rolling_back_on_error(metric for evaluator_metrics in metrics for metric in evaluator_metrics or ()),
                 deferring_checks(self._faults.setdefault(tuple(group), {})),
             ):
-                self._update_group(group, self._placed(batch), source, may_cut=can_repeat)
+                self._update_group(group, self._to_device(batch), source, may_split=can_repeat)
 
         if can_repeat:
             group[0].model.retrying(attempt, batch)
@@ -195,25 +206,31 @@ class Runner:
             attempt()
 
     def rows_that_fit(self, evaluator: Evaluator, usual_size: int, batch: Batch) -> int:
-        """How large a batch the evaluator takes gladly. An adapter converts the batches as they come."""
+        """Return the size up to which batches may be concatenated for the evaluator, or 0 if they must not be.
+
+        With a ``forward`` adapter it is 0, since an adapter converts each batch as it comes.
+        """
         if not evaluator.takes_joined_batches or isinstance(evaluator.options.forward, Adapter):
             return 0
-        model, batch = evaluator.model, self._placed(batch)
+        model, batch = evaluator.model, self._to_device(batch)
         if evaluator.options.max_samples is None:
             return rows_that_fit(model, batch)
         return 0 if model.facts(batch).work is None else usual_size
 
     def raise_faults(self) -> None:
-        """Raise for the checks that were put off, which waits for the device."""
+        """Raise the errors of the deferred checks. This synchronises with the device."""
         for group, faults in self._faults.items():
             with self._failures.on_this_rank(*group):
                 raise_first(faults)
-        for evaluator in self._going_on():
+        for evaluator in self._active_evaluators():
             with self._failures.on_this_rank(evaluator):
                 evaluator.raise_faults()
 
     def finish(self) -> None:
-        """Call on every rank. One without batches starts only now, and so joins the others' collectives in order."""
+        """End the run, and raise any deferred error. Call on every rank.
+
+        A rank without batches starts only now, so that it joins the other ranks' collectives in the same order.
+        """
         if self._has_finished:
             return
         self._has_finished = True
@@ -225,41 +242,43 @@ class Runner:
             self.raise_faults()
             for number, source in enumerate(self.sources):
                 source.finish()
-                for evaluator in self._going_on() if source.repeats_an_earlier_rank else ():
+                for evaluator in self._active_evaluators() if source.repeats_an_earlier_rank else ():
                     evaluator.discard(number)
         self._failures.agree()
 
-    def _update_group(self, group: Sequence[Evaluator], batch: Batch, source: int, *, may_cut: bool) -> None:
+    def _update_group(self, group: Sequence[Evaluator], batch: Batch, source: int, *, may_split: bool) -> None:
+        """Split the batch into pieces, and give each piece to every evaluator with one shared cache."""
         model, shared = group[0].model, None
         needs = [need for evaluator in group for need in evaluator.gradient_needs()]
-        # Studies alone share nothing: each skips the samples outside its targets, and takes any kind of labels.
+        # TCAV studies alone share no pass: each skips the samples outside its targets, and takes any kind of labels.
         if len(needs) > 1 and not all(need.is_study for need in needs):
             layers = list(dict.fromkeys(layer for need in needs for layer in need.layers))
             model = shared = self._bind(group[0].options, model.hints, None, layers)
-        if group[0].options.max_samples is not None:  # what is left of the user's batches are no batches of theirs
-            is_lone = batch.size == 1 and model.batch_size != 1 and not model.is_sharded  # which many models squeeze
+        if group[0].options.max_samples is not None:  # after subsampling, the original batch boundaries do not apply
+            # Duplicate a single sample, since many models squeeze away a batch dimension of size 1.
+            is_lone = batch.size == 1 and model.batch_size != 1 and not model.is_sharded
             batch = batch.rows(torch.zeros(2, dtype=torch.long), 1, slice(1)) if is_lone else replace(batch, parts=())
-        for whole in self._counted(split_by_batch_size(model, batch)):
+        for whole in self._pieces_to_run(split_by_batch_size(model, batch)):
             held = model.hold(whole) if group[0].follows_outputs else whole
-            for piece in self._counted(split_by_memory(model, held)) if may_cut else [held]:
+            for piece in self._pieces_to_run(split_by_memory(model, held)) if may_split else [held]:
                 cache = PassCache(needs, shared)
                 for evaluator in group:
                     evaluator.update(piece, source, cache)
 
-    def _counted(self, pieces: Iterable[Batch]) -> Iterable[Batch]:
-        """Leave out the pieces without a real row. A sharded model's ranks rather add some, until all have as many."""
+    def _pieces_to_run(self, pieces: Iterable[Batch]) -> Iterable[Batch]:
+        """Drop the pieces in which no row counts. For a sharded model, pad all ranks to equally many instead."""
         if not self._is_sharded:
             return (piece for piece in pieces if piece.size is None or len(range(piece.size)[piece.real]))
-        own = list(pieces)
-        return own + [replace(own[-1], real=slice(0))] * (max(self.runtime.gather(len(own))) - len(own))
+        local = list(pieces)
+        return local + [replace(local[-1], real=slice(0))] * (max(self.runtime.gather(len(local))) - len(local))
 
-    def _placed(self, batch: Batch) -> Batch:
+    def _to_device(self, batch: Batch) -> Batch:
         return batch if self.runtime.places_batches else to_device(batch, self._model)
 
     def _bind(
         self, options: ReadingOptions, hints: TaskHints, usual_size: int | None, layers: Sequence[Layer]
     ) -> BoundModel:
-        """Evaluators that call the model alike at the same layers get one bound model, which is probed once."""
+        """Return the cached bound model for these options and layers, so that it is probed only once."""
         key = (
             options.forward,
             id(options.tokenizer),
