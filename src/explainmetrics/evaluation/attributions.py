@@ -58,11 +58,12 @@ class AttributionOptions(ReadingOptions):
 
     @property
     def names(self) -> Names:
-        return Names(self.tokenizer, _in_order(self.column_names), _in_order(self.class_names))
+        """The tokenizer, column names and class names that label the example pictures."""
+        return Names(self.tokenizer, _names_as_list(self.column_names), _names_as_list(self.class_names))
 
 
-def _in_order(names: Sequence[str] | None) -> list[str] | None:
-    """They may also come by their numbers, as in a config's ``id2label``."""
+def _names_as_list(names: Sequence[str] | None) -> list[str] | None:
+    """Return the names as a list. Also accept a mapping from index to name, such as a config's ``id2label``."""
     if isinstance(names, Mapping):
         if {str(key) for key in names} != {str(number) for number in range(len(names))}:
             raise ValueError(f"A mapping of names needs the keys 0 to {len(names) - 1}. Or pass the names as a list.")
@@ -71,10 +72,10 @@ def _in_order(names: Sequence[str] | None) -> list[str] | None:
 
 
 class Explaining:
-    """One explainer in one run.
+    """The state of one explainer during one run.
 
     Attributes:
-        model: The model at the explained layer, once it has started.
+        model: The model, hooked at the explained layer. Set by :meth:`start`.
     """
 
     def __init__(self, explainer: Explainer, layer: Layer | None, options: AttributionOptions) -> None:
@@ -82,19 +83,22 @@ class Explaining:
         self._last: Request | None = None
 
     def start(self, bind: BindLayers) -> None:
+        """Resolve the layer to explain, and bind the model to it."""
         layer = explained_layer(self._explainer, bind([]).model, self._layer)
         self.model = bind([] if layer is None else [layer])
 
     @property
     def layer_of_maps(self) -> str | None:
-        """None for maps that lie on the inputs."""
+        """The name of the layer that the maps belong to, or None for maps of the inputs."""
         return None if self._explainer.lays_on_inputs else next(iter(self.model.layers), None)
 
     def gradient_needs(self) -> list[GradientNeed]:
+        """Return the gradients that the explainer can take from a shared backward pass."""
         need = self._explainer.gradient_need(self.model, self._options.features)
         return [] if need is None else [need]
 
     def explain(self, batch: Batch, cache: PassCache, *, reads_sign: bool) -> ExplainedBatch:
+        """Return the batch with its attributions. ``reads_sign`` says whether any metric uses their sign."""
         options = self._options
         request = Request(self.model, batch, options.features, options.seed, cache)
         explained = ExplainedBatch.by(self._explainer, request, reads_sign=reads_sign)
@@ -104,27 +108,34 @@ class Explaining:
         return replace(explained, axes=options.channel_dim, keep_special=not options.ignore_special_tokens)
 
     def conclusions(self) -> list[DescriptionRow]:
-        """What this rank has concluded about the model."""
+        """Return the :func:`describe` rows for this rank's last batch, or an empty list if it had none."""
         if (request := self._last) is None:
             return []
-        inputs = self.layer_of_maps is None
-        found = conclusions(self.model, request.batch, request.features, self._options.channel_dim, inputs=inputs)
-        return [*found, *self._explainer.conclusions(request)]
+        on_inputs = self.layer_of_maps is None
+        model_rows = conclusions(
+            self.model, request.batch, request.features, self._options.channel_dim, inputs=on_inputs
+        )
+        return [*model_rows, *self._explainer.conclusions(request)]
 
 
 def need_attributions(metrics: Mapping[str, Metric]) -> bool:
+    """Check whether any of the metrics reads attributions."""
     return any(not isinstance(x, SampleMetric) or x.reads_attributions for x in metrics.values())
 
 
 def in_need_of_regions(metrics: Mapping[str, Metric]) -> str | None:
+    """Return ``"Metric 'name'"`` for the first metric that needs regions, for error messages. None if none does."""
     return next((f"Metric {name!r}" for name, x in metrics.items() if "regions" in named_in_update(name, x)), None)
 
 
 class AttributionEvaluator(Evaluator):
-    """Explains each batch once for all its metrics. Those take the first source, and clones of them the others.
+    """An evaluator that explains each batch once and updates all its metrics with the result.
+
+    The given metrics serve the first source (DataLoader), and each further source gets clones of them.
 
     Attributes:
-        extremes: If they are wanted, each source's examples under the metric that ``ranked_by`` names.
+        extremes: For each source, the best and worst samples under the metric that ``ranked_by`` names. Empty unless
+            figures are logged.
     """
 
     options: AttributionOptions
@@ -162,18 +173,18 @@ class AttributionEvaluator(Evaluator):
             return
         metric = self.metrics[source].get(self.ranked_by)
         ranking = metric if isinstance(metric, SampleMetric) else Sparseness().to(explained.counted.device)
-        with ranking._capture_scores(explained.counted) as noted:
+        with ranking._capture_scores(explained.counted) as captured:
             self._score(explained, source)
             if ranking is not metric:
                 ranking.update_explained(explained)
         scores = cache.scores or self.model.run(explained.batch, []).scores
-        if noted:
+        if captured:
             self.extremes[source].see(
-                ranking._with_own_channel_dim(explained), {self.ranked_by: noted[0]}, scores.predicted()
+                ranking._with_own_channel_dim(explained), {self.ranked_by: captured[0]}, scores.predicted()
             )
 
     def _score(self, explained: ExplainedBatch, source: int) -> None:
-        with keep_random_state(explained.has_class.device):  # a user's `score` may draw
+        with keep_random_state(explained.has_class.device):  # a user's `score` may draw random numbers
             for intake in self._intakes[source]:
                 intake.update_explained(explained)
 
@@ -190,13 +201,13 @@ class AttributionEvaluator(Evaluator):
             metric.reset()
 
     def compute(self, source: int, runtime: Runtime) -> dict[str, object]:
-        """Return each metric's result over every rank."""
+        """Return each metric's result, synced across ranks."""
         results = {}
         for name, metric in self.metrics[source].items():
-            runtime.gather(None)  # a rank that has failed would not join its sync
+            runtime.gather(None)  # raises if a rank has failed, since the metric's sync would then hang
             results[name] = metric.compute()
         return results
 
     def has_counted(self, source: int) -> bool:
-        """Whether this rank had any sample with a class to explain."""
+        """Check whether this rank had any sample with a class to explain."""
         return bool(self._has_counted.get(source, False))

@@ -1,4 +1,4 @@
-"""What we conclude about a model, in one call."""
+"""``describe``: a report of what was inferred about a model and its batches."""
 
 from typing import Any
 
@@ -43,9 +43,10 @@ def describe(
     batch_size: int | None = None,
     tokenizer: Any = None,
 ) -> Description:
-    """How a model and its batches are read: a table of each conclusion, its evidence and the option that overrides it.
+    """Return a table of what is inferred about a model and its batches.
 
-    It shows what is in doubt where a measurement would refuse. The model is left as it was.
+    Each row has a conclusion, its evidence and the option that overrides it. An ambiguity that would make a metric
+    raise is reported in the table instead. The model is left unchanged.
 
     Args:
         model: A module or function.
@@ -77,6 +78,8 @@ def describe(
 
 
 class _Describer(Evaluator):
+    """An evaluator that collects the description rows from the first batch."""
+
     options: AttributionOptions
     max_batches = 1
 
@@ -88,18 +91,18 @@ class _Describer(Evaluator):
         self.model = bind([] if self._layer is None else [self._layer])
 
     def update(self, batch: Batch, source: int, cache: PassCache) -> None:
-        model, options, self.rows = self.model, self.options, []  # the last piece has seen the most
-        if model.layers:  # the user's mask and channels are then the layer's
+        model, options, self.rows = self.model, self.options, []  # keep the last piece's rows, which know the most
+        if model.layers:  # `mask` and `channel_dim` then refer to the layer, not to the inputs
             self.rows += conclusions(model, batch.masked(None), options.features, "auto", inputs=True)
         self.rows += conclusions(model, batch, options.features, options.channel_dim, inputs=not model.layers)
         if model.facts(batch).width:
-            self.rows += self._grad_cam(batch)
+            self.rows += self._grad_cam_rows(batch)
 
     def discard(self, source: int) -> None:
-        """It works in one process."""
+        """Do nothing, since ``describe`` runs in a single process."""
 
-    def _grad_cam(self, batch: Batch) -> list[DescriptionRow]:
-        """The layer that it takes if it is given none."""
+    def _grad_cam_rows(self, batch: Batch) -> list[DescriptionRow]:
+        """Return the rows that say which layer Grad-CAM would pick by default, or why it finds none."""
         try:
             return GradCAM({}).conclusions(Request(self.model.at_layer(None), batch, self.options.features))
         except ValueError as error:

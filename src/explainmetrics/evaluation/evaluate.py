@@ -1,4 +1,4 @@
-"""Several explainers under several metrics, in one call."""
+"""``evaluate``: scoring several explainers under several metrics in one call."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -80,45 +80,51 @@ def evaluate(
     class_names: Sequence[str] | None = None,
     progress: bool = True,
 ) -> Evaluation:
-    """Score each explainer under each metric, with intervals and a test against its own maps, displaced.
+    """Score each explainer under each metric, with confidence intervals and a test against chance.
 
-    Each batch is explained once per explainer, and no pass that two metrics or explainers need is made twice. The
-    model, the given metrics and the global random state are left as they were.
+    Return an :class:`Evaluation`, with a row per explainer and metric and the ``(N,)`` per-sample scores. Chance is the
+    score of the explainer's displaced maps: its own attributions, moved to the wrong positions.
+
+    Each batch is explained once per explainer, and metrics and explainers share the forward and backward passes that
+    they have in common. The model, the given metrics and the global random state are left unchanged.
 
     Args:
         model: A module or function that returns logits or probabilities.
-        data: A ``DataLoader``, a ``Dataset``, bare inputs, or a tuple of inputs, labels and perhaps regions.
-        metrics: Names with their metrics, or a list of metrics, which are named after their classes.
-        explainers: Anything that :func:`explain` takes, a list of those, or names with them. A pair such as
+        data: A ``DataLoader``, a ``Dataset``, bare inputs, or a tuple of inputs, labels and optionally regions.
+        metrics: A dict from names to metrics, or a list of metrics, which are named after their classes.
+        explainers: Anything that :func:`explain` takes, a list of them, or a dict by name. A pair such as
             ``("grad_cam", {"layer": "stage3"})`` gives one explainer a layer or keywords of its own. Attributions
-            that were made elsewhere serve too: a tensor, an array, a ``.npy`` or ``.pt`` file or a SHAP
+            computed elsewhere work too: a tensor, an array, a ``.npy`` or ``.pt`` file or a SHAP
             ``Explanation``, with a row per sample. If no metric reads attributions, none runs, and the result's one
             explainer is ``"model"``.
         target: The output to explain: ``"label"``, ``"prediction"`` or an index.
         task: What the outputs mean: ``"binary"``, ``"multiclass"``, ``"multilabel"`` or ``"regression"``. ``"auto"``
-            takes it from the labels, and asks where they do not show it.
+            infers it from the labels, and raises if they are ambiguous.
         groups: Each sample's source, such as its patient: a value per sample, or the key or index of a batch's entry.
             Intervals and tests then count sources, and not samples.
-        controls: Score each explainer's maps displaced too, which gives ``chance`` and ``beats_random``. It also adds
+        controls: Also score each explainer's displaced maps, which gives ``chance`` and ``beats_random``. It also adds
             the explainer ``"random"``, and ``"edges"`` for images.
-        alpha: One less the intervals' level, and the chance of any false ``beats_random`` for an explainer.
-        seed: Fixes the draws of the explainers, and of the metrics that have no seed of their own.
+        alpha: The significance level. Intervals have confidence ``1 - alpha``, and ``alpha`` bounds the probability of
+            any false ``beats_random`` for an explainer.
+        seed: Seeds the explainers, and the metrics that have no seed of their own.
         process_group: Each of its ranks passes its shard of the data, and gets the result for all of it.
         layer: Attribute at this layer's output. Token models need it.
         features: The names or positions of the inputs to explain. The default is all that the model uses.
-        channel_dim: For the metrics that leave theirs at ``"auto"``. The default is the model's channel axis.
+        channel_dim: The channel dimension, for metrics whose own ``channel_dim`` is ``"auto"``. The default is
+            inferred from the model.
         ignore_special_tokens: Leave special tokens, and a ViT's class token, out of the scores.
-        batch_size: The most samples in one pass. By default a loader's batches stay whole, other data goes in 32s,
-            and those are joined while a pass is cheap.
-        max_samples: Score only a random subset of this size, which follows ``seed`` and is the same on any ranks.
-        max_batches: Score only the first so many batches, on each rank.
+        batch_size: The maximum number of samples per forward pass. By default a DataLoader's batches are not split,
+            other data is split into batches of 32, and batches are concatenated while a pass stays cheap.
+        max_samples: Score only a random subset of this size, which depends on ``seed`` and not on the ranks.
+        max_batches: Stop after this many batches on each rank.
         forward: ``forward(model, inputs)``, for a model that is called in another way.
         unpack: ``unpack(batch)`` returns ``(inputs, labels)`` or ``(inputs, labels, regions)``.
-        mask: ``mask(inputs)`` marks the real positions. The default is the mask that the model uses.
-        attribute_kwargs: Keywords for every explainer that is Captum's or yours.
-        resume: A file for the run's progress, from which the same call goes on. In the end it holds the result.
+        mask: ``mask(inputs)`` marks the positions that are not padding. The default is the mask that the model uses.
+        attribute_kwargs: Keyword arguments for every Captum or custom explainer.
+        resume: A file to save progress to. Repeating the call resumes from it. In the end it holds the result.
         examples: How many of the best and of the worst samples to keep as small pictures, per explainer and metric.
-        tokenizer: Shows the special tokens, the blank and the words of token ids. The default is that of ``forward``.
+        tokenizer: Identifies the special tokens and the token that replaces a removed one, and decodes token ids. The
+            default is the tokenizer of ``forward``.
         column_names: The names of a table's columns. The default is a DataFrame's.
         class_names: The classes' names, in their order. The default is a Hugging Face config's.
         progress: Show a progress bar.
@@ -133,10 +139,13 @@ def evaluate(
     runtime = Runtime.of_group(device_of(model), process_group, progress=progress)
     with runtime.failing_together():
         check_alpha(alpha)
-        named, entrants = named_metrics(metrics), named_explainers(explainers, layer, attribute_kwargs or {})
-        if not need_attributions(named):
-            entrants, controls = {NO_EXPLAINER: NamedExplainer(NoMaps(), None)}, False
-        given = [x.explainer for x in entrants.values() if isinstance(x.explainer, GivenAttributions)]
+        metrics_by_name, explainers_by_name = (
+            named_metrics(metrics),
+            named_explainers(explainers, layer, attribute_kwargs or {}),
+        )
+        if not need_attributions(metrics_by_name):
+            explainers_by_name, controls = {NO_EXPLAINER: NamedExplainer(NoMaps(), None)}, False
+        given = [x.explainer for x in explainers_by_name.values() if isinstance(x.explainer, GivenAttributions)]
         if (frame := frame_of(data)) is not None:
             for attributions in given:
                 attributions.follow(frame)
@@ -161,54 +170,64 @@ def evaluate(
             class_names=class_names,
         )
         examples = check_count("examples", examples, 0)
-        settings = settings_of(entrants, named, options, controls=controls, max_batches=max_batches, examples=examples)
+        settings = settings_of(
+            explainers_by_name, metrics_by_name, options, controls=controls, max_batches=max_batches, examples=examples
+        )
         if resume is not None and not is_sharded(owner(model)):
             settings["the model"] = weights_checksum(owner(unwrap(model)))
             settings["the given attributions"] = runtime.gather([x.checksum() for x in given]) if given else None
-        of_metrics = {name: MetricFacts.of(metric) for name, metric in named.items()}
-        blank = SampleRecords({}, torch.zeros(0, dtype=torch.bool), of_metrics, float(alpha), settings=settings)
-        sources = None if groups is None else Groups(groups, options, model)
-        data = data if sources is None else sources.taken_from(data)
-        table = TableEvaluator(entrants, named, options, sources, controls=controls, examples=examples, blank=blank)
-        table.max_batches = None if max_batches is None else check_count("max_batches", max_batches)
-        saving = None if resume is None else Progress(resume, table, blank, runtime, examples)
-        source = run(model, data, [table], runtime, "Explaining", regions=True, progress=saving)
-        local = table.compute()
-        if saving is not None and not source.repeats_an_earlier_rank:
-            local = saving.with_restored(local)
+        metric_facts = {name: MetricFacts.of(metric) for name, metric in metrics_by_name.items()}
+        blank = SampleRecords({}, torch.zeros(0, dtype=torch.bool), metric_facts, float(alpha), settings=settings)
+        sample_groups = None if groups is None else Groups(groups, options, model)
+        data = data if sample_groups is None else sample_groups.taken_from(data)
+        evaluator = TableEvaluator(
+            explainers_by_name,
+            metrics_by_name,
+            options,
+            sample_groups,
+            controls=controls,
+            examples=examples,
+            blank=blank,
+        )
+        evaluator.max_batches = None if max_batches is None else check_count("max_batches", max_batches)
+        saver = None if resume is None else Progress(resume, evaluator, blank, runtime, examples)
+        source = run(model, data, [evaluator], runtime, "Explaining", regions=True, progress=saver)
+        local = evaluator.compute()
+        if saver is not None and not source.repeats_an_earlier_rank:
+            local = saver.with_restored(local)
         if source.size is None and max_batches is None and not source.repeats_an_earlier_rank:
             for attributions in given:
                 attributions.check_length(len(local))
-            if sources is not None:
-                sources.check_length(len(local))
-    whole = _joined(runtime.gather((local, source.has_order)), examples)
-    whole = replace(
-        whole,
+            if sample_groups is not None:
+                sample_groups.check_length(len(local))
+    merged = _merge_ranks(runtime.gather((local, source.has_order)), examples)
+    merged = replace(
+        merged,
         alpha=blank.alpha,
         metrics=blank.metrics,
         data_size=sum(dict(runtime.gather(source.share)).values()) or None,
     )
-    if saving is not None:
-        saving.finish(whole)
-    result = Evaluation(**vars(whole))
+    if saver is not None:
+        saver.finish(merged)
+    result = Evaluation(**vars(merged))
     if result.notes:
         warnings.warn(" ".join(result.notes[:10]), stacklevel=2)
     return result
 
 
-def _joined(everyones: Sequence[tuple[SampleRecords, bool]], examples: int) -> SampleRecords:
-    """All ranks' samples: by position if all ranks have that order, or else rank by rank."""
-    whole = SampleRecords.joined([part for part, _ in everyones], examples)
-    if whole.positions is None or not len(whole):
+def _merge_ranks(per_rank: Sequence[tuple[SampleRecords, bool]], examples: int) -> SampleRecords:
+    """Concatenate all ranks' records. Sort them by position if every rank knows the data's order."""
+    merged = SampleRecords.joined([part for part, _ in per_rank], examples)
+    if merged.positions is None or not len(merged):
         raise ValueError("`data` holds no sample to evaluate.")
-    if not whole.labelled.any():
+    if not merged.labelled.any():
         raise ValueError(
             "No sample has a class to explain: each is labelled -100, or has no position of the class that `forward` "
             "follows. Check the labels; a mask of 0 and 255 must become 0 and 1."
         )
-    positions = whole.positions
-    if not all(has_order for part, has_order in everyones if len(part)) or (positions.diff() > 0).all():
-        return whole
-    if whole.groups is None and len(positions.unique()) < len(positions):  # a sampler that draws with replacement
-        whole = replace(whole, groups=positions.tolist())
-    return whole.rows(positions.argsort(stable=True))
+    positions = merged.positions
+    if not all(has_order for part, has_order in per_rank if len(part)) or (positions.diff() > 0).all():
+        return merged
+    if merged.groups is None and len(positions.unique()) < len(positions):  # a sampler that draws with replacement
+        merged = replace(merged, groups=positions.tolist())
+    return merged.rows(positions.argsort(stable=True))

@@ -1,4 +1,4 @@
-"""Attributions for a batch, in one call."""
+"""``explain``: the attributions for a batch, in one call."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -43,9 +43,10 @@ def explain(
     tokenizer: Any = None,
     create_graph: bool = False,
 ) -> Tensor | tuple[Tensor, ...] | list[Tensor]:
-    """Attributions with a row per sample, on the model's device: a tensor, or a tuple for several explained inputs.
+    """Return attributions with a row per sample, on the model's device.
 
-    The model runs in eval mode. Its modes, gradients and hooks, and the global random state, are left as they were.
+    The result is a tensor, or a tuple of tensors if several inputs are explained. The model runs in eval mode. Its
+    train/eval modes, gradients and hooks, and the global random state, are left unchanged.
 
     Args:
         model: A module or function that returns logits or probabilities.
@@ -55,18 +56,21 @@ def explain(
             ``"occlusion"``, ``"lime"``, ``"kernel_shap"``, the controls ``"random"`` and ``"edges"``, a
             Captum class, or a function ``(model, inputs, target)``.
         target: ``"prediction"``, an output's index, or a class per sample. A sample labelled -100 gets NaN.
-        task: What the outputs mean. Of a single output, ``"binary"`` explains each sample's class and ``"regression"``
-            the output as it is. So does ``"auto"``, unless ``target`` or a final sigmoid shows two classes.
+        task: What the outputs mean. For a single output, ``"binary"`` explains each sample's class and ``"regression"``
+            the raw output. ``"auto"`` explains the raw output, unless ``target`` or a final sigmoid implies two
+            classes.
         layer: Attribute at this layer's output. Token models need it.
         forward: ``forward(model, inputs)``, for a model that is called in another way.
-        mask: ``mask(inputs)`` marks the real positions, and the others get 0. The default is the model's own mask.
-        attribute_kwargs: Keywords for Captum's ``attribute``, or for your function.
+        mask: ``mask(inputs)`` marks the positions that are not padding. Padding gets 0. The default is the model's
+            own mask.
+        attribute_kwargs: Keyword arguments for Captum's ``attribute``, or for your function.
         features: The names or positions of the inputs to explain. The default is all that the model uses.
-        batch_size: The most samples in one pass. The default is 32, or more while a pass is cheap.
-        seed: Fixes the explainer's random draws.
-        tokenizer: Shows the special tokens and the blank of token ids. The default is that of ``forward``.
-        create_graph: Keep the maps' graph, so that a loss on them trains the weights. It serves the explainers that
-            take gradients and have a name.
+        batch_size: The maximum number of samples per forward pass. The default is 32, or more if a pass is cheap.
+        seed: Seeds the explainer.
+        tokenizer: Identifies the special tokens and the token that replaces a removed one. The default is the
+            tokenizer of ``forward``.
+        create_graph: Keep the attributions' autograd graph, so that a loss on them trains the weights. Only the
+            gradient-based explainers that are selected by name support it.
 
     Example:
         >>> model = torch.nn.Linear(3, 2)
@@ -85,11 +89,11 @@ def explain(
         )
     if isinstance(target, str) and target != "prediction":
         raise ValueError(f"`target` must be 'prediction', an output's index or a class per sample; got {target!r}.")
-    run, bound = partial(_of_inputs, method, inputs, target, features, options), options.bind(model, layer)
+    run, bound = partial(_explain_inputs, method, inputs, target, features, options), options.bind(model, layer)
     return run_for_loss(run, bound) if create_graph else run(bound)
 
 
-def _of_inputs(
+def _explain_inputs(
     method: Explainer,
     inputs: Any,
     target: object,
@@ -97,46 +101,48 @@ def _of_inputs(
     options: ReadingOptions,
     bound: BoundModel,
 ) -> Tensor | tuple[Tensor, ...] | list[Tensor]:
+    """Explain the inputs as one batch or, for a list of variable-length samples, as one batch per shape."""
     mask, seed = options.mask, options.seed
     index = as_index(target)
     labels: Any = None if isinstance(target, str) or index is not None else listed(target)
 
-    def of_batch(inputs: object, labels: Labels | None) -> Tensor | tuple[Tensor, ...]:
+    def explain_batch(inputs: object, labels: Labels | None) -> Tensor | tuple[Tensor, ...]:
         batch = bound.prepare_batch(inputs, labels, None if mask is None else mask(inputs))
-        return _explained(
+        return _explain_in_pieces(
             method, Request(bound, batch if index is None else replace(batch, target=index), features, seed)
         )
 
-    if bound.forward is not None or not _are_samples(inputs, bound.model):
-        return of_batch(inputs, labels)
-    found = dict[int, Tensor]()
+    if bound.forward is not None or not _is_list_of_samples(inputs, bound.model):
+        return explain_batch(inputs, labels)
+    maps_by_row = dict[int, Tensor]()
     if labels is not None:
         labels = as_tensor(labels, "target")
         check_row_count("`target`", len(labels), len(inputs))
         bound.note_labels(Batch(None, (), labels))
     for rows in ByShape(inputs, len(inputs)):
-        maps = of_batch(collated([inputs[row] for row in rows]), None if labels is None else labels[rows])
-        found.update(zip(rows, maps, strict=True))
-    return [found[row] for row in range(len(inputs))]
+        maps = explain_batch(collated([inputs[row] for row in rows]), None if labels is None else labels[rows])
+        maps_by_row.update(zip(rows, maps, strict=True))
+    return [maps_by_row[row] for row in range(len(inputs))]
 
 
-def _are_samples(inputs: Any, model: Model) -> bool:
-    """A list could also hold the model's several arguments."""
+def _is_list_of_samples(inputs: Any, model: Model) -> bool:
+    """Check whether ``inputs`` is a list of samples, as opposed to a list of the model's arguments."""
     return are_waveforms(inputs) or (are_sequences(inputs) and 0 < len(parameter_names(model)) < len(inputs))
 
 
-def _explained(method: Explainer, whole: Request) -> Tensor | tuple[Tensor, ...]:
+def _explain_in_pieces(method: Explainer, whole: Request) -> Tensor | tuple[Tensor, ...]:
+    """Explain a batch piece by piece and concatenate the maps. Samples without a class to explain get NaN."""
     if whole.batch.size == 0:
         raise ValueError("`inputs` has 0 samples. Give at least one.")
     pieces = []
     for request in whole.pieces(method):
         attributions, layouts, classes = method.explain(request)
-        if request.batch.mask is not None:  # the user or an adapter has said which positions are features
+        if request.batch.mask is not None:  # an explicit mask, from the user or an adapter
             masks = (layout.mask(None) for layout in layouts)
             attributions = tuple(
                 x if real is None else x.where(real, 0) for x, real in zip(attributions, masks, strict=True)
             )
-        if whole.batch.labels is not None:  # without any, a single output of an unknown task is explained as it is
+        if whole.batch.labels is not None:  # without labels, a single output of an unknown task is explained as is
             method.require_side(request, reads_sign=True)
         pieces.append([x.where(per_row(classes >= 0, x), torch.nan)[request.batch.real] for x in attributions])
     joined = tuple(torch.cat(parts) for parts in zip(*pieces, strict=True))

@@ -1,4 +1,4 @@
-"""Each evaluated sample's source, such as its patient: an entry of the batches, or a value per sample."""
+"""The ``groups`` option: each sample's source, such as its patient, from a batch entry or a value per sample."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -20,22 +20,22 @@ from explainmetrics.evaluation.loop.evaluator import ReadingOptions
 
 
 class Groups:
-    """Numbers this rank's sources as they come, and gives each batch those of its samples.
+    """Assigns an integer id to each group that this rank encounters, and looks up the ids of a batch's samples.
 
     Attributes:
-        entry: The name of the batches' entry that holds them, if one does.
+        entry: The key of the batch entry that holds the groups, or None if they were given as a value per sample.
     """
 
     def __init__(self, given: str | int | Keys, options: ReadingOptions, model: Model) -> None:
         self._key = given if isinstance(given, str) else as_index(given)
         self.entry = None if self._key is None else str(self._key)
         self._names: list[object] = []
-        self._numbers: dict[object, int] = {}
-        self._given = self._numbered(cast(Keys, given)) if self._key is None else None
+        self._ids: dict[object, int] = {}
+        self._given = self._to_ids(cast(Keys, given)) if self._key is None else None
         self._is_an_input = options.unpack is not None or self._key in parameter_names(model)
 
     def taken_from(self, data: Data) -> Data:
-        """For data that is given whole, the entry becomes a value per sample."""
+        """Return ``data``. If it is one mapping or tuple of all samples, split off the groups entry first."""
         is_whole = isinstance(data, Mapping) or (isinstance(data, tuple) and len(data) > 1 and _is_column(data[1]))
         if self._key is None or not is_whole:
             return data
@@ -44,44 +44,46 @@ class Groups:
         return cast(Data, rest)
 
     def read(self, item: object, read: Callable[[object], Batch]) -> Batch:
+        """Parse ``item`` with ``read``, and attach the group ids if they come from a batch entry."""
         if self._key is None:
             return read(item)
-        rest, numbers = self._split(item)
+        rest, ids = self._split(item)
         batch = read(rest)
-        if batch.size not in (None, len(numbers)):
-            raise ValueError(f"The entry {self._key!r} has {len(numbers)} values for {batch.size} samples.")
-        return replace(batch, groups=numbers)
+        if batch.size not in (None, len(ids)):
+            raise ValueError(f"The entry {self._key!r} has {len(ids)} values for {batch.size} samples.")
+        return replace(batch, groups=ids)
 
     def of(self, batch: Batch, size: int) -> Tensor:
-        """The numbers for a batch's ``size`` samples."""
-        numbers = batch.groups
+        """Return the ``(size,)`` group ids of a batch's samples."""
+        ids = batch.groups
         if self._given is not None:
-            numbers = self._given[
+            ids = self._given[
                 batch.rows_among(len(self._given), "`groups`", "put the values into the batches and pass their key")
             ]
-        if numbers is None or len(numbers) != size:
+        if ids is None or len(ids) != size:
             raise ValueError(f"`groups` does not have one value for each of a batch's {size} samples.")
-        return numbers
+        return ids
 
     def check_length(self, samples: int) -> None:
+        """Raise if the groups were given per sample and their number is not ``samples``."""
         if self._given is not None:
             check_row_count("`groups`", len(self._given), samples)
 
     def names(self, numbers: Tensor) -> list[object]:
-        """Unlike their numbers, these mean the same on every rank."""
-        if len(self._names) < len(self._numbers):
-            self._names += map(plain_key, islice(self._numbers, len(self._names), None))
+        """Return the original values for group ids. Unlike the ids, these mean the same on every rank."""
+        if len(self._names) < len(self._ids):
+            self._names += map(plain_key, islice(self._ids, len(self._names), None))
         return [self._names[number] for number in numbers.tolist()]
 
-    def _numbered(self, keys: Keys) -> Tensor:
-        numbers = [self._numbers.setdefault(key, len(self._numbers)) for key in read_keys(keys, "groups")]
-        return torch.tensor(numbers, dtype=torch.long, device="cpu")
+    def _to_ids(self, keys: Keys) -> Tensor:
+        ids = [self._ids.setdefault(key, len(self._ids)) for key in read_keys(keys, "groups")]
+        return torch.tensor(ids, dtype=torch.long, device="cpu")
 
     def _split(self, item: Any) -> tuple[object, Tensor]:
-        """The batch without the entry, unless the user's own code reads it, and the entry."""
+        """Return the batch without the groups entry (unless ``unpack`` or the model reads it), and the group ids."""
         if isinstance(self._key, str) and isinstance(item, tuple | list) and item and isinstance(item[0], Mapping):
-            inputs, numbers = self._split(item[0])
-            return (inputs, *item[1:]), numbers
+            inputs, ids = self._split(item[0])
+            return (inputs, *item[1:]), ids
         try:
             values = None if isinstance(item, Piece | Tensor) else item[self._key]
         except (LookupError, TypeError):
@@ -99,11 +101,11 @@ class Groups:
             isinstance(values, list | tuple) and any(type(x) is tuple for x in values)
         ):
             raise ValueError(
-                f"The entry {self._key!r} holds tuples, which collating transposes. Join each to one text."
+                f"The entry {self._key!r} holds tuples, which collating transposes. Join each into one string."
             )
-        return item, self._numbered(values)
+        return item, self._to_ids(values)
 
 
 def _is_column(item: object) -> bool:
-    """Whether it is part of data that is given whole, and not one of several batches."""
+    """Check whether ``item`` is one field of a whole dataset, such as its labels, as opposed to a batch."""
     return item is None or is_array(item) or is_texts(item) or is_numbers(item)

@@ -1,4 +1,4 @@
-"""What a callback measures and logs in each run, and its options, whichever Trainer hosts it."""
+"""What the callbacks measure and log, and their options. Shared by the Lightning and Hugging Face Trainers."""
 
 import re
 import warnings
@@ -44,12 +44,12 @@ E = TypeVar("E", bound=Evaluator)
 
 _SHOWN = 4
 
-# Takes the number of a loader, a key and a figure, which it closes.
+# Logs a figure and closes it. Takes the DataLoader's index, the log key and the figure.
 Show = Callable[[int, str, "Figure"], None]
 
 
 class Moment(NamedTuple):
-    """When a run took place, and on which loader. ``stage`` is ``"fit"``, ``"validate"`` or ``"test"``."""
+    """When a run took place, and on which DataLoader. ``stage`` is ``"fit"``, ``"validate"`` or ``"test"``."""
 
     stage: str
     epoch: float
@@ -81,7 +81,11 @@ class SparsenessCallbackKwargs(AttributionCallbackKwargs, total=False):
 
 
 class Logged(PicklesLambdas, ABC, Generic[E]):
-    """A host makes an evaluator for each run, and then has it concluded on every rank."""
+    """The Trainer-independent part of a callback.
+
+    For each run, the callback creates an evaluator with :meth:`new_evaluator`, and then calls :meth:`conclude` on every
+    rank.
+    """
 
     def __init__(
         self,
@@ -106,7 +110,7 @@ class Logged(PicklesLambdas, ABC, Generic[E]):
         self._warned: set[str] = set()
         self._layers = layers
         if log_figures:
-            pyplot()  # a missing extra should not show only after the first epoch
+            pyplot()  # raise now if matplotlib is missing, not after the first epoch
 
     def _check_forward(self, forward: Forward | None) -> None:
         if innermost_forward(forward) is not None and (self.module, self.output) != (None, None):
@@ -115,16 +119,16 @@ class Logged(PicklesLambdas, ABC, Generic[E]):
             )
 
     def name_layers(self, model: nn.Module) -> None:
-        """Names outlive the wrapping of modules, and serve for another instance of the model."""
+        """Replace the layers by their names, which survive wrapping and also fit another instance of the model."""
         self._layers = layer_names(model, self._layers)
 
     @abstractmethod
     def log_keys(self, model: nn.Module) -> list[str]:
-        """What is logged, without the stage and the loader."""
+        """Return the keys that are logged, without the stage and the DataLoader's index."""
 
     @abstractmethod
     def new_evaluator(self, loaders: int, *, is_trial: bool) -> E:
-        """A trial, such as a sanity check, leaves no report, figure or warning."""
+        """Return the evaluator for one run. A trial, such as a sanity check, leaves no report, figure or warning."""
 
     @abstractmethod
     def results(
@@ -133,21 +137,21 @@ class Logged(PicklesLambdas, ABC, Generic[E]):
 
     @abstractmethod
     def figures(self, evaluator: E, loader: int, runtime: Runtime) -> Iterator[tuple[str, "Figure"]]:
-        """Only rank 0 yields any."""
+        """Yield the key and the figure of each plot for one DataLoader. Only rank 0 yields any."""
 
     def conclude(
         self, evaluator: E, loaders: int, failures: Failures, runtime: Runtime, show: Show, moment: Moment | None
     ) -> list[dict[str, Tensor | float]] | None:
-        """Return each loader's values and ``show`` its figures. After a forgiven failure, warn and return None.
+        """Return the values to log for each DataLoader, and pass its figures to ``show``.
 
-        A trial has no ``moment``.
+        If the evaluator failed and ``strict`` is off, warn and return None. ``moment`` is None for a trial.
         """
         values, is_trial = None, moment is None
         if evaluator not in failures.causes:
             with failures.on_all_ranks(evaluator):
                 values = [dict(self.results(evaluator, n, runtime, is_trial=is_trial)) for n in range(loaders)]
         if evaluator in failures.causes:
-            values = None  # also if it was another rank that failed last
+            values = None  # even if this rank succeeded and another one failed
             self.withdraw()
         elif moment is not None:
             self.remember(moment)
@@ -162,6 +166,7 @@ class Logged(PicklesLambdas, ABC, Generic[E]):
         return values
 
     def _warn_once(self, outcome: str, cause: str) -> None:
+        """Warn of a failure, unless an earlier one had the same message apart from its numbers."""
         if (kind := re.sub(r"[\d.]+", "", cause)) not in self._warned:
             self._warned.add(kind)
             warnings.warn(
@@ -171,19 +176,21 @@ class Logged(PicklesLambdas, ABC, Generic[E]):
             )
 
     def check_again(self) -> None:
-        """Have the next run repeat the checks of the set-up, which the later runs of a training leave out."""
+        """Make the next run repeat the set-up checks, which the later runs of a training otherwise skip."""
 
     def remember(self, moment: Moment) -> None:
-        """Keep the results of the run that has just ended, whose first loader has this ``moment``."""
+        """Store the results of the run that has just ended. ``moment`` is that of its first DataLoader."""
 
     def withdraw(self) -> None:
-        """Forget the results of earlier runs, which would pass for those of one that has failed."""
+        """Drop the results of earlier runs, so that they are not mistaken for those of a run that has failed."""
 
     def release(self, *, finished: bool) -> None:
-        """Let go of the run, which holds the model, its loaders and perhaps gigabytes of activations."""
+        """Free the run's state, which references the model, its DataLoaders and possibly gigabytes of activations."""
 
 
 class LoggedAttributions(Logged[AttributionEvaluator]):
+    """The Trainer-independent part of ``AttributionCallback``."""
+
     @takes_options_of(AttributionOptions, Logged.__init__)
     def __init__(
         self,
@@ -216,7 +223,7 @@ class LoggedAttributions(Logged[AttributionEvaluator]):
         return [str(name) for name in self.metrics]
 
     def warn_of_monitor(self, watcher: str, key: str, name: str) -> None:
-        """For something that selects checkpoints by the metric of this name."""
+        """Warn if ``watcher`` selects checkpoints by metric ``name``, and that does not compare across models."""
         if any(getattr(part, "compares_across_models", None) is False for part in self.metrics[name].modules()):
             warnings.warn(
                 f"{watcher} monitors {key!r}, which does not compare across models or checkpoints: it moves with the "
@@ -240,7 +247,7 @@ class LoggedAttributions(Logged[AttributionEvaluator]):
         self, evaluator: AttributionEvaluator, loader: int, runtime: Runtime, *, is_trial: bool
     ) -> Iterator[tuple[str, Tensor]]:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "The ``compute`` method")  # a rank may rightly have no sample
+            warnings.filterwarnings("ignore", "The ``compute`` method")  # a rank may have had no sample
             results = evaluator.compute(loader, runtime)
         if not is_trial and not any(runtime.gather(evaluator.has_counted(loader))):
             warnings.warn(
@@ -251,8 +258,11 @@ class LoggedAttributions(Logged[AttributionEvaluator]):
 
     def figures(self, evaluator: AttributionEvaluator, loader: int, runtime: Runtime) -> Iterator[tuple[str, "Figure"]]:
         curves = {name: (x, x.curve()) for name, x in evaluator.metrics[loader].items() if isinstance(x, CurveMetric)}
-        ranked_by, own = evaluator.ranked_by, evaluator.extremes[loader].examples() if evaluator.extremes else {}
-        ranked = ends(chain(*runtime.gather(own.get(ranked_by, []))), _SHOWN)
+        ranked_by, local_examples = (
+            evaluator.ranked_by,
+            evaluator.extremes[loader].examples() if evaluator.extremes else {},
+        )
+        ranked = ends(chain(*runtime.gather(local_examples.get(ranked_by, []))), _SHOWN)
         if ranked and runtime.rank == 0:
             metric = self.metrics.get(ranked_by)
             rows = sides(ranked, _SHOWN, None if metric is None else metric.higher_is_better)
@@ -263,6 +273,8 @@ class LoggedAttributions(Logged[AttributionEvaluator]):
 
 
 class LoggedSparseness(LoggedAttributions):
+    """The Trainer-independent part of ``SparsenessCallback``."""
+
     @takes_options_of(LoggedAttributions.__init__)
     def __init__(
         self,
@@ -276,7 +288,7 @@ class LoggedSparseness(LoggedAttributions):
 
 
 def check_distinct(everyone: Sequence[Logged[Any]], model: nn.Module, prefix: str) -> list[str]:
-    """The keys of one Trainer's callbacks."""
+    """Return the log keys of one Trainer's callbacks. Raise if a key or a metric object is used twice."""
     keys = [key for logged in everyone for key in logged.log_keys(model)]
     if len(set(keys)) < len(keys):
         raise ValueError(
@@ -290,7 +302,7 @@ def check_distinct(everyone: Sequence[Logged[Any]], model: nn.Module, prefix: st
 
 
 def _scalars(name: str, value: object) -> Iterator[tuple[str, Tensor]]:
-    """A metric's result as single values: a dict's entries and a vector's elements go under its name."""
+    """Flatten a metric's result into named scalars. Dict entries and vector elements are keyed ``name/key``."""
     if isinstance(value, Tensor) and value.ndim:
         value = dict(enumerate(value))
     if isinstance(value, Mapping):

@@ -1,4 +1,4 @@
-"""The adapter for metrics that have an ``update`` of their own: it gets the attributions, then what it names."""
+"""Support for metrics with a custom ``update``, which gets the attributions and the arguments that it names."""
 
 import inspect
 from contextlib import nullcontext
@@ -17,7 +17,7 @@ OFFERED = ("inputs", "labels", "target", "regions", "mask", "model")
 
 
 class NamedArguments:
-    """Feeds any torchmetrics metric, or a wrapper around ours, from explained batches."""
+    """Updates any torchmetrics metric, or a wrapper around a :class:`SampleMetric`, from explained batches."""
 
     def __init__(self, name: str, metric: Metric) -> None:
         if isinstance(metric, ModelMetric):
@@ -26,23 +26,24 @@ class NamedArguments:
                 "Override `score(self, explained)` in its place."
             )
         self._metric, self._names = metric, named_in_update(name, metric)
-        self._ours = [inner for inner in metric.modules() if isinstance(inner, SampleMetric)]
-        self.reads_sign = not self._ours or any(inner.reads_sign for inner in self._ours)
+        self._sample_metrics = [inner for inner in metric.modules() if isinstance(inner, SampleMetric)]
+        self.reads_sign = not self._sample_metrics or any(inner.reads_sign for inner in self._sample_metrics)
 
     def update_explained(self, explained: ExplainedBatch) -> None:
+        """Call the metric's ``update`` with the samples that count."""
         assert explained.counted is not None
         metric, names, counted = self._metric, self._names, explained.counted.cpu()
-        if self._ours and self._ours[0].channel_dim != "auto":
-            explained = replace(explained, axes=self._ours[0].channel_dim)
+        if self._sample_metrics and self._sample_metrics[0].channel_dim != "auto":
+            explained = replace(explained, axes=self._sample_metrics[0].channel_dim)
         if "target" in names:
             explained.task.require_side(explained.batch)
         attributions, arguments = explained.attributions, {x: getattr(explained, x) for x in names - {"model"}}
-        if "regions" in names and not self._ours:
+        if "regions" in names and not self._sample_metrics:
             arguments["regions"] = fresh(explained.batch.regions)
         if not counted.any():
             if "model" not in names:
                 return
-            metric = metric.clone()  # nothing counts, but a sharded model's other ranks expect the passes
+            metric = metric.clone()  # discard the result; a sharded model's other ranks expect the forward passes
         elif not counted.all():
             attributions, arguments = take((attributions, arguments), counted, len(counted))
         declared = inspect.signature(metric.update).parameters  # some wrappers take nothing but tensors
@@ -50,28 +51,28 @@ class NamedArguments:
         if "model" in names:
             arguments["model"] = _LiveModel(explained, by_class="target" in names)
         with (
-            override(self._ours, "model_axes", explained.channel_dim if self._ours else "auto"),
+            override(self._sample_metrics, "model_axes", explained.channel_dim if self._sample_metrics else "auto"),
             replace(explained.model, precision=nullcontext).measuring(
                 grad=False, spared=metric
-            ),  # it may run the model
+            ),  # the metric may run the model
         ):
             metric.update(attributions, **arguments)
 
 
 def intake_of(name: str, metric: Metric) -> SampleMetric | NamedArguments:
-    """Whatever takes explained batches for this metric: itself, or the adapter."""
+    """Return the object whose ``update_explained`` updates this metric: the metric itself, or a wrapper for it."""
     return metric if isinstance(metric, SampleMetric) and metric.takes_explained_batch else NamedArguments(name, metric)
 
 
 def named_in_update(name: str, metric: Metric) -> set[str]:
-    """The arguments, after the attributions, that a metric's ``update`` takes by name."""
+    """Return the names of the arguments that a metric's ``update`` takes after the attributions."""
     if not isinstance(metric, Metric):
         raise TypeError(f"Metric {name!r} must be an instance of torchmetrics.Metric, got {metric!r}.")
     names: set[str] = set()
     for parameter in list(inspect.signature(metric.update).parameters.values())[1:]:
         if parameter.name in OFFERED:
             names.add(parameter.name)
-        elif parameter.kind is parameter.VAR_KEYWORD:  # a wrapper, which hands them on
+        elif parameter.kind is parameter.VAR_KEYWORD:  # a wrapper, which forwards them to its metrics
             for inner in metric.modules():
                 if isinstance(inner, ModelMetric) and inner is not metric:
                     raise ValueError(f"Metric {name!r} wraps metrics that need the module. Pass them bare.")
@@ -86,9 +87,9 @@ def named_in_update(name: str, metric: Metric) -> set[str]:
 
 
 class _LiveModel(nn.Module):
-    """The model as a function from a batch's inputs to its table of scores, at the run's precision.
+    """The ``model`` that a metric's ``update`` gets. It maps inputs to a table of scores, at the run's precision.
 
-    ``by_class`` gives a binary task's single output a column for each class, so that ``target`` indexes it.
+    ``by_class`` expands a binary task's single output to a column per class, so that ``target`` can index it.
     """
 
     def __init__(self, explained: ExplainedBatch, *, by_class: bool) -> None:

@@ -1,4 +1,4 @@
-"""From the metrics and explainers that ``evaluate`` is given to a name for each."""
+"""Normalising the ``metrics`` and ``explainers`` arguments of ``evaluate`` to dicts by name."""
 
 import os
 import re
@@ -20,7 +20,7 @@ from explainmetrics.metrics.sample_metric import SampleMetric
 
 
 class NamedExplainer(NamedTuple):
-    """An explainer, the layer that it explains, and what the user gave for it."""
+    """An explainer and the layer that it explains, with the ``method`` and ``keywords`` that it was built from."""
 
     explainer: Explainer
     layer: Layer | None
@@ -29,12 +29,13 @@ class NamedExplainer(NamedTuple):
 
 
 Metrics = TypeAliasType("Metrics", Mapping[str, SampleMetric] | Sequence[SampleMetric] | SampleMetric)
-# An explainer, alone or with keywords of its own, among which may be its ``layer``.
+# An explainer, alone or paired with its own keyword arguments, which may include ``layer``.
 ExplainerEntry = Method | Given | tuple[Method | Given, Mapping[str, Any]]
 Explainers = TypeAliasType("Explainers", Mapping[str, ExplainerEntry] | Sequence[ExplainerEntry] | ExplainerEntry)
 
 
 def named_metrics(metrics: Metrics) -> dict[str, SampleMetric]:
+    """Return the metrics by name. Raise if there are none, or if one is not a :class:`SampleMetric`."""
     given = dict(metrics.items()) if isinstance(metrics, Mapping | MetricCollection) else None
     items: list[Any] = list(metrics) if isinstance(metrics, Sequence) else [metrics]
     items = items if given is None else list(given.values())
@@ -53,7 +54,7 @@ def named_metrics(metrics: Metrics) -> dict[str, SampleMetric]:
 def named_explainers(
     explainers: Explainers, layer: Layer | None, shared: Mapping[str, Any]
 ) -> dict[str, NamedExplainer]:
-    """``shared`` keywords go to every explainer that takes any."""
+    """Build the explainers and return them by name. ``shared`` keyword arguments go to each one that takes any."""
     given: list[Any] = [explainers]
     if isinstance(explainers, Mapping):
         given = list(explainers.values())
@@ -66,15 +67,15 @@ def named_explainers(
     if not entries:
         raise ValueError("`explainers` is empty. Pass a name such as 'saliency', or map names to explainers.")
     takes_keywords = [_takes_keywords(method) for method, _ in entries]
-    entrants = {}
-    for name, (method, own), takes in zip(names, entries, takes_keywords, strict=True):
-        known = method if isinstance(method, str) else None
-        if name == "random" and known != "random":
+    by_name = {}
+    for name, (method, own_keywords), takes in zip(names, entries, takes_keywords, strict=True):
+        method_name = method if isinstance(method, str) else None
+        if name == "random" and method_name != "random":
             raise ValueError("The name 'random' is kept for the control. Give this explainer another.")
-        keywords = {**(shared if takes or not any(takes_keywords) else {}), **own}
-        own_layer = keywords.pop("layer", None if known == "edges" else layer)
-        entrants[name] = NamedExplainer(make_explainer(method, keywords), own_layer, method, keywords)
-    return entrants
+        keywords = {**(shared if takes or not any(takes_keywords) else {}), **own_keywords}
+        own_layer = keywords.pop("layer", None if method_name == "edges" else layer)
+        by_name[name] = NamedExplainer(make_explainer(method, keywords), own_layer, method, keywords)
+    return by_name
 
 
 def _takes_keywords(method: object) -> bool:
@@ -87,7 +88,7 @@ def _has_keywords(entry: object) -> bool:
 
 
 def _name_of(item: object) -> str:
-    """A name as it is, a file's without its suffix, and a function's or class's in snake case."""
+    """Return a default name: a string as is, a file's stem, or a function's or class's name in snake case."""
     if are_attributions(item):
         return Path(item).stem if isinstance(item, str | os.PathLike) else "given"
     if isinstance(item, str):
@@ -98,7 +99,7 @@ def _name_of(item: object) -> str:
 
 
 def frame_of(data: object) -> Any:
-    """The DataFrame that is the inputs, or those of the first batch in a list; None if there is none."""
+    """Return the DataFrame that holds the inputs of ``data`` or of its first batch, or None if there is none."""
     while isinstance(data, tuple | list) and data:
         data = data[0]
     return data if is_frame(data) else None

@@ -1,4 +1,4 @@
-"""Pictures of a batch's samples, with the names that people know their parts by."""
+"""Drawing a batch's samples and their maps, labelled with token, column and class names."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -23,28 +23,29 @@ _MOST_COLUMNS = 256  # a longer row without names is a waveform or a flattened i
 
 
 class Names(NamedTuple):
-    """What is known of tokens, columns and classes."""
+    """The tokenizer, column names and class names, where they are known."""
 
     tokenizer: Any = None
     columns: Sequence[str] | None = None
     classes: Sequence[str] | None = None
 
     def completed_by(self, model: BoundModel, width: int | None) -> "Names":
-        """With the tokenizer of ``forward``, and the classes of a Hugging Face config."""
+        """Fill in the tokenizer from ``forward``, and the classes from a Hugging Face config or an estimator."""
         tokenizer = model.tokenizer if self.tokenizer is None else self.tokenizer
-        found = (getattr(vars(part).get("config"), "id2label", None) for part in model.module.modules())
-        table = next((x for x in found if isinstance(x, dict) and x.keys() == set(range(width or 0))), None)
-        classes = [table[number] for number in range(len(table))] if table and len(table) > 1 else None
+        candidates = (getattr(vars(part).get("config"), "id2label", None) for part in model.module.modules())
+        id2label = next((x for x in candidates if isinstance(x, dict) and x.keys() == set(range(width or 0))), None)
+        classes = [id2label[number] for number in range(len(id2label))] if id2label and len(id2label) > 1 else None
         if model.estimator is not None and model.estimator.classes is not None:
             classes = [str(name) for name in model.estimator.classes]
         return Names(tokenizer, self.columns, classes if self.classes is None else self.classes)
 
     def for_batch(self, batch: Batch) -> "Names":
-        """With the columns of the DataFrame that it was."""
+        """Fill in the column names, if the batch came from a DataFrame."""
         frame = next(iter(batch.columns), None)
         return self if frame is None or self.columns is not None else self._replace(columns=frame.names)
 
     def of_class(self, number: int, width: int | None) -> str:
+        """Return a class's name, its decoded token for a language model, or else its index as a string."""
         if self.classes is not None and number < len(self.classes):
             return str(self.classes[number])
         is_token = self.tokenizer is not None and (width or 0) >= len(self.tokenizer) > 2
@@ -52,11 +53,12 @@ class Names(NamedTuple):
 
 
 def map_pictures(explained: ExplainedBatch, rows: Sequence[int], names: Names) -> list[Picture]:
-    """Each map over the first explained input, or alone if it has no place there."""
+    """Return a picture per row: the map over the first explained input, or alone if the two do not align."""
     if isinstance(explained.explainer, NoMaps):
         return sample_pictures(explained.model, explained.batch, rows, names) or [of_words([], None)] * len(rows)
-    role, model, names = _role_under(explained), explained.model, names.for_batch(explained.batch)
-    if role is not None and role.is_float and not model.is_sharded:  # whose other ranks would miss the experiments
+    role, model, names = _underlying_input(explained), explained.model, names.for_batch(explained.batch)
+    # Resizing may run the model, and the other ranks of a sharded one would not join those forward passes.
+    if role is not None and role.is_float and not model.is_sharded:
         with suppress(ValueError):
             explained = at_input_size(explained, signed=True, per_channel=False)
     maps = Maps(explained.maps, None, explained.channel_dim)
@@ -65,16 +67,19 @@ def map_pictures(explained: ExplainedBatch, rows: Sequence[int], names: Names) -
     for row in rows:
         values = maps.parts[0].values[row].detach().float().mean(0).cpu()
         real = None if mask is None else torch.as_tensor(mask)[row].cpu().reshape(values.shape)
-        sample = None if role is None else _sample(model, explained.batch, role, row)
-        is_placed = sample is not None and (
+        sample = None if role is None else _drawable_sample(model, explained.batch, role, row)
+        is_aligned = sample is not None and (
             values.shape in (sample.shape, sample.shape[1:]) or (values.ndim > 1 and sample.ndim > 1)
         )
-        pictures.append(_picture(sample if is_placed else None, values, real, names))
+        pictures.append(_picture(sample if is_aligned else None, values, real, names))
     return pictures
 
 
-def _role_under(explained: ExplainedBatch) -> InputRole | None:
-    """The input that the first map lies on. A layer's needs positions, and just one input that they can be of."""
+def _underlying_input(explained: ExplainedBatch) -> InputRole | None:
+    """Return the input to draw the first map over, or None.
+
+    A layer's map needs spatial or token positions, and a single input that they can belong to.
+    """
     if not explained.is_at_layer:
         return next(iter(explained.roles), None)
     sites = explained.facts.sites
@@ -86,7 +91,7 @@ def _role_under(explained: ExplainedBatch) -> InputRole | None:
 
 
 def sample_pictures(model: BoundModel, batch: Batch, rows: Sequence[int], names: Names) -> list[Picture]:
-    """The samples alone, as far as they can be drawn."""
+    """Return a picture of each row without a map, omitting the samples that cannot be drawn."""
     if texts := texts_in(batch.model_inputs):
         return [of_words([f" {word}" for word in texts[0][row].split()], None) for row in rows]
     role = next((role for role in model.facts(batch).roles if role.role == "feature"), None)
@@ -94,20 +99,20 @@ def sample_pictures(model: BoundModel, batch: Batch, rows: Sequence[int], names:
     named = dict(zip(batch.names, tensors_in(batch.inputs), strict=True))
     mask, pictures = named.get("attention_mask", batch.attention_mask), []
     for row in rows:
-        if role is not None and (sample := _sample(model, batch, role, row)) is not None:
+        if role is not None and (sample := _drawable_sample(model, batch, role, row)) is not None:
             fits = mask is not None and mask.shape[1:] == sample.shape
             pictures.append(_picture(sample, None, mask[row].cpu() != 0 if mask is not None and fits else None, names))
     return pictures
 
 
-def _sample(model: BoundModel, batch: Batch, role: InputRole, row: int) -> Tensor | None:
-    """With its channels first, and as integers only if it is ids."""
+def _drawable_sample(model: BoundModel, batch: Batch, role: InputRole, row: int) -> Tensor | None:
+    """Return one sample, channels first and as floats unless it holds token ids. None if it cannot be drawn."""
     values, site = tensors_in(batch.inputs)[role.position], model.facts(batch).sites[role.position]
     if site.sample_axes[:1] != [0] or len(values) != batch.size or not 1 < values.ndim <= 5 or not values.numel():
         return None
     sample = values[row].detach().cpu()
     if sample.ndim > 1 and (site.channels or sample.ndim > 2):
-        smaller_end = 1 if sample.shape[0] <= sample.shape[-1] else sample.ndim  # only a picture hangs on this
+        smaller_end = 1 if sample.shape[0] <= sample.shape[-1] else sample.ndim  # a guess; it affects only the picture
         sample = sample.movedim((site.channels or smaller_end) - 1, 0)
     elif sample.ndim == 2:  # a grid without channels
         sample = sample[None]
@@ -115,38 +120,39 @@ def _sample(model: BoundModel, batch: Batch, role: InputRole, row: int) -> Tenso
 
 
 def _picture(sample: Tensor | None, values: Tensor | None, real: Tensor | None, names: Names) -> Picture:
+    """Draw a sample and its attribution ``values`` as words, columns, a series or an image, depending on the shape."""
     if values is not None and real is not None:
         values = values.where(real, 0)
     if sample is not None and not sample.is_floating_point():
         kept = slice(None) if real is None else real
-        return _words(sample[kept].tolist(), _array(None if values is None else values[kept]), names)
+        return _token_picture(sample[kept].tolist(), _to_numpy(None if values is None else values[kept]), names)
     if sample is not None and sample.ndim == 1 and (values is None or values.ndim == 1):
         is_named = names.columns is not None and len(names.columns) == len(sample)
         if is_named or len(sample) <= _MOST_COLUMNS:
             columns = names.columns if is_named else None
             return of_columns(
-                list(columns or (f"column {n}" for n in range(len(sample)))), sample.numpy(), _array(values)
+                list(columns or (f"column {n}" for n in range(len(sample)))), sample.numpy(), _to_numpy(values)
             )
     if sample is not None and sample.ndim < 3:
-        if values is not None and values.ndim > 1:  # a value for each channel, whose axis is the model's
+        if values is not None and values.ndim > 1:  # sum over channels, which may come first or last
             values = values.sum(0) if values.shape == sample.shape else values.sum(-1)
         return of_series(np.atleast_2d(sample.numpy()), None if values is None else values.flatten().numpy())
     if values is not None and values.ndim < 2:
         return of_series(None, values.numpy())
-    return of_image(_array(_middle_slice(sample, 3)), _array(_middle_slice(values, 2)))
+    return of_image(_to_numpy(_middle_slice(sample, 3)), _to_numpy(_middle_slice(values, 2)))
 
 
-def _words(ids: list[int], values: PictureValues | None, names: Names) -> Picture:
-    """Tokens are joined to words, each with the sum of their values."""
+def _token_picture(ids: list[int], values: PictureValues | None, names: Names) -> Picture:
+    """Draw token ids as text. Tokens are merged into words, each with the sum of their attributions."""
     if names.tokenizer is None and names.columns is not None and len(names.columns) == len(ids):
         return of_columns(list(names.columns), np.array(ids, float), values)
     if names.tokenizer is None:
         return of_words([f" {number}" for number in ids], values)
     decode, words, starts, first = names.tokenizer.decode, list[str](), list[int](), 0
     for stop in range(1, len(ids) + 1):
-        context = starts[-1] if starts else 0  # only the tokens before it show whether a space comes first
+        context = starts[-1] if starts else 0  # a token's leading space depends on the tokens before it
         piece = decode(ids[context:stop])[len(decode(ids[context:first])) :]
-        if piece.endswith("\ufffd") and stop < min(len(ids), first + 4):  # half a letter
+        if piece.endswith("\ufffd") and stop < min(len(ids), first + 4):  # an incomplete multi-byte character
             continue
         if words and words[-1][-1:].isalnum() and piece[:1].isalnum() and len(words[-1]) < 30:
             words[-1] += piece
@@ -158,11 +164,11 @@ def _words(ids: list[int], values: PictureValues | None, names: Names) -> Pictur
 
 
 def _middle_slice(values: Tensor | None, ndim: int) -> Tensor | None:
-    """A volume's middle slice, which has ``ndim`` axes."""
+    """Return the middle slice of a volume, with ``ndim`` dimensions."""
     while values is not None and values.ndim > ndim:
         values = values.select(-3, values.shape[-3] // 2)
     return values
 
 
-def _array(values: Tensor | None) -> PictureValues | None:
+def _to_numpy(values: Tensor | None) -> PictureValues | None:
     return None if values is None else values.numpy()

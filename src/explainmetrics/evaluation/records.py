@@ -1,4 +1,4 @@
-"""What a result keeps of each sample beside its scores, so that it can be sliced, paired and resumed."""
+"""Recording what a result needs besides the scores, so that it can be sliced, compared and resumed."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -22,21 +22,24 @@ from explainmetrics.evaluation.groups import Groups
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 
 _CHECKSUMS, _ENTRY = "checksums", "entry "
-_LONGEST = 256  # letters: a path or an id, and no document
+_MAX_KEY_LENGTH = 256  # characters; enough for a path or an id, but not for a document
 
 
 class SampleRecorder:
-    """``reads_texts`` says that the texts among the inputs are what the model gets."""
+    """Collects each sample's position, checksum, label, explained class, group and other batch entries.
+
+    ``reads_texts`` says that the texts among the inputs go to the model, so they are not recorded as entries.
+    """
 
     def __init__(self, groups: Groups | None, *, reads_texts: bool) -> None:
         self._groups, self._reads_texts = groups, reads_texts
-        self._numbers: dict[str, dict[object, int]] = {}  # of the entries that are no tensors, which batches carry so
+        self._ids: dict[str, dict[object, int]] = {}  # batches carry non-tensor entries as these integer ids
         self._pieces: list[dict[str, Tensor]] = []
         self.extent = Extent()
         self.is_placed, self.has_groups = True, groups is not None
 
     def read(self, item: object, batch: Batch) -> Batch:
-        """The batch as the user gave it, with what must follow its rows through any cutting and joining."""
+        """Attach the checksums and ``item``'s entries to the batch, so that they are split and concatenated with it."""
         if not batch.size:
             return replace(batch, records={_CHECKSUMS: torch.tensor(checksum(tensors_in(batch.inputs)))})
         labels = batch.labels if isinstance(batch.labels, Tensor) else label_table(batch.labels)
@@ -49,37 +52,39 @@ class SampleRecorder:
                 if values.shape == (batch.size,):
                     records[_ENTRY + name] = values.detach().clone()
             elif (keys := _short_keys(values, batch.size)) is not None and keys not in inputs:
-                numbers = self._numbers.setdefault(name, {})
-                records[_ENTRY + name] = torch.tensor([numbers.setdefault(key, len(numbers)) for key in keys])
+                ids = self._ids.setdefault(name, {})
+                records[_ENTRY + name] = torch.tensor([ids.setdefault(key, len(ids)) for key in keys])
         return replace(batch, records=records)
 
     def identify(self, batch: Batch) -> tuple[Tensor, list[object] | None]:
-        """The checksums and the groups of a batch that is not scored."""
+        """Return a batch's checksums and groups without recording it."""
         assert batch.records is not None
         groups = None if self._groups is None else self._groups.names(self._groups.of(batch, batch.size or 0))
         return batch.records[_CHECKSUMS].long().cpu(), groups
 
     def add(self, explained: ExplainedBatch) -> None:
+        """Record the samples of a scored batch, without its filler rows."""
         batch, size = explained.batch, explained.size
         assert batch.classes is not None
-        own = {name: x.expand(size) for name, x in (batch.records or {}).items() if x.shape in ((), (size,))}
-        own |= {"positions": batch.positions_of(size), "targets": batch.classes, "labelled": explained.has_class}
+        columns = {name: x.expand(size) for name, x in (batch.records or {}).items() if x.shape in ((), (size,))}
+        columns |= {"positions": batch.positions_of(size), "targets": batch.classes, "labelled": explained.has_class}
         if (labels := _labels(explained)) is not None:
-            own["labels"] = labels
+            columns["labels"] = labels
         if self._groups is not None:
-            own["groups"] = self._groups.of(batch, size)
-        self._pieces.append({name: values[batch.real] for name, values in own.items()})
+            columns["groups"] = self._groups.of(batch, size)
+        self._pieces.append({name: values[batch.real] for name, values in columns.items()})
         self.extent, self.is_placed = batch.extent, self.is_placed and batch.extent.start is not None
 
     def entries_in(self, records: Mapping[str, Tensor]) -> dict[str, list[object]]:
+        """Return the batch entries among ``records`` by key, decoded to their original values."""
         entries = {}
         for name in (name.removeprefix(_ENTRY) for name in records if name.startswith(_ENTRY)):
-            values, keys = records[_ENTRY + name].tolist(), list(self._numbers.get(name, ()))
+            values, keys = records[_ENTRY + name].tolist(), list(self._ids.get(name, ()))
             entries[name] = [keys[x] for x in values] if keys else list(map(plain_key, values))
         return entries
 
     def groups_as_entry(self, groups: Sequence[object] | None) -> dict[str, list[object]]:
-        """Under their key, if the batches held them."""
+        """Return ``{key: groups}`` if the groups came from a batch entry, and otherwise an empty dict."""
         name = None if self._groups is None else self._groups.entry
         return {} if name is None else {name: list(groups or ())}
 
@@ -87,25 +92,25 @@ class SampleRecorder:
         self._pieces = []
 
     def __len__(self) -> int:
-        """The number of batches that were added."""
+        """Return the number of batches that were added."""
         return len(self._pieces)
 
     def columns(self, batches: int) -> dict[str, Any]:
-        """Of the first batches, as the fields of a sheet."""
+        """Return the records of the first ``batches`` batches, as keyword arguments for ``SampleRecords``."""
         pieces = self._pieces[:batches]
         if not pieces:
             return {"labelled": torch.zeros(0, dtype=torch.bool)}
-        found: dict[str, Any] = joined_records(pieces)
-        entries = self.entries_in(found)
-        found = {name: values for name, values in found.items() if not name.startswith(_ENTRY)}
+        fields: dict[str, Any] = joined_records(pieces)
+        entries = self.entries_in(fields)
+        fields = {name: values for name, values in fields.items() if not name.startswith(_ENTRY)}
         if self._groups is not None:
-            found["groups"] = self._groups.names(found["groups"])
-            entries |= self.groups_as_entry(found["groups"])
-        return found | {"entries": entries, _CHECKSUMS: found[_CHECKSUMS].long() if _CHECKSUMS in found else None}
+            fields["groups"] = self._groups.names(fields["groups"])
+            entries |= self.groups_as_entry(fields["groups"])
+        return fields | {"entries": entries, _CHECKSUMS: fields[_CHECKSUMS].long() if _CHECKSUMS in fields else None}
 
 
 def joined_records(pieces: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
-    """What all pieces have in one shape, on the CPU."""
+    """Concatenate the pieces on the CPU, dropping any record that is missing from a piece or differs in shape."""
     return {
         name: torch.cat([piece[name] for piece in pieces]).cpu()
         for name, first in pieces[0].items()
@@ -114,19 +119,22 @@ def joined_records(pieces: Sequence[Mapping[str, Tensor]]) -> dict[str, Tensor]:
 
 
 def _short_keys(values: Any, size: int) -> list[object] | None:
-    """A list or an array with one number or short text per sample; None for anything else."""
+    """Return ``values`` as a list if it has one number, date or short string per sample, and otherwise None."""
     is_column = isinstance(values, list | tuple) or (is_array(values) and np.ndim(values) == 1)
     if not is_column or len(values) != size:
         return None
     keys = [x.item() if isinstance(x, np.generic) else x for x in values]
     are_short = all(
-        x is None or isinstance(x, Real | date) or (isinstance(x, str) and len(x) <= _LONGEST) for x in keys
+        x is None or isinstance(x, Real | date) or (isinstance(x, str) and len(x) <= _MAX_KEY_LENGTH) for x in keys
     )
     return list(map(plain_key, keys)) if are_short else None
 
 
 def _entries_of(item: object) -> Iterator[tuple[str, object]]:
-    """Those of a mapping, or a tuple's later items under their index and its mappings' entries."""
+    """Yield a batch's named entries: a mapping's items, or a tuple's items after the labels, named by index.
+
+    Mappings inside a tuple yield their items too.
+    """
     if isinstance(item, Mapping):
         yield from ((str(name), value) for name, value in item.items())
     elif isinstance(item, tuple | list) and not is_texts(item):
@@ -138,7 +146,7 @@ def _entries_of(item: object) -> Iterator[tuple[str, object]]:
 
 
 def _labels(explained: ExplainedBatch) -> Tensor | None:
-    """Classes as integers, findings as flags, and anything else as floats."""
+    """Return the labels to store: integers for classes, booleans for multilabel tasks, and otherwise floats."""
     table, task = own_labels(explained), explained.task
     if table is None:
         return None

@@ -1,4 +1,4 @@
-"""Saving a run's progress, and going on from it."""
+"""Saving a run's progress, and resuming from it."""
 
 import time
 from collections import deque
@@ -21,62 +21,63 @@ from explainmetrics.evaluation.table import TableEvaluator
 from explainmetrics.results.sample_records import SampleRecords
 from explainmetrics.results.settings import first_difference
 
-_WORK_PER_SAVE = 20  # so that saving takes a twentieth of the time
+_WORK_PER_SAVE = 20  # work this many times as long as a save took, so that saving costs about 5%
 
 
 class Progress:
-    """One rank's part in a run that can be resumed. Each of several ranks has a file of its own until the end."""
+    """Saves and restores one rank's progress. With several ranks, each writes its own file until the run ends."""
 
     def __init__(
         self, path: FilePath, table: TableEvaluator, blank: SampleRecords, runtime: Runtime, examples: int
     ) -> None:
         self._path, self._table, self._runtime, self._examples = Path(path), table, runtime, examples
-        ending = f".rank{runtime.rank}of{runtime.world_size}" if runtime.world_size > 1 else ""
-        self._own = self._path.with_name(self._path.name + ending)
-        self._file = next((file for file in (self._own, self._path) if file.exists()), None)
+        suffix = f".rank{runtime.rank}of{runtime.world_size}" if runtime.world_size > 1 else ""
+        self._rank_path = self._path.with_name(self._path.name + suffix)
+        self._file = next((file for file in (self._rank_path, self._path) if file.exists()), None)
         self._saved = blank if self._file is None else SampleRecords.load(self._file)
         if self._file is not None and (difference := first_difference(blank.settings, self._saved.settings)):
-            self._refuse(f"this one differs in {difference}")
+            self._raise_mismatch(f"this one differs in {difference}")
         positions = [] if self._saved.positions is None else self._saved.positions.tolist()
-        if not table.records.has_groups and self._saved.groups == positions:  # which a result makes of repeated draws
+        # A finished result groups by position if the sampler drew with replacement. Those are not the user's groups.
+        if not table.records.has_groups and self._saved.groups == positions:
             self._saved = replace(self._saved, groups=None)
         self._unused: dict[int, deque[int]] = {}
         for row, position in enumerate(positions):
             self._unused.setdefault(position, deque()).append(row)
         self._restored: list[int] = []
-        self._records: list[dict[str, Tensor]] = []  # of the restored batches, as the data has them now
-        self._whole = self._stored = 0  # numbers of the table's batches
+        self._records: list[dict[str, Tensor]] = []  # of the restored batches, read from the current data
+        self._num_completed = self._num_saved = 0  # counts of the evaluator's batches
         self._next_save = 0.0
 
     def remaining(self, work: Iterable[Readings], runner: Runner) -> Iterator[Readings]:
-        """The batches from the first one that the file lacks. Those before it are only checked against it."""
+        """Yield the batches from the first one that is not fully saved. Earlier ones are checked against the file."""
         work = iter(work)
         for readings in work:
             batch = readings[self._table]
             if batch.size is None or batch.positions is None or self._table.model.is_sharded:
                 raise ValueError("`resume` needs batches with a row per sample, and a model that is not sharded.")
             positions = batch.positions[batch.real].tolist()
-            rows = [found.popleft() if (found := self._unused.get(x)) else -1 for x in positions]
+            rows = [saved_rows.popleft() if (saved_rows := self._unused.get(x)) else -1 for x in positions]
             known = torch.tensor([number for number, row in enumerate(rows) if row >= 0], dtype=torch.long)
             if len(known):
                 saved = self._saved.rows(torch.tensor(rows)[known])
                 self._check_samples(saved, readings, known)
                 if not self._restored:
                     self._check_scores(saved, readings, known, runner)
-            elif rows and self._file == self._own and len(self._saved) and not self._restored:
-                self._refuse("its samples are others")
+            elif rows and self._file == self._rank_path and len(self._saved) and not self._restored:
+                self._raise_mismatch("its samples are different")
             if len(known) < len(rows):
                 yield readings
                 yield from work
                 return
             self._restored += rows
             self._records.append({name: x[batch.real] for name, x in (batch.records or {}).items()})
-        if self._file == self._own and len(self._restored) < len(self._saved):
-            self._refuse("it has more samples than the data")
+        if self._file == self._rank_path and len(self._restored) < len(self._saved):
+            self._raise_mismatch("it has more samples than the data")
 
     def note_batch(self, runner: Runner) -> None:
-        """Call after each batch."""
-        self._whole = len(self._table.records)
+        """Mark a batch as complete, and save if enough time has passed. Call after each batch."""
+        self._num_completed = len(self._table.records)
         if time.monotonic() >= self._next_save:
             start = time.monotonic()
             self._save(runner)
@@ -84,14 +85,16 @@ class Progress:
 
     @contextmanager
     def saving_on_error(self, runner: Runner) -> Iterator[None]:
+        """Save the completed batches if the block raises or is interrupted."""
         try:
             yield
         except BaseException:
-            with logging_errors("Saving the progress"):  # which would hide the cause, and the last save still stands
+            with logging_errors("Saving the progress"):  # must not mask the error; the last save is still valid
                 self._save(runner)
             raise
 
     def with_restored(self, new: SampleRecords) -> SampleRecords:
+        """Return the records restored from the file, followed by the ``new`` ones."""
         if not self._restored:
             return new
         restored, records = self._saved.rows(torch.tensor(self._restored, dtype=torch.long)), self._table.records
@@ -100,55 +103,63 @@ class Progress:
         return replace(SampleRecords.joined([restored, new], self._examples), is_finished=True)
 
     def finish(self, whole: SampleRecords) -> None:
-        """Call on every rank. The result takes the place of the progress."""
+        """Replace the progress files with the final result. Call on every rank."""
         with self._runtime.failing_together():
             if self._runtime.rank == 0:
                 whole.save(self._path)
-        if self._own != self._path:
-            self._own.unlink(missing_ok=True)
+        if self._rank_path != self._path:
+            self._rank_path.unlink(missing_ok=True)
 
     def _save(self, runner: Runner) -> None:
-        if self._whole > self._stored:
+        if self._num_completed > self._num_saved:
             runner.raise_faults()
-            replace(self.with_restored(self._table.compute(self._whole)), is_finished=False).save(self._own)
-            self._stored = self._whole
+            replace(self.with_restored(self._table.compute(self._num_completed)), is_finished=False).save(
+                self._rank_path
+            )
+            self._num_saved = self._num_completed
 
     def _check_samples(self, saved: SampleRecords, readings: Readings, known: Tensor) -> None:
+        """Raise if the batch's checksums, the data's size or the groups differ from the saved ones."""
         batch = readings[self._table]
         sums, groups = self._table.records.identify(batch)
         if saved.checksums is None or not torch.equal(sums[known], saved.checksums):
-            self._refuse("its samples or labels are others, or are drawn at random")
-        if self._file == self._own and saved.data_size != batch.extent.size:
-            self._refuse(f"its data has {saved.data_size} samples, and this has {batch.extent.size}")
+            self._raise_mismatch("its samples or labels are different, or are drawn at random")
+        if self._file == self._rank_path and saved.data_size != batch.extent.size:
+            self._raise_mismatch(f"its data has {saved.data_size} samples, and this has {batch.extent.size}")
         if saved.groups != (None if groups is None else [groups[row] for row in known.tolist()]):
-            self._refuse("its `groups` are others")
+            self._raise_mismatch("its `groups` are different")
 
     def _check_scores(self, saved: SampleRecords, readings: Readings, known: Tensor, runner: Runner) -> None:
-        """Settings cannot show what a function does, so one batch is scored again."""
+        """Score one saved batch again and raise if it differs, since the settings cannot capture a function's code."""
 
-        def scored() -> SampleRecords:
+        def rescore() -> SampleRecords:
             runner.update(readings)
-            found = self._table.compute().rows(known)
+            records = self._table.compute().rows(known)
             self._table.discard(0)
-            return found
+            return records
 
-        now = scored()
-        if differing := _differing(now, saved):
-            for explainer, metric in sorted(differing - _differing(now, scored())):  # unless it never repeats itself
-                self._refuse(f"explainer {explainer!r} now scores otherwise under metric {metric!r}")
+        current = rescore()
+        if differing := _differing_scores(current, saved):
+            for explainer, metric in sorted(
+                differing - _differing_scores(current, rescore())
+            ):  # skip nondeterministic ones
+                self._raise_mismatch(f"explainer {explainer!r} now scores otherwise under metric {metric!r}")
 
-    def _refuse(self, reason: str) -> NoReturn:
+    def _raise_mismatch(self, reason: str) -> NoReturn:
         raise ValueError(
             f"{self._file} is from another run: {reason}. Use the same model, data and settings, or give `resume` "
             "another path."
         )
 
 
-def _differing(ours: SampleRecords, theirs: SampleRecords) -> set[tuple[str, str]]:
-    """Rounding on another device may turn a few ranks round, but not most."""
+def _differing_scores(first: SampleRecords, second: SampleRecords) -> set[tuple[str, str]]:
+    """Return the ``(explainer, metric)`` pairs for which most scores differ.
+
+    Rounding on another device can reorder the features of a few samples, but not of most.
+    """
     return {
         (explainer, metric)
-        for explainer, row in ours.scores.items()
+        for explainer, row in first.scores.items()
         for metric, scores in row.items()
-        if 2 * torch.isclose(scores, theirs.scores[explainer][metric], 5e-3, 1e-5, equal_nan=True).sum() < len(scores)
+        if 2 * torch.isclose(scores, second.scores[explainer][metric], 5e-3, 1e-5, equal_nan=True).sum() < len(scores)
     }

@@ -1,4 +1,4 @@
-"""Scoring each batch under several explainers, which share whatever they can."""
+"""The evaluator behind ``evaluate``: it scores each batch under several explainers, which share model passes."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -33,31 +33,32 @@ from explainmetrics.metrics.sample_metric import SampleMetric
 from explainmetrics.results.rows import RANDOM
 from explainmetrics.results.sample_records import SampleRecords, ScoreTable
 
-_UNEQUAL = (
+_UNEQUAL_SIZES_NOTE = (
     "Metric {!r} scores the maps of explainer {!r} at another size than the first explainer's, since one of them has "
     "no place on the input. Do not compare the two."
 )
 
 
 class _Cell:
-    """A copy of a metric that keeps every score."""
+    """One explainer under one metric: a copy of the metric that keeps every sample's score."""
 
     def __init__(self, name: str, metric: SampleMetric) -> None:
         self._name, self.metric = name, metric._per_sample_copy()
         self.intake = intake_of(name, self.metric)
 
     def scores(self, labelled: Tensor, *, may_have_more: bool) -> Tensor:
-        found, count = self.metric.local_scores().cpu(), int(labelled.sum())
-        if len(found) < count or (len(found) > count and not may_have_more):
-            raise ValueError(f"Metric {self._name!r} recorded {len(found)} scores for {count} samples.")
-        return found.new_full(labelled.shape, torch.nan).masked_scatter_(labelled, found[:count])
+        """Return ``(N,)`` scores, NaN where ``labelled`` is False. ``may_have_more`` drops surplus trailing scores."""
+        recorded, count = self.metric.local_scores().cpu(), int(labelled.sum())
+        if len(recorded) < count or (len(recorded) > count and not may_have_more):
+            raise ValueError(f"Metric {self._name!r} recorded {len(recorded)} scores for {count} samples.")
+        return recorded.new_full(labelled.shape, torch.nan).masked_scatter_(labelled, recorded[:count])
 
 
 class TableEvaluator(Evaluator):
-    """Scores each explainer's maps and, with ``controls``, the same maps displaced and the two controls'.
+    """Scores each explainer's maps and, with ``controls``, its displaced maps and the random and edge controls.
 
     Attributes:
-        records: What is kept of the samples.
+        records: The recorder of everything about the samples but their scores.
     """
 
     options: AttributionOptions
@@ -74,21 +75,23 @@ class TableEvaluator(Evaluator):
         examples: int,
         blank: SampleRecords,
     ) -> None:
-        """``blank`` is the sheet without any sample."""
+        """Set up the metrics. ``blank`` holds the run's settings and no samples, and is the result's template."""
         self._metrics, self.options, self.target = metrics, options, options.target
         self._groups, self._has_controls, self.needs_regions = groups, controls, in_need_of_regions(metrics)
         self._blank, self._examples, self._unscored = blank, examples, list[tuple[str, str]]()
         self._explainers: dict[str, Explaining] = {}
         self._cells: dict[tuple[str, str], _Cell] = {}
         self._displaced: dict[tuple[str, str], _Cell] = {}
-        for name, entrant in entrants.items():
-            self._add(name, entrant)
-        self._users = [name for name, x in entrants.items() if not isinstance(x.explainer, Control)] or list(entrants)
+        for name, named in entrants.items():
+            self._add_explainer(name, named)
+        self._user_explainers = [name for name, x in entrants.items() if not isinstance(x.explainer, Control)] or list(
+            entrants
+        )
         self.takes_gradients = need_attributions(metrics)
         self._reads_sign = any(cell.intake.reads_sign for cell in self._cells.values())
         self.records = SampleRecorder(groups, reads_texts=isinstance(options.forward, Adapter))
         self._notes, self._width = list[str](), cast(int | None, None)
-        self._extremes = {name: Extremes(examples, options.names) for name in self._users}
+        self._extremes = {name: Extremes(examples, options.names) for name in self._user_explainers}
 
     def read(self, item: object) -> Batch:
         batch = super().read(item) if self._groups is None else self._groups.read(item, super().read)
@@ -107,48 +110,54 @@ class TableEvaluator(Evaluator):
         return [need for explaining in self._explainers.values() for need in explaining.gradient_needs()]
 
     def update(self, batch: Batch, source: int, cache: PassCache) -> None:
-        everyones = {}
+        by_explainer = {}
         for name, explaining in self._explainers.items():
-            everyones[name] = explained = explaining.explain(batch, cache, reads_sign=self._reads_sign)
-            batch = explained.batch  # with the classes, which the first explainer picks for all
-        with keep_random_state(explained.has_class.device):  # a user's `score` may draw
+            by_explainer[name] = explained = explaining.explain(batch, cache, reads_sign=self._reads_sign)
+            batch = explained.batch  # reuse the target classes that the first explainer picked
+        with keep_random_state(explained.has_class.device):  # a user's `score` may draw random numbers
             scores = {
-                x: self._score(x, {key: y._with_own_channel_dim(z) for key, z in everyones.items()})
-                for x, y in self._metrics.items()
+                name: self._score(name, {key: metric._with_own_channel_dim(x) for key, x in by_explainer.items()})
+                for name, metric in self._metrics.items()
             }
         predicted = cache.scores.predicted() if self._examples and cache.scores is not None else None
         for name, extremes in self._extremes.items():
-            extremes.see(everyones[name], {x: found[name] for x, found in scores.items() if name in found}, predicted)
+            extremes.see(
+                by_explainer[name],
+                {x: metric_scores[name] for x, metric_scores in scores.items() if name in metric_scores},
+                predicted,
+            )
         self._notes += [note for note in batch.notes if note not in self._notes]
         self._width = explained.facts.width
         self.records.add(explained)
 
     def discard(self, source: int) -> None:
         self.records.clear()
-        self._extremes = {name: Extremes(self._examples, self.options.names) for name in self._users}
+        self._extremes = {name: Extremes(self._examples, self.options.names) for name in self._user_explainers}
         for cell in (*self._cells.values(), *self._displaced.values()):
             cell.metric.reset()
 
     def compute(self, batches: int | None = None) -> SampleRecords:
-        """This rank's samples. After an interruption, only those of the first ``batches`` are whole."""
+        """Return this rank's records. ``batches`` limits them to the batches completed before an interruption."""
         columns = self.records.columns(len(self.records) if batches is None else batches)
         missing = torch.full(columns["labelled"].shape, torch.nan, dtype=torch.float32)
         scores, chance = (
             {explainer: dict.fromkeys(self._metrics, missing) for explainer in self._explainers},
             ScoreTable(),
         )
-        for found, cells in ((scores, self._cells), (chance, self._displaced)):
+        for table, cells in ((scores, self._cells), (chance, self._displaced)):
             for (explainer, metric), cell in cells.items():
-                own = cell.scores(columns["labelled"], may_have_more=batches is not None)
-                found.setdefault(explainer, {})[metric] = own
-        excuses = [f"Metric {y!r} has no score for explainer {x!r}: {CANNOT_EXPLAIN_AGAIN}." for x, y in self._unscored]
+                cell_scores = cell.scores(columns["labelled"], may_have_more=batches is not None)
+                table.setdefault(explainer, {})[metric] = cell_scores
+        unscored_notes = [
+            f"Metric {y!r} has no score for explainer {x!r}: {CANNOT_EXPLAIN_AGAIN}." for x, y in self._unscored
+        ]
         return replace(
             self._blank,
             **columns,
             scores=scores,
             chance=chance,
             facts=[fact for explaining in self._explainers.values() for fact in explaining.conclusions()],
-            notes=[*self._notes, *excuses],
+            notes=[*self._notes, *unscored_notes],
             examples={name: extremes.examples() for name, extremes in self._extremes.items()},
             class_names=self.options.names.completed_by(self.model, self._width).classes,
             unscored=self._unscored,
@@ -156,57 +165,64 @@ class TableEvaluator(Evaluator):
             is_placed=self.records.is_placed,
         )
 
-    def _add(self, explainer: str, entrant: NamedExplainer) -> Explaining:
+    def _add_explainer(self, explainer: str, named: NamedExplainer) -> Explaining:
         for name, metric in self._metrics.items():
-            if isinstance(metric, ExplainerMetric) and not entrant.explainer.can_explain_again:
+            if isinstance(metric, ExplainerMetric) and not named.explainer.can_explain_again:
                 self._unscored.append((explainer, name))
                 continue
             self._cells[explainer, name] = _Cell(name, metric)
             is_tested = metric.tested_against_chance is not False and metric.higher_is_better is not None
             if self._has_controls and is_tested and explainer != RANDOM:
                 self._displaced[explainer, name] = _Cell(name, metric)
-        return self._explainers.setdefault(explainer, Explaining(entrant.explainer, entrant.layer, self.options))
+        return self._explainers.setdefault(explainer, Explaining(named.explainer, named.layer, self.options))
 
     def _add_controls(self, bind: BindLayers, first: Batch | None) -> None:
-        if RANDOM not in self._explainers:  # at a layer if all are, since raw texts have no other place
-            layers = [self._explainers[name].layer_of_maps for name in self._users]
-            self._add(RANDOM, NamedExplainer(RandomExplainer(), None if None in layers else layers[0])).start(bind)
+        """Add the random explainer and, for images, the edge detector, unless the user has passed them."""
+        if RANDOM not in self._explainers:  # at a layer if all explainers are, since raw texts have no input map
+            layers = [self._explainers[name].layer_of_maps for name in self._user_explainers]
+            self._add_explainer(RANDOM, NamedExplainer(RandomExplainer(), None if None in layers else layers[0])).start(
+                bind
+            )
         if "edges" in self._explainers or first is None:
             return
         if reads_images(Request(self.model, self.model.prepare(first), self.options.features)):
-            self._add("edges", NamedExplainer(EdgeExplainer(), None)).start(bind)
+            self._add_explainer("edges", NamedExplainer(EdgeExplainer(), None)).start(bind)
 
-    def _score(self, name: str, everyones: dict[str, ExplainedBatch]) -> dict[str, Tensor]:
-        """The batch's scores, by explainer."""
+    def _score(self, name: str, by_explainer: dict[str, ExplainedBatch]) -> dict[str, Tensor]:
+        """Update the metric ``name`` for every explainer. Return the batch's ``(B,)`` scores by explainer."""
         metric, scores = self._metrics[name], {}
-        # The first two lay each map where they need it, and an `update` of the user's expects the explainer's shape.
+        # Model and region metrics resize the maps themselves, and a custom `update` expects the explainer's shape.
         if not isinstance(metric, ModelMetric | RegionMetric) and metric.takes_explained_batch:
-            everyones = self._at_one_size(name, everyones)
-        for explainer, explained in everyones.items():
+            by_explainer = self._to_common_size(name, by_explainer)
+        for explainer, explained in by_explainer.items():
             if (cell := self._cells.get((explainer, name))) is None:
                 continue
-            with cell.metric._capture_scores(cast(Tensor, explained.counted)) as noted:
+            with cell.metric._capture_scores(cast(Tensor, explained.counted)) as captured:
                 cell.intake.update_explained(explained)
-            if noted:
-                scores[explainer] = noted[0]
+            if captured:
+                scores[explainer] = captured[0]
             if (control := self._displaced.get((explainer, name))) is not None:
                 moved = explained.once(("displaced", explained.axes), partial(displaced, explained))
                 control.intake.update_explained(moved)
         return scores
 
-    def _at_one_size(self, metric: str, everyones: dict[str, ExplainedBatch]) -> dict[str, ExplainedBatch]:
-        """The size of the user's explainers if they agree on one, and else the input's. The controls follow."""
-        if len(everyones) == 1:
-            return everyones
+    def _to_common_size(self, metric: str, by_explainer: dict[str, ExplainedBatch]) -> dict[str, ExplainedBatch]:
+        """Resize all maps, controls included, to the size that the user's explainers share, or else to the input's."""
+        if len(by_explainer) == 1:
+            return by_explainer
         signed = self._metrics[metric].reads_sign
-        if len({feature_shapes(everyones[name]) for name in self._users}) > 1:
-            everyones = {name: at_input_size(x, signed=signed) for name, x in everyones.items()}
-        wanted, resized = feature_shapes(everyones[self._users[0]]), {}
-        for name, explained in everyones.items():
+        if len({feature_shapes(by_explainer[name]) for name in self._user_explainers}) > 1:
+            by_explainer = {name: at_input_size(x, signed=signed) for name, x in by_explainer.items()}
+        wanted, resized = feature_shapes(by_explainer[self._user_explainers[0]]), {}
+        for name, explained in by_explainer.items():
             differs = (shapes := feature_shapes(explained)) != wanted
-            if differs and name not in self._users and len(shapes) == len(wanted) == 1 and wanted[0]:
-                explained = shaped_like(explained, everyones[self._users[0]], signed=signed)
-            elif differs and name in self._users and (note := _UNEQUAL.format(metric, name)) not in self._notes:
+            if differs and name not in self._user_explainers and len(shapes) == len(wanted) == 1 and wanted[0]:
+                explained = shaped_like(explained, by_explainer[self._user_explainers[0]], signed=signed)
+            elif (
+                differs
+                and name in self._user_explainers
+                and (note := _UNEQUAL_SIZES_NOTE.format(metric, name)) not in self._notes
+            ):
                 self._notes.append(note)
             resized[name] = explained
         return resized

@@ -1,4 +1,4 @@
-"""Attributions of raw texts, as words with a value each."""
+"""``explain_words``: the attributions of raw texts, summed per word."""
 
 from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
@@ -44,24 +44,28 @@ def explain_words(
     forward: Adapter,
     **options: Unpack[ExplainWordsKwargs],
 ) -> list[list[Word]]:
-    """For each text, its words in order with their attributions. Padding and special tokens are left out.
+    """Return a list of :class:`Word` for each text, in order. Padding and special tokens are left out.
 
     Args:
         model: A text model.
         inputs: Raw texts, pairs, or what :class:`Answer` takes.
-        explainer: As for :func:`explain`. One that takes gradients needs the embeddings as its ``layer``.
-        forward: :class:`Tokenized` or :class:`Answer`, or another adapter around the former.
-        options: Those of :func:`explain`.
+        explainer: As for :func:`explain`. A gradient-based one needs the embeddings as its ``layer``.
+        forward: :class:`Tokenized` or :class:`Answer`, or another adapter that wraps a :class:`Tokenized`.
+        options: Passed on to :func:`explain`.
     """
     if not isinstance(forward, Adapter):
-        raise TypeError("`forward` must show the words. Pass `Tokenized(tokenizer, forward=...)` around your own.")
+        raise TypeError(
+            "`forward` must be an adapter that tokenizes the texts. Wrap yours in `Tokenized(tokenizer, forward=...)`."
+        )
     tokens = forward.tokens(Batch.of(inputs))
     maps = explain(model, inputs, explainer, forward=forward, **options)
     width = tokens.features.shape[1]
     if not isinstance(maps, Tensor) or maps.shape[1] < width or (maps.shape[1] > width and not forward.lengthens):
-        raise ValueError(f"The attributions have no value for each of the {width} tokens. Choose another `layer`.")
+        raise ValueError(
+            f"The attributions do not have one value for each of the {width} tokens. Choose another `layer`."
+        )
     values = maps.reshape(*maps.shape[:2], -1).sum(2).tolist()
     return [
-        [Word(text, sum(row[place] for place in places)) for text, places in tokens.words(number)]
+        [Word(text, sum(row[position] for position in positions)) for text, positions in tokens.words(number)]
         for number, row in enumerate(values)
     ]
