@@ -1,4 +1,4 @@
-"""Two models or checkpoints on the same samples."""
+"""Comparing two models or checkpoints on the same samples."""
 
 import math
 from dataclasses import dataclass, replace
@@ -25,14 +25,14 @@ _NOT_COMPARABLE = (
 
 @dataclass(frozen=True)
 class ModelComparisonRow:
-    """One explainer under one metric.
+    """The difference between two models, for one explainer under one metric.
 
     Attributes:
-        difference: The first model's mean score less the second's. ``low`` and ``high`` bound it at the level
+        difference: The first model's mean score minus the second's. ``low`` and ``high`` bound it with confidence
             ``1 - alpha``.
-        p_value: That of the two-sided paired test, over the samples or their groups.
-        p_adjusted: The same after Holm's correction over all rows.
-        num_samples: The number of samples that both have a score for.
+        p_value: The p-value of the two-sided paired test, over the samples or their groups.
+        p_adjusted: The p-value after Holm's correction over all rows.
+        num_samples: The number of samples that have a score for both models.
         compares_across_models: False if the metric's value does not mean the same for two models.
     """
 
@@ -48,11 +48,11 @@ class ModelComparisonRow:
 
 
 class ModelComparison:
-    """What :meth:`Evaluation.against` found. It prints as a table.
+    """The result of :meth:`Evaluation.against`. It prints as a table.
 
     Attributes:
         rows: A :class:`ModelComparisonRow` per explainer and metric.
-        notes: Whatever limits it.
+        notes: Caveats that limit the comparison.
     """
 
     def __init__(self, ours: SampleRecords, theirs: SampleRecords, *, check_inputs: bool) -> None:
@@ -61,30 +61,30 @@ class ModelComparison:
         tasks = {fact.conclusion for fact in (*ours.facts, *theirs.facts) if fact.name == "task"} - {"unknown"}
         if len(tasks) > 1 and tasks != {"binary", "multiclass"}:
             raise ValueError(f"The results differ in their task: {' and '.join(sorted(tasks))}. Pass both one `task`.")
-        theirs = _paired(ours, theirs, check_inputs=check_inputs)
-        self._sheet, self._other, self.notes = ours, theirs, _notes(ours, theirs)
+        theirs = _align_samples(ours, theirs, check_inputs=check_inputs)
+        self._first, self._second, self.notes = ours, theirs, _notes(ours, theirs)
         summary = Summary(replace(ours, scores={}, labelled=ours.labelled & theirs.labelled))
-        pairs, found, sizes = [(x, y) for x in ours.scores if x in theirs.scores for y in ours.metrics], [], []
+        pairs, differences, sizes = [(x, y) for x in ours.scores if x in theirs.scores for y in ours.metrics], [], []
         for explainer, metric in pairs:
             both, sources = summary.counted(metric, ours.scores[explainer][metric], theirs.scores[explainer][metric])
-            found.append(paired_difference(both[0], both[1], ours.alpha, sources))
+            differences.append(paired_difference(both[0], both[1], ours.alpha, sources))
             sizes.append(int(np.isfinite(both).all(0).sum()))
-        adjusted = holm(np.array([x.p_value for x in found])).tolist()
+        adjusted = holm(np.array([x.p_value for x in differences])).tolist()
         self.rows = [
             ModelComparisonRow(*pair, *difference, p, size, ours.metrics[pair[1]].compares_across_models)
-            for pair, difference, p, size in zip(pairs, found, adjusted, sizes, strict=True)
+            for pair, difference, p, size in zip(pairs, differences, adjusted, sizes, strict=True)
         ]
 
     def to_dicts(self) -> list[dict[str, object]]:
-        """The rows as plain dicts, for ``pandas.DataFrame``, ``csv`` or ``json``."""
+        """Return the rows as plain dicts, for ``pandas.DataFrame``, ``csv`` or ``json``."""
         return [dict(vars(row)) for row in self.rows]
 
     def to_latex(self, *, caption: str | None = None, label: str | None = None) -> str:
-        """A table as :meth:`Evaluation.to_latex` makes it, with the significant differences in bold."""
+        """Return a LaTeX table like that of :meth:`Evaluation.to_latex`, with significant differences in bold."""
         return latex_table(self._table(), caption, label)
 
     def to_html(self, path: FilePath | None = None, *, title: str = "Two models compared") -> str:
-        """A page that needs no other file. It is also written to ``path``."""
+        """Return a self-contained HTML page, and write it to ``path`` if that is given."""
         return page(title, self._sections(), path)
 
     def _repr_html_(self) -> str:
@@ -92,7 +92,7 @@ class ModelComparison:
 
     def __repr__(self) -> str:
         table = [["metric", "explainer", "difference", "low", "high", "p_adjusted", "samples", ""]]
-        for metric, facts in self._sheet.metrics.items():
+        for metric, facts in self._first.metrics.items():
             for number, row in enumerate(row for row in self.rows if row.metric == metric):
                 numbers = [
                     "-" if math.isnan(x) else f"{x:#.4g}" for x in (row.difference, row.low, row.high, row.p_adjusted)
@@ -104,11 +104,11 @@ class ModelComparison:
         return "\n".join([*(line.rstrip() for line in format_table(table, text_columns=2)), *format_notes(self.notes)])
 
     def _sections(self) -> list[Section]:
-        models = {"The first model": self._sheet, "The second model": self._other}
+        models = {"The first model": self._first, "The second model": self._second}
         return [
             Section("Differences", tables=[self._table()]),
             *(Section(title, tables=[main_table(x, Summary(x).rows)]) for title, x in models.items()),
-            questions(self._sheet),
+            questions(self._first),
             *Description().sections(self.notes),
         ]
 
@@ -118,46 +118,55 @@ class ModelComparison:
             spec = number_format(x.difference for x in self.rows if x.metric == row.metric)
             cell = estimate(row.difference, row.low, row.high, spec)
             mark = "†" * (row.compares_across_models is False)
-            rows[row.explainer].append(cell._replace(is_bold=row.p_adjusted <= self._sheet.alpha, mark=mark))
+            rows[row.explainer].append(cell._replace(is_bold=row.p_adjusted <= self._first.alpha, mark=mark))
         caption = (
-            f"The first model's mean score less the second's, with {percent(1 - self._sheet.alpha)} intervals. Bold "
+            f"The first model's mean score less the second's, with {percent(1 - self._first.alpha)} intervals. Bold "
             "differences are significant after Holm's correction."
         )
         if any(row.compares_across_models is False for row in self.rows):
             caption += f" †: {_NOT_COMPARABLE}"
-        return Table(header(self._sheet), list(rows.values()), caption)
+        return Table(header(self._first), list(rows.values()), caption)
 
 
-def _paired(ours: SampleRecords, theirs: SampleRecords, *, check_inputs: bool) -> SampleRecords:
-    """Their samples in our order."""
-    if len(ours) != len(theirs):
-        raise ValueError(f"The results are from other data: they have {len(ours)} and {len(theirs)} samples.")
-    if ours.positions is not None and theirs.positions is not None:
-        theirs = theirs.rows(theirs.positions.argsort(stable=True)[ours.positions.argsort(stable=True).argsort()])
+def _align_samples(first: SampleRecords, second: SampleRecords, *, check_inputs: bool) -> SampleRecords:
+    """Return ``second`` in the sample order of ``first``. Raise if the two are not from the same data."""
+    if len(first) != len(second):
+        raise ValueError(f"The results are from other data: they have {len(first)} and {len(second)} samples.")
+    if first.positions is not None and second.positions is not None:
+        second = second.rows(second.positions.argsort(stable=True)[first.positions.argsort(stable=True).argsort()])
     for name in ("positions", "labels"):
-        own, other = getattr(ours, name), getattr(theirs, name)
-        if own is not None and other is not None and not np.array_equal(own, other, equal_nan=True):
+        first_values, second_values = getattr(first, name), getattr(second, name)
+        if (
+            first_values is not None
+            and second_values is not None
+            and not np.array_equal(first_values, second_values, equal_nan=True)
+        ):
             raise ValueError(f"The results are from other data: the samples' {name} differ.")
-    if check_inputs and ours.checksums is not None and not np.array_equal(ours.checksums, np.asarray(theirs.checksums)):
+    if (
+        check_inputs
+        and first.checksums is not None
+        and not np.array_equal(first.checksums, np.asarray(second.checksums))
+    ):
         raise ValueError(
             "The results are from other data, or from the same in another order. If the samples are the same, and "
             "each model has its own tokenizer or preprocessing, pass `check_inputs=False`."
         )
-    if not np.array_equal(numbered(ours.groups or ()), numbered(theirs.groups or ())):
+    if not np.array_equal(numbered(first.groups or ()), numbered(second.groups or ())):
         raise ValueError("The results differ in `groups`. Evaluate both models with the same ones.")
-    return theirs
+    return second
 
 
-def _notes(ours: SampleRecords, theirs: SampleRecords) -> list[str]:
+def _notes(first: SampleRecords, second: SampleRecords) -> list[str]:
+    """Return the caveats for comparing these two results."""
     notes = [
-        f"Metric {name!r}: {_NOT_COMPARABLE}" for name, x in ours.metrics.items() if x.compares_across_models is False
+        f"Metric {name!r}: {_NOT_COMPARABLE}" for name, x in first.metrics.items() if x.compares_across_models is False
     ]
-    if ours.settings.get("the layers") != theirs.settings.get("the layers"):
+    if first.settings.get("the layers") != second.settings.get("the layers"):
         notes.append("The models were explained at different layers, and a map's size changes its scores.")
     if (
-        ours.targets is not None
-        and theirs.targets is not None
-        and (count := int((ours.targets != theirs.targets).sum()))
+        first.targets is not None
+        and second.targets is not None
+        and (count := int((first.targets != second.targets).sum()))
     ):
-        notes.append(f"For {count} of {len(ours)} samples, the two models were explained for different classes.")
+        notes.append(f"For {count} of {len(first)} samples, the two models were explained for different classes.")
     return notes

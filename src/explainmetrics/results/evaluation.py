@@ -1,4 +1,4 @@
-"""The table of explainers by metrics."""
+"""``Evaluation``: the table of explainers by metrics that ``evaluate`` returns."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -27,24 +27,24 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-_MOST_CLASSES = 1000  # on a page, unless they are asked for: a language model has many more
+_MOST_CLASSES = 1000  # above this, as for a language model, a page has per-class slices only on request
 
 
 class Evaluation:
-    """What :func:`evaluate` found. It prints as a table.
+    """The result of :func:`evaluate`. It prints as a table.
 
     Attributes:
         scores: By explainer and then by metric, a ``(N,)`` tensor in the data's order. A sample without a score is NaN.
         rows: An :class:`EvaluationRow` per explainer and metric.
-        chance: The same for the displaced maps, where they were scored.
+        chance: Like ``scores``, for the displaced maps (attributions moved to the wrong positions), where scored.
         groups: Each sample's source, or None if the samples count as independent.
         notes: The cause of each NaN, and anything else that limits the result.
-        facts: What was concluded about the model, as :func:`describe` gives it.
+        facts: What was inferred about the model, as :func:`describe` returns it.
         positions: ``(N,)``, each sample's index in the data.
-        labels: ``(N,)`` classes or a regression's values, ``(N, n_classes)`` findings, or None.
+        labels: ``(N,)`` classes or regression targets, ``(N, n_classes)`` booleans for a multilabel task, or None.
         targets: ``(N,)``, the class that was explained.
         entries: By key, the batches' other entries that have one number or short text per sample, such as an id.
-        settings: What the scores depend on, in plain values.
+        settings: The settings that the scores depend on, as JSON values.
     """
 
     def __init__(
@@ -54,57 +54,59 @@ class Evaluation:
         metrics: Mapping[str, MetricFacts],
         alpha: float,
         facts: Iterable[DescriptionRow] | None = None,
-        **records: Any,
+        **fields: Any,
     ) -> None:
         self.scores = {explainer: dict(by_metric) for explainer, by_metric in scores.items()}
         self.facts, self.alpha, self._metrics = Description(facts or ()), alpha, dict(metrics)
-        self.sheet = sheet = SampleRecords(self.scores, labelled, self._metrics, alpha, self.facts.rows, **records)
+        self.sheet = records = SampleRecords(self.scores, labelled, self._metrics, alpha, self.facts.rows, **fields)
         self.chance, self.groups, self.entries, self.settings = (
-            sheet.chance,
-            sheet.groups,
-            sheet.entries,
-            sheet.settings,
+            records.chance,
+            records.groups,
+            records.entries,
+            records.settings,
         )
-        self.positions, self.labels, self.targets = sheet.positions, sheet.labels, sheet.targets
-        self._summary = Summary(sheet)
+        self.positions, self.labels, self.targets = records.positions, records.labels, records.targets
+        self._summary = Summary(records)
         self.rows, self.notes = self._summary.rows, self._summary.notes
 
     def by(self, key: str | int | Keys) -> "Slices[Evaluation]":
-        """The result for each class, finding or value of an attribute, with intervals that hold together.
+        """Split the result by class, label or attribute value, with simultaneous confidence intervals.
+
+        Return :class:`Slices`, a mapping from each value to the :class:`Evaluation` of its samples.
 
         Args:
             key: ``"label"``, ``"target"`` for the explained class, ``"group"``, the key or index of an entry of the
-                batches, or a value for each sample of the data. A sample with several findings counts for each.
+                batches, or a value for each sample of the data. A multilabel sample counts for each of its labels.
         """
         name = getattr(key, "name", None)  # a Series has one
         return Slices(self.sheet, key, name if isinstance(name, str) else None, Evaluation)
 
     def against(self, other: "Evaluation", *, check_inputs: bool = True) -> ModelComparison:
-        """This model's scores less another's, paired by sample and by group.
+        """Return a :class:`ModelComparison` of this model's scores minus another's, paired by sample and by group.
 
-        Both results must have the same data and settings. With ``check_inputs=False``, the inputs may differ, as
-        they do where each model has its own tokenizer or preprocessing.
+        Both results must have the same data and settings. With ``check_inputs=False``, the inputs may differ, as they
+        do where each model has its own tokenizer or preprocessing.
         """
         return ModelComparison(self.sheet, other.sheet, check_inputs=check_inputs)
 
     def save(self, path: FilePath) -> None:
-        """Write it all as JSON. If that fails, a file that was at the path stays as it was."""
+        """Write the result to ``path`` as JSON. If that fails, an existing file is left intact."""
         self.sheet.save(path)
 
     @classmethod
     def load(cls, path: FilePath) -> "Evaluation":
-        """Read what :meth:`save` wrote, or the ``resume`` file of a run that has finished."""
-        sheet = SampleRecords.load(path)
-        if not sheet.is_finished:
+        """Return the result that :meth:`save` wrote, or that the ``resume`` file of a finished run holds."""
+        records = SampleRecords.load(path)
+        if not records.is_finished:
             raise ValueError(
-                f"{path} holds only {len(sheet):,} samples of a run. Finish it with `resume={str(path)!r}`."
+                f"{path} holds only {len(records):,} samples of a run. Finish it with `resume={str(path)!r}`."
             )
-        return cls(**vars(sheet))
+        return cls(**vars(records))
 
     def to_latex(self, *, caption: str | None = None, label: str | None = None) -> str:
-        """A ``table`` with directions, intervals and the best in bold, which needs no package.
+        """Return a LaTeX ``table`` with each metric's direction, the intervals, and the best explainer in bold.
 
-        ``caption`` is plain text, and goes before the sentences that explain the table.
+        It needs no LaTeX package. ``caption`` is plain text, and goes before the sentences that explain the table.
         """
         return latex_table(main_table(self.sheet, self.rows), caption, label)
 
@@ -115,9 +117,9 @@ class Evaluation:
         by: str | int | Keys | Slices[Any] | None = None,
         title: str = "Explanations evaluated",
     ) -> str:
-        """One page that needs no other file, for a reader who does not code. It is also written to ``path``.
+        """Return a self-contained HTML report for non-programmers, and write it to ``path`` if that is given.
 
-        It has the slices by class or finding, and those of ``by`` too.
+        It includes the slices by class or label, and also those for ``by``.
         """
         further = [] if by is None else [by]
         return page(title, self._sections([x if isinstance(x, Slices) else self.by(x) for x in further]), path)
@@ -138,22 +140,24 @@ class Evaluation:
         ]
 
     def compare(self, first: str, second: str, metric: str) -> Difference:
-        """The ``difference`` of two explainers' mean scores, with ``low``, ``high`` and a two-sided ``p_value``.
+        """Return the ``difference`` of two explainers' means, with ``low``, ``high`` and a two-sided ``p_value``.
 
         It is a paired t-test over the samples or groups, and is not corrected for any other comparisons that you make.
         """
         check_choice("first", first, list(self.scores))
         check_choice("second", second, list(self.scores))
         check_choice("metric", metric, list(self._metrics))
-        (ours, theirs), sources = self._summary.counted(metric, self.scores[first][metric], self.scores[second][metric])
-        return paired_difference(ours, theirs, self.alpha, sources)
+        (first_scores, second_scores), sources = self._summary.counted(
+            metric, self.scores[first][metric], self.scores[second][metric]
+        )
+        return paired_difference(first_scores, second_scores, self.alpha, sources)
 
     def to_dicts(self) -> list[dict[str, str | int | float | None]]:
-        """The rows as plain dicts, for ``pandas.DataFrame``, ``csv`` or ``json``."""
+        """Return the rows as plain dicts, for ``pandas.DataFrame``, ``csv`` or ``json``."""
         return [dict(vars(row)) for row in self.rows]
 
     def means(self) -> dict[str, float]:
-        """Each mean under ``"{explainer}/{metric}"``, for a logger."""
+        """Return each mean under the key ``"{explainer}/{metric}"``, for a logger."""
         keys = distinct(f"{row.explainer}/{row.metric}" for row in self.rows)
         return {key: row.mean for key, row in zip(keys, self.rows, strict=True)}
 
@@ -175,15 +179,15 @@ class Evaluation:
         return "\n".join([*format_table(table, text_columns=2), *format_notes(self.notes)])
 
     def plot(self, ax: "Axes | Sequence[Axes] | None" = None) -> tuple["Figure", list["Axes"]]:
-        """A panel per metric with each explainer's interval and chance, and the random explainer as a band.
+        """Plot a panel per metric, with each explainer's interval and chance level, and ``"random"`` as a band.
 
-        Returns the figure and its panels. To draw on your own, pass an ``ax`` for each metric.
+        Return the figure and a list of its axes. To draw into your own figure, pass an ``ax`` for each metric.
         """
         panels = []
         for metric in self._metrics:
             rows = self._rows_of(metric)
-            figures = np.array([[row.mean, row.low, row.high, row.chance] for row in rows])
-            panels.append(Panel(metric, self._metrics[metric].direction, figures, [row.beats_random for row in rows]))
+            values = np.array([[row.mean, row.low, row.high, row.chance] for row in rows])
+            panels.append(Panel(metric, self._metrics[metric].direction, values, [row.beats_random for row in rows]))
         names = list(self.scores)
         return plot_intervals(panels, names, names.index(RANDOM) if RANDOM in names else None, 1 - self.alpha, ax)
 

@@ -1,4 +1,4 @@
-"""A result as the tables and the sections that people read."""
+"""Formatting a result as tables and page sections."""
 
 import math
 from collections.abc import Sequence
@@ -20,31 +20,34 @@ _COLOURS = "Orange marks what the map counts for the explained answer, and blue 
 
 
 def entrants_first(sheet: SampleRecords) -> tuple[list[str], list[str]]:
-    """The user's explainers, and the references that are only there to compare them with."""
+    """Return the names of the user's explainers, and the names of the controls that they are compared with."""
     is_control = {x: sheet.settings.get(f"explainer {x!r}", [x])[0] in list(_REFERENCES) for x in sheet.scores}
-    own = [name for name in sheet.scores if not is_control[name]] or list(sheet.scores)
-    return own, [name for name in sheet.scores if name not in own]
+    explainers = [name for name in sheet.scores if not is_control[name]] or list(sheet.scores)
+    return explainers, [name for name in sheet.scores if name not in explainers]
 
 
 def metric_titles(sheet: SampleRecords) -> list[Cell]:
+    """Return a header cell for each metric, with an arrow for its better direction."""
     arrows = {True: "↑", False: "↓", None: ""}
     return [Cell(name, x.direction, mark=arrows[x.higher_is_better]) for name, x in sheet.metrics.items()]
 
 
 def header(sheet: SampleRecords) -> list[Cell]:
+    """Return the header row of a table of explainers by metrics."""
     return [Cell("Explainer" if _has_maps(sheet) else ""), *metric_titles(sheet)]
 
 
 def main_table(sheet: SampleRecords, rows: Sequence[EvaluationRow]) -> Table:
-    own, references = entrants_first(sheet)
-    cells = {name: [Cell(name)] for name in (*own, *references)}
+    """Return the table of means and intervals, with the controls last and a caption that explains its marks."""
+    explainers, references = entrants_first(sheet)
+    cells = {name: [Cell(name)] for name in (*explainers, *references)}
     for metric, facts in sheet.metrics.items():
         column = [row for row in rows if row.metric == metric]
-        means = [row.mean for row in column if row.explainer in own and not math.isnan(row.mean)]
+        means = [row.mean for row in column if row.explainer in explainers and not math.isnan(row.mean)]
         best = None if facts.higher_is_better is None else (max if facts.higher_is_better else min)(means, default=None)
         spec = number_format(row.mean for row in column)
         for row in column:
-            is_best = row.explainer in own and row.mean == best
+            is_best = row.explainer in explainers and row.mean == best
             cell = estimate(row.mean, row.low, row.high, spec)
             cells[row.explainer].append(cell._replace(is_bold=is_best, mark="†" * (row.beats_random is False)))
     sources = "" if sheet.groups is None else f" from {len(set(sheet.groups)):,} sources"
@@ -57,22 +60,27 @@ def main_table(sheet: SampleRecords, rows: Sequence[EvaluationRow]) -> Table:
         caption.append("Arrows point to the better side, and the best explainer is in bold.")
     if any(row.beats_random is False for row in rows):
         caption.append("† marks a score that is not shown to be better than that of the same maps in the wrong place.")
-    if told := [_REFERENCES[name] for name in references if name in _REFERENCES]:
-        caption.append(f"For reference, {', and '.join(told)}.")
-    return Table(header(sheet), list(cells.values()), " ".join(caption), references=len(own) if references else None)
+    if descriptions := [_REFERENCES[name] for name in references if name in _REFERENCES]:
+        caption.append(f"For reference, {', and '.join(descriptions)}.")
+    return Table(
+        header(sheet), list(cells.values()), " ".join(caption), references=len(explainers) if references else None
+    )
 
 
 def overview(sheet: SampleRecords, rows: Sequence[EvaluationRow]) -> Section:
+    """Return the page section with the main table."""
     text = _OF_MAPS if _has_maps(sheet) else _OF_EDITS
     brackets = "The brackets show where the mean of all such samples is likely to lie."
     return Section("Scores", [f"{text} {brackets}"], [main_table(sheet, rows)])
 
 
-def _has_maps(sheet: SampleRecords) -> bool:
-    return sheet.settings.get(f"explainer {NO_EXPLAINER!r}", ["some"])[0] is not None
+def _has_maps(records: SampleRecords) -> bool:
+    """Check whether any explainer ran. None does if no metric reads attributions."""
+    return records.settings.get(f"explainer {NO_EXPLAINER!r}", ["some"])[0] is not None
 
 
 def questions(sheet: SampleRecords) -> Section:
+    """Return the page section that says what each metric measures."""
     rows = [[Cell(name), Cell(x.asks), Cell(x.direction.partition(" ")[0])] for name, x in sheet.metrics.items()]
     return Section(
         "What each metric asks", tables=[Table([Cell("Metric"), Cell("Question"), Cell("Better")], rows, "", 3)]
@@ -80,6 +88,7 @@ def questions(sheet: SampleRecords) -> Section:
 
 
 def example_sections(sheet: SampleRecords) -> list[Section]:
+    """Return a page section for each explainer, with its best and worst samples under each metric."""
     sections: list[Section] = []
     for explainer, by_metric in sheet.examples.items():
         galleries = []

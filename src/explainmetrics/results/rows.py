@@ -1,4 +1,4 @@
-"""From a sheet's scores to the rows of the table."""
+"""Summarising per-sample scores into the rows of the result table."""
 
 import math
 from dataclasses import dataclass, replace
@@ -13,18 +13,19 @@ from explainmetrics.results.statistics import Sources, holm, mean_interval, pair
 
 RANDOM = "random"
 NO_EXPLAINER = "model"  # the row of a run whose metrics read no attributions
-_ROUNDING = 1e-6  # of a float32 sum in another order
+_ROUNDING = 1e-6  # the relative error from summing float32 values in another order
 
 
 @dataclass(frozen=True)
 class EvaluationRow:
-    """One explainer under one metric.
+    """The summary of one explainer under one metric.
 
     Attributes:
-        mean: The mean score. ``low`` and ``high`` bound it at the level ``1 - alpha``.
-        num_samples: The number of samples behind it.
-        beats_random: Whether it is better than its own maps displaced, by a one-sided paired test with Holm's
-            correction over the explainer's metrics. ``None`` if that was not tested.
+        mean: The mean score. ``low`` and ``high`` bound it with confidence ``1 - alpha``.
+        num_samples: The number of samples in the mean.
+        beats_random: Whether the explainer scores better than its displaced maps (its attributions, moved to the wrong
+            positions), by a one-sided paired test with Holm's correction over the explainer's metrics. ``None`` if
+            that was not tested.
         p_adjusted: That test's corrected p-value.
         chance: The mean score of those displaced maps.
     """
@@ -41,57 +42,60 @@ class EvaluationRow:
 
 
 class Summary:
-    """Means, intervals and verdicts.
+    """The means, confidence intervals and tests against chance for a run's records.
 
     Attributes:
-        notes: The sheet's, and the cause of each NaN.
+        notes: The records' notes, and the cause of each NaN.
     """
 
     def __init__(self, sheet: SampleRecords) -> None:
-        self._sheet, self._labelled, self.notes = sheet, sheet.labelled.numpy(), list(sheet.notes)
+        self._records, self._labelled, self.notes = sheet, sheet.labelled.numpy(), list(sheet.notes)
         self._sources = None if sheet.groups is None else numbered(sheet.groups)
         if self._sources is not None and len(np.unique(self._sources[self._labelled])) == 1:
             self.notes.append("All samples have one source, so there is no interval and no test.")
-        self.rows = [row for explainer in sheet.scores for row in self._explainers_rows(explainer)]
+        self.rows = [row for explainer in sheet.scores for row in self._rows_for_explainer(explainer)]
 
     def counted(self, metric: str, *scores: Tensor) -> tuple[Floats, Sources | None]:
-        """A row for each of ``scores``, and the sources, for the samples that count in all of them."""
+        """Stack ``scores`` to ``(len(scores), n)``, keeping the ``n`` samples that count in all of them.
+
+        Return that array, and those samples' group ids if there are groups.
+        """
         rows = np.stack([x.double().numpy() for x in scores])
         counts = (
-            self._labelled & np.isfinite(rows).all(0) if self._sheet.metrics[metric].ignores_nan else self._labelled
+            self._labelled & np.isfinite(rows).all(0) if self._records.metrics[metric].ignores_nan else self._labelled
         )
         return rows[:, counts], None if self._sources is None else self._sources[counts]
 
-    def _explainers_rows(self, explainer: str) -> list[EvaluationRow]:
-        """The correction stays within one explainer, so that its verdicts do not depend on the others."""
-        chances, p_values = np.array([self._against_chance(explainer, metric) for metric in self._sheet.metrics]).T
-        rows = [self._row(explainer, metric) for metric in self._sheet.metrics]
+    def _rows_for_explainer(self, explainer: str) -> list[EvaluationRow]:
+        """Return an explainer's rows. Holm's correction covers only these, so other explainers do not affect them."""
+        chances, p_values = np.array([self._against_chance(explainer, metric) for metric in self._records.metrics]).T
+        rows = [self._row(explainer, metric) for metric in self._records.metrics]
         return [
-            row if math.isnan(p) else replace(row, beats_random=p <= self._sheet.alpha, p_adjusted=p, chance=chance)
+            row if math.isnan(p) else replace(row, beats_random=p <= self._records.alpha, p_adjusted=p, chance=chance)
             for row, chance, p in zip(rows, chances.tolist(), holm(p_values).tolist(), strict=True)
         ]
 
     def _against_chance(self, explainer: str, metric: str) -> tuple[float, float]:
-        """The mean of the displaced maps' scores, and the one-sided p-value."""
-        if metric not in self._sheet.chance.get(explainer, ()):
+        """Return the displaced maps' mean score and the one-sided p-value, or two NaNs if there is no test."""
+        if metric not in self._records.chance.get(explainer, ()):
             return math.nan, math.nan
-        facts = self._sheet.metrics[metric]
-        (ours, theirs), sources = self.counted(
-            metric, self._sheet.scores[explainer][metric], self._sheet.chance[explainer][metric]
+        facts = self._records.metrics[metric]
+        (scores, chance_scores), sources = self.counted(
+            metric, self._records.scores[explainer][metric], self._records.chance[explainer][metric]
         )
-        is_unchanged = np.isclose(ours, theirs, rtol=_ROUNDING, atol=0)
-        if not len(ours) or (is_unchanged.all() and not facts.tested_against_chance):
+        is_unchanged = np.isclose(scores, chance_scores, rtol=_ROUNDING, atol=0)
+        if not len(scores) or (is_unchanged.all() and not facts.tested_against_chance):
             return math.nan, math.nan
-        found = paired_difference(ours, np.where(is_unchanged, ours, theirs), self._sheet.alpha, sources)
-        is_better = found.difference > 0 if facts.higher_is_better else found.difference < 0
-        return float(theirs.mean()), found.p_value / 2 if is_better else 1 - found.p_value / 2
+        test = paired_difference(scores, np.where(is_unchanged, scores, chance_scores), self._records.alpha, sources)
+        is_better = test.difference > 0 if facts.higher_is_better else test.difference < 0
+        return float(chance_scores.mean()), test.p_value / 2 if is_better else 1 - test.p_value / 2
 
     def _row(self, explainer: str, metric: str) -> EvaluationRow:
-        if (explainer, metric) in self._sheet.unscored:
+        if (explainer, metric) in self._records.unscored:
             return EvaluationRow(explainer, metric, math.nan, math.nan, math.nan, 0)
         ((scores,), sources), facts = (
-            self.counted(metric, self._sheet.scores[explainer][metric]),
-            self._sheet.metrics[metric],
+            self.counted(metric, self._records.scores[explainer][metric]),
+            self._records.metrics[metric],
         )
         if missing := int((~np.isfinite(scores)).sum()):
             self.notes.append(
@@ -99,7 +103,7 @@ class Summary:
                 f"({facts.nan_causes}). Build it with `nan_strategy='ignore'` to leave them out."
             )
         lowest, highest = -np.inf if facts.lowest is None else facts.lowest, facts.highest
-        low, high = np.clip(mean_interval(scores, self._sheet.alpha, sources), lowest, highest).tolist()
+        low, high = np.clip(mean_interval(scores, self._records.alpha, sources), lowest, highest).tolist()
         return EvaluationRow(
             explainer, metric, float(scores.mean()) if len(scores) else math.nan, low, high, len(scores)
         )

@@ -1,4 +1,4 @@
-"""Everything that a run has recorded, sample by sample, and its stored format."""
+"""The per-sample records of a run, and their stored format."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,13 +17,13 @@ from explainmetrics.results.examples import Example, ends
 
 FORMAT_VERSION = 1
 ScoreTable = dict[str, dict[str, Tensor]]  # by explainer and metric
-Settings = dict[str, Any]  # by what each is called in an error
+Settings = dict[str, Any]  # keyed by each setting's name in error messages
 _KIND = "Evaluation"
 _INTEGERS = ("positions", "checksums", "targets")
 
 
 class MetricFacts(NamedTuple):
-    """What the table needs to know of a metric."""
+    """The properties of a metric that the result table needs."""
 
     higher_is_better: bool | None
     lowest: float | None
@@ -51,14 +51,16 @@ class MetricFacts(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class SampleRecords:
-    """Each tensor and list has a row per sample, and is on the CPU. :class:`Evaluation` describes most of them.
+    """Everything that a run has recorded. :class:`Evaluation` describes most of the fields.
+
+    Each per-sample tensor and list has a row per sample, and tensors are on the CPU.
 
     Attributes:
         labelled: Whether the sample has a class to explain.
         unscored: The pairs of an explainer and a metric that cannot have a score.
-        data_size: What a value per sample must have as its length, if that is known.
+        data_size: The number of samples in the whole data, if known. A list of per-sample values must be this long.
         is_placed: Whether the positions are the samples' indices in the data.
-        is_finished: False for the progress of a run.
+        is_finished: False for the saved progress of an unfinished run.
     """
 
     scores: ScoreTable
@@ -86,10 +88,14 @@ class SampleRecords:
         return len(self.labelled)
 
     def rows(self, rows: Tensor) -> "SampleRecords":
+        """Return the records of the samples at the indices ``rows``."""
         indices = rows.tolist()
         tensors: dict[str, Any] = {name: x[rows] for name, x in self._tensors()}
         tables: dict[str, Any] = {
-            name: {explainer: {metric: x[rows] for metric, x in found.items()} for explainer, found in table.items()}
+            name: {
+                explainer: {metric: x[rows] for metric, x in row_scores.items()}
+                for explainer, row_scores in table.items()
+            }
             for name, table in (("scores", self.scores), ("chance", self.chance))
         }
         groups = None if self.groups is None else [self.groups[row] for row in indices]
@@ -98,17 +104,21 @@ class SampleRecords:
 
     @staticmethod
     def joined(parts: Sequence["SampleRecords"], examples: int) -> "SampleRecords":
-        """The parts' samples one after another. What some of them lack is left out."""
+        """Concatenate the parts, dropping what some of them lack. Keep the ``examples`` best and worst samples."""
         first, *_ = parts = [part for part in parts if len(part)] or parts[:1]
-        tensors: dict[str, Any] = {name: _joined([getattr(x, name) for x in parts]) for name, _ in first._tensors()}
+        tensors: dict[str, Any] = {
+            name: _concatenate([getattr(x, name) for x in parts]) for name, _ in first._tensors()
+        }
         tables: dict[str, Any] = {
             name: {
-                explainer: {metric: torch.cat([getattr(x, name)[explainer][metric] for x in parts]) for metric in found}
-                for explainer, found in getattr(first, name).items()
+                explainer: {
+                    metric: torch.cat([getattr(x, name)[explainer][metric] for x in parts]) for metric in by_metric
+                }
+                for explainer, by_metric in getattr(first, name).items()
             }
             for name in ("scores", "chance")
         }
-        shown = {
+        extremes = {
             explainer: {
                 metric: ends(chain(*(x.examples.get(explainer, {}).get(metric, []) for x in parts)), examples)
                 for metric in first.metrics
@@ -122,7 +132,7 @@ class SampleRecords:
             **tables,
             groups=None if first.groups is None else list(chain(*(x.groups or () for x in parts))),
             entries={name: list(chain(*(x.entries[name] for x in parts))) for name in common},
-            examples=shown,
+            examples=extremes,
             notes=list(dict.fromkeys(chain(*(x.notes for x in parts)))),
             is_placed=all(x.is_placed for x in parts),
         )
@@ -136,10 +146,10 @@ class SampleRecords:
             "labelled": self.labelled.tolist(),
             "metrics": {name: {k: from_number(x) for k, x in y._asdict().items()} for name, y in self.metrics.items()},
             "facts": [fact._asdict() for fact in self.facts],
-            "labels": None if self.labels is None else _from_labels(self.labels),
-            "examples": _mapped(self.examples, lambda found: [_from_example(x) for x in found]),
+            "labels": None if self.labels is None else _encode_labels(self.labels),
+            "examples": _map_cells(self.examples, lambda examples: [_encode_example(x) for x in examples]),
         }
-        contents |= {name: _mapped(contents[name], from_floats) for name in ("scores", "chance")}
+        contents |= {name: _map_cells(contents[name], from_floats) for name in ("scores", "chance")}
         contents |= {name: contents[name].tolist() for name in _INTEGERS if contents[name] is not None}
         save_document(path, _KIND, FORMAT_VERSION, contents)
 
@@ -149,30 +159,34 @@ class SampleRecords:
 
     @classmethod
     def _from_document(cls, stored: Document) -> "SampleRecords":
-        found = {name: stored[name] for name in cls.__dataclass_fields__}
-        found |= {name: _mapped(stored[name], to_floats) for name in ("scores", "chance")}
-        found |= {name: _tensor(stored[name], torch.long) for name in _INTEGERS if stored[name] is not None}
-        found["labelled"] = _tensor(stored["labelled"], torch.bool)
-        found["metrics"] = {name: _to_metric(**facts) for name, facts in stored["metrics"].items()}
-        found["facts"] = [DescriptionRow(**fact) for fact in stored["facts"]]
-        found["labels"] = stored["labels"] and _to_labels(stored["labels"], len(found["labelled"]))
-        found["groups"] = None if stored["groups"] is None else [_key(x) for x in stored["groups"]]
-        found["entries"] = {name: [_key(x) for x in values] for name, values in stored["entries"].items()}
-        found["examples"] = _mapped(stored["examples"], lambda examples: [_to_example(x) for x in examples])
-        found["unscored"] = [tuple(pair) for pair in stored["unscored"]]
-        sheet = cls(**found)
-        columns = [x for table in (sheet.scores, sheet.chance) for row in table.values() for x in row.values()]
-        if any(len(x) != len(sheet) for x in (*columns, *dict(sheet._tensors()).values(), *sheet.entries.values())):
+        fields = {name: stored[name] for name in cls.__dataclass_fields__}
+        fields |= {name: _map_cells(stored[name], to_floats) for name in ("scores", "chance")}
+        fields |= {name: _tensor(stored[name], torch.long) for name in _INTEGERS if stored[name] is not None}
+        fields["labelled"] = _tensor(stored["labelled"], torch.bool)
+        fields["metrics"] = {name: _decode_metric(**facts) for name, facts in stored["metrics"].items()}
+        fields["facts"] = [DescriptionRow(**fact) for fact in stored["facts"]]
+        fields["labels"] = stored["labels"] and _decode_labels(stored["labels"], len(fields["labelled"]))
+        fields["groups"] = None if stored["groups"] is None else [_lists_to_tuples(x) for x in stored["groups"]]
+        fields["entries"] = {name: [_lists_to_tuples(x) for x in values] for name, values in stored["entries"].items()}
+        fields["examples"] = _map_cells(stored["examples"], lambda examples: [_decode_example(x) for x in examples])
+        fields["unscored"] = [tuple(pair) for pair in stored["unscored"]]
+        records = cls(**fields)
+        columns = [x for table in (records.scores, records.chance) for row in table.values() for x in row.values()]
+        if any(
+            len(x) != len(records) for x in (*columns, *dict(records._tensors()).values(), *records.entries.values())
+        ):
             raise ValueError("its lists differ in length")
-        return sheet
+        return records
 
 
-def _joined(parts: Sequence[Tensor | None]) -> Tensor | None:
-    found = [part for part in parts if part is not None]
-    return torch.cat(found) if len(found) == len(parts) and len({x.shape[1:] for x in found}) == 1 else None
+def _concatenate(parts: Sequence[Tensor | None]) -> Tensor | None:
+    """Concatenate the tensors. Return None if one is missing, or if their shapes do not match."""
+    present = [part for part in parts if part is not None]
+    return torch.cat(present) if len(present) == len(parts) and len({x.shape[1:] for x in present}) == 1 else None
 
 
-def _mapped(table: Mapping[str, Mapping[str, Any]], function: Any) -> dict[str, dict[str, Any]]:
+def _map_cells(table: Mapping[str, Mapping[str, Any]], function: Any) -> dict[str, dict[str, Any]]:
+    """Apply ``function`` to each value of a table by explainer and metric."""
     return {explainer: {metric: function(x) for metric, x in row.items()} for explainer, row in table.items()}
 
 
@@ -180,16 +194,17 @@ def _tensor(values: list[Any], dtype: torch.dtype) -> Tensor:
     return torch.tensor(values, dtype=dtype, device="cpu")
 
 
-def _key(value: object) -> object:
-    return tuple(map(_key, value)) if isinstance(value, list) else value
+def _lists_to_tuples(value: object) -> object:
+    """Restore the tuples that JSON has turned into lists, so that the value is hashable."""
+    return tuple(map(_lists_to_tuples, value)) if isinstance(value, list) else value
 
 
-def _to_metric(lowest: Any, highest: Any, **facts: Any) -> MetricFacts:
+def _decode_metric(lowest: Any, highest: Any, **facts: Any) -> MetricFacts:
     lowest, highest = (None if bound is None else float(bound) for bound in (lowest, highest))
     return MetricFacts(lowest=lowest, highest=highest, **facts)
 
 
-def _from_labels(labels: Tensor) -> Document:
+def _encode_labels(labels: Tensor) -> Document:
     if labels.dtype == torch.bool:
         return {"width": labels.shape[1], "findings": labels.nonzero().tolist()}
     if labels.is_floating_point():
@@ -197,7 +212,7 @@ def _from_labels(labels: Tensor) -> Document:
     return {"classes": labels.tolist()}
 
 
-def _to_labels(stored: Document, size: int) -> Tensor:
+def _decode_labels(stored: Document, size: int) -> Tensor:
     if "classes" in stored:
         return _tensor(stored["classes"], torch.long)
     if "values" in stored:
@@ -207,9 +222,9 @@ def _to_labels(stored: Document, size: int) -> Tensor:
     return flags
 
 
-def _from_example(example: Example) -> Document:
+def _encode_example(example: Example) -> Document:
     return {**example._asdict(), "picture": example.picture.to_document()}
 
 
-def _to_example(stored: Document) -> Example:
+def _decode_example(stored: Document) -> Example:
     return Example(stored["position"], stored["score"], stored["caption"], Picture.from_document(stored["picture"]))
