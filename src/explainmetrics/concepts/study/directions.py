@@ -34,18 +34,19 @@ class FixedDirections:
         self.width = 0  # no test, so no mean gradient is needed
 
     def sensitivities(self, layer: str, gradients: Tensor) -> Tensor:
+        """Return the gradients' components along each unit CAV, of shape ``(B, concepts)``."""
         check_features(gradients, self._vectors, f"Gradients at layer {layer!r}")
         return project(gradients, self._vectors) / self._lengths.to(gradients)
 
 
 class FittedDirections:
-    """Many CAVs per concept, fitted on activations that this object takes over.
+    """The CAVs of every concept and run at one layer. It keeps ``activations``, and centres them in place.
 
     Attributes:
         valid: ``(concepts, runs)``, true for each run that found a CAV.
         width: The number of features.
-        differences: ``(concepts, width)``, each concept's mean less its negatives'.
-        spans: Where each concept's examples and negatives stand in a list of all concepts'.
+        differences: ``(concepts, width)``, each concept's mean minus the mean of its negatives.
+        spans: The slice of each concept's examples and negatives in their concatenation over all concepts.
     """
 
     def __init__(
@@ -72,7 +73,7 @@ class FittedDirections:
         self.spans = [slice(*pair) for pair in pairwise(ends)]
 
     def variation(self, concept: int) -> float:
-        """The sum of the squared distances of a concept's examples and negatives from their own side's mean."""
+        """Return the sum of squared distances of a concept's examples and negatives from their own side's mean."""
         contrast = self.contrasts[concept]
         rows = np.flatnonzero(contrast.sampling.balance())
         cells = np.full(len(contrast.sampling.sides), -1)
@@ -80,15 +81,17 @@ class FittedDirections:
         numbers = torch.from_numpy(cells).to(self._blocks[0].device).split(list(map(len, contrast.blocks)))
         pairs, step = list(zip(contrast.blocks, numbers, strict=True)), max(1, 2**20 // self.width)
         means = self._blocks[0].new_zeros(cells.max() + 2, self.width)  # the first row takes the unused examples
-        for block, own in pairs:
-            means.index_add_(0, own + 1, block)
+        for block, cell_ids in pairs:
+            means.index_add_(0, cell_ids + 1, block)
         means /= torch.from_numpy(np.bincount(cells + 1).clip(1)).to(means)[:, None]
-        pieces = (piece for block, own in pairs for piece in zip(block.split(step), own.split(step), strict=True))
-        lengths = torch.cat([means[own + 1].sub_(x).norm(dim=1) for x, own in pieces])
+        pieces = (
+            piece for block, cell_ids in pairs for piece in zip(block.split(step), cell_ids.split(step), strict=True)
+        )
+        lengths = torch.cat([means[cell_ids + 1].sub_(x).norm(dim=1) for x, cell_ids in pieces])
         return float(lengths.cpu().double()[rows].square().sum())
 
     def sensitivities(self, layer: str, gradients: Tensor) -> Tensor:
-        """``(B, concepts * runs)``; 0 for a run without a CAV."""
+        """Return the gradients' components along each CAV, ``(B, concepts * runs)``; 0 for a run without a CAV."""
         check_shape(layer, "The data", gradients.shape[1:], "The concept examples", self._shape)
         dual = [number for number, fit in enumerate(self.fits) if fit.dual]
         onto = dict(self.onto_examples(gradients, dual))
@@ -96,7 +99,10 @@ class FittedDirections:
         return torch.cat(columns, dim=1).where(self._valid_columns.to(gradients.device), 0)
 
     def onto_examples(self, vectors: Tensor, concepts: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
-        """Dot products with each of these concepts' examples and negatives. A shared set is multiplied once."""
+        """Yield each concept's index, and the dot products of ``vectors`` with its examples and negatives.
+
+        A set that several concepts share is multiplied only once.
+        """
         uses = Counter(number for concept in concepts for number in self.contrasts[concept].numbers)
         shared = {number: project(vectors, self._blocks[number]) for number, count in uses.items() if count > 1}
         for concept in concepts:

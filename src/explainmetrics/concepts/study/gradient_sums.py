@@ -1,4 +1,4 @@
-"""What a study keeps of the evaluated samples."""
+"""The running sums that a TCAV study accumulates over the evaluated samples."""
 
 import torch
 from torch import Tensor
@@ -8,18 +8,18 @@ from explainmetrics.core.rows import row_peak, unit_scale
 from explainmetrics.functional.tcav import SignCounts
 from explainmetrics.metrics.tcav import SignCounter
 
-DIRECTION_UNIT = 2**32  # unit gradients are summed as whole multiples of its inverse, the same in any order
+DIRECTION_UNIT = 2**32  # the fixed-point scale of unit gradients; integer sums do not depend on the order
 
 
 class GradientSums(SignCounter):
     """Sums over one layer's gradients, per target.
 
     Attributes:
-        num_moving: The scored samples whose gradient is not zero.
+        num_moving: The number of scored samples whose gradient is not zero.
         sensitivity: The sum of the sensitivities along each CAV.
         direction: The sum of the gradients at unit length, in fixed point.
-        falls: With ``impact``, the sum of the falls in the output without each concept, and of their squares.
-        slopes: The sum of their slopes, projected on each concept's examples and negatives in turn.
+        falls: With ``impact``, the sum of the drops in output when each concept is subtracted, and of their squares.
+        slopes: The sum of those drops' gradients, projected on each concept's examples and negatives in turn.
     """
 
     num_moving: Tensor
@@ -40,17 +40,19 @@ class GradientSums(SignCounter):
         self.add_state("direction", torch.zeros(targets, max(1, directions.width), dtype=torch.long), "sum")
 
     def update(self, layer: str, directions: Directions, targets: Tensor, gradients: Tensor) -> None:
-        """``targets`` is -1 for a sample that does not count."""
+        """Add a batch's pooled gradients to the sums. ``targets`` is -1 for a sample that does not count."""
         peak = row_peak(gradients)
         scale = unit_scale(peak)[:, None]
         scaled = gradients.flatten(1) * scale
-        along = directions.sensitivities(layer, scaled.view(gradients.shape)).where(peak.isfinite()[:, None], torch.nan)
-        self._count(SignCounts.of(targets, along, len(self.num_scored)))
-        # The other samples add zeros, since picking the counted ones would wait for the device.
-        counted = (targets >= 0) & along.isfinite().all(1)
+        sensitivities = directions.sensitivities(layer, scaled.view(gradients.shape)).where(
+            peak.isfinite()[:, None], torch.nan
+        )
+        self._count(SignCounts.of(targets, sensitivities, len(self.num_scored)))
+        # The other samples add zeros, since boolean indexing would synchronise with the device.
+        counted = (targets >= 0) & sensitivities.isfinite().all(1)
         rows = targets.clamp(min=0).to(self.device)
         self.num_moving.index_add_(0, rows, (counted & (peak > 0)).to(self.device).long())
-        self.sensitivity.index_add_(0, rows, (along / scale).float().where(counted[:, None], 0).to(self.device))
+        self.sensitivity.index_add_(0, rows, (sensitivities / scale).float().where(counted[:, None], 0).to(self.device))
         if directions.width:
             unit = torch.nn.functional.normalize(scaled).masked_fill_(~counted[:, None], 0).to(self.device)
             self.direction.index_add_(0, rows, unit.mul_(DIRECTION_UNIT).round_().long())
@@ -58,6 +60,7 @@ class GradientSums(SignCounter):
     def add_falls(
         self, directions: FittedDirections, concept: int, targets: Tensor, falls: Tensor, slopes: Tensor
     ) -> None:
+        """Add a batch's drops in output for one concept, and their gradients, to the sums for ``impact``."""
         ((_, projections),) = directions.onto_examples(slopes, [concept])
         rows, counted = targets.clamp(min=0).to(self.device), (targets >= 0).to(self.device)[:, None]
         falls = falls.to(self.device).double()
@@ -68,4 +71,4 @@ class GradientSums(SignCounter):
             state.index_add_(0, rows, values.nan_to_num(0, 0, 0).where(counted, 0))
 
     def compute(self) -> None:
-        """The study syncs the states and reads them itself."""
+        """Do nothing: the evaluator syncs the states and reads them itself."""

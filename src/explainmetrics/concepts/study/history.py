@@ -1,4 +1,4 @@
-"""The logged rows of a callback's runs."""
+"""The history of the rows that a TCAV callback has logged."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import fields
@@ -20,14 +20,14 @@ if TYPE_CHECKING:
 Quantity = Literal["effect", "score", "impact"]
 RowKey = tuple[str, int | str, str]  # a row's layer, target and concept
 
-_NAMES = ("layer", "target", "concept")
-_FIGURES = {field.name: field.type for field in fields(TCAVRow) if field.name not in _NAMES}
-_MOST_STORED = 2**14  # rows, of about 100 bytes each
+_KEY_FIELDS = ("layer", "target", "concept")
+_VALUE_FIELDS = {field.name: field.type for field in fields(TCAVRow) if field.name not in _KEY_FIELDS}
+_MOST_STORED = 2**14  # the limit on saved rows, of about 100 bytes each
 _AXES = {"effect": ("Effect, in standard deviations", 0.0), "score": ("TCAV score", 0.5), "impact": ("Impact", 0.0)}
 
 
 class _HistoryEntry(NamedTuple):
-    """``values`` has a row for each of the ``names``, and a column for each of a row's figures."""
+    """One run on one DataLoader. ``values`` has a row per key in ``names``, and a column per numeric field."""
 
     moment: Moment
     names: tuple[RowKey, ...]
@@ -35,29 +35,29 @@ class _HistoryEntry(NamedTuple):
 
 
 class TCAVHistory:
-    """Holds the logged rows of every run of a TCAV callback, but for sanity checks and failed runs."""
+    """The logged rows of every run of a TCAV callback, except sanity checks and failed runs."""
 
     def __init__(self, runs: Iterable[_HistoryEntry] = ()) -> None:
         self._runs = list(runs)
 
     def __len__(self) -> int:
-        """Return the number of runs, in which each loader counts as one."""
+        """Return the number of runs. Each DataLoader counts separately."""
         return len(self._runs)
 
     def __repr__(self) -> str:
         return f"TCAVHistory({len(self)} runs)"
 
     def add(self, moment: Moment, rows: Sequence[TCAVRow]) -> None:
-        """Append one loader's run. It replaces one at the same step, which a resumed training may repeat."""
+        """Append one DataLoader's run. It replaces a run at the same step, which resumed training may repeat."""
         names = tuple((row.layer, row.target, row.concept) for row in rows)
-        values = np.array([[getattr(row, name) for name in _FIGURES] for row in rows], np.float64)
-        for place in reversed(range(len(self._runs))):
-            earlier = self._runs[place]
+        values = np.array([[getattr(row, name) for name in _VALUE_FIELDS] for row in rows], np.float64)
+        for index in reversed(range(len(self._runs))):
+            earlier = self._runs[index]
             if moment.stage != "fit" or earlier.moment[:3] != moment[:3]:
                 break
             if earlier.moment == moment:
-                del self._runs[place]
-        if rows:  # one tuple of names serves all runs
+                del self._runs[index]
+        if rows:  # consecutive runs share one tuple of names, to save memory
             self._runs.append(
                 _HistoryEntry(moment, next((x.names for x in self._runs[-1:] if x.names == names), names), values)
             )
@@ -67,48 +67,49 @@ class TCAVHistory:
         return [
             {
                 **run.moment._asdict(),
-                **dict(zip(_NAMES, name, strict=True)),
-                **{key: kind(x) for (key, kind), x in zip(_FIGURES.items(), values, strict=True)},  # type: ignore[operator]
+                **dict(zip(_KEY_FIELDS, name, strict=True)),
+                **{key: kind(x) for (key, kind), x in zip(_VALUE_FIELDS.items(), values, strict=True)},  # type: ignore[operator]
             }
             for run in self._runs
             for name, values in zip(run.names, run.values.tolist(), strict=True)
         ]
 
     def of_loader(self, loader: int) -> "TCAVHistory":
-        """Return the runs on one loader."""
+        """Return a history with only the runs on the DataLoader with this index."""
         return TCAVHistory(run for run in self._runs if run.moment.loader == loader)
 
     def leads_up_to(self, step: int) -> bool:
-        """Check that the latest training has ended at this step, and so is that of the weights at hand."""
+        """Check whether the last run during ``fit`` was at ``step``, so that the history is of the current weights."""
         return [run.moment.step for run in self._runs if run.moment.stage == "fit"][-1:] == [step]
 
     def plot(self, quantity: Quantity | None = None, ax: "Axes | None" = None) -> Plot:
         """Draw the ``"effect"``, ``"score"`` or ``"impact"`` over the latest training, and return the figure and axes.
 
-        The default is the effect, or the score for fixed CAVs. Of many rows, only ten are drawn.
+        The default is the effect, or the score for fixed CAVs. At most ten rows are drawn.
         """
         return self.chart(quantity).plot(ax)
 
     def chart(self, quantity: Quantity | None = None) -> Chart:
+        """Return the curves that :meth:`plot` and the HTML page draw."""
         check_choice("quantity", quantity, (None, *_AXES))
         if not (runs := self._latest_training()):
             raise ValueError(
                 'The history is empty. It gets the logged rows of each run, and `log_rows="summary"` logs none.'
             )
-        figures = {name: np.concatenate([run.values[:, n] for run in runs]) for n, name in enumerate(_FIGURES)}
-        quantity = quantity or ("score" if np.isnan(figures["effect"]).all() else "effect")
-        (label, neutral), y = _AXES[quantity], figures[quantity]
+        columns = {name: np.concatenate([run.values[:, n] for run in runs]) for n, name in enumerate(_VALUE_FIELDS)}
+        quantity = quantity or ("score" if np.isnan(columns["effect"]).all() else "effect")
+        (label, neutral), y = _AXES[quantity], columns[quantity]
         if quantity != "score" and np.isnan(y).all():
             needs = "`concepts` and `impact=True`" if quantity == "impact" else "`concepts`"
             raise ValueError(f"No run has an {quantity}. It needs {needs}, and samples of a target.")
-        places: dict[tuple[int, RowKey], list[int]] = {}
-        for place, key in enumerate((run.moment.loader, name) for run in runs for name in run.names):
-            places.setdefault(key, []).append(place)
+        indices_by_curve: dict[tuple[int, RowKey], list[int]] = {}
+        for index, key in enumerate((run.moment.loader, name) for run in runs for name in run.names):
+            indices_by_curve.setdefault(key, []).append(index)
         axis, ticks = _x_axis(runs)
         x = np.repeat(np.array(ticks, np.float64), [len(run.names) for run in runs])
-        low, high = (figures.get(f"{quantity}_{side}", np.full_like(y, np.nan)) for side in ("low", "high"))
-        named = zip(_labels(places), places.values(), strict=True)
-        curves = [Curve(name, x[at], y[at], low[at], high[at]) for name, at in named]
+        low, high = (columns.get(f"{quantity}_{side}", np.full_like(y, np.nan)) for side in ("low", "high"))
+        named = zip(_labels(indices_by_curve), indices_by_curve.values(), strict=True)
+        curves = [Curve(name, x[indices], y[indices], low[indices], high[indices]) for name, indices in named]
         curves = [curve for curve in curves if np.isfinite(curve.y).any()] or curves
         if len(curves) > len(COLOURS):
             axis = f"{axis} (the {len(COLOURS) - 1} largest of {len(curves):,} rows, and the smallest)"
@@ -117,41 +118,44 @@ class TCAVHistory:
         return Chart(curves, axis, label, neutral)
 
     def _latest_training(self) -> list[_HistoryEntry]:
-        """Return the runs of the last ``fit``, after those of a ``validate`` at its start. Without any, return all."""
-        found: list[_HistoryEntry] = []
+        """Return the runs of the last ``fit``, preceded by the runs of a ``validate`` at its step 0.
+
+        Without a ``fit``, return all runs of the most recent stage.
+        """
+        newest_first: list[_HistoryEntry] = []
         for run in reversed(self._runs):
-            if not found:
-                found += [run] * (run.moment.stage == "fit")
+            if not newest_first:
+                newest_first += [run] * (run.moment.stage == "fit")
                 continue
             stage, epoch, step, loader = run.moment
-            first = found[-1].moment
+            first = newest_first[-1].moment
             if first.stage != "fit":
                 if stage != "validate" or loader >= first.loader:
                     break
             elif stage == "fit" and (step > first.step or epoch > first.epoch):
                 break
-            found += [run] * (stage == "fit" or (stage == "validate" and step == 0))
-        return found[::-1] or [run for run in self._runs if run.moment.stage == self._runs[-1].moment.stage]
+            newest_first += [run] * (stage == "fit" or (stage == "validate" and step == 0))
+        return newest_first[::-1] or [run for run in self._runs if run.moment.stage == self._runs[-1].moment.stage]
 
     def to_document(self) -> Document:
-        """Return it as plain values. Of a very long history, that has every n-th run, with the first and the last."""
+        """Return the history as JSON values. A very long one keeps every n-th run, including the first and last."""
         moments = list(dict.fromkeys(run.moment[:3] for run in self._runs))
         stride = -(-sum(len(run.names) for run in self._runs) // _MOST_STORED) or 1
         kept = {*moments[::stride], *moments[-1:]}
         runs = [run for run in self._runs if run.moment[:3] in kept]
         lists = {names: number for number, names in enumerate(dict.fromkeys(run.names for run in runs))}
         return {
-            "figures": list(_FIGURES),
+            "figures": list(_VALUE_FIELDS),
             "names": [[list(name) for name in names] for names in lists],
             "runs": [[*run.moment, lists[run.names]] for run in runs],
-            "values": from_array(np.concatenate([np.zeros((0, len(_FIGURES))), *(run.values for run in runs)]).T),
+            "values": from_array(np.concatenate([np.zeros((0, len(_VALUE_FIELDS))), *(run.values for run in runs)]).T),
         }
 
     @classmethod
     def from_document(cls, stored: Document) -> "TCAVHistory":
         lists = [tuple(tuple(name) for name in names) for names in stored["names"]]
         columns = dict(zip(stored["figures"], to_array(stored["values"]), strict=True))
-        values, start, runs = np.stack([columns[name] for name in _FIGURES], axis=1), 0, []
+        values, start, runs = np.stack([columns[name] for name in _VALUE_FIELDS], axis=1), 0, []
         for *moment, number in stored["runs"]:
             runs.append(
                 _HistoryEntry(Moment(*moment), lists[number], values[start : (start := start + len(lists[number]))])

@@ -1,4 +1,4 @@
-"""How much of a target's probability hangs on a concept: what is lost when it is subtracted at a layer."""
+"""A concept's impact: how far a target's probability drops when the concept is subtracted at a layer."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,7 +17,10 @@ from explainmetrics.model.task import Activation
 
 
 class Falls(NamedTuple):
-    """For each sample, its target or -1, the fall in that target's value, and the fall's slope in the difference."""
+    """Per sample: its target or -1, the drop in that target's output, and the drop's gradient (``slopes``).
+
+    The gradient is with respect to the subtracted difference of means.
+    """
 
     targets: Tensor
     values: Tensor
@@ -25,34 +28,38 @@ class Falls(NamedTuple):
 
 
 class Subtraction:
-    """Runs one batch again with a concept's difference of means taken from a layer's output."""
+    """Reruns one batch with a concept's difference of means subtracted from a layer's output."""
 
     def __init__(self, model: BoundModel, intact: Pass, layer: str, pooling: Pooling, activation: Activation) -> None:
         self._model, self._intact, self._layer, self._pooling = model, intact, layer, pooling
         (self._layout,) = intact.layouts([layer])
-        unlabelled = replace(intact.batch, labels=None)  # the study has checked the labels, and numbered them anew
+        unlabelled = replace(intact.batch, labels=None)  # the study has checked the labels, and renumbered them
         self._transform = model.task(intact.facts, unlabelled).activation(activation, intact.scores.scale, unlabelled)
 
     def falls(self, difference: Tensor, classes: Sequence[int], selection: Selection) -> list[Falls]:
-        """It takes a forward pass, and a backward pass for each target that a sample counts for."""
-        layer, intact, found = self._layer, self._intact, []
-        shifts = {layer: -self._spread(difference.nan_to_num(0, 0, 0)).movedim(0, intact.sample_axis(layer))}
+        """Subtract ``difference``, and return the drops in the targets' outputs, one ``Falls`` per backward pass.
+
+        It takes one forward pass, and a backward pass for each target that a sample counts for.
+        """
+        layer, intact, results = self._layer, self._intact, []
+        shifts = {layer: -self._broadcastable(difference.nan_to_num(0, 0, 0)).movedim(0, intact.sample_axis(layer))}
         with self._model.differentiate(intact.batch, [layer], shifts=shifts) as (shifted, differentiator):
             after = self._values(shifted, classes)
             falls = self._values(intact, classes) - after.detach()
             for targets, (slopes,) in differentiator.of_selection(selection._replace(table=after)):
-                # Under any pool the difference goes to every position, so their slopes add up.
+                # With any pooling, the difference is subtracted at every position, so their gradients are summed.
                 layout = self._pooling.pool and self._layout
                 slopes = replace(self._pooling, pool="mean").gradients(slopes, layout, intact.facts.coarsest)
-                found.append(Falls(targets, falls.gather(1, targets.clamp(min=0)[:, None])[:, 0], slopes))
-        return found
+                results.append(Falls(targets, falls.gather(1, targets.clamp(min=0)[:, None])[:, 0], slopes))
+        return results
 
-    def _values(self, found: Pass, classes: Sequence[int]) -> Tensor:
-        table = class_values(found.scores.table.float(), found.scores.scale, self._transform)
+    def _values(self, forward_pass: Pass, classes: Sequence[int]) -> Tensor:
+        """Return the ``(B, len(classes))`` outputs of a forward pass, after the activation function."""
+        table = class_values(forward_pass.scores.table.float(), forward_pass.scores.scale, self._transform)
         return table[:, indices_on(table.device, tuple(classes))]
 
-    def _spread(self, difference: Tensor) -> Tensor:
-        """A CAV's features in a shape that broadcasts over the layer's output: if pooled, to every pooled position."""
+    def _broadcastable(self, difference: Tensor) -> Tensor:
+        """Reshape ``difference`` to broadcast over the layer's output. With pooling, it covers the pooled positions."""
         layout, pooling = self._layout, self._pooling
         if pooling.pool is None or len(layout.shape) <= 2:
             return difference.reshape(1, *layout.shape[1:])

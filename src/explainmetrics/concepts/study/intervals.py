@@ -1,4 +1,8 @@
-"""Intervals for a row's effect and impact, by the delta method, in which each source of examples counts once."""
+"""Confidence intervals for a row's effect and impact, by the delta method.
+
+Examples from one source (a user's group, or near-duplicates) count as one cluster. A side is a concept's examples or
+its negatives, and a cell is one side of one stratum.
+"""
 
 from typing import NamedTuple
 
@@ -12,13 +16,14 @@ from explainmetrics.concepts.study.tails import Array
 
 
 class _Influences(NamedTuple):
-    """What each example adds to an estimate's error, for ``(examples, targets)`` values.
+    """Each example's contribution to the error of an estimate, for ``(examples, targets)`` values.
 
     Attributes:
-        on_difference: On the difference of the two sides' means.
-        residuals: Its distance from its cell's mean, with ``squares`` corrected for its own pull on that mean.
-        sources: Its source, from 0.
-        freedom: One less than the sources on the side that has fewer.
+        on_difference: Its influence on the difference of the two sides' means.
+        residuals: Its deviation from its cell's mean.
+        squares: Its squared residual, corrected for its source's leverage on that mean.
+        sources: The index of its source.
+        freedom: The degrees of freedom: the number of sources on the side that has fewer, minus one.
     """
 
     on_difference: Array
@@ -35,10 +40,10 @@ class _Influences(NamedTuple):
         shares = np.where(positive, weights / weights[positive].sum(), -weights / weights[~positive].sum())
         # A source pulls its cell's mean towards itself, the more so the larger its part in that cell.
         parts = np.unique(groups * (cells.max() + 1) + cells, return_inverse=True)[1]
-        pull = np.bincount(parts)[parts] / np.bincount(cells)[cells]
+        leverage = np.bincount(parts)[parts] / np.bincount(cells)[cells]
         residuals = within_strata(values[rows], cells)
         with np.errstate(divide="ignore"):
-            corrected = residuals * np.where(pull < 1, 1 / np.sqrt(1 - pull), 0)[:, None]
+            corrected = residuals * np.where(leverage < 1, 1 / np.sqrt(1 - leverage), 0)[:, None]
         sources = min(len(np.unique(groups[side])) for side in (positive, ~positive))
         return cls(corrected * shares[:, None], residuals, np.square(corrected), groups, sources - 1)
 
@@ -50,16 +55,17 @@ class _Influences(NamedTuple):
 
 
 def impact_reach(projections: Array, sampling: Sampling, samples_variance: Array, alpha: float) -> Array:
-    """Return half the width of each target's interval.
+    """Return the half-width of the impact's confidence interval, for each target.
 
     Args:
-        projections: ``(examples, targets)``, on the impact's gradient in the difference of means.
-        samples_variance: What the draw of the evaluated samples adds.
+        projections: ``(examples, targets)``. The examples projected on the gradient of the impact with respect to
+            the difference of means.
+        samples_variance: The variance that comes from sampling the evaluated data.
     """
-    found = _Influences.of(projections, sampling)
-    variance = found.variances(found.on_difference).sum(0) + samples_variance
-    reach: Array = stats.t.isf(alpha / 2, found.freedom) * np.sqrt(variance)
-    return reach
+    influences = _Influences.of(projections, sampling)
+    variance = influences.variances(influences.on_difference).sum(0) + samples_variance
+    half_width: Array = stats.t.isf(alpha / 2, influences.freedom) * np.sqrt(variance)
+    return half_width
 
 
 def effect_bounds(values: Array, sampling: Sampling, effects: Array, alpha: float) -> tuple[Array, Array]:
@@ -68,16 +74,18 @@ def effect_bounds(values: Array, sampling: Sampling, effects: Array, alpha: floa
     The difference of means adds an error of a fixed size, and the standard deviation one that grows with d. The
     interval is symmetric on the ``asinh`` scale, on which their sum is the same for any d.
     """
-    found = _Influences.of(values, sampling)
+    influences = _Influences.of(values, sampling)
     with np.errstate(divide="ignore", invalid="ignore"):
-        square = found.squares.mean(0)
-        on_difference = found.on_difference / np.sqrt(square)
-        on_spread = (found.squares / square - 1) / (2 * len(found.squares)) * (1 + 1 / max(1, found.freedom))
-        variances = found.variances(on_difference - effects * on_spread)
+        square = influences.squares.mean(0)
+        on_difference = influences.on_difference / np.sqrt(square)
+        on_spread = (
+            (influences.squares / square - 1) / (2 * len(influences.squares)) * (1 + 1 / max(1, influences.freedom))
+        )
+        variances = influences.variances(on_difference - effects * on_spread)
         # With heavy tails a few sources decide the variance, which then has fewer degrees of freedom.
-        freedom = np.fmin(found.freedom, 2 * len(variances) * variances.mean(0) ** 2 / variances.var(0))
-        knee = np.sqrt(found.variances(on_difference).sum(0) / found.variances(on_spread).sum(0))
+        freedom = np.fmin(influences.freedom, 2 * len(variances) * variances.mean(0) ** 2 / variances.var(0))
+        knee = np.sqrt(influences.variances(on_difference).sum(0) / influences.variances(on_spread).sum(0))
         knee = np.nan_to_num(knee, nan=1e6, posinf=1e6).clip(1e-6, 1e6)
-        reach = stats.t.isf(alpha / 2, freedom) * np.sqrt(variances.sum(0)) / np.hypot(knee, effects)
+        half_width = stats.t.isf(alpha / 2, freedom) * np.sqrt(variances.sum(0)) / np.hypot(knee, effects)
         middle = np.arcsinh(effects / knee)
-        return knee * np.sinh(middle - reach), knee * np.sinh(middle + reach)
+        return knee * np.sinh(middle - half_width), knee * np.sinh(middle + half_width)

@@ -1,4 +1,4 @@
-"""What a TCAV callback measures and logs in each run, whichever Trainer hosts it."""
+"""What a TCAV callback computes and logs in each run, independent of the Trainer."""
 
 import warnings
 from collections.abc import Iterator, Sequence
@@ -25,7 +25,7 @@ from explainmetrics.model.layers import layer_names
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-# Every row, none but the counts of findings, or the rows of some (target, concept) pairs.
+# Log every row, only the counts of significant and specific rows, or the rows of some (target, concept) pairs.
 LoggedRows = TypeAliasType("LoggedRows", Literal["all", "summary"] | Sequence[tuple[int | str, str]])
 
 
@@ -34,6 +34,8 @@ class TCAVCallbackKwargs(StudyKwargs, LoggingKwargs, total=False):
 
 
 class LoggedStudy(Logged[TCAVEvaluator]):
+    """The part of ``TCAVCallback`` that the Lightning and Hugging Face callbacks share."""
+
     @takes_options_of(StudyOptions, Logged.__init__)
     def __init__(
         self,
@@ -57,12 +59,15 @@ class LoggedStudy(Logged[TCAVEvaluator]):
 
     @property
     def report(self) -> TCAVReport | None:
-        """The last run's report, for the first loader; ``None`` before one, and in ``ddp_spawn``'s parent."""
+        """The last run's report for the first DataLoader.
+
+        It is ``None`` before the first run, and in the parent process of ``ddp_spawn``.
+        """
         return self.reports[0] if self.reports else None
 
     @property
     def state_key(self) -> str:
-        """The name of its state in a checkpoint."""
+        """The key of the callback's state in a checkpoint."""
         # A module has no name until `setup`, which comes before any checkpoint is read or written.
         layers = [layer if isinstance(layer, str) else id(layer) for layer in self._layers]
         study = self._study
@@ -79,10 +84,13 @@ class LoggedStudy(Logged[TCAVEvaluator]):
         return evaluator
 
     def prepare_for_training(self, model: nn.Module, *, warns: bool, is_frozen_later: bool = False) -> None:
-        """If it ``warns``, tell of fixed CAVs behind weights that train: now if that is plain, or else at a run."""
+        """With ``warns``, warn if fixed CAVs are at a layer that depends on trainable weights.
+
+        It warns now if the model's structure shows that, and otherwise at a run, after a forward pass.
+        """
         self._watches_fixed_cavs = bool(self._study.fixed) and warns
         if self._watches_fixed_cavs and not is_frozen_later:
-            with suppress(ValueError):  # `configure_model` may make the layer later
+            with suppress(ValueError):  # `configure_model` may create the layer later
                 self._warn_of_training(layers_known_to_train(model, layer_names(model, self._layers)))
 
     def _warn_of_training(self, layers: Sequence[str]) -> None:
@@ -95,7 +103,7 @@ class LoggedStudy(Logged[TCAVEvaluator]):
     ) -> Iterator[tuple[str, float]]:
         report = evaluator.compute(loader, warns=runtime.rank == 0 and not is_trial)
         self._warn_of_training(evaluator.trained_layers)
-        if not is_trial:  # whose few batches miss most classes
+        if not is_trial:  # a sanity check's few batches miss most classes
             self.reports = [*self.reports[:loader], report]
         for entry in entries(self.name, self._layers, self._study, self.log_rows):
             yield entry.key, entry.value(report)
@@ -105,9 +113,9 @@ class LoggedStudy(Logged[TCAVEvaluator]):
 
     def remember(self, moment: Moment) -> None:
         logged = entries(self.name, self._layers, self._study, self.log_rows)
-        places = [entry.rows[0] for entry in logged if entry.field == "score"]
+        indices = [entry.rows[0] for entry in logged if entry.field == "score"]
         for loader, report in enumerate(self.reports, moment.loader):
-            self.history.add(moment._replace(loader=loader), [report.rows[place] for place in places])
+            self.history.add(moment._replace(loader=loader), [report.rows[index] for index in indices])
             if self.history.leads_up_to(moment.step):
                 report.history = self.history.of_loader(loader)
 
@@ -123,7 +131,7 @@ class LoggedStudy(Logged[TCAVEvaluator]):
 
 
 class Entry(NamedTuple):
-    """A key, with the field that it logs: of one row, or summed over several."""
+    """A logged key, and the report field that it logs: from one row, or summed over several."""
 
     key: str
     field: str
@@ -134,6 +142,7 @@ class Entry(NamedTuple):
 
 
 def check_logged_rows(logged: LoggedRows, study: Study) -> None:
+    """Raise if ``log_rows`` is not valid for this study."""
     if logged == "summary" and study.concepts is None:
         raise ValueError("Fixed `cavs` have no test, and so no summary of findings. Choose `log_rows` by name.")
     if logged not in ("all", "summary"):
@@ -147,6 +156,7 @@ def check_logged_rows(logged: LoggedRows, study: Study) -> None:
 
 
 def entries(name: str, layers: Sequence[object], study: Study, logged: LoggedRows) -> Iterator[Entry]:
+    """Yield an ``Entry`` for each key that the callback logs."""
     fields = {name: "score"}
     if study.concepts is not None:
         fields |= {f"{name}_effect": "effect", f"{name}_p": "p_adjusted", f"{name}_specific": "specific"}

@@ -1,4 +1,4 @@
-"""What a TCAV study is asked to do: its examples, targets and options, checked once."""
+"""The configuration of a TCAV study: its examples, targets and options, validated once."""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -32,7 +32,11 @@ GivenCAVs = TypeAliasType("GivenCAVs", Mapping[str, FilePath | CAVsLike] | FileP
 
 
 class FixedCAVs(NamedTuple):
-    """``layer``, ``pool`` and ``sinks`` are those that they were fitted with, if known and to be checked."""
+    """CAVs that the user supplies for one layer.
+
+    ``layer``, ``pool`` and ``sinks`` are the settings that they were fitted with. They are None if unknown, or with
+    ``check_cavs=False``.
+    """
 
     names: list[str]
     vectors: Tensor
@@ -65,7 +69,7 @@ class StudyKwargs(ReadingKwargs, total=False):
 
 @dataclass(frozen=True, kw_only=True)
 class StudyOptions(ReadingOptions):
-    """The keywords that :func:`run_tcav` and ``TCAVCallback`` share, with their defaults. The former describes them."""
+    """The options that :func:`run_tcav` and ``TCAVCallback`` share. :func:`run_tcav` documents them."""
 
     targets: Targets | None = None
     solver: Solver = "pattern"
@@ -96,14 +100,15 @@ class StudyOptions(ReadingOptions):
 
 
 class Study:
-    """What is to be studied: the layers, the concepts and the targets.
+    """The validated layers, concepts, targets and options of a TCAV study.
 
     Attributes:
         targets: The targets' names. ``classes`` has their indices, or is None for a single output.
         concepts: The examples and their comparisons; None if there are ``fixed`` CAVs for each layer.
         names: The concepts' names, for each layer.
-        sinks: Those that the user has named; None if they are to be found.
-        is_checked: Whether the examples have passed the checks of the set-up, which a later run could fail by chance.
+        sinks: The positions that the user excluded from mean pooling; None if they are to be detected.
+        is_checked: Whether the examples have passed the set-up checks. Later runs skip them, since they could fail
+            by chance.
     """
 
     def __init__(
@@ -133,7 +138,10 @@ class Study:
         )
 
     def check_origins(self, model: nn.Module, layers: Sequence[Layer]) -> None:
-        """Fixed CAVs mean nothing at another layer or with another pooling, though their shape may fit."""
+        """Raise if fixed CAVs were fitted at another layer or with another pooling.
+
+        They would be meaningless there, even if their shape fits.
+        """
         for fixed, layer in zip(self.fixed, find_layers(model, layers), strict=False):
             if fixed.layer is not None and (
                 fixed.pool != self.pooling.pool or not is_same_layer(model, layer, fixed.layer)
@@ -146,6 +154,7 @@ class Study:
 
 
 def _read_targets(targets: Targets | None) -> tuple[list[int | str], list[int] | None]:
+    """Return the targets' names and their class indices. The indices are None for a single output."""
     if targets is None:
         return ["output"], None
     given: list[object] = [targets]
@@ -162,6 +171,7 @@ def _read_targets(targets: Targets | None) -> tuple[list[int | str], list[int] |
 
 
 def _per_layer(cavs: GivenCAVs, layers: list[Layer]) -> list[FilePath | CAVsLike]:
+    """Return the entry of ``cavs`` for each layer, in the order of ``layers``."""
     if not isinstance(cavs, Mapping) and len(layers) == 1:
         return [cavs]
     by_layer: dict[object, FilePath | CAVsLike] = {**cavs} if isinstance(cavs, Mapping) else {}  # type: ignore[dict-item]
@@ -171,6 +181,7 @@ def _per_layer(cavs: GivenCAVs, layers: list[Layer]) -> list[FilePath | CAVsLike
 
 
 def _read_fixed(given: FilePath | CAVsLike, check: bool) -> FixedCAVs:
+    """Read CAVs from a file, tensor or ``CAVs``. With ``check``, keep the settings that they were fitted with."""
     if isinstance(given, str | os.PathLike):
         stored = files.load(given, "a CAV file")
         cavs: CAVsLike = stored if isinstance(stored, Tensor) else CAVs.from_dict(stored)

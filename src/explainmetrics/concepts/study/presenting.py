@@ -1,4 +1,4 @@
-"""A study as the table and the sections that people read."""
+"""The table and the page sections of a TCAV report, for LaTeX and HTML."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -17,6 +17,7 @@ _ABOUT = (
 
 
 def study_table(rows: Sequence[TCAVRow], total: int) -> Table:
+    """Return a captioned table of ``rows``. ``total`` is the number of rows in the whole report."""
     layers = list(dict.fromkeys(row.layer for row in rows))
     has_test, has_impact = (any(not math.isnan(getattr(row, x)) for row in rows) for x in ("p_adjusted", "impact"))
     header = [*["Layer"] * (len(layers) > 1), "Class", "Concept"]
@@ -50,6 +51,7 @@ def study_table(rows: Sequence[TCAVRow], total: int) -> Table:
 def study_sections(
     findings: str, table: Table, chart: Chart | None, examples: Mapping[str, Sequence[Picture]]
 ) -> list[Section]:
+    """Return the sections of the HTML page: the scores, then the training curves and the examples, if any."""
     galleries = [(name, {"": [("", x) for x in pictures]}) for name, pictures in examples.items() if pictures]
     sections = [Section("Scores", [findings, _ABOUT], [table])]
     sections += [] if chart is None else [Section("During training", charts=[chart])]

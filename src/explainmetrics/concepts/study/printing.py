@@ -1,4 +1,4 @@
-"""A report as text that fits a terminal."""
+"""Formatting a TCAV report as text that fits a terminal."""
 
 import math
 import textwrap
@@ -8,35 +8,38 @@ from explainmetrics.concepts.study.row import TCAVRow
 from explainmetrics.core.tables import format_notes, format_table, shortened
 
 WIDTH = 80
-_MOST_NAMED = 3  # findings
+_MOST_NAMED = 3  # findings that the summary names
 
 
 def print_rows(shown: Sequence[TCAVRow], rows: Sequence[TCAVRow], notes: Sequence[str]) -> str:
     """Return a table of the ``shown`` rows for each layer, then the notes, and then the findings of all ``rows``."""
     blocks = []
     for layer in dict.fromkeys(row.layer for row in shown):
-        table = _fitting([row for row in shown if row.layer == layer])
+        table = _table_lines([row for row in shown if row.layer == layer])
         blocks.append("\n".join([_wrapped(f"Layer {layer}"), *table]))
-    cut = [f"These are the strongest {len(shown)} of {len(rows):,} rows. `rows` has them all."] * (
+    truncation_note = [f"These are the strongest {len(shown)} of {len(rows):,} rows. `rows` has them all."] * (
         len(shown) < len(rows)
     )
-    ending = [_wrapped(text) for text in (*cut, *format_notes(notes), findings(rows))]
+    ending = [_wrapped(text) for text in (*truncation_note, *format_notes(notes), findings(rows))]
     return "\n\n".join([*blocks, "\n".join(ending)])
 
 
-def _fitting(rows: Sequence[TCAVRow]) -> list[str]:
-    """Long names are cut in the middle, to the room that the figures leave."""
-    figures = _figures(rows)
-    for room in range(WIDTH, 4, -1):
-        names = [["target", "concept"], *([shortened(str(x.target), room), shortened(x.concept, room)] for x in rows)]
-        lines = format_table([[*own, *cells] for own, cells in zip(names, figures, strict=True)], text_columns=2)
+def _table_lines(rows: Sequence[TCAVRow]) -> list[str]:
+    """Return the lines of a table, with long names truncated in the middle so that it fits ``WIDTH``."""
+    numbers = _result_cells(rows)
+    for name_width in range(WIDTH, 4, -1):
+        names = [
+            ["target", "concept"],
+            *([shortened(str(x.target), name_width), shortened(x.concept, name_width)] for x in rows),
+        ]
+        lines = format_table([[*labels, *cells] for labels, cells in zip(names, numbers, strict=True)], text_columns=2)
         if len(lines[1]) <= WIDTH:
             break
     return lines
 
 
-def _figures(rows: Sequence[TCAVRow]) -> list[list[str]]:
-    """Return the header and the cells, with the most telling figure first."""
+def _result_cells(rows: Sequence[TCAVRow]) -> list[list[str]]:
+    """Return the header and the cells of the result columns, with the most informative column first."""
     has_test, has_impact = (any(not math.isnan(getattr(x, name)) for x in rows) for name in ("accuracy", "impact"))
     if has_impact:
         columns = {"impact": [_estimate(x.impact, x.impact_low, x.impact_high, _impact_format(rows)) for x in rows]}
@@ -53,15 +56,17 @@ def _figures(rows: Sequence[TCAVRow]) -> list[list[str]]:
 
 
 def _impact_format(rows: Sequence[TCAVRow]) -> str:
-    """A regression's impact has the units of its output, which may be of any size."""
+    """Return a format spec that suits the impacts. A regression's are in its output's units, and of any size."""
     largest = max((abs(row.impact) for row in rows if not math.isnan(row.impact)), default=0)
     return "+.2f" if 0.05 <= largest < 10 or not largest else "+.3f" if 0.005 <= largest < 10 else "+.1e"
 
 
 def _wrapped(text: str) -> str:
-    """Return it in lines of at most ``WIDTH`` columns, of which an East Asian letter takes two."""
-    lines = (textwrap.wrap(text, letters) for letters in range(WIDTH, WIDTH // 2 - 1, -4))
-    return "\n".join(next(own for own in lines if all(shortened(line, WIDTH) == line for line in own)))
+    """Wrap text to at most ``WIDTH`` terminal columns. An East Asian character takes two."""
+    candidates = (textwrap.wrap(text, letters) for letters in range(WIDTH, WIDTH // 2 - 1, -4))
+    return "\n".join(
+        next(candidate for candidate in candidates if all(shortened(line, WIDTH) == line for line in candidate))
+    )
 
 
 def _number(value: float, spec: str) -> str:

@@ -27,23 +27,24 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 
-_MOST_PRINTED, MOST_BARS, _MOST_CELLS = 100, 40, 40  # rows; rows; and a heat map's rows and columns
-FORMAT_VERSION, _MOST_TYPESET = 1, 20
-_NAMES = ("layer", "target", "concept", "significant", "specific", "num_samples")  # the fields that are no floats
-_BOUNDS = ("effect_low", "effect_high")  # they stand beside the rows, whose fields the format fixes
+# Limits on the rows that are printed, the bars that are drawn, and a heat map's rows and columns.
+_MOST_PRINTED, MOST_BARS, _MOST_CELLS = 100, 40, 40
+FORMAT_VERSION, _MAX_LATEX_ROWS = 1, 20
+_NON_FLOAT_FIELDS = ("layer", "target", "concept", "significant", "specific", "num_samples")
+_BOUNDS = ("effect_low", "effect_high")  # saved separately, since the file format fixes the fields of a row
 
 
 @dataclass(repr=False)
 class TCAVReport:
-    """What a study found. It prints as a table.
+    """The result of a TCAV study. It prints as a table.
 
     Attributes:
         rows: A :class:`TCAVRow` per layer, target and concept.
         notes: The cause of each NaN, and anything else that limits the result.
         cavs: By layer, the CAVs fitted on all examples. Checkpoints leave them out.
-        facts: What was concluded about the model, as :func:`describe` gives it. Checkpoints leave that out too.
-        examples: For its page, small pictures of each set's first examples, which checkpoints leave out as well.
-        history: If a callback has made it during or after a training, the runs on its loader up to this one.
+        facts: What was inferred about the model, as :func:`describe` returns it. Checkpoints leave that out too.
+        examples: Thumbnails of each set's first examples, for :meth:`to_html`. Checkpoints leave them out as well.
+        history: For a callback's report during or after training, the runs on its DataLoader up to this one.
     """
 
     rows: list[TCAVRow]
@@ -54,20 +55,20 @@ class TCAVReport:
     history: TCAVHistory = field(default_factory=TCAVHistory, compare=False)
 
     def to_dicts(self) -> list[dict[str, str | int | float]]:
-        """The rows as plain dicts, for ``pandas.DataFrame``, ``csv`` or ``json``."""
+        """Return one plain dict per row, for ``pandas.DataFrame``, ``csv`` or ``json``."""
         return [dict(vars(row)) for row in self.rows]
 
     def means(self) -> dict[str, float]:
-        """Each score under ``"{layer}/{target}/{concept}"``, for a logger."""
+        """Return a dict of each row's score under the key ``"{layer}/{target}/{concept}"``, for a logger."""
         keys = distinct(f"{row.layer}/{row.target}/{row.concept}" for row in self.rows)
         return {key: row.score for key, row in zip(keys, self.rows, strict=True)}
 
     def save(self, path: FilePath) -> None:
-        """Write it all as JSON, with its CAVs. If that fails, a file that was at the path stays as it was."""
+        """Write the report and its CAVs as JSON. If writing fails, an existing file at ``path`` is left unchanged."""
         contents = {
             "rows": [
                 {
-                    name: from_number(x) if name not in _NAMES else x
+                    name: from_number(x) if name not in _NON_FLOAT_FIELDS else x
                     for name, x in vars(row).items()
                     if name not in _BOUNDS
                 }
@@ -84,13 +85,15 @@ class TCAVReport:
 
     @classmethod
     def load(cls, path: FilePath) -> "TCAVReport":
-        """Read what :meth:`save` wrote."""
+        """Return the report that :meth:`save` wrote to ``path``."""
         return load_document(path, "TCAVReport", FORMAT_VERSION, cls._from_document)
 
     @classmethod
     def _from_document(cls, stored: Document) -> "TCAVReport":
         whole = (row | bounds for row, bounds in zip(stored["rows"], stored.get("bounds", repeat({})), strict=False))
-        rows: list[Any] = [{name: x if name in _NAMES else to_number(x) for name, x in row.items()} for row in whole]
+        rows: list[Any] = [
+            {name: x if name in _NON_FLOAT_FIELDS else to_number(x) for name, x in row.items()} for row in whole
+        ]
         return cls(
             [TCAVRow(**row) for row in rows],
             stored["notes"],
@@ -101,11 +104,14 @@ class TCAVReport:
         )
 
     def to_latex(self, *, caption: str | None = None, label: str | None = None) -> str:
-        """A ``table`` that needs no package, with specific scores in bold. A large report shows its strongest rows."""
-        return latex_table(self._table(_MOST_TYPESET), caption, label)
+        """Return the source of a LaTeX ``table`` that needs no package.
+
+        Specific scores are bold. A large report shows only its strongest rows.
+        """
+        return latex_table(self._table(_MAX_LATEX_ROWS), caption, label)
 
     def to_html(self, path: FilePath | None = None, *, title: str = "Concepts that the model relies on") -> str:
-        """One page that needs no other file, with examples of each concept. It is also written to ``path``."""
+        """Return a self-contained HTML page with examples of each concept, and write it to ``path`` if given."""
         return page(title, self._sections(), path)
 
     def _repr_html_(self) -> str:
@@ -116,11 +122,14 @@ class TCAVReport:
 
     def _sections(self) -> list[Section]:
         chart = self.history.chart() if len(self.history) > 1 else None
-        own = study_sections(findings(self.rows), self._table(_MOST_PRINTED), chart, self.examples)
-        return [*own, *self.facts.sections(self.notes)]
+        sections = study_sections(findings(self.rows), self._table(_MOST_PRINTED), chart, self.examples)
+        return [*sections, *self.facts.sections(self.notes)]
 
     def strongest(self, count: int) -> list[TCAVRow]:
-        """The specific rows, then the significant ones, then the others, each by the size of their alignment."""
+        """Return a list of the ``count`` strongest rows.
+
+        Specific rows come first, then significant ones, then the rest. Each group is sorted by absolute alignment.
+        """
         return sorted(self.rows, key=_strength, reverse=True)[:count]
 
     def __repr__(self) -> str:
@@ -128,7 +137,9 @@ class TCAVReport:
         return print_rows(shown, self.rows, self.notes)
 
     def plot(self, kind: Literal["bars", "heatmap"] = "bars", ax: "Axes | None" = None) -> Plot:
-        """Bars with their spread, or a class by concept heat map. A large report shows its strongest rows.
+        """Plot the scores as bars with error bars, or as a class by concept heat map. Return the figure and axes.
+
+        A large report shows only its strongest rows.
 
         Scores that are not significant are grey, and those that are significant but not specific are hatched.
         """
@@ -153,7 +164,7 @@ class TCAVReport:
         return plot_heatmap(grid, lines, concepts, grey, hatched, ax)
 
     def _for_heatmap(self) -> list[TCAVRow]:
-        """The rows of those targets and concepts that have the strongest rows."""
+        """Return the rows of the strongest targets and concepts, as many as fit in a heat map."""
         ranked = self.strongest(len(self.rows))
         targets = set(list(dict.fromkeys((row.layer, row.target) for row in ranked))[:_MOST_CELLS])
         concepts = set(list(dict.fromkeys(row.concept for row in ranked))[:_MOST_CELLS])
@@ -161,6 +172,7 @@ class TCAVReport:
 
 
 def _strength(row: TCAVRow) -> tuple[bool, bool, float]:
+    """Return the sort key of :meth:`TCAVReport.strongest`."""
     measures = row.alignment, row.score - 0.5  # fixed CAVs have only the second
     size = next((abs(x) for x in measures if not math.isnan(x)), -1.0)
     return row.specific, row.significant, size

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class TCAVRow:
-    """One layer, target and concept. A figure that could not be measured is NaN.
+    """The result for one layer, target and concept. A value that could not be measured is NaN.
 
     Attributes:
-        score: The share of samples with a positive sensitivity, averaged over the runs' CAVs.
+        score: The fraction of samples with a positive sensitivity, averaged over the runs' CAVs.
         score_std: Its standard deviation over the runs.
         magnitude: The mean sensitivity along the unit CAVs.
         accuracy: The CAV's balanced accuracy on held-out examples.
@@ -19,13 +19,13 @@ class TCAVRow:
         p_value: The test's raw p-value.
         p_adjusted: The same after Holm's correction over the report.
         significant: Whether ``p_adjusted`` is at most ``alpha``.
-        num_samples: The evaluated samples of this target.
+        num_samples: The number of evaluated samples of this target.
         alignment: The cosine between the target's mean unit-length gradient and the difference of the two sets' means.
         specific: Whether the row is significant, and more aligned at level ``alpha`` than a random direction that
             is drawn like the examples' own variation.
-        impact: With ``impact=True``, the mean fall in the target's probability when that difference is subtracted.
-        impact_low: With ``impact_high``, its interval at level ``1 - alpha``, for other draws of examples and samples.
-        effect_low: With ``effect_high``, the effect's interval at that level, for other draws of the examples.
+        impact: With ``impact=True``, the mean drop in the target's probability when that difference is subtracted.
+        impact_low: With ``impact_high``, its ``1 - alpha`` confidence interval, over draws of examples and samples.
+        effect_low: With ``effect_high``, the effect's confidence interval at that level, over draws of the examples.
     """
 
     layer: str
@@ -49,7 +49,7 @@ class TCAVRow:
     effect_high: float = math.nan
 
     def __eq__(self, other: object) -> bool:
-        """A figure that is NaN in both rows is the same."""
+        """Compare all fields, treating NaN as equal to NaN."""
         if not isinstance(other, TCAVRow):
             return NotImplemented
         return all(

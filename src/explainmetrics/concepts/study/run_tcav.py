@@ -39,8 +39,8 @@ def run_tcav(
         concepts: A folder with a sub-folder of images per concept, or a mapping of name to examples. Those are a
             tensor of model inputs, a tuple or dict of tensors, a ``Dataset``, a ``DataLoader``, a folder or list of
             images, a ``.pt`` or ``.npy`` file, or a :class:`~explainmetrics.Concept`.
-        negatives: Examples that differ from a concept's only by the concept. ``None`` sets each concept
-            against the others (relative TCAV).
+        negatives: Examples that differ from a concept's only by the concept. ``None`` compares each concept
+            with the others (relative TCAV).
         data: The samples to score: a ``DataLoader``, a ``Dataset`` or an ``(inputs, labels)`` pair. A sample
             counts for its own class; without labels, for every target.
         targets: Class indices, or a mapping of name to index. ``None`` scores a single output for every sample,
@@ -48,35 +48,40 @@ def run_tcav(
         solver: ``"pattern"``, ``"logistic"`` or a scikit-learn linear estimator; see :func:`fit_cavs`.
         num_runs: The number of CAVs per concept, each fitted on a bootstrap resample of both sets.
         test: ``"permutation"``, or ``"ttest"`` for the usual protocol, which rejects far too often.
-        alpha: The chance of any false finding in the report.
+        alpha: The family-wise error rate: the probability of any false positive in the report.
         pool: ``"mean"`` averages positions or real tokens, ``"first"`` and ``"last"`` take the first and
             the last real token, and ``None`` flattens.
-        sinks: The positions that ``"mean"`` leaves out, among the real ones and from the end if negative. ``"auto"``
-            finds those that are many times the others' size in nearly every example, such as a decoder's first.
+        sinks: The positions that ``"mean"`` leaves out, counted without padding, and from the end if negative.
+            ``"auto"`` finds positions whose activations are many times larger than the others' in nearly every
+            example, such as a decoder's first token.
         forward: ``forward(model, inputs)``, for a model that is called in another way.
         unpack: ``unpack(batch)`` returns ``(inputs, labels)``, for batches of another structure.
         seed: Fixes the resamples, the folds and the permutations.
         cavs: Fixed vectors to score in place of ``concepts``, without a test: a :class:`CAVs`, a tensor or
             the path of either, or a mapping of layer to those.
-        mask: ``mask(inputs)`` marks the real positions for ``pool``. The default is the model's own mask.
-        channel_dim: The axis that ``pool`` keeps. ``"auto"`` takes it from the operations around the layer.
+        mask: ``mask(inputs)`` marks the positions that are not padding, for ``pool``. Defaults to the model's own mask.
+        channel_dim: The dimension that ``pool`` keeps. ``"auto"`` infers it from the operations around the layer.
         ignore_special_tokens: Leave special tokens, and a ViT's class token, out of the pool.
-        tokenizer: Shows the special tokens and the words of token ids. The default is that of ``forward``.
-        batch_size: The most samples in one pass. By default a loader's batches stay whole, and other data goes in 32s.
-        max_samples: Score only a random subset of ``data`` of this size, which follows ``seed``.
+        tokenizer: Identifies special tokens and decodes token ids. The default is the tokenizer of ``forward``.
+        batch_size: The maximum number of samples in a forward pass. By default a ``DataLoader``'s batches are not
+            split, and other data runs in batches of 32.
+        max_samples: Score only a random subset of ``data`` of this size, drawn with ``seed``.
         nan_strategy: ``"ignore"`` leaves out samples with a non-finite output or gradient.
-        check_cavs: Refuse ``cavs`` that were fitted at another layer, or with another ``pool``.
-        check_scale: Refuse examples that are plainly not scaled or normalised as the evaluated inputs are.
-        transform: Makes a tensor, like an evaluated input, of each PIL image among the examples.
+        check_cavs: Raise if ``cavs`` were fitted at another layer, or with another ``pool``.
+        check_scale: Raise if the examples are clearly not scaled or normalised like the evaluated inputs.
+        transform: Converts each PIL image among the examples to a tensor, preprocessed like an evaluated input.
         impact: Also estimate each row's ``impact`` with an interval, which takes a gradient pass per concept, layer
             and batch.
-        activation: What ``impact`` follows: ``"auto"`` for the class's probability or a regression's output, or
+        activation: What ``impact`` measures: ``"auto"`` for the class's probability or a regression's output, or
             ``None`` for raw outputs.
         task: What the outputs mean: ``"binary"``, ``"multiclass"``, ``"multilabel"`` or ``"regression"``. ``"auto"``
-            takes it from the labels. In a regression, every sample counts for every target.
+            infers it from the labels. In a regression, every sample counts for every target.
         process_group: Each of its ranks passes its shard of ``data`` and all the examples, and gets the whole report.
-        sharded_examples: Each rank passes only its share of every set of examples, and of their ``groups``.
+        sharded_examples: Each rank passes only its shard of every set of examples, and of their ``groups``.
         progress: Show progress bars.
+
+    Returns:
+        A :class:`TCAVReport` with one row per layer, target and concept.
     """
     runtime = Runtime.of_group(device_of(model), process_group, progress=progress)
     with runtime.failing_together():

@@ -1,4 +1,4 @@
-"""Whether a concept's score is more than chance, and whether a class singles the concept out."""
+"""The statistics that decide whether a concept's score is significant, and whether it is specific to a class."""
 
 import math
 import warnings
@@ -12,7 +12,10 @@ from explainmetrics.concepts.study.tails import Array
 
 
 def units_of(values: Array, sampling: Sampling) -> Units | None:
-    """The independent pieces of evidence in the examples' ``(n, columns)`` values; None if there are too few."""
+    """Reduce the examples' ``(n, columns)`` values to independent units for the permutation test.
+
+    Examples from one source (a user's group, or near-duplicates) are combined. Return None if there are too few units.
+    """
     rows = np.flatnonzero(sampling.balance())
     positive = sampling.sides[rows] > 0
     groups, strata = (np.unique(ids[rows], return_inverse=True)[1] for ids in (sampling.groups, sampling.strata))
@@ -22,39 +25,41 @@ def units_of(values: Array, sampling: Sampling) -> Units | None:
     if (positive == positive[first][groups]).all() and (strata == strata[first][groups]).all():
         units = Units(by_group @ values / sizes[:, None], positive[first], strata[first])
     else:
-        # A source on both sides, or in several strata, cannot change sides. The sign of its whole evidence can.
-        surprise = within_strata(positive[:, None].astype(np.float64), strata)
-        evidence = by_group @ (surprise * within_strata(values, strata))
+        # A source with both labels, or in several strata, has no one label to permute. Flip its total's sign instead.
+        centred_labels = within_strata(positive[:, None].astype(np.float64), strata)
+        evidence = by_group @ (centred_labels * within_strata(values, strata))
         pairs = np.arange(2 * len(sizes))
         units = Units(np.concatenate([evidence, -evidence]), pairs < len(sizes), pairs % len(sizes))
     return units if min(units.positive.sum(), (~units.positive).sum()) > 1 else None
 
 
 def smallest_p_value(units: Units) -> float:
+    """Return the smallest p-value that a permutation test of these units can give."""
     sizes, chosen = np.bincount(units.strata), np.bincount(units.strata, units.positive).astype(int)
-    # Beyond 32 on a side, there are more arrangements than any correction needs.
+    # Cap the counts: beyond 32 on a side, there are more permutations than any multiple-test correction needs.
     counts = [math.comb(n, min(k, n - k, 32)) for n, k in zip(sizes[:64].tolist(), chosen[:64].tolist(), strict=True)]
     return (2 if (2 * chosen == sizes).all() else 1) / math.prod(counts)
 
 
 def effect_size(values: Array, sampling: Sampling) -> Array:
-    """Cohen's d of the concept's examples against the others in their strata, for each column."""
+    """Return Cohen's d of the concept's examples against the negatives in their strata, for each column."""
     weights = sampling.balance()
     rows = np.flatnonzero(weights)
     values = values[rows] - values[rows[0]]
     cells = sampling.cells(rows)
     sides = [sampling.sides[rows] == side for side in (1, -1)]
-    ours, theirs = (np.average(values[side], 0, weights[rows][side]) for side in sides)
+    concept_mean, negative_mean = (np.average(values[side], 0, weights[rows][side]) for side in sides)
     with np.errstate(divide="ignore", invalid="ignore"):
         spread = np.sqrt(np.square(within_strata(values, cells)).sum(0) / (len(rows) - cells.max() - 1))
-        return np.where(ours == theirs, 0.0, (ours - theirs) / spread)
+        return np.where(concept_mean == negative_mean, 0.0, (concept_mean - negative_mean) / spread)
 
 
 def chance_alignment(values: Array, sampling: Sampling, variation: float, features: int, alpha: float) -> Array:
-    """The size of cosine that a random direction exceeds with probability ``alpha``, for each column.
+    """Return the absolute cosine that a random direction exceeds with probability ``alpha``, for each column.
 
-    The direction is drawn like the examples' own ``variation``, which favours some directions far over others. Along a
-    unit vector that has the projections ``values``, it behaves as if there were fewer ``features``.
+    The direction is drawn with the examples' own covariance, whose total sum of squares is ``variation``. That is far
+    from isotropic, so along a unit vector on which the examples have the projections ``values``, the effective number
+    of dimensions can be lower than ``features``.
     """
     rows = np.flatnonzero(sampling.balance())
     along = np.square(within_strata(values[rows], sampling.cells(rows))).sum(0)
@@ -64,7 +69,7 @@ def chance_alignment(values: Array, sampling: Sampling, variation: float, featur
 
 
 def t_test(scores: Array, random_scores: Array) -> float:
-    """The usual protocol: Welch's t-test of the runs' scores against those of random CAVs."""
+    """Return the p-value of the usual protocol: Welch's t-test of the runs' scores against random CAVs' scores."""
     groups = [group[np.isfinite(group)] for group in (scores, random_scores)]
     if min(map(len, groups)) < 2:
         return math.nan

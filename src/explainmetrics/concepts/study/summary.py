@@ -1,4 +1,4 @@
-"""From a study's sums to its report."""
+"""Computing a TCAV report from the accumulated gradient sums."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -23,24 +23,25 @@ from explainmetrics.results.statistics import holm
 
 ReportColumns = dict[str, Array]
 
-_TESTED_AT_ONCE = 2**23  # projections
+_TESTED_AT_ONCE = 2**23  # the number of projections to buffer before running their permutation tests
 
 
 def summarise(study: Study, directions: Mapping[str, Directions], sums: Mapping[str, GradientSums]) -> TCAVReport:
+    """Return the report for all layers, with Holm's correction applied over all of its rows."""
     layers: list[ReportColumns] = []
     notes: list[str] = []
     cavs = {}
-    for layer, found in directions.items():
-        layers.append(_scores(study, found, sums[layer]))
+    for layer, layer_directions in directions.items():
+        layers.append(_layer_columns(study, layer_directions, sums[layer]))
         notes += _target_notes(study, layer, sums[layer])
-        if isinstance(found, FittedDirections):
-            notes += _concept_notes(study, layer, found)
-            cavs[layer] = replace(found.cavs, layer=layer, pool=study.pooling.pool)
+        if isinstance(layer_directions, FittedDirections):
+            notes += _concept_notes(study, layer, layer_directions)
+            cavs[layer] = replace(layer_directions.cavs, layer=layer, pool=study.pooling.pool)
     adjusted = iter(holm(np.concatenate([columns["p_value"].ravel() for columns in layers])).tolist())
     rows = []
     for layer, names, columns in zip(directions, study.names, layers, strict=True):
-        figures = zip(*(column.ravel().tolist() for column in columns.values()), strict=True)
-        for (target, concept), values in zip(product(study.targets, names), figures, strict=True):
+        row_values = zip(*(column.ravel().tolist() for column in columns.values()), strict=True)
+        for (target, concept), values in zip(product(study.targets, names), row_values, strict=True):
             named, p = dict(zip(columns, values, strict=True)), next(adjusted)
             by_chance = named.pop("by_chance")
             verdicts = {
@@ -51,75 +52,82 @@ def summarise(study: Study, directions: Mapping[str, Directions], sums: Mapping[
     return TCAVReport(rows, list(dict.fromkeys(notes)), cavs)
 
 
-def _scores(study: Study, found: Directions, sums: GradientSums) -> ReportColumns:
-    """One layer's columns of the report, each ``(targets, concepts)``, less those that need the other layers."""
-    ignore, shape = study.options.nan_strategy == "ignore", (len(study.targets), *found.valid.shape)
+def _layer_columns(study: Study, directions: Directions, sums: GradientSums) -> ReportColumns:
+    """Return one layer's report columns, each ``(targets, concepts)``, except those that depend on other layers."""
+    ignore, shape = study.options.nan_strategy == "ignore", (len(study.targets), *directions.valid.shape)
     counts = SignCounts(*(count.cpu() for count in sums.sign_counts))
-    has_score = found.valid & (sums.num_moving.cpu() > 0)[:, None, None]
+    has_score = directions.valid & (sums.num_moving.cpu() > 0)[:, None, None]
     scores = counts.shares(ignore_nan=ignore, dtype=torch.float64).reshape(shape).where(has_score, torch.nan)
     magnitudes = (sums.sensitivity.cpu().double() / counts.num_scored[:, None]).reshape(shape)
     runs = scores[..., : study.options.num_runs]
-    score, blank = runs.nanmean(2), np.full(shape[:2], np.nan)
-    columns = dict.fromkeys(("score_std", "effect", "p_value", "alignment", "by_chance", "impact"), blank)
+    score, all_nan = runs.nanmean(2), np.full(shape[:2], np.nan)
+    columns = dict.fromkeys(("score_std", "effect", "p_value", "alignment", "by_chance", "impact"), all_nan)
     columns["score"] = score.numpy()
     columns["magnitude"] = (
         magnitudes[..., : study.options.num_runs].where(runs.isfinite(), torch.nan).nanmean(2).numpy()
     )
-    accuracy = blank
-    if isinstance(found, FittedDirections):
+    accuracy = all_nan
+    if isinstance(directions, FittedDirections):
         columns["score_std"] = (runs - score[..., None]).square().nanmean(2).sqrt().numpy()
-        columns |= _test(study, found, sums, scores.numpy())
-        accuracy = np.broadcast_to([fit.accuracy for fit in found.fits], shape[:2])
-        columns |= _impact(found, sums, study.options.alpha) if study.options.impact else {}
+        columns |= _test(study, directions, sums, scores.numpy())
+        accuracy = np.broadcast_to([fit.accuracy for fit in directions.fits], shape[:2])
+        columns |= _impact(directions, sums, study.options.alpha) if study.options.impact else {}
     samples = (counts.num_scored if ignore else counts.num_scored + counts.num_nan).numpy()
     measured = {name: np.where(score.isfinite(), column, np.nan) for name, column in columns.items()}
     return {**measured, "accuracy": accuracy, "num_samples": np.broadcast_to(samples[:, None], shape[:2])}
 
 
-def _impact(found: FittedDirections, sums: GradientSums, alpha: float) -> ReportColumns:
+def _impact(directions: FittedDirections, sums: GradientSums, alpha: float) -> ReportColumns:
+    """Return the columns of the mean impact and its confidence interval."""
     count = sums.num_scored.cpu().double()[:, None]
     mean, mean_square = (sums.falls.cpu() / count[..., None]).unbind(2)
     variance = ((mean_square - mean.square()).clamp(min=0) / (count - 1).clamp(min=1)).numpy()
-    slopes, impact, reach = (sums.slopes.cpu() / count).numpy(), mean.numpy(), np.full(mean.shape, np.nan)
-    for c, (contrast, span) in enumerate(zip(found.contrasts, found.spans, strict=True)):
+    slopes, impact, half_width = (sums.slopes.cpu() / count).numpy(), mean.numpy(), np.full(mean.shape, np.nan)
+    for c, (contrast, span) in enumerate(zip(directions.contrasts, directions.spans, strict=True)):
         if contrast.flaw is None:
-            reach[:, c] = impact_reach(slopes[:, span].T, contrast.sampling, variance[:, c], alpha)
-    return {"impact": impact, "impact_low": impact - reach, "impact_high": impact + reach}
+            half_width[:, c] = impact_reach(slopes[:, span].T, contrast.sampling, variance[:, c], alpha)
+    return {"impact": impact, "impact_low": impact - half_width, "impact_high": impact + half_width}
 
 
-def _test(study: Study, found: FittedDirections, sums: GradientSums, scores: Array) -> ReportColumns:
-    """Effects with their bounds, alignments with the size that chance gives them, and raw p-values."""
+def _test(study: Study, directions: FittedDirections, sums: GradientSums, scores: Array) -> ReportColumns:
+    """Return the columns of the effects and their bounds, the alignments and their thresholds, and raw p-values."""
     effects, lows, highs, p_values, by_chance = np.full((5, *scores.shape[:2]), np.nan)
-    gradients = normalize(sums.direction.to(found.differences) / DIRECTION_UNIT, eps=1e-30)
-    alignments = project(gradients, normalize(rescale(found.differences), eps=1e-30))
-    sound = [number for number, fit in enumerate(found.fits) if fit.flaw is None]
-    alike: dict[bytes, dict[int, Units]] = defaultdict(dict)
-    for c, projections in found.onto_examples(gradients, sound):
-        values, sampling = projections.cpu().double().numpy().T, found.contrasts[c].sampling
+    gradients = normalize(sums.direction.to(directions.differences) / DIRECTION_UNIT, eps=1e-30)
+    alignments = project(gradients, normalize(rescale(directions.differences), eps=1e-30))
+    fitted = [number for number, fit in enumerate(directions.fits) if fit.flaw is None]
+    pending: dict[bytes, dict[int, Units]] = defaultdict(dict)
+    for c, projections in directions.onto_examples(gradients, fitted):
+        values, sampling = projections.cpu().double().numpy().T, directions.contrasts[c].sampling
         effects[:, c] = effect_size(values, sampling)
         lows[:, c], highs[:, c] = effect_bounds(values, sampling, effects[:, c], study.options.alpha)
-        by_chance[:, c] = chance_alignment(values, sampling, found.variation(c), found.width, study.options.alpha)
+        by_chance[:, c] = chance_alignment(
+            values, sampling, directions.variation(c), directions.width, study.options.alpha
+        )
         if study.options.test == "ttest":
             p_values[:, c] = [t_test(*np.split(runs, 2)) for runs in scores[:, c]]
         elif (units := units_of(values, sampling)) is not None:
-            alike[units.positive.tobytes() + units.strata.tobytes()][c] = units
-        if sum(units.values.size for group in alike.values() for units in group.values()) > _TESTED_AT_ONCE:
-            _permute(alike, study.options.seed, p_values)
-    _permute(alike, study.options.seed, p_values)
+            pending[units.positive.tobytes() + units.strata.tobytes()][c] = units
+        if sum(units.values.size for group in pending.values() for units in group.values()) > _TESTED_AT_ONCE:
+            _run_permutation_tests(pending, study.options.seed, p_values)
+    _run_permutation_tests(pending, study.options.seed, p_values)
     cosines = alignments.cpu().double().numpy()
     bounds = {"effect_low": lows, "effect_high": highs}
     return {"effect": effects, **bounds, "alignment": cosines, "by_chance": by_chance, "p_value": p_values}
 
 
-def _permute(alike: dict[bytes, dict[int, Units]], seed: int, p_values: Array) -> None:
-    """Empty ``alike`` into the p-values. Concepts with the same arrangement of units share their draws."""
-    while alike:
-        _, group = alike.popitem()
+def _run_permutation_tests(pending: dict[bytes, dict[int, Units]], seed: int, p_values: Array) -> None:
+    """Run the permutation tests in ``pending``, write them into ``p_values``, and empty ``pending``.
+
+    Concepts whose units have the same labels and strata share their permutations.
+    """
+    while pending:
+        _, group = pending.popitem()
         joined = next(iter(group.values()))._replace(values=np.hstack([units.values for units in group.values()]))
         p_values[:, list(group)] = permutation_test(joined, seed).reshape(len(group), -1).T
 
 
 def _target_notes(study: Study, layer: str, sums: GradientSums) -> Iterator[str]:
+    """Yield a note for each target that has no score, with the cause."""
     counts = zip(study.targets, sums.num_scored.tolist(), sums.num_nan.tolist(), sums.num_moving.tolist(), strict=True)
     for target, scored, invalid, moving in counts:
         if not scored + invalid:
@@ -136,9 +144,10 @@ def _target_notes(study: Study, layer: str, sums: GradientSums) -> Iterator[str]
             )
 
 
-def _concept_notes(study: Study, layer: str, found: FittedDirections) -> Iterator[str]:
+def _concept_notes(study: Study, layer: str, directions: FittedDirections) -> Iterator[str]:
+    """Yield a note for each concept that has no score, has failed runs, or has too few examples to be significant."""
     tests, runs = len(study.targets) * sum(map(len, study.names)), study.options.num_runs
-    for contrast, fit in zip(found.contrasts, found.fits, strict=True):
+    for contrast, fit in zip(directions.contrasts, directions.fits, strict=True):
         if fit.flaw:
             yield f"Concept {contrast.name!r} has no score at layer {layer!r}: {fit.flaw}."
         elif failed := int(fit.runs[:runs, 0].isnan().sum()):
