@@ -1,4 +1,4 @@
-"""Which examples each concept is made of and set against, and which of them share a source."""
+"""Each concept's examples and negatives, and which of them share a source (a user's group, or near-duplicates)."""
 
 import os
 from collections.abc import Iterator, Mapping, Sequence, Sized
@@ -26,20 +26,25 @@ from explainmetrics.data.keys import numbered
 
 # The mapping comes first, since LightningCLI would make a path of anything.
 Concepts = TypeAliasType("Concepts", Mapping[str, Examples | Concept] | FilePath)
-_NEAR = 0.3  # of the set's median distance
-_BEYOND, _FEW_MORE = 1.5, 1.4  # even along a line, 1.5 times the distance takes in 1.5 times the pairs
+_NEAR = 0.3  # the largest distance of near-duplicates, as a fraction of the set's median distance
+# For independent examples, even in one dimension, 1.5 times the distance covers 1.5 times as many pairs.
+_DISTANCE_RATIO, _MAX_PAIR_RATIO = 1.5, 1.4
 _COMPARED_AT_ONCE = 1024
 
 
 class Member(NamedTuple):
-    """One set's part in a comparison: its number, and the sources of its examples if the user gave them."""
+    """One set in a comparison: its index in ``ConceptSets.sets``, and its examples' groups if the user gave them."""
 
     number: int
     groups: list[object] | None
 
 
 class Comparison(NamedTuple):
-    """A concept's own set and then its negatives, or the one set of a table."""
+    """The sets that one CAV is fitted on: a concept's examples and then its negatives.
+
+    A concept from a table of labels has a single set, with each example's label in ``sides`` and its stratum in
+    ``within``.
+    """
 
     name: str
     members: list[Member]
@@ -47,20 +52,20 @@ class Comparison(NamedTuple):
     within: list[object] | None = None
 
     def joined(self, others: Sequence["Comparison"]) -> "Comparison":
-        """With the groups and the table's rows of further ranks' shares."""
-        shares = [self, *others]
+        """Return this comparison with the groups and table rows of the other ranks' shards appended."""
+        shards = [self, *others]
         members = [
             x._replace(groups=None if x.groups is None else [group for y in same for group in y.groups or ()])
-            for x, same in zip(self.members, zip(*(share.members for share in shares), strict=True), strict=True)
+            for x, same in zip(self.members, zip(*(shard.members for shard in shards), strict=True), strict=True)
         ]
         if self.sides is None:
             return self._replace(members=members)
-        sides = np.concatenate([cast(ExampleIndices, share.sides) for share in shares])
-        return Comparison(self.name, members, sides, [key for share in shares for key in share.within or ()])
+        sides = np.concatenate([cast(ExampleIndices, shard.sides) for shard in shards])
+        return Comparison(self.name, members, sides, [key for shard in shards for key in shard.within or ()])
 
 
 class ConceptSets:
-    """Every set that a study runs through its model, once each, and the comparisons that are made of them."""
+    """The sets of examples that a study runs through the model, once each, and the comparisons between them."""
 
     def __init__(
         self,
@@ -77,7 +82,7 @@ class ConceptSets:
         self._batch_size, self._transform, self._sharded = batch_size, transform, sharded
         self._shared: list[tuple[object, int]] = []
         items = dict(zip(self.names, map(_as_concept, given.values()), strict=True))
-        own = {
+        members = {
             name: self._member(f"Concept {name!r}", item, shared=isinstance(item, LabelledConcept))
             for name, item in items.items()
         }
@@ -92,30 +97,32 @@ class ConceptSets:
             elif negatives is not None:
                 others = [self._member("`negatives`", _as_concept(negatives), shared=True)]
             else:  # sorted, so that the order in which concepts are listed changes nothing
-                others = [own[x] for x in sorted(own) if x != name and not isinstance(items[x], LabelledConcept)]
+                others = [
+                    members[x] for x in sorted(members) if x != name and not isinstance(items[x], LabelledConcept)
+                ]
                 check_has_others(len(others))
             table = (item.sides, item.within) if isinstance(item, LabelledConcept) else (None, None)
-            self.comparisons.append(Comparison(name, [own[name], *others], *table))
+            self.comparisons.append(Comparison(name, [members[name], *others], *table))
         for comparison in self.comparisons:
             self._check_lengths(comparison, [examples.size for examples in self.sets])
 
     def of_all_ranks(self, runtime: Runtime) -> "ConceptSets":
-        """With the comparisons of the whole sets, in the ranks' order. All ranks must call this."""
-        names, everyones = zip(*runtime.gather((self.names, self.comparisons if self._sharded else [])), strict=True)
-        if any(theirs != self.names for theirs in names):
+        """Return a copy whose comparisons cover all ranks' shards, in rank order. Every rank must call this."""
+        names, gathered = zip(*runtime.gather((self.names, self.comparisons if self._sharded else [])), strict=True)
+        if any(rank_names != self.names for rank_names in names):
             raise ValueError("The ranks have different concepts. Give each rank the same names, in the same order.")
         whole = copy(self)
         if self._sharded:
-            whole.comparisons = [first.joined(rest) for first, *rest in zip(*everyones, strict=True)]
+            whole.comparisons = [first.joined(rest) for first, *rest in zip(*gathered, strict=True)]
         return whole
 
     def samplings(self, blocks: Sequence[Tensor]) -> list[Sampling]:
-        """For each comparison, given each set's ``(n, d)`` activations at one layer."""
-        found: dict[tuple[int, bytes], ExampleIndices] = {}  # by set and strata, which many comparisons share
-        return [self._sampling(comparison, blocks, found) for comparison in self.comparisons]
+        """Return each comparison's labels, sources and strata, given each set's ``(n, d)`` activations at a layer."""
+        cache: dict[tuple[int, bytes], ExampleIndices] = {}  # by set and strata, which many comparisons share
+        return [self._sampling(comparison, blocks, cache) for comparison in self.comparisons]
 
     def _sampling(
-        self, comparison: Comparison, blocks: Sequence[Tensor], found: dict[tuple[int, bytes], ExampleIndices]
+        self, comparison: Comparison, blocks: Sequence[Tensor], cache: dict[tuple[int, bytes], ExampleIndices]
     ) -> Sampling:
         sizes = [len(block) for block in blocks]
         self._check_lengths(comparison, sizes)
@@ -125,16 +132,17 @@ class ConceptSets:
             if groups is not None:
                 keys += [("given", group) for group in groups]
                 continue
-            search = number, b"" if strata is None else strata.tobytes()
-            if search not in found:
-                found[search] = find_sources(blocks[number], strata)
-            keys += [(number, source) for source in found[search].tolist()]
+            cache_key = number, b"" if strata is None else strata.tobytes()
+            if cache_key not in cache:
+                cache[cache_key] = find_sources(blocks[number], strata)
+            keys += [(number, source) for source in cache[cache_key].tolist()]
         if comparison.sides is not None and strata is not None:
             return Sampling(comparison.sides, numbered(keys), strata)
         positive = np.arange(len(keys)) < sizes[comparison.members[0].number]
         return Sampling.independent(positive)._replace(groups=numbered(keys))
 
     def _check_lengths(self, comparison: Comparison, sizes: Sequence[int | None]) -> None:
+        """Raise if ``groups`` or a table does not have one row per example."""
         for number, groups in comparison.members:
             described: dict[str, Sized | None] = {"`groups`": groups, "its `table`": comparison.sides}
             for what, rows in described.items():
@@ -145,6 +153,7 @@ class ConceptSets:
                     )
 
     def _member(self, what: str, item: Concept, *, shared: bool) -> Member:
+        """Register a set of examples and return its ``Member``. With ``shared``, the same object is added only once."""
         known = [number for examples, number in self._shared if shared and examples is item.examples]
         if known:
             return Member(known[0], item.groups)
@@ -160,9 +169,9 @@ def _as_concept(given: Examples | Concept) -> Concept:
 
 
 def find_sources(activations: Tensor, strata: ExampleIndices | None = None) -> ExampleIndices:
-    """A number for each of ``(n, d)`` examples, the same for those that average linkage joins at a short distance.
+    """Return a source id for each of the ``(n, d)`` examples. Near-duplicates, by average linkage, share an id.
 
-    Each stratum is searched on its own, or its examples, being alike, would pass for copies.
+    Each stratum is searched separately. Otherwise its examples, which are similar, would look like duplicates.
     """
     sources = np.arange(len(activations))
     if not activations.sum().isfinite():
@@ -173,7 +182,7 @@ def find_sources(activations: Tensor, strata: ExampleIndices | None = None) -> E
         members = np.flatnonzero(strata == stratum)
         is_small = len(members) <= _COMPARED_AT_ONCE
         sample = _distances(activations, members if is_small else generator.choice(members, _COMPARED_AT_ONCE, False))
-        near = _near(sample)
+        near = _duplicate_threshold(sample)
         for rows in _neighbourhoods(activations, members, generator):
             distances = sample if is_small else _distances(activations, rows)
             if distances.min() <= near:
@@ -183,13 +192,15 @@ def find_sources(activations: Tensor, strata: ExampleIndices | None = None) -> E
     return sources
 
 
-def _near(distances: NDArray[np.float64]) -> float:
-    """The largest short distance that has far more pairs below it than just beyond it.
+def _duplicate_threshold(distances: NDArray[np.float64]) -> float:
+    """Return the distance up to which examples count as near-duplicates, or 0 if there is no such distance.
+
+    It is the largest short distance that has far more pairs below it than just beyond it.
 
     With few features, independent examples also lie close, but their pairs only grow in number with the distance.
     """
-    for near in _NEAR * np.median(distances) / _BEYOND ** np.arange(16):
-        if (distances <= _BEYOND * near).sum() <= _FEW_MORE * (distances <= near).sum():
+    for near in _NEAR * np.median(distances) / _DISTANCE_RATIO ** np.arange(16):
+        if (distances <= _DISTANCE_RATIO * near).sum() <= _MAX_PAIR_RATIO * (distances <= near).sum():
             return float(near)
     return 0.0
 
@@ -197,21 +208,25 @@ def _near(distances: NDArray[np.float64]) -> float:
 def _neighbourhoods(
     activations: Tensor, rows: ExampleIndices, generator: np.random.Generator
 ) -> Iterator[ExampleIndices]:
-    """Halve a large set again and again, so that the time stays about linear. Few close pairs are parted."""
+    """Split a large set recursively along random directions, and yield the indices of each part.
+
+    That keeps the search about linear in time, and separates few close pairs.
+    """
     if len(rows) <= _COMPARED_AT_ONCE:
         yield np.sort(rows)
         return
     one, other = activations[generator.choice(rows, 2, replace=False).tolist()]
     pieces = torch.from_numpy(rows).split(max(1, 2**22 // activations.shape[1]))
-    along = torch.cat([activations[piece] @ (one - other) for piece in pieces]).numpy(force=True)
-    order = along.argsort(kind="stable")
+    projections = torch.cat([activations[piece] @ (one - other) for piece in pieces]).numpy(force=True)
+    order = projections.argsort(kind="stable")
     middle = np.arange(len(rows) // 3, 2 * len(rows) // 3)
-    cut = middle[np.diff(along[order])[middle].argmax()] + 1  # at the widest gap
-    for half in (order[:cut], order[cut:]):
+    split = middle[np.diff(projections[order])[middle].argmax()] + 1  # at the widest gap
+    for half in (order[:split], order[split:]):
         yield from _neighbourhoods(activations, rows[half], generator)
 
 
 def _distances(activations: Tensor, rows: ExampleIndices) -> NDArray[np.float64]:
+    """Return the pairwise Euclidean distances of these rows, in SciPy's condensed form."""
     chosen = activations if len(rows) == len(activations) else activations[torch.from_numpy(rows)]
     gram = ExampleMatrix([chosen], [0], chosen[0]).gram({}).numpy(force=True)
     squares = np.diag(gram)[:, None] + np.diag(gram) - 2 * gram

@@ -1,4 +1,4 @@
-"""Examples in any container, as batches in a fixed order and under fixed seeds."""
+"""Batching concept examples from any container, in a fixed order and with fixed seeds."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
@@ -45,12 +45,13 @@ from explainmetrics.data.nested import is_array, listed
 class ExampleSet:
     """A concept's examples, or the negatives.
 
-    Batches are the same on every rank and at every run, so that ranks can share them out.
+    Batches are the same on every rank and at every run, so that they can be split among the ranks.
 
     Attributes:
-        what: The set in words, for errors.
-        size: The number of examples, and ``num_batches`` that of batches; None where it is not known in advance.
-        is_in_memory: Whether its batches cost nothing to draw.
+        what: The set's name in error messages.
+        size: The number of examples, or None if it is not known in advance.
+        num_batches: The number of batches, or None likewise.
+        is_in_memory: Whether the examples are tensors or arrays, whose batches need no loading.
     """
 
     def __init__(
@@ -99,18 +100,18 @@ class ExampleSet:
 
     @property
     def expected_size(self) -> int:
-        """For estimates: a stream's own idea of its length, or 0."""
+        """The number of examples for estimates: the size, or else the length that a stream reports, or 0."""
         dataset = getattr(self._source, "dataset", None)
         return self.size or (len(dataset) if isinstance(dataset, Sized) else 0)
 
     def batches(
         self, first: int, step: int, seed: int, read: Callable[[object], Batch], device: torch.device
     ) -> Iterator[tuple[int, Batch]]:
-        """Every ``step``-th batch from ``first``, numbered. A stream's others are drawn and dropped.
+        """Yield every ``step``-th batch from ``first``, with its index. A stream's others are loaded and dropped.
 
         Random augmentations depend on the seed, the set and the batch, and on nothing else.
         """
-        # Seeding a device disturbs cuDNN, so that is left until something is seen to draw there.
+        # Seeding a device disturbs cuDNN, so seed it only once loading is seen to use its random generator.
         done, drawn = -1, self._draw(first, step, seed, read, None)
         while True:
             with keep_random_state(device):
@@ -126,6 +127,8 @@ class ExampleSet:
     def _draw(
         self, first: int, step: int, seed: int, read: Callable[[object], Batch], device: torch.device | None
     ) -> Iterator[tuple[int, Batch]]:
+        """Yield what :meth:`batches` does, seeding each batch. The generator of ``device`` is seeded too, if given."""
+
         def seed_of(*key: int) -> int:
             return crc32(repr((seed, self.what, *key)).encode())
 
@@ -145,7 +148,7 @@ class ExampleSet:
                 yield number, batch
 
     def read(self, batch: object, runtime: Runtime, unpack: UnpackFn | None, mask: MaskFn | None) -> Batch:
-        """Bare inputs go to the model as they are. A whole batch is treated like an evaluated one."""
+        """Parse one batch. Bare inputs go to the model as they are, and a full batch is read like an evaluated one."""
         batch = batch if self._is_inputs else as_loaded_by(self._source, batch)
         reader: ExampleReader[Batch] | None = runtime.example_reader
         single = isinstance(batch, list | tuple) and len(batch) == 1 and not is_bare(batch)
@@ -157,7 +160,7 @@ class ExampleSet:
             if reader is None:
                 return read_batch(batch, unpack, mask)
             return reader.read_whole(batch, self.what, unpack, mask)
-        except Exception as error:  # of the user's own hooks or step, which may raise anything
+        except Exception as error:  # from the user's own hooks or step, which may raise anything
             if isinstance(error, MemoryError) or is_out_of_memory(error):
                 raise
             raise TypeError(
@@ -191,7 +194,7 @@ def _as_batches(source: object, step: int, what: str) -> Iterable[object]:
 
 
 def _indices(loader: DataLoader[object]) -> list[int] | None:
-    """Every example that a loader can draw, once and in order; None if it can only be streamed."""
+    """Return every index that a DataLoader can sample, once each and sorted. Return None if it can only be iterated."""
     if not has_stock_iteration(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
         return None
     batches = loader.batch_sampler
@@ -202,12 +205,14 @@ def _indices(loader: DataLoader[object]) -> list[int] | None:
         size = len(cast(Sized, loader.dataset))
         if isinstance(sampler, DistributedSampler) or sampler.num_samples >= size:
             return list(range(size))
-    with keep_random_state(None, 0):  # a sampler that draws must draw the same on every rank
+    with keep_random_state(None, 0):  # a random sampler must give the same indices on every rank
         drawn = [i for batch in batches or () for i in batch] if sampler is None else sampler
         return sorted(set(map(int, drawn)))
 
 
 class PlannedBatch(NamedTuple):
+    """The dataset indices of one batch, and the seed to load them with."""
+
     seed: int
     indices: list[int]
 
@@ -215,7 +220,7 @@ class PlannedBatch(NamedTuple):
 def seeded_loader(
     loader: DataLoader[object], plan: list[PlannedBatch], device: torch.device | None
 ) -> DataLoader[object]:
-    """Draws the planned batches from ``loader``'s dataset, with its workers and its ``collate_fn``."""
+    """Return a DataLoader of the planned batches, with ``loader``'s dataset, workers and ``collate_fn``."""
     fetcher = _Fetcher(
         loader.dataset, loader.collate_fn, loader.batch_sampler is not None, None if loader.num_workers else device
     )
@@ -231,7 +236,10 @@ def seeded_loader(
 
 
 class _Fetcher(Dataset[object]):
-    """Stands in for a dataset, whose attributes it passes on: a ``worker_init_fn`` may read and set them."""
+    """A dataset wrapper that loads a whole ``PlannedBatch`` under its seed.
+
+    It forwards attribute access to the dataset, since a ``worker_init_fn`` may read and set attributes.
+    """
 
     def __init__(
         self, dataset: Dataset[object], collate: Callable[[Any], object], batches: bool, device: torch.device | None
