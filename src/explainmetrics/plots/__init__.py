@@ -1,1 +1,1 @@
-"""Drawing. These modules take plain arrays, and import matplotlib only when called."""
+"""Figures, LaTeX tables and HTML pages. These modules take plain arrays, and import matplotlib lazily."""

@@ -1,4 +1,4 @@
-"""Figures, and text that shows users' names as they are."""
+"""Matplotlib helpers: creating figures, and drawing user-supplied names literally."""
 
 import textwrap
 import zlib
@@ -21,6 +21,7 @@ _LONGEST_NAME = 200  # of the 255 bytes that a file's name may have
 
 
 def pyplot() -> ModuleType:
+    """Import and return ``matplotlib.pyplot``, or raise an error that says how to install it."""
     try:
         import matplotlib.pyplot as plt
     except ModuleNotFoundError as error:
@@ -32,6 +33,7 @@ def pyplot() -> ModuleType:
 
 
 def axes(ax: "Axes | None", width: float = 5.5, height: float = 4.0) -> Plot:
+    """Return ``ax`` with its figure, or a new figure and axes of this size in inches if ``ax`` is None."""
     if ax is not None:
         return cast("Figure", ax.figure), ax
     figure, ax = pyplot().subplots(figsize=(width, height), layout="constrained")
@@ -39,7 +41,7 @@ def axes(ax: "Axes | None", width: float = 5.5, height: float = 4.0) -> Plot:
 
 
 def wrap(name: object, width: int = 28) -> str:
-    """A name on at most three lines, cut in the middle: long names tend to differ at their ends."""
+    """Wrap a name to about three lines, truncating its middle, since long names tend to differ at their ends."""
     text = str(name)
     if len(text) > 2.5 * width:
         text = f"{text[: width + width // 2]}…{text[1 - width :]}"
@@ -57,6 +59,7 @@ def as_text(texts: Iterable["Text"]) -> None:
 
 @cache
 def _font_for(letter: str) -> str | None:
+    """Return the name of an installed regular font that has this character, or None."""
     from matplotlib import font_manager
 
     for font in font_manager.fontManager.ttflist:
@@ -67,7 +70,7 @@ def _font_for(letter: str) -> str | None:
 
 
 def figure_file(key: str, step: int) -> str:
-    """Return a file name for a logged figure. A long key is cut to what file systems take, and ends in its checksum."""
+    """Return a file name for a logged figure. A long key is truncated to fit, and ends in its checksum."""
     name = quote(key, safe="")
     if len(name) > _LONGEST_NAME:
         name = f"{name[:_LONGEST_NAME]}-{zlib.crc32(name.encode()):08x}"

@@ -1,4 +1,4 @@
-"""Pictures of TCAV scores."""
+"""Plots of TCAV scores."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -22,7 +22,7 @@ def plot_bars(
     general: NDArray[np.bool_] | None = None,
     ax: "Axes | None" = None,
 ) -> Plot:
-    """A bar per name, grey where ``chance`` is true and hatched where ``general`` is."""
+    """Draw a bar per name: grey where ``chance`` (not significant), and hatched where ``general`` (not specific)."""
     labels = [wrap(name, 36) for name in names]
     lines = max(label.count("\n") + 1 for label in labels)
     figure, ax = axes(ax, 7, min(_MAX_INCHES, 1.3 + (0.12 + 0.16 * lines) * len(names)))
@@ -63,7 +63,7 @@ def plot_heatmap(
     general: NDArray[np.bool_] | None = None,
     ax: "Axes | None" = None,
 ) -> Plot:
-    """A class by concept grid, grey where ``chance`` is true and hatched where ``general`` is."""
+    """Draw a class by concept heat map, grey where ``chance`` is true and hatched where ``general`` is."""
     lines = max(wrap(name).count("\n") + 1 for name in rows)
     slant = 0.07 * min(28, max(map(len, columns)))  # the room that slanted labels take
     width, height = 3.5 + 0.7 * len(columns), slant + max(3.2, 1 + (0.15 + 0.17 * lines) * len(rows))
@@ -91,7 +91,7 @@ def _legend(grey: NDArray[np.bool_], hatched: NDArray[np.bool_]) -> str:
 
 
 def plot_history(scores: NDArray[np.floating], names: Sequence[str], ax: "Axes | None" = None) -> Plot:
-    """A line per name, from ``(steps, len(names))`` scores."""
+    """Draw a line per name, from ``(steps, len(names))`` scores."""
     figure, ax = axes(ax, 7)
     lines = ax.plot(scores, marker="o")
     ax.axhline(0.5, color="0.2", linestyle="--", linewidth=1)

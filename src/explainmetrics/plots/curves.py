@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 COLOURS = ("#2b6cb0", "#dd6b20", "#2f855a", "#c53030", "#6b46c1", "#975a16", "#d53f8c", "#4a5568", "#0987a0", "#8a8a00")
-_MOST_MARKED = 40  # points of a curve
+_MOST_MARKED = 40  # a curve with more points is drawn without markers
 
 
 class Curve(NamedTuple):
@@ -26,7 +26,7 @@ class Curve(NamedTuple):
 
 
 class Chart(NamedTuple):
-    """At most as many curves as there are ``COLOURS``, with a dashed line at the ``neutral`` value."""
+    """A line chart with a dashed line at the ``neutral`` value, and at most as many curves as ``COLOURS``."""
 
     curves: Sequence[Curve]
     x_label: str
@@ -54,11 +54,11 @@ class Chart(NamedTuple):
 
     @property
     def y_range(self) -> tuple[float, float]:
-        """A band from very few examples is cut off, so that it does not flatten the curves."""
+        """The limits of the y axis. A very wide band, from few examples, is clipped so as not to flatten the curves."""
         low, high = _range([np.array([self.neutral]), *(curve.y for curve in self.curves)])
         bottom, top = _range([np.array([low, high]), *(band for x in self.curves for band in (x.low, x.high))])
-        room = max(high - low, 1)
-        return max(bottom, low - room), min(top, high + room)
+        margin = max(high - low, 1)
+        return max(bottom, low - margin), min(top, high + margin)
 
     def points(self, x: Sequence[float], y: Sequence[float]) -> list[tuple[float, float]]:
         """Return the finite points in percent of the chart's width and height, from its top left."""
@@ -70,6 +70,7 @@ class Chart(NamedTuple):
 
 
 def _range(arrays: Sequence[Floats]) -> tuple[float, float]:
+    """Return the minimum and maximum of the finite values, widened to 1 apart if they are equal."""
     values = np.concatenate(arrays)
     low, high = float(values[np.isfinite(values)].min()), float(values[np.isfinite(values)].max())
     return low, high if high > low else low + 1

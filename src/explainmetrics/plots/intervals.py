@@ -1,4 +1,4 @@
-"""Pictures of mean scores with their intervals."""
+"""Plots of mean scores with their confidence intervals."""
 
 import math
 from collections.abc import Sequence
@@ -17,7 +17,11 @@ _COLUMNS = 3
 
 
 class Panel(NamedTuple):
-    """For each explainer, a row with its mean, the interval's two ends and its chance, and whether it beats that."""
+    """One metric's subplot.
+
+    ``figures`` has a row per explainer: its mean, the two ends of its interval, and its chance level (the score of its
+    displaced maps). ``is_better`` says whether each explainer beats chance.
+    """
 
     title: str
     direction: str
@@ -28,6 +32,10 @@ class Panel(NamedTuple):
 def plot_intervals(
     panels: Sequence[Panel], names: Sequence[str], control: int | None, level: float, ax: "Axes | Sequence[Axes] | None"
 ) -> tuple["Figure", list["Axes"]]:
+    """Draw a subplot per panel, and return the figure and a list of axes.
+
+    ``control`` is the index of the random explainer in ``names``, and ``level`` is the confidence level.
+    """
     if ax is None:
         columns = min(_COLUMNS, len(panels))
         rows = math.ceil(len(panels) / columns)

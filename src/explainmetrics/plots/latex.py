@@ -1,4 +1,4 @@
-"""Tables for a paper. They need no package, and take booktabs' rules if it is loaded."""
+"""LaTeX tables. They need no package, and use booktabs' rules if it is loaded."""
 
 import textwrap
 import unicodedata
@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from explainmetrics.plots.tables import Cell, Table
 
-_MOST_COLUMNS = 4  # of intervals, on a page of the article class
+_MOST_COLUMNS = 4  # the number of columns with intervals that fit a page of the article class
 _COMMANDS = {
     **{letter: f"\\{letter}" for letter in "&%$#_{}"},
-    **{letter: f"{{{letter}}}" for letter in "-`'"},  # which would join with their neighbours
+    **{letter: f"{{{letter}}}" for letter in "-`'"},  # braces prevent ligatures
     **{letter: f"${letter}$" for letter in "<>|"},
     "\\": r"\textbackslash{}",
     "~": r"\textasciitilde{}",
@@ -71,7 +71,7 @@ _PLAIN = "ßøØæÆłŁœŒ—…"
 
 
 def latex_table(table: Table, caption: str | None, label: str | None) -> str:
-    """A ``table`` float. Many columns with intervals go into blocks, one below the other."""
+    """Return the source of a ``table`` float. Many columns with intervals are split into vertically stacked blocks."""
     names, columns = range(table.text_columns), range(table.text_columns, len(table.header))
     with_details = sum(any(row[column].detail for row in table.rows) for column in columns)
     blocks = -(-with_details // _MOST_COLUMNS) or 1
@@ -97,13 +97,13 @@ def latex_table(table: Table, caption: str | None, label: str | None) -> str:
 
 
 def escaped(text: str) -> str:
-    """Text that stays text. A letter that pdfLaTeX lacks shows as its code point there, and as itself in LuaLaTeX."""
+    """Escape text for LaTeX. A character that pdfLaTeX lacks shows as its code point there, and as is in LuaLaTeX."""
     text = unicodedata.normalize("NFC", " ".join(text.split()))
     # A single hyphen is safe, and reads better bare.
-    return "".join(x if x == "-" and text[n + 1 : n + 2] != "-" else _letter(x) for n, x in enumerate(text))
+    return "".join(x if x == "-" and text[n + 1 : n + 2] != "-" else _escaped_letter(x) for n, x in enumerate(text))
 
 
-def _letter(letter: str) -> str:
+def _escaped_letter(letter: str) -> str:
     base, *accents = list(unicodedata.normalize("NFD", letter))
     if letter in _COMMANDS:
         return _COMMANDS[letter]
@@ -119,13 +119,15 @@ def _letter(letter: str) -> str:
 
 
 def _title(cell: Cell) -> str:
+    """Return the LaTeX of a header cell, on several lines if it is long."""
     lines = textwrap.wrap(cell.text, 16, break_on_hyphens=False) if " " in cell.text else []
-    lines = [escaped(line) for line in lines or _at_underscores(cell.text)]
+    lines = [escaped(line) for line in lines or _split_at_underscore(cell.text)]
     lines[-1] += f"~{escaped(cell.mark)}" * bool(cell.mark)
     return lines[0] if len(lines) == 1 else r"\shortstack{" + r"\\".join(rf"\strut {line}" for line in lines) + "}"
 
 
-def _at_underscores(text: str) -> list[str]:
+def _split_at_underscore(text: str) -> list[str]:
+    """Split a long name into two lines at its last underscore."""
     head, joint, tail = text.rpartition("_")
     return [head + joint, tail] if head and len(text) > 14 else [text]
 
@@ -138,4 +140,4 @@ def _text(cell: Cell) -> str:
 
 def _line(cells: Sequence[str]) -> str:
     line = " & ".join(cells) + r" \\"
-    return "{}" + line if line[0] in "[*(" else line  # which the command before it would take for an option
+    return "{}" + line if line[0] in "[*(" else line  # or the previous command would parse it as an option

@@ -1,4 +1,4 @@
-"""Pictures of the curves that attribution maps give."""
+"""Plots of the Lorenz curves and perturbation curves of attribution maps."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 
 def plot_lorenz(curves: NDArray[np.floating], scores: NDArray[np.floating], ax: "Axes | None" = None) -> Plot:
+    """Draw the mean Lorenz curve, with a band from the 10th to the 90th percentile. ``scores`` are Gini indices."""
     valid = np.isfinite(scores)
     if not valid.any():
         raise ValueError("No map has a Lorenz curve: the batch is empty, or each holds NaN or only padding.")
@@ -30,6 +31,7 @@ def plot_lorenz(curves: NDArray[np.floating], scores: NDArray[np.floating], ax: 
 def plot_perturbation(
     shares: Sequence[float], curve: NDArray[np.floating], label: str, probability: bool, ax: "Axes | None" = None
 ) -> Plot:
+    """Draw the target's output against the fraction of features that are removed or restored."""
     figure, ax = axes(ax)
     (line,) = ax.plot(shares, curve, marker="o", markersize=4, label=label)
     ax.fill_between(shares, curve, color=line.get_color(), alpha=0.15)

@@ -1,4 +1,4 @@
-"""One page that needs no other file. Everything that it shows is escaped by the template."""
+"""Self-contained HTML pages. The template escapes everything that they show."""
 
 import base64
 import io
@@ -18,11 +18,11 @@ from explainmetrics.plots.curves import COLOURS, Chart
 from explainmetrics.plots.pictures import Picture, PictureValues, overlaid, tints
 from explainmetrics.plots.tables import Table
 
-_LOSSLESS_UP_TO = 64  # pixels, below which single ones matter
+_LOSSLESS_UP_TO = 64  # side length up to which single pixels matter, so PNG is used instead of JPEG
 
 
 class Section(NamedTuple):
-    """Each of the ``galleries`` has rows of captioned pictures, under their names."""
+    """A collapsible section of a page. Each gallery is a title and its named rows of captioned pictures."""
 
     title: str
     text: Sequence[str] = ()
@@ -33,7 +33,7 @@ class Section(NamedTuple):
 
 
 def page(title: str, sections: Sequence[Section], path: FilePath | None) -> str:
-    """A whole document, which is also written to ``path``."""
+    """Return a complete HTML document, and write it to ``path`` if given."""
     text = _template().render(title=title, sections=sections, is_whole=True)
     if path is not None:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
@@ -43,7 +43,7 @@ def page(title: str, sections: Sequence[Section], path: FilePath | None) -> str:
 
 
 def fragment(sections: Sequence[Section]) -> str:
-    """For a notebook, where all but the first section start folded."""
+    """Return an HTML fragment for a notebook. All sections but the first start collapsed."""
     folded = [section._replace(is_folded=number > 0) for number, section in enumerate(sections)]
     return _template().render(title="", sections=folded, is_whole=False)
 
@@ -68,8 +68,10 @@ def _image_url(pixels: NDArray[np.uint8]) -> str:
 
 
 def _colours(shares: PictureValues) -> list[str]:
+    """Return a CSS ``#rrggbbaa`` colour for each attribution from -1 to 1."""
     return [f"#{bytes(tint).hex()}" for tint in (255 * tints(shares)).round().astype(np.uint8)]
 
 
 def _points(line: NDArray[np.uint8]) -> str:
+    """Return the ``points`` attribute of an SVG polyline."""
     return " ".join(f"{step + 0.5},{255 - value}" for step, value in enumerate(line.tolist()))

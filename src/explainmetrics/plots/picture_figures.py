@@ -1,4 +1,4 @@
-"""Samples under their maps, drawn with matplotlib."""
+"""Matplotlib figures of samples with their attribution maps overlaid."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def plot_pictures(title: str, rows: Mapping[str, Sequence[tuple[str, Picture]]]) -> "Figure":
-    """A row of captioned pictures for each name."""
+    """Return a figure with a row of captioned pictures for each name."""
     rows = {name: row for name, row in rows.items() if row}
     columns, is_wide = max(map(len, rows.values())), next(iter(rows.values()))[0][1].kind != "image"
     size = 0.5 + (3.6 if is_wide else 2.1) * columns, 0.4 + 2.7 * len(rows)
@@ -49,16 +49,16 @@ def _draw(ax: "Axes", picture: Picture) -> None:
 
 
 def draw_words(ax: "Axes", words: Sequence[str], shares: PictureValues, letters: int, lines: int, size: str) -> None:
-    """The lines around the strongest word, each word on its colour."""
-    words, places, line, column = [word.strip() for word in words], [], 0, 0
+    """Draw the lines of a text around its strongest word, with each word highlighted by its attribution."""
+    words, positions, line, column = [word.strip() for word in words], [], 0, 0
     for word in words:
         if column and column + len(word) > letters:
             line, column = line + 1, 0
-        places.append((line, column))
+        positions.append((line, column))
         column += len(word) + 1
-    top = max(0, min(places[int(np.abs(shares).argmax())][0] - 1, line + 1 - lines)) if words else 0
+    top = max(0, min(positions[int(np.abs(shares).argmax())][0] - 1, line + 1 - lines)) if words else 0
     ax.set(xlim=(-1, letters + 1), ylim=(top + lines - 0.3, top - 0.7))
-    for word, (line, column), tint in zip(words, places, tints(shares), strict=True):
+    for word, (line, column), tint in zip(words, positions, tints(shares), strict=True):
         if top <= line < top + lines:
             box = {"facecolor": tuple(tint), "edgecolor": "none", "pad": 1.5}
             as_text([ax.text(column, line, word, va="center", family="monospace", fontsize=size, bbox=box)])

@@ -1,4 +1,4 @@
-"""A table in plain values, from which the LaTeX and the page are made."""
+"""A format-independent table, from which the LaTeX and HTML tables are rendered."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class Cell(NamedTuple):
-    """``detail`` is shown small, and ``mark`` refers to the caption."""
+    """One cell of a table. ``detail`` is shown in small type, and ``mark`` is a symbol that the caption explains."""
 
     text: str
     detail: str = ""
@@ -15,7 +15,7 @@ class Cell(NamedTuple):
 
 
 class Table(NamedTuple):
-    """The first ``text_columns`` name a row. The rows from ``references`` on are set apart."""
+    """A captioned table. The first ``text_columns`` columns label a row; rows from ``references`` on are set apart."""
 
     header: Sequence[Cell]
     rows: Sequence[Sequence[Cell]]
@@ -25,12 +25,13 @@ class Table(NamedTuple):
 
 
 def number_format(values: Iterable[float]) -> str:
-    """One for a whole column, which gives its largest value three digits."""
+    """Return one format spec for a whole column, which gives its largest value three significant digits."""
     largest = max((abs(x) for x in values if math.isfinite(x)), default=0) or 0.1
     return f".{max(0, 2 - math.floor(math.log10(largest)))}f" if 1e-4 <= largest < 1e6 else ".2e"
 
 
 def number(value: float, spec: str) -> str:
+    """Format a number with a typographic minus sign, a dash for NaN, and no negative zero."""
     if math.isnan(value):
         return "\N{EN DASH}"
     text = format(value, spec)
@@ -38,6 +39,7 @@ def number(value: float, spec: str) -> str:
 
 
 def estimate(mean: float, low: float, high: float, spec: str) -> Cell:
+    """Return a cell with a mean, and its interval as the detail unless that is NaN."""
     return Cell(number(mean, spec), "" if math.isnan(low) else f"[{number(low, spec)}, {number(high, spec)}]")
 
 
