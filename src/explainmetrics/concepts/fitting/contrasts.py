@@ -1,4 +1,4 @@
-"""A concept against its negatives: which examples each fit sees, and what comes of the fits."""
+"""Fitting contrasts. A contrast is one concept's examples set against its negatives."""
 
 import math
 from collections.abc import Sequence
@@ -15,11 +15,11 @@ from explainmetrics.concepts.fitting.solvers import Problem, Solution, Solver, s
 from explainmetrics.core.types import Floats
 
 MIN_EXAMPLES = 2  # one to fit on and one to hold out
-_PLANNED_AT_ONCE = 2**22  # weights; a table's many columns each have one for every row and fit
+_PLANNED_AT_ONCE = 2**22  # caps the weights in memory: each concept has one per example and fit
 
 
 class Contrast(NamedTuple):
-    """Rows of ``(n, d)`` blocks, which contrasts may share, and what each row is to the concept."""
+    """A concept and its negatives: ``(n, d)`` blocks of activations, which contrasts may share, and their labels."""
 
     name: str
     blocks: list[Tensor]
@@ -29,7 +29,7 @@ class Contrast(NamedTuple):
 
 
 class Fit(NamedTuple):
-    """The CAV of all examples, and the extra runs as in :class:`Solution`."""
+    """The CAV fitted on all examples, and the resampled or shuffled ``runs``, stored as in :class:`Solution`."""
 
     vector: Tensor
     bias: float
@@ -40,7 +40,7 @@ class Fit(NamedTuple):
 
 
 class FeatureSums(NamedTuple):
-    """Some rows' sum and largest magnitude, per feature."""
+    """The per-feature sum and largest magnitude of ``size`` rows."""
 
     total: Tensor
     size: int
@@ -52,7 +52,7 @@ class FeatureSums(NamedTuple):
 
 
 def check_size(what: str, size: int, *, is_share: bool = False) -> None:
-    """One rank's share may have any size."""
+    """Raise if there are too few examples for a CAV. One rank's shard (``is_share``) may have any size."""
     if size < MIN_EXAMPLES and not is_share:
         raise ValueError(
             f"{what} has {size} examples. A CAV needs at least {MIN_EXAMPLES} on each side; aim for 30 or more."
@@ -60,15 +60,16 @@ def check_size(what: str, size: int, *, is_share: bool = False) -> None:
 
 
 def find_flaw(concept: Sequence[FeatureSums], negatives: Sequence[FeatureSums]) -> str | None:
+    """Return why no CAV can be fitted (non-finite activations or equal means), or None if one can."""
     peak = torch.stack([part.peak for part in (*concept, *negatives)]).amax(0)
     if not peak.isfinite().all():
         return "its activations, or the negatives', hold NaN or inf"
-    ours, theirs = (
+    concept_mean, negative_mean = (
         torch.stack([x.total for x in side]).sum(0) / sum(x.size for x in side) for side in (concept, negatives)
     )
-    # The same examples in other batches differ by a few roundings, also in features that a ReLU nearly silences.
+    # The same examples, batched differently, differ by rounding error, even in features that a ReLU nearly zeroes.
     rounding = 8 * torch.finfo(peak.dtype).eps * (peak + peak[peak > 0].median().nan_to_num())
-    if ((ours - theirs).abs() <= rounding).all():
+    if ((concept_mean - negative_mean).abs() <= rounding).all():
         return "its mean activation is identical to its negatives' (the same examples, or a dead layer)"
     return None
 
@@ -76,7 +77,10 @@ def find_flaw(concept: Sequence[FeatureSums], negatives: Sequence[FeatureSums]) 
 def make_contrasts(
     names: Sequence[str], numbers: Sequence[list[int]], samplings: Sequence[Sampling], blocks: Sequence[Tensor]
 ) -> list[Contrast]:
-    """``numbers`` picks each concept's blocks: its own and then its negatives', or one that holds both."""
+    """Build a contrast for each concept.
+
+    ``numbers`` lists each concept's blocks: its own followed by its negatives', or a single block that holds both.
+    """
     sums = [FeatureSums.of(block) for block in blocks]
     contrasts = []
     for name, used, sampling in zip(names, numbers, samplings, strict=True):
@@ -90,6 +94,7 @@ def make_contrasts(
 
 
 def _table_flaw(block: Tensor, whole: FeatureSums, sampling: Sampling) -> str | None:
+    """Do what :func:`find_flaw` does, for a single block that holds both sides."""
     weights = sampling.balance()
     if not weights.any():
         return "no stratum has examples both with and without it"
@@ -100,12 +105,12 @@ def _table_flaw(block: Tensor, whole: FeatureSums, sampling: Sampling) -> str | 
 
 
 def origin_of(contrasts: Sequence[Contrast]) -> Tensor:
-    """One finite negative example, the same in any order of the concepts."""
+    """Return a finite negative example to subtract from all activations. It does not depend on the concepts' order."""
     return min(contrasts, key=lambda contrast: (contrast.flaw is not None, contrast.name)).blocks[-1][0].clone()
 
 
 def mean_difference(contrast: Contrast, origin: Tensor) -> Tensor:
-    """The concept's mean less its negatives' mean, within strata."""
+    """Return the concept's mean minus its negatives' mean, within strata, as ``(d,)``. NaN if it has a flaw."""
     if contrast.flaw is not None:
         return torch.full_like(origin, torch.nan)
     weights, positive = contrast.sampling.balance(), contrast.sampling.sides > 0
@@ -116,12 +121,12 @@ def mean_difference(contrast: Contrast, origin: Tensor) -> Tensor:
 def fit_contrasts(
     contrasts: Sequence[Contrast], solver: Solver, seed: int, *, resamples: int = 0, shuffles: int = 0
 ) -> list[Fit]:
-    """Fit all examples, the folds, ``resamples`` bootstrap runs and ``shuffles`` runs on random labels."""
+    """Fit each contrast on all examples, the folds, ``resamples`` bootstrap samples and ``shuffles`` permutations."""
     origin, extra = origin_of(contrasts), resamples + shuffles
-    sound = [index for index, contrast in enumerate(contrasts) if contrast.flaw is None]
-    together = max(1, _PLANNED_AT_ONCE // ((extra + 6) * max(len(c.sampling.sides) for c in contrasts)))
+    fittable = [index for index, contrast in enumerate(contrasts) if contrast.flaw is None]
+    chunk_size = max(1, _PLANNED_AT_ONCE // ((extra + 6) * max(len(c.sampling.sides) for c in contrasts)))
     fits = {}
-    for chosen in (sound[start : start + together] for start in range(0, len(sound), together)):
+    for chosen in (fittable[start : start + chunk_size] for start in range(0, len(fittable), chunk_size)):
         plans = [plan_fits(contrasts[index].sampling, seed, resamples, shuffles) for index in chosen]
         problems = []
         for index, plan in zip(chosen, plans, strict=True):
@@ -130,23 +135,24 @@ def fit_contrasts(
                 Problem(matrix, *(torch.from_numpy(x).to(matrix.device) for x in (plan.weights, plan.signs)))
             )
         for i, solution in solve(problems, solver, seed):
-            fits[chosen[i]] = _read(problems[i], solution, plans[i].held_out, origin)
-    nothing = torch.full_like(origin, torch.nan)
+            fits[chosen[i]] = _fit_from_solution(problems[i], solution, plans[i].held_out, origin)
+    nan_vector = torch.full_like(origin, torch.nan)
     return [
-        fits.get(index) or Fit(nothing, math.nan, math.nan, nothing.expand(extra, -1), False, contrast.flaw)
+        fits.get(index) or Fit(nan_vector, math.nan, math.nan, nan_vector.expand(extra, -1), False, contrast.flaw)
         for index, contrast in enumerate(contrasts)
     ]
 
 
-def _read(problem: Problem, solution: Solution, held_out: Floats, like: Tensor) -> Fit:
-    first_run, whole = 1 + len(held_out), solution.coefficients[0]
-    vector = problem.matrix.blend(whole) if solution.dual else whole
+def _fit_from_solution(problem: Problem, solution: Solution, held_out: Floats, like: Tensor) -> Fit:
+    """Extract the CAV, its bias, the held-out balanced accuracy and the extra runs from a solution."""
+    first_run, full_fit = 1 + len(held_out), solution.coefficients[0]
+    vector = problem.matrix.blend(full_fit) if solution.dual else full_fit
     length = vector.norm()  # a norm from the Gram matrix has half the digits
     bias = float((solution.bias[0] - vector @ problem.matrix.origin) / length)
     positive = problem.signs[0].numpy(force=True) > 0
-    right = held_out * ((solution.margins[1:first_run].numpy(force=True) > 0) == positive)
+    correct = held_out * ((solution.margins[1:first_run].numpy(force=True) > 0) == positive)
     with np.errstate(invalid="ignore"):
-        accuracy = float(sum(right[:, side].sum() / held_out[:, side].sum() for side in (positive, ~positive)) / 2)
+        accuracy = float(sum(correct[:, side].sum() / held_out[:, side].sum() for side in (positive, ~positive)) / 2)
     flaw = None
     if not math.isfinite(bias):
         flaw = "the solver found no direction (an estimator's penalty is too strong, or the activations need rescaling)"

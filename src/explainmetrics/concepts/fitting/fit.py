@@ -1,4 +1,4 @@
-"""CAVs from activations."""
+"""Public functions that fit CAVs to activations."""
 
 from collections.abc import Mapping, Sequence
 
@@ -19,7 +19,7 @@ from explainmetrics.data.conversion import as_tensor
 def fit_cavs(
     concepts: Mapping[str, ArrayLike], negatives: ArrayLike | None = None, *, solver: Solver = "pattern", seed: int = 0
 ) -> CAVs:
-    """A CAV for each concept, fitted on the activations' device.
+    """Fit a CAV for each concept. Return :class:`CAVs` with ``(n_concepts, d)`` vectors, on the activations' device.
 
     Args:
         concepts: Name to activations, ``(n, *features)``.
@@ -37,15 +37,15 @@ def fit_cavs(
     names = concept_names(concepts)
     given = {f"Concept {name!r}": value for name, value in zip(names, concepts.values(), strict=True)}
     blocks = _blocks(given if negatives is None else {**given, "`negatives`": negatives})
-    numbers = [[own, len(names)] for own in range(len(names))]
+    block_ids = [[index, len(names)] for index in range(len(names))]
     if negatives is None:
         check_has_others(len(names) - 1)
         order = sorted(range(len(names)), key=names.__getitem__)  # so that the order of the concepts changes nothing
-        numbers = [[own, *(other for other in order if other != own)] for own in range(len(names))]
+        block_ids = [[index, *(other for other in order if other != index)] for index in range(len(names))]
     samplings = []
-    for used in numbers:
+    for used in block_ids:
         samplings.append(Sampling.independent(np.arange(sum(len(blocks[n]) for n in used)) < len(blocks[used[0]])))
-    return _fit(make_contrasts(names, numbers, samplings, blocks), solver, seed)
+    return _fit(make_contrasts(names, block_ids, samplings, blocks), solver, seed)
 
 
 def fit_cavs_from_labels(
@@ -56,7 +56,9 @@ def fit_cavs_from_labels(
     solver: Solver = "pattern",
     seed: int = 0,
 ) -> CAVs:
-    """A CAV for each column of ``labels``, ``(N, n_concepts)``, against the rows without it.
+    """Fit a CAV for each column of ``labels``, ``(N, n_concepts)``, with the rows that lack it as its negatives.
+
+    Returns :class:`CAVs` with ``(n_concepts, d)`` vectors.
 
     Args:
         activations: ``(N, *features)``.
@@ -78,17 +80,20 @@ def fit_cavs_from_labels(
 
 
 def concept_names(concepts: object) -> list[str]:
+    """Return the names in ``concepts``. Raise unless it is a non-empty mapping."""
     if not isinstance(concepts, Mapping) or not concepts:
         raise ValueError("`concepts` must map at least one name to its examples, as in `{'striped': examples}`.")
     return distinct(concepts)
 
 
 def check_has_others(count: int) -> None:
+    """Raise if there are no other concepts to serve as negatives."""
     if not count:
         raise ValueError("Without `negatives`, concepts are set against each other: give them, or a second concept.")
 
 
 def _blocks(sets: Mapping[str, ArrayLike]) -> list[Tensor]:
+    """Validate each set of activations, and flatten it to ``(n, d)`` on a common device and float dtype."""
     tensors = [as_tensor(value, what.strip("`")).detach() for what, value in sets.items()]
     for what, tensor in zip(sets, tensors, strict=True):
         check_size(what, len(tensor) if tensor.ndim else 1)

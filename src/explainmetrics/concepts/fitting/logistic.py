@@ -21,6 +21,8 @@ _STEP_SIZES = (1.0, 1.25, 1.6, 2.0, 2.5, 3.2, 4.0, 5.0, 0.5, 0.25, 2**-4, 2**-7,
 
 
 class _Step(NamedTuple):
+    """A Newton direction, with the products that the line search needs."""
+
     theta: Tensor
     bias: Tensor
     margins: Tensor  # the change in w.x
@@ -29,7 +31,10 @@ class _Step(NamedTuple):
 
 
 def solve_dual(gram: Tensor, weights: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
-    """For ``(p, n, n)`` Gram matrices and ``(p, k, n)`` fits: ``alpha`` with ``w = alpha @ X``, and the bias."""
+    """Fit in the dual, for ``(p, n, n)`` Gram matrices and ``(p, k, n)`` weights and signs.
+
+    Returns ``alpha``, with ``w = alpha @ X``, and the bias.
+    """
 
     def direction(alpha: Tensor, slope: Tensor, curvature: Tensor) -> _Step:
         # (I + H K) d_alpha + H d_bias = -(alpha + slope) and sum(alpha) = 0, made symmetric by sqrt(H).
@@ -47,12 +52,12 @@ def solve_dual(gram: Tensor, weights: Tensor, signs: Tensor) -> tuple[Tensor, Te
 
 
 def solve_primal(matrix: ExampleMatrix, weights: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
-    """For ``(k, n)`` fits: ``w`` and the bias."""
+    """Fit in feature space, for ``(k, n)`` weights and signs. Return ``(k, d)`` vectors and ``(k,)`` biases."""
     sample, start = _ROWS_PER_FEATURE * matrix.columns, weights.new_zeros(len(weights), matrix.columns)
     exact = partial(_primal_step, matrix, matrix.moments)
     if matrix.rows < 4 * sample or matrix.columns < _MANY_FEATURES:
         return _newton(exact, start, weights, signs)
-    # The Hessian is nearly all of the work. One from a sample takes a few more steps to the same optimum.
+    # The Hessian dominates the cost. Estimating it from a sample of rows reaches the same optimum in a few more steps.
     sampled = partial(_primal_step, matrix, partial(matrix.sampled_moments, size=sample))
     w, bias = _newton(sampled, start, weights, signs, iterations=20)
     if (failed := w[:, 0].isnan()).any():  # the sample misses rare features
@@ -72,9 +77,9 @@ def _primal_step(
 
 
 def solve_low_rank(gram: Tensor, weights: Tensor, signs: Tensor) -> tuple[Tensor, Tensor]:
-    """:func:`solve_dual` for one Gram matrix so nearly singular that its rounding stops Newton from settling.
+    """Do what :func:`solve_dual` does, for one Gram matrix so nearly singular that Newton's method does not converge.
 
-    The examples' coordinates in its eigenvectors are a few features with the same solution.
+    The examples' coordinates in its eigenbasis give a small primal problem with the same solution.
     """
     values, vectors = torch.linalg.eigh(gram)
     kept = values > 1e-13 * values[-1]
@@ -84,6 +89,7 @@ def solve_low_rank(gram: Tensor, weights: Tensor, signs: Tensor) -> tuple[Tensor
 
 
 def _solve(system: Tensor, right: Tensor) -> Tensor:
+    """Solve batched positive definite systems by Cholesky factorisation. Modifies ``system`` in place."""
     system.diagonal(0, -2, -1).mul_(1 + 1e-13)  # stays definite where huge activations swamp the penalty
     factor = torch.linalg.cholesky_ex(system.mT, upper=True).L.mT
     half = torch.linalg.solve_triangular(factor, right, upper=False)
@@ -98,7 +104,10 @@ def _newton(
     signs: Tensor,
     iterations: int = _MAX_ITERATIONS,
 ) -> tuple[Tensor, Tensor]:
-    """Each fit stops on its own, so none depends on its neighbours. One that never does is NaN."""
+    """Run Newton's method with a line search. Return the parameters and the bias.
+
+    Each fit stops on its own, so none depends on the others in the batch. A fit that does not converge gets NaN.
+    """
     bias = ((weights * (signs > 0)).sum(-1) / (weights * (signs < 0)).sum(-1)).log()
     scores = bias[..., None].expand_as(weights)
     square, active = torch.zeros_like(bias), torch.ones_like(bias, dtype=torch.bool)

@@ -1,4 +1,4 @@
-"""Products with the examples' activations, in float64, without ever copying them whole."""
+"""Matrix products with the examples' activations, in float64 and tile by tile to avoid a full copy."""
 
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, product
@@ -8,13 +8,13 @@ from torch import Tensor
 
 from explainmetrics.core.checks import wide_device
 
-_ROWS, _COLUMNS = 2048, 2048  # the tile that is widened at once
+_ROWS, _COLUMNS = 2048, 2048  # the tile that is cast to float64 at a time
 
 GramCache = dict[tuple[int, int], Tensor]  # the products of two blocks, by their numbers
 
 
 class ExampleMatrix:
-    """The ``(n, d)`` matrix whose rows are those of ``blocks``, less an ``origin``.
+    """The ``(n, d)`` matrix ``X`` of the concatenated ``blocks``, with ``origin`` subtracted from each row.
 
     The origin is an example, so a large common offset costs no precision and a constant feature is
     exactly zero. Matrices that share a block give it the same entry in ``numbers``.
@@ -27,7 +27,10 @@ class ExampleMatrix:
         self.rows, self.columns = sum(map(len, blocks)), len(origin)
 
     def _tiles(self, height: int, width: int) -> Iterator[tuple[slice, slice, Tensor]]:
-        """Pieces of the matrix, each valid until the next: they share one buffer, which stays in the cache."""
+        """Yield each tile's rows, columns and values.
+
+        A tile is only valid until the next: they share one buffer, which stays in the CPU cache.
+        """
         height, width = min(height, self.rows), min(width, self.columns)
         buffer = self.origin.new_empty(height * width)
         starts = list(accumulate(map(len, self.blocks), initial=0))
@@ -41,14 +44,17 @@ class ExampleMatrix:
             yield slice(top, bottom), columns, tile.sub_(origin)
 
     def combine(self, coefficients: Tensor) -> Tensor:
-        """``(k, n) @ X``"""
+        """Return ``coefficients @ X``, from ``(k, n)`` to ``(k, d)``."""
         result = coefficients.new_zeros(len(coefficients), self.columns)
         for rows, columns, tile in self._tiles(_ROWS, _COLUMNS):
             result[:, columns] += coefficients[:, rows] @ tile
         return result
 
     def blend(self, coefficients: Tensor) -> Tensor:
-        """``(n,) @ X`` in the activations' own precision, for coefficients that do not nearly cancel."""
+        """Return ``coefficients @ X``, from ``(n,)`` to ``(d,)``.
+
+        It is computed in the activations' own precision, so the terms must not nearly cancel.
+        """
         pieces = [piece for block in self.blocks for piece in block.split(max(1, 2**20 // self.columns))]
         origin, parts = self.origin.to(pieces[0]), coefficients.to(pieces[0]).split(list(map(len, pieces)))
         total = torch.zeros_like(origin)
@@ -57,14 +63,14 @@ class ExampleMatrix:
         return total.to(self.device).double()
 
     def apply(self, vectors: Tensor) -> Tensor:
-        """``(k, d) @ X.T``"""
+        """Return ``vectors @ X.T``, from ``(k, d)`` to ``(k, n)``."""
         result = vectors.new_zeros(len(vectors), self.rows)
         for rows, columns, tile in self._tiles(_ROWS, _COLUMNS):
             result[:, rows] += vectors[:, columns] @ tile.T
         return result
 
     def moments(self, weights: Tensor) -> Tensor:
-        """``Z.T @ diag(w) @ Z`` for each of ``(k, n)`` weights, where Z is X with a column of ones."""
+        """Return ``Z.T @ diag(w) @ Z`` for each row of ``(k, n)`` weights, where Z is X with a column of ones."""
         result = weights.new_zeros(len(weights), self.columns + 1, self.columns + 1)
         for rows, _, tile in self._tiles(_ROWS, self.columns):
             tile = torch.nn.functional.pad(tile, (0, 1), value=1)
@@ -73,7 +79,7 @@ class ExampleMatrix:
         return result
 
     def sampled_moments(self, weights: Tensor, size: int) -> Tensor:
-        """An estimate of :meth:`moments`, from ``size`` rows that are spaced evenly by weight."""
+        """Estimate :meth:`moments` from ``size`` rows, evenly spaced by cumulative weight."""
         result = weights.new_empty(len(weights), self.columns + 1, self.columns + 1)
         starts = list(accumulate(map(len, self.blocks), initial=0))
         sample = weights.new_ones(size, self.columns + 1)
@@ -90,7 +96,7 @@ class ExampleMatrix:
         return result
 
     def gram(self, cache: GramCache) -> Tensor:
-        """``X @ X.T``. Matrices with one origin share ``cache``, so the negatives' part is computed once."""
+        """Return ``X @ X.T``. Matrices with one origin share ``cache``, so the negatives' part is computed once."""
         keys, sizes = self.numbers, list(map(len, self.blocks))
         # New blocks come first, and their rows hold every product that is not known yet.
         new = max((i + 1 for i, a in enumerate(keys) if any((a, b) not in cache for b in keys[i:])), default=0)

@@ -1,4 +1,4 @@
-"""Which of a concept's examples and negatives belong together, and which of them each fit sees."""
+"""Groups and strata of a concept's examples, and the folds, bootstrap resamples and label shuffles drawn from them."""
 
 import math
 from typing import NamedTuple
@@ -15,7 +15,7 @@ _ENOUGH_HELD_OUT = 1000  # per side; beyond it, further folds only cost time
 
 
 class Sampling(NamedTuple):
-    """A value per example.
+    """The label, group and stratum of each example, as ``(n,)`` arrays.
 
     Attributes:
         sides: 1 if it shows the concept, -1 if it does not, and 0 if that is unknown.
@@ -29,23 +29,29 @@ class Sampling(NamedTuple):
 
     @classmethod
     def independent(cls, positive: NDArray[np.bool_]) -> "Sampling":
+        """Return a sampling in which each example is its own group, all in one stratum."""
         return cls(np.where(positive, 1, -1), np.arange(len(positive)), np.zeros(len(positive), np.intp))
 
     def cells(self, rows: ExampleIndices) -> ExampleIndices:
-        """A number from 0 for each side of each stratum among these rows."""
+        """Return an id for each row's (stratum, side) pair, numbered from 0 among these rows."""
         return np.unique(2 * self.strata[rows] + (self.sides[rows] > 0), return_inverse=True)[1]
 
     def balance(self, counts: Floats | None = None) -> Floats:
-        """Weights for examples that are used ``counts`` times, with which no stratum tells the sides apart."""
+        """Return ``(n,)`` example weights under which the stratum does not predict the side.
+
+        ``counts`` is how often each example is used, by default once.
+        """
         counts = np.abs(self.sides) * (1.0 if counts is None else counts)
         if not self.strata.any():
             return counts
-        ours, theirs = (np.bincount(self.strata, counts * (self.sides == side))[self.strata] for side in (1, -1))
-        return 2 * counts * np.where(self.sides > 0, theirs, ours) / np.maximum(ours + theirs, 1)  # type: ignore[no-any-return]
+        positives, negatives = (
+            np.bincount(self.strata, counts * (self.sides == side))[self.strata] for side in (1, -1)
+        )
+        return 2 * counts * np.where(self.sides > 0, negatives, positives) / np.maximum(positives + negatives, 1)  # type: ignore[no-any-return]
 
 
 class SamplingPlan(NamedTuple):
-    """``(fits, n)`` weights and signs: first of all examples, then of the folds, the resamples and the shuffles."""
+    """``(fits, n)`` weights and signs. Rows are the fit on all examples, then the folds, resamples and shuffles."""
 
     weights: Floats
     signs: Floats
@@ -53,24 +59,33 @@ class SamplingPlan(NamedTuple):
 
 
 def plan_fits(sampling: Sampling, seed: int, resamples: int, shuffles: int) -> SamplingPlan:
-    """It depends on the seed and on this concept's own sets, never on other concepts."""
+    """Draw the folds, bootstrap resamples and label shuffles for one concept.
+
+    The plan depends only on the seed and on this concept's own examples, never on other concepts.
+    """
     groups = np.unique(sampling.groups, return_inverse=True)[1]
-    shows, lacks = (np.bincount(groups, sampling.sides == side) > 0 for side in (1, -1))
-    if min(shows.sum(), lacks.sum()) < 2:  # one source cannot be both fitted and held out
+    has_positive, has_negative = (np.bincount(groups, sampling.sides == side) > 0 for side in (1, -1))
+    if min(has_positive.sum(), has_negative.sum()) < 2:  # one source cannot be both fitted and held out
         return plan_fits(sampling._replace(groups=np.arange(len(groups))), seed, resamples, shuffles)
-    folds = min(_FOLDS, int(shows.sum()), int(lacks.sum()))
+    folds = min(_FOLDS, int(has_positive.sum()), int(has_negative.sum()))
     smaller = min((sampling.sides == side).sum() for side in (1, -1))
-    used = min(folds, math.ceil(_ENOUGH_HELD_OUT * folds / smaller))
-    counts = np.ones((1 + used + resamples + shuffles, len(shows)))
-    for stream, kind in ((0, shows & ~lacks), (1, lacks & ~shows), (4, shows & lacks)):
+    used_folds = min(folds, math.ceil(_ENOUGH_HELD_OUT * folds / smaller))
+    counts = np.ones((1 + used_folds + resamples + shuffles, len(has_positive)))
+    for stream, kind in (
+        (0, has_positive & ~has_negative),
+        (1, has_negative & ~has_positive),
+        (4, has_positive & has_negative),
+    ):
         if len(members := np.flatnonzero(kind)):
             generator = np.random.default_rng([seed, stream])
-            counts[1 : 1 + used, members] = generator.permutation(len(members)) % folds != np.arange(used)[:, None]
+            counts[1 : 1 + used_folds, members] = (
+                generator.permutation(len(members)) % folds != np.arange(used_folds)[:, None]
+            )
             draws = generator.multinomial(len(members), np.full(len(members), 1 / len(members)), resamples)
-            counts[1 + used : 1 + used + resamples, members] = draws
+            counts[1 + used_folds : 1 + used_folds + resamples, members] = draws
     weights = np.stack([sampling.balance(row[groups]) for row in counts])
     signs = np.tile(np.where(sampling.sides > 0, 1.0, -1.0), (len(weights), 1))
     known = np.flatnonzero(sampling.sides)
     shuffled = signs[len(signs) - shuffles :]
     shuffled[:, known] = np.random.default_rng([seed, 2]).permuted(shuffled[:, known], axis=1)
-    return SamplingPlan(weights, signs, weights[0] * (counts[1 : 1 + used, groups] == 0))
+    return SamplingPlan(weights, signs, weights[0] * (counts[1 : 1 + used_folds, groups] == 0))

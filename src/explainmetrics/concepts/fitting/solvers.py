@@ -1,4 +1,4 @@
-"""Solving many linear separations of the same examples."""
+"""Solvers that fit many linear classifiers to the same examples at once."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from explainmetrics.concepts.fitting.matrix import ExampleMatrix, GramCache
 from explainmetrics.core.memory import check_fits, free_bytes
 from explainmetrics.core.randomness import keep_random_state
 
-_BATCH_ELEMENTS = 2**19  # of the Newton systems that are solved together
+_BATCH_ELEMENTS = 2**19  # total size of the Newton systems that are solved in one batch
 _MAX_CANCELLATION = 1e3
 _SMALL_GRAM = 512  # above this, a difference of means is cheaper without the Gram matrix
 
@@ -31,7 +31,7 @@ Solver = Literal["pattern", "logistic"] | LinearEstimator
 
 
 class Problem(NamedTuple):
-    """``k`` fits: how often each of ``n`` examples is used in each, and its side (+1 or -1)."""
+    """``k`` fits to the same ``n`` examples, with ``(k, n)`` example weights and ``(k, n)`` labels of +1 or -1."""
 
     matrix: ExampleMatrix
     weights: Tensor
@@ -39,14 +39,14 @@ class Problem(NamedTuple):
 
 
 class Solution(NamedTuple):
-    """``k`` unit CAVs, NaN where a fit found no direction.
+    """``k`` unit-length CAVs, NaN where a fit found no direction.
 
-    If ``dual``, they are ``coefficients @ X``, which is how many CAVs of a wide layer stay small.
+    If ``dual``, the CAVs are ``coefficients @ X``. That takes far less memory for many CAVs of a wide layer.
     """
 
     coefficients: Tensor
     dual: bool
-    bias: Tensor  # for examples less the matrix's origin
+    bias: Tensor  # for examples with the matrix's origin subtracted
     margins: Tensor  # (k, n), positive on the concept's side
 
 
@@ -58,7 +58,7 @@ def check_solver(solver: object) -> None:
 
 
 def solve(problems: Sequence[Problem], solver: Solver, seed: int) -> Iterator[tuple[int, Solution]]:
-    """Yields each problem's index and solution, in any order. The matrices must share their origin."""
+    """Yield each problem's index and solution, in any order. The matrices must share their origin."""
     groups: dict[tuple[int, ...], list[int]] = defaultdict(list)
     for index, problem in enumerate(problems):
         rows, columns = problem.matrix.rows, problem.matrix.columns
@@ -72,19 +72,20 @@ def solve(problems: Sequence[Problem], solver: Solver, seed: int) -> Iterator[tu
             yield index, _primal(problem, solver, seed)
     cache: GramCache = {}
     for (fits, rows), indices in groups.items():
-        together = max(1, _BATCH_ELEMENTS // (fits * rows**2))
-        for start in range(0, len(indices), together):
-            chosen = indices[start : start + together]
+        chunk_size = max(1, _BATCH_ELEMENTS // (fits * rows**2))
+        for start in range(0, len(indices), chunk_size):
+            chosen = indices[start : start + chunk_size]
             yield from zip(chosen, _dual([problems[i] for i in chosen], solver, cache), strict=True)
 
 
 def _dual(problems: list[Problem], solver: Solver, cache: GramCache) -> Iterator[Solution]:
+    """Solve problems of equal shape as one batch, through their Gram matrices."""
     gram = torch.stack([problem.matrix.gram(cache) for problem in problems])
     weights, signs = torch.stack([p.weights for p in problems]), torch.stack([p.signs for p in problems])
     if solver == "pattern":
-        alpha = _mean_weights(weights, signs)
+        alpha = _mean_difference_weights(weights, signs)
         margins = alpha @ gram
-        bias = _midpoint(alpha, margins)
+        bias = _midpoint_bias(alpha, margins)
     else:
         fits = max(1, _BATCH_ELEMENTS // gram.numel())
         parts = [solve_dual(gram, *pair) for pair in zip(weights.split(fits, 1), signs.split(fits, 1), strict=True)]
@@ -103,9 +104,10 @@ def _dual(problems: list[Problem], solver: Solver, cache: GramCache) -> Iterator
 
 
 def _primal(problem: Problem, solver: Solver, seed: int) -> Solution:
+    """Solve one problem in feature space."""
     matrix, weights, signs = problem
     if solver == "pattern":
-        alpha = _mean_weights(weights, signs)
+        alpha = _mean_difference_weights(weights, signs)
         vectors = matrix.combine(alpha)
     elif solver == "logistic":
         fits = max(1, _BATCH_ELEMENTS // max(matrix.columns**2, matrix.rows))
@@ -115,38 +117,42 @@ def _primal(problem: Problem, solver: Solver, seed: int) -> Solution:
         vectors, bias = _estimate(problem, solver, seed)
     margins, norm = matrix.apply(vectors), vectors.norm(dim=1)
     if solver == "pattern":
-        bias = _midpoint(alpha, margins)
-        norm = norm.where(norm.square() > 1e-12 * margins.abs().amax(1), torch.nan)  # else it is rounding
+        bias = _midpoint_bias(alpha, margins)
+        norm = norm.where(
+            norm.square() > 1e-12 * margins.abs().amax(1), torch.nan
+        )  # anything smaller is rounding error
     return _unit(vectors, False, bias, margins, norm)
 
 
-def _mean_weights(weights: Tensor, signs: Tensor) -> Tensor:
-    """Coefficients that give the concept's mean less the negatives' mean."""
+def _mean_difference_weights(weights: Tensor, signs: Tensor) -> Tensor:
+    """Return the example coefficients that give the concept's mean minus the negatives' mean."""
     positive, negative = weights * (signs > 0), weights * (signs < 0)
     return positive / positive.sum(-1, keepdim=True) - negative / negative.sum(-1, keepdim=True)
 
 
-def _midpoint(alpha: Tensor, margins: Tensor) -> Tensor:
+def _midpoint_bias(alpha: Tensor, margins: Tensor) -> Tensor:
+    """Return the bias that puts the boundary halfway between the two means."""
     return -(alpha.abs() * margins).sum(-1) / 2
 
 
 def _unit(coefficients: Tensor, dual: bool, bias: Tensor, margins: Tensor, norm: Tensor) -> Solution:
+    """Build a solution scaled to unit-length CAVs. A norm of zero gives NaN."""
     norm = norm.where(norm > 0, torch.nan)
     return Solution(coefficients / norm[:, None], dual, bias / norm, (margins + bias[:, None]) / norm[:, None])
 
 
 def _estimate(problem: Problem, template: LinearEstimator, seed: int) -> tuple[Tensor, Tensor]:
-    """Fit copies of a scikit-learn estimator, on the activations as they are."""
+    """Fit a copy of a scikit-learn estimator for each fit, on the unshifted activations. Return vectors and biases."""
     examples = np.concatenate([block.numpy(force=True) for block in problem.matrix.blocks])
     vectors, biases = [], []
     for weights, signs in zip(problem.weights.cpu(), problem.signs.long().cpu(), strict=True):
         estimator = deepcopy(template)
-        if getattr(estimator, "random_state", 0) is None:  # NumPy's global generator is not every thread's to seed
+        if getattr(estimator, "random_state", 0) is None:  # other threads share NumPy's global generator
             vars(estimator)["random_state"] = seed % 2**32
-        # Repeats serve for whole weights, which any estimator takes. Strata need fractions.
-        is_whole = torch.equal(weights, weights.round())
-        rows = torch.repeat_interleave(weights.long() if is_whole else (weights > 0).long()).numpy()
-        options = {} if is_whole else {"sample_weight": weights.numpy()[rows]}
+        # Integer weights become repeated rows, which any estimator accepts. Strata need a fractional `sample_weight`.
+        is_integer = torch.equal(weights, weights.round())
+        rows = torch.repeat_interleave(weights.long() if is_integer else (weights > 0).long()).numpy()
+        options = {} if is_integer else {"sample_weight": weights.numpy()[rows]}
         with keep_random_state(None, seed % 2**32):
             estimator.fit(examples[rows], signs.numpy()[rows], **options)
         if not hasattr(estimator, "coef_"):
