@@ -1,1 +1,1 @@
-"""Finding concepts that nobody listed, and showing where concepts lie."""
+"""Unsupervised concept discovery, and maps of where a concept appears in an input."""

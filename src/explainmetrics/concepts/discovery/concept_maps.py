@@ -1,4 +1,4 @@
-"""Where in an input a CAV's concept lies."""
+"""Maps of where a CAV's concept appears in an input."""
 
 from collections.abc import Mapping
 from typing import Literal
@@ -31,9 +31,9 @@ def concept_maps(
     ignore_special_tokens: bool = False,
     batch_size: int = 32,
 ) -> Tensor:
-    """How far each position of a layer lies on each concept's side, as ``(B, n_concepts, *positions)``.
+    """Return how strongly each position of a layer shows each concept, as ``(B, n_concepts, *positions)``.
 
-    It is the position's activation times the CAV, plus the CAV's bias. Padding is 0.
+    A value is the dot product of the position's activation with the CAV, plus the CAV's bias. Padding is 0.
 
     Args:
         model: Any torch module, which is left as it was.
@@ -41,10 +41,10 @@ def concept_maps(
         cavs: :class:`CAVs` fitted with a ``pool``, a report's ``cavs``, or ``(n_concepts, channels)`` vectors.
         inputs: A tensor, or a tuple or dict of the model's arguments.
         forward: ``forward(model, inputs)``, for a model that is called in another way.
-        mask: ``mask(inputs)`` marks the real positions. The default is the model's own mask.
-        channel_dim: The layer's channel axis, if the model does not show it.
+        mask: ``mask(inputs)`` is true at the non-padding positions. The default is the model's own padding mask.
+        channel_dim: The layer's channel dimension, if it cannot be inferred from the model.
         ignore_special_tokens: Treat special tokens, and a ViT's class token, as padding.
-        batch_size: The most samples in one pass.
+        batch_size: The maximum number of samples in one forward pass.
 
     Example:
         >>> import torch
@@ -87,6 +87,7 @@ def plot_concept_maps(
 
 
 def _at_layer(model: nn.Module, layer: Layer, cavs: CAVsLike | Mapping[str, CAVs]) -> CAVsLike:
+    """Pick the layer's entry if ``cavs`` is a mapping by layer name."""
     if not isinstance(cavs, Mapping):
         return cavs
     (name,) = find_layers(model, layer)
@@ -95,6 +96,7 @@ def _at_layer(model: nn.Module, layer: Layer, cavs: CAVsLike | Mapping[str, CAVs
 
 
 def _margins(model: nn.Module, layer: Layer, cavs: CAVsLike) -> Amounts:
+    """Return a function from ``(n, channels)`` activations to their signed distances from each CAV's boundary."""
     vectors, name = read_cavs(cavs).flatten(1), next(iter(find_layers(model, layer)))
     bias = cavs.bias if isinstance(cavs, CAVs) else vectors.new_zeros(len(vectors))
     if isinstance(cavs, CAVs) and cavs.layer is not None and not is_same_layer(model, name, cavs.layer):

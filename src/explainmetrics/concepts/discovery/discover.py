@@ -1,4 +1,4 @@
-"""Concepts from a layer's own activations, in one call."""
+"""Discovering concepts by factorising a layer's activations."""
 
 from typing import Literal
 
@@ -20,7 +20,7 @@ from explainmetrics.evaluation.loop.evaluator import ReadingOptions
 from explainmetrics.model.execution.calling import device_of
 from explainmetrics.model.task import TaskOption
 
-# With few concepts, NMF joins a small shortcut to whatever looks like it. With many, Semi-NMF splits one up.
+# With few concepts, NMF merges a small shortcut feature with similar ones. With many, Semi-NMF splits it up.
 _FEWEST, _USUAL = 10, 25
 _FEWEST_SAMPLES = 4  # two for each half
 
@@ -61,15 +61,19 @@ def discover_concepts(
             little data gets fewer.
         seed: Fixes the sample of positions, the factorisation's start and the data's augmentations.
         max_positions: The most positions to keep and factorise, which bounds the memory.
-        task: What the outputs mean, where the labels do not show it. A regression's samples all count.
+        task: What the outputs mean, if the labels leave that ambiguous. For a regression, all samples count.
         forward: ``forward(model, inputs)``, for a model that is called in another way.
         unpack: ``unpack(batch)`` returns ``(inputs, labels)``, for batches of another structure.
-        mask: ``mask(inputs)`` marks the real positions. The default is the model's own mask.
-        channel_dim: The layer's channel axis, if the model does not show it.
+        mask: ``mask(inputs)`` is true at the non-padding positions. The default is the model's own padding mask.
+        channel_dim: The layer's channel dimension, if it cannot be inferred from the model.
         ignore_special_tokens: Leave out special tokens, and a ViT's class token.
-        batch_size: The most samples in one pass. By default a loader's batches stay whole, and other data goes in 32s.
+        batch_size: The maximum number of samples in one forward pass. By default a ``DataLoader``'s batches are not
+            split, and other data runs in batches of 32.
         process_group: Each of its ranks passes its shard of ``data``, and gets the concepts of all of it.
         progress: Show a progress bar.
+
+    Returns:
+        The :class:`DiscoveredConcepts`, most important first.
 
     Example:
         >>> model = nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU(), nn.Flatten(), nn.Linear(8 * 4 * 4, 2))
@@ -98,13 +102,16 @@ def discover_concepts(
         with torch.autocast(activations.device.type, enabled=False):
             is_signed = bool(activations.min() < 0)
             factors = factorise(
-                activations, _usual_count(reservoir, is_signed) if n_concepts is None else count, seed, signed=is_signed
+                activations,
+                _default_concept_count(reservoir, is_signed) if n_concepts is None else count,
+                seed,
+                signed=is_signed,
             )
-            factors = _in_use(factors, activations, count, name)
+            factors = _drop_unused(factors, activations, count, name)
             count = len(factors.directions)
             halves = [factorise(activations[rows], count, seed, signed=is_signed) for rows in reservoir.halves()]
             stability = torch.stack([(factors.directions @ half.directions.T).amax(1) for half in halves]).amin(0)
-            importance, explained = _weigh(factors, reservoir)
+            importance, explained = _importance_and_explained(factors, reservoir)
             order = importance.argsort(descending=True, stable=True)
             vectors = factors.directions[order]
             bias = -(vectors @ activations.mean(0))
@@ -126,19 +133,22 @@ class _Collector(TargetSamples):
 
     def take_in(self, batch: Batch) -> None:
         (name,) = self.model.layers
-        with self.model.differentiate(batch, [name], keep=True) as (found, differentiator):
-            ((targets, (gradients,)),) = differentiator.of_selection(self.classes.select(found.scores, batch))
-        activations, real = self.reader.vectors(found)
+        with self.model.differentiate(batch, [name], keep=True) as (forward_pass, differentiator):
+            ((targets, (gradients,)),) = differentiator.of_selection(self.classes.select(forward_pass.scores, batch))
+        activations, real = self.reader.vectors(forward_pass)
         if activations.shape[-1] < self._count:
             raise ValueError(
                 f"`n_concepts` is {self._count}, but layer {name!r} has only {activations.shape[-1]} channels. Ask for "
                 "fewer concepts, or choose a wider `layer`."
             )
         counted = (targets >= 0).to(real.device)
-        self._reservoir.add(activations[counted], self.reader.vectors(found, gradients)[0][counted], real[counted])
+        self._reservoir.add(
+            activations[counted], self.reader.vectors(forward_pass, gradients)[0][counted], real[counted]
+        )
 
 
 def _check_sample(reservoir: Reservoir, count: int, layer: str, target: int | None) -> None:
+    """Raise if the sampled activations and gradients cannot support ``count`` concepts."""
     if not reservoir.samples:
         raise ValueError(
             f"`data` holds no sample of the `target` {target}. Check its labels, or give inputs without any."
@@ -168,22 +178,26 @@ def _live_channels(activations: Tensor) -> int:
     return int((activations.amax(0) > activations.amin(0)).sum())
 
 
-def _usual_count(reservoir: Reservoir, is_signed: bool) -> int:
-    """Beyond 10, no more than a concept for every 4 live channels, and for every 10 positions of a half."""
+def _default_concept_count(reservoir: Reservoir, is_signed: bool) -> int:
+    """Return the default number of concepts.
+
+    Above 10, allow at most one per 4 live channels, and one per 10 positions in a half of the samples.
+    """
     alive = _live_channels(reservoir.activations)
     half = min(map(len, reservoir.halves()))
     return min(alive, half, _FEWEST if is_signed else max(_FEWEST, min(_USUAL, alive // 4, half // 10)))
 
 
-def _in_use(factors: Factors, activations: Tensor, fewest: int, layer: str) -> Factors:
+def _drop_unused(factors: Factors, activations: Tensor, fewest: int, layer: str) -> Factors:
+    """Drop the directions that no position uses. Raise if fewer than ``fewest`` remain."""
     is_used = factors.amounts(activations).any(0)
     if is_used.sum() < fewest:
         raise ValueError(f"Layer {layer!r} shows only {int(is_used.sum())} patterns in this data. Lower `n_concepts`.")
     return factors._replace(directions=factors.directions[is_used])
 
 
-def _weigh(factors: Factors, reservoir: Reservoir) -> tuple[Tensor, float]:
-    """Each concept's importance, and the share of the variance that all of them explain."""
+def _importance_and_explained(factors: Factors, reservoir: Reservoir) -> tuple[Tensor, float]:
+    """Return each concept's importance, and the share of the variance that all of them explain."""
     activations, directions = reservoir.activations, factors.directions
     amounts = factors.amounts(activations)
     per_position = (amounts * (reservoir.gradients @ directions.T)).mean(0)

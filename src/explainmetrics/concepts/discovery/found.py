@@ -1,4 +1,4 @@
-"""The result of a discovery."""
+"""The result of ``discover_concepts``."""
 
 from dataclasses import dataclass
 
@@ -26,7 +26,8 @@ class DiscoveredConcepts:
     Attributes:
         cavs: A pooled CAV per concept, to save or to score. They have no ``accuracy``.
         importance: ``(n_concepts,)``, what each concept adds to the target's output per sample, to first order.
-        stability: ``(n_concepts,)``, the cosine with the best match in a fit on the worse of two halves of the data.
+        stability: ``(n_concepts,)``, the cosine similarity to the best match when refitted on half of the data. It is
+            the lower value of the two halves.
         explained: The share of the activations' variance that the concepts reconstruct.
         num_samples: The number of the target's samples.
     """
@@ -43,11 +44,11 @@ class DiscoveredConcepts:
 
     @property
     def stable(self) -> Tensor:
-        """True for the concepts with a stability of at least 0.9. Other samples may well not give the others."""
+        """``(n_concepts,)``, true where the stability is at least 0.9. The rest may not recur on other samples."""
         return self.stability >= _STABLE_FROM
 
     def maps(self, inputs: Inputs) -> Tensor:
-        """How much of each concept each position holds, as ``(B, n_concepts, *positions)``. Padding holds none."""
+        """Return each concept's amount at each position, as ``(B, n_concepts, *positions)``. Padding is 0."""
         return self._reader.maps_of_inputs(inputs, self._factors.amounts)
 
     def plot(
@@ -75,7 +76,7 @@ class DiscoveredConcepts:
         return plot_gallery(titles[:count], sightings[:count])
 
     def to_latex(self, *, caption: str | None = None, label: str | None = None) -> str:
-        """A ``table`` that needs no package."""
+        """Return the concepts as a LaTeX ``table`` that needs no extra package."""
         return latex_table(self._table(), caption, label)
 
     def to_html(
@@ -87,14 +88,17 @@ class DiscoveredConcepts:
         max_samples: int = 500,
         title: str = "Concepts found in the model",
     ) -> str:
-        """One page that needs no other file, with the samples that show each concept most, as for :meth:`plot`."""
+        """Return a self-contained HTML page, and write it to ``path`` if one is given.
+
+        It shows the samples that activate each concept most. :meth:`plot` describes how they are searched.
+        """
         pairs = zip(self.cavs.names, self._sightings(data, tokenizer, max_samples), strict=True)
-        galleries = [(name, {"": [("", x.picture()) for x in found[:_SHOWN]]}) for name, found in pairs]
+        galleries = [(name, {"": [("", x.picture()) for x in sightings[:_SHOWN]]}) for name, sightings in pairs]
         examples = Section("Examples", ["Orange marks where the concept is."], galleries=galleries)
         return page(title, [Section("Concepts", tables=[self._table()]), examples], path)
 
     def _repr_html_(self) -> str:
-        """Without examples, since showing a value should not run the model."""
+        """Return the table without examples, since displaying a value in a notebook should not run the model."""
         return fragment([Section("Concepts", tables=[self._table()])])
 
     def _sightings(self, data: Data | None, tokenizer: Tokenizer | None, most: int) -> list[list[Sighting]]:

@@ -32,13 +32,13 @@ Amounts = Callable[[Tensor], Tensor]
 
 @dataclass(frozen=True)
 class Positions:
-    """How to tell a layer's positions from its channels, and which of them count."""
+    """Options for separating a layer's positions from its channels, and for masking positions."""
 
     channel_dim: int | Literal["auto"]
     ignore_special_tokens: bool
 
     def vectors(self, values: Tensor, layout: Layout) -> Tensor:
-        """``(B, *positions, channels)``."""
+        """Return a layer's values as ``(B, *positions, channels)`` floats."""
         values = values.detach().to(float_dtype(values))
         if values.ndim <= 2:
             return values.reshape(len(values), -1)
@@ -47,16 +47,17 @@ class Positions:
         return values.movedim(axis, -1)
 
     def real(self, vectors: Tensor, layout: Layout) -> Tensor:
-        """``(B, *positions)`` flags."""
+        """Return a ``(B, *positions)`` mask that is false at padding and at ignored special tokens."""
         mask = layout.mask(self.channel_dim, keep_special=not self.ignore_special_tokens) if vectors.ndim > 2 else None
         return torch.ones_like(vectors[..., 0], dtype=torch.bool) if mask is None else mask.to(vectors.device)
 
 
 class Reservoir:
-    """An equal-chance sample of all the positions seen so far, which does not depend on how they were batched.
+    """A uniform reservoir sample of all the positions seen so far, independent of how they were batched.
 
     Attributes:
-        samples: The number of samples seen, and ``positions`` that of their real positions.
+        samples: The number of samples seen.
+        positions: The number of their non-padding positions.
     """
 
     def __init__(self, capacity: int, seed: int) -> None:
@@ -66,24 +67,24 @@ class Reservoir:
         self.samples = self.positions = 0
 
     def add(self, activations: Tensor, gradients: Tensor, real: Tensor) -> None:
-        """``(B, *positions, channels)`` of each, and the flags of the positions."""
+        """Sample from ``(B, *positions, channels)`` activations and gradients, where the mask ``real`` is true."""
         if not self.samples:
             needed = 4 * self._capacity * activations.shape[-1] * activations.element_size()  # with working copies
             check_fits(needed, free_bytes(activations.device), "The sample of positions", "Lower `max_positions`.")
             self._activations, self._gradients = activations.new_empty(2, self._capacity, activations.shape[-1])
             self._sample_of = np.zeros(self._capacity, np.intp)
-        places = real.cpu().nonzero().numpy()
-        numbers = self.positions + np.arange(len(places))
-        drawn = (self._generator.random(len(places)) * (numbers + 1)).astype(np.intp)
+        coordinates = real.cpu().nonzero().numpy()
+        numbers = self.positions + np.arange(len(coordinates))
+        drawn = (self._generator.random(len(coordinates)) * (numbers + 1)).astype(np.intp)
         slots = np.where(numbers < self._capacity, numbers, drawn)
-        # Of the positions that draw one slot, the last stays.
+        # If several positions draw the same slot, the last one wins.
         slots, from_end = np.unique(slots[::-1], return_index=True)
-        kept = places[len(places) - 1 - from_end[slots < self._capacity]]
+        kept = coordinates[len(coordinates) - 1 - from_end[slots < self._capacity]]
         slots = slots[slots < self._capacity]
         index, targets = tuple(torch.from_numpy(kept.T)), torch.from_numpy(slots)
         self._activations[targets], self._gradients[targets] = activations[index], gradients[index]
         self._sample_of[slots] = self.samples + kept[:, 0]
-        self.samples, self.positions = self.samples + len(real), self.positions + len(places)
+        self.samples, self.positions = self.samples + len(real), self.positions + len(coordinates)
 
     @property
     def activations(self) -> Tensor:
@@ -94,21 +95,21 @@ class Reservoir:
         return self._gradients[: self.positions]
 
     def join_ranks(self, runtime: Runtime, *, is_discarded: bool) -> None:
-        """Become the same sample of all ranks' positions on each. A rank sends only its part of that."""
+        """Merge the ranks' reservoirs into one sample, identical on every rank. Each rank sends only its part of it."""
         samples, positions = np.array(runtime.gather((0, 0) if is_discarded else (self.samples, self.positions))).T
         generator, rank = np.random.default_rng(self._seed), runtime.rank
         parts = generator.multivariate_hypergeometric(positions, min(self._capacity, int(positions.sum())))
         rows = np.sort(np.random.default_rng([self._seed, rank]).permutation(len(self.activations))[: parts[rank]])
-        own = [x[torch.from_numpy(rows)].cpu() for x in (self.activations, self.gradients)]
-        everyones = [x for x in runtime.gather((*own, self._sample_of[rows] + samples[:rank].sum())) if len(x[2])]
-        if everyones:
-            activations, gradients, sample_of = zip(*everyones, strict=True)
+        local = [x[torch.from_numpy(rows)].cpu() for x in (self.activations, self.gradients)]
+        gathered = [x for x in runtime.gather((*local, self._sample_of[rows] + samples[:rank].sum())) if len(x[2])]
+        if gathered:
+            activations, gradients, sample_of = zip(*gathered, strict=True)
             self._activations, self._gradients = (torch.cat(x).to(runtime.device) for x in (activations, gradients))
             self._sample_of = np.concatenate(sample_of)
         self.samples, self.positions = int(samples.sum()), int(positions.sum())
 
     def halves(self) -> list[Tensor]:
-        """The rows of a random half of the samples, and the rest. No sample has rows in both."""
+        """Split the samples into two random halves, and return each half's row indices. No sample is in both."""
         samples, sample_of = np.unique(self._sample_of[: self.positions], return_inverse=True)
         halves = np.random.default_rng(self._seed).permutation(len(samples))[sample_of] % 2
         return [torch.from_numpy(np.flatnonzero(halves == half)) for half in (0, 1)]
@@ -116,7 +117,7 @@ class Reservoir:
 
 @dataclass(frozen=True)
 class LayerReader:
-    """A model's layer, with the user's options for reading it and their data."""
+    """A model and one of its layers, with the user's options for reading activations and batches."""
 
     model: nn.Module
     layer: Layer
@@ -128,21 +129,27 @@ class LayerReader:
             raise TypeError(f"`layer` must be one layer's name or module, got {self.layer!r}.")
 
     def vectors(self, found: Pass, values: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The layer's output, or ``values`` of its shape, as ``(B, *positions, channels)``, and the real positions."""
+        """Return the layer's output as ``(B, *positions, channels)``, and the mask of the positions that count.
+
+        If given, ``values`` of the output's shape, such as its gradients, are rearranged instead.
+        """
         (name,) = (key for key in found.facts.sites if isinstance(key, str))
         (layout,) = found.layouts([name])
         vectors = self.positions.vectors(found.values(name) if values is None else values, layout)
         return vectors, self.positions.real(vectors, layout)
 
     def maps(self, found: Pass, amounts: Amounts) -> tuple[Tensor, Tensor]:
-        """``(B, n_concepts, *positions)``, which is 0 where a position does not count, and those that do."""
+        """Return ``(B, n_concepts, *positions)`` maps, 0 at masked positions, and the ``(B, *positions)`` mask."""
         vectors, real = self.vectors(found)
         with torch.autocast(vectors.device.type, enabled=False):
             flat = amounts(vectors.flatten(0, -2))
         return flat.reshape(*real.shape, -1).where(real[..., None], 0).movedim(-1, 1), real
 
     def maps_of_inputs(self, inputs: Inputs, amounts: Amounts) -> Tensor:
-        """The model is bound anew for each call, since it may have moved or trained since the last."""
+        """Run the model on ``inputs``, and return ``(B, n_concepts, *positions)`` maps.
+
+        The model is bound again on each call, since it may have been moved or trained since the last.
+        """
         model, pieces = (
             bind_model(self.model, self.layer, forward=self.options.forward, batch_size=self.options.step),
             [],
@@ -154,7 +161,7 @@ class LayerReader:
 
 
 class TargetSamples(Evaluator):
-    """Goes through the samples of one class, at a reader's layer."""
+    """An evaluator that passes the samples of one class to :meth:`take_in`, with the reader's layer bound."""
 
     is_discarded = False
 
@@ -164,7 +171,7 @@ class TargetSamples(Evaluator):
 
     @abstractmethod
     def take_in(self, batch: Batch) -> None:
-        """The batch's real rows may be the target's."""
+        """Process one batch. It may still hold rows of other classes, or filler rows outside ``batch.real``."""
 
     def start(self, bind: BindLayers, runtime: Runtime, sources: int, first: Batch | None) -> None:
         self.model = bind([self.reader.layer])
@@ -179,7 +186,7 @@ class TargetSamples(Evaluator):
         self.is_discarded = True
 
     def run_through(self, data: Data, seed: int, *, progress: bool, group: ProcessGroup | None = None) -> None:
-        """``seed`` also fixes the data's augmentations."""
+        """Iterate over ``data``. ``seed`` also fixes the data's random augmentations."""
         runtime = Runtime.of_group(device_of(self.reader.model), group, progress=progress)
         self.options = replace(self.options, seed=seed)
         with keep_random_state(runtime.device, seed % 2**32):

@@ -1,4 +1,4 @@
-"""The samples in which each concept shows most, in a form that can be drawn."""
+"""Finding the samples that activate each concept most ("sightings"), ready for plotting."""
 
 import math
 from collections.abc import Sequence
@@ -21,7 +21,7 @@ _KEPT = 12  # more than are drawn, since words repeat
 
 
 class Tokenizer(Protocol):
-    """What a Hugging Face tokenizer has for naming tokens."""
+    """The part of a Hugging Face tokenizer that turns token ids into text."""
 
     def decode(self, token_ids: list[int]) -> str: ...
 
@@ -29,7 +29,7 @@ class Tokenizer(Protocol):
 def find_sightings(
     reader: LayerReader, amounts: Amounts, data: Data, target: TargetClasses, tokenizer: Tokenizer | None, most: int
 ) -> list[list[Sighting]]:
-    """For each concept, its strongest sightings among about the first ``most`` samples of the target."""
+    """Return each concept's strongest sightings among roughly the first ``most`` samples of the target."""
     search = _Search(reader, target, amounts, tokenizer, most)
     search.run_through(data, 0, progress=False)
     if not search.seen:
@@ -38,6 +38,8 @@ def find_sightings(
 
 
 class _Search(TargetSamples):
+    """Keeps each concept's strongest sightings while iterating over the data."""
+
     def __init__(
         self, reader: LayerReader, target: TargetClasses, amounts: Amounts, tokenizer: Tokenizer | None, most: int
     ) -> None:
@@ -49,30 +51,31 @@ class _Search(TargetSamples):
         return not self.seen or self.seen < self._most
 
     def take_in(self, batch: Batch) -> None:
-        found = self.model.activations(batch, masks=True, stop_early=True)
-        maps, real = (x.cpu() for x in self.reader.maps(found, self._amounts))
-        counts = torch.zeros(len(maps), dtype=torch.bool)
-        counts[batch.real] = real.reshape(len(real), -1).any(1)[batch.real]
+        forward_pass = self.model.activations(batch, masks=True, stop_early=True)
+        maps, real = (x.cpu() for x in self.reader.maps(forward_pass, self._amounts))
+        is_counted = torch.zeros(len(maps), dtype=torch.bool)
+        is_counted[batch.real] = real.reshape(len(real), -1).any(1)[batch.real]
         if isinstance(batch.labels, Tensor):
-            counts &= membership(batch.labels, self.classes.classes or []).any(1).cpu()
+            is_counted &= membership(batch.labels, self.classes.classes or []).any(1).cpu()
         peaks = maps.where(real[:, None], -torch.inf).reshape(*maps.shape[:2], -1).amax(2)
         for concept, column in enumerate(peaks.T):
-            top = [row for row in column.argsort(descending=True).tolist() if counts[row]][:_KEPT]
-            new = [_sighting(found, row, maps[row, concept], real[row], self._tokenizer) for row in top]
+            top = [row for row in column.argsort(descending=True).tolist() if is_counted[row]][:_KEPT]
+            new = [_sighting(forward_pass, row, maps[row, concept], real[row], self._tokenizer) for row in top]
             self.best[concept] = sorted([*self.best.get(concept, []), *new], key=lambda x: -x.strength)[:_KEPT]
-        self.seen += int(counts.sum())
+        self.seen += int(is_counted.sum())
 
 
-def _sighting(found: Pass, row: int, values: Tensor, real: Tensor, tokenizer: Tokenizer | None) -> Sighting:
-    roles, strength = pick_features(found.facts.roles, None), float(values[real].max())
+def _sighting(forward_pass: Pass, row: int, values: Tensor, real: Tensor, tokenizer: Tokenizer | None) -> Sighting:
+    """Pair one sample's concept map with its words, series or image."""
+    roles, strength = pick_features(forward_pass.facts.roles, None), float(values[real].max())
     if not roles:
-        kind = "texts" if is_texts(found.batch.inputs) else "no tensor"
+        kind = "texts" if is_texts(forward_pass.batch.inputs) else "no tensor"
         raise ValueError(
             f"The inputs are {kind}, which cannot be lined up with the layer. Tokenize them in the loader."
         )
-    is_text = any(site.is_tokens for key, site in found.facts.sites.items() if isinstance(key, str))
+    is_text = any(site.is_tokens for key, site in forward_pass.facts.sites.items() if isinstance(key, str))
     role = next((role for role in roles if role.is_ids == is_text), roles[0])
-    inputs, site = found.values(role.position)[row].cpu(), found.facts.sites[role.position]
+    inputs, site = forward_pass.values(role.position)[row].cpu(), forward_pass.facts.sites[role.position]
     if role.is_ids and inputs.shape == values.shape:
         words = [str(i) if tokenizer is None else tokenizer.decode([i]).strip() for i in inputs[real].tolist()]
         return Sighting(strength, values[real].numpy(), words)
@@ -81,14 +84,14 @@ def _sighting(found: Pass, row: int, values: Tensor, real: Tensor, tokenizer: To
         return Sighting(strength, values[real].numpy(), inputs.reshape(-1, inputs.shape[-1]).numpy().copy())
     if values.ndim < inputs.ndim - 1:
         values = values[real].reshape(_grid(int(real.sum()), inputs.shape[1:]))
-    if inputs.ndim == 4:  # of a volume, the slice through the peak
+    if inputs.ndim == 4:  # for a volume, take the slice through the peak
         depth = int(values.flatten(1).amax(1).argmax())
         inputs, values = inputs[:, int((depth + 0.5) * inputs.shape[1] / len(values))], values[depth]
     return Sighting(strength, values.numpy().copy(), inputs.numpy().copy())
 
 
 def _grid(count: int, size: Sequence[int]) -> list[int]:
-    """The rows and columns of ``count`` square patches that cover an image."""
+    """Return the shape of the grid in which ``count`` square patches cover an image of this ``size``."""
     side = (math.prod(size) / count) ** (1 / len(size))
     grid = [1] * len(size) if count == 1 else [round(length / side) for length in size]
     if math.prod(grid) != count:
