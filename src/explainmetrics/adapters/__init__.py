@@ -1,1 +1,1 @@
-"""Ready-made choices for ``forward``: raw texts, and outputs that have positions."""
+"""Adapters: ready-made ``forward`` functions for raw texts, and for outputs with a score per position."""

@@ -1,4 +1,4 @@
-"""A language model's whole answer as the output, and its prompt as the input."""
+"""The adapter that scores a language model's whole answer as a function of its prompt."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -27,11 +27,11 @@ from explainmetrics.model.probing.vocabulary import language_model
 
 @dataclass(frozen=True)
 class Answer(Adapter):
-    """Pass it as ``forward`` to follow the summed log-probability of a whole answer.
+    """An adapter that returns the summed log-probability of a whole answer, as ``(B, 1)``. Pass it as ``forward``.
 
     It suits causal and encoder-decoder models. The inputs are ``{"prompt": prompts, "answer": answers}``, or just the
-    prompts. A prompt is a string, which is read as it is, or a list of chat messages. Only its own tokens are features:
-    not the chat template's, and never the answer's. With a ``"context"`` entry, only those of that part of it are.
+    prompts. A prompt is a string, which is read as it is, or a list of chat messages. Only the prompt's tokens are
+    features, not the chat template's or the answer's. A ``"context"`` entry narrows them to that part of the prompt.
 
     A batch may also be tokenized for fine-tuning, with the answer's tokens as its ``labels`` and -100 on the prompt.
 
@@ -60,10 +60,10 @@ class Answer(Adapter):
         if not _is_tokenized(inputs):
             batch = bind_model(model, forward=self).hold(Batch.of(inputs))
             inputs, held = batch.model_inputs, batch.held
-        logits, wanted = self._logits(model, inputs, held)
+        logits, answer_ids = self._logits(model, inputs, held)
         logits = logits.to(float_dtype(logits))
-        each = logits.gather(2, wanted.clamp(min=0)[..., None])[..., 0] - logits.logsumexp(2)
-        return each.where(wanted >= 0, 0).sum(1, keepdim=True)
+        log_probs = logits.gather(2, answer_ids.clamp(min=0)[..., None])[..., 0] - logits.logsumexp(2)
+        return log_probs.where(answer_ids >= 0, 0).sum(1, keepdim=True)
 
     def label_rows(self, batch: Batch) -> None:
         return None
@@ -76,10 +76,10 @@ class Answer(Adapter):
             return self.convert(batch)
         if batch.mask is not None:
             raise ValueError("`Answer` marks the prompt's tokens itself, as those labelled -100. Leave `mask` out.")
-        return as_prompts(self.tokenizer, batch, apart=_has_decoder(module))
+        return as_prompts(self.tokenizer, batch, apart=_is_encoder_decoder(module))
 
     def convert(self, batch: Batch) -> Batch:
-        """The prompts as tokens. The answers wait for :meth:`hold`, which has the model."""
+        """Tokenize the prompts. The answers are added later by :meth:`hold`, which has access to the model."""
         if _is_tokenized(batch.inputs) or batch.size == 0:
             return batch
         if batch.mask is not None:
@@ -97,39 +97,41 @@ class Answer(Adapter):
         return replace(batch, inputs=inputs, names=names)
 
     def hold(self, batch: Batch, model: BoundModel) -> Batch:
+        """Return the batch with its answers held fixed: the given ones, or else the model's greedy ones."""
         inputs: Any = batch.inputs
-        apart = _has_decoder(model.module)
+        is_seq2seq = _is_encoder_decoder(model.module)
         answers = (
-            given_answers(self.tokenizer, inputs, apart)
+            given_answers(self.tokenizer, inputs, is_seq2seq)
             if "answer" in inputs
-            else greedy_answers(self.tokenizer, model, _prompts(inputs), self.max_new_tokens, apart)
+            else greedy_answers(self.tokenizer, model, _prompts(inputs), self.max_new_tokens, is_seq2seq)
         )
-        return self._holding(batch, answers, model)
+        return self._with_answers(batch, answers, model)
 
     def hold_alike(self, edited: Batch, intact: Batch, model: BoundModel) -> Batch:
-        """Edited prompts keep the answers that the intact ones had. A context need not outlive the edit."""
+        """Give the edited prompts the intact prompts' answers. Any context is dropped, as the edit may change it."""
         inputs = (
             edited.inputs.get("prompt") if isinstance(edited.inputs, Mapping) else read_entries(edited.inputs)["prompt"]
         )
         answers = [[x for x in row if x >= 0] for row in cast(Tensor, intact.held).tolist()]
-        return self._holding(model.prepare(Batch.of(inputs)), answers, model)
+        return self._with_answers(model.prepare(Batch.of(inputs)), answers, model)
 
-    def _holding(self, batch: Batch, answers: Sequence[TokenIds], model: BoundModel) -> Batch:
+    def _with_answers(self, batch: Batch, answers: Sequence[TokenIds], model: BoundModel) -> Batch:
+        """Return the batch with ``answers`` held fixed, and for a causal model appended to the prompts."""
         inputs: Any = batch.inputs
-        prompts, apart = _prompts(inputs), _has_decoder(model.module)
-        own = {name: inputs[name] for name in batch.names}
-        if apart:
-            tokens, held = own, _answers_apart(own["input_ids"], answers)
+        prompts, is_seq2seq = _prompts(inputs), _is_encoder_decoder(model.module)
+        prompt_inputs = {name: inputs[name] for name in batch.names}
+        if is_seq2seq:
+            tokens, held = prompt_inputs, _answers_apart(prompt_inputs["input_ids"], answers)
         else:
-            tokens, held = _answers_appended(own, prompts, answers, self.tokenizer.pad_token_id or 0)
+            tokens, held = _answers_appended(prompt_inputs, prompts, answers, self.tokenizer.pad_token_id or 0)
         check_length(model.module, tokens["attention_mask"].shape[1])
-        more = (0, tokens["input_ids"].shape[1] - own["input_ids"].shape[1])
+        extra_padding = (0, tokens["input_ids"].shape[1] - prompt_inputs["input_ids"].shape[1])
         return replace(
             batch,
             inputs=tokens,
             names=tuple(tokens),
-            mask=tuple(None if x is None else pad(x, more) for x in batch.mask or ()) or None,
-            regions=pad(batch.regions, more) if isinstance(batch.regions, Tensor) else batch.regions,
+            mask=tuple(None if x is None else pad(x, extra_padding) for x in batch.mask or ()) or None,
+            regions=pad(batch.regions, extra_padding) if isinstance(batch.regions, Tensor) else batch.regions,
         ).holding(held)
 
     def check(self, batch: Batch, model: BoundModel) -> None:
@@ -142,41 +144,44 @@ class Answer(Adapter):
         )
 
     def _logits(self, model: Model, inputs: Mapping[str, Tensor], held: Tensor | None) -> tuple[Tensor, Tensor]:
-        """``(B, A, n_tokens)`` logits, and the ``(B, A)`` tokens that they should give, or -100."""
-        own, module = {name: inputs[name] for name in ("input_ids", "attention_mask")}, owner(model)
-        real = own["attention_mask"]
-        if _has_decoder(module):
-            wanted = torch.zeros_like(real[:, :1]) if held is None else held
-            logits = find_tensor(self.call_model(model, {**own, "labels": wanted.contiguous()}))
-            return logits, wanted.to(logits.device)
-        # Concept examples have no answer, and only a layer is read of them.
-        wanted = torch.where(real.cumsum(1) < real.sum(1, True), IGNORED, 0) if held is None else held
-        places = (wanted < 0).byte().argsort(dim=1, stable=True)[:, : int((wanted >= 0).sum(1).max())]
-        rows, spared = torch.arange(len(places), device=places.device)[:, None], []
+        """Return ``(B, A, n_tokens)`` logits at the answer's positions, and ``(B, A)`` answer ids padded with -100."""
+        model_inputs, module = {name: inputs[name] for name in ("input_ids", "attention_mask")}, owner(model)
+        real = model_inputs["attention_mask"]
+        if _is_encoder_decoder(module):
+            answer_ids = torch.zeros_like(real[:, :1]) if held is None else held
+            logits = find_tensor(self.call_model(model, {**model_inputs, "labels": answer_ids.contiguous()}))
+            return logits, answer_ids.to(logits.device)
+        # Concept examples have no answer. Any target will do, since only a layer's activations are read.
+        answer_ids = torch.where(real.cumsum(1) < real.sum(1, True), IGNORED, 0) if held is None else held
+        positions = (answer_ids < 0).byte().argsort(dim=1, stable=True)[:, : int((answer_ids >= 0).sum(1).max())]
+        rows, was_sliced = torch.arange(len(positions), device=positions.device)[:, None], []
 
         def only_the_answer(head: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
-            spared.append(len(args) == 1 and args[0].shape[:-1] == real.shape)
-            return (args[0][rows.to(args[0].device), places.to(args[0].device)],) if spared[-1] else None
+            """Slice the hidden states, so that the LM head computes logits only at the answer's positions."""
+            was_sliced.append(len(args) == 1 and args[0].shape[:-1] == real.shape)
+            return (args[0][rows.to(args[0].device), positions.to(args[0].device)],) if was_sliced[-1] else None
 
         head = getattr(language_model(module), "get_output_embeddings", lambda: None)()
         with nullcontext() if head is None else head.register_forward_pre_hook(only_the_answer):
-            logits = find_tensor(self.call_model(model, own))
-        if logits.ndim != 3 or logits.shape[:2] != (places if any(spared) else real).shape:
+            logits = find_tensor(self.call_model(model, model_inputs))
+        if logits.ndim != 3 or logits.shape[:2] != (positions if any(was_sliced) else real).shape:
             raise ValueError(f"`Answer` needs logits of shape (B, T, n_tokens) for T tokens, got {describe(logits)}.")
-        logits = logits if any(spared) else logits[rows.to(logits.device), places.to(logits.device)]
-        return logits, wanted.gather(1, places).to(logits.device)
+        logits = logits if any(was_sliced) else logits[rows.to(logits.device), positions.to(logits.device)]
+        return logits, answer_ids.gather(1, positions).to(logits.device)
 
     def _first_token_logits(self, batch: Batch, model: BoundModel) -> tuple[Tensor, Tensor]:
-        """Return the logits after the shortest prompt: in its held row, and with nothing after the prompt."""
+        """Return the logits after the shortest prompt, computed with and without the answer and padding after it."""
         tokens, held = cast(dict[str, Tensor], batch.model_inputs), cast(Tensor, batch.held)
-        apart = _has_decoder(model.module)
-        lengths = tokens["attention_mask"].sum(1) if apart else (held >= 0).byte().argmax(1) + 1
+        is_seq2seq = _is_encoder_decoder(model.module)
+        lengths = tokens["attention_mask"].sum(1) if is_seq2seq else (held >= 0).byte().argmax(1) + 1
         row = int(lengths.argmin())
         sample, answer = {name: x[row, None].clone() for name, x in tokens.items()}, held[row, None].clone()
-        bare = {name: sample[name][:, : int(lengths[row])] for name in ("input_ids", "attention_mask")}
-        own = find_tensor(model.outputs(bare | {"labels": answer[:, :1]} if apart else bare))[0, -1]
+        prompt_only = {name: sample[name][:, : int(lengths[row])] for name in ("input_ids", "attention_mask")}
+        expected = find_tensor(model.outputs(prompt_only | {"labels": answer[:, :1]} if is_seq2seq else prompt_only))[
+            0, -1
+        ]
         with model.measuring(grad=False):
-            return self._logits(model.model, sample, answer)[0][0, 0], own
+            return self._logits(model.model, sample, answer)[0][0, 0], expected
 
 
 def _is_tokenized(inputs: object) -> bool:
@@ -184,19 +189,20 @@ def _is_tokenized(inputs: object) -> bool:
 
 
 def _prompts(inputs: Mapping[str, Tensor]) -> list[TokenIds]:
+    """Return each right-padded prompt's token ids without the padding."""
     lengths = inputs["attention_mask"].sum(1).tolist()
     return [row[:length] for row, length in zip(inputs["input_ids"].tolist(), lengths, strict=True)]
 
 
-def _has_decoder(module: nn.Module) -> bool:
+def _is_encoder_decoder(module: nn.Module) -> bool:
     return bool(getattr(getattr(language_model(module), "config", None), "is_encoder_decoder", False))
 
 
 def _answers_apart(prompts: Tensor, answers: Sequence[TokenIds]) -> Tensor:
     """Return an encoder-decoder's answers as ``(B, A)`` token ids, padded with -100."""
-    wanted = padded(answers, IGNORED, prompts.device)
-    # Answers as wide as the prompts would be taken to run along them, and be trimmed and masked with them.
-    return pad(wanted, (0, int(wanted.shape == prompts.shape)), value=IGNORED)
+    answer_ids = padded(answers, IGNORED, prompts.device)
+    # Answers with the prompts' shape would be mistaken for a per-token input, and be trimmed and masked with them.
+    return pad(answer_ids, (0, int(answer_ids.shape == prompts.shape)), value=IGNORED)
 
 
 def _answers_appended(
@@ -212,8 +218,8 @@ def _answers_appended(
         "attention_mask": ([[1] * (len(prompt) + len(answer) - 1) for prompt, answer in pairs], 0),
         "wanted": ([[IGNORED] * (len(prompt) - 1) + answer for prompt, answer in pairs], IGNORED),
     }
-    found = {name: (padded(lists, fill, device), fill) for name, (lists, fill) in rows.items()}
-    found["word_ids"] = inputs["word_ids"], -1
-    width = max(x.shape[1] for x, _ in found.values())
-    tokens = {name: pad(x, (0, width - x.shape[1]), value=fill) for name, (x, fill) in found.items()}
+    columns = {name: (padded(lists, fill, device), fill) for name, (lists, fill) in rows.items()}
+    columns["word_ids"] = inputs["word_ids"], -1
+    width = max(x.shape[1] for x, _ in columns.values())
+    tokens = {name: pad(x, (0, width - x.shape[1]), value=fill) for name, (x, fill) in columns.items()}
     return tokens, tokens.pop("wanted")

@@ -1,4 +1,4 @@
-"""The adapters' protocol."""
+"""The base class of adapters: ``forward`` functions that also convert batches or select part of the output."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import call, is_outermost
 from explainmetrics.model.task import TaskOption
 
-_UNFAITHFUL = 0.02  # of the outputs' range
+_PADDING_TOLERANCE = 0.02  # the largest change that padding may cause, relative to the outputs' range
 
 
 class Adapter(PicklesLambdas, ABC):
@@ -25,9 +25,9 @@ class Adapter(PicklesLambdas, ABC):
     detector's box, it also defines :meth:`hold`.
 
     Attributes:
-        forward: How it calls the model in its turn, which may be another adapter.
-        is_classifier: Whether its scores are those of classes, unless the user passes another ``task``.
-        task: What its scores mean, whatever the model's outputs do. ``"auto"`` leaves that to the labels.
+        forward: The function that the adapter calls the model with, which may be another adapter.
+        is_classifier: Whether its scores are class scores, unless the user passes another ``task``.
+        task: What its scores mean, whatever the model's outputs do. ``"auto"`` infers it from the labels.
         lengthens: Whether :meth:`hold` adds positions to the inputs, so that a batch is held before it is split.
     """
 
@@ -63,7 +63,7 @@ class Adapter(PicklesLambdas, ABC):
         return self.convert(batch)
 
     def label_rows(self, batch: Batch) -> object:
-        """Return the labels with a row for each row of scores, to infer the task from, or None if they show none."""
+        """Return the labels to infer the task from, one row per row of scores, or None if they do not tell."""
         return batch.labels
 
     def hold(self, batch: Batch, model: BoundModel) -> Batch:
@@ -94,7 +94,7 @@ class Adapter(PicklesLambdas, ABC):
 def check_padding_is_ignored(
     model: BoundModel, batch: Batch, outputs: Callable[[], tuple[Tensor, Tensor] | None], message: str
 ) -> None:
-    """Raise unless a sample's outputs are the same with and without padding. The experiment runs once.
+    """Raise unless a sample's outputs are the same with and without padding. The check runs only once.
 
     ``outputs`` returns both as vectors, or None if the batch has no padding.
     """
@@ -102,7 +102,7 @@ def check_padding_is_ignored(
     def experiment() -> bool | None:
         if (pair := outputs()) is None:
             return None
-        if model.facts(batch).rounding.differ(pair[0][:, None], pair[1][:, None], _UNFAITHFUL):
+        if model.facts(batch).rounding.differ(pair[0][:, None], pair[1][:, None], _PADDING_TOLERANCE):
             raise ValueError(message)
         return True
 

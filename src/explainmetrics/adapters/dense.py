@@ -1,4 +1,4 @@
-"""Outputs with a class for each position, as one row of scores per sample."""
+"""Adapters that reduce per-pixel or per-token outputs to one row of class scores per sample."""
 
 import math
 from abc import abstractmethod
@@ -32,7 +32,7 @@ _THRESHOLDS = {"logit": 0.0, "probability": 0.5, "log_probability": math.log(0.5
 
 @dataclass(frozen=True)
 class ClassPositions(Adapter):
-    """Every class's outputs, averaged over the positions of the class ``index``."""
+    """An adapter that averages every class's outputs over the positions that belong to class ``index``."""
 
     index: int
     positions: Where = "predicted"
@@ -45,13 +45,14 @@ class ClassPositions(Adapter):
 
     @abstractmethod
     def _classes_first(self, outputs: Tensor, size: torch.Size | None) -> Tensor:
-        """``(B, n_classes, *positions)``, at this ``size`` if one is given."""
+        """Return the outputs as ``(B, n_classes, *positions)``, resized to ``size`` if one is given."""
 
     @abstractmethod
     def _flags_per_class(self, batch: Batch) -> Tensor | None:
-        """The labels as ``(B, n_classes, *positions)``, if they have a channel for each class."""
+        """Return the labels as ``(B, n_classes, *positions)`` if they have a channel per class, or else None."""
 
     def _real(self, model: Model, inputs: object) -> Tensor | None:
+        """Return a mask of the positions that are neither padding nor special tokens, or None if all count."""
         return None
 
     def label_rows(self, batch: Batch) -> Tensor | None:
@@ -60,13 +61,13 @@ class ClassPositions(Adapter):
 
     @abstractmethod
     def _check(self, batch: Batch, model: BoundModel, positions: torch.Size) -> None:
-        """Refuse a batch whose ``positions`` would be misread."""
+        """Raise if the batch's ``positions`` would be misread."""
 
     def __call__(self, model: Model, inputs: object, held: Tensor | None = None) -> Tensor:
         if held is not None:
             flags = held
             outputs = self._classes_first(find_tensor(self.call_model(model, inputs)), flags.shape[1:])
-        else:  # a probe, or concept examples, of which only a layer is read
+        else:  # a probing pass, or concept examples, for which only a layer's activations are read
             inputs = to_model(self.convert(Batch.of(inputs)).inputs, model) if is_texts(inputs) else inputs
             outputs = self._classes_first(find_tensor(self.call_model(model, inputs)), None)
             flags, _ = self._followed(self._predicted(outputs.detach(), "logit", overlap=False), model, inputs)
@@ -98,19 +99,24 @@ class ClassPositions(Adapter):
         return replace(batch.holding(flags), labels=torch.where(has_any, self.index, IGNORED), follows_positions=True)
 
     def _followed(self, flags: Tensor, model: Model, inputs: object) -> tuple[Tensor, Tensor]:
-        """The real ones among the flagged positions, and which samples have any. The others get all, to stay finite."""
+        """Remove padding from the flagged positions. Return them, and which samples have any.
+
+        A sample without any gets all positions, so that its mean stays finite.
+        """
         real = self._real(model, inputs)
         flags = flags if real is None or real.shape != flags.shape else flags & real
         has_any = flags.flatten(1).any(1)
         return flags | ~per_row(has_any, flags), has_any
 
     def _predicted(self, outputs: Tensor, scale: Scale, *, overlap: bool) -> Tensor:
+        """Return a mask of the positions predicted as class ``index``. ``overlap`` is true for multi-label tasks."""
         if overlap:
             return outputs[:, self.index] > _THRESHOLDS[scale]
         classes = outputs[:, 0] > _THRESHOLDS[scale] if outputs.shape[1] == 1 else outputs.argmax(1)
         return classes == self.index
 
     def _labelled(self, batch: Batch) -> Tensor:
+        """Return a mask of the positions labelled as class ``index``."""
         if (flags := self._flags_per_class(batch)) is not None and self.index < flags.shape[1]:
             return flags[:, self.index] > 0.5
         labels = None if batch.labels is None else as_tensor(batch.labels, "labels")
@@ -123,7 +129,9 @@ class ClassPositions(Adapter):
 
 
 class Segmentation(ClassPositions):
-    """Pass it as ``forward`` to follow one class of a segmentation model, whose outputs are ``(B, n_classes, ...)``.
+    """An adapter that follows one class of a segmentation model, whose outputs are ``(B, n_classes, ...)``.
+
+    Pass it as ``forward``. It returns ``(B, n_classes)`` scores.
 
     The class's score is its mean output over its pixels. Those are found once, for the intact input, and stay the same
     while features are removed. A sample without any is left out. A single channel is class 1 against class 0.
@@ -149,7 +157,7 @@ class Segmentation(ClassPositions):
         if not images or getattr(batch.labels, "ndim", 0) != images[0].ndim or images[0].ndim < 3:
             return None
         labels = as_tensor(batch.labels, "labels")
-        # They may be coarser than the image. Class indices with a last axis of 1 lie on no such grid.
+        # The labels may be coarser than the image. The grid check rules out class indices of shape (B, H, W, 1).
         has_channels = labels.shape[1] > 1 and _is_grid_on(labels.shape[2:], images[0].shape[2:])
         return labels if has_channels else None
 
@@ -162,8 +170,8 @@ class Segmentation(ClassPositions):
 
 
 def _is_grid_on(positions: Sequence[int], expected: Sequence[int]) -> bool:
-    """They may be coarser or cropped, but along all their axes alike."""
-    ratios = [ours / theirs for ours, theirs in zip(positions, expected, strict=False)]
+    """Check whether a spatial size matches ``expected``, up to about the same scaling or crop in every dimension."""
+    ratios = [size / expected_size for size, expected_size in zip(positions, expected, strict=False)]
     return len(positions) == len(expected) and max(ratios) <= 1.5 * min(ratios)
 
 
@@ -176,7 +184,9 @@ def _check_same_grid(outputs: Sequence[int], expected: Sequence[int]) -> None:
 
 
 class TokenClassification(ClassPositions):
-    """Pass it as ``forward`` to follow one class of a token classifier, whose outputs are ``(B, T, n_classes)``.
+    """An adapter that follows one class of a token classifier, whose outputs are ``(B, T, n_classes)``.
+
+    Pass it as ``forward``. It returns ``(B, n_classes)`` scores.
 
     The class's score is its mean logit over its real tokens. Those are found once, for the intact input, and stay the
     same while tokens are removed. A sample without any is left out.

@@ -1,4 +1,7 @@
-"""A fine-tuning batch as prompts and answers. Its ``labels`` hold the answer's tokens, and -100 everywhere else."""
+"""Splitting a fine-tuning batch into prompts and answers.
+
+Its ``labels`` are the answer's tokens, and -100 elsewhere.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -21,7 +24,10 @@ def has_labelled_tokens(batch: Batch) -> bool:
 
 
 def as_prompts(tokenizer: Any, batch: Batch, *, apart: bool) -> Batch:
-    """Return the batch as ``Answer`` has one of raw texts. The answers stand ``apart`` in an encoder-decoder."""
+    """Convert a fine-tuning batch to the form that ``Answer`` gives raw texts.
+
+    ``apart`` is true for an encoder-decoder model.
+    """
     inputs: Any = batch.inputs
     ids = inputs["input_ids"]
     # Concept examples are bare prompts, without labels.
@@ -42,7 +48,9 @@ def as_prompts(tokenizer: Any, batch: Batch, *, apart: bool) -> Batch:
         raise ValueError("`labels` mark whole texts as answers, so they have no prompt. Put -100 on the prompt.")
     stand_in = [int(row.argmax()) for row in real.int()]
     places, answers = zip(*(row if row[0] else ([n], []) for row, n in zip(rows, stand_in, strict=True)), strict=True)
-    tokens = tokens_of_ids(tokenizer, [[row[n] for n in own] for row, own in zip(ids.tolist(), places, strict=True)])
+    tokens = tokens_of_ids(
+        tokenizer, [[row[n] for n in positions] for row, positions in zip(ids.tolist(), places, strict=True)]
+    )
     texts, is_labelled = {"prompt": list(tokens.texts)}, batch.labels is not None
     if is_labelled:
         texts["answer"] = [AnswerIds(json.dumps(answer or [0])) for answer in answers]
@@ -68,7 +76,7 @@ def _is_packed(inputs: Mapping[str, Tensor]) -> bool:
 
 
 def _split(ids: TokenIds, real: TokenIds, labels: TokenIds, *, apart: bool) -> tuple[TokenIds, TokenIds]:
-    """Return the prompt's positions and the answer's tokens. Of a chat with several answers, the last is followed."""
+    """Return the prompt's positions and the answer's tokens. In a chat with several answers, the last is used."""
     places = [place for place, flag in enumerate(real) if flag]
     if apart:
         return places, [label for label in labels if label >= 0]
@@ -84,15 +92,18 @@ def _split(ids: TokenIds, real: TokenIds, labels: TokenIds, *, apart: bool) -> t
 
 
 def _on_prompts(regions: object, places: Sequence[TokenIds], shape: torch.Size) -> Tensor | None:
+    """Select the prompts' positions from a per-token ``regions`` mask."""
     if regions is None:
         return None
     if not isinstance(regions, Tensor) or regions.shape != shape:
         raise ValueError(f"`regions` must flag each token, in the shape {tuple(shape)}; got {describe(regions)}.")
-    return padded([[row[n] for n in own] for row, own in zip(regions.long().tolist(), places, strict=True)], 0, None)
+    return padded(
+        [[row[n] for n in positions] for row, positions in zip(regions.long().tolist(), places, strict=True)], 0, None
+    )
 
 
 def _counting_only(batch: Batch, has_answer: list[bool]) -> Batch:
-    """Truncation may have cut a sample's answer or its prompt off. Such rows go to the end, where they do not count."""
+    """Move rows that lost their answer or prompt to truncation to the end of the batch, where they do not count."""
     size = len(has_answer)
     counted = [row for row in range(size)[batch.real] if has_answer[row]]
     return batch if len(counted) == len(range(size)[batch.real]) else batch.counting_only(counted, size)

@@ -1,4 +1,4 @@
-"""Prompts as tokens, of which only what the user wrote is explained: never a chat template's own words."""
+"""Tokenizing prompts, and separating what the user wrote, which is explained, from the chat template's own text."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -16,20 +16,20 @@ from explainmetrics.data.rationales import Rationale, Span
 from explainmetrics.data.texts import Chat, TextColumns, is_texts
 from explainmetrics.model.probing.vocabulary import are_special
 
-_HOLE = "\ue000"  # a character for private use, which no template has
-_MOST_TURNS = 32
+_PLACEHOLDER = "\ue000"  # a private-use character, which no template contains
+_MAX_TURNS = 32
 _ENTRIES = ("prompt", "answer", "context")
 
 
 class Prompt(NamedTuple):
-    """What the model reads, and the parts of it that are explained."""
+    """The full text that the model reads, and the character spans in it that are explained."""
 
     text: str
     parts: list[Span]
     has_template: bool
 
     def marked_by(self, rationale: Rationale) -> list[Span]:
-        """Character spans count from the start of the explained part."""
+        """Return a rationale's spans in ``text``. Its own offsets count from the start of the explained part."""
         if len(self.parts) > 1:
             return rationale.spans(self.text, has_offsets=False)
         ((start, stop),) = self.parts
@@ -37,7 +37,7 @@ class Prompt(NamedTuple):
 
 
 def read_entries(inputs: object) -> dict[str, Sequence[str]]:
-    """The ``prompt`` of each sample, and its ``answer`` and ``context`` if there are any."""
+    """Return the batch's ``prompt`` column, and its ``answer`` and ``context`` columns if it has them."""
     if isinstance(inputs, TextColumns) and len(inputs) == 2:
         return dict(zip(_ENTRIES, inputs, strict=False))
     given = inputs if isinstance(inputs, Mapping) else {"prompt": inputs}
@@ -59,12 +59,16 @@ def read_entries(inputs: object) -> dict[str, Sequence[str]]:
 
 
 def rendered(tokenizer: Any, entries: Mapping[str, Sequence[str]]) -> list[Prompt]:
-    prompts = [_of_chat(tokenizer, x) if isinstance(x, Chat) else _of_text(tokenizer, x) for x in entries["prompt"]]
-    return list(map(_narrowed, prompts, entries["context"])) if "context" in entries else prompts
+    """Return each sample's prompt, with the chat template applied to chats, and narrowed to its context if given."""
+    prompts = [
+        _prompt_from_chat(tokenizer, x) if isinstance(x, Chat) else _prompt_from_text(tokenizer, x)
+        for x in entries["prompt"]
+    ]
+    return list(map(_narrow_to_context, prompts, entries["context"])) if "context" in entries else prompts
 
 
 def tokenized(tokenizer: Any, prompts: Sequence[Prompt]) -> Tokens:
-    """Padded on the right, where no causal model can see it. Nothing is cut."""
+    """Tokenize the prompts without truncation. Pad on the right, where a causal model cannot attend to it."""
     if not tokenizer.is_fast:
         raise ValueError("`Answer` needs each token's place in its text. Load the tokenizer with `use_fast=True`.")
     encodings = [tokenizer(x.text, add_special_tokens=not x.has_template, verbose=False).encodings[0] for x in prompts]
@@ -80,19 +84,21 @@ def tokenized(tokenizer: Any, prompts: Sequence[Prompt]) -> Tokens:
 
 
 def tokens_of_ids(tokenizer: Any, rows: Sequence[list[int]]) -> Tokens:
-    """Tokenize the decoded prompts again, which shows their words and any chat template.
+    """Build tokens from prompt ids, by decoding and tokenizing them again to recover words and any chat template.
 
-    Where that gives other ids, each token is a word of its own, and all but the special ones are features.
+    If the round trip gives other ids, each token counts as a word, and all but the special tokens are features.
     """
     texts, words, features = [], [], []
     for ids in rows:
-        prompts = [_of_text(tokenizer, tokenizer.decode(ids, skip_special_tokens=skip)) for skip in (False, True)]
-        found = (tokenized(tokenizer, [prompt]) for prompt in prompts if prompt.text.strip())
-        same = next((x for x in found if x.inputs["input_ids"][0].tolist() == ids), None)
+        prompts = [
+            _prompt_from_text(tokenizer, tokenizer.decode(ids, skip_special_tokens=skip)) for skip in (False, True)
+        ]
+        candidates = (tokenized(tokenizer, [prompt]) for prompt in prompts if prompt.text.strip())
+        match = next((x for x in candidates if x.inputs["input_ids"][0].tolist() == ids), None)
         ordinary = ~are_special(torch.tensor(ids, device="cpu"), tokenizer)
-        texts.append(prompts[0].text if same is None else same.texts[0])
-        words.append((ordinary.cumsum(0) - 1).where(ordinary, -1) if same is None else same.inputs["word_ids"][0])
-        features.append(ordinary if same is None else same.features[0])
+        texts.append(prompts[0].text if match is None else match.texts[0])
+        words.append((ordinary.cumsum(0) - 1).where(ordinary, -1) if match is None else match.inputs["word_ids"][0])
+        features.append(ordinary if match is None else match.features[0])
     inputs = {
         "input_ids": padded(rows, tokenizer.pad_token_id or 0, None),
         "attention_mask": padded([[1] * len(ids) for ids in rows], 0, None),
@@ -101,19 +107,20 @@ def tokens_of_ids(tokenizer: Any, rows: Sequence[list[int]]) -> Tokens:
     return Tokens(inputs, texts, None, pad_sequence(features, batch_first=True))
 
 
-def _of_text(tokenizer: Any, text: str) -> Prompt:
-    """A string is read as it is. It may have been through the template already, with any number of turns."""
-    marks = [x.content for x in tokenizer.added_tokens_decoder.values() if x.special and x.content in text]
-    count = sum(map(text.count, marks)) if getattr(tokenizer, "chat_template", None) else 0
-    for turns, first in product(range(min(count, _MOST_TURNS)), ([], ["system"])):
+def _prompt_from_text(tokenizer: Any, text: str) -> Prompt:
+    """Use a string as it is. If it is an already rendered chat, of any number of turns, explain only the messages."""
+    special_tokens = [x.content for x in tokenizer.added_tokens_decoder.values() if x.special and x.content in text]
+    count = sum(map(text.count, special_tokens)) if getattr(tokenizer, "chat_template", None) else 0
+    for turns, first in product(range(min(count, _MAX_TURNS)), ([], ["system"])):
         pattern = _pattern(tokenizer, [{"role": x} for x in (*first, *["user", "assistant"] * turns, "user")])
         match = pattern and pattern.fullmatch(text)
-        if match and not any(mark in part for mark in marks for part in match.groups()):
+        if match and not any(token in part for token in special_tokens for part in match.groups()):
             return Prompt(text, list(match.regs[1:]), True)
     return Prompt(text, [(0, len(text))], False)
 
 
-def _of_chat(tokenizer: Any, chat: Chat) -> Prompt:
+def _prompt_from_chat(tokenizer: Any, chat: Chat) -> Prompt:
+    """Apply the chat template, and locate the messages in the result."""
     if not getattr(tokenizer, "chat_template", None):
         raise ValueError("The tokenizer has no chat template. Give the prompts as strings.")
     text = tokenizer.apply_chat_template(chat.messages, tokenize=False, add_generation_prompt=True)
@@ -127,24 +134,30 @@ def _of_chat(tokenizer: Any, chat: Chat) -> Prompt:
 
 
 def _pattern(tokenizer: Any, messages: Sequence[Mapping[str, Any]]) -> re.Pattern[str] | None:
-    """The template around holes in place of the messages. Some templates refuse a system's turn."""
-    holed = [{**message, "content": _HOLE} for message in messages]
+    """Return a regex for the rendered chat template, with a group for each message's content.
+
+    Returns None if the template drops the contents or rejects the messages, as some do with a system turn.
+    """
+    placeholders = [{**message, "content": _PLACEHOLDER} for message in messages]
     try:
-        text = tokenizer.apply_chat_template(holed, tokenize=False, add_generation_prompt=True)
+        text = tokenizer.apply_chat_template(placeholders, tokenize=False, add_generation_prompt=True)
     except TemplateError:
         return None
-    return re.compile("(.*?)".join(map(re.escape, text.split(_HOLE))), re.DOTALL) if _HOLE in text else None
+    return (
+        re.compile("(.*?)".join(map(re.escape, text.split(_PLACEHOLDER))), re.DOTALL) if _PLACEHOLDER in text else None
+    )
 
 
-def _narrowed(prompt: Prompt, context: str) -> Prompt:
+def _narrow_to_context(prompt: Prompt, context: str) -> Prompt:
+    """Restrict the explained part to ``context``, which must occur in it exactly once."""
     pattern = re.compile(re.escape(context.strip()))
-    found = [match.span() for part in prompt.parts for match in pattern.finditer(prompt.text, *part)]
-    if len(found) != 1:
+    matches = [match.span() for part in prompt.parts for match in pattern.finditer(prompt.text, *part)]
+    if len(matches) != 1:
         raise ValueError(
-            f"A 'context' must stand in its prompt exactly once, and {context[:60]!r} does {len(found)} times. Put it "
-            "into the prompt as the model should read it."
+            f"A 'context' must occur in its prompt exactly once, and {context[:60]!r} occurs {len(matches)} times. "
+            "Put it into the prompt as the model should read it."
         )
-    start = found[0][0] - (len(context) - len(context.lstrip()))  # its spans count from its own start
+    start = matches[0][0] - (len(context) - len(context.lstrip()))  # its spans count from its own start
     return prompt._replace(
-        parts=[(start, start + len(context)) if prompt.text.startswith(context, start) else found[0]]
+        parts=[(start, start + len(context)) if prompt.text.startswith(context, start) else matches[0]]
     )

@@ -1,4 +1,4 @@
-"""Raw texts as inputs, and a language model's next token as the output."""
+"""Adapters for raw texts as inputs, and for a language model's next token as the output."""
 
 import warnings
 from collections.abc import Mapping, Sequence
@@ -26,22 +26,22 @@ from explainmetrics.model.execution.calling import argument_names, owner, to_mod
 from explainmetrics.model.execution.outputs import find_tensor
 from explainmetrics.model.probing.vocabulary import are_special
 
-_NOTES = ("special_tokens_mask", "word_ids")  # for us, and not for the model
+_METADATA_KEYS = ("special_tokens_mask", "word_ids")  # tokenizer outputs that are not passed to the model
 _CUT = "Some texts have more than the tokenizer's {} tokens and were cut, so their ends are neither read nor explained."
-_DECODERS = ("decoder_input_ids", "decoder_inputs_embeds")
+_DECODER_INPUTS = ("decoder_input_ids", "decoder_inputs_embeds")
 
 
 @dataclass(frozen=True)
 class Tokenized(Adapter):
-    """Pass it as ``forward``, and any data or concept examples may be lists of strings.
+    """An adapter that tokenizes raw texts. Pass it as ``forward``, and data or concept examples may be strings.
 
     Special tokens are never removed, and ``segments="word_ids"`` makes a metric remove whole words. A sentence pair is
     a ``(first, second)`` tuple, or two entries of text in a dict. ``regions`` may be words or character spans.
     Batches that are tokenized already only get their special tokens marked.
 
     Args:
-        tokenizer: A Hugging Face tokenizer with a padding token. Texts beyond its ``model_max_length`` are cut, with a
-            warning.
+        tokenizer: A Hugging Face tokenizer with a padding token. Texts beyond its ``model_max_length`` are truncated,
+            with a warning.
         forward: ``forward(model, inputs)``, for a model that does not take the tokenizer's entries as keywords.
         columns: The keys of the text or of the pair, for batches that have other entries of text too.
     """
@@ -58,7 +58,7 @@ class Tokenized(Adapter):
         if _is_raw(inputs):
             inputs = to_model(self.convert(Batch.of(inputs)).inputs, model)
         if isinstance(inputs, Mapping):
-            inputs = {key: value for key, value in inputs.items() if key not in _NOTES and not is_texts(value)}
+            inputs = {key: value for key, value in inputs.items() if key not in _METADATA_KEYS and not is_texts(value)}
         return self.call_model(model, inputs)
 
     def convert(self, batch: Batch) -> Batch:
@@ -66,26 +66,31 @@ class Tokenized(Adapter):
         if _is_raw(inputs):
             batch = replace(batch, raw=inputs)
             columns = self._columns(batch)
-            tokens, is_cut = self._encoded(columns)
+            tokens, is_truncated = self._tokenize(columns)
             inputs = tokens.inputs
             if are_rationales(regions):
                 pairs = zip(regions, tokens.texts, strict=True)
                 regions = tokens.within([x.spans(text, has_offsets=len(columns) == 1) for x, text in pairs])
-            if is_cut:
+            if is_truncated:
                 notes = (*notes, _CUT.format(self.tokenizer.model_max_length))
                 warnings.warn(notes[-1], stacklevel=2)
         elif isinstance(inputs, Mapping) and "input_ids" in inputs and "special_tokens_mask" not in inputs:
             inputs = {**inputs, "special_tokens_mask": are_special(inputs["input_ids"], self.tokenizer).long()}
         else:
             return batch
-        read = Batch.of(inputs)
-        marks = read.special_tokens_mask
+        tokenized = Batch.of(inputs)
+        special_mask = tokenized.special_tokens_mask
         return replace(
-            batch, inputs=read.inputs, names=read.names, special_tokens_mask=marks, regions=regions, notes=notes
+            batch,
+            inputs=tokenized.inputs,
+            names=tokenized.names,
+            special_tokens_mask=special_mask,
+            regions=regions,
+            notes=notes,
         )
 
     def check(self, batch: Batch, model: BoundModel) -> None:
-        """Raise if padding on the left, which we have added to raw texts, shifts the model's positions."""
+        """Raise if the left padding that the tokenizer added to raw texts shifts the model's positions."""
         if batch.raw is not None and self.tokenizer.padding_side == "left":
             check_padding_is_ignored(
                 model,
@@ -98,42 +103,43 @@ class Tokenized(Adapter):
     def tokens(self, batch: Batch) -> Tokens:
         if not _is_raw(batch.inputs):
             raise ValueError("Words are taken from raw texts, and these inputs have none. Pass the strings.")
-        return self._encoded(self._columns(batch))[0]
+        return self._tokenize(self._columns(batch))[0]
 
     def _columns(self, batch: Batch) -> list[list[str]]:
+        """Return the batch's texts as one column, or as two for sentence pairs."""
         inputs = [batch.inputs] if isinstance(batch.inputs, str) else batch.inputs
         if isinstance(inputs, Mapping) and self.columns is not None:
             keys = [self.columns] if isinstance(self.columns, str) else list(self.columns)
             if len(keys) > 2 or not all(is_texts(inputs.get(key)) for key in keys):
                 raise ValueError(f"`columns` must be one or two entries of text among {list(inputs)}, got {keys}.")
             return [list(inputs[key]) for key in keys]
-        if isinstance(inputs, Mapping):  # what stands beside the labels, under their name, spells them out
+        if isinstance(inputs, Mapping):  # keys such as "label_text" hold class names, not model inputs
             inputs = {key: value for key, value in inputs.items() if not str(key).lower().startswith("label")}
         columns = [list(column) for column in texts_in(inputs)]
         if any(isinstance(text, Chat) for column in columns for text in column):
             raise ValueError("Chat messages need `forward=Answer(tokenizer)`, or `apply_chat_template` beforehand.")
-        # Without keys, only a second column can be something else: the labels, if there are no others.
-        doubtful = columns if isinstance(inputs, Mapping) else columns[1:] if batch.labels is None else []
-        if len(columns) != 1 and (len(columns) != 2 or any(_are_tags(x, batch) for x in doubtful)):
+        # Without keys, only the second column may not be model input: it may be the labels, if the batch has none.
+        maybe_labels = columns if isinstance(inputs, Mapping) else columns[1:] if batch.labels is None else []
+        if len(columns) != 1 and (len(columns) != 2 or any(_looks_like_labels(x, batch) for x in maybe_labels)):
             raise ValueError(
                 f"Cannot tell which texts the model reads in {describe(inputs)}: some may be ids or names of classes. "
                 "Name one entry of a dict, or a pair, as in `Tokenized(tokenizer, columns=['text'])`."
             )
         return columns
 
-    def _encoded(self, columns: list[list[str]]) -> tuple[Tokens, bool]:
-        """And whether any text was cut."""
-        found = self.tokenizer(*columns, padding=True, truncation=True, return_special_tokens_mask=True)
-        inputs, spans = {key: torch.from_numpy(np.array(x, np.int64)) for key, x in found.items()}, None
+    def _tokenize(self, columns: list[list[str]]) -> tuple[Tokens, bool]:
+        """Tokenize the texts. Return the tokens, and whether any text was truncated."""
+        encoded = self.tokenizer(*columns, padding=True, truncation=True, return_special_tokens_mask=True)
+        inputs, spans = {key: torch.from_numpy(np.array(x, np.int64)) for key, x in encoded.items()}, None
         inputs["special_tokens_mask"] |= are_special(inputs["input_ids"], self.tokenizer)
-        if found.is_fast:
-            inputs["word_ids"], spans = located(found.encodings, columns)
+        if encoded.is_fast:
+            inputs["word_ids"], spans = located(encoded.encodings, columns)
         limit = self.tokenizer.model_max_length
-        is_cut = inputs["input_ids"].shape[1] >= limit and any(
+        is_truncated = inputs["input_ids"].shape[1] >= limit and any(
             len(ids) > limit for ids in self.tokenizer(*columns, verbose=False)["input_ids"]
         )
         texts = ["\n".join(sides) for sides in zip(*columns, strict=True)]
-        return Tokens(inputs, texts, spans, inputs["special_tokens_mask"] == 0), is_cut
+        return Tokens(inputs, texts, spans, inputs["special_tokens_mask"] == 0), is_truncated
 
 
 def _padded_and_alone(batch: Batch, model: BoundModel) -> tuple[Tensor, Tensor] | None:
@@ -144,16 +150,17 @@ def _padded_and_alone(batch: Batch, model: BoundModel) -> tuple[Tensor, Tensor] 
     row = batch.rows(mask.sum(1).argmin()[None].cpu(), batch.size)
     with model.measuring(grad=False):
         padded, alone = (model.scores(fresh(x), "logit").table[0].float() for x in (row.inputs, row.raw))
-    return pad(padded, (0, 1)), pad(alone, (0, 1))  # with a 0, a single output has a range too
+    return pad(padded, (0, 1)), pad(alone, (0, 1))  # the appended 0 gives a single output a range
 
 
 def _is_raw(inputs: object) -> bool:
+    """Check whether the inputs are texts that have not been tokenized yet."""
     is_tokenized = isinstance(inputs, Mapping) and "input_ids" in inputs
     return isinstance(inputs, str) or (not is_tokenized and bool(texts_in(inputs)))
 
 
-def _are_tags(column: list[str], batch: Batch) -> bool:
-    """Whether a column looks like no side of a pair: it has only single words, or just one text for each class."""
+def _looks_like_labels(column: list[str], batch: Batch) -> bool:
+    """Check whether a column holds only single words, or one text per class, unlike half of a sentence pair."""
     if len(column) > 1 and all(text.isascii() and len(text.split()) < 2 for text in column):
         return True
     table = label_table(batch.labels)
@@ -165,11 +172,13 @@ def _are_tags(column: list[str], batch: Batch) -> bool:
 
 @dataclass(frozen=True)
 class NextToken(Adapter):
-    """Pass it as ``forward`` to follow a language model's next token. The classes are the tokens' ids.
+    """An adapter that returns a language model's next-token logits, ``(B, n_tokens)``.
 
-    It takes the logits at each sample's last real token, which the inputs' ``attention_mask`` shows, or with
-    ``decoder_input_ids`` their ``decoder_attention_mask``. With padding on the left, a model that takes
-    ``position_ids`` gets ones that count the real tokens. If padding changes its logits all the same, it is refused.
+    Pass it as ``forward``. The classes are the token ids.
+
+    It takes the logits at each sample's last non-padding token, according to ``attention_mask``, or to
+    ``decoder_attention_mask`` if there are ``decoder_input_ids``. With left padding, a model that takes
+    ``position_ids`` gets ids that skip the padding. If padding still changes the logits, an error is raised.
 
     Args:
         forward: ``forward(model, inputs)``, or :class:`Tokenized`.
@@ -208,37 +217,39 @@ class NextToken(Adapter):
         real = self._mask(model.model, row)
         assert isinstance(row, Mapping)
         assert real is not None
-        is_decoders = any(name in row for name in _DECODERS)
-        runs_along = [
+        has_decoder_inputs = any(name in row for name in _DECODER_INPUTS)
+        per_token_keys = [
             key
             for key, x in row.items()
-            if getattr(x, "shape", ())[:2] == real.shape and key.startswith("decoder") == is_decoders
+            if getattr(x, "shape", ())[:2] == real.shape and key.startswith("decoder") == has_decoder_inputs
         ]
-        bare = {**row, **{key: row[key][:, real[0] != 0] for key in runs_along}}
+        unpadded = {**row, **{key: row[key][:, real[0] != 0] for key in per_token_keys}}
         with model.measuring(grad=False), keep_random_state(None, 0):
-            ours = self(model.model, fresh(row))
+            adapter_logits = self(model.model, fresh(row))
         with model.measuring(grad=False), keep_random_state(None, 0):
-            own = find_tensor(self.call_model(model.model, fresh(bare)))[:, -1]
-        return ours[0], own[0]
+            model_logits = find_tensor(self.call_model(model.model, fresh(unpadded)))[:, -1]
+        return adapter_logits[0], model_logits[0]
 
     def _mask(self, model: Model, inputs: object) -> Tensor | None:
-        """That of the tokens which the logits belong to."""
-        is_decoders = any(named_input(name, model, inputs) is not None for name in _DECODERS)
-        return named_input("decoder_attention_mask" if is_decoders else "attention_mask", model, inputs)
+        """Return the padding mask of the tokens that the logits belong to: the decoder's, if there is one."""
+        has_decoder_inputs = any(named_input(name, model, inputs) is not None for name in _DECODER_INPUTS)
+        return named_input("decoder_attention_mask" if has_decoder_inputs else "attention_mask", model, inputs)
 
     def __call__(self, model: Model, inputs: object) -> Tensor:
         inputs = to_model(self.convert(Batch.of(inputs)).inputs, model) if _is_raw(inputs) else inputs
         mask = self._mask(model, inputs)
-        is_shifted = mask is not None and mask is named_input("attention_mask", model, inputs) and not mask[:, 0].all()
-        if mask is not None and is_shifted and isinstance(inputs, Mapping) and _takes_positions(model):
+        is_left_padded = (
+            mask is not None and mask is named_input("attention_mask", model, inputs) and not mask[:, 0].all()
+        )
+        if mask is not None and is_left_padded and isinstance(inputs, Mapping) and _takes_position_ids(model):
             inputs = {"position_ids": (mask.long().cumsum(1) - 1).clamp(min=0), **inputs}
         last = None if mask is None else mask.shape[1] - 1 - mask.flip(1).byte().argmax(1)
-        # Each sample's last position for all of them, which spares the logits of the others.
-        is_spared = isinstance(inputs, Mapping) and self._may_spare_logits(model, inputs, mask)
-        if is_spared and isinstance(inputs, Mapping):
+        # To save memory, compute logits only at the samples' last positions. That gives (B, B, n_tokens).
+        keeps_last_only = isinstance(inputs, Mapping) and self._can_use_logits_to_keep(model, inputs, mask)
+        if keeps_last_only and isinstance(inputs, Mapping):
             inputs = {**inputs, "logits_to_keep": 1 if last is None else last}
         logits = find_tensor(self.call_model(model, inputs))
-        if is_spared and mask is not None and logits.shape[:2] == (len(mask), len(mask)):
+        if keeps_last_only and mask is not None and logits.shape[:2] == (len(mask), len(mask)):
             last = torch.arange(len(mask), device=logits.device)
         elif logits.ndim != 3 or (mask is not None and mask.shape != logits.shape[:2]):
             raise ValueError(
@@ -248,22 +259,27 @@ class NextToken(Adapter):
             return logits[:, -1]
         return logits[torch.arange(len(logits), device=logits.device), last.to(logits.device)]
 
-    def _may_spare_logits(self, model: Model, inputs: Mapping[str, object], mask: Tensor | None) -> bool:
+    def _can_use_logits_to_keep(self, model: Model, inputs: Mapping[str, object], mask: Tensor | None) -> bool:
+        """Check whether the model is called directly, accepts ``logits_to_keep``, and would compute less with it."""
         is_own_call = self.forward is None or (isinstance(self.forward, Tokenized) and self.forward.forward is None)
-        inner = getattr(model, "get_base_model", lambda: model)()  # PEFT's wrapper hands its keywords on
+        inner = getattr(model, "get_base_model", lambda: model)()  # PEFT's wrapper passes its keywords on
         is_worth_it = mask is None or len(mask) < mask.shape[1]
         return is_own_call and is_worth_it and "logits_to_keep" in {*parameter_names(inner)} - inputs.keys()
 
 
 def named_input(name: str, model: Model, inputs: object) -> Tensor | None:
-    """The tensor under this key, or the one that the model takes as this argument."""
+    """Return the input tensor that has this key, or that the model takes as this argument. None if there is none."""
     pairs = zip(keyed_tensors(inputs), argument_names(model, inputs), strict=True)
     return next((tensor for (key, tensor), argument in pairs if name == (key or argument)), None)
 
 
 def check_mask_is_named(adapter: str, batch: Batch, model: Model) -> None:
-    """Padding that is marked in any other way would be taken for real tokens."""
-    others = [name for name in batch.names if name not in (*_NOTES, *_DECODERS, "token_type_ids", "position_ids")]
+    """Raise if the batch may be padded but has no ``attention_mask``: padding would be taken for real tokens."""
+    others = [
+        name
+        for name in batch.names
+        if name not in (*_METADATA_KEYS, *_DECODER_INPUTS, "token_type_ids", "position_ids")
+    ]
     may_be_padded = len(others) > 1 or batch.mask is not None or batch.attention_mask is not None
     if may_be_padded and named_input("attention_mask", model, batch.inputs) is None:
         raise ValueError(
@@ -272,8 +288,8 @@ def check_mask_is_named(adapter: str, batch: Batch, model: Model) -> None:
         )
 
 
-def _takes_positions(model: Model) -> bool:
-    """Also where a wrapper only hands its keywords on."""
+def _takes_position_ids(model: Model) -> bool:
+    """Check whether the model accepts ``position_ids``, looking inside a wrapper that only passes keywords on."""
     named = parameter_names(model)
     parts = [model] if named else owner(model).modules()
     return any("position_ids" in parameter_names(part) for part in parts)

@@ -1,4 +1,4 @@
-"""Tokenized texts, with each token's word and its place in its text."""
+"""Tokenized texts, with each token's word and character span."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeGuard
@@ -11,12 +11,12 @@ from explainmetrics.data.rationales import Rationale, Span
 
 
 class Tokens(NamedTuple):
-    """A batch of texts.
+    """A batch of tokenized texts.
 
     Attributes:
         inputs: ``(B, T)`` tensors by name. A fast tokenizer's include ``word_ids``, which are -1 outside the words.
-        texts: Each sample's text. Those of a pair stand on a line each.
-        spans: ``(B, T, 2)``, each token's characters in that text; None if the tokenizer does not tell.
+        texts: Each sample's text. The two texts of a pair are joined by a newline.
+        spans: ``(B, T, 2)``, each token's character span in that text. None for a slow tokenizer.
         features: ``(B, T)``, true at the tokens that can be explained.
     """
 
@@ -26,7 +26,7 @@ class Tokens(NamedTuple):
     features: Tensor
 
     def within(self, parts: Sequence[Sequence[Span]]) -> Tensor:
-        """``(B, T)``, true at the features that overlap any of their sample's parts."""
+        """Return a ``(B, T)`` mask of the feature tokens that overlap any of their sample's character spans."""
         starts, stops = self._spans().unbind(-1)
         flags = torch.zeros_like(self.features)
         for row, (text, spans) in enumerate(zip(self.texts, parts, strict=True)):
@@ -35,13 +35,13 @@ class Tokens(NamedTuple):
         return flags & self.features
 
     def words(self, row: int) -> Iterator[tuple[str, list[int]]]:
-        """Each word of a sample as it was written, with the positions of its tokens."""
-        spans, places = self._spans()[row].tolist(), dict[int, list[int]]()
-        for place in self.features[row].nonzero()[:, 0].tolist():
-            places.setdefault(int(self.inputs["word_ids"][row, place]), []).append(place)
-        for own in places.values():
-            text = self.texts[row][spans[own[0]][0] : spans[own[-1]][1]]
-            yield text.strip() or text, own
+        """Yield each word of a sample as it was written, with the positions of its tokens."""
+        spans, by_word = self._spans()[row].tolist(), dict[int, list[int]]()
+        for position in self.features[row].nonzero()[:, 0].tolist():
+            by_word.setdefault(int(self.inputs["word_ids"][row, position]), []).append(position)
+        for positions in by_word.values():
+            text = self.texts[row][spans[positions[0]][0] : spans[positions[-1]][1]]
+            yield text.strip() or text, positions
 
     def _spans(self) -> Tensor:
         if self.spans is None:
@@ -50,17 +50,20 @@ class Tokens(NamedTuple):
 
 
 def located(encodings: Sequence[Any], columns: Sequence[Sequence[str]]) -> tuple[Tensor, Tensor]:
-    """The ``word_ids`` and the spans of a fast tokenizer's encodings. Shorter ones are filled up on the right."""
+    """Return ``(B, T)`` word ids and ``(B, T, 2)`` spans for a fast tokenizer's encodings, right-padded with -1."""
     rows = [
-        torch.tensor(list(_located(encoding, texts)), dtype=torch.long, device="cpu").reshape(-1, 3)
+        torch.tensor(list(_word_ids_and_spans(encoding, texts)), dtype=torch.long, device="cpu").reshape(-1, 3)
         for encoding, *texts in zip(encodings, *columns, strict=True)
     ]
     table = pad_sequence(rows, batch_first=True, padding_value=-1)
     return table[..., 0].contiguous(), table[..., 1:]
 
 
-def _located(encoding: Any, texts: Sequence[str]) -> Iterator[tuple[int, int, int]]:
-    """A space starts a word too, since some tokenizers take a whole text for one."""
+def _word_ids_and_spans(encoding: Any, texts: Sequence[str]) -> Iterator[tuple[int, int, int]]:
+    """Yield each token's word id, start and stop.
+
+    A space also starts a word, since some tokenizers treat a whole text as one.
+    """
     number, last, last_stop = -1, None, 0
     for word, side, (start, stop) in zip(encoding.word_ids, encoding.sequence_ids, encoding.offsets, strict=True):
         if word is None:
@@ -76,7 +79,7 @@ def are_rationales(regions: object) -> TypeGuard[list[Rationale]]:
 
 
 def _stripped(span: Span, text: str) -> Span:
-    """A space at its edge belongs to the next word's token."""
+    """Trim whitespace from a span, since a space at its edge belongs to the next word's token."""
     part = text[span[0] : span[1]]
     start = span[0] + len(part) - len(part.lstrip())
     return start, start + len(part.strip())
