@@ -1,1 +1,1 @@
-"""Changing a batch's features, noise, weights or class, and running the model or the explainer again."""
+"""Perturbing a batch's inputs or a model's weights, and running the model again."""

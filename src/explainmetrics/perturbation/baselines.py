@@ -1,4 +1,4 @@
-"""What a removed feature holds."""
+"""Baselines: the values that replace removed features."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -20,7 +20,10 @@ _IMPUTATION_NOISE = 0.01
 
 
 def fill_values(baseline: Fill, inputs: Tensor, batch: Batch, position: int) -> Tensor:
-    """The baseline for one of the batch's ``inputs``. With as many axes as those, it may have a row per sample."""
+    """Return the baseline broadcast to ``inputs``, the batch's tensor at ``position``.
+
+    A baseline with as many dimensions as ``inputs`` may have a row per sample.
+    """
     if isinstance(baseline, str):
         raise ValueError(f"`baseline` must be a number, a tensor, a function or 'impute'; got {baseline!r}.")
     if batch.columns and (frame := batch.columns[position]) is not None and hasattr(baseline, "iloc"):
@@ -40,7 +43,7 @@ def fill_values(baseline: Fill, inputs: Tensor, batch: Batch, position: int) -> 
 
 
 class Imputer:
-    """ROAD's baseline for some images: the neighbours' mean, and a little noise that hides the holes' outline."""
+    """ROAD's baseline for a batch of images: the neighbours' mean, plus a little noise to hide the holes' outline."""
 
     def __init__(self, images: Tensor, map_shape: tuple[int, ...], keys: Tensor, seed: int) -> None:
         if images.ndim != 4 or 1 not in map_shape or not images.is_floating_point():
@@ -52,7 +55,7 @@ class Imputer:
         self._noise = (_IMPUTATION_NOISE * normal(keys, images.shape, None, seed_of(seed, "impute"))).to(images)
 
     def __call__(self, removed: Tensor) -> Tensor:
-        """For ``(k, B, ...)`` flags, which are all solved at once."""
+        """Return ``(k, B, ...)`` imputed images for ``k`` masks of removed pixels, all solved at once."""
         images = self._images.movedim(self._channels, 1).expand(len(removed), -1, -1, -1, -1).flatten(0, 1)
         filled = impute(images, removed.flatten(0, 1).squeeze(self._channels))
         return filled.movedim(1, self._channels).view(-1, *self._images.shape) + self._noise

@@ -1,4 +1,4 @@
-"""Applying a user's edits to a batch, in the form in which they gave it, and under a seed."""
+"""Applying a user's edit functions to a batch, with a fixed seed and with the inputs in their original form."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -23,41 +23,45 @@ _TRIALS = 8
 
 
 def edited(edits: Sequence[Edit], batch: Batch, seed: int) -> list[Batch]:
-    """The batch under each edit, all with the same draws. An edit sees the batches that this was joined from."""
+    """Return the batch after each edit, with the same random draws for every edit.
+
+    If the batch was concatenated from several, the edits see the original batches.
+    """
     size = batch.size or 1
     parts = (batch.starting_at(0, size) if batch.positions is None else batch).split_as_joined()
     calls = [_with_labels(edit) for edit in edits]
     with keep_random_state(_device_of(batch)), torch.no_grad():
-        each_parts = [_of_one_batch(calls, part, seed) for part in parts]
-    return [_concatenated(each) for each in zip(*each_parts, strict=True)]
+        edited_parts = [_edit_batch(calls, part, seed) for part in parts]
+    return [_concatenated(each) for each in zip(*edited_parts, strict=True)]
 
 
 def _with_labels(edit: Edit) -> Edit:
-    """As a function of the inputs and the labels."""
+    """Wrap an edit as a function of the inputs and the labels, whether or not it takes ``labels``."""
     if "labels" in parameter_names(edit):
         return lambda inputs, labels: edit(inputs, labels=fresh(labels))
     return lambda inputs, labels: edit(inputs)
 
 
-def _of_one_batch(edits: Sequence[Edit], batch: Batch, seed: int) -> list[Batch]:
-    """Random edits are made for each sample alone, so that no two share a draw and none depends on its batch.
+def _edit_batch(edits: Sequence[Edit], batch: Batch, seed: int) -> list[Batch]:
+    """Apply each edit to one batch.
 
-    One that mixes rows, as a shuffled column does, needs its batch.
+    Random edits run on each sample alone, so that no two samples share a draw and none depends on its batch. An edit
+    that mixes rows, such as shuffling a column, needs the whole batch.
     """
     size, device = batch.size, _device_of(batch)
     with reseeded(device, _seed_for(batch, seed)):
         start = random_state(device)
-    wholes, have_drawn = [], False
+    whole_batch_results, is_random = [], False
     for edit in edits:
         with reseeded(device, _seed_for(batch, seed)):
-            wholes.append(_applied(edit, batch))
-            have_drawn |= random_state(device) != start
-    if have_drawn and size and size > 1:
+            whole_batch_results.append(_applied(edit, batch))
+            is_random |= random_state(device) != start
+    if is_random and size and size > 1:
         with logging_errors("Editing each sample alone"):  # an edit may hold something for each row of its batch
             if not any(_mixes_rows(edit, batch, size) for edit in edits):
                 rows = [batch.rows(slice(row, row + 1), size) for row in range(size)]
                 return [_concatenated([_seeded(edit, x, _seed_for(x, seed)) for x in rows]) for edit in edits]
-    return wholes
+    return whole_batch_results
 
 
 def _seed_for(batch: Batch, seed: int) -> int:
@@ -75,15 +79,19 @@ def _seeded(edit: Edit, batch: Batch, seed: int) -> Batch:
 
 
 def _applied(edit: Edit, batch: Batch) -> Batch:
+    """Call an edit, and return its result as a batch. Raise if the batch size changed."""
     result = edit(_as_given(batch), batch.labels)
-    found = Batch.of(result).in_columns(batch.columns, "The edited batch")
-    if result is None or found.size != batch.size:
+    edited_batch = Batch.of(result).in_columns(batch.columns, "The edited batch")
+    if result is None or edited_batch.size != batch.size:
         raise ValueError(f"An edit must return the edited inputs of all {batch.size} samples, got {describe(result)}.")
-    return found if found.columns else replace(found, columns=batch.columns)
+    return edited_batch if edited_batch.columns else replace(edited_batch, columns=batch.columns)
 
 
 def _as_given(batch: Batch) -> object:
-    """Copies, which the edit may write to. Texts, pairs, chats and DataFrames are themselves again."""
+    """Return a copy of the inputs that the edit may modify.
+
+    Texts, pairs, chats and DataFrames get their original form back.
+    """
     if batch.raw is not None:
         return _texts_as_given(batch.raw)
     rows = None if batch.frame_rows is None else batch.frame_rows.tolist()
@@ -100,21 +108,26 @@ def _texts_as_given(raw: object) -> object:
 
 
 def _mixes_rows(edit: Edit, batch: Batch, size: int) -> bool:
-    """Whether the first row comes out otherwise in other company, under the same seed.
+    """Check whether the first row's result depends on the other rows, under the same seed.
 
     Only the first is compared, since a row may take any number of draws and so shift those of the next.
     """
     few = batch.resized(min(size, _TRIALS) if size > 3 else 4, size)
-    other = _in_other_company(few)
+    other = _with_other_rows_changed(few)
     for trial in range(_TRIALS):
-        ours, theirs = (sample_checksums(_seeded(edit, x, trial).inputs, few.size or 0)[0] for x in (few, other))
-        if ours != theirs:
+        checksum, other_checksum = (
+            sample_checksums(_seeded(edit, x, trial).inputs, few.size or 0)[0] for x in (few, other)
+        )
+        if checksum != other_checksum:
             return True
     return False
 
 
-def _in_other_company(batch: Batch) -> Batch:
-    """Later rows change in every value, since equal ones would hide an exchange. Later texts become the first."""
+def _with_other_rows_changed(batch: Batch) -> Batch:
+    """Return the batch with the same first row and different other rows.
+
+    Every value of the other rows changes, since equal values would hide a swap. Texts become copies of the first.
+    """
     size = batch.size or 0
     if batch.raw is not None or texts_in(batch.inputs):
         return batch.rows(torch.zeros(size, dtype=torch.long, device="cpu"), size)
@@ -125,9 +138,9 @@ def _in_other_company(batch: Batch) -> Batch:
     inputs, frames = map_tensors(batch.inputs, changed), list(batch.frames)
     for position, (frame, columns) in enumerate(zip(batch.frames, batch.columns, strict=True)):
         if columns is not None and batch.frame_rows is not None:
-            own = frame.iloc[batch.frame_rows.tolist()]
-            others = columns.decoded(tensors_in(inputs)[position].numpy(force=True)).set_axis(own.index)
-            frames[position] = others.astype(own.dtypes)[own.columns]
+            original = frame.iloc[batch.frame_rows.tolist()]
+            others = columns.decoded(tensors_in(inputs)[position].numpy(force=True)).set_axis(original.index)
+            frames[position] = others.astype(original.dtypes)[original.columns]
     return replace(batch, inputs=inputs, frames=tuple(frames), frame_rows=torch.arange(size, device="cpu"))
 
 

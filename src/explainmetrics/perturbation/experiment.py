@@ -1,4 +1,4 @@
-"""Running a model on changed copies of a batch, without making any pass twice."""
+"""Running a model on perturbed copies of a batch, with a cache so that no forward pass is repeated."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
@@ -43,13 +43,13 @@ from explainmetrics.perturbation.units import Counts, Features, Segments, read_m
 T = TypeVar("T")
 _PASS_ELEMENTS = 2**23  # a forward pass holds at most this many elements of inputs or attributions, or one sample
 
-_MANY_ROWS = 256  # a batch may be cut into pieces of this size for the cache, without its passes growing in cost
+_MANY_ROWS = 256  # splitting a batch into chunks this large, to fit the CPU cache, adds no overhead to its passes
 Measure = Callable[["Experiment"], Tensor]
-Known = dict[Hashable, Tensor]  # by the name of a change
+Known = dict[Hashable, Tensor]  # cached values, by the name of a change
 
 
 class Removal(NamedTuple):
-    """What is removed together, what takes its place, and what is followed."""
+    """Removal options: what replaces a feature, which features go together, and the activation of the output."""
 
     baseline: Baseline = None
     segments: Segments = None
@@ -57,7 +57,7 @@ class Removal(NamedTuple):
 
 
 class Change(NamedTuple):
-    """A change of the inputs, under a name that other metrics know it by.
+    """A perturbation of the inputs, with a name that lets metrics share its cached result.
 
     Attributes:
         any_map: Whether it is the same for any attributions.
@@ -90,7 +90,7 @@ def score_removal(
     seed: int = 0,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """A functional twin's work, for a ``measure`` that gives each sample a result of this ``shape``."""
+    """Compute a functional removal metric, for a ``measure`` that gives each sample a result of this ``shape``."""
     check_activation(activation)
     removal = Removal(baseline, segments, activation)
     bound = bind_model(model, forward=forward, hints=TaskHints.of_options(task, activation), batch_size=batch_size)
@@ -102,15 +102,18 @@ def score_removal(
 def run_experiments(
     explained: ExplainedBatch, removal: Removal, measure: Measure, shape: tuple[int, ...], batch_size: int | None
 ) -> Tensor:
-    """``measure`` in pieces that fit, joined to ``(B, *shape)``. A sample without a valid map or a class gets NaN."""
+    """Run ``measure`` on chunks that fit in memory, and concatenate the results to ``(B, *shape)``.
+
+    A sample without a valid map or a class gets NaN.
+    """
     maps, dtype, results = explained.maps, float_dtype(*explained.maps), []
     if not sum(x.numel() for x in maps):
         return maps[0].new_full((explained.size, *shape), torch.nan, dtype=dtype)
     elements = max(sum(x.numel() for x in group) for group in (maps, tensors_in(explained.batch.inputs)))
-    fitting = max(1, _PASS_ELEMENTS * explained.size // elements)
-    if (cheap := rows_that_fit(explained.model, explained.batch)) >= _MANY_ROWS:
-        fitting = min(fitting, cheap)
-    for piece in explained.pieces(min(fitting, batch_size or fitting)):
+    max_rows = max(1, _PASS_ELEMENTS * explained.size // elements)
+    if (efficient_rows := rows_that_fit(explained.model, explained.batch)) >= _MANY_ROWS:
+        max_rows = min(max_rows, efficient_rows)
+    for piece in explained.pieces(min(max_rows, batch_size or max_rows)):
         experiment = Experiment(piece, removal)
         with piece.model.measuring(grad=False):
             values = measure(experiment).to(dtype).to(maps[0].device)
@@ -121,11 +124,11 @@ def run_experiments(
 
 
 class Experiment:
-    """Some samples, whose followed value can be asked for with any of their units removed.
+    """A batch of samples, whose explained output can be computed with any of their units removed.
 
-    A unit is what is removed whole: a pixel, a token, or one of the ``segments``. Each value is a ``(B,)`` tensor in
-    float64, and takes a pass unless another metric of the batch has asked for the same. Changes that are asked for
-    together share their passes, and give a column each.
+    A unit is what is removed as a whole: a pixel, a token, or one of the ``segments``. Each value is a ``(B,)`` float64
+    tensor, and costs a forward pass unless another metric has already requested it for this batch. Changes that are
+    requested together share forward passes, and give a column each.
     """
 
     def __init__(self, explained: ExplainedBatch, removal: Removal) -> None:
@@ -140,25 +143,25 @@ class Experiment:
         self._task = task = self._model.task(self._intact.facts, batch)
         scores = self._intact.scores
         self._scores = scores = replace(scores, scale="probability") if removal.activation == "probability" else scores
-        if batch.target != "prediction":  # so that wrong labels are refused before any pass
+        if batch.target != "prediction":  # raise on invalid labels before any forward pass
             _ = self._classes
         self.activation = task.activation(removal.activation, scores.scale, batch)
-        if removal.activation is not None or batch.labels is not None:  # else a lone output is followed as it is
+        if removal.activation is not None or batch.labels is not None:  # otherwise a single output is used as is
             task.require_side(batch)
         is_unnamed = batch.labels is None and batch.classes is None
         self._guesses_side = task.has_two_sides and scores.scale == "logit" and is_unnamed
-        self._reading = _key((removal.segments, explained.channel_dim, explained.features))
-        self._changing = _key((removal.baseline, self.activation, self.seed))
+        self._units_key = _key((removal.segments, explained.channel_dim, explained.features))
+        self._removal_key = _key((removal.baseline, self.activation, self.seed))
         self._features: dict[bool, Features] = {}
 
     @cached_property
     def before(self) -> Tensor:
-        """The value for the intact inputs. Asked for after the changed ones, it has shared their pass."""
+        """The ``(B,)`` value for the intact inputs. Read it after the perturbed values to share their forward pass."""
         return self._follow(self._stacker.intact()[None])[0]
 
     @property
     def valid(self) -> Tensor:
-        """Which samples have a class, and a map that can be read."""
+        """A ``(B,)`` mask of the samples that have a class and a valid map."""
         flags = [x.units.valid.to(self._classes.device) for x in self._features.values()]
         return torch.stack([self._classes >= 0, *flags]).all(0)
 
@@ -171,7 +174,7 @@ class Experiment:
 
     @property
     def units(self) -> Block:
-        """A column per unit: ``values`` has the sum of its attributions, up to a positive factor per sample."""
+        """The units, one per column. ``values`` holds their summed attributions, up to a positive factor per sample."""
         return self.features().units._replace(values=self.features().totals)
 
     @property
@@ -181,15 +184,15 @@ class Experiment:
         return counts
 
     def without_top(self, counts: int | Sequence[int]) -> Tensor:
-        """The value when each sample loses that many of its highest units, or all that it has."""
+        """Return the ``(B,)`` value with each sample's ``counts`` top units removed, or all if it has fewer."""
         return self.by_counts(np.array([counts]).reshape(1, -1), keep=False)[:, 0]
 
     def only_top(self, counts: int | Sequence[int]) -> Tensor:
-        """The value when each sample keeps only that many of its highest units."""
+        """Return the ``(B,)`` value with only each sample's ``counts`` top units kept."""
         return self.by_counts(np.array([counts]).reshape(1, -1), keep=True)[:, 0]
 
     def by_counts(self, counts: Counts, *, keep: bool) -> Tensor:
-        """For each row of ``(K, B)`` counts, :meth:`only_top` if they are to ``keep``, and else :meth:`without_top`."""
+        """Return ``(B, K)`` values for ``(K, B)`` counts: :meth:`only_top` if ``keep``, else :meth:`without_top`."""
         features, totals = self.features(), self.features().counts
         counts = np.minimum(counts.astype(np.int64), totals)
         removed = totals - counts if keep else counts
@@ -201,12 +204,12 @@ class Experiment:
         return self.after(changes, lambda rows: self.removed(features.top(counts[rows]) ^ keep))
 
     def without(self, flags: Tensor) -> Tensor:
-        """The value without the flagged units. The flags broadcast to the shape of ``units.values``."""
+        """Return the ``(B,)`` value with the flagged units removed. ``flags`` broadcasts to ``units.values``."""
         values = self.features().units.values
         return self._values(self.removed(flags.to(values.device, torch.bool).expand_as(values)[None]))[0]
 
     def without_each(self) -> Tensor:
-        """The value without each unit alone, in the shape of ``units.values``. At padding it is ``before``."""
+        """Return the value with each unit removed on its own, shaped like ``units.values``. Padding gets ``before``."""
         real = self.units.mask
         real = torch.ones_like(self.units.values, dtype=torch.bool) if real is None else real
         numbers = real.cumsum(1).where(real, 0)  # from 1, wherever the padding is
@@ -216,69 +219,81 @@ class Experiment:
         return torch.cat([self.before[:, None], values], dim=1).gather(1, numbers.to(values.device))
 
     def on_every_rank(self, passes: int) -> int:
-        """How many passes to make where this rank needs so many. A sharded model's ranks must all make the same."""
+        """Return the maximum of ``passes`` over a sharded model's ranks, which must all run equally many passes."""
         if not self._model.is_sharded:
             return passes
         return largest_on_any_rank(torch.tensor(passes, device=self.maps[0].device), sharded=True)
 
     def in_runs(self, count: int) -> list[range]:
-        """The numbers up to ``count``, as many at a time as share a pass."""
+        """Split ``range(count)`` into chunks of as many perturbed copies as fit in one forward pass."""
         return in_runs(count, self._stacker.copies)
 
     def after(self, changes: Sequence[Change], inputs: Callable[[list[int]], Sequence[Tensor]]) -> Tensor:
-        """``(B, K)`` values. Given some changes' numbers, ``inputs`` gives ``(k, B, ...)`` for each of the features."""
-        key, shares = (self._reading, self._changing, *self.features().shapes), not self._model.is_sharded
+        """Return the ``(B, K)`` values after ``K`` changes, running only the changes that are not cached.
+
+        ``inputs`` takes the indices of ``k`` changes, and returns a ``(k, B, ...)`` tensor for each explained input.
+        """
+        key, uses_cache = (self._units_key, self._removal_key, *self.features().shapes), not self._model.is_sharded
         # Every rank of a sharded model must make the same number of passes.
-        own, any_maps = (self._explained.once(key, Known, any_map=x) if shares else Known() for x in (False, True))
-        places = [(any_maps if x.any_map else own, x.name if shares else number) for number, x in enumerate(changes)]
-        needed = (number for number, change in enumerate(changes) if not (change.is_none and shares))
-        numbers = list({places[n][1]: n for n in needed if places[n][1] not in places[n][0]}.values())
+        map_cache, shared_cache = (
+            self._explained.once(key, Known, any_map=x) if uses_cache else Known() for x in (False, True)
+        )
+        slots = [
+            (shared_cache if x.any_map else map_cache, x.name if uses_cache else number)
+            for number, x in enumerate(changes)
+        ]
+        needed = (number for number, change in enumerate(changes) if not (change.is_none and uses_cache))
+        numbers = list({slots[n][1]: n for n in needed if slots[n][1] not in slots[n][0]}.values())
         for run in self.in_runs(len(numbers)):
             chosen = numbers[run.start : run.stop]
             for number, values in zip(chosen, self._values(inputs(chosen)), strict=True):
-                known, name = places[number]
-                known[name] = values
-        return torch.stack([known.get(name, self.before) for known, name in places], dim=1)
+                cache, name = slots[number]
+                cache[name] = values
+        return torch.stack([cache.get(name, self.before) for cache, name in slots], dim=1)
 
     def features(self, *, signed: bool = True) -> Features:
-        """The features with their attributions, or with the magnitudes of those."""
+        """Return the features with their attributions, or with their absolute values if not ``signed``."""
         explained = self._explained
 
         def read() -> Features:
-            laid = explained.on_inputs(signed=signed)
-            maps = read_maps(self._intact, laid.maps, laid.mask, laid.channel_dim, explained.features, signed)
+            on_inputs = explained.on_inputs(signed=signed)
+            maps = read_maps(
+                self._intact, on_inputs.maps, on_inputs.mask, on_inputs.channel_dim, explained.features, signed
+            )
             segments = _per_input(self._removal.segments, len(maps.roles), "segments")
             return Features(maps, segment_ids(segments, maps.maps, self._intact.batch))
 
         if signed not in self._features:
-            self._features[signed] = explained.once((signed, self._reading), read)
+            self._features[signed] = explained.once((signed, self._units_key), read)
             self._check_class_is_known(self._features[signed].units.values)
         return self._features[signed]
 
     @cached_property
     def keys(self) -> Tensor:
-        """What each sample's random draws follow."""
+        """A hash of each sample's content, which seeds its random draws."""
         is_whole = self.features().units.mask is None
         return content_keys(self.originals(), [None] * len(self.maps) if is_whole else self.removable())
 
     def originals(self) -> list[Tensor]:
+        """Return the intact tensor of each explained input."""
         return [self._intact.values(role.position) for role in self.features().roles]
 
     def removable(self) -> list[Tensor]:
-        """Flags in the shape of each input, which are false at padding and at whatever else stays."""
+        """Return a mask in the shape of each input, false at padding and at anything else that is never removed."""
         flags = self.features().spread(torch.ones_like(self.features().units.values, dtype=torch.bool))
         return [real.to(x.device).expand_as(x) for real, x in zip(flags, self.originals(), strict=True)]
 
     def removed(self, units: Tensor) -> list[Tensor]:
-        """``(k, B, ...)`` inputs, with the baseline in place of the units that ``(k, B, n)`` flags mark."""
+        """Return ``(k, B, ...)`` inputs, with the baseline in place of the units that a ``(k, B, n)`` mask marks."""
         changed = []
         for flags, original, fill in zip(self.features().spread(units), self.originals(), self.fills, strict=True):
-            gone = flags.to(original.device)
-            changed.append(torch.where(gone, fill(gone) if isinstance(fill, Imputer) else fill, original))
+            is_removed = flags.to(original.device)
+            changed.append(torch.where(is_removed, fill(is_removed) if isinstance(fill, Imputer) else fill, original))
         return changed
 
     @cached_property
     def fills(self) -> list[Tensor | Imputer]:
+        """The baseline of each explained input: a tensor of its shape, or an imputer."""
         features, fills = self.features(), list[Tensor | Imputer]()
         baselines: Sequence[Fill] = _per_input(self._removal.baseline, len(features.roles), "baseline")
         for number, (given, original) in enumerate(zip(baselines, self.originals(), strict=True)):
@@ -292,7 +307,10 @@ class Experiment:
         return fills
 
     def _check_class_is_known(self, maps: Tensor) -> None:
-        """Explainers take a lone logit as it is. Its signed maps are then the opposite of class 0's."""
+        """Raise if signed maps of a one-logit model could belong to either class.
+
+        Explainers attribute a single logit as it is, so their maps are the negative of class 0's.
+        """
         if self._guesses_side:
             refuse(
                 (self._classes == 0).to(maps.device) & (maps < 0).any(1),
@@ -302,9 +320,10 @@ class Experiment:
             )
 
     def _values(self, inputs: Sequence[Tensor]) -> Tensor:
+        """Run the model on ``(k, B, ...)`` perturbed inputs, and return ``(k, B)`` values."""
         changed = {role.position: x for role, x in zip(self.features().roles, inputs, strict=True)}
         tables, intact = self._stacker.tables(changed, len(inputs[0])), self._stacker.intact()
-        if self._stacker.regroups:  # in other company a row is rounded otherwise, which must not pass for a change
+        if self._stacker.regroups:  # a row rounds differently in another batch, which must not count as a change
             pairs = zip(inputs, self.originals(), strict=True)
             is_same = torch.stack([_are_equal(x, original) for x, original in pairs]).all(0).to(tables.device)
             size = intact.abs().amax(1, keepdim=True) if self._intact.scores.scale == "logit" else intact.abs()
@@ -313,19 +332,23 @@ class Experiment:
         return self._follow(tables)
 
     def _follow(self, tables: Tensor) -> Tensor:
-        """From ``(k, B, outputs)`` to ``(k, B)``."""
+        """Apply the activation and select each sample's class, from ``(k, B, outputs)`` to ``(k, B)``."""
         table = tables.flatten(0, 1).to(self._classes.device).double()
         values = class_values(table, self._intact.scores.scale, self.activation).reshape(*tables.shape[:2], -1)
         return values.gather(2, self._classes.clamp(min=0).expand(len(tables), -1)[..., None])[..., 0]
 
 
 def _are_equal(copies: Tensor, original: Tensor) -> Tensor:
-    """``(k, B)``. A sum of magnitudes is several times faster than a reduction of flags."""
+    """Return a ``(k, B)`` mask of the rows equal to the original.
+
+    Summing absolute differences is several times faster than reducing a boolean tensor.
+    """
     gaps = (copies - original).abs_() if original.is_floating_point() else copies != original
     return gaps.reshape(*copies.shape[:2], -1).sum(2) == 0
 
 
 def _per_input(option: T | tuple[T, ...], inputs: int, name: str) -> Sequence[T]:
+    """Expand an option to one entry per input. A tuple gives each input its own."""
     if not isinstance(option, tuple) or (inputs == 1 and len(option) > 1):  # or a tuple of one input's numbers
         return [cast(T, option)] * inputs
     if len(option) != inputs:
@@ -334,7 +357,7 @@ def _per_input(option: T | tuple[T, ...], inputs: int, name: str) -> Sequence[T]
 
 
 def _key(option: object) -> Hashable:
-    """Equal for equal numbers and for the same array, without reading one that may be as large as the data."""
+    """Return a cache key that is equal for equal numbers or the same array, without reading a large array."""
     if isinstance(option, tuple | list):
         return tuple(map(_key, option))
     if isinstance(option, Tensor) and option.numel() == 1 and option.device.type == "cpu":

@@ -22,12 +22,12 @@ from explainmetrics.perturbation.experiment import Experiment, Removal, run_expe
 from explainmetrics.perturbation.surrogates import kernel_shap, lime
 from explainmetrics.perturbation.units import OneSegments
 
-_MOST_PATCHES = 64
+_MAX_PATCHES = 64
 _CAPTUMS_NAMES = {"baselines": "baseline", "feature_mask": "segments"}
 
 
 class RemovalExplainer(Explainer):
-    """A unit's value is shared evenly among its elements, so that they add up to it."""
+    """An explainer that removes units. A unit's attribution is divided evenly among its elements."""
 
     scales_gradients = lays_on_inputs = explains_rows_alone = True
     _takes: tuple[str, ...] = ("segments", "baseline", "activation")
@@ -39,7 +39,7 @@ class RemovalExplainer(Explainer):
 
     @abstractmethod
     def values(self, experiment: Experiment) -> Tensor:
-        """A column for each unit."""
+        """Return the ``(B, n_units)`` attributions of the units."""
 
     def explain(self, request: Request) -> Explanation:
         request = replace(request, model=request.model.at_layer(None))
@@ -55,14 +55,17 @@ class RemovalExplainer(Explainer):
             seed=request.seed,
             cache=request.cache if request.change is None else PassCache(),
         )
-        usual = tuple(_usual_units(request, *pair) for pair in zip(request.roles, request.layouts, strict=True))
+        default_segments = tuple(
+            _default_segments(request, *pair) for pair in zip(request.roles, request.layouts, strict=True)
+        )
         options = self._options
-        removal = Removal(options.get("baseline"), options.get("segments", usual), options.get("activation"))
+        removal = Removal(options.get("baseline"), options.get("segments", default_segments), options.get("activation"))
         widths = [x[0].numel() for x in inputs]
-        flat = run_experiments(blank, removal, self._shared_out, (sum(widths),), request.model.batch_size)
+        flat = run_experiments(blank, removal, self._per_element, (sum(widths),), request.model.batch_size)
         return request.answer(*(part.reshape(x.shape) for part, x in zip(flat.split(widths, 1), inputs, strict=True)))
 
-    def _shared_out(self, experiment: Experiment) -> Tensor:
+    def _per_element(self, experiment: Experiment) -> Tensor:
+        """Divide each unit's attribution among its elements. Return all inputs' maps, flattened and concatenated."""
         features = experiment.features()
         values = self.values(experiment).to(features.units.values) / features.sizes.clamp(min=1)
         pairs = zip(features.spread(values), experiment.originals(), strict=True)
@@ -70,7 +73,7 @@ class RemovalExplainer(Explainer):
 
 
 class Occlusion(RemovalExplainer):
-    """The fall in the output without each unit alone (Zeiler and Fergus, 2014)."""
+    """Occlusion: the drop in the output when each unit is removed on its own (Zeiler and Fergus, 2014)."""
 
     is_random = False
 
@@ -79,7 +82,9 @@ class Occlusion(RemovalExplainer):
         return experiment.before[:, None] - without
 
 
-class _Fitted(RemovalExplainer):
+class _SurrogateExplainer(RemovalExplainer):
+    """An explainer that fits a linear surrogate model to ``n_samples`` random subsets of the units."""
+
     _takes = (*RemovalExplainer._takes, "n_samples")
 
     def __init__(self, options: Mapping[str, Any]) -> None:
@@ -88,22 +93,22 @@ class _Fitted(RemovalExplainer):
         self._draws = None if draws is None else check_repeats("n_samples", draws, 2)
 
 
-class Lime(_Fitted):
-    """Ribeiro et al., 2016."""
+class Lime(_SurrogateExplainer):
+    """LIME (Ribeiro et al., 2016)."""
 
     def values(self, experiment: Experiment) -> Tensor:
         return lime(experiment, self._draws)
 
 
-class KernelShap(_Fitted):
-    """Lundberg and Lee, 2017."""
+class KernelShap(_SurrogateExplainer):
+    """Kernel SHAP (Lundberg and Lee, 2017)."""
 
     def values(self, experiment: Experiment) -> Tensor:
         return kernel_shap(experiment, self._draws)
 
 
-def _usual_units(request: Request, role: InputRole, layout: Layout) -> OneSegments:
-    """Words, tokens or columns. Anything else goes in patches, of which there are at most 64."""
+def _default_segments(request: Request, role: InputRole, layout: Layout) -> OneSegments:
+    """Return an input's default ``segments``: words, tokens or columns, and otherwise at most 64 patches."""
     if role.is_ids:
         return "word_ids" if "word_ids" in request.batch.names and len(request.roles) == 1 else None
     if len(layout.shape) < 2 or (len(layout.shape) == 2 and not request.outline.facts.unfolds):
@@ -112,4 +117,4 @@ def _usual_units(request: Request, role: InputRole, layout: Layout) -> OneSegmen
     lengths = [length for number, length in enumerate(layout.shape) if number not in (0, axis)]
     if layout.padding:  # a sample's units must not depend on how far its batch is padded
         return None
-    return next(side for side in count(1) if math.prod(math.ceil(x / side) for x in lengths) <= _MOST_PATCHES)
+    return next(side for side in count(1) if math.prod(math.ceil(x / side) for x in lengths) <= _MAX_PATCHES)

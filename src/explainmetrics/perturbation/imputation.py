@@ -12,11 +12,11 @@ from torch.nn.functional import pad
 _TOLERANCE = 2e-4  # of a channel's range
 _MAX_ITERATIONS = 200
 _DAMPING = 0.95
-_CPU_ELEMENTS, _DEVICE_ELEMENTS = 2**19, 2**24  # solved together: what stays in the cache, or keeps a device busy
+_CPU_ELEMENTS, _DEVICE_ELEMENTS = 2**19, 2**24  # chunk sizes: one fits the CPU cache, one keeps a GPU busy
 
 
 def impute(images: Tensor, removed: Tensor) -> Tensor:
-    """Replace the ``removed`` pixels by the smoothest values that meet the others.
+    """Return ``(B, C, H, W)`` images with the ``removed`` pixels smoothly interpolated from the others.
 
     Each becomes the mean of its neighbours inside the image, with the weight 2 for an edge and 1 for a corner. An image
     without any pixel left becomes 0.
@@ -41,6 +41,7 @@ def impute(images: Tensor, removed: Tensor) -> Tensor:
 
 
 def _solve(images: Tensor, holes: Tensor) -> Tensor:
+    """Solve for the pixels in ``holes`` by preconditioned conjugate gradients."""
     known = (~holes).float()
     pixels = images.masked_fill(holes, 0)
     mean = pixels.sum((2, 3), keepdim=True) / known.sum((2, 3), keepdim=True).clamp(min=1)
@@ -80,11 +81,14 @@ class _Grid:
             self._coarser = _Grid((_pooled(unknown) > 0).float(), _pooled(ties) / 2)
 
     def apply(self, values: Tensor) -> Tensor:
-        """Each cell's weighted excess over its neighbours, for values that are 0 outside the unknown cells."""
+        """Multiply by the system matrix: each cell's weighted excess over its neighbours.
+
+        ``values`` must be 0 outside the unknown cells.
+        """
         return (values * self._total).addcmul_(_blur(values), self._unknown, value=-1)
 
     def cycle(self, residual: Tensor) -> Tensor:
-        """An approximate solution: smooth the error, correct it on the coarser grid, and smooth it again."""
+        """Solve approximately with one V-cycle: smooth the error, correct it on the coarser grid, and smooth again."""
         values = residual * self._step
         if self._coarser is None:
             return values
@@ -96,13 +100,14 @@ class _Grid:
 
 
 def _blur(values: Tensor) -> Tensor:
-    """The sum over each 3 x 3 neighbourhood, with the weights (1, 2, 1) along both axes."""
+    """Return the sum over each 3 x 3 neighbourhood, with the weights (1, 2, 1) along both axes."""
     values = pad(values, (1, 1, 1, 1))
     rows = torch.add(values[..., :-2, :], values[..., 1:-1, :], alpha=2).add_(values[..., 2:, :])
     return torch.add(rows[..., :-2], rows[..., 1:-1], alpha=2).add_(rows[..., 2:])
 
 
 def _pooled(values: Tensor) -> Tensor:
+    """Sum each 2 x 2 block, padding odd sizes with zeros."""
     height, width = values.shape[2:]
     if height % 2 or width % 2:
         values = pad(values, (0, width % 2, 0, height % 2))

@@ -1,4 +1,4 @@
-"""Giving a model random weights for a while, without writing to its own, and checking that they take effect."""
+"""Temporarily randomising a model's weights without overwriting them, and checking that this takes effect."""
 
 import math
 import threading
@@ -23,14 +23,14 @@ from explainmetrics.model.probing.model_facts import ModelFacts
 from explainmetrics.model.probing.rounding import Rounding
 
 _DRAWN_AT_ONCE = 2**19
-_TRIALS, _ENOUGH = 6, 5  # inputs; with fewer different ones, two responses may be proportional by chance
+_TRIALS, _ENOUGH = 6, 5  # with fewer distinct inputs, two sets of outputs may be proportional by chance
 _ROUNDING = 1e-6
 _REMEDY = "Evaluate a copy whose weights are float parameters that it reads at each call."
 
 
 @contextmanager
 def random_weights(model: BoundModel, seed: int) -> Iterator[None]:
-    """Exchange every float parameter for noise of the same size. Tied parameters stay tied.
+    """Swap every float parameter for noise of the same magnitude, inside the context. Tied parameters stay tied.
 
     The module stays the same object, so an explainer that holds on to it sees the new weights too.
     """
@@ -53,18 +53,18 @@ def random_weights(model: BoundModel, seed: int) -> Iterator[None]:
 
 
 def _check_reachable(module: nn.Module, called: Iterable[nn.Module]) -> None:
-    """Most of the weights must be float parameters of the model itself. ``called`` has the modules that it runs."""
-    own = {id(weight): weight for weight in module.parameters()}
-    foreign = {id(x): x for part in called for x in part.parameters(recurse=False) if id(x) not in own}
-    integers = [x for x in tensors_in(module.state_dict()) if x.is_quantized or _holds_codes(x)]
-    floats = sum(weight.numel() for weight in own.values() if weight.is_floating_point())
-    for what, others in {"integers": integers, "in modules that it does not register": foreign.values()}.items():
+    """Raise unless most weights are float parameters of ``module``. ``called`` lists the modules that it runs."""
+    registered = {id(weight): weight for weight in module.parameters()}
+    unregistered = {id(x): x for part in called for x in part.parameters(recurse=False) if id(x) not in registered}
+    integers = [x for x in tensors_in(module.state_dict()) if x.is_quantized or _looks_quantised(x)]
+    floats = sum(weight.numel() for weight in registered.values() if weight.is_floating_point())
+    for what, others in {"integers": integers, "in modules that it does not register": unregistered.values()}.items():
         if sum(x.numel() for x in others) > floats:
             raise ValueError(f"Most of the model's weights are {what}, so they cannot be randomised. {_REMEDY}")
 
 
-def _holds_codes(x: Tensor) -> bool:
-    """Unlike a mask, or a list of edges."""
+def _looks_quantised(x: Tensor) -> bool:
+    """Check whether an integer tensor looks like quantised weights, and not like a mask or an edge list."""
     is_table = x.dtype in (torch.int8, torch.uint8, torch.int32) and x.ndim > 1 and min(x.shape[:2]) > 2
     return is_table and bool(x.max() > 1)
 
@@ -72,7 +72,10 @@ def _holds_codes(x: Tensor) -> bool:
 @torch.inference_mode(False)
 @torch.no_grad()
 def _drawn_like(weight: nn.Parameter, seed: int) -> nn.Parameter:
-    """Uniform around 0. Each filter of a convolution keeps its own size, which a later BatchNorm divides by."""
+    """Return zero-mean uniform noise with about the norm of ``weight``.
+
+    Each filter of a convolution keeps its own norm, since a later BatchNorm divides by it.
+    """
     rows = weight.reshape(len(weight) if weight.ndim > 2 and weight.numel() else 1, -1)
     sizes = torch.linalg.vector_norm(rows, dim=1, keepdim=True, dtype=float_dtype(rows))
     scale = sizes * math.sqrt(12 / max(1, rows.shape[1])) / 2**16  # the distribution's width, per step of an int16
@@ -84,37 +87,37 @@ def _drawn_like(weight: nn.Parameter, seed: int) -> nn.Parameter:
 
 
 def check_answers_differently(model: BoundModel, batch: Batch, seed: int) -> None:
-    """Refuse a model that responds to its inputs as before, up to an offset and a factor for each output.
+    """Raise if random weights leave the model's outputs unchanged, up to an offset and a factor for each output.
 
-    Those two are all that new biases and scales change, if the model reads its other weights from elsewhere.
+    If the model reads its other weights from elsewhere, new biases and scales change only that offset and factor.
     """
     model.once(batch, "follows its weights", partial(_answers_differently, model, batch, seed))
 
 
 def _answers_differently(model: BoundModel, batch: Batch, seed: int) -> bool | None:
-    """Return True or raise. Return None if this batch cannot tell."""
+    """Run the check of :func:`check_answers_differently`. Return True, or None if this batch cannot tell."""
     facts = model.facts(batch)
     score_fn, trials = model.probe(batch).score_fn(facts, facts.size), list(_varied_inputs(model, batch))
     if any(weight.is_meta for weight in model.module.parameters()):
         raise ValueError(f"The model's weights are offloaded, so they cannot be randomised. {_REMEDY}")
     called, thread = list[nn.Module](), threading.current_thread()
 
-    def see(part: nn.Module, args: object) -> None:
+    def record_call(part: nn.Module, args: object) -> None:
         called.extend([part] if threading.current_thread() is thread else [])
 
-    with register_module_forward_pre_hook(see):
+    with register_module_forward_pre_hook(record_call):
         trained = torch.cat([score_fn(inputs) for inputs in trials])
     if next(model.module.parameters(), None) is not None:
         _check_reachable(model.module, called)
     with random_weights(model, seed):
-        drawn = torch.cat([score_fn(inputs) for inputs in trials])
-    shows = trained.isfinite().all(1) & (trained != 0).any(1)
-    if not shows.any():  # a later batch may tell
+        randomised = torch.cat([score_fn(inputs) for inputs in trials])
+    is_informative = trained.isfinite().all(1) & (trained != 0).any(1)
+    if not is_informative.any():  # a later batch may tell
         return None
-    trained, drawn = trained[shows], drawn[shows]
-    likeness = row_cosine(_logits(trained, facts).T, _logits(drawn, facts).T, centred=True).abs()
-    is_proportional = len(trained.cpu().unique(dim=0)) >= _ENOUGH and bool((likeness > 1 - _ROUNDING).all())
-    if is_proportional or not Rounding().differ(drawn, trained, 0):
+    trained, randomised = trained[is_informative], randomised[is_informative]
+    correlation = row_cosine(_logits(trained, facts).T, _logits(randomised, facts).T, centred=True).abs()
+    is_proportional = len(trained.cpu().unique(dim=0)) >= _ENOUGH and bool((correlation > 1 - _ROUNDING).all())
+    if is_proportional or not Rounding().differ(randomised, trained, 0):
         raise ValueError(
             "With random parameters the model responds to its inputs as before, so any explainer would seem to fail. "
             f"Its weights may be cached, quantised or held in buffers. {_REMEDY}"
@@ -123,15 +126,20 @@ def _answers_differently(model: BoundModel, batch: Batch, seed: int) -> bool | N
 
 
 def _logits(table: Tensor, facts: ModelFacts) -> Tensor:
+    """Convert the model's outputs to logits, undoing a final sigmoid or softmax."""
     table = table.cpu().double()
     if facts.scale == "logit":
         return table
-    shares = table if facts.scale == "probability" else table.exp()
-    return shares.logit() if facts.ends_in_sigmoid else shares.log() - shares.log().mean(1, keepdim=True)
+    probabilities = table if facts.scale == "probability" else table.exp()
+    return (
+        probabilities.logit()
+        if facts.ends_in_sigmoid
+        else probabilities.log() - probabilities.log().mean(1, keepdim=True)
+    )
 
 
 def _varied_inputs(model: BoundModel, batch: Batch) -> Iterator[object]:
-    """The batch's rows in turn, with noise on the floats, so that a few rows are enough."""
+    """Yield trial inputs that cycle through the batch's rows, with noise on floats so that a few rows suffice."""
     facts, size = model.facts(batch), batch.size
     for start in range(0, _TRIALS, facts.size):
         rows = batch

@@ -1,4 +1,4 @@
-"""Linear models of the output over random subsets of a sample's units. Each sample draws and is fitted on its own."""
+"""LIME and Kernel SHAP: linear models of the output over random subsets of units, drawn and fitted per sample."""
 
 from collections.abc import Callable
 from functools import partial
@@ -15,26 +15,33 @@ from explainmetrics.core.types import Floats
 from explainmetrics.perturbation.experiment import Change, Experiment
 
 BoolArray = NDArray[np.bool_]
-# From a generator and the numbers of units and of draws, to each subset's kept units and its weight.
+# Takes a generator, the number of units and the number of draws. Returns each subset's kept units and its weight.
 Draw = Callable[[np.random.Generator, int, int], tuple[BoolArray, Floats]]
 FitFn = Callable[[BoolArray, Floats, Floats], Floats]
 
 _FEWEST_DRAWS, _DRAWS_PER_UNIT, _MOST_UNITS = 128, 4, 2048
 _KERNEL_WIDTH = 0.25  # in the cosine distance of a subset from the whole
-_RIDGE = 1e-9  # of the weights' sum, which only settles what the draws leave open
+_RIDGE = 1e-9  # relative to the weights' sum: just enough to solve an underdetermined fit
 
 
 def lime(experiment: Experiment, draws: int | None) -> Tensor:
-    """Each unit is kept with a chance of a half, and subsets weigh more the nearer they are to the whole."""
-    return _fitted(experiment, "lime", draws, _coin_flips, _least_squares)
+    """Return ``(B, n_units)`` LIME coefficients.
+
+    Each unit is kept with probability 0.5, and subsets closer to the intact input weigh more.
+    """
+    return _fitted(experiment, "lime", draws, _lime_subsets, _least_squares)
 
 
 def kernel_shap(experiment: Experiment, draws: int | None) -> Tensor:
-    """The values add up to the output less that without any unit. They are exact if the draws cover every subset."""
-    return _fitted(experiment, "kernel_shap", draws, _coalitions, _adding_up)
+    """Return ``(B, n_units)`` Shapley values, which are exact if the draws cover every subset.
+
+    They add up to the output minus the output with all units removed.
+    """
+    return _fitted(experiment, "kernel_shap", draws, _coalitions, _constrained_least_squares)
 
 
 def _fitted(experiment: Experiment, name: str, draws: int | None, draw: Draw, fit: FitFn) -> Tensor:
+    """Draw each sample's subsets, run the model on them, and fit the surrogate. Return ``(B, n_units)``."""
     counts, units = experiment.counts, experiment.units
     if max(counts) > _MOST_UNITS:
         raise ValueError(
@@ -46,14 +53,16 @@ def _fitted(experiment: Experiment, name: str, draws: int | None, draw: Draw, fi
         generator = np.random.default_rng(seed_of(experiment.seed, name, key))
         subsets.append(draw(generator, count, draws or max(_FEWEST_DRAWS, _DRAWS_PER_UNIT * count)))
     real = np.ones(units.values.shape, bool) if units.mask is None else units.mask.numpy(force=True)
-    gone = np.zeros((experiment.on_every_rank(max(len(kept) for kept, _ in subsets)), *real.shape), bool)
+    is_removed = np.zeros((experiment.on_every_rank(max(len(kept) for kept, _ in subsets)), *real.shape), bool)
     for row, (kept, _) in enumerate(subsets):
-        gone[: len(kept), row, real[row]] = ~kept
-    changes = [Change((name, draws, number), any_map=True) for number in range(len(gone))]
-    outputs = experiment.after(changes, lambda rows: experiment.removed(torch.from_numpy(gone[rows]).to(units.valid)))
+        is_removed[: len(kept), row, real[row]] = ~kept
+    changes = [Change((name, draws, number), any_map=True) for number in range(len(is_removed))]
+    outputs = experiment.after(
+        changes, lambda rows: experiment.removed(torch.from_numpy(is_removed[rows]).to(units.valid))
+    )
     values = np.zeros(real.shape)
-    for row, ((kept, weights), seen) in enumerate(zip(subsets, outputs.numpy(force=True), strict=True)):
-        values[row, real[row]] = fit(kept, weights, seen[: len(kept)]) if kept.size else 0
+    for row, ((kept, weights), row_outputs) in enumerate(zip(subsets, outputs.numpy(force=True), strict=True)):
+        values[row, real[row]] = fit(kept, weights, row_outputs[: len(kept)]) if kept.size else 0
     return torch.from_numpy(values)
 
 
@@ -61,14 +70,18 @@ def _every_subset(count: int) -> BoolArray:
     return (np.arange(2**count)[:, None] >> np.arange(count) & 1).astype(bool)
 
 
-def _coin_flips(generator: np.random.Generator, count: int, draws: int) -> tuple[BoolArray, Floats]:
+def _lime_subsets(generator: np.random.Generator, count: int, draws: int) -> tuple[BoolArray, Floats]:
+    """Draw LIME's subsets and their kernel weights. The last subset keeps every unit."""
     kept = _every_subset(count) if 2**count <= draws else generator.random((draws, count)) < 0.5
     kept[-1] = True
     return kept, np.exp(-0.5 * ((1 - np.sqrt(kept.sum(1) / max(count, 1))) / _KERNEL_WIDTH) ** 2)
 
 
 def _coalitions(generator: np.random.Generator, count: int, draws: int) -> tuple[BoolArray, Floats]:
-    """From the empty one to the whole. Drawn ones come with their complements, which halves the variance."""
+    """Draw Kernel SHAP's subsets and weights, with the empty set first and the full set last.
+
+    Random subsets are paired with their complements, which halves the variance.
+    """
     sizes = np.arange(1, count)
     chances = 1 / (sizes * (count - sizes))
     if 2**count <= draws or count < 2:
@@ -82,17 +95,18 @@ def _coalitions(generator: np.random.Generator, count: int, draws: int) -> tuple
 
 def _least_squares(kept: BoolArray, weights: Floats, outputs: Floats) -> Floats:
     centre = partial(np.average, axis=0, weights=weights)
-    return _solved(kept - centre(kept), weights, outputs - centre(outputs))
+    return _ridge_solve(kept - centre(kept), weights, outputs - centre(outputs))
 
 
-def _adding_up(kept: BoolArray, weights: Floats, outputs: Floats) -> Floats:
-    """Every unit starts with an even share of the total, and the fit only moves shares between them."""
+def _constrained_least_squares(kept: BoolArray, weights: Floats, outputs: Floats) -> Floats:
+    """Fit values that add up to the total: each unit starts with an even share, and the fit only redistributes."""
     shares, total = kept.mean(1), outputs[-1] - outputs[0]
-    moved = _solved(kept - shares[:, None], weights, outputs - outputs[0] - shares * total)
+    moved = _ridge_solve(kept - shares[:, None], weights, outputs - outputs[0] - shares * total)
     return cast(Floats, moved - moved.mean() + total / kept.shape[1])
 
 
-def _solved(rows: Floats, weights: Floats, wanted: Floats) -> Floats:
+def _ridge_solve(rows: Floats, weights: Floats, targets: Floats) -> Floats:
+    """Solve a weighted least-squares problem, with a tiny ridge penalty."""
     weighted = rows.T * weights
     ridge = _RIDGE * max(weights.sum(), 1e-3) * np.eye(rows.shape[1])
-    return cast(Floats, np.linalg.solve(weighted @ rows + ridge, weighted @ wanted))
+    return cast(Floats, np.linalg.solve(weighted @ rows + ridge, weighted @ targets))

@@ -1,4 +1,4 @@
-"""The things that can be removed from a batch's inputs, each with its attribution: pixels, tokens, patches or words."""
+"""Units: the pixels, tokens, patches or words that are removed from the inputs as a whole, and their attributions."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, lru_cache
@@ -44,6 +44,7 @@ def read_maps(
     names: FeatureNames | None,
     signed: bool,
 ) -> InputsMaps:
+    """Match the attributions to the model's inputs, resize them, and mask what may not be removed."""
     roles = pick_features(intact.facts.roles, names)
     if len(roles) != len(attributions):
         used = ", ".join(role.what for role in roles) or "no tensor with a row per sample"
@@ -62,7 +63,7 @@ def read_maps(
 
 
 class Features:
-    """The features of some samples, gathered into the units that are removed whole.
+    """The features of a batch, grouped into the units that are removed as a whole.
 
     Attributes:
         roles: The inputs that hold them, with their ``layouts``.
@@ -72,27 +73,29 @@ class Features:
 
     def __init__(self, maps: InputsMaps, unit_of: Tensor | None) -> None:
         self.roles, self.layouts, self._maps, self._unit_of = maps.roles, maps.layouts, maps.maps, unit_of
-        self.shapes = [_line_up(part, layout) for part, layout in zip(self._maps.parts, self.layouts, strict=True)]
+        self.shapes = [
+            _broadcast_shape(part, layout) for part, layout in zip(self._maps.parts, self.layouts, strict=True)
+        ]
         self._block = self.units = self._maps.block(slice(None), signed=maps.signed)
         if unit_of is not None:
             self.units = _gathered(self._block._replace(values=self._summed_over_channels()), unit_of)
 
     def top(self, counts: Counts) -> Tensor:
-        """For ``(k, B)`` counts, ``(k, B, n)`` flags at that many of each sample's highest units."""
+        """Return a ``(k, B, n)`` mask of each sample's highest-attribution units, for ``(k, B)`` counts."""
         return self._ranks < torch.from_numpy(counts).to(self._ranks)[..., None]
 
     @cached_property
     def counts(self) -> Counts:
         """Each sample's number of units."""
-        if self.units.mask is None:  # which needs no wait for the device
+        if self.units.mask is None:  # avoids a device synchronisation
             return np.full(len(self.units.values), self.units.values.shape[1])
         return self.units.count.numpy(force=True)
 
     @cached_property
     def _ranks(self) -> Tensor:
-        """Each unit's place from 0, highest attribution first and padding last."""
+        """Each unit's rank from 0, highest attribution first and padding last."""
         values, mask = ranked(self.units), self.units.mask
-        # Ties fall in a fixed shuffled order of the real units, so padding does not change how they fall.
+        # Break ties by a fixed shuffle of the non-padding units, so that padding does not change the order.
         shuffle, keys = _order_of_ties(values.shape[1], values.device)
         shuffle = shuffle.expand_as(values) if mask is None else keys[(mask.cumsum(1) - 1).clamp(min=0)].argsort(dim=1)
         order = shuffle.gather(1, values.gather(1, shuffle).argsort(dim=1, descending=True, stable=True))
@@ -120,7 +123,7 @@ class Features:
         return each if self._unit_of is None else _gathered(self._block._replace(values=each), self._unit_of).values
 
     def spread(self, per_unit: Tensor) -> list[Tensor]:
-        """``(..., B, n)`` values as a tensor for each input, which is 0 or false at whatever is never removed."""
+        """Expand ``(..., B, n)`` per-unit values to a tensor per input, 0 or false at whatever is never removed."""
         values, real = per_unit, self._block.mask
         if self._unit_of is not None:
             values, real = (
@@ -131,7 +134,7 @@ class Features:
         return [piece.reshape(*piece.shape[:-1], *shape) for piece, shape in zip(pieces, self.shapes, strict=True)]
 
     def _summed_over_channels(self) -> Tensor:
-        """A block holds the channels' means, where it has several inputs to compare."""
+        """Return per-feature sums over channels, up to a factor. With several inputs, the block holds channel means."""
         pieces = zip(self._block.values.split(self._maps.widths, dim=1), self._maps.parts, strict=True)
         if len(self._maps.parts) == 1:
             return self._block.values
@@ -140,13 +143,14 @@ class Features:
 
 @lru_cache(maxsize=4)
 def _order_of_ties(width: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """A fixed shuffle, and each place's turn in it."""
+    """Return a fixed random permutation and its inverse."""
     shuffle, turns = np.random.default_rng(0).random(width).argsort(), np.empty(width, np.int64)
     turns[shuffle] = np.arange(width)
     return torch.from_numpy(shuffle).to(device), torch.from_numpy(turns).to(device)
 
 
 def _gathered(block: Block, unit_of: Tensor) -> Block:
+    """Sum a block's per-feature values into per-unit values."""
     count = unit_of.amax(1) + 1
     width = max(1, int(count.max()))
     totals = block.values.new_zeros(len(unit_of), width)
@@ -157,12 +161,16 @@ def _gathered(block: Block, unit_of: Tensor) -> Block:
 def _maps(
     attributions: Sequence[Tensor], inputs: Sequence[Layout], mask: Flags | None, channel_dim: ChannelDim, signed: bool
 ) -> Maps:
-    """The maps at the inputs' size, with only the features that may be removed: no padding, and no special token."""
+    """Return the maps at the inputs' size, masked to the removable features: no padding and no special tokens."""
     tensors = [_at_full_length(x, layout) for x, layout in zip(attributions, inputs, strict=True)]
     layouts = [layout.of_attributions(tuple(x.shape)) for layout, x in zip(inputs, tensors, strict=True)]
     axes = list(channel_axes(layouts, channel_dim))
     for number, (part, layout) in enumerate(zip(Maps(tuple(tensors), None, tuple(axes)).parts, inputs, strict=True)):
-        if len(layout.shape) == len(part.shape) + 2 and len(part.shape) > 1 and not _fitting_axes(part, layout):
+        if (
+            len(layout.shape) == len(part.shape) + 2
+            and len(part.shape) > 1
+            and not _candidate_channel_dims(part, layout)
+        ):
             axis = layout.channels or layout.channel_axis("auto") or 1
             size = layout.shape[1:axis] + layout.shape[axis + 1 :]
             if is_coarser(part.shape, size):
@@ -176,7 +184,7 @@ def _maps(
 
 
 def _at_full_length(maps: Tensor, inputs: Layout) -> Tensor:
-    """A time series' coarse map with one channel, resized; any other map as it is."""
+    """Upsample a time series' coarse one-channel map to the input's length. Return any other map unchanged."""
     axis = inputs.channels
     if axis is None or not maps.ndim == len(inputs.shape) == 3 or maps.shape[axis] != 1:
         return maps
@@ -186,21 +194,22 @@ def _at_full_length(maps: Tensor, inputs: Layout) -> Tensor:
     return enlarged(InputMaps(maps.movedim(axis, 1), 1), [length], signed=True).movedim(1, axis)
 
 
-def _fitting_axes(part: InputMaps, inputs: Layout) -> list[int]:
-    """The axes that could be the input's channels, in that the map has the shape of the others."""
+def _candidate_channel_dims(part: InputMaps, inputs: Layout) -> list[int]:
+    """Return the dimensions that could be the input's channels, since the map has the shape of the others."""
     candidates = [axis for axis in (inputs.channels, part.axis, 1, len(inputs.shape) - 1) if axis is not None]
     if part.axis is not None and part.values.movedim(1, part.axis).shape == inputs.shape:
         candidates = [part.axis]
     return [axis for axis in candidates if inputs.shape[1:axis] + inputs.shape[axis + 1 :] == part.shape]
 
 
-def _line_up(part: InputMaps, inputs: Layout) -> tuple[int, ...]:
+def _broadcast_shape(part: InputMaps, inputs: Layout) -> tuple[int, ...]:
+    """Return the shape in which one sample's map broadcasts over the input's channels."""
     if part.shape == inputs.shape[1:] or (part.shape, len(inputs.shape)) == ((1,), 1):
         return inputs.shape[1:]
     axis = inputs.channels
     if axis is not None and part.shape == (*inputs.shape[1:axis], 1, *inputs.shape[axis + 1 :]):
         return part.shape  # one value for all of a time series' channels
-    fits = _fitting_axes(part, inputs)
+    fits = _candidate_channel_dims(part, inputs)
     if fits and (fits[0] in (inputs.channels, part.axis) or len(set(fits)) == 1):
         return (*part.shape[: fits[0] - 1], 1, *part.shape[fits[0] - 1 :])
     raise ValueError(
@@ -210,7 +219,7 @@ def _line_up(part: InputMaps, inputs: Layout) -> tuple[int, ...]:
 
 
 def segment_ids(segments: Sequence[OneSegments], maps: Maps, batch: Batch) -> Tensor | None:
-    """Each feature's unit, numbered from 0 in each sample, or -1 if it is never removed; None without segments."""
+    """Return ``(B, n_features)`` unit ids, from 0 in each sample and -1 if never removed. None without segments."""
     if all(given is None for given in segments):
         return None
     masks = [None] * len(segments) if maps.mask is None else maps.mask.split(maps.widths, dim=1)
@@ -219,10 +228,12 @@ def segment_ids(segments: Sequence[OneSegments], maps: Maps, batch: Batch) -> Te
         if given is None or as_index(given) is not None:
             ids = _patches(1 if given is None else check_count("segments", given), part.shape, real, maps.device)
         elif isinstance(given, str) or callable(given):
-            ids = _fitted(_from_inputs(given, batch), maps.size, part.shape)
+            ids = _broadcast_ids(_from_inputs(given, batch), maps.size, part.shape)
         else:
             ids = as_tensor(given, "segments")
-            ids = _fitted(batch.own_rows(ids, "segments") if ids.ndim > len(part.shape) else ids, maps.size, part.shape)
+            ids = _broadcast_ids(
+                batch.own_rows(ids, "segments") if ids.ndim > len(part.shape) else ids, maps.size, part.shape
+            )
         ids = ids.to(maps.device).expand(maps.size, -1)
         dense = _renumbered(ids if real is None else ids.where(real, -1))
         numbered.append((dense + offset).where(dense >= 0, -1))
@@ -231,6 +242,7 @@ def segment_ids(segments: Sequence[OneSegments], maps: Maps, batch: Batch) -> Te
 
 
 def _from_inputs(given: str | Callable[[Any], ArrayLike], batch: Batch) -> Tensor:
+    """Return the segment ids from a function of the inputs, or from the input with this key."""
     if callable(given):
         return as_tensor(given(fresh(batch.model_inputs)), "segments")
     if given not in batch.names:
@@ -239,6 +251,7 @@ def _from_inputs(given: str | Callable[[Any], ArrayLike], batch: Batch) -> Tenso
 
 
 def _patches(side: int, shape: tuple[int, ...], real: Tensor | None, device: torch.device) -> Tensor:
+    """Return a patch id for each feature of a flattened map, for patches of this ``side`` length."""
     if len(shape) == 1 and real is not None:  # counted along the real tokens, wherever the padding is
         return (real.cumsum(1) - 1) // side
     ids = torch.zeros((), dtype=torch.long, device=device)
@@ -247,8 +260,8 @@ def _patches(side: int, shape: tuple[int, ...], real: Tensor | None, device: tor
     return ids.reshape(1, -1)
 
 
-def _fitted(ids: Tensor, size: int, shape: tuple[int, ...]) -> Tensor:
-    """Ids with no more axes than a map are the same for every sample."""
+def _broadcast_ids(ids: Tensor, size: int, shape: tuple[int, ...]) -> Tensor:
+    """Broadcast ids to ``(B, n_features)``. Ids with no more dimensions than one map apply to every sample."""
     if ids.is_floating_point():
         raise ValueError(f"`segments` must be integers, got {ids.dtype}. Use -1 for features that are never removed.")
     try:
@@ -262,6 +275,7 @@ def _fitted(ids: Tensor, size: int, shape: tuple[int, ...]) -> Tensor:
 
 
 def _renumbered(ids: Tensor) -> Tensor:
+    """Renumber each row's ids consecutively from 0. Negative ids become -1."""
     ordered, order = ids.sort(1)
     is_new = torch.cat([ordered[:, :1] >= 0, (ordered[:, 1:] != ordered[:, :-1]) & (ordered[:, 1:] >= 0)], dim=1)
     return torch.empty_like(ordered).scatter_(1, order, is_new.cumsum(1) - 1)
