@@ -1,4 +1,4 @@
-"""Concept activation vectors, and their file format."""
+"""Concept activation vectors (CAVs), and their file format."""
 
 from dataclasses import dataclass, fields, replace
 
@@ -15,16 +15,16 @@ FORMAT_VERSION = 2
 
 @dataclass(frozen=True, eq=False)
 class CAVs:
-    """A direction per concept in one layer's activations.
+    """Concept activation vectors: one direction per concept in a layer's activation space.
 
     Attributes:
         vectors: ``(n_concepts, d)``, of unit length, pointing at the concept.
         bias: ``(n_concepts,)``; ``activations @ vectors.T + bias`` is positive on the concept's side.
-        accuracy: ``(n_concepts,)``, balanced, on examples that the fit did not see.
+        accuracy: ``(n_concepts,)``, the balanced accuracy on held-out examples.
         names: The concepts' names.
         layer: The layer that a study fitted them at. ``None`` if they were fitted on bare activations.
         pool: That study's ``pool``.
-        sinks: The positions that it left out of that mean. ``None`` if that is not known.
+        sinks: The positions that the study left out of mean pooling. ``None`` if unknown.
     """
 
     vectors: Tensor
@@ -39,6 +39,7 @@ class CAVs:
         return len(self.names)
 
     def to(self, device: torch.device | str) -> "CAVs":
+        """Return these CAVs with their tensors on ``device``."""
         return replace(
             self, vectors=self.vectors.to(device), bias=self.bias.to(device), accuracy=self.accuracy.to(device)
         )
@@ -53,23 +54,25 @@ class CAVs:
 
     @classmethod
     def load(cls, file: files.File) -> "CAVs":
-        """Read what :meth:`save` wrote, in this or any earlier release, onto the CPU."""
+        """Return the CAVs that :meth:`save` wrote, in this or any earlier release, with their tensors on the CPU."""
         return cls.from_dict(files.load(file, "a CAV file"))
 
     def to_document(self) -> Document:
-        """As part of a saved report."""
-        own = {name: x.to(float_dtype(x)) for name, x in vars(self).items() if isinstance(x, Tensor)}
-        arrays = {name: from_array(x.numpy(force=True)) for name, x in own.items()}
+        """Return the CAVs in the form that a saved report stores them in."""
+        tensors = {name: x.to(float_dtype(x)) for name, x in vars(self).items() if isinstance(x, Tensor)}
+        arrays = {name: from_array(x.numpy(force=True)) for name, x in tensors.items()}
         return {**vars(self), **arrays, "names": [str(name) for name in self.names]}
 
     @classmethod
     def from_document(cls, stored: Document) -> "CAVs":
+        """Return the CAVs that :meth:`to_document` stored."""
         tensors: Document = {name: torch.from_numpy(to_array(x)) for name, x in stored.items() if isinstance(x, dict)}
         sinks = None if stored["sinks"] is None else tuple(stored["sinks"])
         return replace(cls(**stored | tensors), sinks=sinks)
 
     @classmethod
     def from_dict(cls, stored: object) -> "CAVs":
+        """Return the CAVs in a loaded CAV file's dict, after checking its version and keys."""
         check_version(stored, "a CAV file", FORMAT_VERSION)
         if not isinstance(stored, dict) or not stored.keys() >= {"vectors", "bias", "accuracy", "names"}:
             raise ValueError("This is not a CAV file saved by explainmetrics.")

@@ -1,4 +1,4 @@
-"""A concept's examples, with what else is known about them."""
+"""A concept's examples with their negatives and groups, and concepts read from a table of attributes."""
 
 import os
 from collections.abc import Sequence
@@ -15,8 +15,8 @@ from explainmetrics.core.checks import distinct
 from explainmetrics.core.types import ArrayLike, Examples
 from explainmetrics.data.keys import Keys, read_keys
 
-_CODES = "It must be 0 or 1, or else -1 or 1, with NaN for unknown."
-_WORDS = {
+_CODING_HINT = "It must be 0 or 1, or else -1 or 1, with NaN for unknown."
+_WORD_VALUES = {
     **dict.fromkeys(("yes", "y", "true"), 1.0),
     **dict.fromkeys(("no", "n", "false"), -np.inf),
     **dict.fromkeys(("", "none", "<na>", "na", "n/a"), np.nan),
@@ -24,7 +24,9 @@ _WORDS = {
 
 
 class Concept:
-    """A value in ``concepts``, for a concept that has negatives or groups of its own. It can also be ``negatives``.
+    """A concept's examples, together with its own negatives or groups.
+
+    Use it as a value in ``concepts``, or as ``negatives``.
 
     Args:
         examples: Model inputs that show the concept, in any form that ``concepts`` takes.
@@ -47,7 +49,7 @@ class Concept:
 
 
 class LabelledConcept(Concept):
-    """One column of a table. ``examples`` are all of the table's inputs, which its columns share."""
+    """A concept from one column of a table. ``examples`` holds all of the table's inputs, shared by its columns."""
 
     def __init__(
         self, inputs: Examples, sides: ExampleIndices, groups: list[object] | None, within: list[object]
@@ -64,9 +66,11 @@ def concepts_from_labels(
     groups: Keys | None = None,
     within: Keys | None = None,
 ) -> dict[str, Concept]:
-    """A concept for each column of a table of attributes, against the rows without it. Pass ``negatives=None`` with it.
+    """Build a concept from each column of a table of attributes, with the rows that lack it as its negatives.
 
-    Each input runs through the model once, and one correction covers all the attributes.
+    Returns a dict from name to concept. Pass it as ``concepts``, with ``negatives=None``.
+
+    Each input runs through the model once, and one multiple-testing correction covers all the attributes.
 
     Args:
         inputs: A model input for each row of the table, in any form that ``concepts`` takes but a folder.
@@ -83,20 +87,23 @@ def concepts_from_labels(
         ['old', 'bald']
     """
     _check_order(inputs, "table")
-    read = read_table(table, names, "table")
-    size = len(read.sides)
+    annotations = read_table(table, names, "table")
+    size = len(annotations.sides)
     sources = None if groups is None else read_keys(groups, "groups", size)
     strata: list[object] = [0] * size if within is None else read_keys(within, "within", size)
-    columns = zip(read.names, read.sides.T, strict=True)
+    columns = zip(annotations.names, annotations.sides.T, strict=True)
     return {name: LabelledConcept(inputs, sides, sources, strata) for name, sides in columns}
 
 
 class AnnotationTable(NamedTuple):
+    """A validated table of which samples show which concepts."""
+
     names: list[str]
     sides: NDArray[np.intp]  # (N, n_concepts): 1 if a row shows the concept, -1 if it does not, 0 if unknown
 
 
 def read_table(table: ArrayLike, names: Sequence[str] | None, what: str) -> AnnotationTable:
+    """Validate and parse a table of concept labels. ``what`` is the argument's name, for error messages."""
     if hasattr(table, "columns") and hasattr(table, "to_numpy"):  # a DataFrame, whose columns may differ in dtype
         names = list(table.columns) if names is None else names
     cells = np.asarray(table.detach().cpu().double() if isinstance(table, Tensor) else table)
@@ -104,39 +111,46 @@ def read_table(table: ArrayLike, names: Sequence[str] | None, what: str) -> Anno
     if cells.ndim != 2 or not cells.size:
         raise ValueError(f"Expected `{what}` of shape (N, n_concepts), got {cells.shape}.")
     names = [names] if isinstance(names, str) else names
-    texts = distinct(range(cells.shape[1]) if names is None else names)
-    if len(texts) != cells.shape[1]:
-        raise ValueError(f"Got {len(texts)} `names` for {cells.shape[1]} columns of `{what}`: give one each.")
+    column_names = distinct(range(cells.shape[1]) if names is None else names)
+    if len(column_names) != cells.shape[1]:
+        raise ValueError(f"Got {len(column_names)} `names` for {cells.shape[1]} columns of `{what}`: give one each.")
     values = np.stack(
-        [_numbers(column, f"Column {name!r} of `{what}`") for name, column in zip(texts, cells.T, strict=True)], 1
+        [
+            _parse_column(column, f"Column {name!r} of `{what}`")
+            for name, column in zip(column_names, cells.T, strict=True)
+        ],
+        1,
     )
     has_zero, has_minus = ((values == code).any(0) for code in (0, -1))
-    if has_zero.any() and has_minus.any():  # -1 would then as likely mean unknown
-        columns = sorted({texts[has_zero.argmax()], texts[has_minus.argmax()]})
-        raise ValueError(f"`{what}` has both 0 and -1, in the columns {columns}. {_CODES}")
-    return AnnotationTable(texts, np.where(np.isnan(values), 0, np.where(values > 0, 1, -1)))
+    if has_zero.any() and has_minus.any():  # ambiguous: -1 could then mean unknown
+        columns = sorted({column_names[has_zero.argmax()], column_names[has_minus.argmax()]})
+        raise ValueError(f"`{what}` has both 0 and -1, in the columns {columns}. {_CODING_HINT}")
+    return AnnotationTable(column_names, np.where(np.isnan(values), 0, np.where(values > 0, 1, -1)))
 
 
-def _numbers(column: "np.ndarray[Any, Any]", what: str) -> "np.ndarray[Any, Any]":
-    """1, 0 or -1 for each cell, and NaN where it is unknown. A word for no is negative, and goes with either code."""
-    values = column.astype(float) if column.dtype.kind in "biuf" else np.array([_number(x, what) for x in column])
+def _parse_column(column: "np.ndarray[Any, Any]", what: str) -> "np.ndarray[Any, Any]":
+    """Convert a column to 1, 0 or -1, with NaN for unknown.
+
+    A word such as "no" becomes -inf, so that it can be mixed with either the 0/1 or the -1/+1 coding.
+    """
+    values = column.astype(float) if column.dtype.kind in "biuf" else np.array([_parse_cell(x, what) for x in column])
     if wrong := sorted(set(values[~np.isnan(values)].tolist()) - {-1, 0, 1, -np.inf}):
         raise ValueError(
-            f"{what} holds {wrong[0]:g}. {_CODES} Threshold soft labels, and one-hot encode class indices."
+            f"{what} holds {wrong[0]:g}. {_CODING_HINT} Threshold soft labels, and one-hot encode class indices."
         )
     return values
 
 
-def _number(cell: object, what: str) -> float:
+def _parse_cell(cell: object, what: str) -> float:
     text = str(cell).strip().lower()
     try:
-        return _WORDS[text] if text in _WORDS else float(text)
+        return _WORD_VALUES[text] if text in _WORD_VALUES else float(text)
     except ValueError:
         raise TypeError(f"{what} holds {cell!r}, and not numbers or yes and no. Keep only the attributes.") from None
 
 
 def _check_order(examples: Examples, what: str) -> None:
-    """Rows are matched to examples by their place, so that place must be beyond doubt."""
+    """Raise if the examples' order is ambiguous, since ``what`` is matched to them by index."""
     if isinstance(examples, str | os.PathLike) and Path(examples).is_dir():
         raise ValueError(f"A folder's files have no order to match `{what}` with. Pass a list of their paths.")
     if isinstance(examples, DataLoader) and not isinstance(examples.dataset, IterableDataset):

@@ -1,4 +1,4 @@
-"""A layer's activations and gradients in one call."""
+"""Public functions that return a layer's activations or gradients."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -66,9 +66,9 @@ def layer_activations(
     mask: MaskFn | None = None,
     channel_dim: int | Literal["auto"] = "auto",
 ) -> Tensor | dict[str, Tensor]:
-    """The output of ``layer``, in eval mode, with the samples on the first axis.
+    """Return the output of ``layer`` in eval mode, as ``(N, ...)`` with the batch dimension first.
 
-    A layer whose rows are not samples, but windows or nodes, is refused.
+    Raises for a layer whose rows are not samples but, for example, windows or graph nodes.
 
     Args:
         model: Any torch module. Its modes, hooks and gradients are left as they were.
@@ -76,12 +76,12 @@ def layer_activations(
             or a mapping, its first float tensor is taken.
         inputs: A tensor, a tuple or dict of the model's arguments, or a ``DataLoader``, whose order is kept.
         forward: ``forward(model, inputs)``, for a model that is called in another way.
-        pool: ``"mean"``, ``"first"`` or ``"last"`` give ``(N, channels)``, over the real positions.
-        sinks: The positions that ``"mean"`` leaves out. ``"auto"`` finds those that are many times the others' size in
-            nearly all of the first inputs, such as a decoder's first.
+        pool: ``"mean"``, ``"first"`` or ``"last"`` give ``(N, channels)``, over the non-padding positions.
+        sinks: The positions that ``"mean"`` leaves out. ``"auto"`` finds positions whose norm is many times the
+            others' in nearly all of the first inputs, such as a decoder's first token.
         unpack: ``unpack(batch)`` returns ``(inputs, labels)``, for a loader's batches of another structure.
-        mask: ``mask(inputs)`` marks the real positions. The default is the model's own mask.
-        channel_dim: The axis that ``pool`` keeps, if the model does not show it.
+        mask: ``mask(inputs)`` is true at the non-padding positions. The default is the model's own padding mask.
+        channel_dim: The dimension that ``pool`` keeps, if it cannot be inferred from the model.
 
     Example:
         >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
@@ -94,21 +94,27 @@ def layer_activations(
     else:
         batches = (read_batch(batch, None, mask) for batch in [inputs if isinstance(inputs, Mapping) else (inputs,)])
     pieces: dict[str, list[Tensor]] = {name: [] for name in bound.layers}
-    # Iterating a loader draws from the random state. Lazy weights must keep their own draws.
+    # Iterating a DataLoader advances the RNG, so restore it. Otherwise leave it: lazy modules draw their weights here.
     with keep_random_state(None) if isinstance(inputs, DataLoader) else nullcontext():
-        prepared, firsts = map(bound.prepare, batches), []
-        stated, search = read_sinks(sinks, pool), SinkSearch(channel_dim)
-        for batch in prepared if stated is None else ():
-            firsts.append(batch)
+        prepared, first_batches = map(bound.prepare, batches), []
+        given_sinks, search = read_sinks(sinks, pool), SinkSearch(channel_dim)
+        for batch in prepared if given_sinks is None else ():
+            first_batches.append(batch)
             if search.see(bound, batch):
                 break
-        poolings = {x: replace(pooling, sinks=sinks_at(x, [search]) if stated is None else stated) for x in pieces}
-        for batch in chain(firsts, prepared):
-            found = bound.activations(batch, masks=pool is not None, stop_early=False)
+        poolings = {
+            x: replace(pooling, sinks=sinks_at(x, [search]) if given_sinks is None else given_sinks) for x in pieces
+        }
+        for batch in chain(first_batches, prepared):
+            forward_pass = bound.activations(batch, masks=pool is not None, stop_early=False)
             for name, values in pieces.items():
-                layout = None if pool is None else found.layouts([name])[0]
-                values.append(poolings[name].activations(found.values(name), layout) if layout else found.values(name))
-    return _as_asked({name: _joined(name, values) for name, values in pieces.items()}, layer)
+                layout = None if pool is None else forward_pass.layouts([name])[0]
+                values.append(
+                    poolings[name].activations(forward_pass.values(name), layout)
+                    if layout
+                    else forward_pass.values(name)
+                )
+    return _unwrap_single_layer({name: _concatenate_batches(name, values) for name, values in pieces.items()}, layer)
 
 
 @overload
@@ -141,14 +147,16 @@ def layer_gradients(
     task: TaskOption = "auto",
     forward: Forward | None = None,
 ) -> Tensor | dict[str, Tensor]:
-    """Each sample's gradient of its ``target`` output at ``layer``, samples first. Works in any grad mode.
+    """Return each sample's gradient of its ``target`` output with respect to the output of ``layer``.
+
+    The result has the shape of the layer's output, with the batch dimension first. Works in any grad mode.
 
     Args:
         model: Any torch module. Its modes, hooks and gradients are left as they were.
         layer: A name or a module. A list of them gives a dict, by name.
         inputs: A tensor, or a tuple or dict of the model's arguments.
         target: An index, a name, a ``(concept, state)`` pair, or a label per sample. With labels, a single
-            output is class 1's score, and class 0 takes its opposite. A sample labelled -100 gets NaN.
+            output is class 1's score, and class 0 takes its negative. A sample labelled -100 gets NaN.
         task: ``"binary"`` or ``"regression"``, for a single output whose labels do not show which it is.
         forward: ``forward(model, inputs)``, for a model that is called in another way.
 
@@ -166,23 +174,23 @@ def layer_gradients(
     if per_sample:
         batch = replace(batch, labels=as_tensor(target, "target"), target="given")
         bound.note_labels(batch)
-    with bound.differentiate(bound.hold(batch), list(bound.layers)) as (found, differentiator):
-        scores = found.scores
+    with bound.differentiate(bound.hold(batch), list(bound.layers)) as (forward_pass, differentiator):
+        scores = forward_pass.scores
         if per_sample:
-            bound.task(found.facts, batch).require_side(batch)
-            classes = bound.task(found.facts, batch).classes(scores, batch)
+            bound.task(forward_pass.facts, batch).require_side(batch)
+            classes = bound.task(forward_pass.facts, batch).classes(scores, batch)
         else:
             classes = scores.at_index(scores.output.column)
         gradients = differentiator.of_columns(scores.per_class(), classes.clamp(min=0))
     gradients = [gradient.where(per_row(classes >= 0, gradient), torch.nan) for gradient in gradients]
-    return _as_asked(dict(zip(bound.layers, gradients, strict=True)), layer)
+    return _unwrap_single_layer(dict(zip(bound.layers, gradients, strict=True)), layer)
 
 
-def _joined(name: str, batches: list[Tensor]) -> Tensor:
+def _concatenate_batches(name: str, batches: list[Tensor]) -> Tensor:
     shapes = {tuple(batch.shape[1:]) for batch in batches}
     if len(shapes) != 1:
         raise ValueError(
-            f"The loader's batches give layer {name!r} the shapes {sorted(shapes)}, and need exactly one. "
+            f"The loader's batches give layer {name!r} the shapes {sorted(shapes)}, and they must all be equal. "
             'Use inputs of one size, or `pool="mean"`.'
         )
     return batches[0] if len(batches) == 1 else torch.cat(batches)
@@ -192,5 +200,6 @@ def _batch(inputs: Inputs) -> Batch:
     return read_batch(inputs) if isinstance(inputs, Mapping) else Batch.of(inputs)
 
 
-def _as_asked(found: dict[str, Tensor], layer: Layers) -> Tensor | dict[str, Tensor]:
-    return next(iter(found.values())) if isinstance(layer, str | nn.Module) else found
+def _unwrap_single_layer(by_layer: dict[str, Tensor], layer: Layers) -> Tensor | dict[str, Tensor]:
+    """Return a single tensor if ``layer`` is one layer, and the dict by name if it is a list."""
+    return next(iter(by_layer.values())) if isinstance(layer, str | nn.Module) else by_layer

@@ -1,4 +1,4 @@
-"""Which samples of a batch count for which target."""
+"""Selecting the samples of a batch that count for each target class."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -18,10 +18,11 @@ from explainmetrics.model.scores import Scores
 
 @dataclass(frozen=True)
 class TargetClasses:
-    """A sample counts for its own class, and without labels for all. No ``classes`` means a single output.
+    """The target classes. A sample counts for its own class, or for every class if the batch has no labels.
 
     Attributes:
-        unpacks: Whether the user has said where the labels are.
+        classes: The class indices, or None for a model with a single output.
+        unpacks: Whether the user passed ``unpack``, which says where the labels are.
         option: The argument that names the classes, for errors.
     """
 
@@ -30,6 +31,7 @@ class TargetClasses:
     option: str = "targets"
 
     def with_read_labels(self, batch: Batch, model: BoundModel) -> Batch:
+        """Return the batch with its labels parsed as class labels, or with none if they do not select samples."""
         if self.classes is None:
             return replace(batch, labels=None)
         facts = model.facts(batch)
@@ -44,12 +46,15 @@ class TargetClasses:
         return batch
 
     def without_others(self, batch: Batch, model: BoundModel) -> Batch:
-        """The real rows of any target come first. Others may follow, since many models squeeze a lone row."""
+        """Drop the rows that belong to no target class, if the model accepts any batch size.
+
+        The rows that count come first. At least two rows are kept, since many models squeeze a batch of one.
+        """
         labels, facts = batch.labels, model.facts(batch)
         if not isinstance(labels, Tensor) or not facts.width or facts.batching != "any" or model.is_sharded:
             return batch
-        check_labels(labels, max(2, facts.width))  # also those of the rows that are skipped
-        wanted = _only(membership(labels, self.classes or []).any(1), batch.real)
+        check_labels(labels, max(2, facts.width))  # validate the rows that are dropped too
+        wanted = _restrict_to_rows(membership(labels, self.classes or []).any(1), batch.real)
         count = int(wanted.sum())
         if count == len(labels):
             return batch
@@ -57,7 +62,7 @@ class TargetClasses:
         return batch.rows(rows, len(labels), slice(count))
 
     def select(self, scores: Scores, batch: Batch) -> Selection:
-        """The targets' outputs, and the real samples that count for each."""
+        """Return the targets' outputs, and which samples count for each. Filler rows count for none."""
         if self.classes is not None:
             selection = scores.of_classes(self.classes, batch.labels if isinstance(batch.labels, Tensor) else None)
         elif scores.is_single:
@@ -69,11 +74,11 @@ class TargetClasses:
                 f"The model has {width} outputs, and `{self.option}=None` is for a single one. "
                 f"Name the classes to score, as in `{self.option}={example}`."
             )
-        return selection._replace(members=_only(selection.members, batch.real))
+        return selection._replace(members=_restrict_to_rows(selection.members, batch.real))
 
 
 def _check_unlabelled(batch: Batch, roles: Sequence[InputRole]) -> None:
-    """Labels under a key that we do not know would make every sample count for every target."""
+    """Raise if the batch may hold labels under an unknown key, which would count every sample for every target."""
     unread = [role.what for role in roles if role.role == "unread"]
     unread += [f"entry {key}" for key in batch.unread]
     if isinstance(batch.inputs, Mapping) and any(role.role == "feature" for role in roles):
@@ -86,7 +91,8 @@ def _check_unlabelled(batch: Batch, roles: Sequence[InputRole]) -> None:
         )
 
 
-def _only(flags: Tensor, rows: slice) -> Tensor:
+def _restrict_to_rows(flags: Tensor, rows: slice) -> Tensor:
+    """Return a copy of ``flags`` that is false outside ``rows``."""
     kept = torch.zeros_like(flags)
     kept[rows] = flags[rows]
     return kept

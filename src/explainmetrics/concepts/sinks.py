@@ -1,6 +1,6 @@
-"""Finding sinks: positions of a sequence that are many times the others' size in nearly every example.
+"""Finding sinks: sequence positions whose activation norm is many times the others' in nearly every example.
 
-A decoder's first token is one, whatever the word. A mean that includes it measures little but the length of the text.
+A decoder's first token is a sink, whatever the word. A mean that includes it mostly measures the length of the text.
 """
 
 from collections import Counter, defaultdict
@@ -22,31 +22,31 @@ from explainmetrics.model.passes import Pass
 from explainmetrics.model.probing.model_facts import Site
 from explainmetrics.model.sizing import split_by_batch_size, split_to_fixed_size
 
-# Positions among a sample's real ones, counted from the end if negative.
+# Indices into a sample's non-padding positions, counted from the end if negative.
 Sinks = tuple[int, ...]
 
-_TIMES, _NEARLY_EVERY = 3, 0.9
-_MOST = 4  # a larger stretch is content
-_EXAMPLES, _FEW = 16, 4
-_ALIKE = 0.25  # of its size, by which a sink may differ from example to example
+_NORM_RATIO, _MIN_SHARE = 3, 0.9
+_MAX_SINKS = 4  # more large positions than this are content, not sinks
+_EXAMPLES, _FEW = 16, 4  # examples to inspect; with fewer than _FEW, only position 0 can be a sink
+_MAX_VARIATION = 0.25  # how far a sink may vary between examples, relative to its norm
 
 
 class Outliers(NamedTuple):
-    """One example's outsized positions, with their values where those must be alike."""
+    """One example's positions with an unusually large norm, with their activations if these must be compared."""
 
     length: int
     large: dict[int, Tensor | None]
 
 
 class SinkSearch:
-    """Notes the outsized positions of some data's first examples, at each layer that is a sequence."""
+    """Records the large-norm positions of the first examples, at each layer whose output is a sequence."""
 
     def __init__(self, channel_dim: Axis) -> None:
         self._channel_dim, self._seen = channel_dim, 0
         self._outliers: dict[str, list[Outliers]] = defaultdict(list)
 
     def see(self, model: BoundModel, batch: Batch) -> bool:
-        """Whether it has now seen enough."""
+        """Record the outliers in a batch. Return True once no more examples are needed."""
         if batch.size == 0:
             return False
         facts = model.facts(batch)
@@ -55,23 +55,23 @@ class SinkSearch:
             return True
         if batch.size is not None and facts.batching == "any":
             batch = batch.rows(slice(max(2, _EXAMPLES - self._seen)), batch.size)
-        for found in model.retrying(partial(_activations, model, batch), batch):
-            rows = range(found.size)[found.batch.real][: max(0, _EXAMPLES - self._seen)]
-            for name, layout in zip(model.layers, found.layouts(list(model.layers)), strict=True):
+        for forward_pass in model.retrying(partial(_activations, model, batch), batch):
+            rows = range(forward_pass.size)[forward_pass.batch.real][: max(0, _EXAMPLES - self._seen)]
+            for name, layout in zip(model.layers, forward_pass.layouts(list(model.layers)), strict=True):
                 if name in layers:
-                    values = self._real_positions(found.values(name), layout)
+                    values = self._real_positions(forward_pass.values(name), layout)
                     self._outliers[name] += [_outliers(values[row], facts.sites[name]) for row in rows]
             self._seen += len(rows)
         return self._seen >= _EXAMPLES
 
     def _real_positions(self, values: Tensor, layout: Layout) -> list[Tensor]:
-        """``(positions, channels)`` for each example."""
+        """Return each example's activations without padding, as ``(positions, channels)``."""
         values = values.movedim(layout.channel_axis(self._channel_dim) or -1, -1).float().cpu()
         real = layout.mask(self._channel_dim)
         return list(values) if real is None else [row[flags] for row, flags in zip(values, real.cpu(), strict=True)]
 
     def at(self, layer: str) -> list[Outliers]:
-        """For the examples that have several positions to compare."""
+        """Return the outliers at ``layer``, for the examples that have more than one position."""
         return [example for example in self._outliers[layer] if example.length > 1]
 
 
@@ -81,48 +81,57 @@ def _activations(model: BoundModel, batch: Batch) -> list[Pass]:
 
 
 def _outliers(values: Tensor, site: Site) -> Outliers:
-    """Outside token models a peak may be the signal, so it must lie at an end, and be alike in the examples."""
-    length, sizes = len(values), values.norm(dim=1)
+    """Find the large-norm positions in one example's ``(positions, channels)`` activations.
+
+    Outside token models a peak may be the signal. There it only counts at either end of the sequence, and its
+    activation is kept so that :func:`sinks_at` can check that it is similar across examples.
+    """
+    length, norms = len(values), values.norm(dim=1)
     if length < 2:
         return Outliers(length, {})
-    usual = sizes.sort(descending=True).values[min(_MOST, length // 2)]
-    large = ((sizes > _TIMES * usual) & (usual > 0)).nonzero()[:, 0].tolist()
+    typical_norm = norms.sort(descending=True).values[min(_MAX_SINKS, length // 2)]
+    large = ((norms > _NORM_RATIO * typical_norm) & (typical_norm > 0)).nonzero()[:, 0].tolist()
     if site.is_tokens:
         return Outliers(length, dict.fromkeys(large))
     first, last = (max(1, count) for count in site.learned)
-    return Outliers(length, {place: values[place].clone() for place in large if not first <= place < length - last})
+    return Outliers(length, {index: values[index].clone() for index in large if not first <= index < length - last})
 
 
 def sinks_at(layer: str, searches: Sequence[SinkSearch]) -> Sinks:
-    """Each is counted from the nearer end, if both would do. Very few examples can show only the first position."""
+    """Return the positions of ``layer`` that are outliers in nearly every example.
+
+    A position is counted from the nearer end if both ends fit. With very few examples, only position 0 can be a sink.
+    """
     examples = [example for search in searches for example in search.at(layer)]
-    votes = Counter(name for length, large in examples for place in large for name in (place, place - length))
-    common = [name for name, count in votes.items() if count >= _NEARLY_EVERY * len(examples)]
-    by_places: dict[tuple[int, ...], int] = {}
-    for name in sorted(common, key=lambda name: max(name, ~name)):
-        if (len(examples) >= _FEW or name == 0) and _are_alike([x.large.get(name % x.length) for x in examples]):
-            by_places.setdefault(tuple(name % length for length, _ in examples), name)
-    return tuple(by_places.values())
+    votes = Counter(index for length, large in examples for i in large for index in (i, i - length))
+    common = [index for index, count in votes.items() if count >= _MIN_SHARE * len(examples)]
+    by_positions: dict[tuple[int, ...], int] = {}
+    for index in sorted(common, key=lambda index: max(index, ~index)):
+        if (len(examples) >= _FEW or index == 0) and _are_alike([x.large.get(index % x.length) for x in examples]):
+            by_positions.setdefault(tuple(index % length for length, _ in examples), index)
+    return tuple(by_positions.values())
 
 
 def _are_alike(values: Sequence[Tensor | None]) -> bool:
+    """Check whether the activations all lie close to their mean. None entries are ignored."""
     rows = torch.stack([x for x in values if x is not None] or [torch.ones(1)])
-    return bool((rows - rows.mean(0)).norm(dim=1).max() <= _ALIKE * rows.mean(0).norm())
+    return bool((rows - rows.mean(0)).norm(dim=1).max() <= _MAX_VARIATION * rows.mean(0).norm())
 
 
 def read_sinks(sinks: Literal["auto"] | Sequence[int], pool: object) -> Sinks | None:
-    """The user's option; None if they are to be found."""
+    """Validate the ``sinks`` option. Return its positions, or None if they are to be detected."""
     if isinstance(sinks, str) and sinks == "auto":
         return None if pool == "mean" else ()
-    places = [as_index(place) for place in sinks] if isinstance(sinks, Iterable) else [None]
-    if None in places or (places and pool != "mean"):
+    positions = [as_index(position) for position in sinks] if isinstance(sinks, Iterable) else [None]
+    if None in positions or (positions and pool != "mean"):
         raise ValueError(
             f'`sinks` must be "auto", or a list of positions to leave out of `pool="mean"`; got {sinks!r}.'
         )
-    return tuple(place for place in places if place is not None)
+    return tuple(position for position in positions if position is not None)
 
 
 def sinks_fact(layer: str, sinks: Sinks, evidence: str) -> DescriptionRow:
+    """Return the row that reports a layer's sinks in the model description."""
     return DescriptionRow(
         f"sinks of layer {layer!r}", f"positions {list(sinks)}" if sinks else "none", evidence, "sinks"
     )
