@@ -1,1 +1,1 @@
-"""Following the validation step: watching what it calls, and reading each batch as that call."""
+"""Following the validation step: recording its calls, to find the model, its inputs and the labels of each batch."""

@@ -1,4 +1,4 @@
-"""Choosing the model's call among those of a step."""
+"""Finding the call of the model among the calls that a step makes."""
 
 from collections.abc import Sequence
 
@@ -13,14 +13,14 @@ _PRODUCTS = ("linear", "matmul", "addmm", "einsum", "cdist", "cosine_similarity"
 
 
 def calls_read_by(record: StepRecord, loss: Loss) -> list[Call]:
-    """Return the outermost calls that have returned what a loss reads."""
+    """Return the calls whose outputs a loss reads. Of nested calls that return the same tensor, take the outermost."""
     # A call comes before those inside it, which may have returned the same tensor.
     owners = {node: call for call in reversed(record.calls) for node in call.outputs.values()}
     return list(dict.fromkeys(owners[node] for node in nearest_sources(loss.input_node, owners)))
 
 
 def main_losses(record: StepRecord) -> list[Loss]:
-    """Return the losses but for a model's own auxiliary ones, which read a tensor that it does not return."""
+    """Return the step's losses, without a model's auxiliary losses on tensors that it does not return."""
 
     def is_auxiliary(loss: Loss) -> bool:
         calls = calls_read_by(record, loss)
@@ -36,7 +36,7 @@ def main_losses(record: StepRecord) -> list[Loss]:
 
 
 def find_model(record: StepRecord, named: nn.Module | None = None, option: str = "") -> Call:
-    """Return the call that is the whole model: the one that the user has named, or else that the losses read."""
+    """Return the call of the whole model: the call of the ``named`` module, or else the one that the losses read."""
     if named is not None:
         calls = [call for call in record.calls if call.module is named]
         read = {loss.input_node for loss in record.losses}
@@ -52,11 +52,14 @@ def find_model(record: StepRecord, named: nn.Module | None = None, option: str =
 
 
 def _is_fed_by_the_batch(record: StepRecord, call: Call) -> bool:
-    """Inputs that seem to come from nowhere may be an earlier module's outputs, after a detour through NumPy."""
+    """Check whether a call comes first, or has inputs that trace back to the batch.
+
+    Inputs with no traced source may be an earlier module's outputs, after a detour through NumPy.
+    """
     is_first = all(x.parent is not None or x.holds_loss for x in record.calls[: record.calls.index(call)])
     return is_first or bool(record.batch_paths_to(call.inputs))
 
 
 def feeds_a_head(nodes: Sequence[Node]) -> bool:
-    """Check whether outputs go on into a product with weights or prototypes, as a backbone's do."""
+    """Check whether outputs are later multiplied with weights or prototypes, as a backbone's are."""
     return any(step.name in (*_PRODUCTS, "call") for node in descendants(nodes) for step in node.readers)

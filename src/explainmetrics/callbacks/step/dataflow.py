@@ -1,4 +1,4 @@
-"""Which of a step's tensors come from which, and which of them torch's loss functions read."""
+"""Tracing a step's operations: which tensors are computed from which, and which ones torch's loss functions read."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -25,15 +25,15 @@ _ALL = slice(None)
 
 
 class Dataflow(Trace):
-    """SampleRecorder a step's operations. It only looks on, so the step computes what it would without it.
+    """Records a step's operations, without changing what the step computes.
 
     Args:
-        on_loss: Gets each loss function's name, input, target and keywords.
+        on_loss: Called with the name, input, target and keyword arguments of each loss function that runs.
 
     Attributes:
         returned: The nodes that a module with weights has returned.
-        computed: The nodes that come from those.
-        error: What has gone wrong in our own recording, which must not end the user's step.
+        computed: The nodes that are computed from those.
+        error: The first error in our own recording. It is stored, since raising it would abort the user's step.
     """
 
     def __init__(self, on_loss: Callable[[str, Tensor, Tensor, Mapping[str, Any]], None]) -> None:
@@ -55,14 +55,15 @@ class Dataflow(Trace):
         result = func(*args, **kwargs)
         with self.keeping_errors():
             if step := self.record_call(func, args, kwargs, result):
-                self._note(step, args, kwargs)
+                self._record_loss_or_index(step, args, kwargs)
         return result
 
-    def _note(self, step: Step, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def _record_loss_or_index(self, step: Step, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """Report a loss to ``on_loss``, or store the index of an indexing operation."""
         if step.name in LOSS_KINDS:
-            given = dict(zip(("input", "target"), args, strict=False), **kwargs)
-            read, target = (cast(Tensor, unannotated(given[name])) for name in ("input", "target"))
-            self._on_loss(step.name, read, target, kwargs)
+            arguments = dict(zip(("input", "target"), args, strict=False), **kwargs)
+            loss_input, target = (cast(Tensor, unannotated(arguments[name])) for name in ("input", "target"))
+            self._on_loss(step.name, loss_input, target, kwargs)
         elif step.name == "getitem":
             self._indices[step] = args[1]
         elif step.name == "index_select" and len(args) == 3:
@@ -76,7 +77,7 @@ class Dataflow(Trace):
 
     @contextmanager
     def keeping_errors(self) -> Iterator[None]:
-        """Run our own code unrecorded. If it fails, keep the error and stop recording."""
+        """Run our own code without recording it. If it raises, store the error and stop recording."""
         try:
             with self.paused():
                 yield
@@ -86,7 +87,7 @@ class Dataflow(Trace):
 
     @contextmanager
     def lifted(self) -> Iterator[None]:
-        """Leave the stack of modes, since torch's attention layers take their fused path only if it is empty."""
+        """Leave the torch function mode stack: torch's attention layers use fused kernels only if it is empty."""
         if innermost_function_mode() is not self:
             with self.paused():
                 yield
@@ -103,21 +104,25 @@ class Dataflow(Trace):
         return any(x in self.returned for x in earlier)
 
     def column_indices(self, start: Node, end: Node) -> tuple[object, ...]:
-        """Return the indices that pick columns or positions on the way, up to a softmax or another change of shape."""
-        found = []
+        """Return the indices that select columns or positions between two nodes, up to a softmax or another reshape."""
+        indices = []
         for step, before, after in path_between([start], end):
             index = self._indices.get(step)
             if isinstance(index, tuple) and index and _keeps_rows(index[0]) and self._is_constant(step):
-                found.append(_from_the_end(index, before.shape))
+                indices.append(_from_the_end(index, before.shape))
             elif before.shape != after.shape or "softmax" in step.name:
                 break
-        return tuple(found)
+        return tuple(indices)
 
     def _is_constant(self, step: Step) -> bool:
+        """Check whether an operation's index does not depend on other traced operations."""
         return all(node.writer is None or node.writer.name == "tensor" for node in step.inputs[1:])
 
     def picked_rows(self, starts: Collection[Node], end: Node) -> tuple[Tensor, int] | None:
-        """Return the rows that the step has filtered or sorted on the way, and their number before; None if none."""
+        """Return the indices of the rows that the step selects or sorts between ``starts`` and ``end``.
+
+        The result is ``(indices, number of rows before)``, or None if the rows are unchanged.
+        """
         rows, size = None, 0
         for step, before, _ in path_between(starts, end):
             index = self._indices.get(step, _ALL)
@@ -132,7 +137,7 @@ class Dataflow(Trace):
 
 
 def _from_the_end(index: tuple[Any, ...], shape: tuple[int, ...]) -> tuple[object, ...]:
-    """Return the index in plain values, with -1 for a last position, which then serves any length."""
+    """Return the index as Python values, with -1 for a last position, so that it fits any sequence length."""
     items = [x.tolist() if isinstance(x, Tensor) else x for x in index]
     if all(type(x) in (int, slice) for x in items) and len(shape) > 2:
         items = [-1 if x == size - 1 else x for x, size in zip(items, shape, strict=False)]
@@ -148,28 +153,28 @@ def descendants(nodes: Iterable[Node]) -> set[Node]:
 
 
 def float_descendants(nodes: Iterable[Node]) -> set[Node]:
-    """Return the descendants from which a gradient would lead back, unlike one behind an ``argmax``."""
+    """Return the descendants that a gradient could flow back from, which excludes those after an ``argmax``."""
     return set(reachable(nodes, lambda node: [x for x in results(node) if x.dtype.is_floating_point]))
 
 
 def nearest_sources(end: Node, among: Collection[Node]) -> list[Node]:
-    """Return the nodes ``among`` some that ``end`` comes from, without looking past any of them."""
+    """Return the nodes in ``among`` that ``end`` is computed from, without searching past any of them."""
     return [node for node in reachable([end], lambda x: [] if x in among else sources(x)) if node in among]
 
 
 def path_between(starts: Collection[Node], end: Node) -> list[tuple[Step, Node, Node]]:
-    """Return the operations from the nearest of ``starts`` to ``end``, each with its input and its output there."""
-    later: dict[Node, Node] = {}
+    """Return the operations from the nearest of ``starts`` to ``end``, each as ``(operation, input, output)``."""
+    successors: dict[Node, Node] = {}
 
     def operands(node: Node) -> list[Node]:
         is_indexing = node.writer is not None and node.writer.name in ("getitem", "index_select")
-        found = sources(node)[: 1 if is_indexing else None]
-        later.update({x: node for x in found if x not in later})
-        return found
+        inputs = sources(node)[: 1 if is_indexing else None]
+        successors.update({x: node for x in inputs if x not in successors})
+        return inputs
 
     node, path = next((x for x in reachable([end], operands) if x in starts), end), []
     while node is not end:
-        after = later[node]
+        after = successors[node]
         assert after.writer is not None
         path.append((after.writer, node, after))
         node = after

@@ -1,4 +1,4 @@
-"""Sending concept examples the way of the validation batches, up to the model's call."""
+"""Passing concept examples through the same hooks and step code as validation batches, up to the model's call."""
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext
@@ -34,35 +34,37 @@ def step_name(trainer: Trainer) -> str:
 
 
 def hook_owners(trainer: Trainer) -> list[object]:
-    """Return whatever gets a batch just before the step, in Lightning's order."""
+    """Return the callbacks and the module, in the order in which Lightning calls their batch start hooks."""
     return [*trainer.callbacks, trainer.lightning_module]  # type: ignore[attr-defined]
 
 
 class HookSpy:
-    """Finds the callbacks that change the first batch. Only those get the examples, since the others may log them.
+    """Finds the hooks that modify the first batch. Only those get concept examples, since others may log them.
 
     Attributes:
-        changing: Their places among the :func:`hook_owners`.
+        changing: The indices of their owners in :func:`hook_owners`.
     """
 
     def __init__(self, trainer: Trainer) -> None:
         self.changing: list[int] = []
         self._patches = ExitStack()
         name = hook_name(trainer)
-        for place, owner in enumerate(hook_owners(trainer)):
+        for owner_index, owner in enumerate(hook_owners(trainer)):
             hook = getattr(owner, name)
             # By name, since each Lightning package has base classes of its own.
             if getattr(hook, "__qualname__", "") not in (f"Callback.{name}", f"ModelHooks.{name}"):
                 position = 0 if owner is trainer.lightning_module else 2
-                self._patches.callback(patch(owner, name, self._spying(hook, place, position)))
+                self._patches.callback(patch(owner, name, self._wrap_hook(hook, owner_index, position)))
 
-    def _spying(self, hook: Callable[..., object], place: int, position: int) -> Callable[..., None]:
+    def _wrap_hook(self, hook: Callable[..., object], owner_index: int, position: int) -> Callable[..., None]:
+        """Wrap a hook to note whether it modifies the batch, which is its argument at ``position``."""
+
         def spy(*args: object) -> None:
             before = [(path, as_plain(x).clone()) for path, x in tensors_by_path(args[position])]
             hook(*args)
             after = {path: as_plain(x) for path, x in tensors_by_path(args[position])}
             if len(after) != len(before) or not all(path in after and are_equal(x, after[path]) for path, x in before):
-                self.changing.append(place)
+                self.changing.append(owner_index)
 
         return spy
 
@@ -75,11 +77,11 @@ class StepExampleReader:
     """Reads one callback's concept examples.
 
     Attributes:
-        route: None if the user's ``forward`` and ``unpack`` say how the model is fed.
-        changing: The places of the :func:`hook_owners` that change a batch.
-        own_place: The callback's own place among them.
-        step_arguments: What the step takes after its batch.
-        hook_arguments: The same for a hook.
+        route: How a batch reaches the model, or None if the user's ``forward`` and ``unpack`` define that.
+        changing: The indices of the :func:`hook_owners` that modify a batch.
+        own_place: This callback's index in :func:`hook_owners`.
+        step_arguments: The step's arguments after the batch.
+        hook_arguments: The batch start hook's arguments after the batch.
     """
 
     trainer: Trainer
@@ -90,6 +92,7 @@ class StepExampleReader:
     hook_arguments: tuple[int, ...]
 
     def read_whole(self, item: object, what: str, unpack: UnpackFn | None, mask: MaskFn | None) -> Batch:
+        """Return the model's inputs for examples in the form of a validation batch. ``what`` names them in errors."""
         trainer, module, route = self.trainer, self.trainer.lightning_module, self.route
         item = map_object_tensors(item, copied)  # a hook may change it in place, and the next run reads it again
         item = trainer.strategy.batch_to_device(before_transfer(module, trainer.precision_plugin.convert_input(item)))
@@ -108,6 +111,7 @@ class StepExampleReader:
         return batch if picked is None else replace(batch, positions=picked[0])
 
     def _run_up_to_the_call(self, item: object, what: str, route: Route) -> tuple[StepRecord, Call]:
+        """Run the step on ``item`` and stop just before it calls the model. Return the record and that call."""
         assert route.call is not None
         (name, earlier), module, calls = route.call, self.trainer.lightning_module, list[Call]()
 
@@ -125,6 +129,10 @@ class StepExampleReader:
         return watcher.record, calls[earlier]
 
     def read_bare(self, batch: Batch, what: str, *, is_loaded: bool) -> Batch:
+        """Return a batch of bare inputs for the model. Raise if it is unclear whether they need preprocessing.
+
+        ``is_loaded`` means that they come from a dataset or a DataLoader, and so need not be finished model inputs.
+        """
         if is_loaded and _has_transfer_hooks(self.trainer):
             raise ValueError(
                 f"{what} yields bare inputs, which may or may not need your batch transfer hooks. Have it "

@@ -1,4 +1,4 @@
-"""Reading each batch of a run as the step has fed it to the model."""
+"""Reading each batch of a run in the form in which the step has passed it to the model."""
 
 from dataclasses import replace
 
@@ -20,11 +20,11 @@ from explainmetrics.model.execution.snapshot import Snapshot
 
 
 class Follower:
-    """Follows the steps of one run, for the callbacks that have the same wishes.
+    """Turns the step records of one run into batches, for all callbacks that have the same options.
 
     Attributes:
-        route: The way to the model, as the first batch has shown it. All later ones must end at the same output.
-        plan: That of the current step; None if the step has skipped its batch.
+        route: How the first batch reached the model. All later batches must lead to the same output.
+        plan: The current step's plan; None if the step has skipped its batch.
     """
 
     def __init__(self, root: nn.Module, wishes: Wishes, quietly: Quietly) -> None:
@@ -36,11 +36,11 @@ class Follower:
         self._had_loss = False
 
     def knows(self, outline: tuple[str, ...]) -> bool:
-        """Check whether a whole step has had these events."""
+        """Check whether an earlier, complete step had this sequence of events."""
         return outline in self._outlines
 
     def follow(self, record: StepRecord) -> None:
-        """Find the plan for a step that has ended."""
+        """Set ``plan`` for a finished step. Plans are cached by the record's fingerprint."""
         self.plan = None
         if record.flow.error is not None:
             raise RuntimeError(f"The callback could not watch the step: {record.flow.error}") from record.flow.error
@@ -51,6 +51,7 @@ class Follower:
         self.plan = self._plans[key]
 
     def _new_plan(self, record: StepRecord) -> Plan | None:
+        """Make the plan for a new kind of step. Return None if the step skips its batch."""
         planner = Planner(self._root, record, self.wishes, self._quietly)
         if self.route is None:
             plan = planner.plan()
@@ -63,13 +64,14 @@ class Follower:
         except refusals.UnclearStep:
             if record.losses or not self._had_loss:
                 raise
-            return None  # only its loss has shown the output, and the step has left this batch out of that
+            return None  # only the loss identifies the output, and the step computed no loss on this batch
 
     def state(self, record: StepRecord) -> Snapshot | None:
         """Return the state in which the step has called the model."""
         return None if self.plan is None or self.plan.state is None else _call(record, self.plan.state).state
 
     def picked_rows(self, record: StepRecord) -> tuple[Tensor, int] | None:
+        """Return the indices of the rows that the step passed to the model, and the batch size; None if unchanged."""
         plan = self.plan
         return None if plan is None or plan.inputs is None else picked_rows(record, _call(record, plan.inputs))
 
@@ -79,7 +81,7 @@ class Follower:
         assert plan is not None
         if plan.state is None:
             return read_batch(item, unpack, mask, regions=regions)
-        inputs, labels, marked = self._parts(item, regions=regions)
+        inputs, labels, region_masks = self._parts(item, regions=regions)
         if plan.inputs is None:
             inputs = split_batch(item, unpack, regions=True)[0]
         else:
@@ -89,28 +91,29 @@ class Follower:
         if labels is None and unpack is None and plan.labels in record.batch_nodes:
             labels = record.batch_tensor(plan.labels)
         if (picked := self.picked_rows(record)) is not None:
-            labels, marked = take((labels, marked), *picked)
+            labels, region_masks = take((labels, region_masks), *picked)
         output, loss = self._output(record), None if plan.loss is None else record.events[plan.loss]
         assert loss is None or isinstance(loss, Loss)
-        if loss is not None and unpack is None and (stated := self._labels(record, loss, output)) is not None:
-            labels = stated
-        batch = read_batch(item, lambda _: (inputs, labels, marked), mask, regions=regions)
+        if loss is not None and unpack is None and (loss_labels := self._labels(record, loss, output)) is not None:
+            labels = loss_labels
+        batch = read_batch(item, lambda _: (inputs, labels, region_masks), mask, regions=regions)
         batch = replace(
-            batch, loss=None if loss is None else stated_kind(loss), step_output=self._expected(record, output)
+            batch, loss=None if loss is None else stated_kind(loss), step_output=self._expected_output(record, output)
         )
         return batch if plan.inputs is None else _with_batch_keys(batch, record, _call(record, plan.inputs), plan.fixed)
 
     def _parts(self, item: object, *, regions: bool) -> tuple[object, object, object]:
-        """Return what the batch itself shows of its inputs, labels and regions, which may be nothing."""
+        """Return the batch's own inputs, labels and regions. Each is None if it cannot be found."""
         try:
-            inputs, labels, marked, *_ = *split_batch(item, self.wishes.unpack, regions), None, None
+            inputs, labels, region_masks, *_ = *split_batch(item, self.wishes.unpack, regions), None, None
         except TypeError:
             if self.wishes.unpack is not None:
                 raise
             return None, None, None
-        return inputs, labels, marked if regions else None
+        return inputs, labels, region_masks if regions else None
 
     def _output(self, record: StepRecord) -> Tensor | None:
+        """Return the explained output as the step computed it, or None if the plan does not locate it."""
         assert self.plan is not None
         if self.plan.output is None:
             return None
@@ -119,6 +122,7 @@ class Follower:
         return output.reshape(1, -1) if output.ndim < 2 and input_rows(call) == 1 else output
 
     def _labels(self, record: StepRecord, loss: Loss, output: Tensor | None) -> Tensor | None:
+        """Return the loss's target with a row for each row of the output, or None if the shapes do not match."""
         assert self.plan is not None
         if output is None or self.plan.output is None:  # the loss reads what `forward` returns
             return labels_of(record, loss, None, torch.Size(loss.input_node.shape or (1,)))
@@ -128,7 +132,8 @@ class Follower:
             return in_own_columns(record, loss, node, output.shape[1])
         return labels_of(record, loss, node, output.shape)
 
-    def _expected(self, record: StepRecord, output: Tensor | None) -> Tensor | None:
+    def _expected_output(self, record: StepRecord, output: Tensor | None) -> Tensor | None:
+        """Return the output that our forward pass must reproduce, in the precision to compare at; None for no check."""
         plan = self.plan
         if plan is None or plan.output is None or output is None or not plan.is_checked:
             return None
@@ -145,13 +150,15 @@ def _call(record: StepRecord, place: int) -> Call:
 
 
 def _with_batch_keys(batch: Batch, record: StepRecord, call: Call, fixed: tuple[int, ...]) -> Batch:
-    """Name a lone input after its entry in the user's batch, and note the entries that the model does not get."""
+    """Name a single input after its key in the user's batch, and note the fixed inputs and the unused entries."""
     feeding = record.batch_paths_to(call.inputs)
     if batch.names == ("",) and len(feeding) == 1:
         batch = replace(batch, names=(next((key for key in feeding[0][-1:] if isinstance(key, str)), ""),))
     if fixed and call.arguments is not None:
-        given = [x for _, x in tensors_by_path(call.arguments.split())]
-        pointers = {given[place].data_ptr() for place in fixed if place < len(given)}  # a subclass's is another object
+        arguments = [x for _, x in tensors_by_path(call.arguments.split())]
+        pointers = {
+            arguments[place].data_ptr() for place in fixed if place < len(arguments)
+        }  # by pointer, since unwrapping a subclass makes a new object
         batch = replace(
             batch, fixed=tuple(n for n, x in enumerate(tensors_in(batch.inputs)) if x.data_ptr() in pointers)
         )
@@ -159,11 +166,21 @@ def _with_batch_keys(batch: Batch, record: StepRecord, call: Call, fixed: tuple[
 
 
 def _on_the_same_route(plan: Plan, first: Route, *, crops: bool) -> Plan:
-    """The model is bound once for a run. A call with another signature or crop carries that along with its inputs."""
-    route, ours, theirs = plan.route, plan.route.replay, first.replay
-    if crops and ours.output.indices != theirs.output.indices and theirs.as_forward() and route.call is not None:
-        plan = replace(plan, crop=ours.output.indices)
-        ours = replace(ours, output=replace(ours.output, indices=theirs.output.indices))
-    if replace(ours, signature=theirs.signature) != theirs or (ours.signature is None) != (theirs.signature is None):
+    """Return ``plan`` with the first step's replay. Raise if it leads to another model or output.
+
+    The model is bound once per run, so a call with another signature or crop carries that along with its inputs.
+    """
+    route, replay, first_replay = plan.route, plan.route.replay, first.replay
+    if (
+        crops
+        and replay.output.indices != first_replay.output.indices
+        and first_replay.as_forward()
+        and route.call is not None
+    ):
+        plan = replace(plan, crop=replay.output.indices)
+        replay = replace(replay, output=replace(replay.output, indices=first_replay.output.indices))
+    if replace(replay, signature=first_replay.signature) != first_replay or (replay.signature is None) != (
+        first_replay.signature is None
+    ):
         raise refusals.another_model(str(route), str(first))
-    return replace(plan, route=replace(route, replay=theirs))
+    return replace(plan, route=replace(route, replay=first_replay))

@@ -14,7 +14,7 @@ from explainmetrics.model.execution.calling import call
 
 
 def run_in_wrapper(trainer: Trainer, function: Callable[[object], object], inputs: object) -> object:
-    """Return ``function(inputs)``, which the wrapper runs in place of the module's ``forward``, as it does a step."""
+    """Return ``function(inputs)``. Under FSDP, the wrapper runs it in place of ``forward``, as it runs a step."""
     wrapper = trainer.model
     if not isinstance(wrapper, FullyShardedDataParallel):
         return function(inputs)
@@ -39,6 +39,8 @@ def through_wrapper(trainer: Trainer, forward: Forward | None) -> Forward | None
 
 @dataclass(frozen=True)
 class _InWrapper:
+    """A ``forward`` that runs ``inner`` inside the FSDP wrapper."""
+
     trainer: Trainer
     inner: Forward | None
 

@@ -1,4 +1,4 @@
-"""The labels and the task that a step's loss states."""
+"""Reading the labels and the task from a step's loss."""
 
 import torch
 from torch import Tensor
@@ -17,7 +17,7 @@ _REPLACING = ("clamp", "clamp_min", "clamp_max", "masked_fill", "where", "nan_to
 
 
 def stated_kind(loss: Loss) -> LossKind | None:
-    """Return a loss's kind, unless it is a Brier score, which is a distance and yet shows no regression."""
+    """Return a loss's kind, or None for a Brier score, which is a distance but does not imply regression."""
     step = loss.input_node.writer
     while step is not None and step.name in (*RESHAPING, *CASTING, "getitem"):
         step = step.inputs[0].writer
@@ -28,9 +28,9 @@ def stated_kind(loss: Loss) -> LossKind | None:
 def labels_of(record: StepRecord, loss: Loss, node: Node | None, shape: torch.Size) -> Tensor | None:
     """Return a loss's target with a row for each row of an output of this ``shape``, or None if it does not fit.
 
-    The samples that the loss leaves out get -100.
+    The samples that the loss leaves out get the label -100.
     """
-    labels, read = _target(record, loss, shape), loss.input_node.shape
+    labels, input_shape = _target(record, loss, shape), loss.input_node.shape
     picked = None if node is None else record.flow.picked_rows([node], loss.input_node)
     if picked is not None and picked[1] == shape[0]:
         if labels.shape[:1] != picked[0].shape:
@@ -41,26 +41,27 @@ def labels_of(record: StepRecord, loss: Loss, node: Node | None, shape: torch.Si
         return labels.reshape(shape)
     if len(shape) > 2 and labels.ndim > 1 and len(labels) == shape[0]:
         return labels
-    classes = read[1] if len(read) > 1 else shape[-1]
+    classes = input_shape[1] if len(input_shape) > 1 else shape[-1]
     if labels.numel() * classes != shape.numel():
         return None
     return labels.reshape(shape[:-1] if shape[-1] == classes else (shape[0], *shape[2:]))
 
 
 def _target(record: StepRecord, loss: Loss, shape: torch.Size) -> Tensor:
+    """Return a loss's target, with -100 for ignored or masked labels, and multilabel targets as 0 or 1."""
     labels = loss.target
     if loss.ignore_index not in (None, IGNORED) and not labels.is_floating_point():
         labels = labels.long().masked_fill(labels == loss.ignore_index, IGNORED)
-    if loss.kind == "sigmoid" and shape[1:].numel() > 1:  # smoothed flags, of which a half is neither
+    if loss.kind == "sigmoid" and shape[1:].numel() > 1:  # undo label smoothing; exactly 0.5 counts as unknown
         labels = (labels > 0.5).to(labels.dtype).where(is_known(labels) & (labels != 0.5), IGNORED)
-    if loss.is_masked and (original := _before_replacing(record, loss)) is not None:
+    if loss.is_masked and (original := _original_labels(record, loss)) is not None:
         is_class = (original >= 0) & (original < (loss.input_node.shape[1] if loss.kind == "softmax" else 2))
         labels = (labels if labels.is_floating_point() else labels.long()).where(is_class, IGNORED)
     return labels
 
 
-def _before_replacing(record: StepRecord, loss: Loss) -> Tensor | None:
-    """Return the batch's own labels if the step has replaced some, as it must before it masks them out of a loss."""
+def _original_labels(record: StepRecord, loss: Loss) -> Tensor | None:
+    """Return the batch's original labels if the step has replaced some, as it must to mask them out of a loss."""
     path = path_between(record.batch_nodes.values(), loss.target_node)
     names = {step.name for step, _, _ in path}
     if loss.kind == "distance" or names.isdisjoint(_REPLACING) or not names.isdisjoint(("add", "sub", "getitem")):
@@ -73,9 +74,12 @@ def _before_replacing(record: StepRecord, loss: Loss) -> Tensor | None:
 
 
 def in_own_columns(record: StepRecord, loss: Loss, node: Node, width: int) -> Tensor | None:
-    """Return class indices for a table of ``width`` columns, of which a cross-entropy reads only some."""
-    cut = OutputPicker(indices=record.flow.column_indices(node, loss.input_node))
-    columns = find_tensor(cut(torch.arange(float(width), device="cpu")[None])).long()
+    """Map the labels of a cross-entropy on some of an output's ``width`` columns to indices of the full output.
+
+    Return None if the loss does not take class indices, or its shape does not match.
+    """
+    select_columns = OutputPicker(indices=record.flow.column_indices(node, loss.input_node))
+    columns = find_tensor(select_columns(torch.arange(float(width), device="cpu")[None])).long()
     if loss.kind != "softmax" or loss.target.is_floating_point() or columns.ndim != 2:
         return None
     labels = labels_of(record, loss, node, torch.Size((node.shape[0], columns.shape[1])))

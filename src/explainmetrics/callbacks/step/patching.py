@@ -1,4 +1,4 @@
-"""Replacing an object's method for the length of a block."""
+"""Temporarily replacing a method on one object."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,7 +9,7 @@ _MISSING = object()
 
 
 class _Shadow:
-    """Stands in for a method on one instance. A deep copy of that instance gets its own method."""
+    """An instance attribute that overrides a method. A deep copy of the instance gets the unpatched method."""
 
     def __init__(self, replacement: Callable[..., object], method: object, shadowed: object) -> None:
         self.replacement, self.shadowed = replacement, shadowed
@@ -23,7 +23,7 @@ class _Shadow:
 
 
 def patch(owner: object, name: str, replacement: Callable[..., object]) -> Callable[[], None]:
-    """Shadow a method on one instance, and return the function that undoes it."""
+    """Override a method on one instance, and return a function that undoes the patch."""
     attributes = vars(owner)
     attributes[name] = shadow = _Shadow(replacement, getattr(owner, name, None), attributes.get(name, _MISSING))
 
@@ -40,6 +40,7 @@ def patch(owner: object, name: str, replacement: Callable[..., object]) -> Calla
 
 @contextmanager
 def patched(owner: object, name: str, replacement: Callable[..., object]) -> Iterator[None]:
+    """Apply :func:`patch` inside a ``with`` block."""
     undo = patch(owner, name, replacement)
     try:
         yield
@@ -48,7 +49,7 @@ def patched(owner: object, name: str, replacement: Callable[..., object]) -> Ite
 
 
 def hide_patches_from_pickle(owner: Any) -> Callable[[], None]:
-    """Keep the shadows out of the state that ``torch.save`` and ``copy`` take. Return the function that undoes it."""
+    """Keep patches out of the state that ``torch.save`` and ``copy`` read. Return a function that undoes this."""
     get_state = owner.__getstate__
 
     def state_without_shadows() -> object:
@@ -61,4 +62,5 @@ def hide_patches_from_pickle(owner: Any) -> Callable[[], None]:
 
 
 def _unshadowed(value: object) -> object:
+    """Return the attribute's value from before any patch, or ``_MISSING`` if it had none."""
     return _unshadowed(value.shadowed) if isinstance(value, _Shadow) else value

@@ -1,4 +1,4 @@
-"""How to read the batches of all steps that go the same way."""
+"""Plans, which say how to read the batches of all steps that make the same calls."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -9,15 +9,15 @@ from explainmetrics.core.types import OutputChoice, UnpackFn
 from explainmetrics.data.objects import Path
 from explainmetrics.model.execution.replay import OutputPicker, Replay, with_crop
 
-# Calls a function of the model's inputs on a copy of them, and leaves no trace.
+# Calls a function of the model's inputs on a copy of them, without side effects.
 Quietly = Callable[[Callable[[object], object], object], object]
 
 
 class Wishes(NamedTuple):
-    """The options of a callback that bear on how a step is read.
+    """The options of a callback that affect how a step is read.
 
     Attributes:
-        has_adapter: Whether an adapter reads the output, which may then have positions.
+        has_adapter: Whether an adapter reads the output, which may then have spatial or token dimensions.
         reads_texts: Whether that adapter tokenizes raw texts.
         names_column: Whether ``target`` is an index, and so names a column of the call's own output.
     """
@@ -32,15 +32,16 @@ class Wishes(NamedTuple):
 
 @dataclass(frozen=True)
 class Route:
-    """The way from a batch to the model's output.
+    """How a batch becomes the model's inputs, and how the model's output is computed from them.
 
     Attributes:
-        call: The module whose arguments are the inputs, and how often the step has called it before. None if the
-            batch's own inputs are.
+        replay: Repeats the model's call on given inputs.
+        call: The name of the module whose arguments are the inputs, and the number of its earlier calls in the step.
+            None if the batch's own inputs are used.
         has_plain_inputs: Whether those arguments are only tensors, for the LightningModule's ordinary call.
         has_rows: False for a batch of graphs.
-        changes_inputs: Whether the arguments are other than the batch's own tensors.
-        needs_step: Whether only the step shows which of a batch's tensors they are.
+        changes_inputs: Whether the arguments differ from the batch's own tensors.
+        needs_step: Whether the step has to run to get those arguments from a batch.
     """
 
     replay: Replay = field(default_factory=Replay)
@@ -55,12 +56,13 @@ class Route:
         return f"`self.{name}`" if name else "`self.forward`"
 
     def for_other_ranks(self) -> "Route":
-        """Return it without the user's functions and objects, which may not pickle."""
+        """Return a copy without the user's functions and objects, which may not be picklable."""
         replay, signature = self.replay, self.replay.signature
         signature = signature and signature.with_simple_options()
         return replace(self, replay=replace(replay, signature=signature, output=replace(replay.output, choice=None)))
 
     def inputs_of(self, call: Call, crop: tuple[object, ...] | None = None) -> object:
+        """Return a recorded call's arguments as inputs for ``replay``, with the output's ``crop`` if there is one."""
         assert call.arguments is not None
         if crop is not None:
             return with_crop(call.arguments.as_inputs(None, has_rows=self.has_rows), crop)
@@ -71,19 +73,19 @@ class Route:
 
 @dataclass(frozen=True)
 class Plan:
-    """Where to find each fact in a step's record. The numbers are places among its events.
+    """Where to find the inputs, output and labels in a step's record. Calls and losses are indices of its events.
 
     Attributes:
         inputs: The call whose arguments are the inputs.
         state: The call before which the model had the state that our passes start from, if the step is followed.
-        output: The call that returns the followed output, with the way to pick it and its path.
-        loss: The loss that states the task and the labels.
+        output: The call that returns the explained output, with that output's picker and path.
+        loss: The loss that gives the task and the labels.
         labels: Without a loss, the one tensor of the batch that the step compares the output with.
         keeps_columns: Whether that loss reads only some of the output's columns.
-        fixed: The places among the call's tensors of those that are no data.
-        crop: What this step cuts from an output with positions, if that is not what the run's first step did.
-        is_checked: Whether our passes must give that output.
-        of_graphs: The refusal to explain the inputs, if they are graphs.
+        fixed: The indices of the call's tensors that are not explained, such as labels or an initial state.
+        crop: How this step crops an output with spatial dimensions, if that differs from the run's first step.
+        is_checked: Whether our passes must reproduce the step's output.
+        of_graphs: If the inputs are graphs, the error to raise for a callback that would explain them.
     """
 
     route: Route

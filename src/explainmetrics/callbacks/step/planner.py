@@ -1,4 +1,4 @@
-"""Making the plan from one watched step."""
+"""Making a plan from one recorded step."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -36,7 +36,7 @@ from explainmetrics.model.trace.links import CASTING, COPYING
 
 
 class Planner:
-    """Makes the plan for one record. It tries each choice on the model, which takes a pass or two."""
+    """Makes the plan for one record. It verifies each choice on the model, which takes a forward pass or two."""
 
     def __init__(self, root: nn.Module, record: StepRecord, wishes: Wishes, quietly: Quietly) -> None:
         self._root, self._record, self._wishes, self._quietly = root, record, wishes, quietly
@@ -50,36 +50,38 @@ class Planner:
             self._batch_inputs = self._batch_labels = None
 
     def plan(self) -> Plan:
+        """Return the plan for the recorded step. Raise if the step does not show which model or output to explain."""
         record, wishes = self._record, self._wishes
         name = "" if wishes.module is None else path_of(self._root, wishes.module)
         if not record.calls or self._has_own_inputs():
             return Plan(Route(Replay(name, output=self._picker)))
         if wishes.module is not None:
-            return self._of_call(find_model(record, self._root.get_submodule(name), wishes.module))
+            return self._plan_for_call(find_model(record, self._root.get_submodule(name), wishes.module))
         model = None
         try:
             model = find_model(record)
             if has_other_rows(record, model):
-                if (plan := self._of_forward()) is not None:
+                if (plan := self._plan_for_forward()) is not None:
                     return plan
                 if is_folded_back(record, model) and wishes.output is None:
                     raise refusals.in_windows([model])
-            return self._of_call(model)
+            return self._plan_for_call(model)
         except refusals.UnclearStep:
             # Without a loss, `forward` would only repeat the very call whose outputs are in doubt.
-            if (model is not None and not record.losses) or (plan := self._of_forward()) is None:
+            if (model is not None and not record.losses) or (plan := self._plan_for_forward()) is None:
                 raise
             return plan
 
     def _has_own_inputs(self) -> bool:
-        """Check whether ``unpack`` or a tokenizer makes the inputs, so that the user has said how the model is fed."""
+        """Check whether ``unpack`` or a tokenizer creates the inputs, so that they are not taken from the step."""
         if self._wishes.reads_texts and texts_in(self._batch_inputs) and not _has_sequences(self._batch_inputs):
             return True
-        own = [x for _, x in tensors_by_path(self._record.batch)]
-        given = [] if self._wishes.unpack is None else tensors_in(self._batch_inputs)
-        return any(all(x is not other for other in own) for x in given)
+        batch_tensors = [x for _, x in tensors_by_path(self._record.batch)]
+        unpacked = [] if self._wishes.unpack is None else tensors_in(self._batch_inputs)
+        return any(all(x is not other for other in batch_tensors) for x in unpacked)
 
-    def _of_call(self, call: Call) -> Plan:
+    def _plan_for_call(self, call: Call) -> Plan:
+        """Return the plan that explains ``call``: through ``forward`` if that reproduces it, or else by a replay."""
         record, wishes = self._record, self._wishes
         try:
             chosen = choose_output(
@@ -91,7 +93,7 @@ class Planner:
                 names_column=wishes.names_column,
             )
         except refusals.UnclearStep:
-            if record.losses or not call.name or (plan := self._through_head(call)) is None:
+            if record.losses or not call.name or (plan := self._plan_with_head(call)) is None:
                 raise
             return plan
         output = output_of(chosen.picker, call)
@@ -100,20 +102,20 @@ class Planner:
             raise refusals.nodes_of_a_graph(call)
         if kind == "members":
             raise refusals.extra_rows(call, chosen.picker, len(output), input_rows(call) or 1)
-        trial = self._try_as_before(call, has_rows=kind == "samples")
+        trial = self._try_on_batch_inputs(call, has_rows=kind == "samples")
         is_repeated = trial is not None and trial.repeats(call, output)
         route, node = Route(Replay(output=self._picker)), None if chosen.path is None else call.outputs[chosen.path]
         is_replayed = trial is None or not (is_repeated or trial.leaves_out_labels(call, self._batch_labels))
         if is_replayed:
             if wishes.module is None and wishes.output is None and call.name and not record.losses:
-                if (plan := self._through_head(call)) is not None:
+                if (plan := self._plan_with_head(call)) is not None:
                     return plan
                 if node is not None and feeds_a_head([node]):
                     raise refusals.feeds_a_head(call)
-            route = self._replaying(call, chosen, output, has_rows=kind == "samples")
+            route = self._replay_route(call, chosen, output, has_rows=kind == "samples")
         compared = [] if node is None else compared_paths(record, node)
         fixed = fixed_inputs(record, call, chosen.loss) if is_replayed else []
-        plan = self._with_events(route, call, chosen.loss)
+        plan = self._make_plan(route, call, chosen.loss)
         return replace(
             plan,
             output=(record.events.index(call), chosen.picker, chosen.path),
@@ -124,8 +126,8 @@ class Planner:
             of_graphs=refusals.batch_of_graphs(call, len(output)) if kind == "graphs" else None,
         )
 
-    def _try_as_before(self, call: Call, *, has_rows: bool) -> Trial | None:
-        """Try ``forward`` on the batch's own inputs, which comes first since the user's functions expect those."""
+    def _try_on_batch_inputs(self, call: Call, *, has_rows: bool) -> Trial | None:
+        """Try ``forward`` on the batch's own inputs. This is preferred, since the user's functions expect those."""
         inputs = self._batch_inputs
         if self._wishes.module is not None or (not has_rows and count_rows(inputs) is not None):
             return None
@@ -133,15 +135,16 @@ class Planner:
             return None  # the call's own argument serves them as well
         return self._try(Replay(output=self._picker), inputs, [call.module])
 
-    def _through_head(self, call: Call) -> Plan | None:
-        """A step without a loss may run only a backbone, to which ``forward`` adds the head."""
+    def _plan_with_head(self, call: Call) -> Plan | None:
+        """Return a plan for ``forward`` if it adds a head to ``call``. A step without a loss may skip the head."""
         for route, trial in self._trials([call], [call.module]):
             has_own_head = route.call is not None and feeds_a_head(list(call.outputs.values()))
             if trial.goes_on_from(call) and not has_own_head:
-                return self._with_events(route, call, None)
+                return self._make_plan(route, call, None)
         return None
 
-    def _replaying(self, call: Call, chosen: ChosenOutput, output: Tensor, *, has_rows: bool) -> Route:
+    def _replay_route(self, call: Call, chosen: ChosenOutput, output: Tensor, *, has_rows: bool) -> Route:
+        """Return the route that replays ``call``. Raise if the replay does not reproduce the step's ``output``."""
         assert call.arguments is not None
         assert call.state is not None
         picker = chosen.picker
@@ -155,7 +158,7 @@ class Planner:
             skips_hooks=call.is_direct and has_forward_hooks(call.module),
             in_train_mode=tuple(name for name, part in parts if id(part) in modes),
         )
-        route = self._from_call(call, replay, has_rows=has_rows)
+        route = self._route_from_call(call, replay, has_rows=has_rows)
         if self._wishes.unpack is not None and not self._is_fed_by(call, self._batch_inputs):
             raise refusals.other_inputs(call)
         if call.is_repeatable:
@@ -166,28 +169,33 @@ class Planner:
         return route
 
     def _is_fed_by(self, call: Call, inputs: object) -> bool:
+        """Check whether any tensor in ``inputs`` feeds the call. Inputs without tensors pass."""
         feeding = [self._record.batch_tensor(path) for path in self._record.batch_paths_to(call.inputs)]
         return not tensors_in(inputs) or any(x is other for x in tensors_in(inputs) for other in feeding)
 
-    def _from_call(self, call: Call, replay: Replay, *, has_rows: bool) -> Route:
+    def _route_from_call(self, call: Call, replay: Replay, *, has_rows: bool) -> Route:
+        """Return the route that passes the arguments of ``call`` to ``replay``."""
         assert call.arguments is not None
         record, plain = self._record, call.arguments.as_plain_inputs()
         is_plain = plain is not None and has_rows and not replay.module and not replay.skips_hooks
         earlier = [x for x in record.calls[: record.calls.index(call)] if x.module is call.module and x.arguments]
         pairs = zip(call.inputs, (as_plain(x) for _, x in tensors_by_path(call.arguments.split())), strict=True)
         changes = any(self._is_changed(node, tensor) for node, tensor in pairs)
-        own = [record.batch_nodes[path] for path, x in tensors_by_path(record.batch) if x is self._batch_inputs]
+        input_nodes = [record.batch_nodes[path] for path, x in tensors_by_path(record.batch) if x is self._batch_inputs]
         return Route(
             replay if is_plain else replace(replay, signature=call.arguments.signature),
             (call.name, len(earlier)),
             has_plain_inputs=is_plain,
             has_rows=has_rows,
             changes_inputs=changes,
-            needs_step=changes or not (isinstance(plain, Tensor) and call.inputs == own),
+            needs_step=changes or not (isinstance(plain, Tensor) and call.inputs == input_nodes),
         )
 
     def _is_changed(self, node: Node, tensor: Tensor) -> bool:
-        """A cast, a copy, a choice of rows and the trimming of token ids change nothing that examples would need."""
+        """Check whether the step has transformed an input in a way that concept examples would need too.
+
+        A cast, a copy, a selection of rows and the truncation of token ids do not count.
+        """
         record = self._record
         if any(are_equal(tensor, as_plain(x)) for _, x in tensors_by_path(record.batch)):
             return False
@@ -198,8 +206,8 @@ class Planner:
             for step, before, after in path
         )
 
-    def _of_forward(self) -> Plan | None:
-        """No single call is the model, and ``forward`` is, if it gives what the step has computed."""
+    def _plan_for_forward(self) -> Plan | None:
+        """Return a plan for ``forward`` if it reproduces the step's result. Used when no single call is the model."""
         record = self._record
         starts = [call for call in record.outermost if call.state is not None]
         starts = [*starts[:1], *(call for call in starts[1:] if not call.name)][:2]
@@ -211,24 +219,24 @@ class Planner:
             kind = "samples" if route.call is None else kind_of_rows(start, trial.output)
             if route.call is not None and has_other_rows(record, start):
                 continue
-            plan = self._with_events(replace(route, has_rows=kind != "graphs"), start, loss)
+            plan = self._make_plan(replace(route, has_rows=kind != "graphs"), start, loss)
             refusal = refusals.batch_of_graphs(start, len(trial.output)) if kind == "graphs" else None
             return replace(plan, of_graphs=refusal)
         return None
 
     def _is_last_result(self, trial: Trial) -> bool:
-        """Check ``forward`` against a step in which no loss reads what it gives."""
+        """Check whether ``forward`` matches a step in which no loss reads the output of ``forward``."""
         record, labels = self._record, self._batch_labels
         losses = main_losses(record)
         if any(trial.leaves_out_labels(call, labels) for loss in losses for call in calls_read_by(record, loss)):
             return True
         has_classes = isinstance(labels, Tensor) and not labels.is_floating_point()
-        # Beside class labels, a distance from anything else is a reconstruction's.
-        are_asides = all(has_classes and x.kind == "distance" and x.target.is_floating_point() for x in losses)
-        return are_asides and len(record.outermost) > bool(losses) and trial.holds_last(record)
+        # If the labels are classes, a distance to a float target is a reconstruction loss.
+        are_auxiliary = all(has_classes and x.kind == "distance" and x.target.is_floating_point() for x in losses)
+        return are_auxiliary and len(record.outermost) > bool(losses) and trial.holds_last(record)
 
     def _is_the_main_loss(self, loss: Loss) -> bool:
-        """Of the losses on several outputs of one call, only that on the batch's own labels can be meant."""
+        """Check whether a loss is the only one on its call's outputs, or else the one on the batch's own labels."""
         record = self._record
         calls = calls_read_by(record, loss)
         if not any(x is not loss and calls_read_by(record, x) == calls for x in main_losses(record)):
@@ -237,7 +245,7 @@ class Planner:
         return isinstance(labels, Tensor) and are_equal(as_plain(labels).flatten(), loss.target.flatten())
 
     def _trials(self, starts: list[Call], modules: list[nn.Module]) -> Iterator[tuple[Route, Trial]]:
-        """Yield what ``forward`` gives on the batch's own inputs, and then on the arguments of some calls."""
+        """Yield ``(route, trial)`` for ``forward`` on the batch's inputs, and then on the arguments of ``starts``."""
         replay = Replay(output=self._picker)
         if starts and (trial := self._try(replay, self._batch_inputs, modules)) is not None:
             yield Route(replay), trial
@@ -245,26 +253,30 @@ class Planner:
             assert call.state is not None
             modes = {id(part) for part in call.state.in_train_mode} if call.is_repeatable else set()
             names = tuple(name for name, part in self._root.named_modules() if id(part) in modes)
-            route = self._from_call(call, replace(replay, in_train_mode=names), has_rows=input_rows(call) is not None)
+            route = self._route_from_call(
+                call, replace(replay, in_train_mode=names), has_rows=input_rows(call) is not None
+            )
             if (trial := self._try(route.replay, route.inputs_of(call), modules)) is not None:
                 yield route, trial
 
     def _try(self, replay: Replay, inputs: object, modules: list[nn.Module]) -> Trial | None:
+        """Try ``forward`` in the state that the step started from. Return None if it is missing or fails."""
         state = next((call.state for call in self._record.calls if call.state is not None), None)
         if inputs is None or state is None or not has_forward(self._root):
             return None
         with state.restored():
             return try_forward(self._root, replay, inputs, modules, self._quietly, self._ranks)
 
-    def _with_events(self, route: Route, start: Call, loss: Loss | None) -> Plan:
+    def _make_plan(self, route: Route, start: Call, loss: Loss | None) -> Plan:
+        """Return a plan for ``route`` that points at the ``start`` call and the loss among the record's events."""
         record = self._record
-        place = record.events.index
+        index_of = record.events.index
         has_own_rows = route.call is None and picked_rows(record, start) is not None
         return Plan(
             route,
-            inputs=None if route.call is None else place(start),
-            state=place(start),
-            loss=None if loss is None or has_own_rows else place(loss),
+            inputs=None if route.call is None else index_of(start),
+            state=index_of(start),
+            loss=None if loss is None or has_own_rows else index_of(loss),
         )
 
 

@@ -1,4 +1,4 @@
-"""Running the user's own code for our purposes, so that their logs, metrics and state never show it."""
+"""Running the user's code without side effects on their logs, metrics and state."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -31,7 +31,7 @@ def without_logging(trainer: Trainer) -> Iterator[None]:
 def leaving_no_trace(
     trainer: Trainer, module: nn.Module, precision: Precision = nullcontext, others: Iterable[object] = ()
 ) -> Iterator[None]:
-    """Run ``module`` as a measurement does, and then put back its attributes and those of some ``others``."""
+    """Run ``module`` without gradients or logging, and then restore its attributes and those of ``others``."""
     restore = save_attributes([*(part for part in module.modules() if not is_lazy(part)), *others])
     try:
         with without_logging(trainer), precision(), bind_model(module).measuring(grad=False):
@@ -41,6 +41,6 @@ def leaving_no_trace(
 
 
 def run_quietly(trainer: Trainer, precision: Precision, function: Callable[[object], object], inputs: object) -> object:
-    """Return what a function that calls the LightningModule gives for a copy of ``inputs``, and leave no trace."""
+    """Return ``function(copy of inputs)`` for a function that calls the LightningModule, without side effects."""
     with leaving_no_trace(trainer, trainer.lightning_module, precision):
         return run_in_wrapper(trainer, function, map_object_tensors(inputs, copied))

@@ -1,4 +1,4 @@
-"""What one validation step was seen to do: its calls of modules with weights, and its losses."""
+"""The record of one validation step: its calls of modules with weights, and its losses."""
 
 from dataclasses import dataclass, field
 
@@ -19,16 +19,16 @@ class Call:
     Attributes:
         name: The module's name in the LightningModule, which itself has the name ``""``.
         parent: The call that this one was made in, if any.
-        is_direct: Whether it was ``module.forward(...)``.
-        inputs: The nodes of its arguments.
+        is_direct: Whether it was called as ``module.forward(...)``, which skips the module's hooks.
+        inputs: The trace nodes of its tensor arguments.
         takes_outputs: Whether another module with weights has computed any of those, as for a head.
         arguments: Copies of the arguments, if the call is outermost or could be the model's.
-        state: The LightningModule's buffers and attributes just before, if it could be the model's.
-        result: A copy of what it returned, likewise or if that is small.
+        state: The LightningModule's buffers and attributes just before the call, if it could be the model's.
+        result: A copy of what it returned, if the arguments were copied or it is a tensor of at most two dimensions.
         outputs: The nodes of the tensors in the result.
         holds_loss: Whether a loss was computed inside it.
-        is_repeatable: Whether our passes must give the same result, which they need not if it drew random numbers.
-        is_autocast: Whether it ran in half precision, whatever its result's dtype.
+        is_repeatable: Whether repeating the call must give the same result. False if it drew random numbers.
+        is_autocast: Whether it ran under autocast, whatever its result's dtype.
     """
 
     name: str
@@ -51,7 +51,7 @@ class Call:
 
 @dataclass(eq=False)
 class Loss:
-    """One call of a loss function of torch's, with copies of its arguments. A large ``input`` is not kept.
+    """One call of a torch loss function, with copies of its arguments. A large ``input`` is not kept.
 
     Attributes:
         is_masked: Whether it is weighted or not reduced, so that the step may leave samples out of it.
@@ -72,13 +72,14 @@ class Loss:
 
 @dataclass(eq=False)
 class StepRecord:
-    """One step.
+    """Everything that was recorded in one step.
 
     Attributes:
         batch: A copy of the batch as the step got it.
         batch_nodes: The nodes of the tensors in it.
-        events: The outermost calls and the losses, in order. Calls inside another are kept only beside a loss, or if
-            the user has named their module.
+        flow: The trace of the step's operations.
+        events: The outermost calls and the losses, in order. Calls inside another are kept only if that call
+            computes a loss, or if the user has named their module.
     """
 
     batch: object
@@ -88,7 +89,7 @@ class StepRecord:
 
     @property
     def outline(self) -> tuple[str, ...]:
-        """The events' names, by which two steps are seen to go the same way."""
+        """The names of the events. Two steps with the same outline make the same calls in the same order."""
         return tuple(event.name if isinstance(event, Loss) else f"self.{event.name}" for event in self.events)
 
     @property
@@ -105,7 +106,7 @@ class StepRecord:
 
     @property
     def fingerprint(self) -> str:
-        """The outline, with the outputs that the step uses and how each loss indexes them. Equal ones share a plan."""
+        """The cache key of a step's plan: the outline, the outputs that are used, and how each loss indexes them."""
         nodes = {node: (place, path) for place, call in enumerate(self.calls) for path, node in call.outputs.items()}
         reads = [(x, loss.input_node) for loss in self.losses for x in nearest_sources(loss.input_node, nodes)]
         used = [name for node, name in nodes.items() if node.readers]

@@ -1,6 +1,6 @@
-"""The errors for a step that cannot be followed. Each says what the step does, and gives the line to write.
+"""The errors for a step that cannot be followed. Each says what the step does, and gives the code to add.
 
-Their advice has no lambda in it, so that it also serves where a function must be importable.
+The suggested code has no lambda, so that it also works where a function must be importable.
 """
 
 from collections import Counter
@@ -18,12 +18,12 @@ STEP = "The step"
 
 
 class UnclearStep(ValueError):
-    """The step shows no single model or output, though the module's ``forward`` may turn out to be it."""
+    """The step does not identify a single model or output. The planner may still fall back on ``forward``."""
 
 
 @contextmanager
 def explaining_model_errors(what: str) -> Iterator[None]:
-    """Turn an error from inside the user's model into one that says whose pass it was."""
+    """Re-raise an error from inside the user's model with a message that it came from the callback's own pass."""
     try:
         yield
     except Exception as error:
@@ -37,31 +37,35 @@ def explaining_model_errors(what: str) -> Iterator[None]:
 
 
 def _own_forward(body: str = "...") -> str:
+    """Return the advice to pass a ``forward`` function that returns ``body``."""
     return f"`forward=predict`, with `def predict(module, inputs): return {body}`"
 
 
 def _own_output(body: str) -> str:
+    """Return the advice to pass an ``output`` function that returns ``body``."""
     return f"`output=pick`, with `def pick(result): return {body}`"
 
 
 def _listed(calls: Sequence[Call]) -> str:
+    """Return the calls as a list in words, such as "`self.a` 2 times and `self.b`"."""
     counts = Counter(map(str, calls))
     names = [name if count == 1 else f"{name} {count} times" for name, count in counts.items()]
     return " and ".join(filter(None, [", ".join(names[:-1][:8]), *names[-1:]]))
 
 
 def _expression(picker: OutputPicker) -> str:
-    """The output as the user's function of the result would write it."""
+    """Return the code that selects the picker's output from ``result``, such as ``result['logits']``."""
     path = picker.path if picker.choice is None or callable(picker.choice) else (picker.choice,)
     return "result" + "".join(f"[{key!r}]" for key in path)
 
 
 def no_single_model(record: StepRecord, candidates: Sequence[Call]) -> UnclearStep:
+    """Return the error for a step in which none or several of the calls could be the whole model."""
     calls = record.outermost if any(x.parent is None for x in candidates) else record.calls[1:]
-    found = f"{STEP} calls {_listed(calls)}, and none of these calls is the whole model."
-    whole = [call for call in candidates if not call.takes_outputs]
-    if len(candidates) > 1 and len({call.name for call in whole}) == len(candidates):
-        names = " or ".join(f'`module="{call.name}"`' for call in whole[:4])
+    problem = f"{STEP} calls {_listed(calls)}, and none of these calls is the whole model."
+    complete = [call for call in candidates if not call.takes_outputs]
+    if len(candidates) > 1 and len({call.name for call in complete}) == len(candidates):
+        names = " or ".join(f'`module="{call.name}"`' for call in complete[:4])
         return UnclearStep(f"{STEP} calls {_listed(calls)}, and any could be the model. Choose one: {names}.")
     if len({call.name for call in calls}) == 1:
         return in_windows(calls)
@@ -69,12 +73,13 @@ def no_single_model(record: StepRecord, candidates: Sequence[Call]) -> UnclearSt
     for call in calls[:4]:
         chain = f"module.{call.name}({chain})" if call.name else f"module({chain})"
     return UnclearStep(
-        f"{found} Say how the inputs become the output: pass {_own_forward(chain)}, or put that into the module's "
+        f"{problem} Say how the inputs become the output: pass {_own_forward(chain)}, or put that into the module's "
         f'`forward`. To explain one call alone, name it, as in `module="{candidates[-1].name}"`.'
     )
 
 
 def in_windows(calls: Sequence[Call]) -> UnclearStep:
+    """Return the error for a step that calls the model on windows, views or chunks of each sample."""
     return UnclearStep(
         f"{STEP} calls {_listed(calls)} on windows, views or chunks of the batch, and one of those is not the model's "
         f"output for a sample. Pass {_own_forward()} that output for whole inputs."
@@ -82,6 +87,7 @@ def in_windows(calls: Sequence[Call]) -> UnclearStep:
 
 
 def feeds_a_head(call: Call) -> UnclearStep:
+    """Return the error for a call that seems to be only a backbone."""
     return UnclearStep(
         f"{STEP} goes on to multiply the output of {call} with other values, so that call seems to be a backbone. Pass "
         f'{_own_forward()} the final scores, or confirm with `module="{call.name}"`.'
@@ -89,9 +95,10 @@ def feeds_a_head(call: Call) -> UnclearStep:
 
 
 def named_module(record: StepRecord, name: str, count: int) -> ValueError:
-    found = f"calls it {count} times" if count else f"calls only {_listed(record.outermost)}"
+    """Return the error for a ``module`` option whose module is not called exactly once."""
+    observed = f"calls it {count} times" if count else f"calls only {_listed(record.outermost)}"
     return ValueError(
-        f"`module={name!r}` needs one call of that module, and the step {found}. Name a module that it calls once, or "
+        f"`module={name!r}` needs one call of that module, and the step {observed}. Name a module that it calls once, or "
         f"pass {_own_forward(f'module.{name}(inputs)')}."
     )
 
@@ -108,6 +115,7 @@ def several_outputs(call: Call, paths: Sequence[Path], reason: str) -> UnclearSt
 
 
 def has_positions(call: Call, picker: OutputPicker, output: Tensor) -> UnclearStep:
+    """Return the error for an output with spatial or token dimensions and no adapter to read them."""
     index = ", ".join([":", *["0"] * (output.ndim - 1)])
     return UnclearStep(
         f"{STEP} calls {call}, whose output has shape {tuple(output.shape)}, with positions beside its samples. Say "
@@ -125,6 +133,7 @@ def output_is_changed(call: Call, loss: Loss, operations: Sequence[str]) -> Uncl
 
 
 def extra_rows(call: Call, picker: OutputPicker, rows: int, samples: int) -> ValueError:
+    """Return the error for an output with several rows per sample, as from an ensemble."""
     mean = f"{_expression(picker)}.unflatten(0, ({rows // samples}, -1)).mean(0)"
     return ValueError(
         f"{STEP} calls {call} on {samples} samples, and it returns {rows} rows, as an ensemble of {rows // samples} "
@@ -147,6 +156,7 @@ def nodes_of_a_graph(call: Call) -> ValueError:
 
 
 def not_repeated(call: Call) -> ValueError:
+    """Return the error for a call whose replay gives another output than in the step."""
     return ValueError(
         f"{STEP} calls {call}, and the same call gives another output after the step. The step may swap in other "
         "weights for a moment, or the model may keep state outside its buffers. Swap weights in "
@@ -155,6 +165,7 @@ def not_repeated(call: Call) -> ValueError:
 
 
 def another_model(call: str, first: str) -> UnclearStep:
+    """Return the error for a step that uses another model or output than on an earlier batch."""
     return UnclearStep(
         f"{STEP} runs {call} on this batch, and another call or output of {first} on an earlier one. A callback "
         f"follows one model. Pass {_own_forward()} its output."
@@ -162,6 +173,7 @@ def another_model(call: str, first: str) -> UnclearStep:
 
 
 def other_inputs(call: Call) -> ValueError:
+    """Return the error for a call whose inputs are not the ones that ``unpack`` returns."""
     return ValueError(
         f"{STEP} calls {call} on other tensors of the batch than the inputs that `unpack` returns. Return those, or "
         f"pass {_own_forward()} the output for the others."
@@ -169,6 +181,7 @@ def other_inputs(call: Call) -> ValueError:
 
 
 def bare_examples(what: str, call: str) -> ValueError:
+    """Return the error for concept examples that may or may not need the step's preprocessing."""
     return ValueError(
         f"{what} is bare inputs, and the batch is changed before it reaches {call}, so these examples may or may not "
         "need that change. Give them as a dataset or loader of whole batches, with any labels, to send them the same "

@@ -17,7 +17,7 @@ RowKind = Literal["samples", "graphs", "nodes", "members"]
 
 
 def input_rows(call: Call) -> int | None:
-    """Return the length that all of a call's input tensors share, if there is one."""
+    """Return the size of the first dimension if all of a call's input tensors share it, or else None."""
     lengths = {len(x) for x in _inputs(call)}
     return lengths.pop() if len(lengths) == 1 else None
 
@@ -27,12 +27,12 @@ def _inputs(call: Call) -> list[Tensor]:
 
 
 def kind_of_rows(call: Call, output: Tensor) -> RowKind:
-    """Tell what the output's rows stand for: the inputs' samples, graphs, a graph's nodes or an ensemble's members."""
+    """Return what the output's rows stand for: samples, graphs, a graph's nodes or an ensemble's members."""
     inputs, rows, size = _inputs(call), len(output), input_rows(call)
-    if size == rows or (size == 1 and output.ndim < 2) or not inputs:  # many models squeeze a lone row
+    if size == rows or (size == 1 and output.ndim < 2) or not inputs:  # many models squeeze a batch of one
         return "samples"
     indices = [x for x in inputs if x.dtype in (torch.int32, torch.int64) and x.numel()]
-    if any(x.ndim == 1 and len(x) > rows and _numbers_groups(x, rows) for x in indices):
+    if any(x.ndim == 1 and len(x) > rows and _is_group_index(x, rows) for x in indices):
         return "graphs"
     edges = [x for x in indices if x.ndim == 2 and len(x) == 2 != rows != x.shape[1]]
     if any(x.max() < rows for x in edges):
@@ -42,38 +42,40 @@ def kind_of_rows(call: Call, output: Tensor) -> RowKind:
     return "members" if size and rows % size == 0 else "graphs"
 
 
-def _numbers_groups(index: Tensor, groups: int) -> bool:
+def _is_group_index(index: Tensor, groups: int) -> bool:
+    """Check whether ``index`` ascends from 0 to ``groups - 1``, like the vector that assigns nodes to graphs."""
     return bool(index[0] == 0 and index[-1] == groups - 1 and (index.diff() >= 0).all())
 
 
 def picked_rows(record: StepRecord, call: Call) -> tuple[Tensor, int] | None:
-    """Return the batch's rows that the step has filtered or sorted for a call, and the batch's size; None if all."""
-    found = (record.flow.picked_rows(record.batch_nodes.values(), node) for node in call.inputs)
-    return next(filter(None, found), None)
+    """Return the indices of the rows that the step picks or sorts for a call, and the batch size; None if unchanged."""
+    selections = (record.flow.picked_rows(record.batch_nodes.values(), node) for node in call.inputs)
+    return next(filter(None, selections), None)
 
 
 def has_other_rows(record: StepRecord, call: Call) -> bool:
-    """Check whether the step has made more or fewer rows of its samples, such as windows, crops or chunks."""
+    """Check whether the step changes the number of rows before the call, as with windows, crops or chunks."""
     sizes = _batch_sizes(record, call)
     return bool(sizes) and all(sizes.isdisjoint(x.shape[:2]) for x in call.inputs) and not picked_rows(record, call)
 
 
 def is_folded_back(record: StepRecord, call: Call) -> bool:
-    """Check whether the outputs for such rows are then combined into one for each sample."""
+    """Check whether the call's outputs for windows, crops or chunks are later combined into one row per sample."""
     sizes = _batch_sizes(record, call)
     return any(len(x.shape) > 1 and x.shape[0] in sizes for x in descendants(call.outputs.values()))
 
 
 def _batch_sizes(record: StepRecord, call: Call) -> set[int]:
+    """Return the first dimension of the largest batch tensor that feeds the call, as a set of at most one size."""
     nodes = [record.batch_nodes[path] for path in record.batch_paths_to(call.inputs)]
     main = max(nodes, key=lambda node: torch.Size(node.shape).numel(), default=None)
     return set() if main is None else set(main.shape[:1])
 
 
 def fixed_inputs(record: StepRecord, call: Call, loss: Loss | None) -> list[Node]:
-    """Return the call's inputs that are no data: a state or a mask that the step makes from nothing, and the labels."""
+    """Return the call's inputs that are not explained: labels, and states or masks that the step creates itself."""
 
-    def is_made_up(node: Node) -> bool:
+    def is_created_by_step(node: Node) -> bool:
         roots = [x for x in ancestors(node) if not sources(x)]
         return all(x.is_weight or (x.writer is not None and x.writer.name.startswith(_FACTORIES)) for x in roots)
 
@@ -81,5 +83,5 @@ def fixed_inputs(record: StepRecord, call: Call, loss: Loss | None) -> list[Node
     are_labels = [
         x for x in call.inputs if not x.dtype.is_floating_point and record.batch_paths_to([x]) == labels != []
     ]
-    fixed = [node for node in call.inputs if is_made_up(node) or node in are_labels]
+    fixed = [node for node in call.inputs if is_created_by_step(node) or node in are_labels]
     return fixed if len(fixed) < len(call.inputs) else []

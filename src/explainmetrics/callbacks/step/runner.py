@@ -1,4 +1,4 @@
-"""The runner under Lightning, which gets each batch around the user's own step."""
+"""The runner under Lightning, which wraps the user's step to evaluate each batch."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -33,7 +33,7 @@ from explainmetrics.model.layers import find_layers
 
 
 class FirstStep(NamedTuple):
-    """What a rank's first step has shown. A rank without batches takes it from another."""
+    """What a rank has learned from its first step. A rank without batches gets it from another rank."""
 
     routes: list[Route | None]
     changing_hooks: list[int]
@@ -41,7 +41,7 @@ class FirstStep(NamedTuple):
 
 
 class StepRunner(Runner):
-    """Takes the evaluators of some ``callbacks`` through one validation or test run."""
+    """Runs the evaluators of ``callbacks`` on each batch of one validation or test run."""
 
     def __init__(
         self,
@@ -57,9 +57,9 @@ class StepRunner(Runner):
         self._followers: dict[Evaluator, Follower] = {}
         quietly = partial(run_quietly, trainer, self.runtime.precision)
         for evaluator, callback in callbacks.items():
-            if (wishes := _wishes_of(evaluator, callback)) is not None:
-                alike = (follower for follower in self._followers.values() if follower.wishes == wishes)
-                self._followers[evaluator] = next(alike, None) or Follower(root, wishes, quietly)
+            if (wishes := _step_options_of(evaluator, callback)) is not None:
+                equivalent = (follower for follower in self._followers.values() if follower.wishes == wishes)
+                self._followers[evaluator] = next(equivalent, None) or Follower(root, wishes, quietly)
         names = [callback.module for callback in callbacks.values() if callback.module is not None]
         named = list(find_layers(root, names, "module").values()) if names else []
         self._steps = WatchedSteps(trainer, list(self._followers.values()), named)
@@ -70,7 +70,7 @@ class StepRunner(Runner):
         self._first: FirstStep | None = None
 
     def take_next_batch(self, loader: int) -> None:
-        """Have the coming step's batch evaluated, as it is after every callback's hook."""
+        """Patch the strategy's next step to evaluate its batch, as it is after every callback's hook has run."""
         strategy, name = self._trainer.strategy, step_name(self._trainer)
         step = getattr(strategy, name)
 
@@ -81,12 +81,13 @@ class StepRunner(Runner):
         self._undo_patch = patch(strategy, name, evaluated_step)
 
     def close(self) -> None:
-        """Take back whatever waits for a step."""
+        """Undo the patches that are waiting for a step."""
         self._undo_patch()
         if self._spy is not None:
             self._spy.stop()
 
     def _around_step(self, run_step: Callable[[], object], arguments: tuple[object, ...], loader: int) -> object:
+        """Run the user's step and evaluate its batch. Return the step's output."""
         self._arguments = arguments[1:]
         number = self.sources[loader].number + 1
         following = [evaluator for evaluator in self._followers if self._is_due(evaluator, number)]
@@ -98,7 +99,7 @@ class StepRunner(Runner):
         if following:
             with guard(), in_training_thread():
                 record = self._steps.rehearse(arguments, loader)
-        # Before the step, which may change the batch or fill the model's caches with inference tensors.
+        # Evaluate before the step, which may change the batch or fill the model's caches with inference tensors.
         self._evaluate(arguments[0], record, loader)
         return run_step()
 
@@ -113,15 +114,16 @@ class StepRunner(Runner):
             super().finish()
 
     def read(self, item: object, source: int = 0) -> Readings:
+        """Return the batch as each evaluator reads it, and put the model in the state that the step called it in."""
         record, number = self._record, self.sources[source].number + 1
         if self._meets_for_passes:
             self._failures.agree()
         guard = self._failures.on_all_ranks if self._meets_for_passes else self._failures.on_this_rank
         states = []
         for follower in dict.fromkeys(self._followers.values()):
-            own = [x for x, its in self._followers.items() if its is follower and self._is_due(x, number)]
-            if own and record is not None:
-                with guard(*own), explaining_model_errors("the step's call"):
+            evaluators = [x for x, other in self._followers.items() if other is follower and self._is_due(x, number)]
+            if evaluators and record is not None:
+                with guard(*evaluators), explaining_model_errors("the step's call"):
                     follower.follow(record)
                     states.append(follower.state(record))
         if (state := next(filter(None, states), None)) is not None:
@@ -130,6 +132,7 @@ class StepRunner(Runner):
         return super().read(item, source)
 
     def _is_due(self, evaluator: Evaluator, number: int) -> bool:
+        """Check whether an evaluator wants this batch, whether or not the step skips it."""
         return super().takes(evaluator, number)
 
     def takes(self, evaluator: Evaluator, number: int) -> bool:
@@ -165,13 +168,13 @@ class StepRunner(Runner):
             super()._start(evaluator, first, whole)
 
     def _agree_on_routes(self) -> None:
-        """Give each evaluator the ``forward`` that its step has shown."""
+        """Give each evaluator a ``forward`` that replays the step's call. Ranks without batches use another's route."""
         routes = [self._followers[x].route if x in self._followers else None for x in self._evaluators]
-        own = FirstStep(routes, [] if self._spy is None else self._spy.changing, self._arguments)
+        local = FirstStep(routes, [] if self._spy is None else self._spy.changing, self._arguments)
         is_idle = all(source.number < 0 for source in self.sources)
-        shared = None if is_idle else own._replace(routes=[route and route.for_other_ranks() for route in routes])
-        others = next(filter(None, self.runtime.gather(shared)), own)
-        self._first = others if is_idle else own
+        shared = None if is_idle else local._replace(routes=[route and route.for_other_ranks() for route in routes])
+        gathered = next(filter(None, self.runtime.gather(shared)), local)
+        self._first = gathered if is_idle else local
         for evaluator, route in zip(self._evaluators, self._first.routes, strict=True):
             forward = evaluator.options.forward
             if evaluator in self._followers:
@@ -183,10 +186,10 @@ class StepRunner(Runner):
     def _runtime_for(self, evaluator: Evaluator) -> Runtime:
         first, trainer = self._first, self._trainer
         assert first is not None
-        place = next(n for n, owner in enumerate(hook_owners(trainer)) if owner is self._callbacks[evaluator])
+        callback_index = next(n for n, owner in enumerate(hook_owners(trainer)) if owner is self._callbacks[evaluator])
         route = first.routes[self._evaluators.index(evaluator)]
         indices = (0, 0) if len(self.sources) > 1 else (0,)
-        reader = StepExampleReader(trainer, route, first.changing_hooks, place, first.arguments, indices)
+        reader = StepExampleReader(trainer, route, first.changing_hooks, callback_index, first.arguments, indices)
         return replace(self.runtime, example_reader=reader)
 
     def _update_within_memory(self, group: Sequence[Evaluator], batch: Batch, source: int) -> None:
@@ -196,13 +199,16 @@ class StepRunner(Runner):
 
 @contextmanager
 def measuring() -> Iterator[None]:
-    """Set the modes of our own work in a Trainer's hook."""
+    """Leave inference mode, turn gradients off and mark this as the Trainer's thread, for our work inside a hook."""
     with in_training_thread(), torch.inference_mode(False), torch.no_grad():
         yield
 
 
-def _wishes_of(evaluator: Evaluator, callback: Logged[Any]) -> Wishes | None:
-    """Return None for the manual way, in which the user's own function or an answer says how the model is called."""
+def _step_options_of(evaluator: Evaluator, callback: Logged[Any]) -> Wishes | None:
+    """Return the options that affect how the step is read, or None if the step is not followed.
+
+    It is not followed if the user's ``forward`` function calls the model, or an adapter that appends an answer does.
+    """
     forward = evaluator.options.forward
     if innermost_forward(forward) is not None or (isinstance(forward, Adapter) and forward.lengthens):
         return None

@@ -21,10 +21,11 @@ from explainmetrics.model.execution.modes import is_sharded
 
 
 class WatchedSteps:
-    """Watches all of a loader's first step, and of the later ones only what lies between the modules.
+    """Records each step: all of a DataLoader's first one, and of later ones only what happens between modules.
 
     Attributes:
-        is_compiled: Whether the step must be rehearsed, since watching the real one would change its compiled code.
+        is_compiled: Whether the step runs compiled code, which watching would change. It is then rehearsed: run once
+            more, eagerly, on a copy of the batch.
     """
 
     def __init__(self, trainer: Trainer, followers: Sequence[Follower], named: Sequence[nn.Module]) -> None:
@@ -37,7 +38,7 @@ class WatchedSteps:
     def watch(
         self, run_step: Callable[[], object], loader: int, guard: Callable[[], AbstractContextManager[None]]
     ) -> tuple[object, StepRecord | None]:
-        """Run the real step, and return its output with its record. ``guard`` may forgive our own errors."""
+        """Run the real step, and return its output and its record. ``guard`` may catch errors in our own code."""
         name, records = step_name(self._trainer), []
         step = getattr(self._root, name)
 
@@ -52,10 +53,10 @@ class WatchedSteps:
 
         with patched(self._root, name, watched_step):
             output = run_step()
-        return output, self._learned_from(records[0], loader) if records else None
+        return output, self._narrow_focus(records[0], loader) if records else None
 
     def rehearse(self, arguments: Sequence[object], loader: int) -> StepRecord:
-        """Run the step eagerly on a copy of its batch, as far as is needed, and return its record."""
+        """Run the step eagerly on a copy of its batch, only as far as needed, and return its record."""
         trainer, root, records = self._trainer, self._root, []
 
         def rehearsal(batch: object) -> None:
@@ -65,14 +66,15 @@ class WatchedSteps:
                 getattr(root, step_name(trainer))(batch, *arguments[1:])
 
         run_quietly(trainer, trainer.precision_plugin.forward_context, rehearsal, arguments[0])
-        return self._learned_from(records[0], loader)
+        return self._narrow_focus(records[0], loader)
 
     def _focus(self, loader: int) -> Focus:
         if loader in self._focuses:
             return self._focuses[loader]
         return Focus(self._named, before_call=self._warm_up, is_rehearsal=self.is_compiled)
 
-    def _learned_from(self, record: StepRecord, loader: int) -> StepRecord:
+    def _narrow_focus(self, record: StepRecord, loader: int) -> StepRecord:
+        """Note from a DataLoader's first record which modules need no watching inside. Return the record."""
         if loader not in self._focuses and record.calls:
             looked_into = [call.module for call in record.calls if call.holds_loss]
             looked_into += [x.module for x in record.calls if any(_is_inside(part, x.module) for part in self._named)]
@@ -87,11 +89,14 @@ class WatchedSteps:
         return all(follower.knows(record.outline) for follower in self._followers)
 
     def _warm_up(self, call: Call, record: StepRecord) -> None:
-        """Make a call first outside inference mode, where its lazy weights and global caches could pass no gradient."""
+        """Run a call once outside inference mode before the step makes it.
+
+        Otherwise its lazy weights and global caches would be created as inference tensors, which autograd cannot use.
+        """
         if call.parent is not None or call.arguments is None or not torch.is_inference_mode_enabled():
             return
         shapes = tuple(x.shape for _, x in tensors_by_path(call.arguments))
-        key = call.name, () if is_sharded(self._root) else shapes  # the ranks of a sharded model must all do it
+        key = call.name, () if is_sharded(self._root) else shapes  # a sharded model's ranks must all warm up together
         if key in self._warmed_up:
             return
         self._warmed_up.add(key)
@@ -99,7 +104,7 @@ class WatchedSteps:
             with in_training_thread(), leaving_no_trace(self._trainer, call.module):
                 args, kwargs = map_object_tensors(call.arguments.split(), copied)
                 (call.module.forward if call.is_direct else call.module)(*args, **kwargs)
-        except Exception as error:  # the step's own call will raise it, if it is no fault of ours
+        except Exception as error:  # if the model is at fault, the step's own call raises the error again
             log_error(f"The first call of {call} outside inference mode", error)
 
 

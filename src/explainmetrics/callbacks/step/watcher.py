@@ -1,6 +1,6 @@
-"""Watching a step as it runs, without changing a bit of what it computes.
+"""Recording a step as it runs, while keeping its results bitwise identical.
 
-Modules are watched by shadowing their methods. Hooks would miss ``self.forward(x)``, and would turn off the fused
+Modules are watched by patching their methods. Hooks would miss ``self.forward(x)``, and would turn off the fused
 kernels of torch's transformer layers.
 """
 
@@ -33,23 +33,23 @@ from explainmetrics.model.execution.parts import Parts
 from explainmetrics.model.execution.snapshot import Snapshot
 
 _FUSED = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
-_COPIED_UP_TO = 2**22  # elements of an output
+_COPIED_UP_TO = 2**22  # larger outputs, in elements, are not copied
 
 
 class StopStep(BaseException):
-    """Ends a step that we run ourselves. It is no ``Exception``, which the step might catch."""
+    """Ends a step that we run ourselves. It is not an ``Exception``, so that the step does not catch it."""
 
 
 @dataclass
 class Focus:
-    """What a watcher looks at.
+    """The options of a :class:`StepWatcher`: which modules it watches, and what it keeps.
 
     Attributes:
         named: The modules whose calls are kept at any depth.
-        opaque: The ids of the modules that are known to hold no loss, so that nothing inside them is watched.
-        also: The ids of modules inside those that the step calls itself.
+        opaque: The ids of the modules that are known to compute no loss, so that nothing inside them is watched.
+        also: The ids of the submodules of opaque modules that the step calls directly.
         is_enough: Given the record so far, whether a rehearsal can end.
-        before_call: Is shown each call whose arguments were copied, before it runs.
+        before_call: Called with each call whose arguments were copied, before that call runs.
         is_rehearsal: Whether we run the step ourselves, and so eagerly and only until we have seen enough.
         keeps_state: Whether to keep the model's state before each such call.
     """
@@ -68,7 +68,7 @@ class StepWatcher:
 
     def __init__(self, root: nn.Module, batch: object, focus: Focus) -> None:
         self._root, self._focus, self._thread = root, focus, threading.current_thread()
-        self._flow, self._device = Dataflow(self._see_loss), cast(torch.device, root.device)
+        self._flow, self._device = Dataflow(self._record_loss), cast(torch.device, root.device)
         self._open_calls: list[Call] = []
         self._entered: nn.Module | None = None  # it was called, and has not reached its `forward` yet
         self._opaque: set[int] = set()
@@ -78,6 +78,7 @@ class StepWatcher:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
+        """Record the module calls, operations and losses of the block into ``record``. ``StopStep`` ends the block."""
         with ExitStack() as stack:
             for name, module in list(self._watched_modules(self._root, "", set(), is_hidden=False)):
                 if id(module) in self._focus.opaque or isinstance(module, _FUSED) or self._is_compiled(module):
@@ -96,7 +97,7 @@ class StepWatcher:
     def _watched_modules(
         self, module: nn.Module, name: str, seen: set[int], *, is_hidden: bool
     ) -> Iterator[tuple[str, nn.Module]]:
-        """Yield the modules with weights. A metric may have some too, and is no model."""
+        """Yield the names and modules to patch: those with weights, except metrics, which may have weights too."""
         if id(module) in seen or isinstance(module, Metric):
             return
         if not is_hidden or id(module) in self._focus.also:
@@ -131,11 +132,12 @@ class StepWatcher:
     def _call(
         self, name: str, module: nn.Module, method: Callable[..., object], args: Any, kwargs: Any, *, is_direct: bool
     ) -> object:
-        flow, call, draws = self._flow, None, None
+        """Run a module's method, and record the call. Errors in the recording do not reach the step."""
+        flow, call, rng_state = self._flow, None, None
         if not flow.is_stopped:
             with flow.keeping_errors():
-                call = self._begin(name, module, args, kwargs, is_direct=is_direct)
-                draws = None if call is None or call.arguments is None else random_state(self._device)
+                call = self._record_call_start(name, module, args, kwargs, is_direct=is_direct)
+                rng_state = None if call is None or call.arguments is None else random_state(self._device)
         is_opaque = flow.is_stopped or id(module) in self._opaque
         with ExitStack() as stack:
             stack.callback(self._open_calls.__delitem__, slice(len(self._open_calls), None))
@@ -146,7 +148,7 @@ class StepWatcher:
             result = method(*args, **kwargs)
         if call is not None and not flow.is_stopped:
             with flow.keeping_errors():
-                call.is_repeatable &= draws is None or draws == random_state(self._device)
+                call.is_repeatable &= rng_state is None or rng_state == random_state(self._device)
                 self._finish(call, [x for _, x in tensors_by_path((args, kwargs))], result, is_opaque=is_opaque)
                 self._stop_if_enough()
         return result
@@ -160,7 +162,10 @@ class StepWatcher:
         finally:
             self._is_inside_opaque = False
 
-    def _begin(self, name: str, module: nn.Module, args: Any, kwargs: Any, *, is_direct: bool) -> Call | None:
+    def _record_call_start(
+        self, name: str, module: nn.Module, args: Any, kwargs: Any, *, is_direct: bool
+    ) -> Call | None:
+        """Record the start of a call, and copy its arguments and the model's state if it could be the model's call."""
         if not args and not kwargs:  # it only computes a weight, as a parametrization does
             return None
         inputs = [self._flow.node(tensor) for _, tensor in tensors_by_path((args, kwargs))]
@@ -174,40 +179,42 @@ class StepWatcher:
                 if self._focus.keeps_state and may_be_model:
                     call.state = parent.state if parent and parent.state else Snapshot(self._root)
                 call.is_autocast = torch.is_autocast_enabled(self._device.type)
-                # Only its fused path, which has no gradient, gives zeros at padded positions.
+                # TransformerEncoder gives zeros at padded positions only on its fused path, which has no gradient.
                 call.is_repeatable = not any(vars(x).get("use_nested_tensor") for x in Parts.of(module).modules)
                 self._focus.before_call(call, self.record)
         return call
 
-    def _finish(self, call: Call, given: list[Tensor], result: object, *, is_opaque: bool) -> None:
+    def _finish(self, call: Call, inputs: list[Tensor], result: object, *, is_opaque: bool) -> None:
+        """Record a call's outputs. Unless it computed a loss, drop the nested calls that the user has not named."""
         flow, events = self._flow, self.record.events
-        outputs = {path: x for path, x in tensors_by_path(result) if all(x is not other for other in given)}
+        outputs = {path: x for path, x in tensors_by_path(result) if all(x is not other for other in inputs)}
         if is_opaque:
-            flow.record("call", given, {}, list(outputs.values()))
-        elif not call.holds_loss:  # new nodes, whose readers are the step's and not the module's own
+            flow.record("call", inputs, {}, list(outputs.values()))
+        elif not call.holds_loss:  # make new nodes, so that only uses outside the module count as their readers
             for tensor in outputs.values():
                 flow.record("alias", [tensor], {}, [tensor])
         call.outputs = {path: flow.node(tensor) for path, tensor in outputs.items()}
         flow.computed.update(call.outputs.values())
         flow.returned.update(call.outputs.values())
         if call.arguments is not None or (isinstance(result, Tensor) and result.ndim <= 2):
-            call.result = map_object_tensors(result, _kept)
+            call.result = map_object_tensors(result, _detach_output)
         if not call.holds_loss:
             start = events.index(call) + 1
             events[start:] = [x for x in events[start:] if isinstance(x, Call) and self._is_named(x)]
 
-    def _see_loss(self, name: str, read: Tensor, target: Tensor, options: Mapping[str, Any]) -> None:
+    def _record_loss(self, name: str, loss_input: Tensor, target: Tensor, options: Mapping[str, Any]) -> None:
+        """Record a call of a loss function, if it compares a module's output with data."""
         flow = self._flow
-        if flow.node(read) not in flow.computed:  # a distance takes its arguments in either order
-            read, target = target, read
-        if not flow.is_differentiable(flow.node(read)) or flow.node(target) in flow.computed:
-            return  # it compares no output with the data, as a loss between two networks does not
-        kept = _kept(read) if read.numel() <= _COPIED_UP_TO else None
+        if flow.node(loss_input) not in flow.computed:  # a distance takes its arguments in either order
+            loss_input, target = target, loss_input
+        if not flow.is_differentiable(flow.node(loss_input)) or flow.node(target) in flow.computed:
+            return  # it does not compare an output with data: for example, a loss between two networks
+        kept = _detach_output(loss_input) if loss_input.numel() <= _COPIED_UP_TO else None
         labels = as_plain(target).detach().clone()
         is_masked = options.get("reduction") == "none" or (
             LOSS_KINDS[name] == "sigmoid" and options.get("weight") is not None
         )
-        nodes = flow.node(read), flow.node(target)
+        nodes = flow.node(loss_input), flow.node(target)
         self.record.events.append(Loss(name, kept, labels, options.get("ignore_index"), is_masked, *nodes))
         for call in self._open_calls:
             call.holds_loss = True
@@ -222,7 +229,7 @@ class StepWatcher:
 
 
 def _has_weights(module: nn.Module) -> bool:
-    """FSDP may have flattened them, and left plain tensors in their place."""
+    """Check whether a module has parameters, or the plain tensors that FSDP leaves after flattening them."""
     flattened = (x for part in module.modules() if is_managed_by_fsdp(part) for x in vars(part).values())
     return next(module.parameters(), None) is not None or any(isinstance(x, Tensor) for x in flattened)
 
@@ -233,7 +240,7 @@ def copied(tensor: Tensor) -> Tensor:
     return copy if subclass is None else subclass.apply(copy)
 
 
-def _kept(output: Tensor) -> Tensor:
-    """The step may go on to change an output in place, but a language model's logits are too large to copy."""
+def _detach_output(output: Tensor) -> Tensor:
+    """Detach an output, and copy it in case the step changes it in place. A language model's are too large to copy."""
     output = as_plain(output).detach()
     return output.clone() if output.numel() <= _COPIED_UP_TO else output
