@@ -1,4 +1,4 @@
-"""Attribution metrics at every validation run."""
+"""Lightning callbacks that log attribution metrics in each validation or test run."""
 
 from lightning.pytorch import LightningModule, Trainer
 
@@ -14,37 +14,40 @@ class AttributionCallback(LoggedAttributions, EvaluationCallback[AttributionEval
     The model, its inputs, the labels and the task are taken from the module's own step.
 
     Args:
-        metrics: Name to metric, yours included. An ``update`` of your own gets the attributions first, then
+        metrics: A mapping of name to metric. A custom metric's ``update`` gets the attributions first, then
             whichever of ``inputs``, ``labels``, ``target``, ``regions``, ``mask`` and ``model`` it names. After a run,
-            these objects hold the first loader's state.
+            these objects hold the state for the first DataLoader.
         explainer: One of the names that :func:`~explainmetrics.explain` lists, a Captum attribution
             class or a ``functools.partial`` of one, or a function ``(model, inputs, target)``.
         target: The output to explain: ``"label"``, ``"prediction"`` or an index.
         task: What the outputs mean: ``"binary"``, ``"multiclass"``, ``"multilabel"`` or ``"regression"``. ``"auto"``
-            takes it from the step's loss or the first labels, and asks where neither shows it.
+            infers it from the step's loss or the first labels, and raises if neither determines it.
         layer: Attribute at this layer's output. Token models need it, and get one value per real token.
         features: The names or positions of the inputs to explain. The default is every input that the model
             uses, masks aside.
-        channel_dim: For the metrics that leave theirs at ``"auto"``. The default is the model's channel axis.
+        channel_dim: The channel dimension, for the metrics whose own ``channel_dim`` is ``"auto"``. By default it is
+            inferred from the model.
         ignore_special_tokens: Leave special tokens, and a ViT's class token, out of the scores.
         every_n_epochs: In ``fit``, measure only in every n-th epoch. In the others, nothing goes to the loggers,
             and monitors see NaN.
-        batch_size: The most samples in one of our passes. By default a batch is cut only to fit into memory.
+        batch_size: The maximum number of samples in one of the callback's forward passes. By default a batch is split
+            only to fit into memory.
         max_samples: Score only a random subset of each loader, which is the same in every run and on any ranks.
-        max_batches: Score only the first so many batches of each loader, on each rank.
+        max_batches: Score only this many batches from the start of each DataLoader, on each rank.
         module: The name of the submodule that is the model, if the step calls several.
-        output: The part of the model's result to follow: a key, an attribute's name, an index, or a function of it.
-        forward: An adapter such as ``Segmentation``, which takes the step's call. Or a function
-            ``forward(pl_module, inputs)``, which is then followed in place of the step.
+        output: The part of the model's result to explain: a key, an attribute's name, an index, or a function of it.
+        forward: An adapter such as ``Segmentation``, which wraps the step's call of the model. Or a function
+            ``forward(pl_module, inputs)``, which is then explained instead of that call.
         unpack: ``unpack(batch)`` returns ``(inputs, labels)`` or ``(inputs, labels, regions)``. By default,
             regions are a batch's third item or its ``"regions"`` entry.
-        mask: ``mask(inputs)`` marks the real positions. The default is the mask that the model uses.
+        mask: ``mask(inputs)`` returns the padding mask, true at real positions.
+            The default is the mask that the model uses.
         attribute_kwargs: Keywords for Captum's ``attribute``, or for your function.
-        seed: Fixes the draws of the explainer, and of the metrics that have no seed of their own.
+        seed: Seeds the explainer, and the metrics that have no seed of their own.
         log_figures: Send the first metric's best and worst maps over their inputs, and any Deletion or Insertion
-            curve, to the loggers. ``tokenizer``, ``column_names`` and ``class_names`` give them words.
+            curve, to the loggers. ``tokenizer``, ``column_names`` and ``class_names`` label the figures.
         prog_bar: Show the logged values in the progress bar.
-        strict: Raise if it fails during training, instead of logging NaN with a warning.
+        strict: Raise if the callback fails during training, instead of logging NaN with a warning.
     """
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
@@ -56,8 +59,8 @@ class AttributionCallback(LoggedAttributions, EvaluationCallback[AttributionEval
             )
         if stage == "fit" and trainer.is_global_zero:
             for name in self.metrics:
-                for watcher, key in monitors_of(trainer, [str(name)]):
-                    self.warn_of_monitor(type(watcher).__name__, key, name)
+                for monitor_owner, key in monitors_of(trainer, [str(name)]):
+                    self.warn_of_monitor(type(monitor_owner).__name__, key, name)
 
 
 class SparsenessCallback(LoggedSparseness, AttributionCallback):
@@ -65,7 +68,7 @@ class SparsenessCallback(LoggedSparseness, AttributionCallback):
 
     Args:
         explainer: A name such as ``"saliency"``, a Captum class, or a function ``(model, inputs, target)``.
-        name: The key's last part.
+        name: The last part of the log key.
         nan_strategy: ``"ignore"`` leaves out the samples without a score, which otherwise make the mean NaN.
         kwargs: The options of :class:`AttributionCallback`, such as ``target``, ``layer`` and ``unpack``.
     """

@@ -1,4 +1,4 @@
-"""The hooks that every callback here shares."""
+"""The base class of the Lightning callbacks, with the hooks that they share."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     class StandaloneCallback:
-        """Its hooks take that package's twins of Trainer and LightningModule, which only repeat the types."""
+        """A stub for type checkers: the real class repeats every hook with ``pytorch_lightning``'s own types."""
 else:
     from pytorch_lightning import Callback as StandaloneCallback
 
@@ -40,7 +40,7 @@ E = TypeVar("E", bound=Evaluator)
 
 
 class _Run(NamedTuple):
-    """What our callbacks share in one validation or test run. It has no ``runner`` if making that has failed."""
+    """The state that our callbacks share in one validation or test run. ``runner`` is None if setup failed."""
 
     runtime: Runtime
     failures: Failures
@@ -48,11 +48,11 @@ class _Run(NamedTuple):
 
 
 class EvaluationCallback(Logged[E], Callback, StandaloneCallback):
-    """Hosts the runner in each validation or test run, for Trainers of either Lightning package."""
+    """Drives a ``StepRunner`` in each validation or test run, under ``lightning`` or ``pytorch_lightning``."""
 
     _evaluator: E | None = None
     _run: _Run | None = None
-    _logged: frozenset[str] = frozenset()
+    _logged_keys: frozenset[str] = frozenset()
     _pauses: Sequence[Pause] = ()
 
     def _close(self) -> None:
@@ -72,7 +72,7 @@ class EvaluationCallback(Logged[E], Callback, StandaloneCallback):
             check_skipping(trainer, self.log_keys(pl_module))
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        if self._layers:  # now, and not after a first epoch without a sanity check
+        if self._layers:  # fail early: without a sanity check, a wrong name would only raise after an epoch
             find_layers(pl_module, self._layers)
         if self.module is not None:
             find_layers(pl_module, self.module, "module")
@@ -99,20 +99,22 @@ class EvaluationCallback(Logged[E], Callback, StandaloneCallback):
             self._evaluator = self.new_evaluator(len(loaders_of(trainer)), is_trial=trainer.sanity_checking)
             self._evaluator.max_batches = self.max_batches
         if self is callbacks_of(trainer)[-1]:
-            _share_a_run(trainer, pl_module)
+            _start_shared_run(trainer, pl_module)
 
     def on_validation_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: object, batch_idx: int, dataloader_idx: int = 0
     ) -> None:
         runner = self._run and self._run.runner
-        if runner and self is _measuring(trainer)[0]:  # the first of our callbacks drives for all
+        if (
+            runner and self is _active_callbacks(trainer)[0]
+        ):  # the first of our callbacks runs the batch for all of them
             _sync_buffers(runner, trainer)
             runner.take_next_batch(dataloader_idx)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         run, evaluator = self._run, self._evaluator
         if run is None or evaluator is None:
-            self._withdraw_values(trainer, pl_module)
+            self._reset_callback_metrics(trainer, pl_module)
             return
         stage, loaders = "test" if trainer.testing else "val", len(loaders_of(trainer))
 
@@ -126,15 +128,21 @@ class EvaluationCallback(Logged[E], Callback, StandaloneCallback):
             if run.runner is not None:
                 _sync_buffers(run.runner, trainer)
                 run.runner.finish()
-            found = self.conclude(evaluator, loaders, run.failures, run.runtime, show, _moment_of(trainer))
-            if found is None:
-                keys = self._logged or {full_key(n, key) for n in range(loaders) for key in self.log_keys(pl_module)}
+            results = self.conclude(evaluator, loaders, run.failures, run.runtime, show, _moment_of(trainer))
+            if results is None:
+                keys = self._logged_keys or {
+                    full_key(n, key) for n in range(loaders) for key in self.log_keys(pl_module)
+                }
                 self._log(pl_module, dict.fromkeys(sorted(keys), torch.nan))
-                self._withdraw_values(trainer, pl_module)
+                self._reset_callback_metrics(trainer, pl_module)
                 self._pauses = pause_monitors(trainer, self.log_keys(pl_module))
             else:
-                values = {full_key(n, key): value for n, own in enumerate(found) for key, value in own.items()}
-                self._logged |= set() if trainer.testing else set(values)
+                values = {
+                    full_key(n, key): value
+                    for n, loader_results in enumerate(results)
+                    for key, value in loader_results.items()
+                }
+                self._logged_keys |= set() if trainer.testing else set(values)
                 self._log(pl_module, values)
         self._close()
 
@@ -146,11 +154,14 @@ class EvaluationCallback(Logged[E], Callback, StandaloneCallback):
             pause.end()
         self._pauses = ()
 
-    def _withdraw_values(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        """After a skipped run, a monitor must find its key, and must not take the last value for these weights'."""
+    def _reset_callback_metrics(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        """Set our entries of ``callback_metrics`` to NaN after a skipped or failed run.
+
+        A monitor must still find its key, and must not attribute the previous value to the current weights.
+        """
         monitored = {key for _, key in monitors_of(trainer, self.log_keys(pl_module))}
         nan = torch.full((), torch.nan, device=pl_module.device)
-        trainer.callback_metrics.update(dict.fromkeys(monitored | self._logged, nan))
+        trainer.callback_metrics.update(dict.fromkeys(monitored | self._logged_keys, nan))
 
     def _log(self, pl_module: LightningModule, values: Mapping[str, Tensor | float]) -> None:
         for key, value in values.items():
@@ -159,7 +170,7 @@ class EvaluationCallback(Logged[E], Callback, StandaloneCallback):
                 torch.as_tensor(value, dtype=torch.float32, device=pl_module.device),
                 self.prog_bar,
                 sync_dist=True,
-                reduce_fx="max",  # every rank has the same value, which a mean over them would round
+                reduce_fx="max",  # all ranks have the same value, and a mean would add rounding error
                 add_dataloader_idx=False,
             )
 
@@ -176,12 +187,12 @@ class EvaluationCallback(Logged[E], Callback, StandaloneCallback):
 
 
 def callbacks_of(trainer: Trainer) -> list[EvaluationCallback[Evaluator]]:
-    """The Trainer's callbacks that are ours, in its order."""
+    """Return the Trainer's explainmetrics callbacks, in the Trainer's order."""
     return [c for c in trainer.callbacks if isinstance(c, EvaluationCallback)]  # type: ignore[attr-defined]
 
 
-def _measuring(trainer: Trainer) -> list[EvaluationCallback[Evaluator]]:
-    """Those that do not skip this run."""
+def _active_callbacks(trainer: Trainer) -> list[EvaluationCallback[Evaluator]]:
+    """Return our callbacks that do not skip this run."""
     return [callback for callback in callbacks_of(trainer) if callback._evaluator is not None]
 
 
@@ -190,28 +201,33 @@ def _is_in_training(trainer: Trainer) -> bool:
 
 
 def _moment_of(trainer: Trainer) -> Moment | None:
+    """Return the stage, epoch and step of this run, or None in the sanity check."""
     stage = "fit" if trainer.state.fn == "fit" else "test" if trainer.testing else "validate"
     return None if trainer.sanity_checking else Moment(stage, trainer.current_epoch, trainer.global_step)
 
 
-def _share_a_run(trainer: Trainer, pl_module: LightningModule) -> None:
+def _start_shared_run(trainer: Trainer, pl_module: LightningModule) -> None:
+    """Create one runner for all active callbacks, so that they can share forward and backward passes."""
     if callbacks := {x._evaluator: x for x in callbacks_of(trainer) if x._evaluator is not None}:
         runtime, runner = runtime_of(trainer, pl_module), None
         failures = Failures(runtime, [x for x in callbacks if _is_in_training(trainer) and not callbacks[x].strict])
         with failures.on_all_ranks(*callbacks):
-            check_loaders(type(_measuring(trainer)[0]).__name__, trainer)
+            check_loaders(type(_active_callbacks(trainer)[0]).__name__, trainer)
             sources = [Source(loader, runtime) for loader in loaders_of(trainer)]
             for source in sources:
                 source.find_padding()
             runner = StepRunner(trainer, callbacks, sources, runtime, failures)
-        if failures.causes and runner is not None:  # on another rank
+        if failures.causes and runner is not None:  # setup failed on another rank
             runner.close()
         for callback in callbacks.values():
             callback._run = _Run(runtime, failures, None if failures.causes else runner)
 
 
 def _sync_buffers(runner: StepRunner, trainer: Trainer) -> None:
-    """Each rank has its own BatchNorm statistics until DDP's next forward, which a rank without batches never makes."""
+    """Sync DDP's buffers across ranks before the runner starts.
+
+    Each rank has its own BatchNorm statistics until DDP's next forward pass, which a rank without batches never runs.
+    """
     if not runner.has_started and isinstance(trainer.model, DistributedDataParallel):
         with measuring():
             sync_buffers(trainer.model)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def log_figure(trainer: Trainer, key: str, figure: "Figure") -> None:
-    """Into each logger's own run, or as a PNG file in the folder of a logger that takes no figures."""
+    """Send a figure to each logger and close it. If a logger takes no figures, save a PNG file in its folder."""
     step = logged_step(trainer)
     file = f"figures/{figure_file(key.replace('/', '-'), step)}"
     loggers: list[Any] = [] if trainer.fast_dev_run else trainer.loggers  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""Log keys that the Trainer, a logger or a monitor would mishandle."""
+"""Checks for log keys that a logger would mishandle, and protection of monitors from NaN values."""
 
 import re
 import sys
@@ -9,32 +9,33 @@ from typing import NamedTuple
 from lightning.pytorch import Trainer
 
 _MLFLOW_DELETES = re.compile(r"[^a-zA-Z0-9_/. -]")  # what Lightning's MLflow logger takes out of a key
-_MLFLOW_ROOM = 250 - len("test/") - len("/dataloader_idx_00")
+_MLFLOW_MAX_KEY_LENGTH = 250 - len("test/") - len("/dataloader_idx_00")
 
 
 def is_a(item: object, class_name: str) -> bool:
-    """By name, which is the same in both Lightning packages."""
+    """Check ``isinstance`` by class name, which is the same in both Lightning packages."""
     return any(kind.__name__ == class_name for kind in type(item).__mro__)
 
 
 def check_keys(keys: Sequence[str], trainer: Trainer) -> None:
-    """``keys`` are those of all our callbacks, without the stage and the loader."""
+    """Raise if an MLflow logger cannot log ``keys``: those of all our callbacks, without the stage and the loader."""
     if any(is_a(logger, "MLFlowLogger") for logger in trainer.loggers):
-        for fault in _mlflow_faults(keys):
+        for fault in _mlflow_key_problems(keys):
             raise ValueError(
                 f"MLflow cannot log {fault}. Rename the concept, class or metric: MLflow keeps only ASCII letters, "
                 "digits, spaces and `_-.`, and takes a `/` for a folder."
             )
 
 
-def _mlflow_faults(keys: Sequence[str]) -> Iterator[str]:
+def _mlflow_key_problems(keys: Sequence[str]) -> Iterator[str]:
+    """Yield a description of each key that MLflow would reject or confuse with another."""
     series: dict[str, str] = {}
     for key in keys:
         kept = _MLFLOW_DELETES.sub("", key)
         if any(part in ("", ".", "..") for part in kept.split("/")):
             yield f"'val/{key}', of which it would keep 'val/{kept}'"
-        if len(kept) > _MLFLOW_ROOM:
-            yield f"'val/{key}', which is longer than {_MLFLOW_ROOM} characters"
+        if len(kept) > _MLFLOW_MAX_KEY_LENGTH:
+            yield f"'val/{key}', which is longer than {_MLFLOW_MAX_KEY_LENGTH} characters"
         if series.setdefault(kept, key) != key:
             yield f"'val/{key}' and 'val/{series[kept]}' apart, since both become 'val/{kept}'"
     for kept, key in series.items():
@@ -44,7 +45,7 @@ def _mlflow_faults(keys: Sequence[str]) -> Iterator[str]:
 
 
 def monitors_of(trainer: Trainer, keys: Sequence[str]) -> Iterator[tuple[object, str]]:
-    """The callbacks and learning-rate schedulers that follow one of ``keys``, each with its whole key."""
+    """Yield each callback or learning-rate scheduler config that monitors one of ``keys``, with its full key."""
     for watcher in (*trainer.callbacks, *trainer.lr_scheduler_configs):  # type: ignore[attr-defined]
         monitor = getattr(watcher, "monitor", None)
         if isinstance(monitor, str) and any(f"{monitor}/".startswith(f"val/{key}/") for key in keys):
@@ -52,20 +53,21 @@ def monitors_of(trainer: Trainer, keys: Sequence[str]) -> Iterator[tuple[object,
 
 
 class Pause(NamedTuple):
-    """The attributes that a monitor had before it was paused."""
+    """A paused monitor, with the ``names`` of its overridden attributes and their values from ``before``."""
 
     watcher: object
     names: Sequence[str]
     before: dict[str, object]
 
     def end(self) -> None:
+        """Restore the monitor's attributes."""
         for name in self.names:
             vars(self.watcher).pop(name, None)
         vars(self.watcher).update(self.before)
 
 
 def pause_monitors(trainer: Trainer, keys: Sequence[str]) -> list[Pause]:
-    """Keep a failed run's NaN from ``EarlyStopping`` and ``ReduceLROnPlateau``, which would count it as a bad one."""
+    """Pause ``EarlyStopping`` and ``ReduceLROnPlateau``, which would count a failed run's NaN as a bad result."""
     pauses = []
     for watcher, _ in monitors_of(trainer, keys):
         changes: dict[str, object] = {"frequency": sys.maxsize} if is_a(watcher, "LRSchedulerConfig") else {}
@@ -77,13 +79,14 @@ def pause_monitors(trainer: Trainer, keys: Sequence[str]) -> list[Pause]:
 
 
 def _skip(*args: object) -> None:
-    """Stand in for a hook. Unlike a lambda, it pickles."""
+    """Do nothing, in place of a hook. Unlike a lambda, this function can be pickled."""
 
 
 def check_skipping(trainer: Trainer, keys: Sequence[str]) -> None:
+    """Raise if ``EarlyStopping`` would stop at the NaN of an epoch that ``every_n_epochs`` skips."""
     for watcher, monitor in monitors_of(trainer, keys):
         if getattr(watcher, "check_finite", False):
             raise ValueError(
-                f"With `every_n_epochs`, {monitor!r} is NaN in the epochs between, at which EarlyStopping would stop. "
+                f"With `every_n_epochs`, {monitor!r} is NaN in the skipped epochs, at which EarlyStopping would stop. "
                 "Give it `check_finite=False`, and a `patience` that counts those epochs too."
             )

@@ -1,4 +1,4 @@
-"""TCAV at every validation run."""
+"""The Lightning callback that runs TCAV in each validation or test run."""
 
 from itertools import repeat
 from typing import Any
@@ -30,35 +30,36 @@ class TCAVCallback(LoggedStudy, EvaluationCallback[TCAVEvaluator]):
             tensor of model inputs, a tuple or dict of tensors, a ``Dataset``, a ``DataLoader``, a folder or list of
             images, a ``.pt`` or ``.npy`` file, or a :class:`~explainmetrics.Concept`.
         negatives: Examples that differ from a concept's only by the concept.
-        cavs: Fixed vectors or their file, to score in place of ``concepts``.
+        cavs: Fixed concept activation vectors (CAVs) or their file, to score instead of ``concepts``.
         targets: Class indices, or a mapping of name to index. ``None`` is for a single output.
         name: Replaces ``tcav`` in the keys and goes before ``cav_accuracy``, to tell two callbacks apart.
         log_rows: ``"all"``; ``"summary"`` for only the numbers of significant and of specific rows; or the
             ``(target, concept)`` pairs to log. The report always has every row.
         module: The name of the submodule that is the model, if the step calls several.
-        output: The part of the model's result to follow: a key, an attribute's name, an index, or a function of it.
+        output: The part of the model's result to explain: a key, an attribute's name, an index, or a function of it.
         every_n_epochs: In ``fit``, measure only in every n-th epoch. In the others, nothing goes to the loggers,
             and monitors see NaN.
-        batch_size: The most samples in one of our passes. By default a loader's batches are cut only to fit into
-            memory, and other examples go in 32s.
+        batch_size: The maximum number of samples in one of the callback's forward passes. By default a DataLoader's
+            batches are split only to fit into memory, and other examples run in batches of 32.
         max_samples: Score only a random subset of each loader, which is the same in every run and on any ranks.
-        max_batches: Score only the first so many batches of each loader, on each rank.
+        max_batches: Score only this many batches from the start of each DataLoader, on each rank.
         log_figures: Send the plots of the report and of the history to the Trainer's loggers.
         prog_bar: Show the logged values in the progress bar.
-        strict: Raise if it fails during training, instead of logging NaN with a warning.
+        strict: Raise if the callback fails during training, instead of logging NaN with a warning.
 
     :func:`~explainmetrics.run_tcav` describes the options of the method, such as ``solver``, ``pool`` and ``task``.
 
     Attributes:
         reports: The last run's report for each loader. Checkpoints keep their rows and notes.
-        history: The logged rows of every run. It goes on after a checkpoint.
+        history: The logged rows of every run. It continues when training resumes from a checkpoint.
     """
 
     _is_fitting = True
 
     def state_dict(self) -> dict[str, object]:
+        """Return the format's version, the last reports and the history, for a checkpoint."""
         reports = []
-        for report in self.reports:  # the intervals stand beside the rows, whose fields the format fixes
+        for report in self.reports:  # the stored format fixes a row's fields, so intervals are stored separately
             rows = report.to_dicts()
             intervals = [{name: row.pop(name) for name in ("impact_low", "impact_high")} for row in rows]
             effects = [{name: row.pop(name) for name in ("effect_low", "effect_high")} for row in rows]
@@ -66,6 +67,7 @@ class TCAVCallback(LoggedStudy, EvaluationCallback[TCAVEvaluator]):
         return {"version": STATE_VERSION, "reports": reports, "history": self.history.to_document()}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Restore the reports and the history. Outside ``fit``, an existing history is kept."""
         check_version(state_dict, "a TCAVCallback's state", STATE_VERSION)
         self.reports = []
         for report in state_dict["reports"]:
@@ -73,7 +75,7 @@ class TCAVCallback(LoggedStudy, EvaluationCallback[TCAVEvaluator]):
                 report["rows"], *(report.get(name, repeat({})) for name in ("intervals", "effects")), strict=False
             )
             self.reports.append(TCAVReport([TCAVRow(**row, **a, **b) for row, a, b in parts], report["notes"]))
-        if self._is_fitting or not self.history:  # testing the best checkpoint must not cut off the later epochs
+        if self._is_fitting or not self.history:  # testing the best checkpoint must not drop the later epochs
             stored = state_dict.get("history")
             self.history = TCAVHistory() if stored is None else TCAVHistory.from_document(stored)
         for loader, report in enumerate(self.reports):
