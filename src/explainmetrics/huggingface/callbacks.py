@@ -1,4 +1,4 @@
-"""The callbacks for the Hugging Face ``Trainer``, with the options of their twins in ``explainmetrics.callbacks``."""
+"""The callbacks for the Hugging Face ``Trainer``, with the same options as those in ``explainmetrics.callbacks``."""
 
 import math
 import warnings
@@ -31,12 +31,14 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-_STATE = "explainmetrics"
+_STATE_KEY = "explainmetrics"
 
 
 class _Attached(TrainerCallback):
+    """The base class of callbacks that are added with :meth:`attach`. Passing one in ``callbacks`` raises."""
+
     def attach(self, trainer: Trainer) -> Self:
-        """Measure in each of the Trainer's evaluations, and add the values to its metrics as ``eval_{key}``."""
+        """Run in each of the Trainer's evaluations, and add ``eval_{key}`` to its metrics. Return this callback."""
         host = next((x for x in trainer.callback_handler.callbacks if isinstance(x, _Host)), None) or _Host(trainer)
         host.add(cast(Logged[Evaluator], self))
         return self
@@ -59,11 +61,11 @@ class SparsenessCallback(LoggedSparseness, AttributionCallback):
 
 
 class TCAVCallback(LoggedStudy, _Attached):
-    """Runs a study on the current weights in each evaluation, and logs ``eval_tcav/{layer}/{target}/{concept}``."""
+    """Runs TCAV on the current weights in each evaluation, and logs ``eval_tcav/{layer}/{target}/{concept}``."""
 
 
 class _Host(TrainerCallback):
-    """Runs all of one Trainer's callbacks after its evaluation loop, before it logs and picks the best checkpoint."""
+    """Runs our callbacks after a Trainer's evaluation loop, before it logs and picks the best checkpoint."""
 
     def __init__(self, trainer: Trainer) -> None:
         if trainer.is_fsdp_xla_enabled or getattr(trainer.accelerator, "parallelism_config", None):
@@ -73,12 +75,15 @@ class _Host(TrainerCallback):
             )
         self._trainer, self._callbacks = trainer, list[Logged[Evaluator]]()
         self._evaluated: tuple[object, object] = None, None  # the latest evaluation loader, and its dataset
-        self._keys: dict[Logged[Evaluator], list[str]] = {}  # those that each has logged
+        self._keys: dict[Logged[Evaluator], list[str]] = {}  # the keys that each callback has logged
         self._get_loader, self._loop = trainer.get_eval_dataloader, trainer.evaluation_loop
-        vars(trainer).update(get_eval_dataloader=self._noting_dataset, evaluation_loop=self._loop_and_measure)
+        vars(trainer).update(
+            get_eval_dataloader=self._get_loader_and_note_dataset, evaluation_loop=self._loop_and_measure
+        )
         trainer.add_callback(self)
 
     def add(self, callback: Logged[Evaluator]) -> None:
+        """Register a callback. Raise if its keys collide, and warn if it is unsuited to picking the best model."""
         model, args = cast(nn.Module, self._trainer.model), self._trainer.args
         callback.name_layers(model)
         check_distinct([*self._callbacks, callback], model, "eval_")
@@ -90,8 +95,8 @@ class _Host(TrainerCallback):
                 warnings.warn(f"Lower is better for {monitored!r}. Set `greater_is_better=False`.", stacklevel=3)
 
     def on_train_begin(self, *args: object, **kwargs: object) -> None:
-        """Try a batch of each evaluation dataset, so that a wrong set-up raises before the first optimizer step."""
-        trainer, stored = self._trainer, cast(Any, self._trainer.state.stateful_callbacks).get(_STATE, {})
+        """Run one batch of each evaluation dataset, so that a wrong setup raises before the first optimizer step."""
+        trainer, stored = self._trainer, cast(Any, self._trainer.state.stateful_callbacks).get(_STATE_KEY, {})
         for study in self._studies():
             study.prepare_for_training(cast(nn.Module, trainer.model), warns=trainer.is_world_process_zero())
             if study.state_key in stored and trainer.state.global_step:
@@ -100,7 +105,7 @@ class _Host(TrainerCallback):
         for name in datasets if isinstance(datasets, dict) else [] if datasets is None else [None]:
             dataset = datasets if name is None else datasets[name]
             if dataset is trainer.train_dataset and isinstance(dataset, IterableDataset):
-                continue  # it may not start again for the training
+                continue  # the stream may not restart, and training needs it
             with keep_random_state(trainer.args.device):
                 loader = self._get_loader(name)
             self._measure(self._callbacks, loader, dataset, "", is_trial=True)
@@ -108,27 +113,38 @@ class _Host(TrainerCallback):
     def _studies(self) -> list[LoggedStudy]:
         return [x for x in self._callbacks if isinstance(x, LoggedStudy)]
 
-    def _noting_dataset(self, eval_dataset: Any = None) -> object:
-        own: Any = self._trainer.eval_dataset
-        dataset = own[eval_dataset] if isinstance(eval_dataset, str) else own if eval_dataset is None else eval_dataset
+    def _get_loader_and_note_dataset(self, eval_dataset: Any = None) -> object:
+        """Wrap ``get_eval_dataloader`` to remember the DataLoader and the dataset that it was made from."""
+        default: Any = self._trainer.eval_dataset
+        dataset = (
+            default[eval_dataset]
+            if isinstance(eval_dataset, str)
+            else default
+            if eval_dataset is None
+            else eval_dataset
+        )
         self._evaluated = self._get_loader(eval_dataset), dataset
         return self._evaluated[0]
 
     def _loop_and_measure(self, dataloader: Any, *args: Any, **kwargs: Any) -> object:
+        """Wrap ``evaluation_loop`` to add the callbacks' values to its metrics."""
         (loader, dataset), self._evaluated = self._evaluated, (None, None)
         trainer, output = self._trainer, self._loop(dataloader, *args, **kwargs)
-        if loader is dataloader and output.metrics is not None:  # and not in `predict`
+        if loader is dataloader and output.metrics is not None:  # `predict` runs this loop too, on another loader
             prefix, epoch = kwargs.get("metric_key_prefix", "eval"), math.ceil(trainer.state.epoch or 0)
             due = [x for x in self._callbacks if not trainer.is_in_train or epoch % x.every_n_epochs == 0]
             values = self._measure(due, loader, dataset, prefix, is_trial=False) if due else {}
-            output.metrics.update(values | self._for_the_monitor(values, prefix))
+            output.metrics.update(values | self._missing_monitor_value(values, prefix))
             # The Trainer writes this into each checkpoint, and reads it back when it resumes.
             if histories := {study.state_key: study.history.to_document() for study in self._studies()}:
-                cast(Any, trainer.state.stateful_callbacks)[_STATE] = histories
+                cast(Any, trainer.state.stateful_callbacks)[_STATE_KEY] = histories
         return output
 
-    def _for_the_monitor(self, values: Mapping[str, float], prefix: str) -> dict[str, float]:
-        """The Trainer must find its key after a skipped or a failed run too, which must not use up any patience."""
+    def _missing_monitor_value(self, values: Mapping[str, float], prefix: str) -> dict[str, float]:
+        """Return NaN for ``metric_for_best_model`` if it is one of our keys and the run was skipped or failed.
+
+        The Trainer requires the key. Such a run must not use up early stopping's patience, so its counter is lowered.
+        """
         trainer = self._trainer
         monitored = f"eval_{(trainer.args.metric_for_best_model or '').removeprefix('eval_')}"
         keys = (f"{prefix}_{key}/" for x in self._callbacks for key in x.log_keys(cast(nn.Module, trainer.model)))
@@ -142,6 +158,7 @@ class _Host(TrainerCallback):
     def _measure(
         self, callbacks: Sequence[Logged[Evaluator]], loader: Any, dataset: Any, prefix: str, *, is_trial: bool
     ) -> dict[str, float]:
+        """Run ``callbacks`` on a DataLoader, and return their values by log key. A failed callback's are NaN."""
         trainer, values = self._trainer, dict[str, float]()
         model, in_training = cast(nn.Module, trainer.model), trainer.is_in_train and not is_trial
         group = dist.group.WORLD if trainer.accelerator.num_processes > 1 else None
@@ -164,13 +181,14 @@ class _Host(TrainerCallback):
             moment = None if is_trial else self._moment(prefix)
             for evaluator, callback in due.items():
                 missing = dict.fromkeys(self._keys.get(callback) or callback.log_keys(model), math.nan)
-                found = callback.conclude(evaluator, 1, failures, runtime, show, moment)
-                own: Mapping[str, SupportsFloat] = missing if found is None else found[0]
-                self._keys[callback] = list(own)
-                values |= {f"{prefix}_{key}": float(value) for key, value in own.items()}
+                results = callback.conclude(evaluator, 1, failures, runtime, show, moment)
+                callback_values: Mapping[str, SupportsFloat] = missing if results is None else results[0]
+                self._keys[callback] = list(callback_values)
+                values |= {f"{prefix}_{key}": float(value) for key, value in callback_values.items()}
         return values
 
     def _moment(self, prefix: str) -> Moment:
+        """Return the stage, epoch, step and dataset index of the evaluation whose keys have this ``prefix``."""
         trainer = self._trainer
         names = [f"eval_{name}" for name in trainer.eval_dataset] if isinstance(trainer.eval_dataset, dict) else []
         stage = "test" if not prefix.startswith("eval") else "fit" if trainer.is_in_train else "validate"
@@ -191,6 +209,7 @@ class _Host(TrainerCallback):
 
 
 def _tokenizer_of(trainer: Trainer) -> Any:
+    """Return the tokenizer of the Trainer's ``processing_class`` or data collator, or None."""
     holders = trainer.processing_class, trainer.data_collator
-    found = (getattr(holder, "tokenizer", holder) for holder in holders)
-    return next((x for x in found if hasattr(x, "all_special_ids")), None)
+    candidates = (getattr(holder, "tokenizer", holder) for holder in holders)
+    return next((x for x in candidates if hasattr(x, "all_special_ids")), None)

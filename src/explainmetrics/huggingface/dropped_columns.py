@@ -1,4 +1,4 @@
-"""Bringing back a dataset's columns that are for us, which the Hugging Face Trainer drops before it collates."""
+"""Restoring the dataset columns that the callbacks need, which the Hugging Face Trainer drops before it collates."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -22,28 +22,31 @@ Row = Mapping[str, Any]
 def with_dropped_columns(
     prepared: Any, original: Any, tokenizer: Any, label_names: Sequence[str], *, regions: bool
 ) -> Data:
-    """Return a copy of the Trainer's loader, whose batches also have our columns of the ``original`` dataset.
+    """Return a copy of the Trainer's DataLoader, whose batches also have our columns of the ``original`` dataset.
 
-    A lone one of the Trainer's ``label_names`` is also there as ``labels``.
+    Those are ``special_tokens_mask`` and, with ``regions``, the column of that name. If the Trainer has a single one of
+    ``label_names``, that entry is also added as ``labels``.
     """
     loader = private_copy(prepared)
-    collate = partial(_collated, loader.collate_fn, tokenizer, _COLUMNS[: 1 + regions])
-    if isinstance(loader.dataset, IterableDataset):  # whose rows are still whole, since its collator drops the columns
-        vars(loader)["collate_fn"] = partial(_of_whole_rows, collate)
+    collate = partial(_collate_with_columns, loader.collate_fn, tokenizer, _COLUMNS[: 1 + regions])
+    if isinstance(loader.dataset, IterableDataset):  # its rows keep every column until the collator drops them
+        vars(loader)["collate_fn"] = partial(_collate_original_rows, collate)
     else:
-        vars(loader).update(dataset=_WithWholeRows(loader.dataset, original), collate_fn=collate)
+        vars(loader).update(dataset=_WithOriginalRows(loader.dataset, original), collate_fn=collate)
     if len(label_names) == 1 and label_names[0] not in ("label", "labels"):
         vars(loader)["collate_fn"] = partial(_with_labels, loader.collate_fn, label_names[0])
     return cast(Data, loader)
 
 
 def _with_labels(collate: Callable[[Any], Any], name: str, items: list[Any]) -> object:
-    """The model keeps its own argument, which it may require."""
+    """Collate ``items``, and add the entry ``name`` as ``labels``. Its own key stays, since the model may need it."""
     batch = collate(items)
     return {"labels": batch[name], **batch} if name in batch else batch
 
 
-class _WithWholeRows(Dataset[object]):
+class _WithOriginalRows(Dataset[object]):
+    """A dataset of pairs: the Trainer's row, and the original row with all its columns."""
+
     def __init__(self, rows: Any, original: Any) -> None:
         self._rows, self._original = rows, original
 
@@ -52,37 +55,40 @@ class _WithWholeRows(Dataset[object]):
 
     def __getitem__(self, index: int) -> object:
         row = self._rows[index]
-        whole = row if self._rows is self._original else self._original[index]
-        return row, _entries(whole)
+        original_row = row if self._rows is self._original else self._original[index]
+        return row, _entries(original_row)
 
 
 def _entries(row: object) -> Row:
     return dict(row) if isinstance(row, Mapping) else {}
 
 
-def _of_whole_rows(collate: Callable[[Any], Any], rows: list[Any]) -> object:
+def _collate_original_rows(collate: Callable[[Any], Any], rows: list[Any]) -> object:
     return collate([(row, _entries(row)) for row in rows])
 
 
-def _collated(collate: Callable[[Any], Any], tokenizer: Any, names: Sequence[str], items: list[Any]) -> object:
-    batch, wholes = dict(collate([row for row, _ in items])), [whole for _, whole in items]
+def _collate_with_columns(
+    collate: Callable[[Any], Any], tokenizer: Any, names: Sequence[str], items: list[Any]
+) -> object:
+    """Collate pairs of ``(row, original row)``, and add the columns ``names``, padded like ``input_ids`` for text."""
+    batch, original_rows = dict(collate([row for row, _ in items])), [original for _, original in items]
     ids = batch.get("input_ids")
-    for name in (name for name in names if name in wholes[0]):
+    for name in (name for name in names if name in original_rows[0]):
         if not isinstance(ids, Tensor) or ids.ndim != 2:
-            values = [torch.as_tensor(whole[name]) for whole in wholes]
+            values = [torch.as_tensor(original[name]) for original in original_rows]
             batch.setdefault(name, torch.stack(values) if len({x.shape for x in values}) == 1 else values)
         elif name == "regions" or name not in batch:
-            real = batch.get("attention_mask", torch.ones_like(ids)) != 0
+            attended = batch.get("attention_mask", torch.ones_like(ids)) != 0
             rows = [
-                _token_flags(name, whole, x[on].tolist(), tokenizer)
-                for whole, x, on in zip(wholes, ids, real, strict=True)
+                _token_flags(name, original, x[row_mask].tolist(), tokenizer)
+                for original, x, row_mask in zip(original_rows, ids, attended, strict=True)
             ]
-            batch[name] = torch.zeros_like(ids).masked_scatter_(real, torch.cat(rows).to(ids.dtype))
+            batch[name] = torch.zeros_like(ids).masked_scatter_(attended, torch.cat(rows).to(ids.dtype))
     return batch
 
 
 def _token_flags(name: str, row: Row, ids: list[int], tokenizer: Any) -> Tensor:
-    """Return a flag for each of a sample's real tokens, which have these ``ids``."""
+    """Return column ``name`` as a 0/1 flag for each of a sample's non-padding tokens, which have these ``ids``."""
     marks = row[name].tolist() if hasattr(row[name], "tolist") else row[name]
     if not isinstance(marks, list) or len(marks) < len(ids) or not all(mark in (0, 1) for mark in marks):
         (rationale,) = cast(list[Rationale], read_rationales([marks]))
@@ -96,19 +102,25 @@ def _token_flags(name: str, row: Row, ids: list[int], tokenizer: Any) -> Tensor:
 
 
 def _flags_of_rationale(rationale: Rationale, marks: Any, row: Row, ids: list[int], tokenizer: Any) -> Tensor:
-    """Words are found in the row's own text, or else in the decoded one. Characters count only in the former."""
+    """Return a flag for each token, true where it lies in a rationale of words or character spans.
+
+    Words are looked up in the row's own text, or else in the decoded tokens. Character spans need the row's own text.
+    """
     if not getattr(tokenizer, "is_fast", False):
         raise ValueError(
             f"`regions` holds {marks!r}, which is no flag for each of {len(ids)} tokens. For words or spans, give the "
             "Trainer a fast tokenizer as its `processing_class`."
         )
-    own = [x for x in row.values() if isinstance(x, str) and x != marks]
-    texts = [(x, True) for x in sorted(own, key=len, reverse=True)]  # a title may be the start of the text
+    row_texts = [x for x in row.values() if isinstance(x, str) and x != marks]
+    texts = [(x, True) for x in sorted(row_texts, key=len, reverse=True)]  # a title may be the start of the text
     has_spans = isinstance(marks, tuple) or any(as_index(x) is None and not isinstance(x, str) for x in marks or ())
-    for text, is_own in [*texts, *((tokenizer.decode(ids, skip), False) for skip in (True, False) if not has_spans)]:
+    for text, is_from_row in [
+        *texts,
+        *((tokenizer.decode(ids, skip), False) for skip in (True, False) if not has_spans),
+    ]:
         for adds_special in (True, False):
             encoding = tokenizer(text, add_special_tokens=adds_special, verbose=False).encodings[0]
-            shared = _shared_start(encoding.ids, ids, is_whole=not is_own or "labels" not in row)
+            shared = _shared_prefix_length(encoding.ids, ids, is_whole=not is_from_row or "labels" not in row)
             if shared:
                 _, spans = located([encoding], [[text]])
                 tokens = Tokens({}, [text], spans, torch.ones(spans.shape[:2], dtype=torch.bool, device="cpu"))
@@ -120,9 +132,14 @@ def _flags_of_rationale(rationale: Rationale, marks: Any, row: Row, ids: list[in
     )
 
 
-def _shared_start(own: list[int], ids: list[int], *, is_whole: bool) -> int:
-    """Return how many tokens a text has in common with a sample that it is all of, or the prompt of; else 0."""
-    if own == ids or (not is_whole and own == ids[: len(own)]):
-        return len(own)
-    is_truncated = len(own) > len(ids) > 1 and own[: len(ids) - 1] == ids[:-1]  # the last may close the text
-    return len(ids) - (own[len(ids) - 1] != ids[-1]) if is_truncated else 0
+def _shared_prefix_length(text_ids: list[int], ids: list[int], *, is_whole: bool) -> int:
+    """Return the number of leading tokens that a text shares with a sample, or 0 if the text is not the sample's.
+
+    The sample may be the whole text or a truncation of it. Unless ``is_whole``, the text may also be only its prompt.
+    """
+    if text_ids == ids or (not is_whole and text_ids == ids[: len(text_ids)]):
+        return len(text_ids)
+    is_truncated = (
+        len(text_ids) > len(ids) > 1 and text_ids[: len(ids) - 1] == ids[:-1]
+    )  # the last may be a special token
+    return len(ids) - (text_ids[len(ids) - 1] != ids[-1]) if is_truncated else 0
