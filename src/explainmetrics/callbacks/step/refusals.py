@@ -96,9 +96,9 @@ def feeds_a_head(call: Call) -> UnclearStep:
 
 def named_module(record: StepRecord, name: str, count: int) -> ValueError:
     """Return the error for a ``module`` option whose module is not called exactly once."""
-    observed = f"calls it {count} times" if count else f"calls only {_listed(record.outermost)}"
+    actual = f"calls it {count} times" if count else f"calls only {_listed(record.outermost)}"
     return ValueError(
-        f"`module={name!r}` needs one call of that module, and the step {observed}. Name a module that it calls once, or "
+        f"`module={name!r}` needs one call of that module, and the step {actual}. Name a module that it calls once, or "
         f"pass {_own_forward(f'module.{name}(inputs)')}."
     )
 
