@@ -1,4 +1,4 @@
-"""The formulas, without state."""
+"""The functional interface: each metric as a stateless function."""
 
 from explainmetrics.data.maps import Block
 from explainmetrics.functional._scoring import score_maps

@@ -1,4 +1,4 @@
-"""How concentrated a map is."""
+"""Functions that measure how concentrated an attribution map is."""
 
 from typing import get_args
 
@@ -24,19 +24,23 @@ def sparseness(
     reduction: Reduction = "mean",
     batch_size: int | None = None,
 ) -> Tensor:
-    """The Gini index of each map's magnitudes: 0 if uniform, ``(n - 1) / n`` if one-hot.
+    """Compute the Gini index of each map's magnitudes: 0 if uniform, ``(n - 1) / n`` if one-hot.
 
     A sample with NaN or inf in a real feature, or with no real feature, scores NaN. The result is
     differentiable, and float32 unless the input is float64.
 
     Args:
         attributions: A tensor or array ``(B, ...)``, or a tuple of them for a model with several inputs.
-        mask: True at real features, shaped like the maps after channel averaging. A tuple for a tuple.
-        channel_dim: The axis that magnitudes are averaged over. ``"auto"`` finds it in a batch of images or
-            volumes, and flattens other ranks. ``None`` makes every element a feature. A tuple gives one
+        mask: True at real features and false at padding, shaped like the maps after channel averaging. Pass a tuple if
+            ``attributions`` is one.
+        channel_dim: The dimension that magnitudes are averaged over. ``"auto"`` detects it in a batch of images or
+            volumes, and flattens any other shape. ``None`` makes every element a feature. A tuple gives one
             setting per input.
         reduction: ``"mean"``, ``"sum"``, or ``"none"`` for a score per sample.
-        batch_size: The most rows scored at once. It never changes a result.
+        batch_size: The maximum number of samples scored at once. It never changes a result.
+
+    Returns:
+        A scalar tensor, or ``(B,)`` scores with ``reduction="none"``.
 
     Example:
         >>> sparseness(torch.tensor([[1.0, 2.0, 3.0, 4.0], [0.0, 0.0, 0.0, -9.0]]), reduction="none")
@@ -52,10 +56,10 @@ def sparseness(
 def _sparseness_on_cpu(maps: Maps, reduction: Reduction, batch_size: int | None) -> Tensor:
     check_choice("reduction", reduction, get_args(Reduction))
     scores, finite = gini_on_cpu(maps, batch_size)
-    unsure = np.flatnonzero(~finite)  # invalid, or merely huge: torch rescales them, and can tell
-    for piece in row_slices(len(unsure), 2**20 // maps.elements, batch_size):
-        scores[unsure[piece]] = score_rows(_gini, maps, torch.from_numpy(unsure[piece])).numpy()
-    # Still in NumPy: a torch reduction would wake its threads, which then spin through the next call.
+    non_finite = np.flatnonzero(~finite)  # invalid or overflowed: the torch kernel rescales, so it can tell which
+    for chunk in row_slices(len(non_finite), 2**20 // maps.elements, batch_size):
+        scores[non_finite[chunk]] = score_rows(_gini, maps, torch.from_numpy(non_finite[chunk])).numpy()
+    # Reduce in NumPy: a torch reduction would wake torch's threads, which then busy-wait during the next call.
     result = scores if reduction == "none" else scores.mean() if reduction == "mean" else scores.sum()
     return torch.from_numpy(np.asarray(result, np.float32 if maps.dtype == torch.float32 else np.float64))
 
@@ -79,14 +83,17 @@ def complexity(
     reduction: Reduction = "mean",
     batch_size: int | None = None,
 ) -> Tensor:
-    """The entropy, in nats, of each map's shares of magnitude: 0 if one-hot, ``log(n)`` if uniform or zero.
+    """Compute the entropy, in nats, of each map's normalised magnitudes: 0 if one-hot, ``log(n)`` if uniform or zero.
 
     Args:
         attributions: A tensor or array ``(B, ...)``, or a tuple of them for a model with several inputs.
-        mask: True at real features, shaped like the maps after channel averaging.
-        channel_dim: The axis to average over, ``None`` for none, or ``"auto"`` to find it in images and volumes.
+        mask: True at real features and false at padding, shaped like the maps after channel averaging.
+        channel_dim: The dimension to average over, ``None`` for none, or ``"auto"`` to detect it in images and volumes.
         reduction: ``"mean"``, ``"sum"``, or ``"none"`` for a score per sample.
-        batch_size: The most rows scored at once. It never changes a result.
+        batch_size: The maximum number of samples scored at once. It never changes a result.
+
+    Returns:
+        A scalar tensor, or ``(B,)`` scores with ``reduction="none"``.
 
     Example:
         >>> complexity(torch.tensor([[1.0, 1.0, 0.0, 0.0], [0.0, 0.0, 0.0, 0.0]]), reduction="none").exp()
@@ -107,10 +114,13 @@ def _entropy(block: Block) -> Tensor:
 def lorenz_curve(
     attributions: Attributions, *, mask: Flags | None = None, channel_dim: ChannelDim = "auto", points: int = 101
 ) -> Tensor:
-    """The share of each map's magnitude that its weakest features hold, as ``(B, points)``.
+    """Compute each map's Lorenz curve: the fraction of its total magnitude that its weakest features hold.
 
     Points are evenly spaced from none of the features to all. The Gini index is twice the area between
     this curve and the diagonal.
+
+    Returns:
+        A ``(B, points)`` tensor. The row of a sample with NaN or inf attributions, or with only padding, is NaN.
 
     Example:
         >>> lorenz_curve(torch.tensor([[1.0, 2.0, 3.0, 4.0]]), points=5)

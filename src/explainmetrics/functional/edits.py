@@ -1,4 +1,4 @@
-"""What an edit of the inputs really does to a model's answers. No explainer takes part."""
+"""The effect of an edit of the inputs on a model's predictions. No explainer is involved."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -26,7 +26,7 @@ EditMeasure = Literal["probability", "accuracy", "flips"]
 
 
 class EditSpec(NamedTuple):
-    """Two edits, and what is compared between them."""
+    """An edit, the control edit that it is compared with, and the quantity to compare."""
 
     edit: Edit
     control: Edit | None
@@ -56,39 +56,44 @@ def edit_effect(
     seed: int = 0,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """The followed class's probability with the edit, less that with the control (CaCE; Goyal et al., 2019).
+    """Compute the class's probability with the edit minus that with the control (CaCE; Goyal et al., 2019).
 
     Args:
         model: A module, a function or a scikit-learn estimator. A module is run in eval mode.
         edit: Takes a copy of a batch's inputs and returns the edited ones: tensors, raw texts or a DataFrame. It gets
             the ``labels`` too if it has an argument of that name.
-        inputs: The intact inputs.
-        labels: The class to follow for each sample. The default is the prediction for the intact inputs.
-        control: An edit with the same side effects and without the thing in question. The default changes nothing.
-        measure: ``"probability"``; ``"accuracy"`` for 1 or -1 where the edit makes the answer right or wrong; or
+        inputs: The original inputs.
+        labels: The class to measure for each sample. The default is the prediction for the original inputs.
+        control: An edit that has the same side effects but not the change under study. The default changes nothing.
+        measure: ``"probability"``; ``"accuracy"`` for 1 or -1 where the edit makes the prediction right or wrong; or
             ``"flips"`` for 1 where it changes the predicted class.
-        activation: ``"auto"`` follows the class's probability, or a regression's output. ``None`` follows raw outputs.
-        task: What the outputs mean, where the labels do not show it.
+        activation: ``"auto"`` measures the class's probability, or a regression's output. ``None`` measures raw
+            outputs.
+        task: What the outputs mean, if that cannot be inferred from the labels.
         forward: ``forward(model, inputs)``, or an adapter such as :class:`~explainmetrics.Tokenized`.
-        batch_size: The most samples in one pass.
-        seed: Fixes what the edits draw from the global generators of torch, NumPy and Python. Both get the same draws.
+        batch_size: The maximum number of samples per forward pass.
+        seed: Seeds the global generators of torch, NumPy and Python while the edits run. ``edit`` and ``control`` get
+            the same random numbers.
         reduction: ``"mean"``, ``"sum"``, or ``"none"`` for a score per sample.
+
+    Returns:
+        A scalar tensor, or ``(B,)`` scores with ``reduction="none"``.
 
     Example:
         >>> edit_effect(lambda x: x @ torch.tensor([2.0, 0.0]), lambda x: x + 1, torch.zeros(3, 2), task="regression")
         tensor(2.)
     """
-    contrast = EditSpec(edit, control, measure, activation)
-    contrast.check()
+    spec = EditSpec(edit, control, measure, activation)
+    spec.check()
     bound = bind_model(
         model, forward=forward, hints=TaskHints.of_options(task, activation), batch_size=batch_size, gradients=False
     )
     request = Request(bound, bound.prepare_batch(inputs, labels), seed=check_count("seed", seed, 0))
-    return reduce(effect_of_batch(partial(effect, contrast), request), reduction)
+    return reduce(effect_of_batch(partial(effect, spec), request), reduction)
 
 
 def effect_of_batch(score: Callable[[ExplainedBatch], Tensor], request: Request) -> Tensor:
-    """For callers that have no evaluator. The edits get the whole batch."""
+    """Return a batch's ``(B,)`` scores, for use outside ``evaluate`` and the callbacks. The batch is edited whole."""
     if request.batch.size == 0:
         return torch.empty(0, device=device_of(request.model.module))
     explained = ExplainedBatch.by(NoMaps(), replace(request, batch=request.model.hold(request.batch)), reads_sign=False)
@@ -96,7 +101,7 @@ def effect_of_batch(score: Callable[[ExplainedBatch], Tensor], request: Request)
 
 
 def effect(contrast: EditSpec, explained: ExplainedBatch) -> Tensor:
-    """``(B,)`` scores."""
+    """Return the ``(B,)`` effects of the edit relative to the control."""
     task, batch, classes = explained.task, explained.batch, explained.batch.classes
     assert classes is not None
     explained.facts.check_independent()
@@ -107,45 +112,59 @@ def effect(contrast: EditSpec, explained: ExplainedBatch) -> Tensor:
     scores = _scores(contrast, explained)
     device = wide_device(scores[0].table.device)
     tables = [class_values(x.table.to(device).double(), explained.facts.scale, activation) for x in scores]
-    with_edit, without = followed = [x.gather(1, classes.to(device).clamp(min=0)[:, None])[:, 0] for x in tables]
-    found = with_edit - without
+    with_edit, with_control = class_scores = [
+        x.gather(1, classes.to(device).clamp(min=0)[:, None])[:, 0] for x in tables
+    ]
+    effects = with_edit - with_control
     if is_decision:
         if task.name == "regression":
-            raise ValueError(f"A regression has no {contrast.measure}. Leave `measure` out, for its output's change.")
-        is_apart = task.name == "multilabel" and not task.is_single
-        ours, theirs = [(x > 0.5).long() for x in followed] if is_apart else [x.argmax(1) for x in tables]
-        found = _of_decisions(contrast.measure, ours, theirs, explained, scores[1]).where(found.isfinite(), torch.nan)
-    return found.float().to(classes.device)
+            raise ValueError(f"A regression has no {contrast.measure}. Omit `measure` to get the change in its output.")
+        is_multilabel = task.name == "multilabel" and not task.is_single
+        edit_decisions, control_decisions = (
+            [(x > 0.5).long() for x in class_scores] if is_multilabel else [x.argmax(1) for x in tables]
+        )
+        effects = _compare_decisions(contrast.measure, edit_decisions, control_decisions, explained, scores[1]).where(
+            effects.isfinite(), torch.nan
+        )
+    return effects.float().to(classes.device)
 
 
-def _of_decisions(
-    measure: EditMeasure, ours: Tensor, theirs: Tensor, explained: ExplainedBatch, scores: Scores
+def _compare_decisions(
+    measure: EditMeasure, with_edit: Tensor, with_control: Tensor, explained: ExplainedBatch, scores: Scores
 ) -> Tensor:
-    """A multi-label model decides each finding apart, and the followed one counts."""
+    """Return the ``(B,)`` flips, or changes in accuracy, between the decisions with the edit and with the control.
+
+    A multi-label model decides each label independently, and only the sample's target label counts.
+    """
     batch, task = explained.batch, explained.task
     if measure == "flips":
-        return (ours != theirs).double()
+        return (with_edit != with_control).double()
     if batch.labels is None:
         raise ValueError('`measure="accuracy"` needs labels. Without any, use `measure="flips"`.')
-    findings = label_table(batch.labels) if task.name == "multilabel" and not task.is_single else None
-    if findings is not None and batch.classes is not None and findings.shape[1] > 1:
-        truth = findings.to(ours.device).gather(1, batch.classes.to(ours.device).clamp(min=0)[:, None])[:, 0]
-    elif findings is not None:  # the labels name a finding that each sample has
-        truth = torch.ones_like(ours)
+    label_matrix = label_table(batch.labels) if task.name == "multilabel" and not task.is_single else None
+    if label_matrix is not None and batch.classes is not None and label_matrix.shape[1] > 1:
+        truth = label_matrix.to(with_edit.device).gather(1, batch.classes.to(with_edit.device).clamp(min=0)[:, None])[
+            :, 0
+        ]
+    elif label_matrix is not None:  # the labels are indices, each of a class that the sample has
+        truth = torch.ones_like(with_edit)
     else:
-        truth = task.classes(scores, replace(batch, target="label", classes=None)).to(ours.device)
-    return ((ours == truth).double() - (theirs == truth).double()).where(truth >= 0, torch.nan)
+        truth = task.classes(scores, replace(batch, target="label", classes=None)).to(with_edit.device)
+    return ((with_edit == truth).double() - (with_control == truth).double()).where(truth >= 0, torch.nan)
 
 
 def _scores(contrast: EditSpec, explained: ExplainedBatch) -> list[Scores]:
-    """With the edit, and with the control. Metrics and explainers that have the same ones share their passes."""
+    """Return the model's outputs with the edit and with the control.
+
+    They are cached, so metrics and explainers with the same edits share the forward passes.
+    """
     model, edits = explained.model, [x for x in (contrast.edit, contrast.control) if x is not None]
-    intact = model.hold(explained.batch)
+    original = model.hold(explained.batch)
 
     def run() -> list[Scores]:
-        return [plain_scores(model, model.hold_alike(x, intact)) for x in edited(edits, intact, explained.seed)]
+        return [plain_scores(model, model.hold_alike(x, original)) for x in edited(edits, original, explained.seed)]
 
-    found = explained.once(("edited", *map(id, edits), explained.seed), run, any_map=True)
+    outputs = explained.once(("edited", *map(id, edits), explained.seed), run, any_map=True)
     if contrast.control is not None:
-        return found
-    return [*found, explained.once("unedited", partial(plain_scores, model, intact), any_map=True)]
+        return outputs
+    return [*outputs, explained.once("unedited", partial(plain_scores, model, original), any_map=True)]

@@ -1,4 +1,7 @@
-"""Whether a map is true to the model: what happens to the output as the features that it names are changed."""
+"""Faithfulness functions: how the model's output changes when the features that a map highlights are perturbed.
+
+A unit is what is removed as a whole: a pixel, a token or a segment. The baseline is the value that replaces it.
+"""
 
 from collections.abc import Sequence, Sized
 from fractions import Fraction
@@ -25,7 +28,7 @@ from explainmetrics.perturbation.baselines import Imputer
 from explainmetrics.perturbation.experiment import Change, Experiment, score_removal
 from explainmetrics.perturbation.units import Counts
 
-# A number of equal shares of the features, or the shares themselves.
+# The number of equal steps, or an increasing sequence of fractions of the features.
 Steps = int | Sequence[float]
 ERASER_SHARES = (0.01, 0.05, 0.1, 0.2, 0.5)
 
@@ -40,15 +43,20 @@ def deletion(
     steps: Steps = 10,
     **options: Unpack[RemovalFunctionKwargs],
 ) -> Tensor:
-    """The area under the target's probability as features are removed, best first. Lower is better.
+    """Compute the area under the target's probability curve as features are removed. Lower is better.
+
+    Features are removed in order of attribution, highest first.
 
     Args:
         model: A module or function that returns logits or probabilities. A module is run in eval mode.
         attributions: ``(B, ...)``, shaped like the inputs with or without their channels, or coarser.
         inputs: A tensor, or a tuple or dict of the model's arguments.
-        labels: The explained class of each sample. ``None`` follows the prediction.
-        steps: The number of equal shares in which the features are taken, or the shares themselves.
+        labels: The explained class of each sample. ``None`` uses the predicted class.
+        steps: The number of equal steps, or an increasing sequence of fractions of the features.
         options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
+
+    Returns:
+        A scalar tensor, or ``(B,)`` scores with ``reduction="none"``.
 
     Example:
         >>> import torch
@@ -71,15 +79,20 @@ def insertion(
     steps: Steps = 10,
     **options: Unpack[RemovalFunctionKwargs],
 ) -> Tensor:
-    """The area under the target's probability as features are restored, best first. Higher is better.
+    """Compute the area under the target's probability curve as features are restored. Higher is better.
+
+    Features are restored in order of attribution, highest first.
 
     Args:
         model: A module or function that returns logits or probabilities. A module is run in eval mode.
         attributions: ``(B, ...)``, shaped like the inputs with or without their channels, or coarser.
         inputs: A tensor, or a tuple or dict of the model's arguments.
-        labels: The explained class of each sample. ``None`` follows the prediction.
-        steps: The number of equal shares in which the features are taken, or the shares themselves.
+        labels: The explained class of each sample. ``None`` uses the predicted class.
+        steps: The number of equal steps, or an increasing sequence of fractions of the features.
         options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
+
+    Returns:
+        A scalar tensor, or ``(B,)`` scores with ``reduction="none"``.
 
     Example:
         >>> import torch
@@ -102,15 +115,18 @@ def relevance_gain(
     steps: Steps = 10,
     **options: Unpack[RemovalFunctionKwargs],
 ) -> Tensor:
-    """The area between the curves of removing the weakest and the best features first. Higher is better.
+    """Compute the area between the deletion curves for lowest and for highest attributions first. Higher is better.
 
     Args:
         model: A module or function that returns logits or probabilities. A module is run in eval mode.
         attributions: ``(B, ...)``, shaped like the inputs with or without their channels, or coarser.
         inputs: A tensor, or a tuple or dict of the model's arguments.
-        labels: The explained class of each sample. ``None`` follows the prediction.
-        steps: The number of equal shares in which the features are taken, or the shares themselves.
+        labels: The explained class of each sample. ``None`` uses the predicted class.
+        steps: The number of equal steps, or an increasing sequence of fractions of the features.
         options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
+
+    Returns:
+        A scalar tensor, or ``(B,)`` scores with ``reduction="none"``.
 
     Example:
         >>> import torch
@@ -131,15 +147,18 @@ def comprehensiveness(
     steps: Steps = ERASER_SHARES,
     **options: Unpack[RemovalFunctionKwargs],
 ) -> Tensor:
-    """The mean fall in the target's probability when the best features are removed. Higher is better.
+    """Compute the mean drop in the target's probability when the top features are removed. Higher is better.
 
     Args:
         model: A module or function that returns logits or probabilities. A module is run in eval mode.
         attributions: ``(B, ...)``, shaped like the inputs with or without their channels, or coarser.
         inputs: A tensor, or a tuple or dict of the model's arguments.
-        labels: The explained class of each sample. ``None`` follows the prediction.
-        steps: The shares of the features to average over. Each is at least one feature.
+        labels: The explained class of each sample. ``None`` uses the predicted class.
+        steps: The fractions of the features to average over. Each covers at least one feature.
         options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
+
+    Returns:
+        A scalar tensor, or ``(B,)`` scores with ``reduction="none"``.
 
     Example:
         >>> import torch
@@ -162,15 +181,18 @@ def sufficiency(
     steps: Steps = ERASER_SHARES,
     **options: Unpack[RemovalFunctionKwargs],
 ) -> Tensor:
-    """The mean fall in the target's probability when only the best features are kept. Lower is better.
+    """Compute the mean drop in the target's probability when only the top features are kept. Lower is better.
 
     Args:
         model: A module or function that returns logits or probabilities. A module is run in eval mode.
         attributions: ``(B, ...)``, shaped like the inputs with or without their channels, or coarser.
         inputs: A tensor, or a tuple or dict of the model's arguments.
-        labels: The explained class of each sample. ``None`` follows the prediction.
-        steps: The shares of the features to average over. Each is at least one feature.
+        labels: The explained class of each sample. ``None`` uses the predicted class.
+        steps: The fractions of the features to average over. Each covers at least one feature.
         options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
+
+    Returns:
+        A scalar tensor, or ``(B,)`` scores with ``reduction="none"``.
 
     Example:
         >>> import torch
@@ -195,16 +217,19 @@ def faithfulness_correlation(
     activation: Activation = None,
     **options: Unpack[RawOutputFunctionKwargs],
 ) -> Tensor:
-    """The correlation of random subsets' attributions with the fall in the logit without them. Higher is better.
+    """Correlate the attributions of random feature subsets with the logit's drop on removing them. Higher is better.
 
     Args:
         model: A module or function that returns logits or probabilities. A module is run in eval mode.
         attributions: ``(B, ...)``, shaped like the inputs with or without their channels, or coarser.
         inputs: A tensor, or a tuple or dict of the model's arguments.
-        labels: The explained class of each sample. ``None`` follows the prediction.
-        num_draws: The number of random perturbations, each of which takes a pass.
-        share: The share of the features that each one removes.
+        labels: The explained class of each sample. ``None`` uses the predicted class.
+        num_draws: The number of random perturbations, each of which takes a forward pass.
+        share: The fraction of the features that each perturbation removes.
         options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
+
+    Returns:
+        A scalar tensor, or ``(B,)`` scores with ``reduction="none"``.
 
     Example:
         >>> import torch
@@ -230,17 +255,22 @@ def infidelity(
     activation: Activation = None,
     **options: Unpack[RawOutputFunctionKwargs],
 ) -> Tensor:
-    """The share of the logit's random changes that the attributions do not predict, from 0 to 1. Lower is better.
+    """Compute how poorly the attributions predict the logit's change under random perturbations. Lower is better.
+
+    The score is the fraction of the squared changes that is left unexplained, from 0 to 1.
 
     Args:
         model: A module or function that returns logits or probabilities. A module is run in eval mode.
         attributions: ``(B, ...)``, shaped like the inputs with or without their channels, or coarser.
         inputs: A tensor, or a tuple or dict of the model's arguments.
-        labels: The explained class of each sample. ``None`` follows the prediction.
-        num_draws: The number of random perturbations, each of which takes a pass.
-        share: The share of the features that each one removes.
+        labels: The explained class of each sample. ``None`` uses the predicted class.
+        num_draws: The number of random perturbations, each of which takes a forward pass.
+        share: The fraction of the features that each perturbation removes.
         noise: For attributions that are gradients: add uniform noise up to this size, and remove nothing.
         options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
+
+    Returns:
+        A scalar tensor, or ``(B,)`` scores with ``reduction="none"``.
 
     Example:
         >>> import torch
@@ -264,15 +294,20 @@ def single_deletion(
     activation: Activation = None,
     **options: Unpack[RawOutputFunctionKwargs],
 ) -> Tensor:
-    """The rank correlation of each unit's attribution with the fall in the logit without it. Higher is better.
+    """Compute the rank correlation of each unit's attribution with the logit's drop on removing it. Higher is better.
+
+    A unit is a pixel, a token or one of the ``segments``.
 
     Args:
         model: A module or function that returns logits or probabilities. A module is run in eval mode.
         attributions: ``(B, ...)``, shaped like the inputs with or without their channels, or coarser.
         inputs: A tensor, or a tuple or dict of the model's arguments.
-        labels: The explained class of each sample. ``None`` follows the prediction.
-        max_units: Refuse samples with more units than this, since each takes a pass.
+        labels: The explained class of each sample. ``None`` uses the predicted class.
+        max_units: Raise if a sample has more units than this, since each takes a forward pass.
         options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
+
+    Returns:
+        A scalar tensor, or ``(B,)`` scores with ``reduction="none"``.
 
     Example:
         >>> import torch
@@ -292,14 +327,19 @@ def average_drop(
     labels: Labels | None = None,
     **options: Unpack[RemovalFunctionKwargs],
 ) -> Tensor:
-    """The share of the target's probability that is lost when the inputs are faded by the map. Lower is better.
+    """Compute the relative drop in the target's probability when the inputs are weighted by the map. Lower is better.
+
+    The smaller a feature's attribution is in magnitude, the further it is faded towards the baseline.
 
     Args:
         model: A module or function that returns logits or probabilities. A module is run in eval mode.
         attributions: ``(B, ...)``, shaped like the inputs with or without their channels, or coarser.
         inputs: A tensor, or a tuple or dict of the model's arguments.
-        labels: The explained class of each sample. ``None`` follows the prediction.
+        labels: The explained class of each sample. ``None`` uses the predicted class.
         options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
+
+    Returns:
+        A scalar tensor, or ``(B,)`` scores with ``reduction="none"``.
 
     Example:
         >>> import torch
@@ -318,14 +358,19 @@ def average_increase(
     labels: Labels | None = None,
     **options: Unpack[RemovalFunctionKwargs],
 ) -> Tensor:
-    """Whether the target's probability rises when the inputs are faded by the map. Higher is better.
+    """Compute how often the target's probability rises when the inputs are weighted by the map. Higher is better.
+
+    The inputs are weighted as in :func:`average_drop`. Each sample scores 1 or 0.
 
     Args:
         model: A module or function that returns logits or probabilities. A module is run in eval mode.
         attributions: ``(B, ...)``, shaped like the inputs with or without their channels, or coarser.
         inputs: A tensor, or a tuple or dict of the model's arguments.
-        labels: The explained class of each sample. ``None`` follows the prediction.
+        labels: The explained class of each sample. ``None`` uses the predicted class.
         options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
+
+    Returns:
+        A scalar tensor, or ``(B,)`` scores with ``reduction="none"``.
 
     Example:
         >>> import torch
@@ -344,14 +389,19 @@ def average_gain(
     labels: Labels | None = None,
     **options: Unpack[RemovalFunctionKwargs],
 ) -> Tensor:
-    """The share of the possible rise in probability that fading the inputs by the map gives. Higher is better.
+    """Compute the relative gain in the target's probability when the inputs are weighted by the map. Higher is better.
+
+    The inputs are weighted as in :func:`average_drop`. The gain is a fraction of the largest possible one, ``1 - p``.
 
     Args:
         model: A module or function that returns logits or probabilities. A module is run in eval mode.
         attributions: ``(B, ...)``, shaped like the inputs with or without their channels, or coarser.
         inputs: A tensor, or a tuple or dict of the model's arguments.
-        labels: The explained class of each sample. ``None`` follows the prediction.
+        labels: The explained class of each sample. ``None`` uses the predicted class.
         options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
+
+    Returns:
+        A scalar tensor, or ``(B,)`` scores with ``reduction="none"``.
 
     Example:
         >>> import torch
@@ -373,39 +423,44 @@ def perturbation_curves(
     steps: Steps = 10,
     **options: Unpack[CurveFunctionKwargs],
 ) -> Tensor:
-    """Each sample's Deletion or Insertion curve, with a column for the start and for each step.
+    """Compute each sample's Deletion or Insertion curve.
 
-    Whole pixels or tokens are taken in order of their signed channel mean, highest first. Ties fall in
-    a fixed shuffled order, so a flat map scores like a random one. Padding is never changed, nor are
+    Whole pixels or tokens are taken in order of their signed channel mean, highest first. Ties are broken in
+    a fixed shuffled order, so a constant map scores like a random one. Padding is never changed, nor are
     special tokens.
 
     Args:
         model: A module or function that returns logits or probabilities. A module is run in eval mode.
-        attributions: ``(B, ...)``, shaped like the inputs, with or without their channels. Coarser maps of
-            images are resized. For several inputs, give a tuple with an entry for each that is used, masks aside.
+        attributions: ``(B, ...)``, shaped like the inputs, with or without their channels. Coarser maps of images are
+            resized. For several inputs, pass a tuple with an entry for each input that the model uses, except masks.
         inputs: A tensor, or a tuple or dict of the model's arguments.
-        labels: The class to follow for each sample. ``None`` follows the prediction for the intact input. Signed maps
-            of a model with one logit need them.
+        labels: The class to measure for each sample. ``None`` uses the prediction for the original input. Required for
+            signed maps of a model with one logit.
         insert: Start from the baseline and restore features, instead of removing them.
-        steps: The number of equal shares in which the features are taken, or the shares themselves.
-        baseline: What a removed feature holds: a number, a tensor that broadcasts to the inputs, a function
-            of them such as a blur, ``"impute"`` to fill pixels from their neighbours, or a tuple with one of these
-            per input. The default is 0. Token ids take their embedding's ``padding_idx``, or need an id here.
-        segments: What is removed whole, by the sum of its attributions: a patch size, or an integer id per feature
-            (negative for those that stay). The ids may be a tensor, the key of an input that holds them, or a
-            function of the inputs. A tuple has one of these per input.
-        activation: ``"auto"`` follows the class's probability, or a regression's output. ``None`` follows the raw
-            output. ``"softmax"`` and ``"sigmoid"`` apply those, and ``"probability"`` takes the outputs for such.
+        steps: The number of equal steps, or an increasing sequence of fractions of the features.
+        baseline: The value that replaces a removed feature: a number, a tensor that broadcasts to the inputs, a
+            function of them such as a blur, ``"impute"`` to fill pixels from their neighbours, or a tuple with one of
+            these per input. The default is 0. Token ids take their embedding's ``padding_idx``, or need an id here.
+        segments: Groups of features that are removed together, ranked by the sum of their attributions: a patch size,
+            or an integer id per feature (negative for features that are never removed). The ids may be a tensor, the
+            key of an input that holds them, or a function of the inputs. A tuple has one of these per input.
+        activation: ``"auto"`` measures the class's probability, or a regression's output. ``None`` measures the raw
+            output. ``"softmax"`` and ``"sigmoid"`` apply that function, and ``"probability"`` treats the outputs as
+            probabilities already.
         task: What the outputs mean: ``"binary"``, ``"multiclass"``, ``"multilabel"`` or ``"regression"``. ``"auto"``
-            takes it from the labels, and class indices show a multiclass task.
-        mask: True at real features, shaped like the maps after channel averaging. The default is the mask that
-            the model uses.
-        channel_dim: The axis to average over, ``None`` for none, or ``"auto"`` for the one that the model reads
+            infers it from the labels, where class indices mean a multiclass task.
+        mask: True at real features and false at padding, shaped like the maps after channel averaging. The default is
+            the mask that the model uses.
+        channel_dim: The dimension to average over, ``None`` for none, or ``"auto"`` for the one that the model reads
             as an image's channels or a token's embedding.
-        batch_size: The most samples in a forward pass. By default, changed copies of a small batch share one.
+        batch_size: The maximum number of samples per forward pass. By default, perturbed copies of a small batch are
+            stacked into one pass.
         forward: ``forward(model, inputs)``, for a model that is called in another way.
         features: The names or positions of the inputs that ``attributions`` belong to. The others stay fixed.
-        seed: Fixes the random draws. A sample's draws follow from it and from that sample's values.
+        seed: The random seed. A sample's random numbers depend on it and on that sample's values.
+
+    Returns:
+        A ``(B, n_steps + 1)`` tensor, with a column for the start and one for each step.
     """
     measure = partial(curve, steps=steps, insert=insert)
     return score_removal(
@@ -414,7 +469,10 @@ def perturbation_curves(
 
 
 def shares_of(steps: Steps) -> list[Fraction]:
-    """From 0 upwards, as fractions: in floats, 29% of 100 features would be 28."""
+    """Return the fraction of the features at each step, starting with 0.
+
+    They are exact fractions, because in floating point 29% of 100 features would round down to 28.
+    """
     if isinstance(steps, Real) or getattr(steps, "ndim", 1) == 0:
         count = check_repeats("steps", steps)
         return [Fraction(step, count) for step in range(count + 1)]
@@ -427,11 +485,12 @@ def shares_of(steps: Steps) -> list[Fraction]:
 
 
 def curve(experiment: Experiment, steps: Steps, *, insert: bool) -> Tensor:
+    """Return the ``(B, n_steps + 1)`` Insertion or Deletion curves."""
     return experiment.by_counts(_counts(experiment, shares_of(steps)), keep=insert)
 
 
 def area(curves: Tensor, steps: Steps) -> Tensor:
-    """The trapezoid rule, over a width that is scaled to 1."""
+    """Return the ``(B,)`` areas under the curves by the trapezoid rule, with the x range scaled to 1."""
     shares = shares_of(steps)
     widths = curves.new_tensor([float((high - low) / shares[-1] / 2) for low, high in pairwise(shares)])
     return row_sum((curves[:, 1:] + curves[:, :-1]) * widths)
@@ -442,35 +501,41 @@ def curve_area(experiment: Experiment, steps: Steps, *, insert: bool) -> Tensor:
 
 
 def area_between_orders(experiment: Experiment, steps: Steps) -> Tensor:
+    """Return the ``(B,)`` areas between the deletion curves for lowest and for highest attributions first."""
     kept = experiment.features().counts - _counts(experiment, shares_of(steps))
     return area(experiment.by_counts(kept, keep=True) - curve(experiment, steps, insert=False), steps)
 
 
 def mean_fall(experiment: Experiment, steps: Steps, *, keep_top: bool) -> Tensor:
-    """Each share is at least one feature, so that a short text is not scored on empty sets."""
+    """Return the ``(B,)`` mean drops in the output when the top features are removed, or are the only ones kept.
+
+    Each step covers at least one feature, so that a short text is not scored on empty sets.
+    """
     values = experiment.by_counts(_counts(experiment, shares_of(steps)[1:]).clip(min=1), keep=keep_top)
     return experiment.before - row_sum(values) / values.shape[1]
 
 
 def _counts(experiment: Experiment, shares: Sequence[Fraction]) -> Counts:
-    tops, bottoms = np.array([share.as_integer_ratio() for share in shares]).T[..., None]
-    counts: Counts = experiment.features().counts * tops // bottoms
+    """Return the ``(len(shares), B)`` numbers of units that each fraction covers, rounded down."""
+    numerators, denominators = np.array([share.as_integer_ratio() for share in shares]).T[..., None]
+    counts: Counts = experiment.features().counts * numerators // denominators
     return counts
 
 
 class Changes(NamedTuple):
-    """For each sample and draw, the fall in the output that the attributions predict, and the real one."""
+    """The drops in the output that the attributions predict, and the observed drops, each ``(B, num_draws)``."""
 
     predicted: Tensor
     observed: Tensor
 
 
 def correlation_with_changes(experiment: Experiment, num_draws: int, share: float) -> Tensor:
+    """Return the ``(B,)`` Pearson correlations of predicted and observed drops over random subsets."""
     return row_cosine(*_under_removal(experiment, num_draws, share), centred=True)
 
 
 def unexplained_changes(experiment: Experiment, num_draws: int, share: float, noise: float | None) -> Tensor:
-    """The squared error at the best positive scale, as a share of the changes' squares."""
+    """Return the ``(B,)`` infidelity: squared error at the best positive scale, over the squared changes."""
     changes = (
         _under_removal(experiment, num_draws, share) if noise is None else _under_noise(experiment, num_draws, noise)
     )
@@ -478,14 +543,15 @@ def unexplained_changes(experiment: Experiment, num_draws: int, share: float, no
 
 
 def correlation_with_single_falls(experiment: Experiment, max_units: int) -> Tensor:
+    """Return the ``(B,)`` rank correlations of the units' attributions with the drop on removing each alone."""
     if max(experiment.counts) > max_units:
         raise ValueError(
-            f"A sample has {max(experiment.counts):,} units, and each takes a pass. Remove patches or words with "
-            "`segments`, as in `segments=56` for a 4 x 4 grid on 224 pixels, or raise `max_units`."
+            f"A sample has {max(experiment.counts):,} units, and each takes a forward pass. Remove patches or words "
+            "with `segments`, as in `segments=56` for a 4 x 4 grid on 224 pixels, or raise `max_units`."
         )
-    units, falls = experiment.units, -experiment.without_each() + experiment.before[:, None]
-    observed = centred_ranks(units._replace(values=falls.to(units.values)))
-    return row_cosine(centred_ranks(units), observed).where(falls.isfinite().all(1).to(observed.device), torch.nan)
+    units, drops = experiment.units, -experiment.without_each() + experiment.before[:, None]
+    observed = centred_ranks(units._replace(values=drops.to(units.values)))
+    return row_cosine(centred_ranks(units), observed).where(drops.isfinite().all(1).to(observed.device), torch.nan)
 
 
 def check_draws(num_draws: int, share: float, noise: float | None = None) -> None:
@@ -497,22 +563,29 @@ def check_draws(num_draws: int, share: float, noise: float | None = None) -> Non
 
 
 def _under_removal(experiment: Experiment, num_draws: int, share: float) -> Changes:
-    """Subsets have one size. If it varied, any positive map would correlate with the change through the size alone."""
+    """Remove random subsets of units, and return the predicted and observed drops.
+
+    All of a sample's subsets have the same size. If it varied, any positive map would correlate with the drop through
+    the size alone.
+    """
     totals, real, count, *_ = experiment.units
-    last = (count * share).round().long().clamp(min=1)[:, None] - 1
+    last_index = (count * share).round().long().clamp(min=1)[:, None] - 1
     predicted, observed = [], []
     for draws in experiment.in_runs(num_draws):
         keys = seeded(experiment.keys.to(totals.device), [seed_of(experiment.seed, "subset", draw) for draw in draws])
-        lots = random_integers(keys, totals.shape[1], repeated(real, len(draws)), 0).unflatten(0, (len(draws), -1))
-        lots = lots if real is None else lots.masked_fill_(~real, 2**31 - 1)
-        subsets = lots <= row_sort(lots).gather(2, last.expand(len(draws), -1, -1))
+        priorities = random_integers(keys, totals.shape[1], repeated(real, len(draws)), 0).unflatten(
+            0, (len(draws), -1)
+        )
+        priorities = priorities if real is None else priorities.masked_fill_(~real, 2**31 - 1)
+        subsets = priorities <= row_sort(priorities).gather(2, last_index.expand(len(draws), -1, -1))
         predicted.append(row_sum((totals * subsets).flatten(0, 1)).view(len(draws), -1).T)
         changes = [Change(("subset", share, draw), any_map=True) for draw in draws]
-        observed.append(experiment.after(changes, partial(_without_some, experiment, subsets)))
+        observed.append(experiment.after(changes, partial(_remove_subsets, experiment, subsets)))
     return _changes(experiment, predicted, observed)
 
 
 def _under_noise(experiment: Experiment, num_draws: int, radius: float) -> Changes:
+    """Subtract uniform noise from the inputs, and return the predicted and observed drops."""
     features, originals = experiment.features(), experiment.originals()
     for role, x, gradient in zip(features.roles, originals, experiment.maps, strict=True):
         if not role.is_float or gradient.shape != x.shape:
@@ -523,54 +596,65 @@ def _under_noise(experiment: Experiment, num_draws: int, radius: float) -> Chang
     masks = experiment.removable()
     predicted, observed = [], []
     for draws in experiment.in_runs(num_draws):
-        moved, terms = [], []
-        for number, (mask, gradient, x) in enumerate(zip(masks, experiment.maps, originals, strict=True)):
-            keys = seeded(experiment.keys, [seed_of(experiment.seed, "noise", draw, number) for draw in draws])
+        noisy_inputs, terms = [], []
+        for index, (mask, gradient, x) in enumerate(zip(masks, experiment.maps, originals, strict=True)):
+            keys = seeded(experiment.keys, [seed_of(experiment.seed, "noise", draw, index) for draw in draws])
             real = repeated(mask, len(draws))
             shifts = uniform(keys, real.shape, real, 0).sub_(0.5).mul_(2 * radius).mul_(real).view(-1, *mask.shape)
             terms.append((gradient.to(mask.device).where(mask, 0) * shifts).reshape(len(real), -1))
-            moved.append(x - shifts.to(x.dtype))
+            noisy_inputs.append(x - shifts.to(x.dtype))
         predicted.append(row_sum(torch.cat(terms, dim=1)).view(len(draws), -1).T)
         changes = [Change(("noise", radius, draw), any_map=True) for draw in draws]
-        observed.append(experiment.after(changes, partial(_some_of, moved)))
+        observed.append(experiment.after(changes, partial(_select_draws, noisy_inputs)))
     return _changes(experiment, predicted, observed)
 
 
-def _without_some(experiment: Experiment, subsets: Tensor, numbers: list[int]) -> list[Tensor]:
-    return experiment.removed(*_some_of([subsets], numbers))
+def _remove_subsets(experiment: Experiment, subsets: Tensor, indices: list[int]) -> list[Tensor]:
+    """Return the inputs with the subsets at ``indices`` removed."""
+    return experiment.removed(*_select_draws([subsets], indices))
 
 
-def _some_of(stacks: Sequence[Tensor], numbers: list[int]) -> list[Tensor]:
-    return [x if len(numbers) == len(x) else x[numbers] for x in stacks]
+def _select_draws(stacks: Sequence[Tensor], indices: list[int]) -> list[Tensor]:
+    """Return the draws at ``indices`` from each stack, without a copy if all are selected."""
+    return [x if len(indices) == len(x) else x[indices] for x in stacks]
 
 
 def _changes(experiment: Experiment, predicted: list[Tensor], observed: list[Tensor]) -> Changes:
-    falls = experiment.before[:, None] - torch.cat(observed, dim=1)
-    return Changes(torch.cat(predicted, dim=1).to(falls.device).double(), falls)
+    """Concatenate the draws, and convert the observed outputs to drops from the original output."""
+    drops = experiment.before[:, None] - torch.cat(observed, dim=1)
+    return Changes(torch.cat(predicted, dim=1).to(drops.device).double(), drops)
 
 
 def relative_drop(experiment: Experiment) -> Tensor:
-    after, before = _faded(experiment), experiment.before
+    """Return ``max(p - q, 0) / p`` per sample, for the probability p before fading the inputs and q after."""
+    after, before = _faded_probability(experiment), experiment.before
     return (before - after).clamp(min=0) / before.where(before > 0, 1)
 
 
 def has_risen(experiment: Experiment) -> Tensor:
-    return (_faded(experiment) - experiment.before).clamp(min=0).ceil()
+    """Return 1 for each sample whose probability rises when its inputs are faded, and 0 for the others."""
+    return (_faded_probability(experiment) - experiment.before).clamp(min=0).ceil()
 
 
 def relative_gain(experiment: Experiment) -> Tensor:
-    after, before = _faded(experiment), experiment.before
+    """Return ``max(q - p, 0) / (1 - p)`` per sample, for the probability p before fading and q after."""
+    after, before = _faded_probability(experiment), experiment.before
     return (after - before).clamp(min=0) / (1 - before).where(before < 1, 1)
 
 
-def _faded(experiment: Experiment) -> Tensor:
+def _faded_probability(experiment: Experiment) -> Tensor:
+    """Return the target's ``(B,)`` probabilities for the faded inputs."""
     if experiment.activation is None:
         raise ValueError("Average drop, increase and gain compare probabilities, so they are not for a regression.")
     return experiment.after([Change("faded")], lambda _: _faded_inputs(experiment))[:, 0]
 
 
 def _faded_inputs(experiment: Experiment) -> list[Tensor]:
-    """The weakest feature becomes the baseline and the strongest stays. A flat map singles out nothing, so all go."""
+    """Return the inputs interpolated towards the baseline according to the map's magnitudes.
+
+    The weakest feature becomes the baseline and the strongest is unchanged. A constant map highlights nothing, so all
+    its features become the baseline.
+    """
     features = experiment.features(signed=False)
     highest = ranked(features.units._replace(values=features.means)).amax(1, keepdim=True)
     lowest = -ranked(features.units._replace(values=-features.means)).amax(1, keepdim=True)

@@ -12,7 +12,7 @@ from explainmetrics.perturbation.units import Segments
 
 
 class _ModelKwargs(TypedDict, total=False):
-    """Those of every function that runs a model."""
+    """The keyword arguments of every function that runs a model."""
 
     task: TaskOption
     mask: Flags | None
@@ -24,32 +24,32 @@ class _ModelKwargs(TypedDict, total=False):
 
 
 class _RemovalKwargs(_ModelKwargs, total=False):
-    """Those of every function that removes features."""
+    """The keyword arguments of every function that removes features."""
 
     baseline: Baseline
     segments: Segments
 
 
 class CurveFunctionKwargs(_RemovalKwargs, total=False):
-    """Those of ``perturbation_curves``, which does not reduce."""
+    """The keyword arguments of ``perturbation_curves``, which does not reduce."""
 
     activation: Activation
 
 
 class RawOutputFunctionKwargs(_RemovalKwargs, total=False):
-    """Those of the removal functions that have a default of their own for ``activation``."""
+    """The keyword arguments of the removal functions that set their own default for ``activation``."""
 
     reduction: Reduction
 
 
 class RemovalFunctionKwargs(CurveFunctionKwargs, total=False):
-    """Those of the other removal functions."""
+    """The keyword arguments of the other removal functions."""
 
     reduction: Reduction
 
 
 class ExplainerFunctionKwargs(_ModelKwargs, total=False):
-    """Those of the functions that run an explainer."""
+    """The keyword arguments of the functions that run an explainer."""
 
     layer: Layer | None
     attribute_kwargs: Mapping[str, Any] | None

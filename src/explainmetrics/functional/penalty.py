@@ -32,23 +32,28 @@ def concept_penalty(
     task: TaskOption = "auto",
     forward: Forward | None = None,
 ) -> Tensor:
-    """The mean squared slope of each sample's class output along each unit CAV (RR-ClArC; Dreyer et al., 2024).
+    """Compute a loss that penalises the model's sensitivity to concepts (RR-ClArC; Dreyer et al., 2024).
 
-    Add it to a training step's loss. It takes a pass of its own, in eval mode, and leaves the model as it was. A CAV
-    holds only while the layers up to ``layer`` stay as they were, so freeze those.
+    It is the mean squared derivative of each sample's class output along each normalised concept activation vector
+    (CAV). Add it to a training step's loss. It runs its own forward pass, in eval mode, and leaves the model unchanged.
+    A CAV is valid only while the layers up to ``layer`` do not change, so freeze them.
 
     Args:
         model: A module, which may be wrapped in DDP.
         layer: The layer that the CAVs belong to.
         cavs: A :class:`~explainmetrics.CAVs`, a report's ``cavs``, or a tensor ``(n_concepts, ...)``.
         inputs: A tensor, or a tuple or dict of the model's arguments.
-        labels: Each sample's class. The default is its prediction, and a sample labelled -100 is left out.
-        pool: How the CAVs were pooled. The default is their own, and for a tensor none.
-        channel_dim: The axis that ``pool`` keeps, if the model does not show it.
-        ignore_special_tokens: Leave them out of the pool, if the study did.
-        mask: True at the layer's real positions. The default is the model's own mask.
-        task: What the outputs mean, where the labels do not show it.
+        labels: Each sample's class. The default is the predicted class. A sample labelled -100 is ignored.
+        pool: How activations were pooled to fit the CAVs. The default is the pooling stored with the CAVs, or no
+            pooling for a plain tensor.
+        channel_dim: The dimension that ``pool`` keeps, if it cannot be inferred from the model.
+        ignore_special_tokens: Exclude special tokens from pooling. Set it as it was set when the CAVs were fitted.
+        mask: True at the layer's real positions. The default is the padding mask that the model uses.
+        task: What the outputs mean, if that cannot be inferred from the labels.
         forward: ``forward(model, inputs)``, for a model that is called in another way.
+
+    Returns:
+        A differentiable scalar tensor: the mean over the concepts and the samples that are not ignored.
 
     Example:
         >>> model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.Linear(2, 2))
@@ -59,33 +64,33 @@ def concept_penalty(
 
     def penalty(bound: BoundModel) -> Tensor:
         (name,) = bound.layers
-        own = _at_layer(cavs, bound, name)
+        layer_cavs = _cavs_at_layer(cavs, bound, name)
         pooling = Pooling(
-            getattr(own, "pool", None) if pool == "auto" else pool,
+            getattr(layer_cavs, "pool", None) if pool == "auto" else pool,
             channel_dim,
             ignore_special_tokens,
-            getattr(own, "sinks", None) or (),
+            getattr(layer_cavs, "sinks", None) or (),
         )
         batch = bound.hold(bound.prepare_batch(inputs, labels, mask))
         check_trains(bound, batch, [name], with_values=False)
-        with bound.differentiate(batch, [name]) as (found, differentiator):
-            classes = bound.classes(found)
-            (gradients,) = differentiator.of_columns(found.scores.per_class(), classes.clamp(min=0))
-        layout = pooled_layouts(found, [name], pooling.pool).get(name)
+        with bound.differentiate(batch, [name]) as (forward_pass, differentiator):
+            classes = bound.classes(forward_pass)
+            (gradients,) = differentiator.of_columns(forward_pass.scores.per_class(), classes.clamp(min=0))
+        layout = pooled_layouts(forward_pass, [name], pooling.pool).get(name)
         with torch.autocast(gradients.device.type, enabled=False):
-            pooled, vectors = pooling.gradients(gradients, layout, found.facts.coarsest), read_cavs(own)
+            pooled, vectors = pooling.gradients(gradients, layout, forward_pass.facts.coarsest), read_cavs(layer_cavs)
             check_features(pooled, vectors, f"The gradients at layer {name!r}")
-            units = normalize(rescale(vectors.flatten(1))).to(pooled)
-            squares, counted = (pooled.flatten(1) @ units.T).square().mean(1), (classes >= 0).to(pooled.device)
+            directions = normalize(rescale(vectors.flatten(1))).to(pooled)
+            squares, counted = (pooled.flatten(1) @ directions.T).square().mean(1), (classes >= 0).to(pooled.device)
             return squares.where(counted, 0).sum() / counted.sum().clamp(min=1)
 
     return run_for_loss(penalty, bind_model(model, layer, forward=forward, hints=TaskHints(task)))
 
 
-def _at_layer(cavs: CAVsLike | Mapping[str, CAVsLike], model: BoundModel, layer: str) -> CAVsLike:
-    """CAVs mean nothing at another layer, though their shape may fit."""
+def _cavs_at_layer(cavs: CAVsLike | Mapping[str, CAVsLike], model: BoundModel, layer: str) -> CAVsLike:
+    """Return the CAVs fitted at ``layer``, or raise. Another layer's CAVs are meaningless even if their shape fits."""
     by_layer = cavs if isinstance(cavs, Mapping) else {getattr(cavs, "layer", None) or layer: cavs}
-    for name, own in by_layer.items():
+    for name, layer_cavs in by_layer.items():
         if name == layer or is_same_layer(model.module, layer, name):
-            return own
+            return layer_cavs
     raise ValueError(f"These `cavs` were fitted at {list(by_layer)}, not at layer {layer!r}. Use their own layer.")

@@ -1,4 +1,4 @@
-"""Whether a text's top tokens are those that people marked (ERASER; DeYoung et al., 2020)."""
+"""Functions that compare a text's top tokens with a human-marked rationale (ERASER; DeYoung et al., 2020)."""
 
 from collections.abc import Callable
 from functools import partial
@@ -25,17 +25,20 @@ def token_f1(
     reduction: Reduction = "mean",
     batch_size: int | None = None,
 ) -> Tensor:
-    """The F1 score of a text's top ``k`` tokens against its rationale. Ties count by their expected overlap.
+    """Compute the F1 score of each text's top ``k`` tokens against its rationale. Ties count by their expected overlap.
 
     Args:
         attributions: A tensor or array ``(B, T)``, or ``(B, T, E)`` with ``channel_dim=-1``.
-        regions: True at the rationale's tokens. An empty one scores NaN.
-        k: How many tokens to take, or below 1 their share of each text. The default is its rationale's length.
-        mask: True at real tokens. Leave the special ones out too.
+        regions: True at the rationale's tokens. An empty rationale scores NaN.
+        k: The number of top tokens, or if below 1, their fraction of each text. The default is the rationale's length.
+        mask: True at real tokens. Set it to false at padding and at special tokens.
         absolute: Rank tokens by magnitude, not by signed value.
-        channel_dim: The axis to average over, or ``None`` for none.
+        channel_dim: The dimension to average over, or ``None`` for none.
         reduction: ``"mean"``, ``"sum"``, or ``"none"`` for a score per sample.
-        batch_size: The most rows scored at once. It never changes a result.
+        batch_size: The maximum number of samples scored at once. It never changes a result.
+
+    Returns:
+        A scalar tensor, or ``(B,)`` scores with ``reduction="none"``.
 
     Example:
         >>> token_f1(torch.tensor([[4.0, 3.0, 2.0, 1.0]]), torch.tensor([[0, 1, 1, 0]]), k=3)
@@ -58,17 +61,20 @@ def token_iou(
     reduction: Reduction = "mean",
     batch_size: int | None = None,
 ) -> Tensor:
-    """The tokens among both the top ``k`` and the rationale, as a share of those among either.
+    """Compute the intersection over union of each text's top ``k`` tokens and its rationale.
 
     Args:
         attributions: A tensor or array ``(B, T)``, or ``(B, T, E)`` with ``channel_dim=-1``.
-        regions: True at the rationale's tokens. An empty one scores NaN.
-        k: How many tokens to take, or below 1 their share of each text. The default is its rationale's length.
-        mask: True at real tokens. Leave the special ones out too.
+        regions: True at the rationale's tokens. An empty rationale scores NaN.
+        k: The number of top tokens, or if below 1, their fraction of each text. The default is the rationale's length.
+        mask: True at real tokens. Set it to false at padding and at special tokens.
         absolute: Rank tokens by magnitude, not by signed value.
-        channel_dim: The axis to average over, or ``None`` for none.
+        channel_dim: The dimension to average over, or ``None`` for none.
         reduction: ``"mean"``, ``"sum"``, or ``"none"`` for a score per sample.
-        batch_size: The most rows scored at once. It never changes a result.
+        batch_size: The maximum number of samples scored at once. It never changes a result.
+
+    Returns:
+        A scalar tensor, or ``(B,)`` scores with ``reduction="none"``.
 
     Example:
         >>> token_iou(torch.tensor([[4.0, 3.0, 2.0, 1.0]]), torch.tensor([[0, 1, 1, 0]]), k=3)
@@ -88,8 +94,8 @@ def check_k(k: float | None) -> float | None:
 def _overlap(
     k: float | None, score: Callable[[Tensor, Tensor], Tensor], block: Block, regions: Tensor, size: Tensor
 ) -> Tensor:
-    """``score`` gets the size of the overlap, and the summed sizes of the two sets."""
-    taken = size
+    """Return ``score(overlap size, sum of both set sizes)`` for each row's top ``k`` tokens and its rationale."""
+    num_top = size
     if k is not None:
-        taken = block.count.clamp(max=int(k)) if k >= 1 else (k * block.count + 0.5).long().clamp(min=1)
-    return score(hits_among_top(block, regions, taken), taken + size)
+        num_top = block.count.clamp(max=int(k)) if k >= 1 else (k * block.count + 0.5).long().clamp(min=1)
+    return score(hits_among_top(block, regions, num_top), num_top + size)

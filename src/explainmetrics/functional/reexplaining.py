@@ -44,10 +44,10 @@ def score_explainer(
     seed: int = 0,
     reduction: Reduction = "mean",
 ) -> Tensor:
-    """A functional twin's work."""
+    """Explain a batch, apply ``score`` and reduce. The robustness and randomisation functions all call this."""
     explainer = make_explainer(method, attribute_kwargs or {})
     if not explainer.can_explain_again:
-        raise ValueError(f"This metric has no score: {CANNOT_EXPLAIN_AGAIN}. Pass what made them.")
+        raise ValueError(f"This metric has no score: {CANNOT_EXPLAIN_AGAIN}. Pass the explainer that made them.")
     layer = explained_layer(explainer, model, layer)
     bound = bind_model(model, layer, forward=forward, hints=TaskHints(task), batch_size=batch_size)
     request = Request(bound, bound.prepare_batch(inputs, labels, mask), features, check_count("seed", seed, 0))
@@ -55,26 +55,26 @@ def score_explainer(
 
 
 def explain_and_score(score: Score, explainer: Explainer, whole: Request, channel_dim: ChannelDim) -> Tensor:
-    """``(B,)`` scores, for callers that have no evaluator to explain their batch."""
+    """Explain a batch in chunks and return its ``(B,)`` scores, for use outside ``evaluate`` and the callbacks."""
     if whole.batch.size == 0:
         return torch.empty(0, device=next(iter(tensors_in(whole.batch.inputs)), torch.empty(0)).device)
     scores = []
     for request in whole.pieces(explainer):
         explained = ExplainedBatch.by(explainer, request, reads_sign=False)
-        found = score(replace(explained, axes=channel_dim))
-        scores.append(found.where(explained.has_class.to(found.device), torch.nan)[request.batch.real])
+        chunk_scores = score(replace(explained, axes=channel_dim))
+        scores.append(chunk_scores.where(explained.has_class.to(chunk_scores.device), torch.nan)[request.batch.real])
     return torch.cat(scores)
 
 
 def explain_again(explained: ExplainedBatch, change: Hashable, batch: Batch) -> Explanation:
-    """For a changed batch or model. A random explainer draws anew for each ``change``."""
+    """Return the explanation of a changed batch or model. A random explainer is seeded anew for each ``change``."""
     assert explained.explainer is not None
     seed, key = seed_of(explained.seed, change), (explained.place, explained.seed, change)
     return explained.explainer.explain(Request(explained.model, batch, explained.features, seed, explained.cache, key))
 
 
 def copies_at_once(explained: ExplainedBatch) -> int:
-    """How many changed copies of the batch its explainer can be given as one."""
+    """Return how many perturbed copies of the batch can be concatenated into one call of the explainer."""
     explainer, size = explained.explainer, explained.size
     if explainer is None or explainer.is_random or not explainer.explains_rows_alone or explained.batch.size != size:
         return 1

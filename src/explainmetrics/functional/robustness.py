@@ -1,4 +1,4 @@
-"""Whether an explanation stays the same when its input hardly changes."""
+"""Functions that measure how stable an explanation is under small changes of the input."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -35,17 +35,20 @@ def max_sensitivity(
     radius: float = 0.02,
     **options: Unpack[ExplainerFunctionKwargs],
 ) -> Tensor:
-    """The largest relative change of each explanation under a little noise. Lower is better.
+    """Compute the largest relative change of each explanation under small input noise. Lower is better.
 
     Args:
         model: A module or function. A module is run in eval mode.
-        explainer: A name, a Captum class or a function, as for :func:`~explainmetrics.explain`.
+        explainer: An explainer's name, a Captum class or a function, as for :func:`~explainmetrics.explain`.
         inputs: A tensor, or a tuple or dict of the model's arguments.
-        labels: The class to explain for each sample. ``None`` explains the prediction for the intact input.
+        labels: The class to explain for each sample. ``None`` explains the prediction for the original input.
         num_draws: The number of noisy copies, each of which is explained.
         radius: The noise is uniform from ``-radius`` to ``radius``, in the inputs' units.
         options: ``layer``, ``attribute_kwargs``, ``task``, ``forward``, ``features`` and ``seed``, as for ``explain``;
-            ``mask``, true at real features; ``channel_dim``; ``batch_size``; and ``reduction``.
+            ``mask``, false at padding; ``channel_dim``; ``batch_size``; and ``reduction``.
+
+    Returns:
+        A scalar tensor, or ``(B,)`` scores with ``reduction="none"``.
 
     Example:
         >>> import torch
@@ -65,6 +68,7 @@ def check_noise(num_draws: int, radius: float) -> None:
 
 
 def largest_change(explained: ExplainedBatch, num_draws: int, radius: float) -> Tensor:
+    """Return the ``(B,)`` max-sensitivity: the maximum over noisy copies of ``norm(change in map) / norm(map)``."""
     model, batch = explained.model, explained.batch
     positions = [role.position for role in explained.roles if role.is_float]
     if not positions:
@@ -72,32 +76,36 @@ def largest_change(explained: ExplainedBatch, num_draws: int, radius: float) -> 
             "MaxSensitivity adds noise to float inputs, and the model has none. For text, give it `inputs_embeds`."
         )
     if any(x.position in positions for x in find_lookups(model.at_layer(None), batch, explained.roles)):
-        raise ValueError("Noise would change the codes of the embedded columns. Give those as an input of their own.")
+        raise ValueError("Noise would change the codes of the embedded columns. Pass them as an input of their own.")
     sites = [role.position for role in explained.roles]
-    found = model.outline(batch.masked(None) if model.layers else batch, sites, scores=False)
-    keys, layouts = explained.sample_keys, dict(zip(sites, found.layouts(sites), strict=True))
-    original, changes = _elements(explained.maps, explained.layouts or ()), []
-    step, size = copies_at_once(explained), explained.size
-    for draws in in_runs(num_draws, step):
+    outline = model.outline(batch.masked(None) if model.layers else batch, sites, scores=False)
+    keys, layouts = explained.sample_keys, dict(zip(sites, outline.layouts(sites), strict=True))
+    original, changes = _flatten_maps(explained.maps, explained.layouts or ()), []
+    copies_per_pass, size = copies_at_once(explained), explained.size
+    for draws in in_runs(num_draws, copies_per_pass):
         noisy, copies = {}, batch if len(draws) == 1 else batch.resized(len(draws) * size, size)
         for position in positions:
-            values, real = found.values(position), repeated(layouts[position].mask(None), len(draws))
-            own = seeded(keys, [seed_of(explained.seed, "sensitivity", draw, position) for draw in draws])
-            noise = uniform(own, (len(own), *values.shape[1:]), real, 0).sub_(0.5).mul_(2 * radius)
+            values, real = outline.values(position), repeated(layouts[position].mask(None), len(draws))
+            draw_keys = seeded(keys, [seed_of(explained.seed, "sensitivity", draw, position) for draw in draws])
+            noise = uniform(draw_keys, (len(draw_keys), *values.shape[1:]), real, 0).sub_(0.5).mul_(2 * radius)
             noise = (noise if real is None else noise * real).to(values).view(-1, *values.shape)
             noisy[position] = (values + noise).flatten(0, 1)
         if not draws[0]:
-            _check_moved([(found.values(x), noisy[x][:size]) for x in positions], radius)
-        inputs = with_tensors(copies.inputs, {x: noisy[x].movedim(0, found.sample_axis(x)) for x in positions})
-        again = explain_again(explained, ("noise", radius, *draws), replace(copies, inputs=inputs))
-        moves = _elements(again.attributions, again.layouts).view(len(draws), size, -1) - original
-        changes.append(_length(moves.flatten(0, 1)).view(len(draws), size))
+            _check_noise_applied([(outline.values(x), noisy[x][:size]) for x in positions], radius)
+        inputs = with_tensors(copies.inputs, {x: noisy[x].movedim(0, outline.sample_axis(x)) for x in positions})
+        noisy_explanation = explain_again(explained, ("noise", radius, *draws), replace(copies, inputs=inputs))
+        differences = (
+            _flatten_maps(noisy_explanation.attributions, noisy_explanation.layouts).view(len(draws), size, -1)
+            - original
+        )
+        changes.append(_row_norms(differences.flatten(0, 1)).view(len(draws), size))
     largest = torch.cat(changes).amax(0)
-    ratio = (largest / _length(original)).where(largest != 0, 0)
+    ratio = (largest / _row_norms(original)).where(largest != 0, 0)
     return ratio.where(ratio.isfinite(), torch.nan).to(float_dtype(*explained.maps))
 
 
-def _check_moved(pairs: Sequence[tuple[Tensor, Tensor]], radius: float) -> None:
+def _check_noise_applied(pairs: Sequence[tuple[Tensor, Tensor]], radius: float) -> None:
+    """Raise if rounding has erased the noise, so that every ``(original, noisy)`` pair is equal."""
     refuse(
         torch.stack([(before == after).all() for before, after in pairs]).all(),
         f"Noise of {radius} is lost in the rounding of these {pairs[0][0].dtype} inputs, so any explanation would seem "
@@ -105,8 +113,8 @@ def _check_moved(pairs: Sequence[tuple[Tensor, Tensor]], radius: float) -> None:
     )
 
 
-def _elements(maps: Sequence[Tensor], layouts: Sequence[Layout]) -> Tensor:
-    """Each sample's attributions in a row, in float64 so that their squares neither vanish nor overflow."""
+def _flatten_maps(maps: Sequence[Tensor], layouts: Sequence[Layout]) -> Tensor:
+    """Flatten the maps to ``(B, n)`` with padding zeroed, in float64 so that squares do not underflow or overflow."""
     rows = []
     for values, layout in zip(maps, layouts, strict=True):
         real = layout.mask(None)
@@ -114,5 +122,5 @@ def _elements(maps: Sequence[Tensor], layouts: Sequence[Layout]) -> Tensor:
     return torch.cat([row.to(wide_device(row.device)).double() for row in rows], dim=1)
 
 
-def _length(rows: Tensor) -> Tensor:
+def _row_norms(rows: Tensor) -> Tensor:
     return row_sum(rows.square()).sqrt()

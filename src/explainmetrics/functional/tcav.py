@@ -1,4 +1,4 @@
-"""How a target output responds to moving along concept directions."""
+"""TCAV: how a target output responds to moving activations along concept activation vectors (CAVs)."""
 
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, cast
@@ -21,7 +21,7 @@ Head = Callable[[Tensor], object]
 
 
 class NamedVectors(Protocol):
-    """What :class:`~explainmetrics.CAVs` is to a score."""
+    """The part of :class:`~explainmetrics.CAVs` that scoring needs: the vectors and their names."""
 
     @property
     def vectors(self) -> Tensor: ...
@@ -33,14 +33,14 @@ CAVsLike = TypeAliasType("CAVsLike", ArrayLike | NamedVectors)
 
 
 class ClassGradients(NamedTuple):
-    """One backward pass: each sample's class, or -1 if it does not count, and its gradient."""
+    """The result of one backward pass: each sample's class (-1 if it is not counted) and its gradient."""
 
     classes: Tensor
     gradients: Tensor
 
 
 class SignCounts(NamedTuple):
-    """Per class: the positive sensitivities along each CAV, the samples with finite ones, and the other samples."""
+    """Per-class sample counts: with a positive sensitivity to each CAV, with finite ones, and with NaN or inf."""
 
     positives: Tensor
     num_scored: Tensor
@@ -48,17 +48,20 @@ class SignCounts(NamedTuple):
 
     @classmethod
     def of(cls, classes: Tensor, sensitivities: Tensor, num_classes: int) -> "SignCounts":
+        """Count ``(B, n_cavs)`` sensitivities by their ``(B,)`` classes. Samples of class -1 are skipped."""
         classes, sensitivities = (x.to(wide_device(sensitivities.device)) for x in (classes, sensitivities))
         finite = sensitivities.isfinite().all(1)
 
         def per_class(flags: Tensor) -> Tensor:
             counts = flags.new_zeros((num_classes + 1, *flags.shape[1:]), dtype=torch.long)
-            return counts.index_add_(0, classes + 1, flags.long())[1:]  # class -1 goes to a spare row
+            return counts.index_add_(0, classes + 1, flags.long())[
+                1:
+            ]  # class -1 goes to an extra row, which is dropped
 
         return cls(per_class((sensitivities > 0) & finite[:, None]), per_class(finite), per_class(~finite))
 
     def shares(self, *, ignore_nan: bool, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The ``(num_classes, n_cavs)`` scores."""
+        """Return the ``(num_classes, n_cavs)`` TCAV scores: the fractions of positive sensitivities."""
         scores = self.positives.cpu().double() / self.num_scored.cpu()[:, None]
         if not ignore_nan:
             scores = scores.where(self.num_nan.cpu()[:, None] == 0, torch.nan)
@@ -74,20 +77,23 @@ def tcav_score(
     labels: Labels | None = None,
     num_classes: int | None = None,
 ) -> Tensor:
-    """The share of samples whose ``target`` output rises along each CAV, as ``(n_concepts,)``.
+    """Compute the TCAV score: the fraction of samples whose ``target`` output increases along each CAV.
 
     The score is NaN if a counted sample's gradient is not finite, or if no sample counts.
 
     Args:
         embeddings: A layer's activations, ``(B, *features)``.
         head: The rest of the model, from embeddings to ``(B, n_outputs)`` or ``(B,)``. A module, or a method
-            of one, is run in eval mode; inside any other function, that is up to you.
-        cavs: ``(n_concepts, *features)``, flat or not, or a :class:`~explainmetrics.CAVs`.
+            of one, is run in eval mode; for any other function, set eval mode yourself.
+        cavs: ``(n_concepts, *features)``, flattened or not, or a :class:`~explainmetrics.CAVs`.
         target: An output's index. Or its name, or a ``(concept, state)`` pair, where the head returns
             a mapping or a pytorch-concepts ``AnnotatedTensor``.
         labels: Class indices or a 0/1 matrix. Only samples of the target class count: for a single
             output or a binary concept, those with label 1.
         num_classes: Score each sample for its own label, giving ``(num_classes, n_concepts)``.
+
+    Returns:
+        A tensor of shape ``(n_concepts,)``, or ``(num_classes, n_concepts)`` if ``num_classes`` is given.
 
     Example:
         >>> embeddings = torch.tensor([[1.0, 5.0], [2.0, 5.0], [3.0, 5.0], [-1.0, 5.0]])
@@ -102,13 +108,16 @@ def tcav_score(
 
 
 def concept_sensitivity(embeddings: ArrayLike, head: Head, cavs: CAVsLike, target: Target = 0) -> Tensor:
-    """The derivative of the ``target`` output along each CAV as given, as ``(B, n_concepts)``.
+    """Compute the derivative of the ``target`` output along each CAV. The CAVs are not normalised.
 
     Args:
         embeddings: A layer's activations, ``(B, *features)``.
         head: The rest of the model, from embeddings to ``(B, n_outputs)`` or ``(B,)``.
-        cavs: ``(n_concepts, *features)``, flat or not, or a :class:`~explainmetrics.CAVs`.
+        cavs: ``(n_concepts, *features)``, flattened or not, or a :class:`~explainmetrics.CAVs`.
         target: An output's index or name, or a ``(concept, state)`` pair.
+
+    Returns:
+        A tensor of shape ``(B, n_concepts)``.
 
     Example:
         >>> concept_sensitivity(torch.tensor([[3.0, 5.0]]), lambda x: x[:, 0] ** 2 - x[:, 1], torch.eye(2))
@@ -120,6 +129,7 @@ def concept_sensitivity(embeddings: ArrayLike, head: Head, cavs: CAVsLike, targe
 
 
 def _not_empty(embeddings: ArrayLike) -> Tensor:
+    """Convert ``embeddings`` to a tensor, and raise if the batch is empty."""
     tensor = as_tensor(embeddings, "embeddings")
     if tensor.ndim and not len(tensor):
         raise ValueError("`embeddings` is an empty batch, which has no score. Pass at least one sample.")
@@ -127,7 +137,7 @@ def _not_empty(embeddings: ArrayLike) -> Tensor:
 
 
 def cav_tensor(cavs: CAVsLike) -> Tensor:
-    """The vectors themselves, not a copy, and whatever their values."""
+    """Return the CAVs as a ``(n_concepts, *features)`` tensor, without copying them or checking their values."""
     vectors = as_tensor(getattr(cavs, "vectors", cavs), "cavs")
     if vectors.ndim < 2 or not vectors.numel():
         raise ValueError(
@@ -138,7 +148,7 @@ def cav_tensor(cavs: CAVsLike) -> Tensor:
 
 
 def read_cavs(cavs: CAVsLike) -> Tensor:
-    """Vectors that each have a direction, in float32 or float64."""
+    """Return the CAVs detached, in float32 or float64. Raise if any of them is zero or not finite."""
     vectors = cav_tensor(cavs).detach()
     vectors = vectors.to(float_dtype(vectors))
     peak = row_peak(vectors)
@@ -148,15 +158,22 @@ def read_cavs(cavs: CAVsLike) -> Tensor:
 
 
 def cav_names(cavs: CAVsLike) -> list[str]:
-    """The names in a ``CAVs``; a bare tensor's concepts are numbered."""
+    """Return the concept names of a ``CAVs``, or the row numbers of a plain tensor."""
     return list(cast(NamedVectors, cavs).names if hasattr(cavs, "vectors") else map(str, range(len(cav_tensor(cavs)))))
 
 
 def check_features(values: Tensor, cavs: Tensor, name: str) -> None:
-    """Either side may be flat; two shapes of equal size, such as (C, H, W) and (H, W, C), do not match."""
-    ours, theirs = values.shape[1:], cavs.shape[1:]
-    axes = [[size for size in shape if size != 1] for shape in (ours, theirs)]
-    if not ours or ours.numel() != theirs.numel() or (min(map(len, axes)) > 1 and axes[0] != axes[1]):
+    """Raise unless ``values`` and ``cavs`` have the same feature shape.
+
+    Either may be flattened. Different shapes of equal size, such as (C, H, W) and (H, W, C), do not match.
+    """
+    value_shape, cav_shape = values.shape[1:], cavs.shape[1:]
+    squeezed = [[size for size in shape if size != 1] for shape in (value_shape, cav_shape)]
+    if (
+        not value_shape
+        or value_shape.numel() != cav_shape.numel()
+        or (min(map(len, squeezed)) > 1 and squeezed[0] != squeezed[1])
+    ):
         raise ValueError(
             f"{name} of shape {tuple(values.shape)} and `cavs` of shape {tuple(cavs.shape)} differ in their "
             "features. Both need a first axis (samples, concepts), then the same layer's features, pooled alike."
@@ -167,63 +184,64 @@ def check_features(values: Tensor, cavs: Tensor, name: str) -> None:
 def head_gradients(
     head: BoundModel, embeddings: Tensor, cavs: Tensor, labels: Labels | None, num_classes: int | None
 ) -> list[ClassGradients]:
-    """Differentiate the head for the samples that count."""
+    """Return the head's gradients at the embeddings for the counted samples, with one entry per backward pass."""
     check_features(embeddings, cavs, "`embeddings`")
-    read = _read_labels(labels, len(embeddings), num_classes)
+    label_tensor = _read_labels(labels, len(embeddings), num_classes)
     if not len(embeddings):
         return []
     batch = head.prepare(Batch.of(embeddings if embeddings.is_floating_point() else embeddings.float()))
-    with head.differentiate(batch, [0]) as (found, differentiator):
+    with head.differentiate(batch, [0]) as (forward_pass, differentiator):
         if num_classes is None:
-            selection = found.scores.of_target(read)
-        elif (scored := found.scores.per_class().shape[1]) == num_classes:
-            selection = found.scores.of_classes(range(num_classes), read)
+            selection = forward_pass.scores.of_target(label_tensor)
+        elif (num_head_classes := forward_pass.scores.per_class().shape[1]) == num_classes:
+            selection = forward_pass.scores.of_classes(range(num_classes), label_tensor)
         else:
-            raise ValueError(f"`num_classes` is {num_classes}, but the head scores {scored} classes.")
+            raise ValueError(f"`num_classes` is {num_classes}, but the head scores {num_head_classes} classes.")
         return [ClassGradients(classes, gradients) for classes, (gradients,) in differentiator.of_selection(selection)]
 
 
 def given_gradients(
     gradients: Tensor, cavs: Tensor, target: OutputName, labels: Labels | None, num_classes: int | None
 ) -> ClassGradients:
-    """Sort gradients that were taken elsewhere into classes."""
+    """Return precomputed gradients together with the class that each sample counts for."""
     check_features(gradients, cavs, "`gradients`")
-    read = _read_labels(labels, len(gradients), num_classes)
-    if read is None:
+    label_tensor = _read_labels(labels, len(gradients), num_classes)
+    if label_tensor is None:
         classes = torch.zeros(len(gradients), dtype=torch.long)
     elif num_classes:
-        classes = one_class_each(read, "Give a row of `gradients` for each of them.").clamp(min=-1)
-    elif isinstance(target, int) and (target >= 0 or read.ndim == 2):
-        if read.ndim == 1 and len(read):
-            check_labels(read, max(target, int(read.max())) + 1)
-        classes = membership(read, [target])[:, 0].long() - 1
+        classes = one_class_each(label_tensor, "Give a row of `gradients` for each of them.").clamp(min=-1)
+    elif isinstance(target, int) and (target >= 0 or label_tensor.ndim == 2):
+        if label_tensor.ndim == 1 and len(label_tensor):
+            check_labels(label_tensor, max(target, int(label_tensor.max())) + 1)
+        classes = membership(label_tensor, [target])[:, 0].long() - 1
     else:
         raise ValueError(f"With `gradients` and `labels`, `target` must be the class's index, not {target!r}.")
     return ClassGradients(classes.to(gradients.device), gradients.detach().to(float_dtype(gradients)))
 
 
 def _read_labels(labels: Labels | None, size: int, num_classes: int | None) -> Tensor | None:
-    read = None if labels is None else read_labels(labels, size)
+    label_tensor = None if labels is None else read_labels(labels, size)
     if num_classes is not None:
-        if read is None:
+        if label_tensor is None:
             raise ValueError("With `num_classes`, each sample is scored for its own class: pass `labels`.")
-        check_labels(read, check_count("num_classes", num_classes))
-    return read
+        check_labels(label_tensor, check_count("num_classes", num_classes))
+    return label_tensor
 
 
 def rescale(vectors: Tensor) -> Tensor:
-    """Each row times the power of two that keeps products from overflowing or vanishing."""
+    """Multiply each row by a power of two, so that dot products neither overflow nor underflow."""
     return vectors * per_row(unit_scale(row_peak(vectors)), vectors)
 
 
 def project(gradients: Tensor, vectors: Tensor) -> Tensor:
-    """``(B, n_vectors)`` dot products, in the gradients' precision even under autocast."""
+    """Return the ``(B, n_vectors)`` dot products, in the gradients' dtype even under autocast."""
     with torch.autocast(gradients.device.type, enabled=False):
         return gradients.flatten(1) @ vectors.flatten(1).to(gradients.dtype).to(gradients.device).T
 
 
 def count_signs(passes: Sequence[ClassGradients], cavs: Tensor, num_classes: int) -> SignCounts:
+    """Project the gradients onto the CAVs, and return the per-class counts of positive results."""
     cavs = rescale(cavs)
     classes = torch.cat([one.classes for one in passes])
-    classes = classes.where(classes < num_classes, -1)  # the check of the labels may have been put off
+    classes = classes.where(classes < num_classes, -1)  # the labels' range check may have been deferred
     return SignCounts.of(classes, torch.cat([project(rescale(one.gradients), cavs) for one in passes]), num_classes)
