@@ -1,1 +1,1 @@
-"""The metric classes: state, sync and plots around the functions."""
+"""The metric classes, which add state, distributed sync and plotting to the functional interface."""

@@ -1,6 +1,6 @@
-"""What every metric here changes about ``torchmetrics.Metric``, so that state is never lost or mixed.
+"""The base class of all metrics, which adapts ``torchmetrics.Metric`` so that state is never lost or mixed up.
 
-This takes some of that class's private members, and no other file touches them.
+It uses some private members of that class. No other file touches them.
 """
 
 import os
@@ -30,27 +30,27 @@ if TYPE_CHECKING:
 
 
 class GuardedMetric(Metric):
-    """A metric whose state survives dtype casts, refused batches and ``MetricCollection``.
+    """A metric whose state survives dtype casts, batches that raise, and ``MetricCollection``.
 
     Attributes:
         compares_across_models: Whether its value means the same for another model, so that checkpoints can be selected
-            by it. ``None`` leaves that open.
+            by it. ``None`` means unknown.
     """
 
     compares_across_models: bool | None = None
     is_differentiable = False
     full_state_update = False
-    # The attributes that must be equal for two states to be added up.
+    # The attributes that must be equal for two states to be merged.
     _settings: tuple[str, ...] = ()
-    # The states that are synced, and never saved or shown.
+    # The states that are synced, but left out of `state_dict` and `metric_state`.
     _unsaved: tuple[str, ...] = ("identity",)
     _is_in_forward = False
 
     def __init__(self, nan_strategy: NanStrategy = "propagate", **kwargs: Unpack[MetricKwargs]) -> None:
         check_choice("nan_strategy", nan_strategy, get_args(NanStrategy))
-        own = [name for name in parameter_names(type(self).__init__) if name != "self"]
-        check_keywords(kwargs, [*own, *MetricKwargs.__annotations__], f" for {type(self).__name__}")
-        # With a cache, a rank that got no new batch skips the sync, and the others wait for ever.
+        init_names = [name for name in parameter_names(type(self).__init__) if name != "self"]
+        check_keywords(kwargs, [*init_names, *MetricKwargs.__annotations__], f" for {type(self).__name__}")
+        # With a cache, a rank that got no new batch skips the sync, and the other ranks hang.
         super().__init__(**{"compute_with_cache": False, **kwargs})
         self.nan_strategy = nan_strategy
         self._faults: Faults = {}
@@ -58,15 +58,15 @@ class GuardedMetric(Metric):
         self._add_identity()
 
     def _add_identity(self) -> None:
-        # MetricCollection feeds only one of any two metrics whose states are equal after the first batch.
+        """Add a random state that tells this metric apart from every other."""
+        # If two metrics have equal states after the first batch, MetricCollection updates only one of them.
         self.add_state("identity", torch.tensor(list(os.urandom(8)), device=self.device), "max")
 
     def __setstate__(self, state: dict[str, object]) -> None:
         super().__setstate__(state)
         self._input_device = torch.device("cpu")
-        self._device = cast(
-            Tensor, self.identity
-        ).device  # `map_location` moves the tensors, and not this note of where they are
+        # `map_location` moves the tensors, but does not update `_device`.
+        self._device = cast(Tensor, self.identity).device
         self._add_identity()
 
     @property
@@ -79,11 +79,11 @@ class GuardedMetric(Metric):
 
     @property
     def dtype(self) -> torch.dtype:
-        """Always float32, which is also what a rank without samples must send for a list state."""
+        """The metric's dtype, always float32. A rank without samples must also send this dtype for a list state."""
         return torch.float32
 
     def _apply(self, fn: Callable[[Tensor], Tensor], exclude_state: Sequence[str] = "") -> torch.nn.Module:
-        # Follow the device and never the dtype: `precision="bf16-true"` casts whole modules.
+        # Apply device moves but not dtype casts: `precision="bf16-true"` casts whole modules.
         return super()._apply(lambda t: t.to(fn(t.new_empty(0)).device), exclude_state)
 
     def _wrap_update(self, update: Callable[..., None]) -> Callable[..., None]:
@@ -91,10 +91,8 @@ class GuardedMetric(Metric):
         @wraps(update)
         def guarded(*args: object, **kwargs: object) -> None:
             try:
-                with (
-                    self._deferring_checks(),
-                    torch.no_grad(),
-                ):  # `forward` turns gradients on, and a state must hold no graph
+                # `forward` enables gradients, and a state must not hold an autograd graph.
+                with self._deferring_checks(), torch.no_grad():
                     update(*args, **kwargs)
             except BaseException:
                 self._update_count -= 1
@@ -112,6 +110,7 @@ class GuardedMetric(Metric):
 
     @contextmanager
     def _deferring_checks(self) -> Iterator[None]:
+        """Collect the block's deferred checks of device tensors, and keep them only if the block does not raise."""
         faults = dict(self._faults)
         with deferring_checks(faults):
             yield
@@ -123,32 +122,33 @@ class GuardedMetric(Metric):
         @wraps(compute)
         def checked(*args: object, **kwargs: object) -> object:
             value = synced(*args, **kwargs)
-            self.raise_faults()  # only now, so that no rank is left waiting and the state is unsynced
+            self.raise_faults()  # after the sync, so that no rank hangs and the local state is restored
             return value
 
         return checked
 
     def raise_faults(self) -> None:
-        """Raise for the first of the put-off checks that has failed."""
+        """Raise for the first failed check among those that were deferred to avoid a device sync."""
         raise_first(self._faults)
 
     def reset(self) -> None:
         super().reset()
         self._faults = {}
-        if not self._is_in_forward:  # which resets the state for each batch
+        if not self._is_in_forward:  # `forward` calls `reset` for each batch
             self._forget_model()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if type(value) is Tensor and name in vars(self):  # a state; a module's checks take longer than an update
+        # For a state, skip nn.Module's checks, which take longer than an update.
+        if type(value) is Tensor and name in vars(self):
             vars(self)[name] = value
         else:
             super().__setattr__(name, value)
 
     def _forget_model(self) -> None:
-        """Drop what was learned about the model, which may change before the next run."""
+        """Clear what is cached about the model, which may change before the next run."""
 
     def _here(self, tensor: Tensor) -> Tensor:
-        """``tensor`` on this metric's device."""
+        """Return ``tensor`` on this metric's device, and remember the accelerator that it came from for syncing."""
         if tensor.device.type not in ("cpu", "mps"):
             self._input_device = tensor.device
         return tensor.to(self.device)
@@ -156,7 +156,7 @@ class GuardedMetric(Metric):
     def _sync_dist(
         self, dist_sync_fn: Callable[..., list[Tensor]] = gather_all_tensors, process_group: Any = None
     ) -> None:
-        """NCCL takes no CPU tensor, so a metric that was left on the CPU sends its state from the accelerator."""
+        """Sync the states. NCCL rejects CPU tensors, so a metric on the CPU sends its state via the accelerator."""
         device = self._input_device if self.device.type == "cpu" else self.device
         if (
             device.type == "cpu"
@@ -172,9 +172,12 @@ class GuardedMetric(Metric):
 
     @uncompiled
     def forward(self, *args: object, **kwargs: object) -> Tensor:
-        """Add a batch and return its value. A refused batch changes nothing."""
+        """Add a batch and return the metric's value for that batch alone, in the shape that ``compute`` returns.
+
+        If the batch raises, the state is left unchanged.
+        """
         raise_first(self._faults)
-        # torchmetrics resets the state and turns sync off first, and undoes neither after an error.
+        # torchmetrics resets the state and turns sync off first, and restores neither after an error.
         before = {name: list(value) if type(value) is list else value for name, value in vars(self).items()}
         self._is_in_forward = True
         try:
@@ -187,8 +190,8 @@ class GuardedMetric(Metric):
         return value
 
     def merge_state(self, incoming_state: dict[str, State] | Metric) -> None:
-        """Add the state of a metric with the same settings."""
-        count, unsaved_of = 1, incoming_state if isinstance(incoming_state, Metric) else self
+        """Add the state of another metric with the same settings to this one, in place."""
+        count, unsaved_source = 1, incoming_state if isinstance(incoming_state, Metric) else self
         if isinstance(incoming_state, Metric):
             if type(incoming_state) is not type(self):
                 raise ValueError(f"Cannot merge a {type(incoming_state).__name__} into a {type(self).__name__}.")
@@ -201,7 +204,7 @@ class GuardedMetric(Metric):
         if missing := self.metric_state.keys() - incoming_state.keys():
             raise ValueError(f"The state to merge lacks {sorted(missing)}.")
         state = {name: self._adopt(name, incoming_state[name]) for name in self.metric_state}
-        super().merge_state(state | {name: getattr(unsaved_of, name).to(self.device) for name in self._unsaved})
+        super().merge_state(state | {name: getattr(unsaved_source, name).to(self.device) for name in self._unsaved})
         self._update_count += count
         self._computed = None
 
@@ -214,6 +217,7 @@ class GuardedMetric(Metric):
             self._update_count, self._computed = max(1, self._update_count), None
 
     def _migrated(self, state: Mapping[str, State], prefix: str) -> dict[str, State]:
+        """Return a copy of ``state`` with any format 1 entries converted to the current format."""
         current = dict(state)
         for name in FORMAT_1_NAMES - self.metric_state.keys():  # a subclass may have a state of such a name
             if isinstance(packed := current.pop(prefix + name, None), Tensor):
@@ -221,7 +225,7 @@ class GuardedMetric(Metric):
         return current
 
     def _adopt(self, name: str, value: State) -> State:
-        """A copy of a foreign state on this device; torchmetrics would take or broadcast any shape."""
+        """Copy an incoming state to this device, and check its shape: torchmetrics would accept or broadcast any."""
         if isinstance(value, list):
             return [item.to(self.device) for item in value]
         if value.shape != (shape := getattr(self, name).shape):
@@ -232,7 +236,7 @@ class GuardedMetric(Metric):
         return value.to(self.device, copy=True)
 
     def plot(self, val: Tensor | Sequence[Tensor] | None = None, ax: "Axes | None" = None) -> Plot:
-        """Plot a value (by default the current one), or a list of them as a history."""
+        """Plot a value (by default the current one), or a list of values as a history. Return the figure and axes."""
         pyplot()
         figure, axes = self._plot(val, ax)
         return figure, axes  # type: ignore[return-value]
@@ -246,7 +250,7 @@ def _same(a: Any, b: Any) -> bool:
         return _same((a.func, a.args, a.keywords), (b.func, b.args, b.keywords))
     if isinstance(a, Mapping) and isinstance(b, Mapping):
         return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
-    if hasattr(a, "iloc") and hasattr(b, "iloc"):  # pandas, whose names count too
+    if hasattr(a, "iloc") and hasattr(b, "iloc"):  # pandas objects, whose index and columns must match too
         return _same(a.to_dict(), b.to_dict())
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return a.shape == b.shape and torch.allclose(a.cpu().double(), b.cpu().double(), 0, 0, equal_nan=True)

@@ -32,12 +32,12 @@ class _Concentration(SampleMetric):
         return self._function(explained.maps, **self._keywords(explained))
 
     def detailed_evaluate(self, explanations: Attributions, mask: Flags | None = None) -> NDArray[np.float32]:
-        """A score per map, leaving the state alone (Xplique's interface)."""
+        """Return a ``(B,)`` NumPy array with each map's score, without updating the state (Xplique's interface)."""
         with torch.no_grad():
             return self._function(explanations, mask=mask, **self.options).float().numpy(force=True)
 
     def evaluate(self, explanations: Attributions, mask: Flags | None = None) -> float:
-        """The mean score of these maps, leaving the state alone (Xplique's interface)."""
+        """Return the mean score of these maps as a float, without updating the state (Xplique's interface)."""
         scores = torch.from_numpy(self.detailed_evaluate(explanations, mask)).double()
         return float(scores.nanmean() if self.nan_strategy == "ignore" else scores.mean())
 
@@ -48,9 +48,11 @@ class Sparseness(_Concentration):
     For a map's n magnitudes x in ascending order, it is ``2 * sum(i * x_i) / (n * sum(x_i)) - (n + 1) / n``.
     Maps are ``(B, ...)``, and their channels are averaged first.
 
+    ``forward`` and ``compute`` return a scalar tensor, or one score per sample with ``reduction="none"``.
+
     Args:
-        batch_size: The most rows scored at once.
-        channel_dim: The axis to average over, ``None`` for none, or ``"auto"`` to find it.
+        batch_size: The maximum number of samples scored at once.
+        channel_dim: The dimension to average over, ``None`` for none, or ``"auto"`` to detect it.
         reduction: ``"mean"``, ``"sum"``, or ``"none"`` to keep every score.
         nan_strategy: ``"ignore"`` leaves out the samples without a score, which otherwise make the result NaN.
 
@@ -69,7 +71,7 @@ class Sparseness(_Concentration):
     plot_upper_bound = 1.0
 
     def plot_lorenz(self, attributions: Attributions, mask: Flags | None = None, ax: "Axes | None" = None) -> Plot:
-        """Plot the mean Lorenz curve of these maps, with the band that holds 80% of them."""
+        """Plot the maps' mean Lorenz curve, with a band that holds 80% of the curves. Return the figure and axes."""
         curves = lorenz_curve(attributions, mask=mask, channel_dim=self.channel_dim)
         return plot_lorenz(curves.numpy(force=True), self.detailed_evaluate(attributions, mask), ax)
 
@@ -77,12 +79,14 @@ class Sparseness(_Concentration):
 class Complexity(_Concentration):
     """The entropy of attribution maps (Bhatt et al., 2020). Lower is simpler.
 
-    For each feature's share p of a map's magnitude, it is ``-sum(p * log(p))``. Maps are ``(B, ...)``, and their
-    channels are averaged first.
+    With p as each feature's fraction of the total magnitude, it is ``-sum(p * log(p))``. Maps are ``(B, ...)``,
+    and their channels are averaged first.
+
+    ``forward`` and ``compute`` return a scalar tensor, or one score per sample with ``reduction="none"``.
 
     Args:
-        batch_size: The most rows scored at once.
-        channel_dim: The axis to average over, ``None`` for none, or ``"auto"`` to find it.
+        batch_size: The maximum number of samples scored at once.
+        channel_dim: The dimension to average over, ``None`` for none, or ``"auto"`` to detect it.
         reduction: ``"mean"``, ``"sum"``, or ``"none"`` to keep every score.
         nan_strategy: ``"ignore"`` leaves out the samples without a score, which otherwise make the result NaN.
 

@@ -1,4 +1,4 @@
-"""The metric of what an edit of the inputs really does."""
+"""The metric for the effect of an edit of the inputs on a model's predictions."""
 
 from dataclasses import replace
 from functools import partial
@@ -25,18 +25,20 @@ _QUESTIONS = {
 
 
 class EditEffect(ModelMetric):
-    """The change in the followed class's probability that an edit of the inputs makes (CaCE; Goyal et al., 2019).
+    """The change in the target class's probability caused by an edit of the inputs (CaCE; Goyal et al., 2019).
 
-    It reads no attributions, so a run with only such metrics takes no gradient.
+    It uses no attributions, so a run with only such metrics computes no gradients.
     :func:`~explainmetrics.functional.edit_effect` describes each option in full.
 
+    ``forward`` and ``compute`` return a scalar tensor, or one score per sample with ``reduction="none"``.
+
     Args:
-        edit: Takes a copy of a batch's inputs, and perhaps its ``labels``, and returns the edited inputs.
-        model: A module or function, which stays out of the ``state_dict``. ``evaluate`` and the callbacks supply it.
-        control: An edit with the same side effects, to compare with. The default is the inputs as they are.
+        edit: Takes a copy of a batch's inputs, and optionally its ``labels``, and returns the edited inputs.
+        model: A module or function, which is kept out of the ``state_dict``. ``evaluate`` and the callbacks supply it.
+        control: An edit with the same side effects, to compare with. The default is the unedited inputs.
         measure: ``"probability"``, ``"accuracy"`` or ``"flips"``.
-        activation: ``None`` follows the raw output.
-        kwargs: ``task``, ``forward`` and ``seed``, which are by default the evaluator's, and the options of
+        activation: ``None`` measures the raw output.
+        kwargs: ``task``, ``forward`` and ``seed``, which default to the evaluator's, and the options of
             :class:`SampleMetric`.
 
     Example:
@@ -77,14 +79,14 @@ class EditEffect(ModelMetric):
     def score(self, explained: ExplainedBatch) -> Tensor:
         if self.batch_size is not None:
             explained = replace(explained, bound=replace(explained.model, max_rows=self.batch_size))
-        return effect(self._contrast, explained)
+        return effect(self._spec, explained)
 
     def update(self, inputs: Inputs, labels: Labels | None = None) -> None:  # type: ignore[override]
-        """Add a batch of intact inputs, and the class to follow for each. The default is its prediction."""
+        """Add a batch of unedited inputs. ``labels`` are the classes to measure, by default the predicted ones."""
         hints = TaskHints.of_options(self.task, self.activation)
         bound = self._bind(None, None, hints=hints, batch_size=self.batch_size, gradients=False)
         self._add_scores(bound, inputs, labels, None, partial(effect_of_batch, self.score))
 
     @property
-    def _contrast(self) -> EditSpec:
+    def _spec(self) -> EditSpec:
         return EditSpec(self.edit, self.control, self.measure, self.activation)

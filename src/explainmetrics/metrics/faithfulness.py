@@ -1,4 +1,4 @@
-"""Metrics of whether maps are true to the model. Each takes attributions ``(B, ...)`` and the inputs they explain."""
+"""Metrics of how faithful maps are to the model. Each takes ``(B, ...)`` attributions and the inputs they explain."""
 
 from torch import Tensor
 from typing_extensions import Unpack
@@ -28,12 +28,14 @@ from explainmetrics.perturbation.experiment import Experiment
 class Deletion(CurveMetric):
     """The area under the target's probability as features are removed (Petsiuk et al., 2018). Lower is better.
 
-    At the share s, the ``floor(n * s)`` features with the highest attributions hold the baseline. The area is the
-    trapezoid rule's, over a width of 1.
+    At the fraction s, the ``floor(n * s)`` features with the highest attributions are replaced by the baseline. The
+    area is computed by the trapezoid rule, with the x range scaled to 1.
+
+    ``forward`` and ``compute`` return a scalar tensor, or one score per sample with ``reduction="none"``.
 
     Args:
         model: A module or function. Leave it out for :func:`~explainmetrics.evaluate` and the callback.
-        steps: The number of equal shares in which the features are taken, or the shares themselves.
+        steps: The number of equal steps, or an increasing sequence of fractions of the features.
         kwargs: ``baseline``, ``segments`` and the other options of :class:`RemovalMetric`.
 
     Example:
@@ -51,12 +53,14 @@ class Deletion(CurveMetric):
 class Insertion(CurveMetric):
     """The area under the target's probability as features are restored (Petsiuk et al., 2018). Higher is better.
 
-    At the share s, all but the ``floor(n * s)`` features with the highest attributions hold the baseline. The area is
-    the trapezoid rule's, over a width of 1.
+    At the fraction s, all but the ``floor(n * s)`` features with the highest attributions are replaced by the baseline.
+    The area is computed by the trapezoid rule, with the x range scaled to 1.
+
+    ``forward`` and ``compute`` return a scalar tensor, or one score per sample with ``reduction="none"``.
 
     Args:
         model: A module or function. Leave it out for :func:`~explainmetrics.evaluate` and the callback.
-        steps: The number of equal shares in which the features are taken, or the shares themselves.
+        steps: The number of equal steps, or an increasing sequence of fractions of the features.
         kwargs: ``baseline``, ``segments`` and the other options of :class:`RemovalMetric`.
 
     Example:
@@ -74,12 +78,14 @@ class Insertion(CurveMetric):
 class RelevanceGain(SteppedMetric):
     """How much better it is to remove the weakest features first (Blücher et al., 2024). Higher is better.
 
-    It is the area under the target's probability as the lowest attributions are removed, less that for the highest.
-    A random map expects 0, whatever the model and the baseline.
+    It is the area under the target's probability as the lowest attributions are removed, minus that for the highest.
+    A random map scores 0 in expectation, whatever the model and the baseline.
+
+    ``forward`` and ``compute`` return a scalar tensor, or one score per sample with ``reduction="none"``.
 
     Args:
         model: A module or function. Leave it out for :func:`~explainmetrics.evaluate` and the callback.
-        steps: The number of equal shares in which the features are taken, or the shares themselves.
+        steps: The number of equal steps, or an increasing sequence of fractions of the features.
         kwargs: ``baseline``, ``segments`` and the other options of :class:`RemovalMetric`.
 
     Example:
@@ -97,6 +103,8 @@ class RelevanceGain(SteppedMetric):
 
 
 class _Eraser(SteppedMetric):
+    """Base class for the ERASER metrics, whose ``steps`` default to that benchmark's fractions."""
+
     @takes_options_of(RemovalMetric.__init__)
     def __init__(
         self, model: Model | None = None, *, steps: Steps = ERASER_SHARES, **kwargs: Unpack[RemovalMetricKwargs]
@@ -105,13 +113,15 @@ class _Eraser(SteppedMetric):
 
 
 class Comprehensiveness(_Eraser):
-    """How much the prediction needs its best features (DeYoung et al., 2020). Higher is better.
+    """The drop in probability when the top features are removed (DeYoung et al., 2020). Higher is better.
 
     It is the mean of ``p(x) - p(x without its top k)``, where k is 1, 5, 10, 20 and 50% of the features.
 
+    ``forward`` and ``compute`` return a scalar tensor, or one score per sample with ``reduction="none"``.
+
     Args:
         model: A module or function. Leave it out for :func:`~explainmetrics.evaluate` and the callback.
-        steps: The shares of the features to average over. Each is at least one feature.
+        steps: The fractions of the features to average over. Each covers at least one feature.
         kwargs: ``baseline``, ``segments`` and the other options of :class:`RemovalMetric`.
 
     Example:
@@ -129,13 +139,15 @@ class Comprehensiveness(_Eraser):
 
 
 class Sufficiency(_Eraser):
-    """How far the best features fall short of the whole input (DeYoung et al., 2020). Lower is better.
+    """The drop in probability when only the top features are kept (DeYoung et al., 2020). Lower is better.
 
     It is the mean of ``p(x) - p(only its top k)``, where k is 1, 5, 10, 20 and 50% of the features.
 
+    ``forward`` and ``compute`` return a scalar tensor, or one score per sample with ``reduction="none"``.
+
     Args:
         model: A module or function. Leave it out for :func:`~explainmetrics.evaluate` and the callback.
-        steps: The shares of the features to average over. Each is at least one feature.
+        steps: The fractions of the features to average over. Each covers at least one feature.
         kwargs: ``baseline``, ``segments`` and the other options of :class:`RemovalMetric`.
 
     Example:
@@ -153,6 +165,8 @@ class Sufficiency(_Eraser):
 
 
 class _Sampled(RemovalMetric):
+    """Base class for metrics that apply random perturbations."""
+
     _settings = (*RemovalMetric._settings, "num_draws", "share")
     compares_across_models = True
 
@@ -172,15 +186,17 @@ class _Sampled(RemovalMetric):
 
 
 class FaithfulnessCorrelation(_Sampled):
-    """Whether attributions add up to what their features are worth (Bhatt et al., 2020). Higher is better.
+    """How well summed attributions track the effect of removing features (Bhatt et al., 2020). Higher is better.
 
     Over random subsets S, it is Pearson's correlation of the sum of the attributions on S with ``f(x) - f(x without
     S)``, where f is the target's raw output. It is 0 if either does not vary.
 
+    ``forward`` and ``compute`` return a scalar tensor, or one score per sample with ``reduction="none"``.
+
     Args:
         model: A module or function. Leave it out for :func:`~explainmetrics.evaluate` and the callback.
-        num_draws: The number of random perturbations, each of which takes a pass.
-        share: The share of the features that each one removes.
+        num_draws: The number of random perturbations, each of which takes a forward pass.
+        share: The fraction of the features that each perturbation removes.
         kwargs: ``baseline``, ``segments`` and the other options of :class:`RemovalMetric`.
 
     Example:
@@ -201,13 +217,15 @@ class FaithfulnessCorrelation(_Sampled):
 class Infidelity(_Sampled):
     """How badly attributions predict random changes of the output (Yeh et al., 2019). Lower is better.
 
-    For each draw, d is the fall in the target's raw output when a random subset is removed, and s is the sum of its
+    For each draw, d is the drop in the target's raw output when a random subset is removed, and s is the sum of its
     attributions. The score is ``mean((b * s - d)**2) / mean(d**2)`` at the best scale ``b >= 0``, from 0 to 1.
+
+    ``forward`` and ``compute`` return a scalar tensor, or one score per sample with ``reduction="none"``.
 
     Args:
         model: A module or function. Leave it out for :func:`~explainmetrics.evaluate` and the callback.
-        num_draws: The number of random perturbations, each of which takes a pass.
-        share: The share of the features that each one removes.
+        num_draws: The number of random perturbations, each of which takes a forward pass.
+        share: The fraction of the features that each perturbation removes.
         noise: For attributions that are gradients: subtract uniform noise I up to this size, with ``s = sum(I * a)``.
         kwargs: ``baseline``, ``segments`` and the other options of :class:`RemovalMetric`.
 
@@ -236,14 +254,18 @@ class Infidelity(_Sampled):
 
 
 class SingleDeletion(RemovalMetric):
-    """Whether a map ranks the units by what each is worth alone (after Hesse et al., 2024). Higher is better.
+    """How well a map ranks units by the effect of removing each (after Hesse et al., 2024). Higher is better.
 
     It is Spearman's correlation of each unit's attribution with ``f(x) - f(x without that unit)``, where f is the
     target's raw output. It is 0 if either does not vary. Occlusion of the same units scores 1 by construction.
+    A unit is a pixel, a token or one of the ``segments``.
+
+    ``forward`` and ``compute`` return a scalar tensor, or one score per sample with ``reduction="none"``.
 
     Args:
         model: A module or function. Leave it out for :func:`~explainmetrics.evaluate` and the callback.
-        max_units: Refuse samples with more units than this, since each takes a pass. Images need ``segments``.
+        max_units: Raise if a sample has more units than this, since each takes a forward pass. Images need
+            ``segments``.
         kwargs: ``baseline``, ``segments`` and the other options of :class:`RemovalMetric`.
 
     Example:
@@ -274,15 +296,19 @@ class SingleDeletion(RemovalMetric):
 
 
 class _Faded(RemovalMetric):
-    compares_across_models = False  # an unsure model has no confidence to lose
+    """Base class for metrics that fade the inputs towards the baseline according to the map."""
+
+    compares_across_models = False  # an unconfident model has no confidence to lose
     plot_lower_bound, plot_upper_bound = 0.0, 1.0
 
 
 class AverageDrop(_Faded):
-    """The confidence that is lost outside the map (Chattopadhay et al., 2018). Lower is better.
+    """The relative drop in confidence on weighting the input by the map (Chattopadhay et al., 2018). Lower is better.
 
     The map's magnitudes are scaled to run from 0 to 1, and fade each feature towards the baseline. If the target's
     probability is p before and q after, the score is ``max(p - q, 0) / p``.
+
+    ``forward`` and ``compute`` return a scalar tensor, or one score per sample with ``reduction="none"``.
 
     Args:
         model: A module or function. Leave it out for :func:`~explainmetrics.evaluate` and the callback.
@@ -303,10 +329,12 @@ class AverageDrop(_Faded):
 
 
 class AverageIncrease(_Faded):
-    """How often keeping only the map raises the confidence (Chattopadhay et al., 2018). Higher is better.
+    """How often weighting the input by the map raises the confidence (Chattopadhay et al., 2018). Higher is better.
 
     The map's magnitudes are scaled to run from 0 to 1, and fade each feature towards the baseline. If the target's
     probability is p before and q after, the score is 1 if ``q > p``, and else 0.
+
+    ``forward`` and ``compute`` return a scalar tensor, or one score per sample with ``reduction="none"``.
 
     Args:
         model: A module or function. Leave it out for :func:`~explainmetrics.evaluate` and the callback.
@@ -327,10 +355,12 @@ class AverageIncrease(_Faded):
 
 
 class AverageGain(_Faded):
-    """The confidence that is gained by keeping only the map (Zhang et al., 2024). Higher is better.
+    """The relative gain in confidence on weighting the input by the map (Zhang et al., 2024). Higher is better.
 
     The map's magnitudes are scaled to run from 0 to 1, and fade each feature towards the baseline. If the target's
     probability is p before and q after, the score is ``max(q - p, 0) / (1 - p)``.
+
+    ``forward`` and ``compute`` return a scalar tensor, or one score per sample with ``reduction="none"``.
 
     Args:
         model: A module or function. Leave it out for :func:`~explainmetrics.evaluate` and the callback.

@@ -1,4 +1,4 @@
-"""Reading the states that earlier releases stored. The names of a state's entries tell its format."""
+"""Loading metric states saved by earlier releases. A state's keys identify its format."""
 
 from collections.abc import Mapping
 from fractions import Fraction
@@ -14,7 +14,7 @@ FORMAT_1_NAMES = ("totals", "curve_totals", "counts")
 
 
 def from_format_1(name: str, packed: Tensor) -> Mapping[str, Tensor]:
-    """The named states in one of format 1's packed ones."""
+    """Unpack one of format 1's packed tensors, and return the current states by name."""
     if name == "counts":
         return {"positives": packed[:, :-2], "num_scored": packed[:, -2], "num_nan": packed[:, -1]}
     wholes, fractions, scored, invalid = packed.reshape(4, -1)

@@ -14,7 +14,7 @@ from explainmetrics.perturbation.units import Segments
 
 
 class MetricKwargs(TypedDict, total=False):
-    """Those of ``torchmetrics.Metric``."""
+    """The keyword arguments of ``torchmetrics.Metric``."""
 
     compute_on_cpu: bool
     compute_with_cache: bool
@@ -26,7 +26,7 @@ class MetricKwargs(TypedDict, total=False):
 
 
 class _ScoreKwargs(MetricKwargs, total=False):
-    """Those of every metric with a score per sample."""
+    """The keyword arguments of every metric with a score per sample."""
 
     batch_size: int | None
     reduction: Reduction
@@ -34,19 +34,19 @@ class _ScoreKwargs(MetricKwargs, total=False):
 
 
 class SampleMetricKwargs(_ScoreKwargs, total=False):
-    """Those of ``SampleMetric``."""
+    """The keyword arguments of ``SampleMetric``."""
 
     channel_dim: ChannelDim
 
 
 class RankingMetricKwargs(SampleMetricKwargs, total=False):
-    """Those of ``RankingMetric``."""
+    """The keyword arguments of ``RankingMetric``."""
 
     absolute: bool
 
 
 class EditEffectKwargs(_ScoreKwargs, total=False):
-    """Those of ``EditEffect``, which reads no attributions."""
+    """The keyword arguments of ``EditEffect``, which reads no attributions."""
 
     forward: Forward | None
     task: TaskOption
@@ -54,39 +54,39 @@ class EditEffectKwargs(_ScoreKwargs, total=False):
 
 
 class ModelMetricKwargs(EditEffectKwargs, SampleMetricKwargs, total=False):
-    """Those of ``ModelMetric``."""
+    """The keyword arguments of ``ModelMetric``."""
 
     features: FeatureNames | None
 
 
 class ExplainerMetricKwargs(ModelMetricKwargs, total=False):
-    """Those of ``ExplainerMetric``."""
+    """The keyword arguments of ``ExplainerMetric``."""
 
     layer: Layer | None
     attribute_kwargs: Mapping[str, Any] | None
 
 
 class RawOutputMetricKwargs(ModelMetricKwargs, total=False):
-    """Those of the removal metrics that have a default of their own for ``activation``."""
+    """The keyword arguments of the removal metrics that set their own default for ``activation``."""
 
     baseline: Baseline
     segments: Segments
 
 
 class RemovalMetricKwargs(RawOutputMetricKwargs, total=False):
-    """Those of ``RemovalMetric``."""
+    """The keyword arguments of ``RemovalMetric``."""
 
     activation: Activation
 
 
 class SteppedMetricKwargs(RemovalMetricKwargs, total=False):
-    """Those of ``SteppedMetric``."""
+    """The keyword arguments of ``SteppedMetric``."""
 
     steps: Steps
 
 
 class SampledMetricKwargs(RemovalMetricKwargs, total=False):
-    """Those of the metrics that remove random subsets."""
+    """The keyword arguments of the metrics that remove random subsets."""
 
     num_draws: int
     share: float

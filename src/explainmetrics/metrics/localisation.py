@@ -1,4 +1,4 @@
-"""Metrics of whether maps point at the right place."""
+"""Metrics of whether attribution maps point at the ground-truth region."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -25,7 +25,7 @@ from explainmetrics.metrics.sample_metric import SampleMetric
 
 
 class RegionMetric(SampleMetric):
-    """The base of metrics that compare maps with their true regions, which are ``explained.regions``."""
+    """Base class for metrics that compare maps with their ground-truth regions, ``explained.regions``."""
 
     nan_causes = "an empty region, NaN or inf attributions, or no real feature"
     _function: Callable[..., Tensor]
@@ -38,27 +38,27 @@ class RegionMetric(SampleMetric):
         super().__init__(**kwargs)
 
     def score(self, explained: ExplainedBatch) -> Tensor:
-        if explained.bound is not None and _are_on_inputs(explained):
+        if explained.bound is not None and _regions_are_on_inputs(explained):
             explained = explained.on_inputs(signed=self.reads_sign)
         return self._function(explained.maps, explained.regions, **self._keywords(explained))
 
     def update(self, attributions: Attributions, regions: Flags, mask: Flags | None = None) -> None:  # type: ignore[override]
-        """Add a batch of maps and their true ``regions``. ``mask`` is true at real features."""
+        """Add a batch of maps and their true ``regions``. ``mask`` is false at padding."""
         batch = Batch(None, (), regions=regions)
         self._add(ExplainedBatch.of(attributions, batch, mask=mask, channel_dim=self.options["channel_dim"]))
 
 
-def _are_on_inputs(explained: ExplainedBatch) -> bool:
-    """False for regions that mark a layer's own positions."""
+def _regions_are_on_inputs(explained: ExplainedBatch) -> bool:
+    """Return whether the regions mark positions in the input, as opposed to positions in the explained layer."""
     regions = explained.regions
     if not isinstance(regions, Tensor) or len(explained.roles) != 1:
         return False
-    x = tensors_in(explained.batch.inputs)[explained.roles[0].position]
-    return Counter(length for length in regions.shape[1:] if length > 1) <= Counter(x.shape[1:])
+    model_input = tensors_in(explained.batch.inputs)[explained.roles[0].position]
+    return Counter(length for length in regions.shape[1:] if length > 1) <= Counter(model_input.shape[1:])
 
 
 class RankingMetric(RegionMetric):
-    """Reads only the order of a map's values."""
+    """Base class for region metrics that depend only on the order of a map's values."""
 
     _settings: tuple[str, ...] = ("channel_dim", "absolute")
 
@@ -78,14 +78,16 @@ class RankingMetric(RegionMetric):
 class PointingGame(RankingMetric):
     """How often a map's maximum lies in the true region (Zhang et al., 2018).
 
-    A sample scores 1 or 0, and with tied maxima the share of them that lie inside.
+    A sample scores 1 or 0. With tied maxima, it scores the fraction of them that lie inside.
     Maps are ``(B, ...)``, and regions are masks of their positions, or boxes.
+
+    ``forward`` and ``compute`` return a scalar tensor, or one score per sample with ``reduction="none"``.
 
     Args:
         absolute: Rank features by magnitude, not by signed value.
         tolerance: A maximum within this distance of the region is a hit too. The paper allows 15 pixels.
-        batch_size: The most rows scored at once.
-        channel_dim: The axis to average over, ``None`` for none, or ``"auto"`` to find it.
+        batch_size: The maximum number of samples scored at once.
+        channel_dim: The dimension to average over, ``None`` for none, or ``"auto"`` to detect it.
         reduction: ``"mean"``, ``"sum"``, or ``"none"`` to keep every score.
         nan_strategy: ``"ignore"`` leaves out the samples without a score, which otherwise make the result NaN.
 
@@ -108,14 +110,16 @@ class PointingGame(RankingMetric):
 
 
 class RelevanceMassAccuracy(RegionMetric):
-    """The share of a map's magnitude that lies in the true region (Arras et al., 2022).
+    """The fraction of a map's magnitude that lies in the true region (Arras et al., 2022).
 
     It is ``sum(|x| in the region) / sum(|x|)``.
     Maps are ``(B, ...)``, and regions are masks of their positions, or boxes.
 
+    ``forward`` and ``compute`` return a scalar tensor, or one score per sample with ``reduction="none"``.
+
     Args:
-        batch_size: The most rows scored at once.
-        channel_dim: The axis to average over, ``None`` for none, or ``"auto"`` to find it.
+        batch_size: The maximum number of samples scored at once.
+        channel_dim: The dimension to average over, ``None`` for none, or ``"auto"`` to detect it.
         reduction: ``"mean"``, ``"sum"``, or ``"none"`` to keep every score.
         nan_strategy: ``"ignore"`` leaves out the samples without a score, which otherwise make the result NaN.
 
@@ -134,14 +138,16 @@ class RelevanceMassAccuracy(RegionMetric):
 
 
 class RelevanceRankAccuracy(RankingMetric):
-    """The share of a map's top K features that lie in the true region of size K (Arras et al., 2022).
+    """The fraction of a map's top K features that lie in the true region of size K (Arras et al., 2022).
 
     Ties count by their expected value. Maps are ``(B, ...)``, and regions are masks of their positions, or boxes.
 
+    ``forward`` and ``compute`` return a scalar tensor, or one score per sample with ``reduction="none"``.
+
     Args:
         absolute: Rank features by magnitude, not by signed value.
-        batch_size: The most rows scored at once.
-        channel_dim: The axis to average over, ``None`` for none, or ``"auto"`` to find it.
+        batch_size: The maximum number of samples scored at once.
+        channel_dim: The dimension to average over, ``None`` for none, or ``"auto"`` to detect it.
         reduction: ``"mean"``, ``"sum"``, or ``"none"`` to keep every score.
         nan_strategy: ``"ignore"`` leaves out the samples without a score, which otherwise make the result NaN.
 
@@ -157,13 +163,15 @@ class RelevanceRankAccuracy(RankingMetric):
 class RegionAUROC(RankingMetric):
     """The area under the ROC curve of a map as a detector of its true region (Fawcett, 2006).
 
-    It is the chance that a feature inside outranks one outside, with a tie as a half, so a flat map scores 0.5.
+    It is the probability that a feature inside outranks one outside. A tie counts half, so a constant map scores 0.5.
     Maps are ``(B, ...)``. A region that is empty or holds every feature scores NaN.
+
+    ``forward`` and ``compute`` return a scalar tensor, or one score per sample with ``reduction="none"``.
 
     Args:
         absolute: Rank features by magnitude, not by signed value.
-        batch_size: The most rows scored at once.
-        channel_dim: The axis to average over, ``None`` for none, or ``"auto"`` to find it.
+        batch_size: The maximum number of samples scored at once.
+        channel_dim: The dimension to average over, ``None`` for none, or ``"auto"`` to detect it.
         reduction: ``"mean"``, ``"sum"``, or ``"none"`` to keep every score.
         nan_strategy: ``"ignore"`` leaves out the samples without a score, which otherwise make the result NaN.
 
@@ -179,13 +187,15 @@ class RegionAUROC(RankingMetric):
 class RegionAveragePrecision(RankingMetric):
     """The area under the precision-recall curve of a map as a detector of its region (Manning et al., 2008).
 
-    It is ``sum((R[k] - R[k - 1]) * P[k])`` over the map's distinct values, as in scikit-learn, so a flat map scores
-    the region's share. Maps are ``(B, ...)``.
+    It is ``sum((R[k] - R[k - 1]) * P[k])`` over the map's distinct values, as in scikit-learn, so a constant map scores
+    the fraction of the features that are in the region. Maps are ``(B, ...)``.
+
+    ``forward`` and ``compute`` return a scalar tensor, or one score per sample with ``reduction="none"``.
 
     Args:
         absolute: Rank features by magnitude, not by signed value.
-        batch_size: The most rows scored at once.
-        channel_dim: The axis to average over, ``None`` for none, or ``"auto"`` to find it.
+        batch_size: The maximum number of samples scored at once.
+        channel_dim: The dimension to average over, ``None`` for none, or ``"auto"`` to detect it.
         reduction: ``"mean"``, ``"sum"``, or ``"none"`` to keep every score.
         nan_strategy: ``"ignore"`` leaves out the samples without a score, which otherwise make the result NaN.
 

@@ -1,4 +1,4 @@
-"""The base of the metrics that run a model."""
+"""The base class of metrics that run a model."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -21,7 +21,7 @@ from explainmetrics.model.task import Task, TaskOption, check_task
 
 
 class ModelMetric(SampleMetric):
-    """Refers to a model without owning it. An evaluator brings its own."""
+    """Base class for metrics that run a model without owning it. ``evaluate`` and the callbacks can supply theirs."""
 
     _settings: tuple[str, ...] = ("channel_dim", "features", "seed", "task")
     nan_causes = "NaN or inf in the attributions or the model's output, no label, or no real feature"
@@ -46,7 +46,7 @@ class ModelMetric(SampleMetric):
 
     @property
     def reads_sign(self) -> bool:
-        """Which side of a single output is followed is for its experiments to ask."""
+        """False, because the metric's experiments check for themselves which class a single output is read for."""
         return False
 
     @property
@@ -60,7 +60,7 @@ class ModelMetric(SampleMetric):
     def _add_scores(
         self, bound: BoundModel, inputs: Inputs, labels: Labels | None, mask: object, score: Callable[[Request], Tensor]
     ) -> None:
-        """Score a batch whose samples are numbered on from the last one's, and record the scores."""
+        """Score a batch and record the scores. Sample indices continue from the previous batch."""
         with bound.tasks.rolling_back_on_error():
             batch = bound.prepare_batch(inputs, labels, mask)
             batch = batch.starting_at(self._num_seen, batch.size or 1)
@@ -69,25 +69,25 @@ class ModelMetric(SampleMetric):
         self._num_seen += len(scores)
 
     def _bind(self, model: Model | None, forward: Forward | None, **options: Any) -> BoundModel:
-        """Its own model, or else the given one."""
+        """Bind and return the metric's own model, or ``model`` if it has none."""
         model = model if self.model is None else self.model
         if model is None:
             raise ValueError(f"Outside `evaluate` and the callback, a model is needed: `{type(self).__name__}(model)`.")
         return self._model.bind(model, forward=self._forward.get() or forward, **options)
 
-    def _has_other_model(self, evaluators: BoundModel) -> bool:
-        """Whether it was given another model than the evaluator's, or another way to call it."""
+    def _has_other_model(self, evaluator_model: BoundModel) -> bool:
+        """Return whether the metric has its own ``forward``, or a model other than the evaluator's."""
         return self._forward.get() is not None or (
-            self.model is not None and unwrap(self.model) is not evaluators.model
+            self.model is not None and unwrap(self.model) is not evaluator_model.model
         )
 
     def _with_own_options(self, explained: ExplainedBatch) -> ExplainedBatch:
         model, batch = explained.model, explained.batch
         if self._has_other_model(model):
-            own = self._bind(
+            own_model = self._bind(
                 model.model, None, batch_size=self.batch_size or model.batch_size, tokenizer=model.tokenizer
             )
-            model = replace(own, precision=model.precision, hints=model.hints)
+            model = replace(own_model, precision=model.precision, hints=model.hints)
             batch = model.prepare(batch)
         if self.task != "auto":
             model = replace(model, hints=replace(model.hints, stated=self.task))
@@ -100,11 +100,14 @@ class ModelMetric(SampleMetric):
             seed=explained.seed if self.seed is None else self.seed,
         )
 
-    def _check_task_fits(self, own: Task, explained: ExplainedBatch) -> None:
-        """A metric's task holds for that metric alone, so it cannot change what is explained for all."""
-        runs, batch = explained.task, explained.batch
-        changes_side = isinstance(batch.target, str) and own.has_two_sides != runs.has_two_sides
-        if own.name != runs.name and (runs.source == "user" or changes_side or batch.follows_positions):
+    def _check_task_fits(self, metric_task: Task, explained: ExplainedBatch) -> None:
+        """Raise if the metric's ``task`` conflicts with the task that the batch was explained for.
+
+        A metric's ``task`` applies to that metric alone, so it cannot change the maps that all metrics share.
+        """
+        run_task, batch = explained.task, explained.batch
+        changes_side = isinstance(batch.target, str) and metric_task.has_two_sides != run_task.has_two_sides
+        if metric_task.name != run_task.name and (run_task.source == "user" or changes_side or batch.follows_positions):
             raise ValueError(
                 f'{type(self).__name__} has `task="{self.task}"`, which the batch was not explained for. Pass `task` '
                 "to `evaluate` or the callback, where it holds for every metric."

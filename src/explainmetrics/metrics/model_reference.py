@@ -10,7 +10,7 @@ from explainmetrics.model.execution.estimators import Estimator
 
 
 class ModelReference:
-    """Hides a model from ``state_dict``, ``parameters`` and ``train``.
+    """A reference that hides a model from the metric's ``state_dict``, ``parameters`` and ``train``.
 
     A copy of the metric keeps pointing at the live model, unless the model was copied along with it.
     """
@@ -23,7 +23,8 @@ class ModelReference:
         self._bound: tuple[tuple[object, ...], BoundModel] | None = None
 
     def get(self) -> Model | None:
-        # Decided at first use: a parent's copy may reach the metric before it reaches the model.
+        """Return the model, or its copy if it was deep-copied together with this reference."""
+        # Resolved lazily: deep-copying a parent module may reach the metric before it reaches the model.
         if self._memo is not None and self._model is not None:
             module = owner(self._model)
             if any(id(part) in self._memo for part in (module, *module.parameters())):
@@ -32,7 +33,7 @@ class ModelReference:
         return self._model
 
     def bind(self, model: Model, **options: Any) -> BoundModel:
-        """The same bound model for as long as the arguments stay the same, so that it is probed only once."""
+        """Return the bound model, cached while the arguments stay the same so that it is probed only once."""
         if self._bound is None or self._bound[0] != (model, options):
             self._bound = (model, options), bind_model(model, **options)
         return self._bound[1]

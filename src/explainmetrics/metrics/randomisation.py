@@ -1,4 +1,4 @@
-"""Checks that explanations depend on the model and on the class. Noise passes them, so they cannot rank explainers."""
+"""Sanity checks that explanations depend on the model and the class. Noise passes, so they cannot rank explainers."""
 
 from torch import Tensor
 
@@ -13,15 +13,17 @@ class _Randomisation(ExplainerMetric):
 
 
 class ParameterRandomisation(_Randomisation):
-    """Whether an explanation survives the loss of everything that the model learned (Adebayo et al., 2018).
+    """How similar an explanation stays when the model's weights are randomised (Adebayo et al., 2018).
 
     It is Spearman's correlation of the map's magnitudes with those under random weights, so lower is better, and 1
-    fails. Each parameter becomes noise of its own size around 0. Buffers, such as BatchNorm's statistics, stay. A
-    model that then responds as before, since its weights are cached, quantised or offloaded, is refused.
+    fails. Each parameter is replaced by zero-mean noise of the same scale. Buffers, such as BatchNorm's statistics, are
+    kept. It raises if the model's output does not change, as when its weights are cached, quantised or offloaded.
+
+    ``forward`` and ``compute`` return a scalar tensor, or one score per sample with ``reduction="none"``.
 
     Args:
         model: A module. Leave it and ``explainer`` out for :func:`~explainmetrics.evaluate`.
-        explainer: A name, a Captum class or a function.
+        explainer: An explainer's name, a Captum class or a function.
         kwargs: The options of :class:`ExplainerMetric`.
 
     Example:
@@ -37,15 +39,17 @@ class ParameterRandomisation(_Randomisation):
 
 
 class TargetRandomisation(_Randomisation):
-    """Whether an explanation is the same for any class (Sixt et al., 2020).
+    """How similar an explanation stays when another class is explained (Sixt et al., 2020).
 
     It is Spearman's correlation of the map's magnitudes with those for a random other class, so lower is better, and 1
-    fails. A single output has no score. With two logits the other one's gradient is often just the opposite, and the
-    check then says little.
+    fails. A model with a single output scores NaN. With two logits, one's gradient is often just the negative of the
+    other's, and the check then says little.
+
+    ``forward`` and ``compute`` return a scalar tensor, or one score per sample with ``reduction="none"``.
 
     Args:
         model: A module or function. Leave it and ``explainer`` out for :func:`~explainmetrics.evaluate`.
-        explainer: A name, a Captum class or a function.
+        explainer: An explainer's name, a Captum class or a function.
         kwargs: The options of :class:`ExplainerMetric`.
 
     Example:

@@ -1,4 +1,4 @@
-"""Metrics of whether a text's top tokens are those that people marked."""
+"""Metrics that compare a text's top tokens with a human-marked rationale."""
 
 from dataclasses import replace
 from typing import Any
@@ -13,6 +13,8 @@ from explainmetrics.metrics.localisation import RankingMetric
 
 
 class _Overlap(RankingMetric):
+    """Base class for metrics of the overlap between a text's top ``k`` tokens and its rationale."""
+
     _settings = (*RankingMetric._settings, "k")
 
     @takes_options_of(RankingMetric.__init__)
@@ -27,10 +29,12 @@ class _Overlap(RankingMetric):
 class TokenF1(_Overlap):
     """The F1 score of a text's top ``k`` tokens against its rationale (DeYoung et al., 2020).
 
-    Special tokens take no part. Beside raw texts, ``regions`` may be words or character spans.
+    Special tokens are ignored. If the inputs are raw texts, ``regions`` may be words or character spans.
+
+    ``forward`` and ``compute`` return a scalar tensor, or one score per sample with ``reduction="none"``.
 
     Args:
-        k: How many tokens to take, or below 1 their share of each text. The default is its rationale's length.
+        k: The number of top tokens, or if below 1, their fraction of each text. The default is the rationale's length.
         absolute: Rank tokens by magnitude, not by signed value.
         kwargs: The options of :class:`SampleMetric`.
 
@@ -46,10 +50,12 @@ class TokenF1(_Overlap):
 class TokenIOU(_Overlap):
     """The intersection over union of a text's top ``k`` tokens and its rationale (DeYoung et al., 2020).
 
-    Special tokens take no part. Beside raw texts, ``regions`` may be words or character spans.
+    Special tokens are ignored. If the inputs are raw texts, ``regions`` may be words or character spans.
+
+    ``forward`` and ``compute`` return a scalar tensor, or one score per sample with ``reduction="none"``.
 
     Args:
-        k: How many tokens to take, or below 1 their share of each text. The default is its rationale's length.
+        k: The number of top tokens, or if below 1, their fraction of each text. The default is the rationale's length.
         absolute: Rank tokens by magnitude, not by signed value.
         kwargs: The options of :class:`SampleMetric`.
 

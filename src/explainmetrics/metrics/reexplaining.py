@@ -1,4 +1,4 @@
-"""The base of the metrics that run an explainer again."""
+"""The base class of metrics that run an explainer again."""
 
 from abc import abstractmethod
 from collections.abc import Mapping
@@ -24,21 +24,21 @@ from explainmetrics.model.task import TaskHints
 
 
 class ExplainerMetric(ModelMetric):
-    """The options and the ``update`` that the robustness and randomisation metrics share.
+    """Base class for the robustness and randomisation metrics, which explain a batch more than once.
 
-    For :func:`~explainmetrics.evaluate` and the callback, leave out the first four, which those supply.
+    With :func:`~explainmetrics.evaluate` or the callback, omit the first four arguments: they are supplied for you.
 
     Args:
-        model: A module or function, which stays out of the metric's ``state_dict``.
-        explainer: A name, a Captum class or a function, as for :func:`~explainmetrics.explain`.
+        model: A module or function, which is kept out of the metric's ``state_dict``.
+        explainer: An explainer's name, a Captum class or a function, as for :func:`~explainmetrics.explain`.
         layer: Explain at this layer's output.
-        attribute_kwargs: Keywords for the explainer.
-        kwargs: ``task``, ``forward``, ``features`` and ``seed``, which are by default the evaluator's, and the options
+        attribute_kwargs: Keyword arguments for the explainer.
+        kwargs: ``task``, ``forward``, ``features`` and ``seed``, which default to the evaluator's, and the options
             of :class:`SampleMetric`.
     """
 
     _settings: tuple[str, ...] = (*ModelMetric._settings, "explainer", "layer", "attribute_kwargs")
-    tested_against_chance = False  # they explain again, so they never see where the given maps lie
+    tested_against_chance = False  # they compute new maps, so displacing the given ones tests nothing
 
     @takes_options_of(ModelMetric.__init__)
     def __init__(
@@ -57,7 +57,7 @@ class ExplainerMetric(ModelMetric):
         if explainer is not None:
             self._check_can_explain(make_explainer(explainer, self.attribute_kwargs))
         elif layer is not None or attribute_kwargs:
-            raise ValueError("`layer` and `attribute_kwargs` belong to an `explainer`. Pass them where you pass that.")
+            raise ValueError("`layer` and `attribute_kwargs` belong to an `explainer`. Pass them together with it.")
 
     @property
     def explainer(self) -> Method | None:
@@ -65,13 +65,14 @@ class ExplainerMetric(ModelMetric):
 
     @abstractmethod
     def score(self, explained: ExplainedBatch) -> Tensor:
-        """``(B,)`` scores."""
+        """Return the batch's ``(B,)`` scores."""
 
     def update(self, inputs: Inputs, labels: Labels | None = None, mask: Flags | None = None) -> None:  # type: ignore[override]
         """Explain a batch for its ``labels``, or else for the predictions, and add its scores."""
         if self.model is None or self.explainer is None:
             raise ValueError(
-                f"On its own, it needs a model and an explainer, as in `{type(self).__name__}(model, 'saliency')`."
+                f"Outside `evaluate` and the callback, this metric needs a model and an explainer, "
+                f"as in `{type(self).__name__}(model, 'saliency')`."
             )
         explainer = make_explainer(self.explainer, self.attribute_kwargs)
         layer = explained_layer(explainer, self.model, self.layer)
@@ -90,14 +91,16 @@ class ExplainerMetric(ModelMetric):
 
     def _check_can_explain(self, explainer: Explainer | None) -> None:
         if explainer is not None and not explainer.can_explain_again:
-            raise ValueError(f"{type(self).__name__} has no score: {CANNOT_EXPLAIN_AGAIN}. Pass what made them.")
+            raise ValueError(
+                f"{type(self).__name__} has no score: {CANNOT_EXPLAIN_AGAIN}. Pass the explainer that made them."
+            )
 
     def _add(self, explained: ExplainedBatch) -> None:
         self._record(torch.cat([self.score(piece) for piece in explained.pieces(self.batch_size)]), explained.counted)
 
 
 class _Shared(NamedTuple):
-    """An explainer may hold the live model, so copies of the metric share it."""
+    """A wrapper that deep copies of the metric share, because an explainer may refer to the live model."""
 
     explainer: Method | None
 

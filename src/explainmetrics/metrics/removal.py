@@ -1,4 +1,4 @@
-"""The bases of the metrics that change a model's inputs according to their attributions."""
+"""Base classes for metrics that perturb a model's inputs according to their attributions."""
 
 import math
 from abc import abstractmethod
@@ -35,24 +35,26 @@ _MIXED_TASKS = "The labels of different ranks, or of merged metrics, showed diff
 
 
 class RemovalMetric(ModelMetric):
-    """The base of metrics that remove features: write :meth:`measure`.
+    """Base class for metrics that remove features. Subclasses implement :meth:`measure`.
 
     :func:`~explainmetrics.functional.perturbation_curves` describes each option in full.
 
     Args:
-        model: A module or function, which stays out of the metric's ``state_dict``.
-        baseline: What a removed feature holds: a number, a tensor, a function of the inputs, or ``"impute"``. The
-            default is 0, and for token ids their padding id, or the tokenizer's blank where that disturbs the text.
-        segments: What is removed whole: a patch size, or an id per feature.
-        activation: ``"auto"`` follows the class's probability, or a regression's output. ``None`` follows raw outputs.
-        kwargs: ``task``, ``forward``, ``features`` and ``seed``, which are by default the evaluator's, and the options
+        model: A module or function, which is kept out of the metric's ``state_dict``.
+        baseline: The value that replaces a removed feature: a number, a tensor, a function of the inputs, or
+            ``"impute"``. The default is 0, and for token ids their padding id, or the tokenizer's blank token if
+            padding would disturb the rest of the text.
+        segments: Groups of features that are removed together: a patch size, or an id per feature.
+        activation: ``"auto"`` measures the class's probability, or a regression's output. ``None`` measures raw
+            outputs.
+        kwargs: ``task``, ``forward``, ``features`` and ``seed``, which default to the evaluator's, and the options
             of :class:`SampleMetric`.
     """
 
     _settings: tuple[str, ...] = (*ModelMetric._settings, "baseline", "segments", "activation")
     tested_against_chance = True
     _unsaved = (*ModelMetric._unsaved, "tasks")
-    tasks: Tensor  # a flag for each that labels have shown, since each rank's `update` sees only its own
+    tasks: Tensor  # a flag per task inferred from labels; synced, since each rank sees only its own labels
 
     @takes_options_of(ModelMetric.__init__)
     def __init__(
@@ -67,14 +69,14 @@ class RemovalMetric(ModelMetric):
         super().__init__(model, **kwargs)
         check_activation(activation)
         is_values = not (baseline is None or callable(baseline) or isinstance(baseline, tuple | str))
-        is_values = is_values and not hasattr(baseline, "iloc")  # pandas' have names to match
+        is_values = is_values and not hasattr(baseline, "iloc")  # pandas objects are matched by column name
         self.baseline = as_tensor(baseline, "baseline").detach() if is_values else baseline
         self.segments, self.activation = segments, activation
         self.add_state("tasks", torch.zeros(len(_TASKS), dtype=torch.long), "max")
 
     @abstractmethod
     def measure(self, experiment: Experiment) -> Tensor:
-        """``(B,)`` scores. A sample without a valid map or a class gets NaN, whatever this returns."""
+        """Return ``(B,)`` scores. A sample without a valid map or a class gets NaN, whatever this returns."""
 
     def score(self, explained: ExplainedBatch) -> Tensor:
         return run_experiments(explained, self._removal, self.measure, (), self.batch_size)
@@ -92,8 +94,8 @@ class RemovalMetric(ModelMetric):
     ) -> None:
         """Add a batch: attributions shaped like the ``inputs``, and the explained class of each sample.
 
-        ``model`` and ``forward`` serve where the metric has none. ``keep`` marks the samples to count; the
-        others still go through the model, so that the ranks of a sharded model stay in step.
+        ``model`` and ``forward`` are used if the metric has none. ``keep`` is a ``(B,)`` mask of the samples to count.
+        The others still go through the model, so that all ranks of a sharded model run the same forward passes.
         """
         bound = self._bind(
             model, forward, hints=TaskHints.of_options(self.task, self.activation), batch_size=self.batch_size
@@ -118,7 +120,7 @@ class RemovalMetric(ModelMetric):
 
 
 def _check_has_positions(explained: ExplainedBatch) -> None:
-    """A hidden layer may be as wide as the input, without its units being the input's columns."""
+    """Raise if the maps are of a flat hidden layer. Its units are not input columns, even if it is as wide."""
     for name in explained.model.layers:
         site = explained.facts.sites[name]
         if site.ndim == 2 and explained.maps[0].ndim == 2:
@@ -129,10 +131,10 @@ def _check_has_positions(explained: ExplainedBatch) -> None:
 
 
 class SteppedMetric(RemovalMetric):
-    """Takes the features in order, in ``steps``."""
+    """Base class for metrics that remove or restore features in order of attribution, in ``steps``."""
 
     _settings = (*RemovalMetric._settings, "steps")
-    compares_across_models = False  # an area under a probability is small for any model that is unsure
+    compares_across_models = False  # the area under a probability curve is small for any unconfident model
 
     @takes_options_of(RemovalMetric.__init__)
     def __init__(self, model: Model | None = None, *, steps: Steps = 10, **kwargs: Unpack[RemovalMetricKwargs]) -> None:
@@ -142,10 +144,10 @@ class SteppedMetric(RemovalMetric):
 
 
 class CurveMetric(SteppedMetric):
-    """Scores the area under a curve, and keeps the mean curve."""
+    """Base class for metrics that score the area under a perturbation curve, and also keep the mean curve."""
 
     _insert: bool
-    _curves: Tensor | None = None  # those behind the latest scores
+    _curves: Tensor | None = None  # the curves of the most recently scored batch
 
     curve_total: Tensor
     num_curves: Tensor
@@ -172,7 +174,7 @@ class CurveMetric(SteppedMetric):
         self._add_curves(explained.counted)
 
     def _add_curves(self, counted: Tensor | None) -> None:
-        if self._curves is None:  # a subclass scores without them
+        if self._curves is None:  # a subclass's `score` computed no curves
             return
         curves, self._curves = self._here(self._curves), None
         curves = curves if counted is None else curves[counted.to(self.device)]
@@ -182,7 +184,10 @@ class CurveMetric(SteppedMetric):
         self.num_nan_curves = self.num_nan_curves + (~finite).sum()
 
     def curve(self) -> Tensor:
-        """The mean curve from its start, over every rank: call it on all of them, like ``compute``."""
+        """Return the mean curve over all ranks, of shape ``(n_steps + 1,)``. Its first point is before any step.
+
+        Call it on every rank, like ``compute``.
+        """
         with self.sync_context(self.dist_sync_fn, should_sync=self.sync_on_compute):
             sums, count, invalid = self.curve_total.tolist(), int(self.num_curves), int(self.num_nan_curves)
         if not count or (invalid and self.nan_strategy == "propagate"):
@@ -190,7 +195,10 @@ class CurveMetric(SteppedMetric):
         return self._result([float(from_digits(digits) / count) for digits in sums])
 
     def plot_curve(self, curve: Tensor | None = None, ax: "Axes | None" = None) -> Plot:
-        """Plot a mean curve, by default the current one. Pass one ``ax`` to two metrics to compare them."""
+        """Plot a mean curve, by default the current one, and return the figure and axes.
+
+        Pass the same ``ax`` to two metrics to compare them.
+        """
         curve = self.curve() if curve is None else curve
         label = f"{type(self).__name__}, area {float(area(curve[None], self.steps)):.3f}"
         shares = [float(share) for share in shares_of(self.steps)]

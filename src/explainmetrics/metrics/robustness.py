@@ -1,4 +1,4 @@
-"""Metrics of whether explanations withstand small changes of the input."""
+"""Metrics of how stable explanations are under small changes of the input."""
 
 from torch import Tensor
 from typing_extensions import Unpack
@@ -13,14 +13,16 @@ from explainmetrics.metrics.reexplaining import ExplainerMetric
 
 
 class MaxSensitivity(ExplainerMetric):
-    """How far a little noise can move an explanation (Yeh et al., 2019). Lower is better.
+    """The largest relative change of an explanation under small input noise (Yeh et al., 2019). Lower is better.
 
     It is the maximum over random draws d of ``norm(a(x + d) - a(x)) / norm(a(x))``, for the same class. A map that
-    never changes scores a perfect 0, so read it beside a faithfulness metric.
+    never changes scores a perfect 0, so use it together with a faithfulness metric.
+
+    ``forward`` and ``compute`` return a scalar tensor, or one score per sample with ``reduction="none"``.
 
     Args:
         model: A module or function. Leave it and ``explainer`` out for :func:`~explainmetrics.evaluate`.
-        explainer: A name, a Captum class or a function.
+        explainer: An explainer's name, a Captum class or a function.
         num_draws: The number of noisy copies, each of which is explained.
         radius: The noise is uniform from ``-radius`` to ``radius``, in the inputs' units.
         kwargs: The options of :class:`ExplainerMetric`.

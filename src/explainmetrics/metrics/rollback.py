@@ -1,4 +1,4 @@
-"""Taking back the updates of a batch that has failed halfway, so that it can run again."""
+"""Undoing the updates of a batch that failed partway, so that it can be retried."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -10,6 +10,7 @@ from torchmetrics import Metric
 
 @contextmanager
 def rolling_back_on_error(metrics: Iterable[Metric]) -> Iterator[None]:
+    """Restore the states of the metrics, including nested metrics, if the block raises."""
     parts = [part for metric in metrics for part in metric.modules() if isinstance(part, Metric)]
     states = [
         {name: x.clone() if isinstance(x, Tensor) else copy(x) for name, x in m.metric_state.items()} for m in parts

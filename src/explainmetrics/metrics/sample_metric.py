@@ -1,4 +1,4 @@
-"""The exact, constant-memory state of any metric that gives each sample a score."""
+"""The base class of metrics that give each sample a score, with exact sums in constant memory."""
 
 import math
 import warnings
@@ -27,17 +27,19 @@ from explainmetrics.metrics.kwargs import MetricKwargs
 
 
 class ScoreOptions(TypedDict):
+    """The keyword arguments that a metric passes to its functional counterpart."""
+
     channel_dim: ChannelDim
     batch_size: int | None
     reduction: Reduction
 
 
 class SampleMetric(GuardedMetric):
-    """The base of metrics with a score per sample: write :meth:`score`.
+    """Base class for metrics with a score per sample. Subclasses implement :meth:`score`.
 
     Args:
-        batch_size: The most rows scored at once. ``None`` picks a bound.
-        channel_dim: The axis to average over, or ``None`` for none. ``"auto"`` finds it in images and volumes,
+        batch_size: The maximum number of samples scored at once. ``None`` picks a limit automatically.
+        channel_dim: The dimension to average over, or ``None`` for none. ``"auto"`` detects it in images and volumes,
             and in a callback takes it from the model.
         reduction: ``"mean"`` and ``"sum"`` take constant memory. ``"none"`` keeps every score.
         nan_strategy: A sample without a score makes the result NaN, with a warning (``"propagate"``),
@@ -45,10 +47,10 @@ class SampleMetric(GuardedMetric):
         kwargs: Passed to ``torchmetrics.Metric``.
 
     Attributes:
-        asks: Its question in plain words, for the readers of a page.
-        reads_attributions: False if its scores are the same under any explainer, so that none needs to run.
-        tested_against_chance: Whether ``evaluate`` compares its scores with those of the same maps displaced. With
-            ``None`` it does, unless that changes no score.
+        asks: The question that the metric answers, in plain words, as shown on report pages.
+        reads_attributions: False if its scores are the same under any explainer, so that no explainer needs to run.
+        tested_against_chance: Whether ``evaluate`` compares its scores with the scores of displaced maps (the same
+            values, moved to other positions). With ``None`` it does, unless displacing changes no score.
     """
 
     asks = ""
@@ -57,7 +59,7 @@ class SampleMetric(GuardedMetric):
 
     _settings: tuple[str, ...] = ("channel_dim",)
     nan_causes = "NaN or inf attributions, or no real feature"
-    model_axes: ChannelDim = "auto"  # lent by an evaluator, while it calls an `update` that is not ours
+    model_axes: ChannelDim = "auto"  # the model's channel_dim, set while an evaluator calls a user-defined `update`
     total: Tensor
     num_scored: Tensor
     num_nan: Tensor
@@ -91,27 +93,33 @@ class SampleMetric(GuardedMetric):
 
     @property
     def takes_explained_batch(self) -> bool:
-        """False for a subclass with an ``update`` of its own, which :meth:`score` would go round."""
+        """Whether evaluators can call :meth:`score` directly. False if that would bypass a subclass's ``update``."""
         return "score" in next(vars(kind) for kind in type(self).__mro__ if {"score", "update"} & vars(kind).keys())
 
     @property
     def options(self) -> ScoreOptions:
-        """In an ``update`` of your own, the keywords that make a function return a score per sample."""
-        own = self.channel_dim
-        is_open = "auto" in own if isinstance(own, tuple) else own == "auto"
-        channel_dim = self.model_axes if is_open and self.model_axes != "auto" else own
+        """A dict of keyword arguments that make a functional metric return ``(B,)`` scores, for a custom ``update``."""
+        configured = self.channel_dim
+        is_auto = "auto" in configured if isinstance(configured, tuple) else configured == "auto"
+        channel_dim = self.model_axes if is_auto and self.model_axes != "auto" else configured
         return {"channel_dim": channel_dim, "batch_size": self.batch_size, "reduction": "none"}
 
     def score(self, explained: ExplainedBatch) -> Tensor:
-        """``(B,)`` scores, NaN where a sample has none. ``update``, ``evaluate`` and the callbacks all call this."""
+        """Return the batch's ``(B,)`` scores, with NaN for a sample that has none.
+
+        ``update``, ``evaluate`` and the callbacks all call this.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define `score(self, explained)`.")
 
     def update(self, attributions: Attributions, mask: Flags | None = None) -> None:
-        """Add a batch of maps, ``(B, ...)``. ``mask`` is true at real features."""
+        """Add a batch of maps, ``(B, ...)``. ``mask`` is false at padding."""
         self._add(ExplainedBatch.of(attributions, mask=mask, channel_dim=self.options["channel_dim"]))
 
     def forward(self, *args: object, **kwargs: object) -> Tensor:
-        """Add a batch and return its value, which has the attributions' graph if the metric ``is_differentiable``."""
+        """Add a batch and return its value: a scalar tensor, or a score per sample with ``reduction="none"``.
+
+        If the metric ``is_differentiable``, gradients flow from the value to the attributions.
+        """
         wants_graph = self.is_differentiable and torch.is_grad_enabled()
         if not wants_graph or not any(x.requires_grad for x in tensors_in((args, kwargs))):
             return super().forward(*args, **kwargs)
@@ -120,29 +128,32 @@ class SampleMetric(GuardedMetric):
             value = super().forward(*args, **kwargs)
         finally:
             del vars(self)["_attached"]
-        if not attached:  # a subclass has an `update` of its own
+        if not attached:  # a subclass overrides `update`
             return value
         scores = attached[-1][attached[-1].isfinite()] if self.nan_strategy == "ignore" else attached[-1]
-        own = reduce(scores, self.reduction).to(value)
-        return value + (own - own.detach()).nan_to_num().reshape(value.shape)
+        differentiable = reduce(scores, self.reduction).to(value)
+        return value + (differentiable - differentiable.detach()).nan_to_num().reshape(value.shape)
 
     @contextmanager
     def _capture_scores(self, counted: Tensor) -> Iterator[list[Tensor]]:
-        """After the block, the list holds its batch's ``(B,)`` scores, if it recorded one for each ``counted`` row."""
-        noted: list[Tensor] = []
-        vars(self)["_noted"] = noted
+        """Yield a list that holds, after the block, the ``(B,)`` scores recorded in it, with NaN at uncounted rows.
+
+        The list is left empty unless the block recorded a score for every row, or for every ``counted`` row.
+        """
+        captured: list[Tensor] = []
+        vars(self)["_noted"] = captured
         try:
-            yield noted
+            yield captured
         finally:
             del vars(self)["_noted"]
-        if noted:
-            scores = torch.cat(noted)
+        if captured:
+            scores = torch.cat(captured)
             counted = counted.to(scores.device)
-            noted.clear()
+            captured.clear()
             if len(scores) == len(counted):
-                noted.append(scores.where(counted, torch.nan))
-            elif len(scores) == counted.sum():  # an `update` of the user's gets only those rows
-                noted.append(scores.new_full(counted.shape, torch.nan).masked_scatter_(counted, scores))
+                captured.append(scores.where(counted, torch.nan))
+            elif len(scores) == counted.sum():  # a user-defined `update` gets only the counted rows
+                captured.append(scores.new_full(counted.shape, torch.nan).masked_scatter_(counted, scores))
 
     def update_explained(self, explained: ExplainedBatch) -> None:
         """Add a batch that an evaluator has explained."""
@@ -154,17 +165,19 @@ class SampleMetric(GuardedMetric):
         self._record(scores, None)
 
     def _with_own_channel_dim(self, explained: ExplainedBatch) -> ExplainedBatch:
-        """An evaluator's batch with this metric's ``channel_dim``, if it has one."""
+        """Return an evaluator's batch with this metric's ``channel_dim``, unless that is ``"auto"``."""
         return explained if self.channel_dim == "auto" else replace(explained, axes=self.channel_dim)
 
     def _with_own_options(self, explained: ExplainedBatch) -> ExplainedBatch:
+        """Return an evaluator's batch with this metric's options in place of the evaluator's."""
         return self._with_own_channel_dim(explained)
 
     def _keywords(self, explained: ExplainedBatch) -> dict[str, Any]:
-        """For a functional twin that takes only maps."""
+        """Return the keyword arguments for a functional metric that needs no model."""
         return {**self.options, "mask": explained.mask, "channel_dim": explained.channel_dim}
 
     def _add(self, explained: ExplainedBatch) -> None:
+        """Score a batch and record the scores, keeping their autograd graph if ``forward`` needs it."""
         attached = vars(self).get("_attached")
         with torch.enable_grad() if attached is not None else nullcontext():
             scores = self.score(explained)
@@ -173,7 +186,7 @@ class SampleMetric(GuardedMetric):
             attached.append(scores)
 
     def _record(self, scores: Tensor, counted: Tensor | None) -> None:
-        """Only the ``counted`` rows. Taking those out beforehand would wait for the device."""
+        """Add the scores of the ``counted`` rows to the state. Selecting the rows beforehand would sync the device."""
         scores = as_tensor(scores, "scores")
         if scores.ndim != 1 or (counted is not None and len(scores) != len(counted)):
             raise ValueError(f"Expected a score per sample, of shape (B,), got {tuple(scores.shape)}.")
@@ -192,14 +205,16 @@ class SampleMetric(GuardedMetric):
         self.num_nan = self.num_nan + invalid.sum()
 
     def settings_of_scores(self) -> dict[str, object]:
-        """The options that its scores depend on."""
-        own = [name for name in parameter_names(type(self).__init__) if name in vars(self)]  # a subclass's
+        """Return the options that the scores depend on, by name."""
+        init_names = [name for name in parameter_names(type(self).__init__) if name in vars(self)]  # set by a subclass
         skipped = ("batch_size", "reduction")
-        return {name: getattr(self, name) for name in (*self._settings, *own, "nan_strategy") if name not in skipped}
+        return {
+            name: getattr(self, name) for name in (*self._settings, *init_names, "nan_strategy") if name not in skipped
+        }
 
     def _per_sample_copy(self) -> Self:
-        """An empty copy that keeps every score, for :meth:`local_scores`."""
-        settings = (getattr(self, name) for name in self._settings)  # they may be as large as the data
+        """Return an empty copy of the metric that keeps every score, for :meth:`local_scores`."""
+        settings = (getattr(self, name) for name in self._settings)  # not copied: they may be as large as the data
         other = deepcopy(self, {id(value): value for value in settings if not callable(value)})
         other.reduction = "none"
         other.add_state("scores", [], "cat")
@@ -207,31 +222,36 @@ class SampleMetric(GuardedMetric):
         return other
 
     def local_scores(self) -> Tensor:
-        """This rank's scores as they were recorded."""
+        """Return this rank's ``(N,)`` scores in the order recorded, without syncing. Needs ``reduction="none"``."""
         raise_first(self._faults)
         return dim_zero_cat(self.scores) if len(self.scores) else self._result([])
 
     def compute(self) -> Tensor:
-        """The mean, the sum or all of the scores so far, over every rank."""
+        """Return the mean or sum of the scores so far as a scalar tensor, over all ranks.
+
+        With ``reduction="none"``, return the ``(N,)`` scores themselves.
+        """
         if self.reduction == "none":
             scores = dim_zero_cat(self.scores) if len(self.scores) else self._result([])
             finite = scores.isfinite()
-            self._propagates(int((~finite).sum()), len(scores))
+            self._propagates_nan(int((~finite).sum()), len(scores))
             return scores[finite] if self.nan_strategy == "ignore" else scores
         scored, invalid = int(self.num_scored), int(self.num_nan)
         divisor = scored if self.reduction == "mean" else 1
-        if self._propagates(invalid, scored + invalid) or not divisor:
+        if self._propagates_nan(invalid, scored + invalid) or not divisor:
             return self._result(math.nan)
         return self._result(float(from_digits(self.total.tolist()) / divisor))
 
     def _result(self, value: float | list[float]) -> Tensor:
+        """Return ``value`` as a float32 tensor on this metric's device."""
         return torch.tensor(value, dtype=torch.float64).float().to(self.device)
 
-    def _propagates(self, invalid: int, seen: int) -> bool:
+    def _propagates_nan(self, invalid: int, num_samples: int) -> bool:
+        """Return whether samples without a score make the result NaN, and warn if they do."""
         if not invalid or self.nan_strategy == "ignore":
             return False
         warnings.warn(
-            f"{type(self).__name__} is NaN for {invalid} of {seen} samples ({self.nan_causes}). "
+            f"{type(self).__name__} is NaN for {invalid} of {num_samples} samples ({self.nan_causes}). "
             "`nan_strategy='ignore'` leaves them out.",
             stacklevel=2,
         )

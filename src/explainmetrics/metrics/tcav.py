@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 
 class SignCounter(GuardedMetric):
-    """The states of :class:`SignCounts`, which the metric and the study share."""
+    """Base class that holds :class:`SignCounts` as metric states, for ``TCAVScore`` and for a TCAV study."""
 
     positives: Tensor
     num_scored: Tensor
@@ -63,16 +63,16 @@ class SignCounter(GuardedMetric):
 
 
 class TCAVScore(SignCounter):
-    """The share of samples whose target output rises along each CAV (Kim et al., 2018).
+    """The fraction of samples whose target output increases along each concept activation vector (Kim et al., 2018).
 
-    A sample counts for a concept if ``gradient . cav > 0``, where the gradient is the target output's at the
+    A sample counts for a concept if ``gradient . cav > 0``, for the gradient of the target output with respect to the
     embeddings. The result is ``(n_concepts,)``, or ``(num_classes, n_concepts)``.
 
     Args:
-        head: The rest of the model, from embeddings to outputs, or ``None`` if you pass ``gradients``. It stays
+        head: The rest of the model, from embeddings to outputs, or ``None`` if you pass ``gradients``. It is kept
             out of the metric's ``state_dict`` and ``parameters()``.
         cavs: ``(n_concepts, *features)``, a :class:`~explainmetrics.CAVs`, or a function that returns either. Like
-            the head, they are read at each update, so they may be fitted later or again. You can also pass ``None``,
+            the head, they are read at each update, so they may be fitted later or refitted. You can also pass ``None``,
             and assign ``metric.cavs``.
         target: An output's index or name, or a ``(concept, state)`` pair.
         num_classes: Score each sample for its own label.
@@ -115,7 +115,7 @@ class TCAVScore(SignCounter):
 
     @property
     def cavs(self) -> Tensor | None:
-        """The current vectors. Assign anything that the argument ``cavs`` takes, to follow that instead."""
+        """The current ``(n_concepts, *features)`` CAVs, or ``None``. Assign anything that the constructor accepts."""
         cavs = self._cavs.get()
         return None if cavs is None else cav_tensor(cavs)
 
@@ -127,24 +127,25 @@ class TCAVScore(SignCounter):
 
     def _assign(self, cavs: CAVsSource | None) -> None:
         live = LiveCAVs(cavs)
-        if live.is_function or cavs is None:  # what a function reads may not exist yet
+        if live.is_function or cavs is None:  # do not call a function yet: its CAVs may not exist
             self.names: list[str] = []
         else:
-            self._follow(live.get())
+            self._match_concepts(live.get())
         self._cavs = live
 
-    def _follow(self, cavs: CAVsLike | None) -> CAVsLike | None:
-        """Give the counts and the names the concepts of ``cavs``."""
+    def _match_concepts(self, cavs: CAVsLike | None) -> CAVsLike | None:
+        """Update the names and the shape of the counts to match ``cavs``, and return ``cavs``."""
         if cavs is not None:
             names = cav_names(cavs)
-            self._make_room(len(names))
+            self._resize_counts(len(names))
             self.names = names
         return cavs
 
     def _forget_model(self) -> None:
         self._head.unbind()
 
-    def _make_room(self, concepts: int) -> None:
+    def _resize_counts(self, concepts: int) -> None:
+        """Resize the counts for this many concepts. Raise if they hold samples for a different number."""
         if concepts == self.positives.shape[1]:
             return
         if self.num_scored.any() or self.num_nan.any():
@@ -156,18 +157,18 @@ class TCAVScore(SignCounter):
 
     def _adopt(self, name: str, value: State) -> State:
         if name == "positives" and isinstance(value, Tensor) and not self.positives.shape[1]:
-            self._make_room(value.shape[1])  # a checkpoint may be loaded before there are CAVs
+            self._resize_counts(value.shape[1])  # a checkpoint may be loaded before there are CAVs
         return super()._adopt(name, value)
 
     def forward(self, *args: object, **kwargs: object) -> Tensor:
-        """Add a batch and return its scores."""
-        self._follow(self._cavs.get())  # before torchmetrics sets the counts aside, in the shape that they have
+        """Add a batch and return its scores, of shape ``(n_concepts,)`` or ``(num_classes, n_concepts)``."""
+        self._match_concepts(self._cavs.get())  # resize the counts before torchmetrics saves them
         return super().forward(*args, **kwargs)
 
     def sync(self, *args: Any, **kwargs: Any) -> None:
-        """Add up the ranks' counts, also if this rank has seen no batch."""
+        """Sum the counts over all ranks, even if this rank has seen no batch."""
         if not self.names:
-            self._follow(self._cavs.get())
+            self._match_concepts(self._cavs.get())
         super().sync(*args, **kwargs)
 
     def update(
@@ -175,12 +176,12 @@ class TCAVScore(SignCounter):
     ) -> None:
         """Add a batch of ``embeddings``, or of ``gradients`` taken elsewhere, each ``(B, *features)``.
 
-        With ``labels``, only samples of the target class count. Gradients do not show that an output
-        is single, so there ``target`` must be the label to count.
+        With ``labels``, only samples of the target class count. Gradients do not reveal whether the model has a single
+        output, so with ``gradients``, ``target`` must be the label to count.
         """
         if (embeddings is None) == (gradients is None):
             raise ValueError("Pass either `embeddings` or `gradients=`, not both or neither.")
-        if (current := self._follow(self._cavs.get())) is None:
+        if (current := self._match_concepts(self._cavs.get())) is None:
             raise ValueError("This TCAVScore has no CAVs yet. Fit them, and assign them to `metric.cavs`.")
         cavs = read_cavs(current)
         if gradients is not None:
@@ -194,7 +195,7 @@ class TCAVScore(SignCounter):
             self._count(count_signs(passes, cavs, len(self.positives)))
 
     def compute(self) -> Tensor:
-        """``(n_concepts,)``, or ``(num_classes, n_concepts)``. A class with no sample is NaN."""
+        """Return the scores, ``(n_concepts,)`` or ``(num_classes, n_concepts)``. A class with no sample is NaN."""
         ignore = self.nan_strategy == "ignore"
         if not ignore and (invalid := int(self.num_nan.sum())):
             warnings.warn(
@@ -206,9 +207,10 @@ class TCAVScore(SignCounter):
         return scores if self.num_classes else scores[0]
 
     def by_name(self, prefix: str = "", *, reset: bool = False) -> dict[str, Tensor]:
-        """The current scores for ``log_dict``, as ``{prefix}{concept}`` or ``{prefix}{class}/{concept}``.
+        """Return the current scores as a dict of scalar tensors, for ``log_dict``.
 
-        Call it on every rank, like ``compute``. ``reset`` then clears the state, for the next epoch.
+        The keys are ``{prefix}{concept}``, or ``{prefix}{class}/{concept}`` with ``num_classes``. Call it on every
+        rank, like ``compute``. ``reset=True`` clears the state afterwards, for the next epoch.
 
         Example:
             >>> metric = TCAVScore(None, torch.eye(2))
@@ -225,7 +227,10 @@ class TCAVScore(SignCounter):
         return scores
 
     def plot(self, val: Tensor | Sequence[Tensor] | None = None, ax: "Axes | None" = None) -> Plot:
-        """Plot scores as bars, per-class scores as a heat map, or a list of either as a history."""
+        """Plot the scores, by default the current ones, and return the figure and axes.
+
+        Scores are drawn as bars, per-class scores as a heat map, and a list of either as a history.
+        """
         val = self.compute() if val is None else val
         classes = [f"class {index}" for index in range(len(self.positives))]
         if not isinstance(val, Tensor):
