@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import explainmetrics as em
 from explainmetrics.callbacks import AttributionCallback, SparsenessCallback, TCAVCallback
-from explainmetrics.model import bound
+from explainmetrics.model import sizing
 from tests.support.faults import STAGES, fitted, guests, with_nan
 from tests.support.trainers import close, logged, trainer
 
@@ -123,11 +123,14 @@ def _check_uneven_ranks(strategy, plain, right):
     def evaluators():
         return [callback._evaluator for callback in ours]
 
-    ours, before = [*_ours(strict=False), AttributionCallback({"flaky": Flaky()})], (bound._ON_CPU, bound._MOST_ON_CPU)
+    ours, before = (
+        [*_ours(strict=False), AttributionCallback({"flaky": Flaky()})],
+        (sizing._ON_CPU, sizing._MOST_ON_CPU),
+    )
     if dist.get_rank():
-        bound._ON_CPU, bound._MOST_ON_CPU = (1, bound._ON_CPU[1]), 1
+        sizing._ON_CPU, sizing._MOST_ON_CPU = (1, sizing._ON_CPU[1]), 1
     weights, _, found = _trained(strategy, ours, "32-true")
-    bound._ON_CPU, bound._MOST_ON_CPU = before
+    sizing._ON_CPU, sizing._MOST_ON_CPU = before
     torch.testing.assert_close(weights, plain, rtol=0, atol=0)
     assert found == close({**right, "val/flaky": torch.nan}, 1e-4)
 

@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from explainmetrics.callbacks import AttributionCallback, SparsenessCallback
 from explainmetrics.metrics.concentration import Sparseness
-from explainmetrics.model import bound
+from explainmetrics.model import sizing
 from tests.support.trainers import Model, X, Y, callbacks, close, expected, loader, validate
 
 
@@ -68,8 +68,8 @@ def test_if_one_row_does_not_fit_the_error_stands():
 
 @pytest.mark.parametrize("free", [2**40, 2**15])
 def test_a_large_batch_is_cut_before_the_system_would_end_the_process(free, monkeypatch):
-    monkeypatch.setattr(bound, "_ON_CPU", (2**10, 2**10))
-    monkeypatch.setattr(bound, "_MOST_ON_CPU", 2**12 if free > 2**30 else 2**30)
-    monkeypatch.setattr(bound, "free_bytes", lambda device: free)
+    monkeypatch.setattr(sizing, "_ON_CPU", (2**10, 2**10))
+    monkeypatch.setattr(sizing, "_MOST_ON_CPU", 2**12 if free > 2**30 else 2**30)
+    monkeypatch.setattr(sizing, "free_bytes", lambda device: free)
     model = on_a_small_card(8, SystemExit)
     assert validate(callbacks(batch_size=None), model, loader(batch_size=23)) == close(expected(Model()))

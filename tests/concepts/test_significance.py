@@ -12,7 +12,7 @@ from explainmetrics.results.statistics import holm
 
 def permutation_test(values, size, seed):
     return permutations.permutation_test(
-        significance.units_of(values, Sampling.independent(np.arange(len(values)) < size)), seed
+        significance.permutation_units(values, Sampling.independent(np.arange(len(values)) < size)), seed
     )
 
 

@@ -251,7 +251,7 @@ def test_it_prints_plots_and_exports():
         ({"metrics": em.MaxSensitivity(CNN, "saliency")}, "without a model"),
         ({"explainers": "limes"}, "must be one of"),
         ({"explainers": {"random": noise}}, "kept for the control"),
-        ({"attribute_kwargs": {"n_steps": 3}}, "takes no `attribute_kwargs`"),
+        ({"attribute_kwargs": {"n_steps": 3}}, "`attribute_kwargs` of 'saliency'"),
         ({"model": LINEAR, "data": (ROWS[:13], Y), "explainers": "grad_cam"}, "no layer with positions"),
         ({"model": LINEAR, "data": (ROWS[:13], Y), "explainers": "edges"}, "is for images"),
         ({"model": lambda x: CNN.eval()(x), "metrics": em.ParameterRandomisation()}, "no parameters"),

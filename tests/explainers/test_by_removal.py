@@ -91,5 +91,5 @@ def test_several_inputs_and_the_other_side_of_one_logit():
 def test_work_that_would_not_finish_is_refused():
     with pytest.raises(ValueError, match="larger `segments`"):
         em.explain(nn.Linear(3000, 2), torch.randn(2, 3000), "lime")
-    with pytest.raises(ValueError, match="Captum's class"):
+    with pytest.raises(TypeError, match="Captum's class"):
         em.explain(nn.Linear(3, 2), torch.randn(2, 3), "occlusion", attribute_kwargs={"strides": 2})

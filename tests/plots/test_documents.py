@@ -110,7 +110,7 @@ def test_a_map_lies_where_it_belongs_on_a_large_image():
     model, images = nn.Sequential(nn.Conv2d(3, 2, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten()), torch.rand(2, 3, 200, 400)
     maps = torch.zeros(2, 1, 2, 4).index_put_((torch.arange(2), *torch.tensor([[0], [0], [3]])), torch.tensor(1.0))
     result = evaluate(model, (images, Y[:2]), em.Sparseness(), {"x": maps}, controls=False)
-    pixels = overlaid(result.sheet.examples["x"]["sparseness"][0].picture).astype(int)
+    pixels = overlaid(result.sample_records.examples["x"]["sparseness"][0].picture).astype(int)
     assert pixels.shape == (64, 128, 3)
     assert np.abs(pixels[4, 120] - POSITIVE).max() < 40
     assert np.ptp(pixels[40:, :80], axis=-1).max() == 0
@@ -131,7 +131,7 @@ def test_texts_are_shown_as_whole_words():
     maps = {"x": [np.array([1.0, 1, 1, -4]), np.array([1.0, 1])]}
     data = ["we playing <b>", "we play"], Y[:2]
     result = evaluate(Bag(), data, em.Sparseness(), maps, forward=forward, layer="embedding")
-    short, long = (example.picture for example in result.sheet.examples["x"]["sparseness"])
+    short, long = (example.picture for example in result.sample_records.examples["x"]["sparseness"])
     assert (short.sample, long.sample) == (["we", " play"], ["we", " playing", " <b>"])
     np.testing.assert_allclose(long.shares, [0.25, 0.5, -1], atol=0.01)
     assert "we playing <b>" in Page(result.to_html()).text
@@ -151,6 +151,6 @@ def test_only_a_layer_of_tokens_is_drawn_over_the_words(layer, kind):
 
     data = torch.arange(30).reshape(5, 6) % 9, Y[:5]
     result = evaluate(TextCNN(), data, em.Sparseness(), layer=layer, class_names={1: "dog", 0: "cat", 2: "emu"})
-    assert {x.picture.kind for x in result.sheet.examples["input_x_gradient"]["sparseness"]} == {kind}
+    assert {x.picture.kind for x in result.sample_records.examples["input_x_gradient"]["sparseness"]} == {kind}
     assert "sample 1, score" in (text := result.to_html())
     assert "true: dog" in text

@@ -27,7 +27,7 @@ STAGES = {
     "model.execution.gradients:Differentiator.of_columns": BOTH,
     "evaluation.attributions:AttributionEvaluator._score": (SPARSENESS,),
     "concepts.study.gradient_sums:GradientSums.update": (TCAV,),
-    "evaluation.attributions:AttributionEvaluator.raise_faults": (SPARSENESS,),
+    "evaluation.attributions:AttributionEvaluator.raise_deferred_errors": (SPARSENESS,),
     "data.loading.source:Source.finish": BOTH,
     "evaluation.attributions:AttributionEvaluator.compute": (SPARSENESS,),
     "concepts.study.evaluator:summarise": (TCAV,),

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from explainmetrics.adapters.answer_tokens import TokenIds, check_length, given_answers, greedy_answers, padded
 from explainmetrics.adapters.base import Adapter, check_padding_is_ignored
-from explainmetrics.adapters.labelled_tokens import as_prompts, has_labelled_tokens
+from explainmetrics.adapters.labelled_tokens import has_labelled_tokens, split_prompts_and_answers
 from explainmetrics.adapters.prompts import read_entries, rendered, tokenized
 from explainmetrics.adapters.tokens import Tokens, are_rationales
 from explainmetrics.core.checks import check_count, describe, float_dtype
@@ -76,7 +76,7 @@ class Answer(Adapter):
             return self.convert(batch)
         if batch.mask is not None:
             raise ValueError("`Answer` marks the prompt's tokens itself, as those labelled -100. Leave `mask` out.")
-        return as_prompts(self.tokenizer, batch, apart=_is_encoder_decoder(module))
+        return split_prompts_and_answers(self.tokenizer, batch, apart=_is_encoder_decoder(module))
 
     def convert(self, batch: Batch) -> Batch:
         """Tokenize the prompts. The answers are added later by :meth:`hold`, which has access to the model."""
@@ -90,7 +90,9 @@ class Answer(Adapter):
         prompts = rendered(self.tokenizer, entries)
         tokens = tokenized(self.tokenizer, prompts)
         if are_rationales(regions):
-            regions = tokens.within([x.marked_by(rationale) for x, rationale in zip(prompts, regions, strict=True)])
+            regions = tokens.within(
+                [x.rationale_spans(rationale) for x, rationale in zip(prompts, regions, strict=True)]
+            )
         texts = {"prompt": list(tokens.texts)} | ({"answer": entries["answer"]} if "answer" in entries else {})
         inputs, names = {**tokens.inputs, **texts}, tuple(tokens.inputs)
         batch = replace(batch, raw=batch.inputs, labels=None, regions=regions, mask=(tokens.features,))

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from explainmetrics.data.batch import USUAL_ROWS
-from explainmetrics.data.maps import in_runs
+from explainmetrics.data.batch import DEFAULT_BATCH_SIZE
+from explainmetrics.data.maps import chunk_ranges
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import device_of
 from explainmetrics.model.probing.vocabulary import language_model
@@ -65,7 +65,7 @@ def greedy_answers(
     pad_id, device, answers = tokenizer.pad_token_id or 0, device_of(model.module), []
     eos_ids = generator.generation_config.eos_token_id  # type: ignore[union-attr]
     eos_ids = {*(eos_ids if isinstance(eos_ids, list) else [eos_ids]), tokenizer.eos_token_id} - {None}
-    for run in in_runs(len(prompts), model.batch_size or USUAL_ROWS):
+    for run in chunk_ranges(len(prompts), model.batch_size or DEFAULT_BATCH_SIZE):
         rows, side = prompts[run.start : run.stop], "right" if apart else "left"
         ids, real = padded(rows, pad_id, device, side), padded([[1] * len(x) for x in rows], 0, device, side)
         check_length(model.module, ids.shape[1] + (0 if apart else max_new_tokens))

@@ -23,7 +23,7 @@ def has_labelled_tokens(batch: Batch) -> bool:
     return isinstance(batch.inputs, Mapping) and isinstance(batch.inputs.get("input_ids"), Tensor)
 
 
-def as_prompts(tokenizer: Any, batch: Batch, *, apart: bool) -> Batch:
+def split_prompts_and_answers(tokenizer: Any, batch: Batch, *, apart: bool) -> Batch:
     """Convert a fine-tuning batch to the form that ``Answer`` gives raw texts.
 
     ``apart`` is true for an encoder-decoder model.

@@ -28,7 +28,7 @@ class Prompt(NamedTuple):
     parts: list[Span]
     has_template: bool
 
-    def marked_by(self, rationale: Rationale) -> list[Span]:
+    def rationale_spans(self, rationale: Rationale) -> list[Span]:
         """Return a rationale's spans in ``text``. Its own offsets count from the start of the explained part."""
         if len(self.parts) > 1:
             return rationale.spans(self.text, has_offsets=False)

@@ -60,7 +60,7 @@ class AttributionCallback(LoggedAttributions, EvaluationCallback[AttributionEval
         if stage == "fit" and trainer.is_global_zero:
             for name in self.metrics:
                 for monitor_owner, key in monitors_of(trainer, [str(name)]):
-                    self.warn_of_monitor(type(monitor_owner).__name__, key, name)
+                    self.warn_if_not_comparable(type(monitor_owner).__name__, key, name)
 
 
 class SparsenessCallback(LoggedSparseness, AttributionCallback):

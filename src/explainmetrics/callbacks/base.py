@@ -66,7 +66,7 @@ class EvaluationCallback(Logged[E], Callback, StandaloneCallback):
         check_strategy(type(self).__name__, trainer)
         check_step(type(self).__name__, pl_module, stage)
         self.name_layers(pl_module)
-        self.check_again()
+        self.reset_setup_checks()
         check_keys(check_distinct(callbacks_of(trainer), pl_module, "val/"), trainer)
         if stage == "fit" and self.every_n_epochs > 1:
             check_skipping(trainer, self.log_keys(pl_module))
@@ -109,7 +109,7 @@ class EvaluationCallback(Logged[E], Callback, StandaloneCallback):
             runner and self is _active_callbacks(trainer)[0]
         ):  # the first of our callbacks runs the batch for all of them
             _sync_buffers(runner, trainer)
-            runner.take_next_batch(dataloader_idx)
+            runner.patch_next_step(dataloader_idx)
 
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         run, evaluator = self._run, self._evaluator

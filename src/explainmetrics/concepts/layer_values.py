@@ -17,7 +17,7 @@ from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Forward, Inputs, Labels, Layer, Layers, MaskFn, Target, UnpackFn
 from explainmetrics.data.batch import Batch, read_batch
 from explainmetrics.data.conversion import as_tensor
-from explainmetrics.data.loading.batching import as_loaded_by
+from explainmetrics.data.loading.batching import mark_loader_text_columns
 from explainmetrics.data.loading.loaders import private_copy
 from explainmetrics.model.bound import bind_model
 from explainmetrics.model.execution.outputs import check_target
@@ -90,7 +90,7 @@ def layer_activations(
     """
     bound, pooling = bind_model(model, layer, forward=forward), Pooling(pool, channel_dim, ignore_special_tokens=False)
     if isinstance(inputs, DataLoader):
-        batches = (read_batch(as_loaded_by(inputs, batch), unpack, mask) for batch in private_copy(inputs))
+        batches = (read_batch(mark_loader_text_columns(inputs, batch), unpack, mask) for batch in private_copy(inputs))
     else:
         batches = (read_batch(batch, None, mask) for batch in [inputs if isinstance(inputs, Mapping) else (inputs,)])
     pieces: dict[str, list[Tensor]] = {name: [] for name in bound.layers}
@@ -177,7 +177,7 @@ def layer_gradients(
     with bound.differentiate(bound.hold(batch), list(bound.layers)) as (forward_pass, differentiator):
         scores = forward_pass.scores
         if per_sample:
-            bound.task(forward_pass.facts, batch).require_side(batch)
+            bound.task(forward_pass.facts, batch).require_task_if_single_output(batch)
             classes = bound.task(forward_pass.facts, batch).classes(scores, batch)
         else:
             classes = scores.at_index(scores.output.column)

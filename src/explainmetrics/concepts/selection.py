@@ -30,7 +30,7 @@ class TargetClasses:
     unpacks: bool
     option: str = "targets"
 
-    def with_read_labels(self, batch: Batch, model: BoundModel) -> Batch:
+    def with_parsed_labels(self, batch: Batch, model: BoundModel) -> Batch:
         """Return the batch with its labels parsed as class labels, or with none if they do not select samples."""
         if self.classes is None:
             return replace(batch, labels=None)
@@ -45,7 +45,7 @@ class TargetClasses:
             _check_unlabelled(batch, facts.roles)
         return batch
 
-    def without_others(self, batch: Batch, model: BoundModel) -> Batch:
+    def drop_other_classes(self, batch: Batch, model: BoundModel) -> Batch:
         """Drop the rows that belong to no target class, if the model accepts any batch size.
 
         The rows that count come first. At least two rows are kept, since many models squeeze a batch of one.

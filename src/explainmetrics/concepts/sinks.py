@@ -130,7 +130,7 @@ def read_sinks(sinks: Literal["auto"] | Sequence[int], pool: object) -> Sinks | 
     return tuple(position for position in positions if position is not None)
 
 
-def sinks_fact(layer: str, sinks: Sinks, evidence: str) -> DescriptionRow:
+def describe_sinks(layer: str, sinks: Sinks, evidence: str) -> DescriptionRow:
     """Return the row that reports a layer's sinks in the model description."""
     return DescriptionRow(
         f"sinks of layer {layer!r}", f"positions {list(sinks)}" if sinks else "none", evidence, "sinks"

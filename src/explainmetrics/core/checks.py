@@ -69,7 +69,7 @@ def describe(value: object) -> str:
 
 
 @cache
-def wide_device(device: torch.device) -> torch.device:
+def device_for_64_bit(device: torch.device) -> torch.device:
     """Return the device for 64-bit arithmetic: ``device`` itself, or the CPU for MPS.
 
     MPS has no float64, and cannot add int64 values by index.

@@ -14,7 +14,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from explainmetrics.core.files import check_version, replacing
+from explainmetrics.core.files import atomic_write, check_version
 from explainmetrics.core.types import FilePath
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ def save_document(path: FilePath, kind: str, format_version: int, contents: Mapp
     libraries = {"explainmetrics": version("explainmetrics"), "torch": str(torch.__version__)}
     text = json.dumps({"kind": kind, "version": format_version, "written_by": libraries, **contents}, allow_nan=False)
     Path(path).parent.mkdir(parents=True, exist_ok=True)
-    with replacing(path) as stream:
+    with atomic_write(path) as stream:
         stream.write(text.encode())
 
 

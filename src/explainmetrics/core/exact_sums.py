@@ -10,7 +10,7 @@ from fractions import Fraction
 import torch
 from torch import Tensor
 
-from explainmetrics.core.checks import wide_device
+from explainmetrics.core.checks import device_for_64_bit
 
 DIGITS = 9
 _BITS = 32
@@ -19,7 +19,7 @@ _UNIT = Fraction(1, 2**149)
 
 def exact_sum(values: Tensor) -> Tensor:
     """Sum finite ``values`` over dimension 0 without rounding. Return the digits, as ``(..., DIGITS)`` int64."""
-    bits = values.to(wide_device(values.device), torch.float32).view(torch.int32).long()
+    bits = values.to(device_for_64_bit(values.device), torch.float32).view(torch.int32).long()
     shift = ((bits >> 23) & 0xFF).sub_(1).clamp_(min=0)
     significand = (bits & 0x7FFFFFFF).sub_(shift << 23).mul_(bits.sign())
     shifted, place = significand << (shift & (_BITS - 1)), shift >> 5

@@ -40,12 +40,12 @@ def load(file: File, what: str) -> object:
 
 def save(value: object, file: File) -> None:
     """Save ``value`` with ``torch.save``. A path is written atomically."""
-    with replacing(file) if isinstance(file, str | os.PathLike) else nullcontext(file) as stream:
+    with atomic_write(file) if isinstance(file, str | os.PathLike) else nullcontext(file) as stream:
         torch.save(value, stream)
 
 
 @contextmanager
-def replacing(file: FilePath) -> Iterator[IO[bytes]]:
+def atomic_write(file: FilePath) -> Iterator[IO[bytes]]:
     """Open a file for an atomic write: even after a crash, it holds either its old contents or all the new ones."""
     path = Path(file).resolve()
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")

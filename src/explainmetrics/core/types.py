@@ -58,7 +58,8 @@ UnpackFn = TypeAliasType("UnpackFn", Callable[[Any], Sequence[object]])
 MaskFn = TypeAliasType("MaskFn", Callable[[Any], Flags])
 
 FilePath = str | os.PathLike[str]
-# Model inputs, a dataset or iterable of inputs or of whole batches, or the path of saved inputs.
-Examples = TypeAliasType("Examples", FilePath | Inputs | Dataset[object] | Iterable[object])
 # An ``(inputs, labels)`` pair, inputs without labels, a dataset, or any iterable of batches.
 Data = TypeAliasType("Data", Inputs | Dataset[object] | Iterable[object])
+# Model inputs, a dataset or iterable of inputs or of whole batches, or the path of saved inputs.
+# A plain union, since LightningCLI would load a path as a config file unless it sees `str` among the types.
+Examples = FilePath | Data

@@ -33,7 +33,7 @@ _LABEL_KEYS = ("labels", "label")
 _MASKS = ("mask", "attention_mask", "special_tokens_mask")
 _PER_SAMPLE: tuple[str, ...] = ("inputs", "labels", "regions", *_MASKS, "classes", "positions", "groups", "records")
 _PER_SAMPLE += ("raw", "frame_rows", "step_output")
-USUAL_ROWS = 32  # the batch size for data that does not come in batches
+DEFAULT_BATCH_SIZE = 32  # the batch size for data that does not come in batches
 HELD = "held"  # the name of the held values among the input tensors
 
 
@@ -150,7 +150,7 @@ class Batch:
         names = self.names if self.held is not None else (*self.names, HELD)
         return replace(self, inputs=Held(self.model_inputs, values.detach()), names=names)
 
-    def like_inputs(self, inputs: object) -> object:
+    def attach_held(self, inputs: object) -> object:
         """Attach this batch's held values, if it has any, to inputs that the user's code has changed."""
         if (held := self.held) is None:
             return inputs
@@ -230,10 +230,10 @@ class Batch:
         """Return this batch's rows of an option that has a row per sample of the dataset, and any other unchanged."""
         if not self.has_row_per_sample(option):
             return option
-        rows = self.rows_among(len(option), f"`{name}`", "pass a function of the inputs")
+        rows = self.dataset_indices(len(option), f"`{name}`", "pass a function of the inputs")
         return [option[row] for row in rows.tolist()] if isinstance(option, list) else as_tensor(option, name)[rows]
 
-    def rows_among(self, length: int, what: str, alternative: str) -> Tensor:
+    def dataset_indices(self, length: int, what: str, alternative: str) -> Tensor:
         """Return the ``(B,)`` indices of this batch's samples in an array with a row per sample of the dataset.
 
         Raise if the array's ``length`` is wrong or the indices are unknown. The error names the array as ``what``, and
@@ -262,7 +262,7 @@ class Batch:
         if self.columns == wanted or len(self.columns) != len(wanted):
             return self
         tables = {
-            position: torch.from_numpy(reference.adopted(table.numpy(force=True), current, what)).to(table.device)
+            position: torch.from_numpy(reference.convert_from(table.numpy(force=True), current, what)).to(table.device)
             for position, (table, current, reference) in enumerate(
                 zip(tensors_in(self.inputs), self.columns, wanted, strict=True)
             )

@@ -48,7 +48,7 @@ class Column:
         levels = self.levels or ()
         return np.array(levels if all(isinstance(x, Number) for x in levels) else range(len(levels)), float)
 
-    def starting_with(self, known: Sequence[object]) -> "Column":
+    def with_known_levels(self, known: Sequence[object]) -> "Column":
         """Return the column with the ``known`` strings as its first categories, so their codes are fixed."""
         others = [x for x in self.levels or () if x not in known]
         return replace(self, levels=(*known, *others), has_own_codes=True)
@@ -120,7 +120,7 @@ class Columns:
                     raise ValueError(f"`{what}` has a value in column {name!r} that is not among its categories.")
         return table
 
-    def adopted(self, table: Array2D, theirs: "Columns", what: str) -> Array2D:
+    def convert_from(self, table: Array2D, theirs: "Columns", what: str) -> Array2D:
         """Convert an array that was encoded with the columns ``theirs`` to these columns' order and category codes."""
         if sorted(self.names) != sorted(theirs.names) or len({*self.names}) < len(self.names):
             raise ValueError(

@@ -61,14 +61,14 @@ class LabelSummary(NamedTuple):
         columns, values, counts, *kinds = zip(*parts, strict=True)
         return cls(columns[0], _representatives(chain(*values)), sum(counts), *map(all, kinds))
 
-    def are_one_of(self, classes: int) -> bool:
+    def are_multiclass(self, classes: int) -> bool:
         """Check whether these are multiclass labels for ``classes`` classes: indices, or rows that sum to 1."""
         if self.columns > 1:
             return self.columns == classes and self.sum_to_one
         return self.are_whole and all(0 <= value < classes for value in self.values)
 
     @property
-    def may_be_codes(self) -> bool:
+    def may_be_binary(self) -> bool:
         """Whether the labels could encode two classes: -1/+1, 1/2, smoothed labels, or 0/1 with -1 for unknown."""
         if len(self.values) > 2:
             return self.are_flags

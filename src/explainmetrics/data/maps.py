@@ -193,7 +193,7 @@ def row_slices(size: int, rows_that_fit: int, batch_size: int | None) -> Iterato
     return (slice(start, start + step) for start in range(0, size, step))
 
 
-def in_runs(count: int, step: int) -> list[range]:
+def chunk_ranges(count: int, step: int) -> list[range]:
     """Split ``range(count)`` into consecutive ranges of at most ``step`` numbers."""
     return [range(start, min(count, start + step)) for start in range(0, count, step)]
 

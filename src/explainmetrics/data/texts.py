@@ -73,7 +73,7 @@ def as_columns(value: object) -> object:
     return TextColumns(map(list, zip(*value, strict=True) if are_rows and {*map(len, value)} == {2} else value))
 
 
-def marking_columns(item: Any, *, is_collated: bool) -> Any:
+def mark_text_columns(item: Any, *, is_collated: bool) -> Any:
     """Wrap the text columns of a DataLoader's batch in ``TextColumns``, so that they are not mistaken for pairs.
 
     ``default_collate`` (``is_collated``) transposes pairs into columns. Another ``collate_fn`` may or may not, so its
@@ -86,8 +86,8 @@ def marking_columns(item: Any, *, is_collated: bool) -> Any:
     if _is_table(item):
         return TextColumns(map(list, item))
     if type(item) is dict:
-        return {key: marking_columns(x, is_collated=True) for key, x in item.items()}
-    return [marking_columns(x, is_collated=True) for x in item] if type(item) is list and not is_texts(item) else item
+        return {key: mark_text_columns(x, is_collated=True) for key, x in item.items()}
+    return [mark_text_columns(x, is_collated=True) for x in item] if type(item) is list and not is_texts(item) else item
 
 
 def _is_table(value: object) -> TypeGuard[Sequence[Sequence[str]]]:

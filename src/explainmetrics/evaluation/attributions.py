@@ -13,7 +13,7 @@ from explainmetrics.data.batch import Batch
 from explainmetrics.data.maps import check_channel_dim
 from explainmetrics.evaluation.extremes import Extremes
 from explainmetrics.evaluation.loop.evaluator import BindLayers, Evaluator, ReadingKwargs, ReadingOptions
-from explainmetrics.evaluation.named_arguments import intake_of, named_in_update
+from explainmetrics.evaluation.named_arguments import update_argument_names, updater_for
 from explainmetrics.evaluation.pictures import Names
 from explainmetrics.explainer_registry import explained_layer
 from explainmetrics.explainers.base import Explainer, Request
@@ -90,7 +90,7 @@ class Explaining:
     @property
     def layer_of_maps(self) -> str | None:
         """The name of the layer that the maps belong to, or None for maps of the inputs."""
-        return None if self._explainer.lays_on_inputs else next(iter(self.model.layers), None)
+        return None if self._explainer.maps_in_input_space else next(iter(self.model.layers), None)
 
     def gradient_needs(self) -> list[GradientNeed]:
         """Return the gradients that the explainer can take from a shared backward pass."""
@@ -123,9 +123,11 @@ def need_attributions(metrics: Mapping[str, Metric]) -> bool:
     return any(not isinstance(x, SampleMetric) or x.reads_attributions for x in metrics.values())
 
 
-def in_need_of_regions(metrics: Mapping[str, Metric]) -> str | None:
+def metric_needing_regions(metrics: Mapping[str, Metric]) -> str | None:
     """Return ``"Metric 'name'"`` for the first metric that needs regions, for error messages. None if none does."""
-    return next((f"Metric {name!r}" for name, x in metrics.items() if "regions" in named_in_update(name, x)), None)
+    return next(
+        (f"Metric {name!r}" for name, x in metrics.items() if "regions" in update_argument_names(name, x)), None
+    )
 
 
 class AttributionEvaluator(Evaluator):
@@ -144,9 +146,9 @@ class AttributionEvaluator(Evaluator):
         self, metrics: Mapping[str, Metric], explainer: Explainer, layer: Layer | None, options: AttributionOptions
     ) -> None:
         self._explaining, self.options, self.target = Explaining(explainer, layer, options), options, options.target
-        self._intakes = [[intake_of(name, metric) for name, metric in metrics.items()]]
+        self._intakes = [[updater_for(name, metric) for name, metric in metrics.items()]]
         self._reads_sign = any(intake.reads_sign for intake in self._intakes[0])
-        self.needs_regions, self.takes_gradients = in_need_of_regions(metrics), need_attributions(metrics)
+        self.needs_regions, self.takes_gradients = metric_needing_regions(metrics), need_attributions(metrics)
         self.explains_inputs = self.takes_gradients and layer is None and options.features is None
         self._has_counted: dict[int, Tensor] = {}
         self.metrics = [dict(metrics)]
@@ -159,7 +161,7 @@ class AttributionEvaluator(Evaluator):
         for metric in self.metrics[0].values():
             metric.to(runtime.device).reset()
         self.metrics += [{name: metric.clone() for name, metric in self.metrics[0].items()} for _ in range(sources - 1)]
-        self._intakes += [[intake_of(name, metric) for name, metric in clones.items()] for clones in self.metrics[1:]]
+        self._intakes += [[updater_for(name, metric) for name, metric in clones.items()] for clones in self.metrics[1:]]
 
     def gradient_needs(self) -> list[GradientNeed]:
         return self._explaining.gradient_needs()
@@ -191,10 +193,10 @@ class AttributionEvaluator(Evaluator):
     def metrics_of(self, source: int) -> list[Metric]:
         return list(self.metrics[source].values())
 
-    def raise_faults(self) -> None:
+    def raise_deferred_errors(self) -> None:
         for metric in (part for metrics in self.metrics for x in metrics.values() for part in x.modules()):
             if isinstance(metric, GuardedMetric):
-                metric.raise_faults()
+                metric.raise_deferred_errors()
 
     def discard(self, source: int) -> None:
         for metric in self.metrics[source].values():

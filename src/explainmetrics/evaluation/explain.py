@@ -15,7 +15,7 @@ from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import FeatureNames, Forward, Inputs, Labels, Layer, MaskFn, Model
 from explainmetrics.data.batch import Batch, check_row_count
 from explainmetrics.data.conversion import as_tensor
-from explainmetrics.data.loading.samples import ByShape, are_sequences, are_waveforms, collated
+from explainmetrics.data.loading.samples import ShapeBatchSampler, are_sequences, are_waveforms, collated
 from explainmetrics.data.nested import listed
 from explainmetrics.evaluation.loop.evaluator import ReadingOptions
 from explainmetrics.explainer_registry import Method, explained_layer, make_explainer
@@ -119,7 +119,7 @@ def _explain_inputs(
         labels = as_tensor(labels, "target")
         check_row_count("`target`", len(labels), len(inputs))
         bound.note_labels(Batch(None, (), labels))
-    for rows in ByShape(inputs, len(inputs)):
+    for rows in ShapeBatchSampler(inputs, len(inputs)):
         maps = explain_batch(collated([inputs[row] for row in rows]), None if labels is None else labels[rows])
         maps_by_row.update(zip(rows, maps, strict=True))
     return [maps_by_row[row] for row in range(len(inputs))]
@@ -143,7 +143,7 @@ def _explain_in_pieces(method: Explainer, whole: Request) -> Tensor | tuple[Tens
                 x if real is None else x.where(real, 0) for x, real in zip(attributions, masks, strict=True)
             )
         if whole.batch.labels is not None:  # without labels, a single output of an unknown task is explained as is
-            method.require_side(request, reads_sign=True)
+            method.require_task_if_single_output(request, reads_sign=True)
         pieces.append([x.where(per_row(classes >= 0, x), torch.nan)[request.batch.real] for x in attributions])
     joined = tuple(torch.cat(parts) for parts in zip(*pieces, strict=True))
     return joined[0] if len(joined) == 1 else joined

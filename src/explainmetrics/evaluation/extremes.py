@@ -98,18 +98,18 @@ class Extremes:
         return list(zip(_captions(pending, rows, names), pictures, strict=True))
 
 
-def own_labels(explained: ExplainedBatch) -> Tensor | None:
+def labels_as_table(explained: ExplainedBatch) -> Tensor | None:
     """Return the labels as ``(B, columns)``, with binary ones as 0 and 1. None if they are not classes or numbers."""
     task, batch = explained.task, explained.batch
-    table = label_table(task.sides(batch.labels) if task.has_two_sides else batch.labels)
+    table = label_table(task.sides(batch.labels) if task.is_single_output_binary else batch.labels)
     return table if table is not None and len(table) == explained.size else None
 
 
 def _captions(pending: _PendingBatch, rows: list[int], names: Names) -> list[str]:
     """Return a caption for each row, with its true and predicted class, and the explained one if it differs."""
     explained, task = pending.explained, pending.explained.task
-    has_classes = task.name != "regression" and (task.has_two_sides or not task.is_single)
-    labels, classes = own_labels(explained), explained.batch.classes
+    has_classes = task.name != "regression" and (task.is_single_output_binary or not task.is_single)
+    labels, classes = labels_as_table(explained), explained.batch.classes
     assert classes is not None
     captions = []
     for row in rows:

@@ -58,7 +58,9 @@ class Groups:
         ids = batch.groups
         if self._given is not None:
             ids = self._given[
-                batch.rows_among(len(self._given), "`groups`", "put the values into the batches and pass their key")
+                batch.dataset_indices(
+                    len(self._given), "`groups`", "put the values into the batches and pass their key"
+                )
             ]
         if ids is None or len(ids) != size:
             raise ValueError(f"`groups` does not have one value for each of a batch's {size} samples.")

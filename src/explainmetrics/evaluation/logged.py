@@ -27,7 +27,7 @@ from explainmetrics.evaluation.attributions import (
 from explainmetrics.evaluation.extremes import Extremes
 from explainmetrics.evaluation.loop.evaluator import Evaluator
 from explainmetrics.evaluation.loop.failures import Failures
-from explainmetrics.evaluation.named_arguments import intake_of
+from explainmetrics.evaluation.named_arguments import updater_for
 from explainmetrics.explainer_registry import Method, make_explainer
 from explainmetrics.explainers.no_maps import NoMaps
 from explainmetrics.metrics.concentration import Sparseness
@@ -175,7 +175,7 @@ class Logged(PicklesLambdas, ABC, Generic[E]):
                 stacklevel=3,
             )
 
-    def check_again(self) -> None:
+    def reset_setup_checks(self) -> None:
         """Make the next run repeat the set-up checks, which the later runs of a training otherwise skip."""
 
     def remember(self, moment: Moment) -> None:
@@ -210,7 +210,7 @@ class LoggedAttributions(Logged[AttributionEvaluator]):
             raise ValueError("`metrics` must map names to metrics, as in `{'sparseness': Sparseness()}`.")
         self.metrics = dict(metrics.items())
         for name, metric in self.metrics.items():
-            intake_of(name, metric)
+            updater_for(name, metric)
             if getattr(metric, "reduction", None) == "none":
                 raise ValueError(
                     f"Metric {name!r} keeps a score per sample, which cannot be logged. Use `reduction='mean'`."
@@ -222,7 +222,7 @@ class LoggedAttributions(Logged[AttributionEvaluator]):
     def log_keys(self, model: nn.Module) -> list[str]:
         return [str(name) for name in self.metrics]
 
-    def warn_of_monitor(self, watcher: str, key: str, name: str) -> None:
+    def warn_if_not_comparable(self, watcher: str, key: str, name: str) -> None:
         """Warn if ``watcher`` selects checkpoints by metric ``name``, and that does not compare across models."""
         if any(getattr(part, "compares_across_models", None) is False for part in self.metrics[name].modules()):
             warnings.warn(

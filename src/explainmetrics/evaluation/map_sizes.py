@@ -49,7 +49,7 @@ def at_input_size(explained: ExplainedBatch, *, signed: bool, per_channel: bool 
     return replace(projected, maps=(values,), layouts=layouts, axes="auto", maps_key=object())
 
 
-def shaped_like(control: ExplainedBatch, lead: ExplainedBatch, *, signed: bool) -> ExplainedBatch:
+def resize_control(control: ExplainedBatch, lead: ExplainedBatch, *, signed: bool) -> ExplainedBatch:
     """Return the ``control`` explainer's maps in the shape of the ``lead`` explainer's.
 
     Random maps are drawn again at that shape. Edge maps are sampled at evenly spaced pixels, since averaging would

@@ -25,7 +25,7 @@ class NamedArguments:
                 f"Metric {name!r} overrides `update`, which cannot be given the model and the explained classes. "
                 "Override `score(self, explained)` in its place."
             )
-        self._metric, self._names = metric, named_in_update(name, metric)
+        self._metric, self._names = metric, update_argument_names(name, metric)
         self._sample_metrics = [inner for inner in metric.modules() if isinstance(inner, SampleMetric)]
         self.reads_sign = not self._sample_metrics or any(inner.reads_sign for inner in self._sample_metrics)
 
@@ -36,7 +36,7 @@ class NamedArguments:
         if self._sample_metrics and self._sample_metrics[0].channel_dim != "auto":
             explained = replace(explained, axes=self._sample_metrics[0].channel_dim)
         if "target" in names:
-            explained.task.require_side(explained.batch)
+            explained.task.require_task_if_single_output(explained.batch)
         attributions, arguments = explained.attributions, {x: getattr(explained, x) for x in names - {"model"}}
         if "regions" in names and not self._sample_metrics:
             arguments["regions"] = fresh(explained.batch.regions)
@@ -59,12 +59,12 @@ class NamedArguments:
             metric.update(attributions, **arguments)
 
 
-def intake_of(name: str, metric: Metric) -> SampleMetric | NamedArguments:
+def updater_for(name: str, metric: Metric) -> SampleMetric | NamedArguments:
     """Return the object whose ``update_explained`` updates this metric: the metric itself, or a wrapper for it."""
     return metric if isinstance(metric, SampleMetric) and metric.takes_explained_batch else NamedArguments(name, metric)
 
 
-def named_in_update(name: str, metric: Metric) -> set[str]:
+def update_argument_names(name: str, metric: Metric) -> set[str]:
     """Return the names of the arguments that a metric's ``update`` takes after the attributions."""
     if not isinstance(metric, Metric):
         raise TypeError(f"Metric {name!r} must be an instance of torchmetrics.Metric, got {metric!r}.")
@@ -77,7 +77,7 @@ def named_in_update(name: str, metric: Metric) -> set[str]:
                 if isinstance(inner, ModelMetric) and inner is not metric:
                     raise ValueError(f"Metric {name!r} wraps metrics that need the module. Pass them bare.")
                 if isinstance(inner, SampleMetric) and inner is not metric:
-                    names |= named_in_update(name, inner)
+                    names |= update_argument_names(name, inner)
         elif parameter.default is parameter.empty and parameter.kind is not parameter.VAR_POSITIONAL:
             raise ValueError(
                 f"The `update` of metric {name!r} needs `{parameter.name}`. After the attributions, a callback "
@@ -96,9 +96,9 @@ class _LiveModel(nn.Module):
         super().__init__()
         self._model, self._like, self._scale = explained.model, explained.batch, explained.facts.scale
         self.module, self.training = self._model.module, False
-        self._has_two_sides = by_class and explained.task.has_two_sides
+        self._has_two_sides = by_class and explained.task.is_single_output_binary
 
     def forward(self, inputs: object) -> Tensor:
         with self._model.precision():
-            scores = self._model.scores(self._like.like_inputs(inputs), self._scale)
+            scores = self._model.scores(self._like.attach_held(inputs), self._scale)
         return scores.per_class() if self._has_two_sides else scores.table

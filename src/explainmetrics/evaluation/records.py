@@ -17,7 +17,7 @@ from explainmetrics.data.labels import IGNORED, label_table
 from explainmetrics.data.loading.batching import Piece
 from explainmetrics.data.nested import is_array, tensors_in
 from explainmetrics.data.texts import is_texts, texts_in
-from explainmetrics.evaluation.extremes import own_labels
+from explainmetrics.evaluation.extremes import labels_as_table
 from explainmetrics.evaluation.groups import Groups
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 
@@ -147,7 +147,7 @@ def _entries_of(item: object) -> Iterator[tuple[str, object]]:
 
 def _labels(explained: ExplainedBatch) -> Tensor | None:
     """Return the labels to store: integers for classes, booleans for multilabel tasks, and otherwise floats."""
-    table, task = own_labels(explained), explained.task
+    table, task = labels_as_table(explained), explained.task
     if table is None:
         return None
     if task.name == "multilabel":

@@ -112,7 +112,7 @@ class Progress:
 
     def _save(self, runner: Runner) -> None:
         if self._num_completed > self._num_saved:
-            runner.raise_faults()
+            runner.raise_deferred_errors()
             replace(self.with_restored(self._table.compute(self._num_completed)), is_finished=False).save(
                 self._rank_path
             )

@@ -24,7 +24,7 @@ _SCORE_OPTIONS = ("target", "task", "features", "channel_dim", "ignore_special_t
 
 
 def settings_of(
-    entrants: Mapping[str, NamedExplainer],
+    explainer_specs: Mapping[str, NamedExplainer],
     metrics: Mapping[str, SampleMetric],
     options: AttributionOptions,
     **more: object,
@@ -38,9 +38,9 @@ def settings_of(
         f"metric {name!r}": [type(x).__name__, _to_json(x.settings_of_scores())] for name, x in metrics.items()
     }
     settings |= {
-        f"explainer {name!r}": [_method_setting(x.method), _to_json(x.keywords)] for name, x in entrants.items()
+        f"explainer {name!r}": [_method_setting(x.method), _to_json(x.keywords)] for name, x in explainer_specs.items()
     }
-    layers = {name: x.layer if isinstance(x.layer, str) else _to_json(x.layer) for name, x in entrants.items()}
+    layers = {name: x.layer if isinstance(x.layer, str) else _to_json(x.layer) for name, x in explainer_specs.items()}
     adapter = _to_json(options.forward) if isinstance(options.forward, Adapter) else None
     settings["`mask`"] = None if options.mask is None else "a function"
     return settings | {"`forward`": adapter, "the layers": layers, "`batch_size`": options.batch_size}

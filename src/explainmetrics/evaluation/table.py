@@ -12,13 +12,18 @@ from explainmetrics.adapters.base import Adapter
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.data.batch import Batch
-from explainmetrics.evaluation.attributions import AttributionOptions, Explaining, in_need_of_regions, need_attributions
+from explainmetrics.evaluation.attributions import (
+    AttributionOptions,
+    Explaining,
+    metric_needing_regions,
+    need_attributions,
+)
 from explainmetrics.evaluation.displacement import displaced
 from explainmetrics.evaluation.extremes import Extremes
 from explainmetrics.evaluation.groups import Groups
 from explainmetrics.evaluation.loop.evaluator import BindLayers, Evaluator
-from explainmetrics.evaluation.map_sizes import at_input_size, feature_shapes, shaped_like
-from explainmetrics.evaluation.named_arguments import intake_of
+from explainmetrics.evaluation.map_sizes import at_input_size, feature_shapes, resize_control
+from explainmetrics.evaluation.named_arguments import updater_for
 from explainmetrics.evaluation.naming import NamedExplainer
 from explainmetrics.evaluation.records import SampleRecorder
 from explainmetrics.explainers.base import Request
@@ -44,7 +49,7 @@ class _Cell:
 
     def __init__(self, name: str, metric: SampleMetric) -> None:
         self._name, self.metric = name, metric._per_sample_copy()
-        self.intake = intake_of(name, self.metric)
+        self.intake = updater_for(name, self.metric)
 
     def scores(self, labelled: Tensor, *, may_have_more: bool) -> Tensor:
         """Return ``(N,)`` scores, NaN where ``labelled`` is False. ``may_have_more`` drops surplus trailing scores."""
@@ -66,7 +71,7 @@ class TableEvaluator(Evaluator):
 
     def __init__(
         self,
-        entrants: Mapping[str, NamedExplainer],
+        explainer_specs: Mapping[str, NamedExplainer],
         metrics: Mapping[str, SampleMetric],
         options: AttributionOptions,
         groups: Groups | None,
@@ -77,16 +82,16 @@ class TableEvaluator(Evaluator):
     ) -> None:
         """Set up the metrics. ``blank`` holds the run's settings and no samples, and is the result's template."""
         self._metrics, self.options, self.target = metrics, options, options.target
-        self._groups, self._has_controls, self.needs_regions = groups, controls, in_need_of_regions(metrics)
+        self._groups, self._has_controls, self.needs_regions = groups, controls, metric_needing_regions(metrics)
         self._blank, self._examples, self._unscored = blank, examples, list[tuple[str, str]]()
         self._explainers: dict[str, Explaining] = {}
         self._cells: dict[tuple[str, str], _Cell] = {}
         self._displaced: dict[tuple[str, str], _Cell] = {}
-        for name, named in entrants.items():
+        for name, named in explainer_specs.items():
             self._add_explainer(name, named)
-        self._user_explainers = [name for name, x in entrants.items() if not isinstance(x.explainer, Control)] or list(
-            entrants
-        )
+        self._user_explainers = [
+            name for name, x in explainer_specs.items() if not isinstance(x.explainer, Control)
+        ] or list(explainer_specs)
         self.takes_gradients = need_attributions(metrics)
         self._reads_sign = any(cell.intake.reads_sign for cell in self._cells.values())
         self.records = SampleRecorder(groups, reads_texts=isinstance(options.forward, Adapter))
@@ -217,7 +222,7 @@ class TableEvaluator(Evaluator):
         for name, explained in by_explainer.items():
             differs = (shapes := feature_shapes(explained)) != wanted
             if differs and name not in self._user_explainers and len(shapes) == len(wanted) == 1 and wanted[0]:
-                explained = shaped_like(explained, by_explainer[self._user_explainers[0]], signed=signed)
+                explained = resize_control(explained, by_explainer[self._user_explainers[0]], signed=signed)
             elif (
                 differs
                 and name in self._user_explainers

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from explainmetrics.core.draws import content_keys, seed_of
 from explainmetrics.core.types import FeatureNames
-from explainmetrics.data.batch import USUAL_ROWS, Batch
+from explainmetrics.data.batch import DEFAULT_BATCH_SIZE, Batch
 from explainmetrics.data.nested import fresh
 from explainmetrics.data.texts import is_texts
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
@@ -110,8 +110,8 @@ class Request:
         """Split the request into chunks that fit into one pass: by default 32 rows, or more if that is cheap."""
         model = self.model
         if model.batch_size is None and not model.trains:  # a loss keeps every piece's graph anyway
-            is_large = explainer.explains_rows_alone and (self.batch.size or 0) > USUAL_ROWS
-            rows = max(USUAL_ROWS, rows_that_fit(model, self.batch) if is_large else 0)
+            is_large = explainer.explains_rows_alone and (self.batch.size or 0) > DEFAULT_BATCH_SIZE
+            rows = max(DEFAULT_BATCH_SIZE, rows_that_fit(model, self.batch) if is_large else 0)
             model = model if explainer.explains_rows_alone and not is_large else replace(model, max_rows=rows)
         for piece in split_by_batch_size(model, self.batch):
             yield Request(model, model.hold(piece), self.features, self.seed)
@@ -142,21 +142,21 @@ class Explainer(ABC):
 
     Attributes:
         scales_gradients: Whether its gradients are safe from float16's underflow.
-        lays_on_inputs: Whether its maps are in input space even if it is given a layer.
+        maps_in_input_space: Whether its maps are in input space even if it is given a layer.
         explains_rows_alone: Whether a sample's map depends only on that sample and the seed, and not on the rest of
             the batch. It may then be given larger batches.
         is_random: Whether the seed matters.
         can_explain_again: Whether it can explain perturbed inputs or weights, which precomputed maps cannot.
         is_differentiable: Whether its maps keep their graph if the request's model ``trains``.
         own_layer: The layer that it was built with, which it explains without a ``layer`` argument.
-        other_side_changes: What changes in its maps when a one-logit model is explained for class 0 and not class 1.
+        class_flip_changes: What changes in its maps when a one-logit model is explained for class 0 and not class 1.
     """
 
     scales_gradients = False
-    lays_on_inputs = is_differentiable = False
+    maps_in_input_space = is_differentiable = False
     explains_rows_alone, is_random, can_explain_again = False, True, True
     own_layer: nn.Module | None = None
-    other_side_changes: Literal["nothing", "signs", "magnitudes"] = "signs"
+    class_flip_changes: Literal["nothing", "signs", "magnitudes"] = "signs"
 
     @abstractmethod
     def explain(self, request: Request) -> Explanation:
@@ -170,10 +170,10 @@ class Explainer(ABC):
         """Return what it inferred about the model, as rows of the description. Call it after :meth:`explain`."""
         return []
 
-    def require_side(self, request: Request, *, reads_sign: bool) -> None:
+    def require_task_if_single_output(self, request: Request, *, reads_sign: bool) -> None:
         """Raise if a one-logit model could be a classifier or a regressor, and that would change the result.
 
         ``reads_sign`` says whether the code that reads the maps depends on their signs.
         """
-        if self.other_side_changes == "magnitudes" or (self.other_side_changes == "signs" and reads_sign):
-            request.task.require_side(request.batch)
+        if self.class_flip_changes == "magnitudes" or (self.class_flip_changes == "signs" and reads_sign):
+            request.task.require_task_if_single_output(request.batch)

@@ -10,7 +10,13 @@ from torch import Tensor, nn
 from explainmetrics.core.types import Model
 from explainmetrics.data.nested import fresh, tensors_in, with_tensors
 from explainmetrics.explainers.base import Request
-from explainmetrics.explainers.foreign import ForeignExplainer, Options, on_users_model, read_result, require_gradients
+from explainmetrics.explainers.foreign import (
+    ForeignExplainer,
+    Options,
+    attribute_with_users_model,
+    read_result,
+    require_gradients,
+)
 from explainmetrics.explainers.pass_cache import check_differentiable, check_no_lookups
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.gradients import no_gradient
@@ -107,7 +113,7 @@ class CaptumObject(CaptumExplainer):
             )
 
         _check_samples_first(request)
-        return on_users_model(attribute, request)
+        return attribute_with_users_model(attribute, request)
 
 
 class _PositionalModel(nn.Module):

@@ -11,11 +11,13 @@ from explainmetrics.data.nested import tensors_in
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.feature_maps import find_feature_maps
 from explainmetrics.model.layout import Layout
-from explainmetrics.model.placement import cells_of, find_placement
+from explainmetrics.model.placement import find_placement, without_learned_positions
 from explainmetrics.model.probing.input_roles import InputRole
 
 
-def laid_on_input(model: BoundModel, batch: Batch, role: InputRole, maps: Tensor, *, signed: bool) -> Tensor | None:
+def project_onto_input(
+    model: BoundModel, batch: Batch, role: InputRole, maps: Tensor, *, signed: bool
+) -> Tensor | None:
     """Average a layer's maps over the channels, and project them onto the input's shape.
 
     The average is of magnitudes unless ``signed``. Return None if the maps need at most resizing, or cannot be
@@ -33,7 +35,7 @@ def laid_on_input(model: BoundModel, batch: Batch, role: InputRole, maps: Tensor
     if values.ndim == layer.ndim:
         channels = layer.channels + (layer.channels < layer.sample_axes[0])
         values = values.mean(channels)
-    cells = cells_of(values, layer)
+    cells = without_learned_positions(values, layer)
     placement = find_placement(at_layer, batch, role, cells.shape[1:]) if cells.ndim == layer.ndim - 1 else None
     if placement is None:
         return None

@@ -16,7 +16,7 @@ class Control(Explainer):
     """The base class of the explainers whose maps do not depend on the model."""
 
     scales_gradients = explains_rows_alone = True
-    other_side_changes = "nothing"
+    class_flip_changes = "nothing"
 
 
 class RandomExplainer(Control):

@@ -14,7 +14,7 @@ from explainmetrics.data.maps import read_attributions
 from explainmetrics.data.nested import fresh, take, tensors_in
 from explainmetrics.data.regions import are_boxes, filled_boxes
 from explainmetrics.explainers.base import Explainer, Request
-from explainmetrics.explainers.coarse_maps import laid_on_input
+from explainmetrics.explainers.coarse_maps import project_onto_input
 from explainmetrics.explainers.pass_cache import PassCache
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.layout import Layout, channel_axes, masks_of
@@ -66,7 +66,7 @@ class ExplainedBatch:
     def by(cls, explainer: Explainer, request: Request, *, reads_sign: bool) -> "ExplainedBatch":
         """Explain a batch with ``explainer``. ``reads_sign`` says whether any metric depends on the maps' signs."""
         maps, layouts, classes = explainer.explain(request)
-        explainer.require_side(request, reads_sign=reads_sign)
+        explainer.require_task_if_single_output(request, reads_sign=reads_sign)
         batch, counted = request.batch, torch.zeros_like(classes, dtype=torch.bool)
         counted[batch.real] = classes[batch.real] >= 0
         return cls(
@@ -115,7 +115,11 @@ class ExplainedBatch:
         classes = self.batch.classes
         if classes is None:
             return None
-        return torch.zeros_like(classes) if self.task.is_single and not self.task.has_two_sides else classes.clone()
+        return (
+            torch.zeros_like(classes)
+            if self.task.is_single and not self.task.is_single_output_binary
+            else classes.clone()
+        )
 
     @property
     def regions(self) -> object:
@@ -141,7 +145,7 @@ class ExplainedBatch:
         if self.bound is None or len(self.maps) != 1 or len(self.roles) != 1:
             return self
         (role,), model = self.roles, self.bound if self.is_at_layer else self.bound.at_layer(None)
-        projected = laid_on_input(model, self.batch, role, self.maps[0], signed=signed)
+        projected = project_onto_input(model, self.batch, role, self.maps[0], signed=signed)
         if projected is None:
             return self
         layouts = [self.input_layout().of_attributions(tuple(projected.shape))]
@@ -155,7 +159,7 @@ class ExplainedBatch:
     @property
     def is_at_layer(self) -> bool:
         """Whether the maps are in a layer's space. Grad-CAM's are in input space, even if it is given a layer."""
-        return bool(self.model.layers) and not (self.explainer is not None and self.explainer.lays_on_inputs)
+        return bool(self.model.layers) and not (self.explainer is not None and self.explainer.maps_in_input_space)
 
     @property
     def size(self) -> int:

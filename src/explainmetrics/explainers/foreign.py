@@ -25,13 +25,13 @@ from explainmetrics.model.execution.modes import (
     PASS_LOCK,
     deterministic_if_possible,
     differentiable_embeddings,
-    own_weight_gradients,
+    protect_weight_gradients,
 )
 from explainmetrics.model.execution.outputs import find_output
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.probing.input_roles import InputRole
 from explainmetrics.model.scores import opposite
-from explainmetrics.model.trace.endings import Scale, exact_slopes, find_ending
+from explainmetrics.model.trace.endings import Scale, attach_exact_gradients, find_ending
 from explainmetrics.model.trace.graph import Trace
 
 # `attribute(model, inputs, target)`, where `target` is each sample's output index, or None for a single output.
@@ -123,7 +123,7 @@ class FunctionExplainer(PicklesLambdas, ForeignExplainer):
         self._function = function
 
     def attribute(self, request: Request, options: Options) -> tuple[Tensor, ...]:
-        return on_users_model(partial(self._function, **options), request)
+        return attribute_with_users_model(partial(self._function, **options), request)
 
     def _is_per_sample(self, name: str, fits_one_sample: bool) -> bool:
         if fits_one_sample:
@@ -134,7 +134,7 @@ class FunctionExplainer(PicklesLambdas, ForeignExplainer):
         return True
 
 
-def on_users_model(attribute: Attribute, request: Request) -> tuple[Tensor, ...]:
+def attribute_with_users_model(attribute: Attribute, request: Request) -> tuple[Tensor, ...]:
     """Run an explainer that calls the user's model directly, and return its attributions.
 
     For a one-logit model, samples of class 0 need a second run, in which the model returns class 0's score.
@@ -148,7 +148,7 @@ def on_users_model(attribute: Attribute, request: Request) -> tuple[Tensor, ...]
             require_gradients(copies, request.roles)
             if isinstance(copies, Held):
                 result = attribute(
-                    lambda changed: callee(forward_pass.batch.like_inputs(changed)), copies.inputs, target
+                    lambda changed: callee(forward_pass.batch.attach_held(changed)), copies.inputs, target
                 )
             else:
                 result = attribute(callee, copies, target)
@@ -158,7 +158,9 @@ def on_users_model(attribute: Attribute, request: Request) -> tuple[Tensor, ...]
         return run(classes)
     for_one = run(None)
     may_have_class_zero = (
-        request.task.has_two_sides or request.batch.classes is not None or forward_pass.batch.follows_positions
+        request.task.is_single_output_binary
+        or request.batch.classes is not None
+        or forward_pass.batch.follows_positions
     )
     if not may_have_class_zero or not (model.is_sharded or (request.classes == 0).any()):
         return for_one
@@ -212,7 +214,7 @@ def _modules_called(module: nn.Module) -> Iterator[set[nn.Module]]:
 @contextmanager
 def _explainer_modes(model: BoundModel) -> Iterator[None]:
     """Enter modes in which an explainer can take any gradient without affecting the training run."""
-    with model.measuring(grad=True), own_weight_gradients(model.module), differentiable_embeddings(model.module):
+    with model.measuring(grad=True), protect_weight_gradients(model.module), differentiable_embeddings(model.module):
         yield
 
 
@@ -231,7 +233,7 @@ def as_callee(model: BoundModel, scale: Scale, *, class_zero: bool) -> Iterator[
 
     def finish(outputs: object) -> object:
         if trace is not None:
-            exact_slopes(find_ending(trace.node(find_output(outputs).source), model.module), trace)
+            attach_exact_gradients(find_ending(trace.node(find_output(outputs).source), model.module), trace)
             trace.forget()
         if not class_zero:
             return outputs

@@ -100,7 +100,7 @@ class GivenAttributions(Explainer):
         check_row_count(_WHAT, len(self._parts[0]), samples)
 
     def explain(self, request: Request) -> Explanation:
-        rows = request.batch.rows_among(len(self._parts[0]), _WHAT, "pass a function as the explainer")
+        rows = request.batch.dataset_indices(len(self._parts[0]), _WHAT, "pass a function as the explainer")
         if len(self._parts) != len(request.layouts):
             raise ValueError(
                 f"Got {len(self._parts)} arrays of attributions for {len(request.layouts)} explained tensors. Give a "
@@ -145,7 +145,7 @@ class GivenAttributions(Explainer):
                 "The attributions are of one output for all samples, but each sample follows its own class. Pass the "
                 "SHAP values of all classes, or name that output, as in `target=1`."
             )
-        if not task.has_two_sides:
+        if not task.is_single_output_binary:
             return values
         is_class_zero = per_row(request.classes == 0, values)
         if of is None and (is_class_zero & (values < 0)).any():
@@ -188,7 +188,9 @@ def _sliced_class(part: Any) -> int | None:
     return None
 
 
-def with_given(attributions: Any, request: Request, mask: Flags | None, channel_dim: ChannelDim) -> ExplainedBatch:
+def explained_from_attributions(
+    attributions: Any, request: Request, mask: Flags | None, channel_dim: ChannelDim
+) -> ExplainedBatch:
     """Return an :class:`ExplainedBatch` for maps that the caller passes with a batch.
 
     A SHAP ``Explanation`` or a DataFrame is read in the same way as in ``evaluate``.

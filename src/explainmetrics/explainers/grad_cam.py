@@ -12,19 +12,19 @@ from explainmetrics.data.nested import tensors_in
 from explainmetrics.explainers.base import Explainer, Explanation, Request
 from explainmetrics.explainers.pass_cache import GradientNeed
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.description import DescriptionRow, grad_cam_fact
+from explainmetrics.model.description import DescriptionRow, grad_cam_row
 from explainmetrics.model.execution.gradients import no_gradient
 from explainmetrics.model.feature_maps import find_feature_maps
-from explainmetrics.model.placement import cells_of, find_placement
+from explainmetrics.model.placement import find_placement, without_learned_positions
 from explainmetrics.model.probing.input_roles import InputRole
 
 
 class GradCAM(Explainer):
     """Grad-CAM. Its maps are always in input space: a bound layer only selects the feature map to use."""
 
-    scales_gradients = lays_on_inputs = explains_rows_alone = is_differentiable = True
+    scales_gradients = maps_in_input_space = explains_rows_alone = is_differentiable = True
     is_random = False
-    other_side_changes = "magnitudes"
+    class_flip_changes = "magnitudes"
 
     def __init__(self, options: Mapping[str, object]) -> None:
         check_keywords(options, ["relu_attributions"], " for 'grad_cam'", "For others, pass Captum's `LayerGradCam`.")
@@ -45,7 +45,7 @@ class GradCAM(Explainer):
         gradients, mask = taken.gradients[name], layout.mask_if_it_fits()
         real = torch.ones_like(gradients, dtype=torch.bool) if mask is None else mask
         values, gradients, real = (
-            cells_of(x.movedim(layout.channels, -1), site)
+            without_learned_positions(x.movedim(layout.channels, -1), site)
             for x in (taken.found.values(name).to(gradients.dtype), gradients, real)
         )
         positions = tuple(range(1, gradients.ndim - 1))
@@ -65,7 +65,7 @@ class GradCAM(Explainer):
     def conclusions(self, request: Request) -> list[DescriptionRow]:
         model = request.model
         name = grad_cam_layer(model, request.batch, _only_feature(request))
-        return [grad_cam_fact(model, name, request.batch, is_given=bool(model.layers))]
+        return [grad_cam_row(model, name, request.batch, is_given=bool(model.layers))]
 
 
 def _only_feature(request: Request) -> InputRole:
@@ -96,7 +96,7 @@ def _last_feature_map(model: BoundModel, batch: Batch, role: InputRole) -> str:
     unplaced = None
     for positions, name in by_shape.items():
         at_layer = model.at_layer(name)
-        cells = cells_of(torch.empty(0, *positions), at_layer.facts(batch).sites[name]).shape[1:]
+        cells = without_learned_positions(torch.empty(0, *positions), at_layer.facts(batch).sites[name]).shape[1:]
         placement = find_placement(at_layer, batch, role, cells)
         if placement is None:
             unplaced = unplaced or name

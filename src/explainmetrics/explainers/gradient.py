@@ -14,7 +14,7 @@ class GradientExplainer(Explainer):
     scales_gradients, explains_rows_alone, is_random = True, True, False
 
     def __init__(self, *, times_input: bool) -> None:
-        self.times_input, self.other_side_changes = times_input, "signs" if times_input else "nothing"
+        self.times_input, self.class_flip_changes = times_input, "signs" if times_input else "nothing"
 
     def gradient_need(self, model: BoundModel, features: FeatureNames | None) -> GradientNeed:
         return GradientNeed(tuple(model.layers), features, needs_values=self.times_input)

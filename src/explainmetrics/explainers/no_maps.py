@@ -16,7 +16,7 @@ class NoMaps(Explainer):
     """Only picks each sample's class. That needs no gradient, and no forward pass if the labels give the class."""
 
     scales_gradients = explains_rows_alone = True
-    is_random, other_side_changes = False, "nothing"
+    is_random, class_flip_changes = False, "nothing"
 
     def explain(self, request: Request) -> Explanation:
         model, batch = request.model, request.batch

@@ -52,7 +52,7 @@ class GradientNeed(NamedTuple):
         return [role.position for role in inputs]
 
 
-class TakenGradients(NamedTuple):
+class BatchGradients(NamedTuple):
     """Each sample's gradient for its entry of ``classes``, at several layers or inputs of the pass ``found``."""
 
     model: BoundModel
@@ -84,13 +84,13 @@ class PassCache:
             self._results[key] = make()
         return cast(T, self._results[key])
 
-    def shared_gradients(self, batch: Batch) -> TakenGradients | None:
+    def shared_gradients(self, batch: Batch) -> BatchGradients | None:
         """Return the unperturbed batch's gradients for all ``needs``, or None if no shared pass was set up."""
         if self._model is None:
             return None
         return self.once("gradients", partial(_unperturbed_gradients, self._model, batch, self._needs))
 
-    def gradients(self, model: BoundModel, batch: Batch, need: GradientNeed, change: Hashable) -> TakenGradients:
+    def gradients(self, model: BoundModel, batch: Batch, need: GradientNeed, change: Hashable) -> BatchGradients:
         """Return the gradients for ``need``. ``change`` names how the batch was perturbed, and is None if it was not.
 
         A perturbed batch's gradients are cached if another explainer needs them and they fit into the memory budget.
@@ -103,7 +103,7 @@ class PassCache:
             return intact
         sharers = [other for other in self._needs if other[:2] == need[:2] and not other.is_study]
         key = "gradients", need.layers, repr(need.features), change
-        taken: TakenGradients = self._results.get(key) or take_gradients(model, batch, [need, *sharers])
+        taken: BatchGradients = self._results.get(key) or take_gradients(model, batch, [need, *sharers])
         if len(sharers) > 1 and key not in self._results:
             self._bytes_left -= 2 * sum(
                 gradient.nbytes for gradient in taken.gradients.values()
@@ -113,14 +113,14 @@ class PassCache:
         return taken
 
 
-def _unperturbed_gradients(model: BoundModel, batch: Batch, needs: Sequence[GradientNeed]) -> TakenGradients:
+def _unperturbed_gradients(model: BoundModel, batch: Batch, needs: Sequence[GradientNeed]) -> BatchGradients:
     """Take the unperturbed batch's gradients, and check its scores against those of the validation step."""
     taken = take_gradients(model, batch, needs)
     taken.found.check_against_step()
     return taken
 
 
-def take_gradients(model: BoundModel, batch: Batch, needs: Sequence[GradientNeed]) -> TakenGradients:
+def take_gradients(model: BoundModel, batch: Batch, needs: Sequence[GradientNeed]) -> BatchGradients:
     """Run one forward and one backward pass, and return the gradients for all ``needs``."""
     sites = list(dict.fromkeys(site for need in needs for site in need.sites(model, batch)))
     keep = any(need.needs_values and need.layers for need in needs)
@@ -128,7 +128,7 @@ def take_gradients(model: BoundModel, batch: Batch, needs: Sequence[GradientNeed
     with model.differentiate(batch, sites, keep=keep) as (forward_pass, differentiator):
         classes = model.classes(forward_pass)
         gradients = differentiator.of_columns(forward_pass.scores.per_class(), classes.clamp(min=0))
-    return TakenGradients(model, forward_pass, classes, dict(zip(sites, gradients, strict=True)))
+    return BatchGradients(model, forward_pass, classes, dict(zip(sites, gradients, strict=True)))
 
 
 def check_has_gradients(model: BoundModel) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 from explainmetrics.core.checks import check_choice, check_repeats, float_dtype
 from explainmetrics.core.draws import normal, seed_of, seeded
 from explainmetrics.core.signatures import check_keywords
-from explainmetrics.data.maps import in_runs
+from explainmetrics.data.maps import chunk_ranges
 from explainmetrics.data.nested import repeated, with_tensors
 from explainmetrics.explainers.base import Explainer, Explanation, Request
 from explainmetrics.explainers.pass_cache import GradientNeed, check_no_lookups, take_gradients
@@ -37,7 +37,7 @@ class SmoothGrad(Explainer):
             if np.ndim(stdev) or not float(stdev) >= 0:
                 raise ValueError(f"`stdevs` must be a number of 0 or more, or a tuple with one per input; got {stdev}.")
         self._kind, self._is_absolute = chosen["nt_type"], chosen["abs"]
-        self.other_side_changes = "nothing" if self._is_absolute else "signs"
+        self.class_flip_changes = "nothing" if self._is_absolute else "signs"
 
     def explain(self, request: Request) -> Explanation:
         if request.model.layers:
@@ -51,7 +51,7 @@ class SmoothGrad(Explainer):
         inputs = list(map(_NoisyInput, map(outline.values, sites), request.layouts, stdevs))
         moments = [[torch.zeros_like(x.values, dtype=float_dtype(x.values)) for _ in range(2)] for x in inputs]
         copies_per_pass = max(1, rows_that_fit(request.model, batch) // outline.size)
-        for copies in in_runs(self._copies, copies_per_pass):
+        for copies in chunk_ranges(self._copies, copies_per_pass):
             stack, noisy = batch if len(copies) == 1 else batch.resized(len(copies) * outline.size, outline.size), {}
             for role, x in zip(request.roles, inputs, strict=True):
                 seeds = [seed_of(request.seed, "smoothgrad", copy, role.position) for copy in copies]

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, get_args
 import torch
 from torch import Tensor
 
-from explainmetrics.core.checks import check_choice, check_count, wide_device
+from explainmetrics.core.checks import check_choice, check_count, device_for_64_bit
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Forward, Inputs, Labels, Model, Reduction
 from explainmetrics.data.labels import label_table
@@ -108,9 +108,9 @@ def effect(contrast: EditSpec, explained: ExplainedBatch) -> Tensor:
     is_decision = contrast.measure != "probability"
     activation = task.activation("auto" if is_decision else contrast.activation, explained.facts.scale, batch)
     if contrast.activation is not None or batch.labels is not None:
-        task.require_side(batch)
+        task.require_task_if_single_output(batch)
     scores = _scores(contrast, explained)
-    device = wide_device(scores[0].table.device)
+    device = device_for_64_bit(scores[0].table.device)
     tables = [class_values(x.table.to(device).double(), explained.facts.scale, activation) for x in scores]
     with_edit, with_control = class_scores = [
         x.gather(1, classes.to(device).clamp(min=0)[:, None])[:, 0] for x in tables

@@ -167,7 +167,7 @@ def comprehensiveness(
         tensor(3.)
     """
     return score_removal(
-        partial(mean_fall, steps=steps, keep_top=False), (), model, attributions, inputs, labels, **options
+        partial(mean_drop, steps=steps, keep_top=False), (), model, attributions, inputs, labels, **options
     )
 
 
@@ -201,7 +201,7 @@ def sufficiency(
         tensor(1.)
     """
     return score_removal(
-        partial(mean_fall, steps=steps, keep_top=True), (), model, attributions, inputs, labels, **options
+        partial(mean_drop, steps=steps, keep_top=True), (), model, attributions, inputs, labels, **options
     )
 
 
@@ -315,7 +315,7 @@ def single_deletion(
         >>> single_deletion(lambda x: x.sum(1), inputs**2, inputs)
         tensor(1.)
     """
-    measure = partial(correlation_with_single_falls, max_units=check_repeats("max_units", max_units))
+    measure = partial(correlation_with_single_drops, max_units=check_repeats("max_units", max_units))
     return score_removal(measure, (), model, attributions, inputs, labels, activation=activation, **options)
 
 
@@ -440,7 +440,7 @@ def perturbation_curves(
         steps: The number of equal steps, or an increasing sequence of fractions of the features.
         baseline: The value that replaces a removed feature: a number, a tensor that broadcasts to the inputs, a
             function of them such as a blur, ``"impute"`` to fill pixels from their neighbours, or a tuple with one of
-            these per input. The default is 0. Token ids take their embedding's ``padding_idx``, or need an id here.
+            these per input. The default is 0. Token ids take their padding id, or else the tokenizer's blank.
         segments: Groups of features that are removed together, ranked by the sum of their attributions: a patch size,
             or an integer id per feature (negative for features that are never removed). The ids may be a tensor, the
             key of an input that holds them, or a function of the inputs. A tuple has one of these per input.
@@ -464,11 +464,11 @@ def perturbation_curves(
     """
     measure = partial(curve, steps=steps, insert=insert)
     return score_removal(
-        measure, (len(shares_of(steps)),), model, attributions, inputs, labels, reduction="none", **options
+        measure, (len(step_fractions(steps)),), model, attributions, inputs, labels, reduction="none", **options
     )
 
 
-def shares_of(steps: Steps) -> list[Fraction]:
+def step_fractions(steps: Steps) -> list[Fraction]:
     """Return the fraction of the features at each step, starting with 0.
 
     They are exact fractions, because in floating point 29% of 100 features would round down to 28.
@@ -486,12 +486,12 @@ def shares_of(steps: Steps) -> list[Fraction]:
 
 def curve(experiment: Experiment, steps: Steps, *, insert: bool) -> Tensor:
     """Return the ``(B, n_steps + 1)`` Insertion or Deletion curves."""
-    return experiment.by_counts(_counts(experiment, shares_of(steps)), keep=insert)
+    return experiment.by_counts(_counts(experiment, step_fractions(steps)), keep=insert)
 
 
 def area(curves: Tensor, steps: Steps) -> Tensor:
     """Return the ``(B,)`` areas under the curves by the trapezoid rule, with the x range scaled to 1."""
-    shares = shares_of(steps)
+    shares = step_fractions(steps)
     widths = curves.new_tensor([float((high - low) / shares[-1] / 2) for low, high in pairwise(shares)])
     return row_sum((curves[:, 1:] + curves[:, :-1]) * widths)
 
@@ -502,16 +502,16 @@ def curve_area(experiment: Experiment, steps: Steps, *, insert: bool) -> Tensor:
 
 def area_between_orders(experiment: Experiment, steps: Steps) -> Tensor:
     """Return the ``(B,)`` areas between the deletion curves for lowest and for highest attributions first."""
-    kept = experiment.features().counts - _counts(experiment, shares_of(steps))
+    kept = experiment.features().counts - _counts(experiment, step_fractions(steps))
     return area(experiment.by_counts(kept, keep=True) - curve(experiment, steps, insert=False), steps)
 
 
-def mean_fall(experiment: Experiment, steps: Steps, *, keep_top: bool) -> Tensor:
+def mean_drop(experiment: Experiment, steps: Steps, *, keep_top: bool) -> Tensor:
     """Return the ``(B,)`` mean drops in the output when the top features are removed, or are the only ones kept.
 
     Each step covers at least one feature, so that a short text is not scored on empty sets.
     """
-    values = experiment.by_counts(_counts(experiment, shares_of(steps)[1:]).clip(min=1), keep=keep_top)
+    values = experiment.by_counts(_counts(experiment, step_fractions(steps)[1:]).clip(min=1), keep=keep_top)
     return experiment.before - row_sum(values) / values.shape[1]
 
 
@@ -542,7 +542,7 @@ def unexplained_changes(experiment: Experiment, num_draws: int, share: float, no
     return 1 - row_cosine(*changes).clamp(min=0).square()
 
 
-def correlation_with_single_falls(experiment: Experiment, max_units: int) -> Tensor:
+def correlation_with_single_drops(experiment: Experiment, max_units: int) -> Tensor:
     """Return the ``(B,)`` rank correlations of the units' attributions with the drop on removing each alone."""
     if max(experiment.counts) > max_units:
         raise ValueError(
@@ -571,7 +571,7 @@ def _under_removal(experiment: Experiment, num_draws: int, share: float) -> Chan
     totals, real, count, *_ = experiment.units
     last_index = (count * share).round().long().clamp(min=1)[:, None] - 1
     predicted, observed = [], []
-    for draws in experiment.in_runs(num_draws):
+    for draws in experiment.chunk_ranges(num_draws):
         keys = seeded(experiment.keys.to(totals.device), [seed_of(experiment.seed, "subset", draw) for draw in draws])
         priorities = random_integers(keys, totals.shape[1], repeated(real, len(draws)), 0).unflatten(
             0, (len(draws), -1)
@@ -595,7 +595,7 @@ def _under_noise(experiment: Experiment, num_draws: int, radius: float) -> Chang
             )
     masks = experiment.removable()
     predicted, observed = [], []
-    for draws in experiment.in_runs(num_draws):
+    for draws in experiment.chunk_ranges(num_draws):
         noisy_inputs, terms = [], []
         for index, (mask, gradient, x) in enumerate(zip(masks, experiment.maps, originals, strict=True)):
             keys = seeded(experiment.keys, [seed_of(experiment.seed, "noise", draw, index) for draw in draws])

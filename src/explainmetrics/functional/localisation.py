@@ -46,7 +46,7 @@ def pointing_game(
         >>> pointing_game(torch.tensor([[0.0, 5.0, 1.0, 5.0]]), torch.tensor([[0, 1, 1, 0]]))
         tensor(0.5000)
     """
-    maps = on_one_grid(attributions, regions, mask, channel_dim, signed=not absolute)
+    maps = match_resolution(attributions, regions, mask, channel_dim, signed=not absolute)
     if check_tolerance(tolerance) and maps.regions is not None:
         real = maps.regions if maps.mask is None else maps.regions & maps.mask
         parts = zip(real.split(maps.widths, dim=1), maps.parts, strict=True)
@@ -84,7 +84,7 @@ def relevance_mass_accuracy(
         >>> relevance_mass_accuracy(torch.tensor([[1.0, -2.0, 1.0, 0.0]]), torch.tensor([[0, 1, 1, 0]]))
         tensor(0.7500)
     """
-    maps = on_one_grid(attributions, regions, mask, channel_dim, signed=False)
+    maps = match_resolution(attributions, regions, mask, channel_dim, signed=False)
     return reduce(score_all(_mass, maps, batch_size), reduction)
 
 
@@ -120,7 +120,7 @@ def relevance_rank_accuracy(
         >>> relevance_rank_accuracy(torch.tensor([[4.0, 3.0, 2.0, 1.0]]), torch.tensor([[0, 1, 1, 0]]))
         tensor(0.5000)
     """
-    maps = on_one_grid(attributions, regions, mask, channel_dim, signed=not absolute)
+    maps = match_resolution(attributions, regions, mask, channel_dim, signed=not absolute)
     return reduce(score_all(_rank, maps, batch_size, signed=not absolute), reduction)
 
 
@@ -156,7 +156,7 @@ def region_auroc(
         >>> region_auroc(torch.tensor([[4.0, 3.0, 2.0, 1.0]]), torch.tensor([[0, 1, 1, 0]]))
         tensor(0.5000)
     """
-    maps = on_one_grid(attributions, regions, mask, channel_dim, signed=not absolute)
+    maps = match_resolution(attributions, regions, mask, channel_dim, signed=not absolute)
     return reduce(score_all(_auroc, maps, batch_size, signed=not absolute), reduction)
 
 
@@ -193,7 +193,7 @@ def region_average_precision(
         >>> region_average_precision(torch.tensor([[4.0, 3.0, 2.0, 1.0]]), torch.tensor([[0, 1, 1, 0]]))
         tensor(0.5833)
     """
-    maps = on_one_grid(attributions, regions, mask, channel_dim, signed=not absolute)
+    maps = match_resolution(attributions, regions, mask, channel_dim, signed=not absolute)
     return reduce(score_all(_average_precision, maps, batch_size, signed=not absolute), reduction)
 
 
@@ -203,7 +203,7 @@ def check_tolerance(tolerance: float) -> float:
     return tolerance
 
 
-def on_one_grid(
+def match_resolution(
     attributions: Attributions, regions: Flags | None, mask: Flags | None, channel_dim: ChannelDim, *, signed: bool
 ) -> Maps:
     """Return the maps and regions at the same resolution: boxes become masks, and coarser maps are upsampled."""

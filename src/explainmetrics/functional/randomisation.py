@@ -17,7 +17,7 @@ from explainmetrics.explainer_registry import Method
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.functional.kwargs import ExplainerFunctionKwargs
 from explainmetrics.functional.reexplaining import explain_again, score_explainer
-from explainmetrics.perturbation.random_weights import check_answers_differently, random_weights
+from explainmetrics.perturbation.random_weights import check_randomisation_changes_outputs, random_weights
 
 _MAX_DRAWS = 4
 
@@ -47,7 +47,7 @@ def parameter_randomisation(
         >>> parameter_randomisation(torch.nn.Linear(5, 2), lambda model, x, target: x, torch.rand(4, 5))
         tensor(1.)
     """
-    return score_explainer(likeness_under_random_weights, model, explainer, inputs, labels, **options)
+    return score_explainer(similarity_under_random_weights, model, explainer, inputs, labels, **options)
 
 
 @takes_options_of(score_explainer)
@@ -77,16 +77,16 @@ def target_randomisation(
         >>> target_randomisation(torch.nn.Linear(5, 3), lambda model, x, target: x, torch.rand(4, 5))
         tensor(1.)
     """
-    return score_explainer(likeness_to_another_class, model, explainer, inputs, labels, **options)
+    return score_explainer(similarity_to_another_class, model, explainer, inputs, labels, **options)
 
 
-def likeness_under_random_weights(explained: ExplainedBatch) -> Tensor:
+def similarity_under_random_weights(explained: ExplainedBatch) -> Tensor:
     """Return the ``(B,)`` rank correlations between the maps under trained and random weights.
 
     A constant map under random weights would pass the check without proving anything, so such a sample is explained
     again with other random weights.
     """
-    check_answers_differently(explained.model, explained.batch, explained.seed)
+    check_randomisation_changes_outputs(explained.model, explained.batch, explained.seed)
     trained_ranks = _ranks(explained, explained.maps)
     random_ranks, needs_redraw = trained_ranks, torch.ones_like(trained_ranks[:, 0], dtype=torch.bool)
     for draw in range(_MAX_DRAWS):
@@ -99,7 +99,7 @@ def likeness_under_random_weights(explained: ExplainedBatch) -> Tensor:
     return _correlation(trained_ranks, random_ranks)
 
 
-def likeness_to_another_class(explained: ExplainedBatch) -> Tensor:
+def similarity_to_another_class(explained: ExplainedBatch) -> Tensor:
     """Return the ``(B,)`` rank correlations between each map and the map for a random other class."""
     classes, facts, width = explained.batch.classes, explained.facts, explained.facts.width or 0
     assert classes is not None

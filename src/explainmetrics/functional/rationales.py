@@ -10,7 +10,7 @@ from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Attributions, ChannelDim, Flags, Reduction
 from explainmetrics.data.maps import Block, reduce
 from explainmetrics.functional._scoring import score_all, unless_region_is_empty
-from explainmetrics.functional.localisation import hits_among_top, on_one_grid
+from explainmetrics.functional.localisation import hits_among_top, match_resolution
 
 
 @uncompiled
@@ -41,10 +41,11 @@ def token_f1(
         A scalar tensor, or ``(B,)`` scores with ``reduction="none"``.
 
     Example:
+        >>> import torch
         >>> token_f1(torch.tensor([[4.0, 3.0, 2.0, 1.0]]), torch.tensor([[0, 1, 1, 0]]), k=3)
         tensor(0.8000)
     """
-    maps = on_one_grid(attributions, regions, mask, channel_dim, signed=not absolute)
+    maps = match_resolution(attributions, regions, mask, channel_dim, signed=not absolute)
     formula = unless_region_is_empty(partial(_overlap, check_k(k), lambda hits, both: 2 * hits / both))
     return reduce(score_all(formula, maps, batch_size, signed=not absolute), reduction)
 
@@ -77,10 +78,11 @@ def token_iou(
         A scalar tensor, or ``(B,)`` scores with ``reduction="none"``.
 
     Example:
+        >>> import torch
         >>> token_iou(torch.tensor([[4.0, 3.0, 2.0, 1.0]]), torch.tensor([[0, 1, 1, 0]]), k=3)
         tensor(0.6667)
     """
-    maps = on_one_grid(attributions, regions, mask, channel_dim, signed=not absolute)
+    maps = match_resolution(attributions, regions, mask, channel_dim, signed=not absolute)
     formula = unless_region_is_empty(partial(_overlap, check_k(k), lambda hits, both: hits / (both - hits)))
     return reduce(score_all(formula, maps, batch_size, signed=not absolute), reduction)
 

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from explainmetrics.core.checks import check_repeats, float_dtype, wide_device
+from explainmetrics.core.checks import check_repeats, device_for_64_bit, float_dtype
 from explainmetrics.core.draws import seed_of, seeded, uniform
 from explainmetrics.core.faults import refuse
 from explainmetrics.core.rows import row_sum
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Inputs, Labels, Model
-from explainmetrics.data.maps import in_runs
+from explainmetrics.data.maps import chunk_ranges
 from explainmetrics.data.nested import repeated, with_tensors
 from explainmetrics.explainer_registry import Method
 from explainmetrics.explainers.explained_batch import ExplainedBatch
@@ -82,7 +82,7 @@ def largest_change(explained: ExplainedBatch, num_draws: int, radius: float) -> 
     keys, layouts = explained.sample_keys, dict(zip(sites, outline.layouts(sites), strict=True))
     original, changes = _flatten_maps(explained.maps, explained.layouts or ()), []
     copies_per_pass, size = copies_at_once(explained), explained.size
-    for draws in in_runs(num_draws, copies_per_pass):
+    for draws in chunk_ranges(num_draws, copies_per_pass):
         noisy, copies = {}, batch if len(draws) == 1 else batch.resized(len(draws) * size, size)
         for position in positions:
             values, real = outline.values(position), repeated(layouts[position].mask(None), len(draws))
@@ -119,7 +119,7 @@ def _flatten_maps(maps: Sequence[Tensor], layouts: Sequence[Layout]) -> Tensor:
     for values, layout in zip(maps, layouts, strict=True):
         real = layout.mask(None)
         rows.append((values if real is None else values.where(real.to(values.device), 0)).reshape(len(values), -1))
-    return torch.cat([row.to(wide_device(row.device)).double() for row in rows], dim=1)
+    return torch.cat([row.to(device_for_64_bit(row.device)).double() for row in rows], dim=1)
 
 
 def _row_norms(rows: Tensor) -> Tensor:

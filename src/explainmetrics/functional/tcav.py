@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from typing_extensions import TypeAliasType
 
-from explainmetrics.core.checks import check_count, float_dtype, wide_device
+from explainmetrics.core.checks import check_count, device_for_64_bit, float_dtype
 from explainmetrics.core.rows import per_row, row_peak, unit_scale
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import ArrayLike, Labels, Target
@@ -49,7 +49,7 @@ class SignCounts(NamedTuple):
     @classmethod
     def of(cls, classes: Tensor, sensitivities: Tensor, num_classes: int) -> "SignCounts":
         """Count ``(B, n_cavs)`` sensitivities by their ``(B,)`` classes. Samples of class -1 are skipped."""
-        classes, sensitivities = (x.to(wide_device(sensitivities.device)) for x in (classes, sensitivities))
+        classes, sensitivities = (x.to(device_for_64_bit(sensitivities.device)) for x in (classes, sensitivities))
         finite = sensitivities.isfinite().all(1)
 
         def per_class(flags: Tensor) -> Tensor:

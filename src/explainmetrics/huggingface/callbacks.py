@@ -90,7 +90,7 @@ class _Host(TrainerCallback):
         self._callbacks.append(callback)
         monitored = (args.metric_for_best_model or "").removeprefix("eval_")
         if isinstance(callback, LoggedAttributions) and monitored in callback.metrics:
-            callback.warn_of_monitor("The Trainer", f"eval_{monitored}", monitored)
+            callback.warn_if_not_comparable("The Trainer", f"eval_{monitored}", monitored)
             if callback.metrics[monitored].higher_is_better is False and args.greater_is_better:
                 warnings.warn(f"Lower is better for {monitored!r}. Set `greater_is_better=False`.", stacklevel=3)
 
@@ -197,7 +197,7 @@ class _Host(TrainerCallback):
 
     def _new_evaluator(self, callback: Logged[Evaluator], *, in_training: bool, is_trial: bool) -> Evaluator:
         if not in_training:
-            callback.check_again()
+            callback.reset_setup_checks()
         evaluator, model = callback.new_evaluator(1, is_trial=is_trial), cast(nn.Module, self._trainer.model)
         evaluator.max_batches, options = 1 if is_trial else callback.max_batches, evaluator.options
         name = "" if callback.module is None else path_of(model, callback.module)

@@ -122,12 +122,12 @@ class GuardedMetric(Metric):
         @wraps(compute)
         def checked(*args: object, **kwargs: object) -> object:
             value = synced(*args, **kwargs)
-            self.raise_faults()  # after the sync, so that no rank hangs and the local state is restored
+            self.raise_deferred_errors()  # after the sync, so that no rank hangs and the local state is restored
             return value
 
         return checked
 
-    def raise_faults(self) -> None:
+    def raise_deferred_errors(self) -> None:
         """Raise for the first failed check among those that were deferred to avoid a device sync."""
         raise_first(self._faults)
 
@@ -147,7 +147,7 @@ class GuardedMetric(Metric):
     def _forget_model(self) -> None:
         """Clear what is cached about the model, which may change before the next run."""
 
-    def _here(self, tensor: Tensor) -> Tensor:
+    def _to_own_device(self, tensor: Tensor) -> Tensor:
         """Return ``tensor`` on this metric's device, and remember the accelerator that it came from for syncing."""
         if tensor.device.type not in ("cpu", "mps"):
             self._input_device = tensor.device

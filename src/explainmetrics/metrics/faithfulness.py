@@ -12,9 +12,9 @@ from explainmetrics.functional.faithfulness import (
     area_between_orders,
     check_draws,
     correlation_with_changes,
-    correlation_with_single_falls,
+    correlation_with_single_drops,
     has_risen,
-    mean_fall,
+    mean_drop,
     relative_drop,
     relative_gain,
     unexplained_changes,
@@ -135,7 +135,7 @@ class Comprehensiveness(_Eraser):
     higher_is_better = True
 
     def measure(self, experiment: Experiment) -> Tensor:
-        return mean_fall(experiment, self.steps, keep_top=False)
+        return mean_drop(experiment, self.steps, keep_top=False)
 
 
 class Sufficiency(_Eraser):
@@ -161,7 +161,7 @@ class Sufficiency(_Eraser):
     higher_is_better = False
 
     def measure(self, experiment: Experiment) -> Tensor:
-        return mean_fall(experiment, self.steps, keep_top=True)
+        return mean_drop(experiment, self.steps, keep_top=True)
 
 
 class _Sampled(RemovalMetric):
@@ -292,7 +292,7 @@ class SingleDeletion(RemovalMetric):
         self.max_units = check_repeats("max_units", max_units)
 
     def measure(self, experiment: Experiment) -> Tensor:
-        return correlation_with_single_falls(experiment, self.max_units)
+        return correlation_with_single_drops(experiment, self.max_units)
 
 
 class _Faded(RemovalMetric):

@@ -106,7 +106,9 @@ class ModelMetric(SampleMetric):
         A metric's ``task`` applies to that metric alone, so it cannot change the maps that all metrics share.
         """
         run_task, batch = explained.task, explained.batch
-        changes_side = isinstance(batch.target, str) and metric_task.has_two_sides != run_task.has_two_sides
+        changes_side = (
+            isinstance(batch.target, str) and metric_task.is_single_output_binary != run_task.is_single_output_binary
+        )
         if metric_task.name != run_task.name and (run_task.source == "user" or changes_side or batch.follows_positions):
             raise ValueError(
                 f'{type(self).__name__} has `task="{self.task}"`, which the batch was not explained for. Pass `task` '

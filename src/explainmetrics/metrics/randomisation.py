@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from explainmetrics.explainers.explained_batch import ExplainedBatch
-from explainmetrics.functional.randomisation import likeness_to_another_class, likeness_under_random_weights
+from explainmetrics.functional.randomisation import similarity_to_another_class, similarity_under_random_weights
 from explainmetrics.metrics.reexplaining import ExplainerMetric
 
 
@@ -35,7 +35,7 @@ class ParameterRandomisation(_Randomisation):
     asks = "How alike does the map stay when all that the model has learned is erased?"
 
     def score(self, explained: ExplainedBatch) -> Tensor:
-        return likeness_under_random_weights(explained)
+        return similarity_under_random_weights(explained)
 
 
 class TargetRandomisation(_Randomisation):
@@ -62,4 +62,4 @@ class TargetRandomisation(_Randomisation):
     nan_causes = "a model with one output or two probabilities, which has no other class; or NaN or inf attributions"
 
     def score(self, explained: ExplainedBatch) -> Tensor:
-        return likeness_to_another_class(explained)
+        return similarity_to_another_class(explained)

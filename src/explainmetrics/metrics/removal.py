@@ -16,8 +16,8 @@ from explainmetrics.data.conversion import as_tensor
 from explainmetrics.data.labels import indices_on
 from explainmetrics.explainers.base import Request
 from explainmetrics.explainers.explained_batch import ExplainedBatch
-from explainmetrics.explainers.given import with_given
-from explainmetrics.functional.faithfulness import Steps, area, curve, shares_of
+from explainmetrics.explainers.given import explained_from_attributions
+from explainmetrics.functional.faithfulness import Steps, area, curve, step_fractions
 from explainmetrics.metrics.kwargs import ModelMetricKwargs, RemovalMetricKwargs, SteppedMetricKwargs
 from explainmetrics.metrics.model_metric import ModelMetric
 from explainmetrics.model.task import Activation, TaskHints, TaskName, check_activation
@@ -102,7 +102,7 @@ class RemovalMetric(ModelMetric):
         )
         with bound.tasks.rolling_back_on_error():
             request = Request(bound, bound.prepare_batch(inputs, labels), self.features, self.seed or 0)
-            self._add(replace(with_given(attributions, request, mask, self.channel_dim), counted=keep))
+            self._add(replace(explained_from_attributions(attributions, request, mask, self.channel_dim), counted=keep))
         names = [task.name for task in bound.tasks.inferred() if task.is_single or self.activation == "auto"]
         self.tasks = self.tasks | indices_on(self.device, tuple(int(name in names) for name in _TASKS))
 
@@ -139,7 +139,7 @@ class SteppedMetric(RemovalMetric):
     @takes_options_of(RemovalMetric.__init__)
     def __init__(self, model: Model | None = None, *, steps: Steps = 10, **kwargs: Unpack[RemovalMetricKwargs]) -> None:
         super().__init__(model, **kwargs)
-        shares_of(steps)
+        step_fractions(steps)
         self.steps = steps
 
 
@@ -156,7 +156,7 @@ class CurveMetric(SteppedMetric):
     @takes_options_of(SteppedMetric.__init__)
     def __init__(self, model: Model | None = None, **kwargs: Unpack[SteppedMetricKwargs]) -> None:
         super().__init__(model, **kwargs)
-        self.add_state("curve_total", torch.zeros(len(shares_of(self.steps)), DIGITS, dtype=torch.long), "sum")
+        self.add_state("curve_total", torch.zeros(len(step_fractions(self.steps)), DIGITS, dtype=torch.long), "sum")
         self.add_state("num_curves", torch.tensor(0), "sum")
         self.add_state("num_nan_curves", torch.tensor(0), "sum")
 
@@ -176,7 +176,7 @@ class CurveMetric(SteppedMetric):
     def _add_curves(self, counted: Tensor | None) -> None:
         if self._curves is None:  # a subclass's `score` computed no curves
             return
-        curves, self._curves = self._here(self._curves), None
+        curves, self._curves = self._to_own_device(self._curves), None
         curves = curves if counted is None else curves[counted.to(self.device)]
         finite = curves.isfinite().all(1)
         self.curve_total = self.curve_total + exact_sum(curves.where(finite[:, None], 0))
@@ -201,5 +201,5 @@ class CurveMetric(SteppedMetric):
         """
         curve = self.curve() if curve is None else curve
         label = f"{type(self).__name__}, area {float(area(curve[None], self.steps)):.3f}"
-        shares = [float(share) for share in shares_of(self.steps)]
+        shares = [float(share) for share in step_fractions(self.steps)]
         return plot_perturbation(shares, curve.numpy(force=True), label, self.activation is not None, ax)

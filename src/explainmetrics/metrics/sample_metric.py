@@ -190,7 +190,7 @@ class SampleMetric(GuardedMetric):
         scores = as_tensor(scores, "scores")
         if scores.ndim != 1 or (counted is not None and len(scores) != len(counted)):
             raise ValueError(f"Expected a score per sample, of shape (B,), got {tuple(scores.shape)}.")
-        scores = self._here(scores.detach().float())
+        scores = self._to_own_device(scores.detach().float())
         vars(self).get("_noted", []).append(scores)
         if self.reduction == "none":
             self.scores.append(scores if counted is None else scores[counted.to(self.device)])

@@ -57,7 +57,7 @@ class SignCounter(GuardedMetric):
         return SignCounts(self.positives, self.num_scored, self.num_nan)
 
     def _count(self, counts: SignCounts) -> None:
-        self.positives = self.positives + self._here(counts.positives)
+        self.positives = self.positives + self._to_own_device(counts.positives)
         self.num_scored = self.num_scored + counts.num_scored.to(self.device)
         self.num_nan = self.num_nan + counts.num_nan.to(self.device)
 

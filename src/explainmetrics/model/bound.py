@@ -33,7 +33,7 @@ from explainmetrics.model.probing.probe import Probe
 from explainmetrics.model.probing.vocabulary import Vocabulary
 from explainmetrics.model.scores import Scores
 from explainmetrics.model.task import Task, TaskHints, TaskResolver
-from explainmetrics.model.trace.endings import ExactSlope, Scale, exact_slopes, find_ending
+from explainmetrics.model.trace.endings import ExactGradient, Scale, attach_exact_gradients, find_ending
 from explainmetrics.model.trace.graph import Trace
 
 T = TypeVar("T")
@@ -239,7 +239,7 @@ class BoundModel:
             outputs = self.caller(inputs)
         output = find_output(outputs, self.output, count_rows(inputs))
         if trace is not None:
-            exact_slopes(find_ending(trace.node(output.source), self.module), trace)
+            attach_exact_gradients(find_ending(trace.node(output.source), self.module), trace)
         return Scores(output, scale)
 
     def run(self, batch: Batch, sites: Sequence[SiteKey] | None = None) -> Pass:
@@ -317,10 +317,10 @@ class BoundModel:
                     Variable(facts.sites[site].what, tensor, forward_pass.sample_axis(site), facts.gradient_error)
                 )
             facts.check_independent()
-            slopes: list[ExactSlope] = []
+            slopes: list[ExactGradient] = []
             if trace is not None and not skips_exact_slopes:
                 ending = find_ending(trace.node(output.source), self.module)
-                slopes = exact_slopes(ending, trace)
+                slopes = attach_exact_gradients(ending, trace)
                 if len(ending.steps) == len(slopes) == 1 and not ending.is_tapped:
                     slopes[0].normalise(forward_pass.size)
             rerun = None if facts.repeats_backward else partial(self.differentiate, batch, sites, shifts=shifts)

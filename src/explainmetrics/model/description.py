@@ -97,7 +97,7 @@ def conclusions(
         yield DescriptionRow(f"special tokens of {what}", *_special_tokens(facts, key, batch), "ignore_special_tokens")
 
 
-def grad_cam_fact(model: BoundModel, layer: str, batch: Batch, *, is_given: bool) -> DescriptionRow:
+def grad_cam_row(model: BoundModel, layer: str, batch: Batch, *, is_given: bool) -> DescriptionRow:
     """Return the row that names Grad-CAM's layer. ``is_given`` says that the user chose it."""
     placement = known_placement(model.at_layer(layer), batch)
     places = "" if placement is None else f", {placement.words}"
@@ -169,6 +169,6 @@ def _special_tokens(facts: ModelFacts, key: SiteKey, batch: Batch) -> tuple[str,
         return f"{site.learned[0]} first and {site.learned[1]} last", "weights that are joined to the input"
     if site.is_tokens and batch.special_tokens_mask is not None:
         return "by special_tokens_mask", "the batch's entry"
-    if facts.texts_under(key):
+    if facts.text_inputs_of(key):
         return f"the ids {list(vocabulary.special[:10])}", vocabulary.source
     return "none", "nothing marks any"

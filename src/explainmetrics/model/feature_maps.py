@@ -10,12 +10,12 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from explainmetrics.data.batch import Batch
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.execution.gradients import earlier_nodes, without_underflow
+from explainmetrics.model.execution.gradients import earlier_nodes, scaled_backward
 from explainmetrics.model.execution.modes import PASS_LOCK
 from explainmetrics.model.execution.outputs import find_output
 from explainmetrics.model.execution.recording import Hooks, watching_outputs
 from explainmetrics.model.probing.input_roles import InputRole
-from explainmetrics.model.probing.sample_axes import keep_slopes, mixing_weights
+from explainmetrics.model.probing.sample_axes import avoid_saturation, mixing_weights
 from explainmetrics.model.trace.axes import find_channels, learned_positions
 from explainmetrics.model.trace.graph import Node, Trace, ancestors, reachable
 
@@ -63,9 +63,9 @@ def find_feature_maps(model: BoundModel, batch: Batch, role: InputRole) -> list[
         bottlenecks = _on_every_path(table.grad_fn, entries)
         chosen = [x for x in watcher.outputs if x.edge.node in bottlenecks and watcher.calls[x.module] == 1]
         seed = mixing_weights(table).expand_as(table)
-        keep_slopes(watcher.trace, output, model.module)
+        avoid_saturation(watcher.trace, output, model.module)
         edges = [x.edge for x in chosen]
-        gradients = without_underflow(table, edges, seed, facts.coarsest if facts.repeats_backward else torch.float32)
+        gradients = scaled_backward(table, edges, seed, facts.coarsest if facts.repeats_backward else torch.float32)
     names = {module: name for name, module in model.module.named_modules()}
     feature_maps = [
         _read(names[x.module], x.node, gradient, len(table)) for x, gradient in zip(chosen, gradients, strict=True)

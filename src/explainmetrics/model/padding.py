@@ -25,7 +25,7 @@ class Finding(NamedTuple):
     doubt: str | None = None
 
 
-def open_proposals(facts: ModelFacts, role: InputRole, inputs: Sequence[Tensor]) -> list[InputMask]:
+def untested_masks(facts: ModelFacts, role: InputRole, inputs: Sequence[Tensor]) -> list[InputMask]:
     """Return the untested candidate masks that mark some padding of this feature in this batch.
 
     Only untested candidates are evaluated on the inputs.
@@ -81,7 +81,7 @@ def _marks_padding(mask: InputMask, inputs: Sequence[Tensor]) -> bool:
     return bool(is_mask | (source != source[0]).any())
 
 
-def telling_rows(proposals: Sequence[InputMask], inputs: Sequence[Tensor]) -> list[int]:
+def most_informative_rows(proposals: Sequence[InputMask], inputs: Sequence[Tensor]) -> list[int]:
     """Return the indices of the most padded row under each candidate mask, and then of the least padded."""
     amounts = [(inputs[x.source] if x.kind == "lengths" else x.real(inputs)) for x in proposals]
     totals = [amount.reshape(len(amount), -1).float().sum(1) for amount in amounts]

@@ -9,18 +9,18 @@ from torch import Tensor
 
 from explainmetrics.data.batch import Batch
 from explainmetrics.data.nested import tensors_in, with_tensors
-from explainmetrics.model.execution.gradients import without_underflow
+from explainmetrics.model.execution.gradients import scaled_backward
 from explainmetrics.model.execution.modes import PASS_LOCK, differentiable_embeddings
 from explainmetrics.model.execution.outputs import find_output
 from explainmetrics.model.execution.recording import Hooks
-from explainmetrics.model.padding import Finding, PaddingTrial, open_proposals, telling_rows
+from explainmetrics.model.padding import Finding, PaddingTrial, most_informative_rows, untested_masks
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.probing.experiments import ScoreFunction, noise_like
 from explainmetrics.model.probing.input_roles import InputRole
 from explainmetrics.model.probing.model_facts import ModelFacts
 from explainmetrics.model.probing.probe import Probe
 from explainmetrics.model.probing.rounding import Rounding
-from explainmetrics.model.probing.sample_axes import keep_slopes, mixing_weights
+from explainmetrics.model.probing.sample_axes import avoid_saturation, mixing_weights
 from explainmetrics.model.trace.graph import Trace
 from explainmetrics.model.trace.masks import InputMask
 
@@ -35,7 +35,7 @@ def with_tested_padding(probe: Probe, facts: ModelFacts, batch: Batch) -> ModelF
         role = facts.roles[position]
         if role.role != "feature" or position in facts.settled or 0 not in site.sample_axes:
             continue
-        proposals = open_proposals(facts, role, inputs)
+        proposals = untested_masks(facts, role, inputs)
         if not proposals and not site.has_dead_end:
             continue
         trial = _trial(replace(probe, tested=facts.tested), facts, role, _few(probe, facts, batch, proposals))
@@ -53,7 +53,7 @@ def _few(probe: Probe, facts: ModelFacts, batch: Batch, proposals: Sequence[Inpu
         return batch
     if facts.batching == "fixed":
         return batch.resized(facts.size, batch.size)
-    rows = (telling_rows(proposals, tensors_in(batch.inputs)) or list(range(batch.size)))[
+    rows = (most_informative_rows(proposals, tensors_in(batch.inputs)) or list(range(batch.size)))[
         : min(_ROWS, probe.limit or _ROWS)
     ]
     rows = rows * 2 if len(rows) == 1 < facts.size else rows
@@ -105,11 +105,11 @@ def _gradient_mask(probe: Probe, facts: ModelFacts, role: InputRole, rows: Batch
     ):
         output = find_output(recording.outputs, probe.target, rows.size)
         if trace is not None:
-            keep_slopes(trace, output, probe.module)
+            avoid_saturation(trace, output, probe.module)
         tensors = [recording.inputs[role.position]] if role.is_float else [vectors for _, vectors in embedded]
         seed = mixing_weights(output.table).expand_as(output.table)
         coarsest = facts.coarsest if facts.repeats_backward else torch.float32
-        gradients = without_underflow(output.table, tensors, seed, coarsest)
+        gradients = scaled_backward(output.table, tensors, seed, coarsest)
     if role.is_float:
         return None if gradients[0] is None else gradients[0].nan_to_num(0) != 0
     live = torch.zeros(feature.numel(), dtype=torch.bool, device=feature.device)

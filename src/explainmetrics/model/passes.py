@@ -152,7 +152,7 @@ class Pass:
     def _special(self, key: SiteKey, layout: Layout) -> tuple[Tensor, ...]:
         """Return a site's special token masks: by token id, by ``special_tokens_mask``, and for class tokens."""
         site, masks = self.facts.sites[key], []
-        for role in self.facts.texts_under(key):
+        for role in self.facts.text_inputs_of(key):
             marks = self.facts.vocabulary.marks(self.values(role.position))
             masks += [marks] if layout.fits(marks) else []
         if site.is_tokens and self.batch.special_tokens_mask is not None:

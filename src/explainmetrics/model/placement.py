@@ -65,7 +65,7 @@ class Placement(NamedTuple):
         return spread.flip(self.flipped).expand(full).contiguous()
 
 
-def cells_of(values: Tensor, site: Site) -> Tensor:
+def without_learned_positions(values: Tensor, site: Site) -> Tensor:
     """Return ``(B, *positions, ...)`` values without learned positions, such as class tokens."""
     first, last = site.learned
     return values[:, first : values.shape[1] - last]
@@ -163,7 +163,7 @@ def _responses(model: BoundModel, batch: Batch, position: int, axes: Sequence[in
             activations.append(
                 forward_pass.values(name).movedim(forward_pass.layouts([name])[0].channels or -1, -1)[: len(piece)]
             )
-    values = cells_of(torch.cat(activations), facts.sites[name]).cpu().double()
+    values = without_learned_positions(torch.cat(activations), facts.sites[name]).cpu().double()
     changes = (values[1:] - values[0]).norm(dim=-1).flatten(1)
     pairs = zip(axes, changes[::2], changes[1::2], strict=True)
     return {axis: ((last - first) / (last + first)).nan_to_num(0) for axis, first, last in pairs}

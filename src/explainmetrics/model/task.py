@@ -82,7 +82,7 @@ class Task:
         return self.width == 1
 
     @property
-    def has_two_sides(self) -> bool:
+    def is_single_output_binary(self) -> bool:
         """Whether the task is binary with a single output, so that class 0's score is that output's opposite."""
         return self.is_single and self.name == "binary"
 
@@ -96,7 +96,7 @@ class Task:
             return held if isinstance(target, str) else scores.at_index(target).where(held >= 0, IGNORED)
         if not isinstance(target, str):
             return scores.at_index(int(target))
-        if self.is_single and not self.has_two_sides:
+        if self.is_single and not self.is_single_output_binary:
             return scores.at_index(0)
         if self.name == "regression" and target != "given":
             raise ValueError(
@@ -141,7 +141,7 @@ class Task:
             )
         return "softmax" if self.name == "multiclass" else "sigmoid"
 
-    def require_side(self, batch: Batch) -> None:
+    def require_task_if_single_output(self, batch: Batch) -> None:
         """Raise if a one-output model could be a classifier or a regressor, and the explained class depends on which.
 
         Call it before computing a number that changes when the output is negated.
@@ -310,10 +310,10 @@ def _codes(labels: LabelSummary | None) -> tuple[float, ...]:
 
 def _of_one_output(labels: LabelSummary | None, facts: ModelFacts, target: object) -> Task | None:
     """Infer the task of a model with one output from its labels and final activation, or return None."""
-    labels = labels if labels is not None and (labels.columns == 1 or labels.are_one_of(2)) else None
+    labels = labels if labels is not None and (labels.columns == 1 or labels.are_multiclass(2)) else None
     if labels is not None and (set(labels.values) <= {0, 1} or labels.columns == 2):
         return Task("binary", 1)
-    are_quantities = labels is not None and not labels.may_be_codes
+    are_quantities = labels is not None and not labels.may_be_binary
     if facts.scale != "logit" and not (are_quantities and target != "prediction"):
         return Task("binary", 1, "model", _codes(labels))
     if labels is None:
@@ -329,7 +329,7 @@ def _of_one_output(labels: LabelSummary | None, facts: ModelFacts, target: objec
 def _of_several(labels: LabelSummary | None, facts: ModelFacts, width: int) -> Task | None:
     """Infer the task of a model with several outputs from its labels and final activation, or return None."""
     labels = labels if labels is not None and labels.columns in (1, width) else None
-    if labels is not None and labels.are_one_of(width):
+    if labels is not None and labels.are_multiclass(width):
         return Task("multiclass", width)
     if labels is not None and labels.columns > 1 and labels.are_flags:
         return Task("multilabel", width)
@@ -340,7 +340,7 @@ def _of_several(labels: LabelSummary | None, facts: ModelFacts, width: int) -> T
     if labels.columns == 1 and labels.are_whole:
         doubt = f"the labels are whole numbers, but not its classes. Number them 0 to {width - 1}, or pass `task`."
         return Task(None, width, doubt=doubt)
-    if labels.may_be_codes:
+    if labels.may_be_binary:
         doubt = f'the labels are {labels}. Pass `task="multilabel"` if those are classes, or `task="regression"`.'
         return Task(None, width, doubt=doubt)
     return Task("regression", width)

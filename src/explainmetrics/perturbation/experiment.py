@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from explainmetrics.core.checks import check_count, float_dtype, wide_device
+from explainmetrics.core.checks import check_count, device_for_64_bit, float_dtype
 from explainmetrics.core.draws import content_keys
 from explainmetrics.core.faults import refuse
 from explainmetrics.core.rows import per_row
@@ -25,11 +25,11 @@ from explainmetrics.core.types import (
     Model,
     Reduction,
 )
-from explainmetrics.data.maps import Block, in_runs, reduce
+from explainmetrics.data.maps import Block, chunk_ranges, reduce
 from explainmetrics.data.nested import tensors_in
 from explainmetrics.explainers.base import Request
 from explainmetrics.explainers.explained_batch import ExplainedBatch
-from explainmetrics.explainers.given import with_given
+from explainmetrics.explainers.given import explained_from_attributions
 from explainmetrics.model.bound import bind_model
 from explainmetrics.model.execution.gradients import largest_on_any_rank
 from explainmetrics.model.replacement import default_fill
@@ -95,7 +95,7 @@ def score_removal(
     removal = Removal(baseline, segments, activation)
     bound = bind_model(model, forward=forward, hints=TaskHints.of_options(task, activation), batch_size=batch_size)
     request = Request(bound, bound.prepare_batch(inputs, labels), features, check_count("seed", seed, 0))
-    explained = with_given(attributions, request, mask, channel_dim)
+    explained = explained_from_attributions(attributions, request, mask, channel_dim)
     return reduce(run_experiments(explained, removal, measure, shape, batch_size), reduction)
 
 
@@ -147,9 +147,9 @@ class Experiment:
             _ = self._classes
         self.activation = task.activation(removal.activation, scores.scale, batch)
         if removal.activation is not None or batch.labels is not None:  # otherwise a single output is used as is
-            task.require_side(batch)
+            task.require_task_if_single_output(batch)
         is_unnamed = batch.labels is None and batch.classes is None
-        self._guesses_side = task.has_two_sides and scores.scale == "logit" and is_unnamed
+        self._guesses_side = task.is_single_output_binary and scores.scale == "logit" and is_unnamed
         self._units_key = _key((removal.segments, explained.channel_dim, explained.features))
         self._removal_key = _key((removal.baseline, self.activation, self.seed))
         self._features: dict[bool, Features] = {}
@@ -170,7 +170,7 @@ class Experiment:
         scores = self._scores
         if self._batch.target == "prediction" and self._batch.classes is None:
             scores = replace(scores, output=scores.output._replace(table=self._stacker.intact()))
-        return self._task.classes(scores, self._batch).to(wide_device(scores.table.device))
+        return self._task.classes(scores, self._batch).to(device_for_64_bit(scores.table.device))
 
     @property
     def units(self) -> Block:
@@ -213,20 +213,20 @@ class Experiment:
         real = self.units.mask
         real = torch.ones_like(self.units.values, dtype=torch.bool) if real is None else real
         numbers = real.cumsum(1).where(real, 0)  # from 1, wherever the padding is
-        most = self.on_every_rank(max(self.counts))
+        most = self.max_over_ranks(max(self.counts))
         changes = [Change(("alone", number), any_map=True) for number in range(max(1, most))]
         values = self.after(changes, lambda rows: self.removed(numbers == numbers.new_tensor(rows)[:, None, None] + 1))
         return torch.cat([self.before[:, None], values], dim=1).gather(1, numbers.to(values.device))
 
-    def on_every_rank(self, passes: int) -> int:
+    def max_over_ranks(self, passes: int) -> int:
         """Return the maximum of ``passes`` over a sharded model's ranks, which must all run equally many passes."""
         if not self._model.is_sharded:
             return passes
         return largest_on_any_rank(torch.tensor(passes, device=self.maps[0].device), sharded=True)
 
-    def in_runs(self, count: int) -> list[range]:
+    def chunk_ranges(self, count: int) -> list[range]:
         """Split ``range(count)`` into chunks of as many perturbed copies as fit in one forward pass."""
-        return in_runs(count, self._stacker.copies)
+        return chunk_ranges(count, self._stacker.copies)
 
     def after(self, changes: Sequence[Change], inputs: Callable[[list[int]], Sequence[Tensor]]) -> Tensor:
         """Return the ``(B, K)`` values after ``K`` changes, running only the changes that are not cached.
@@ -244,7 +244,7 @@ class Experiment:
         ]
         needed = (number for number, change in enumerate(changes) if not (change.is_none and uses_cache))
         numbers = list({slots[n][1]: n for n in needed if slots[n][1] not in slots[n][0]}.values())
-        for run in self.in_runs(len(numbers)):
+        for run in self.chunk_ranges(len(numbers)):
             chosen = numbers[run.start : run.stop]
             for number, values in zip(chosen, self._values(inputs(chosen)), strict=True):
                 cache, name = slots[number]

@@ -29,7 +29,7 @@ _CAPTUMS_NAMES = {"baselines": "baseline", "feature_mask": "segments"}
 class RemovalExplainer(Explainer):
     """An explainer that removes units. A unit's attribution is divided evenly among its elements."""
 
-    scales_gradients = lays_on_inputs = explains_rows_alone = True
+    scales_gradients = maps_in_input_space = explains_rows_alone = True
     _takes: tuple[str, ...] = ("segments", "baseline", "activation")
 
     def __init__(self, options: Mapping[str, Any]) -> None:

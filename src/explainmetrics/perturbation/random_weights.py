@@ -86,7 +86,7 @@ def _drawn_like(weight: nn.Parameter, seed: int) -> nn.Parameter:
     return nn.Parameter(drawn, requires_grad=False)
 
 
-def check_answers_differently(model: BoundModel, batch: Batch, seed: int) -> None:
+def check_randomisation_changes_outputs(model: BoundModel, batch: Batch, seed: int) -> None:
     """Raise if random weights leave the model's outputs unchanged, up to an offset and a factor for each output.
 
     If the model reads its other weights from elsewhere, new biases and scales change only that offset and factor.
@@ -95,7 +95,7 @@ def check_answers_differently(model: BoundModel, batch: Batch, seed: int) -> Non
 
 
 def _answers_differently(model: BoundModel, batch: Batch, seed: int) -> bool | None:
-    """Run the check of :func:`check_answers_differently`. Return True, or None if this batch cannot tell."""
+    """Run the check of :func:`check_randomisation_changes_outputs`. Return True, or None if this batch cannot tell."""
     facts = model.facts(batch)
     score_fn, trials = model.probe(batch).score_fn(facts, facts.size), list(_varied_inputs(model, batch))
     if any(weight.is_meta for weight in model.module.parameters()):

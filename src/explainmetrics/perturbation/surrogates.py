@@ -53,7 +53,7 @@ def _fitted(experiment: Experiment, name: str, draws: int | None, draw: Draw, fi
         generator = np.random.default_rng(seed_of(experiment.seed, name, key))
         subsets.append(draw(generator, count, draws or max(_FEWEST_DRAWS, _DRAWS_PER_UNIT * count)))
     real = np.ones(units.values.shape, bool) if units.mask is None else units.mask.numpy(force=True)
-    is_removed = np.zeros((experiment.on_every_rank(max(len(kept) for kept, _ in subsets)), *real.shape), bool)
+    is_removed = np.zeros((experiment.max_over_ranks(max(len(kept) for kept, _ in subsets)), *real.shape), bool)
     for row, (kept, _) in enumerate(subsets):
         is_removed[: len(kept), row, real[row]] = ~kept
     changes = [Change((name, draws, number), any_map=True) for number in range(len(is_removed))]

@@ -27,7 +27,7 @@ Segments = TypeAliasType("Segments", OneSegments | tuple[OneSegments, ...])
 Counts = NDArray[np.int64]
 
 
-class InputsMaps(NamedTuple):
+class AlignedMaps(NamedTuple):
     """Maps at the size of the inputs that they belong to, masked to what may be removed."""
 
     roles: list[InputRole]
@@ -43,7 +43,7 @@ def read_maps(
     channel_dim: ChannelDim,
     names: FeatureNames | None,
     signed: bool,
-) -> InputsMaps:
+) -> AlignedMaps:
     """Match the attributions to the model's inputs, resize them, and mask what may not be removed."""
     roles = pick_features(intact.facts.roles, names)
     if len(roles) != len(attributions):
@@ -59,7 +59,7 @@ def read_maps(
     for role, layout, x in zip(roles, layouts, attributions, strict=True):
         if channel_dim == "auto" and role.is_float:
             intact.scores.check_one_class(x, layout.shape)
-    return InputsMaps(roles, layouts, _maps(attributions, layouts, mask, channel_dim, signed), signed)
+    return AlignedMaps(roles, layouts, _maps(attributions, layouts, mask, channel_dim, signed), signed)
 
 
 class Features:
@@ -71,7 +71,7 @@ class Features:
         units: A column per unit, with its attribution. Without ``unit_of``, each feature is a unit.
     """
 
-    def __init__(self, maps: InputsMaps, unit_of: Tensor | None) -> None:
+    def __init__(self, maps: AlignedMaps, unit_of: Tensor | None) -> None:
         self.roles, self.layouts, self._maps, self._unit_of = maps.roles, maps.layouts, maps.maps, unit_of
         self.shapes = [
             _broadcast_shape(part, layout) for part, layout in zip(self._maps.parts, self.layouts, strict=True)

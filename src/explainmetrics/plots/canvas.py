@@ -48,7 +48,7 @@ def wrap(name: object, width: int = 28) -> str:
     return textwrap.fill(text, width)
 
 
-def as_text(texts: Iterable["Text"]) -> None:
+def render_literally(texts: Iterable["Text"]) -> None:
     """Keep ``$`` from starting a formula, and find fonts for letters that the default one lacks."""
     for text in texts:
         text.set_parse_math(False)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from explainmetrics.plots.canvas import BLUE, GREY, Plot, as_text, axes, pyplot, wrap
+from explainmetrics.plots.canvas import BLUE, GREY, Plot, axes, pyplot, render_literally, wrap
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -51,7 +51,7 @@ def plot_bars(
     ax.set(xlim=(0, 1), ylim=(len(names) - 0.5, -0.5))
     ax.set_xlabel(_legend(grey, hatched))
     ax.set_yticks(rows, labels)
-    as_text(ax.get_yticklabels())
+    render_literally(ax.get_yticklabels())
     return figure, ax
 
 
@@ -81,7 +81,7 @@ def plot_heatmap(
         ax.text(column, row, "none" if np.isnan(score) else f"{score:.2f}", ha="center", va="center", c=colour)
     ax.set_xticks(range(len(columns)), [wrap(name) for name in columns], rotation=45, ha="right")
     ax.set_yticks(range(len(rows)), [wrap(name) for name in rows])
-    as_text([*ax.get_xticklabels(), *ax.get_yticklabels()])
+    render_literally([*ax.get_xticklabels(), *ax.get_yticklabels()])
     return figure, ax
 
 
@@ -99,5 +99,5 @@ def plot_history(scores: NDArray[np.floating], names: Sequence[str], ax: "Axes |
     ax.locator_params(axis="x", integer=True)
     # The space keeps a name that starts with "_" in the legend.
     legend = ax.legend(lines, [f" {wrap(name)}" for name in names], loc="upper left", bbox_to_anchor=(1, 1))
-    as_text(legend.get_texts())
+    render_literally(legend.get_texts())
     return figure, ax

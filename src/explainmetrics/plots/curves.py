@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from explainmetrics.core.types import Floats
-from explainmetrics.plots.canvas import Plot, as_text, axes, wrap
+from explainmetrics.plots.canvas import Plot, axes, render_literally, wrap
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -45,7 +45,7 @@ class Chart(NamedTuple):
         ax.locator_params(axis="x", integer=True)
         # The space keeps a name that starts with "_" in the legend.
         legend = ax.legend(lines, [f" {wrap(x.name)}" for x in self.curves], loc="upper left", bbox_to_anchor=(1, 1))
-        as_text(legend.get_texts())
+        render_literally(legend.get_texts())
         return figure, ax
 
     @property

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import ndimage
 
-from explainmetrics.plots.canvas import as_text, pyplot, wrap
+from explainmetrics.plots.canvas import pyplot, render_literally, wrap
 from explainmetrics.plots.picture_figures import draw_words
 from explainmetrics.plots.pictures import Picture, of_image, of_series, of_words
 
@@ -54,7 +54,7 @@ def plot_gallery(titles: Sequence[str], sightings: Sequence[Sequence[Sighting]])
                 _draw_sample(ax, sighting, whole=False)
             _draw_sample(row[-1], examples[0], whole=True)
         label = "\n".join(wrap(line, 20) for line in title.splitlines())
-        as_text([row[0].set_ylabel(label, rotation=0, ha="right", va="center")])
+        render_literally([row[0].set_ylabel(label, rotation=0, ha="right", va="center")])
         for ax in row:
             ax.set(xticks=[], yticks=[])
     grid[0][0].set_title("Where it is strongest", loc="left", fontsize="medium")
@@ -104,4 +104,4 @@ def _crop_limits(cell: int, cells: int, length: int) -> tuple[float, float]:
 def _draw_top_words(ax: "Axes", sightings: Sequence[Sighting]) -> None:
     """List the strongest word of each sighting."""
     words = list(dict.fromkeys(str(sighting.sample[int(sighting.values.argmax())]) for sighting in sightings))
-    as_text([ax.text(0.04, 0.5, wrap(", ".join(words[:8]), 24), va="center", transform=ax.transAxes)])
+    render_literally([ax.text(0.04, 0.5, wrap(", ".join(words[:8]), 24), va="center", transform=ax.transAxes)])

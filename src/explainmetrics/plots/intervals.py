@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from explainmetrics.plots.canvas import BLUE, GREY, as_text, pyplot, wrap
+from explainmetrics.plots.canvas import BLUE, GREY, pyplot, render_literally, wrap
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -70,4 +70,4 @@ def _draw(ax: "Axes", panel: Panel, names: Sequence[str], control: int | None) -
     ax.set_xlabel(panel.direction, fontsize="small")
     ax.set_ylim(len(names) - 0.5, -0.5)
     ax.locator_params(axis="x", nbins=5)
-    as_text([ax.set_title(wrap(panel.title, 32), fontsize="medium"), *ax.get_yticklabels()])
+    render_literally([ax.set_title(wrap(panel.title, 32), fontsize="medium"), *ax.get_yticklabels()])

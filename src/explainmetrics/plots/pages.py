@@ -12,7 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from numpy.typing import NDArray
 from PIL import Image
 
-from explainmetrics.core.files import replacing
+from explainmetrics.core.files import atomic_write
 from explainmetrics.core.types import FilePath
 from explainmetrics.plots.curves import COLOURS, Chart
 from explainmetrics.plots.pictures import Picture, PictureValues, overlaid, tints
@@ -37,7 +37,7 @@ def page(title: str, sections: Sequence[Section], path: FilePath | None) -> str:
     text = _template().render(title=title, sections=sections, is_whole=True)
     if path is not None:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path) as stream:
+        with atomic_write(path) as stream:
             stream.write(text.encode(errors="replace"))
     return text
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from explainmetrics.plots.canvas import as_text, pyplot, wrap
+from explainmetrics.plots.canvas import pyplot, render_literally, wrap
 from explainmetrics.plots.pictures import Picture, PictureValues, overlaid, tints
 
 if TYPE_CHECKING:
@@ -23,11 +23,13 @@ def plot_pictures(title: str, rows: Mapping[str, Sequence[tuple[str, Picture]]])
         for ax, (caption, picture) in zip(axes, row, strict=False):
             ax.set(xticks=[], yticks=[])
             _draw(ax, picture)
-            as_text([ax.set_title("\n".join(wrap(line, 30) for line in caption.splitlines()), fontsize="small")])
+            render_literally(
+                [ax.set_title("\n".join(wrap(line, 30) for line in caption.splitlines()), fontsize="small")]
+            )
         for ax in axes[len(row) :]:
             ax.set_visible(False)
         axes[0].set_ylabel(name)
-    as_text([figure.suptitle(wrap(title, 60))])
+    render_literally([figure.suptitle(wrap(title, 60))])
     return figure
 
 
@@ -45,7 +47,7 @@ def _draw(ax: "Axes", picture: Picture) -> None:
         ax.barh(range(len(sample)), shares, color=tints(np.sign(shares)))
         ax.set_yticks(range(len(sample)), [wrap(cell, 26) for cell in sample], fontsize="x-small")
         ax.invert_yaxis()
-        as_text(ax.get_yticklabels())
+        render_literally(ax.get_yticklabels())
 
 
 def draw_words(ax: "Axes", words: Sequence[str], shares: PictureValues, letters: int, lines: int, size: str) -> None:
@@ -61,4 +63,4 @@ def draw_words(ax: "Axes", words: Sequence[str], shares: PictureValues, letters:
     for word, (line, column), tint in zip(words, positions, tints(shares), strict=True):
         if top <= line < top + lines:
             box = {"facecolor": tuple(tint), "edgecolor": "none", "pad": 1.5}
-            as_text([ax.text(column, line, word, va="center", family="monospace", fontsize=size, bbox=box)])
+            render_literally([ax.text(column, line, word, va="center", family="monospace", fontsize=size, bbox=box)])

@@ -15,7 +15,7 @@ from explainmetrics.plots.tables import Cell, Table, estimate, number_format, pe
 from explainmetrics.results.presenting import header, main_table, questions
 from explainmetrics.results.rows import Summary
 from explainmetrics.results.sample_records import SampleRecords
-from explainmetrics.results.settings import OF_THE_MODEL, first_difference
+from explainmetrics.results.settings import MODEL_SPECIFIC_SETTINGS, first_difference
 from explainmetrics.results.statistics import holm, paired_difference
 
 _NOT_COMPARABLE = (
@@ -56,7 +56,7 @@ class ModelComparison:
     """
 
     def __init__(self, ours: SampleRecords, theirs: SampleRecords, *, check_inputs: bool) -> None:
-        if difference := first_difference(ours.settings, theirs.settings, OF_THE_MODEL):
+        if difference := first_difference(ours.settings, theirs.settings, MODEL_SPECIFIC_SETTINGS):
             raise ValueError(f"The results differ in {difference}. Evaluate both models with the same settings.")
         tasks = {fact.conclusion for fact in (*ours.facts, *theirs.facts) if fact.name == "task"} - {"unknown"}
         if len(tasks) > 1 and tasks != {"binary", "multiclass"}:

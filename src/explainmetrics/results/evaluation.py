@@ -58,7 +58,9 @@ class Evaluation:
     ) -> None:
         self.scores = {explainer: dict(by_metric) for explainer, by_metric in scores.items()}
         self.facts, self.alpha, self._metrics = Description(facts or ()), alpha, dict(metrics)
-        self.sheet = records = SampleRecords(self.scores, labelled, self._metrics, alpha, self.facts.rows, **fields)
+        self.sample_records = records = SampleRecords(
+            self.scores, labelled, self._metrics, alpha, self.facts.rows, **fields
+        )
         self.chance, self.groups, self.entries, self.settings = (
             records.chance,
             records.groups,
@@ -79,7 +81,7 @@ class Evaluation:
                 batches, or a value for each sample of the data. A multilabel sample counts for each of its labels.
         """
         name = getattr(key, "name", None)  # a Series has one
-        return Slices(self.sheet, key, name if isinstance(name, str) else None, Evaluation)
+        return Slices(self.sample_records, key, name if isinstance(name, str) else None, Evaluation)
 
     def against(self, other: "Evaluation", *, check_inputs: bool = True) -> ModelComparison:
         """Return a :class:`ModelComparison` of this model's scores minus another's, paired by sample and by group.
@@ -87,11 +89,11 @@ class Evaluation:
         Both results must have the same data and settings. With ``check_inputs=False``, the inputs may differ, as they
         do where each model has its own tokenizer or preprocessing.
         """
-        return ModelComparison(self.sheet, other.sheet, check_inputs=check_inputs)
+        return ModelComparison(self.sample_records, other.sample_records, check_inputs=check_inputs)
 
     def save(self, path: FilePath) -> None:
         """Write the result to ``path`` as JSON. If that fails, an existing file is left intact."""
-        self.sheet.save(path)
+        self.sample_records.save(path)
 
     @classmethod
     def load(cls, path: FilePath) -> "Evaluation":
@@ -108,7 +110,7 @@ class Evaluation:
 
         It needs no LaTeX package. ``caption`` is plain text, and goes before the sentences that explain the table.
         """
-        return latex_table(main_table(self.sheet, self.rows), caption, label)
+        return latex_table(main_table(self.sample_records, self.rows), caption, label)
 
     def to_html(
         self,
@@ -132,10 +134,10 @@ class Evaluation:
         if labels is not None and not labels.is_floating_point() and not is_asked:
             slices = [self.by("label"), *slices] if len(labels.unique()) <= _MOST_CLASSES else slices
         return [
-            overview(self.sheet, self.rows),
-            questions(self.sheet),
+            overview(self.sample_records, self.rows),
+            questions(self.sample_records),
             *(x.section() for x in slices if len(x) > 1),
-            *example_sections(self.sheet),
+            *example_sections(self.sample_records),
             *self.facts.sections(self.notes),
         ]
 

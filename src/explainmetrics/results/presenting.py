@@ -19,29 +19,31 @@ _COLOUR = "The stronger the orange, the more weight the map gives to that part."
 _COLOURS = "Orange marks what the map counts for the explained answer, and blue what it counts against it."
 
 
-def entrants_first(sheet: SampleRecords) -> tuple[list[str], list[str]]:
+def explainers_and_controls(sample_records: SampleRecords) -> tuple[list[str], list[str]]:
     """Return the names of the user's explainers, and the names of the controls that they are compared with."""
-    is_control = {x: sheet.settings.get(f"explainer {x!r}", [x])[0] in list(_REFERENCES) for x in sheet.scores}
-    explainers = [name for name in sheet.scores if not is_control[name]] or list(sheet.scores)
-    return explainers, [name for name in sheet.scores if name not in explainers]
+    is_control = {
+        x: sample_records.settings.get(f"explainer {x!r}", [x])[0] in list(_REFERENCES) for x in sample_records.scores
+    }
+    explainers = [name for name in sample_records.scores if not is_control[name]] or list(sample_records.scores)
+    return explainers, [name for name in sample_records.scores if name not in explainers]
 
 
-def metric_titles(sheet: SampleRecords) -> list[Cell]:
+def metric_titles(sample_records: SampleRecords) -> list[Cell]:
     """Return a header cell for each metric, with an arrow for its better direction."""
     arrows = {True: "↑", False: "↓", None: ""}
-    return [Cell(name, x.direction, mark=arrows[x.higher_is_better]) for name, x in sheet.metrics.items()]
+    return [Cell(name, x.direction, mark=arrows[x.higher_is_better]) for name, x in sample_records.metrics.items()]
 
 
-def header(sheet: SampleRecords) -> list[Cell]:
+def header(sample_records: SampleRecords) -> list[Cell]:
     """Return the header row of a table of explainers by metrics."""
-    return [Cell("Explainer" if _has_maps(sheet) else ""), *metric_titles(sheet)]
+    return [Cell("Explainer" if _has_maps(sample_records) else ""), *metric_titles(sample_records)]
 
 
-def main_table(sheet: SampleRecords, rows: Sequence[EvaluationRow]) -> Table:
+def main_table(sample_records: SampleRecords, rows: Sequence[EvaluationRow]) -> Table:
     """Return the table of means and intervals, with the controls last and a caption that explains its marks."""
-    explainers, references = entrants_first(sheet)
+    explainers, references = explainers_and_controls(sample_records)
     cells = {name: [Cell(name)] for name in (*explainers, *references)}
-    for metric, facts in sheet.metrics.items():
+    for metric, facts in sample_records.metrics.items():
         column = [row for row in rows if row.metric == metric]
         means = [row.mean for row in column if row.explainer in explainers and not math.isnan(row.mean)]
         best = None if facts.higher_is_better is None else (max if facts.higher_is_better else min)(means, default=None)
@@ -50,28 +52,30 @@ def main_table(sheet: SampleRecords, rows: Sequence[EvaluationRow]) -> Table:
             is_best = row.explainer in explainers and row.mean == best
             cell = estimate(row.mean, row.low, row.high, spec)
             cells[row.explainer].append(cell._replace(is_bold=is_best, mark="†" * (row.beats_random is False)))
-    sources = "" if sheet.groups is None else f" from {len(set(sheet.groups)):,} sources"
-    count = int(sheet.labelled.sum())
+    sources = "" if sample_records.groups is None else f" from {len(set(sample_records.groups)):,} sources"
+    count = int(sample_records.labelled.sum())
+    level = percent(1 - sample_records.alpha)
     is_fewer = any(0 < row.num_samples < count for row in rows)
-    caption = [
-        f"Mean scores of {'up to ' * is_fewer}{count:,} samples{sources}, with {percent(1 - sheet.alpha)} intervals."
-    ]
-    if any(x.higher_is_better is not None for x in sheet.metrics.values()):
+    caption = [f"Mean scores of {'up to ' * is_fewer}{count:,} samples{sources}, with {level} intervals."]
+    if any(x.higher_is_better is not None for x in sample_records.metrics.values()):
         caption.append("Arrows point to the better side, and the best explainer is in bold.")
     if any(row.beats_random is False for row in rows):
         caption.append("† marks a score that is not shown to be better than that of the same maps in the wrong place.")
     if descriptions := [_REFERENCES[name] for name in references if name in _REFERENCES]:
         caption.append(f"For reference, {', and '.join(descriptions)}.")
     return Table(
-        header(sheet), list(cells.values()), " ".join(caption), references=len(explainers) if references else None
+        header(sample_records),
+        list(cells.values()),
+        " ".join(caption),
+        references=len(explainers) if references else None,
     )
 
 
-def overview(sheet: SampleRecords, rows: Sequence[EvaluationRow]) -> Section:
+def overview(sample_records: SampleRecords, rows: Sequence[EvaluationRow]) -> Section:
     """Return the page section with the main table."""
-    text = _OF_MAPS if _has_maps(sheet) else _OF_EDITS
+    text = _OF_MAPS if _has_maps(sample_records) else _OF_EDITS
     brackets = "The brackets show where the mean of all such samples is likely to lie."
-    return Section("Scores", [f"{text} {brackets}"], [main_table(sheet, rows)])
+    return Section("Scores", [f"{text} {brackets}"], [main_table(sample_records, rows)])
 
 
 def _has_maps(records: SampleRecords) -> bool:
@@ -79,21 +83,23 @@ def _has_maps(records: SampleRecords) -> bool:
     return records.settings.get(f"explainer {NO_EXPLAINER!r}", ["some"])[0] is not None
 
 
-def questions(sheet: SampleRecords) -> Section:
+def questions(sample_records: SampleRecords) -> Section:
     """Return the page section that says what each metric measures."""
-    rows = [[Cell(name), Cell(x.asks), Cell(x.direction.partition(" ")[0])] for name, x in sheet.metrics.items()]
+    rows = [
+        [Cell(name), Cell(x.asks), Cell(x.direction.partition(" ")[0])] for name, x in sample_records.metrics.items()
+    ]
     return Section(
         "What each metric asks", tables=[Table([Cell("Metric"), Cell("Question"), Cell("Better")], rows, "", 3)]
     )
 
 
-def example_sections(sheet: SampleRecords) -> list[Section]:
+def example_sections(sample_records: SampleRecords) -> list[Section]:
     """Return a page section for each explainer, with its best and worst samples under each metric."""
     sections: list[Section] = []
-    for explainer, by_metric in sheet.examples.items():
+    for explainer, by_metric in sample_records.examples.items():
         galleries = []
         for metric, ranked in by_metric.items():
-            rows = sides(ranked, len(ranked), sheet.metrics[metric].higher_is_better)
+            rows = sides(ranked, len(ranked), sample_records.metrics[metric].higher_is_better)
             shown = {
                 side: [(f"sample {x.position}, score {x.score:.3g}\n{x.caption}", x.picture) for x in row]
                 for side, row in rows.items()
@@ -103,8 +109,10 @@ def example_sections(sheet: SampleRecords) -> list[Section]:
             is_signed = any((x.picture.shares < 0).any() for ranked in by_metric.values() for x in ranked)
             sections.append(
                 Section(
-                    f"Examples of {explainer}" if _has_maps(sheet) else "Examples",
-                    [_COLOURS if is_signed else _COLOUR] if _has_maps(sheet) else ["Each is shown before its edit."],
+                    f"Examples of {explainer}" if _has_maps(sample_records) else "Examples",
+                    [_COLOURS if is_signed else _COLOUR]
+                    if _has_maps(sample_records)
+                    else ["Each is shown before its edit."],
                     galleries=galleries,
                     is_folded=bool(sections),
                 )

@@ -48,12 +48,16 @@ class Summary:
         notes: The records' notes, and the cause of each NaN.
     """
 
-    def __init__(self, sheet: SampleRecords) -> None:
-        self._records, self._labelled, self.notes = sheet, sheet.labelled.numpy(), list(sheet.notes)
-        self._sources = None if sheet.groups is None else numbered(sheet.groups)
+    def __init__(self, sample_records: SampleRecords) -> None:
+        self._records, self._labelled, self.notes = (
+            sample_records,
+            sample_records.labelled.numpy(),
+            list(sample_records.notes),
+        )
+        self._sources = None if sample_records.groups is None else numbered(sample_records.groups)
         if self._sources is not None and len(np.unique(self._sources[self._labelled])) == 1:
             self.notes.append("All samples have one source, so there is no interval and no test.")
-        self.rows = [row for explainer in sheet.scores for row in self._rows_for_explainer(explainer)]
+        self.rows = [row for explainer in sample_records.scores for row in self._rows_for_explainer(explainer)]
 
     def counted(self, metric: str, *scores: Tensor) -> tuple[Floats, Sources | None]:
         """Stack ``scores`` to ``(len(scores), n)``, keeping the ``n`` samples that count in all of them.

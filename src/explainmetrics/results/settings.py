@@ -5,7 +5,7 @@ from typing import Any
 from explainmetrics.results.sample_records import Settings
 
 # The settings that may differ when two models are compared. The inferred tasks are compared in place of `task`.
-OF_THE_MODEL = ("the model", "the given attributions", "the layers", "`task`", "`batch_size`", "`examples`")
+MODEL_SPECIFIC_SETTINGS = ("the model", "the given attributions", "the layers", "`task`", "`batch_size`", "`examples`")
 
 
 def first_difference(ours: Settings, theirs: Settings, ignored: tuple[str, ...] = ()) -> str | None:

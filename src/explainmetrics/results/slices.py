@@ -16,7 +16,7 @@ from explainmetrics.data.labels import IGNORED
 from explainmetrics.plots.latex import latex_table
 from explainmetrics.plots.pages import Section, fragment
 from explainmetrics.plots.tables import Cell, Table, estimate, number_format, percent
-from explainmetrics.results.presenting import entrants_first, metric_titles
+from explainmetrics.results.presenting import explainers_and_controls, metric_titles
 from explainmetrics.results.rows import EvaluationRow
 from explainmetrics.results.sample_records import SampleRecords
 
@@ -24,7 +24,7 @@ _MOST_SLICES, _MOST_SHOWN = 25_000, 20
 
 
 class _Result(Protocol):
-    sheet: SampleRecords
+    sample_records: SampleRecords
     rows: list[EvaluationRow]
 
 
@@ -38,11 +38,13 @@ class Slices(Mapping[Any, R]):
     slices hold simultaneously with confidence ``1 - alpha`` (Bonferroni correction).
     """
 
-    def __init__(self, sheet: SampleRecords, key: str | int | Keys, name: str | None, make: Callable[..., R]) -> None:
-        self._records, self.name = sheet, name or (key if isinstance(key, str) else "slice")
-        members = _rows_by_value(sheet, key)
+    def __init__(
+        self, sample_records: SampleRecords, key: str | int | Keys, name: str | None, make: Callable[..., R]
+    ) -> None:
+        self._records, self.name = sample_records, name or (key if isinstance(key, str) else "slice")
+        members = _rows_by_value(sample_records, key)
         self._are_classes = isinstance(key, str) and key in ("label", "target")
-        part = replace(sheet, alpha=sheet.alpha / max(1, len(members)), examples={})
+        part = replace(sample_records, alpha=sample_records.alpha / max(1, len(members)), examples={})
         self._slices = {value: make(**vars(part.rows(rows))) for value, rows in members.items()}
 
     def __getitem__(self, value: object) -> R:
@@ -79,7 +81,7 @@ class Slices(Mapping[Any, R]):
 
     def section(self) -> Section:
         """Return the page section for these slices, with a table per explainer."""
-        return Section(f"By {self.name}", tables=[self._table(x) for x in entrants_first(self._records)[0]])
+        return Section(f"By {self.name}", tables=[self._table(x) for x in explainers_and_controls(self._records)[0]])
 
     def _repr_html_(self) -> str:
         return fragment([self.section()])
@@ -87,7 +89,7 @@ class Slices(Mapping[Any, R]):
     def __repr__(self) -> str:
         table = [["metric", "explainer", self.name, "mean", "low", "high", "samples", ""]]
         for metric, facts in self._records.metrics.items():
-            for explainer in entrants_first(self._records)[0]:
+            for explainer in explainers_and_controls(self._records)[0]:
                 worst = self._ranked(explainer, metric)[: facts.higher_is_better is not None]
                 for number, value in enumerate(self._shown_values(explainer, [metric])):
                     row = self._row(value, explainer, metric)
@@ -100,7 +102,7 @@ class Slices(Mapping[Any, R]):
 
     def _table(self, explainer: str) -> Table:
         metrics, shown = self._records.metrics, self._shown_values(explainer, list(self._records.metrics))
-        rows = [[Cell(self._title(x)), Cell(f"{int(self[x].sheet.labelled.sum()):,}")] for x in shown]
+        rows = [[Cell(self._title(x)), Cell(f"{int(self[x].sample_records.labelled.sum()):,}")] for x in shown]
         for metric, facts in metrics.items():
             column = [self._row(value, explainer, metric) for value in shown]
             spec = number_format(row.mean for row in column)

@@ -56,7 +56,7 @@ def _is_fed_by_the_batch(record: StepRecord, call: Call) -> bool:
 
     Inputs with no traced source may be an earlier module's outputs, after a detour through NumPy.
     """
-    is_first = all(x.parent is not None or x.holds_loss for x in record.calls[: record.calls.index(call)])
+    is_first = all(x.parent is not None or x.computes_loss for x in record.calls[: record.calls.index(call)])
     return is_first or bool(record.batch_paths_to(call.inputs))
 
 

@@ -53,7 +53,7 @@ class Dataflow(Trace):
         if torch.compiler.is_compiling() or self._paused or self.is_stopped or is_transformed():
             return func(*args, **kwargs)
         result = func(*args, **kwargs)
-        with self.keeping_errors():
+        with self.store_errors():
             if step := self.record_call(func, args, kwargs, result):
                 self._record_loss_or_index(step, args, kwargs)
         return result
@@ -76,7 +76,7 @@ class Dataflow(Trace):
         return step
 
     @contextmanager
-    def keeping_errors(self) -> Iterator[None]:
+    def store_errors(self) -> Iterator[None]:
         """Run our own code without recording it. If it raises, store the error and stop recording."""
         try:
             with self.paused():

@@ -12,7 +12,7 @@ from explainmetrics.callbacks.step import refusals
 from explainmetrics.callbacks.step.forward_trial import are_equal
 from explainmetrics.callbacks.step.patching import patch
 from explainmetrics.callbacks.step.plan import Route
-from explainmetrics.callbacks.step.quiet import leaving_no_trace
+from explainmetrics.callbacks.step.quiet import without_side_effects
 from explainmetrics.callbacks.step.record import Call, StepRecord
 from explainmetrics.callbacks.step.rows import picked_rows
 from explainmetrics.callbacks.step.watcher import Focus, StepWatcher, StopStep, copied
@@ -97,7 +97,7 @@ class StepExampleReader:
         item = map_object_tensors(item, copied)  # a hook may change it in place, and the next run reads it again
         item = trainer.strategy.batch_to_device(before_transfer(module, trainer.precision_plugin.convert_input(item)))
         owners = [hook_owners(trainer)[place] for place in self.changing]
-        with leaving_no_trace(trainer, module, others=owners) if owners else nullcontext():
+        with without_side_effects(trainer, module, others=owners) if owners else nullcontext():
             for owner in owners:
                 first = () if owner is module else (trainer, module)
                 getattr(owner, hook_name(trainer))(*first, item, *self.hook_arguments)
@@ -105,7 +105,7 @@ class StepExampleReader:
             return read_batch(item, unpack, mask)
         if not route.needs_step:
             return read_batch(item, lambda _: (split_batch(item, unpack, regions=True)[0], None), mask)
-        with leaving_no_trace(trainer, module, trainer.precision_plugin.forward_context):
+        with without_side_effects(trainer, module, trainer.precision_plugin.forward_context):
             record, call = self._run_up_to_the_call(item, what, route)
         batch, picked = read_batch(item, lambda _: (route.inputs_of(call), None), mask), picked_rows(record, call)
         return batch if picked is None else replace(batch, positions=picked[0])

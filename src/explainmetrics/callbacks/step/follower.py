@@ -6,9 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from explainmetrics.callbacks.step import refusals
-from explainmetrics.callbacks.step.labels import in_own_columns, labels_of, stated_kind
+from explainmetrics.callbacks.step.labels import labels_in_output_columns, labels_of, stated_kind
 from explainmetrics.callbacks.step.outputs import output_of
-from explainmetrics.callbacks.step.plan import Plan, Quietly, Route, Wishes
+from explainmetrics.callbacks.step.plan import IsolatedRunner, Plan, Route, StepOptions
 from explainmetrics.callbacks.step.planner import Planner
 from explainmetrics.callbacks.step.record import Call, Loss, StepRecord
 from explainmetrics.callbacks.step.rows import input_rows, picked_rows
@@ -27,8 +27,8 @@ class Follower:
         plan: The current step's plan; None if the step has skipped its batch.
     """
 
-    def __init__(self, root: nn.Module, wishes: Wishes, quietly: Quietly) -> None:
-        self.wishes, self._root, self._quietly = wishes, root, quietly
+    def __init__(self, root: nn.Module, step_options: StepOptions, quietly: IsolatedRunner) -> None:
+        self.step_options, self._root, self._quietly = step_options, root, quietly
         self.route: Route | None = None
         self.plan: Plan | None = None
         self._plans: dict[str, Plan | None] = {}
@@ -52,7 +52,7 @@ class Follower:
 
     def _new_plan(self, record: StepRecord) -> Plan | None:
         """Make the plan for a new kind of step. Return None if the step skips its batch."""
-        planner = Planner(self._root, record, self.wishes, self._quietly)
+        planner = Planner(self._root, record, self.step_options, self._quietly)
         if self.route is None:
             plan = planner.plan()
             self.route, self._had_loss = plan.route, plan.loss is not None
@@ -60,7 +60,7 @@ class Follower:
         if not record.calls and self.route.needs_step:
             return None
         try:
-            return _on_the_same_route(planner.plan(), self.route, crops=self.wishes.has_adapter)
+            return _on_the_same_route(planner.plan(), self.route, crops=self.step_options.has_adapter)
         except refusals.UnclearStep:
             if record.losses or not self._had_loss:
                 raise
@@ -77,7 +77,7 @@ class Follower:
 
     def read(self, record: StepRecord, item: object, mask: MaskFn | None, *, regions: bool) -> Batch:
         """Return the batch ``item`` with the inputs, the labels and the task of its step."""
-        plan, unpack = self.plan, self.wishes.unpack
+        plan, unpack = self.plan, self.step_options.unpack
         assert plan is not None
         if plan.state is None:
             return read_batch(item, unpack, mask, regions=regions)
@@ -105,9 +105,9 @@ class Follower:
     def _parts(self, item: object, *, regions: bool) -> tuple[object, object, object]:
         """Return the batch's own inputs, labels and regions. Each is None if it cannot be found."""
         try:
-            inputs, labels, region_masks, *_ = *split_batch(item, self.wishes.unpack, regions), None, None
+            inputs, labels, region_masks, *_ = *split_batch(item, self.step_options.unpack, regions), None, None
         except TypeError:
-            if self.wishes.unpack is not None:
+            if self.step_options.unpack is not None:
                 raise
             return None, None, None
         return inputs, labels, region_masks if regions else None
@@ -129,7 +129,7 @@ class Follower:
         place, _, path = self.plan.output
         node = None if path is None else _call(record, place).outputs.get(path)
         if self.plan.keeps_columns and node is not None:
-            return in_own_columns(record, loss, node, output.shape[1])
+            return labels_in_output_columns(record, loss, node, output.shape[1])
         return labels_of(record, loss, node, output.shape)
 
     def _expected_output(self, record: StepRecord, output: Tensor | None) -> Tensor | None:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from explainmetrics.callbacks.step.calls import calls_read_by, feeds_a_head, main_losses
 from explainmetrics.callbacks.step.dataflow import descendants
-from explainmetrics.callbacks.step.plan import Quietly
+from explainmetrics.callbacks.step.plan import IsolatedRunner
 from explainmetrics.callbacks.step.record import Call, Loss, StepRecord
 from explainmetrics.callbacks.step.watcher import Focus, StepWatcher
 from explainmetrics.core.subclasses import as_plain
@@ -48,7 +48,7 @@ class Trial(NamedTuple):
         is_returned = any(is_same(self.output, x, trial_call) for x in _floats(trial_call.result))
         return is_returned and bool(extra) and all(are_equal(x, as_plain(labels)) for x in extra)
 
-    def goes_on_from(self, call: Call) -> bool:
+    def adds_head_to(self, call: Call) -> bool:
         """Check whether ``forward`` makes the step's call, and passes its output through more weights."""
         trial_call = self._matching_call(call)
         return trial_call is not None and feeds_a_head(list(trial_call.outputs.values()))
@@ -78,7 +78,7 @@ class Trial(NamedTuple):
             for f in activations
         )
 
-    def holds_last(self, record: StepRecord) -> bool:
+    def computes_final_result(self, record: StepRecord) -> bool:
         """Check whether ``forward`` computes one of the step's final results. This is for a step without a loss."""
         calls = record.outermost
         for call in calls:
@@ -101,7 +101,7 @@ def try_forward(
     replay: Replay,
     inputs: object,
     modules: Collection[nn.Module],
-    quietly: Quietly,
+    quietly: IsolatedRunner,
     ranks: Collection[int],
 ) -> Trial | None:
     """Call ``forward`` on a copy of ``inputs``, and record its calls of ``modules``. Return None if it fails.

@@ -10,7 +10,7 @@ from explainmetrics.core.types import LossKind
 from explainmetrics.data.labels import IGNORED, are_flags, is_known
 from explainmetrics.model.execution.outputs import find_tensor
 from explainmetrics.model.execution.replay import OutputPicker
-from explainmetrics.model.trace.graph import SQUASHING, Node
+from explainmetrics.model.trace.graph import OUTPUT_ACTIVATIONS, Node
 from explainmetrics.model.trace.links import CASTING, RESHAPING
 
 _REPLACING = ("clamp", "clamp_min", "clamp_max", "masked_fill", "where", "nan_to_num", "relu", "setitem")
@@ -21,7 +21,7 @@ def stated_kind(loss: Loss) -> LossKind | None:
     step = loss.input_node.writer
     while step is not None and step.name in (*RESHAPING, *CASTING, "getitem"):
         step = step.inputs[0].writer
-    is_of_probabilities = loss.kind == "distance" and step is not None and step.name in SQUASHING
+    is_of_probabilities = loss.kind == "distance" and step is not None and step.name in OUTPUT_ACTIVATIONS
     return None if is_of_probabilities and are_flags(loss.target.reshape(1, -1)) else loss.kind
 
 
@@ -73,7 +73,7 @@ def _original_labels(record: StepRecord, loss: Loss) -> Tensor | None:
     return original.reshape(loss.target.shape).to(loss.target.device) if fits else None
 
 
-def in_own_columns(record: StepRecord, loss: Loss, node: Node, width: int) -> Tensor | None:
+def labels_in_output_columns(record: StepRecord, loss: Loss, node: Node, width: int) -> Tensor | None:
     """Map the labels of a cross-entropy on some of an output's ``width`` columns to indices of the full output.
 
     Return None if the loss does not take class indices, or its shape does not match.

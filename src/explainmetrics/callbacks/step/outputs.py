@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from explainmetrics.callbacks.step import refusals
 from explainmetrics.callbacks.step.dataflow import descendants, float_descendants, nearest_sources, path_between
-from explainmetrics.callbacks.step.labels import in_own_columns
+from explainmetrics.callbacks.step.labels import labels_in_output_columns
 from explainmetrics.callbacks.step.record import Call, Loss, StepRecord
 from explainmetrics.callbacks.step.rows import input_rows
 from explainmetrics.core.types import OutputChoice
@@ -17,10 +17,10 @@ from explainmetrics.data.conversion import unannotated
 from explainmetrics.data.objects import Path, tensors_by_path
 from explainmetrics.model.execution.outputs import find_tensor
 from explainmetrics.model.execution.replay import OutputPicker
-from explainmetrics.model.trace.graph import SQUASHING, Node, Trace, ancestors
+from explainmetrics.model.trace.graph import OUTPUT_ACTIVATIONS, Node, Trace, ancestors
 from explainmetrics.model.trace.links import CASTING, COPYING, RESHAPING
 
-_SELECTING = ("getitem", "unbind", "masked_select", "alias", *SQUASHING, *CASTING, *COPYING, *RESHAPING)
+_SELECTING = ("getitem", "unbind", "masked_select", "alias", *OUTPUT_ACTIVATIONS, *CASTING, *COPYING, *RESHAPING)
 # The share of neighbouring values that must keep their order. A margin or a mask reorders a few, and a minus sign all.
 _MIN_ORDER_AGREEMENT = 0.7
 
@@ -48,13 +48,13 @@ def choose_output(
     labels: object,
     *,
     keeps_positions: bool,
-    names_column: bool,
+    target_is_index: bool,
 ) -> ChosenOutput:
     """Choose the output to explain in a call's result, and find the loss that reads it.
 
     ``choice`` is the user's ``output`` option, and ``labels`` are the batch's own labels. ``keeps_positions`` means
-    that an adapter reads the output, which may then keep its spatial or token dimensions. ``names_column`` means that
-    the user's ``target`` indexes the output's columns.
+    that an adapter reads the output, which may then keep its spatial or token dimensions. ``target_is_index`` means
+    that the user's ``target`` indexes the output's columns.
     """
     if choice is None:
         paths = [_infer_output_path(record, call, keeps_positions=keeps_positions)]
@@ -65,14 +65,14 @@ def choose_output(
         return ChosenOutput(picker if keeps_positions else _flattening_picker(picker, call))
     node, full_output = call.outputs[paths[0]], output_of(picker, call)
     losses = [loss for loss in record.losses if node in nearest_sources(loss.input_node, call.outputs.values())]
-    is_user_defined = callable(choice) or (names_column and full_output.ndim <= 2)
+    is_user_defined = callable(choice) or (target_is_index and full_output.ndim <= 2)
     indices = [] if is_user_defined else [record.flow.column_indices(node, loss.input_node) for loss in losses]
     shared_indices = indices[0] if indices and indices.count(indices[0]) == len(indices) else ()
     if keeps_positions:
         picker = replace(picker, indices=shared_indices) if _is_crop(full_output, shared_indices) else picker
         return ChosenOutput(picker, paths[0], _defining_loss([x for x in losses if _has_all_classes(x, node)]))
     if shared_indices and full_output.ndim == 2 and (loss := _defining_loss(losses)) and isinstance(labels, Tensor):
-        column_labels = in_own_columns(record, loss, node, full_output.shape[1])
+        column_labels = labels_in_output_columns(record, loss, node, full_output.shape[1])
         if (
             column_labels is not None
             and column_labels.shape == labels.shape
@@ -125,20 +125,20 @@ def _infer_output_path(record: StepRecord, call: Call, *, keeps_positions: bool)
         # A custom loss is recognised by being added to one of torch's losses.
         totals = {x for x in float_descendants(loss.input_node for loss in record.losses) if not x.shape}
         with_custom_loss = (
-            [] if call.holds_loss else [x for x in compared if not totals.isdisjoint(float_descendants([floats[x]]))]
+            [] if call.computes_loss else [x for x in compared if not totals.isdisjoint(float_descendants([floats[x]]))]
         )
         if len(candidates := list(dict.fromkeys([*with_custom_loss, *candidates]))) > 1:
             raise refusals.several_outputs(call, candidates, "computes a loss on each of")
     candidates = candidates or compared or [path for path, node in floats.items() if node.readers] or list(floats)
     if len(candidates) == 1:
         return candidates[0]
-    default = usual_path(call, keeps_positions=keeps_positions)
+    default = default_output_path(call, keeps_positions=keeps_positions)
     if default is None or default not in candidates:
         raise refusals.several_outputs(call, candidates, "has no loss that chooses among")
     return default
 
 
-def usual_path(call: Call, *, keeps_positions: bool) -> Path | None:
+def default_output_path(call: Call, *, keeps_positions: bool) -> Path | None:
     """Return the path of the output that would be chosen without watching the step, or None if there is none."""
     try:
         output = find_tensor(call.result) if keeps_positions else find_tensor(call.result, (1, 2))

@@ -10,16 +10,16 @@ from explainmetrics.data.objects import Path
 from explainmetrics.model.execution.replay import OutputPicker, Replay, with_crop
 
 # Calls a function of the model's inputs on a copy of them, without side effects.
-Quietly = Callable[[Callable[[object], object], object], object]
+IsolatedRunner = Callable[[Callable[[object], object], object], object]
 
 
-class Wishes(NamedTuple):
+class StepOptions(NamedTuple):
     """The options of a callback that affect how a step is read.
 
     Attributes:
         has_adapter: Whether an adapter reads the output, which may then have spatial or token dimensions.
         reads_texts: Whether that adapter tokenizes raw texts.
-        names_column: Whether ``target`` is an index, and so names a column of the call's own output.
+        target_is_index: Whether ``target`` is an index, and so names a column of the call's own output.
     """
 
     module: str | None
@@ -27,7 +27,7 @@ class Wishes(NamedTuple):
     unpack: UnpackFn | None
     has_adapter: bool
     reads_texts: bool
-    names_column: bool
+    target_is_index: bool
 
 
 @dataclass(frozen=True)
@@ -85,7 +85,7 @@ class Plan:
         fixed: The indices of the call's tensors that are not explained, such as labels or an initial state.
         crop: How this step crops an output with spatial dimensions, if that differs from the run's first step.
         is_checked: Whether our passes must reproduce the step's output.
-        of_graphs: If the inputs are graphs, the error to raise for a callback that would explain them.
+        graph_error: If the inputs are graphs, the error to raise for a callback that would explain them.
     """
 
     route: Route
@@ -98,4 +98,4 @@ class Plan:
     fixed: tuple[int, ...] = ()
     crop: tuple[object, ...] | None = None
     is_checked: bool = False
-    of_graphs: ValueError | None = None
+    graph_error: ValueError | None = None

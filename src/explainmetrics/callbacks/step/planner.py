@@ -10,14 +10,20 @@ from explainmetrics.callbacks.step import refusals
 from explainmetrics.callbacks.step.calls import calls_read_by, feeds_a_head, find_model, main_losses
 from explainmetrics.callbacks.step.dataflow import path_between
 from explainmetrics.callbacks.step.forward_trial import Trial, are_equal, is_same, try_forward
-from explainmetrics.callbacks.step.outputs import ChosenOutput, choose_output, compared_paths, output_of, usual_path
-from explainmetrics.callbacks.step.plan import Plan, Quietly, Route, Wishes
+from explainmetrics.callbacks.step.outputs import (
+    ChosenOutput,
+    choose_output,
+    compared_paths,
+    default_output_path,
+    output_of,
+)
+from explainmetrics.callbacks.step.plan import IsolatedRunner, Plan, Route, StepOptions
 from explainmetrics.callbacks.step.record import Call, Loss, StepRecord
 from explainmetrics.callbacks.step.rows import (
+    changes_row_count,
     fixed_inputs,
-    has_other_rows,
     input_rows,
-    is_folded_back,
+    is_reduced_per_sample,
     kind_of_rows,
     picked_rows,
 )
@@ -38,32 +44,35 @@ from explainmetrics.model.trace.links import CASTING, COPYING
 class Planner:
     """Makes the plan for one record. It verifies each choice on the model, which takes a forward pass or two."""
 
-    def __init__(self, root: nn.Module, record: StepRecord, wishes: Wishes, quietly: Quietly) -> None:
-        self._root, self._record, self._wishes, self._quietly = root, record, wishes, quietly
-        self._picker = OutputPicker(wishes.output)
-        self._ranks = range(1, 6) if wishes.has_adapter else range(1, 3)
+    def __init__(self, root: nn.Module, record: StepRecord, step_options: StepOptions, quietly: IsolatedRunner) -> None:
+        self._root, self._record, self._wishes, self._quietly = root, record, step_options, quietly
+        self._picker = OutputPicker(step_options.output)
+        self._ranks = range(1, 6) if step_options.has_adapter else range(1, 3)
         try:
-            self._batch_inputs, self._batch_labels, *_ = *split_batch(record.batch, wishes.unpack, regions=True), None
+            self._batch_inputs, self._batch_labels, *_ = (
+                *split_batch(record.batch, step_options.unpack, regions=True),
+                None,
+            )
         except TypeError:
-            if wishes.unpack is not None:
+            if step_options.unpack is not None:
                 raise
             self._batch_inputs = self._batch_labels = None
 
     def plan(self) -> Plan:
         """Return the plan for the recorded step. Raise if the step does not show which model or output to explain."""
-        record, wishes = self._record, self._wishes
-        name = "" if wishes.module is None else path_of(self._root, wishes.module)
+        record, step_options = self._record, self._wishes
+        name = "" if step_options.module is None else path_of(self._root, step_options.module)
         if not record.calls or self._has_own_inputs():
             return Plan(Route(Replay(name, output=self._picker)))
-        if wishes.module is not None:
-            return self._plan_for_call(find_model(record, self._root.get_submodule(name), wishes.module))
+        if step_options.module is not None:
+            return self._plan_for_call(find_model(record, self._root.get_submodule(name), step_options.module))
         model = None
         try:
             model = find_model(record)
-            if has_other_rows(record, model):
+            if changes_row_count(record, model):
                 if (plan := self._plan_for_forward()) is not None:
                     return plan
-                if is_folded_back(record, model) and wishes.output is None:
+                if is_reduced_per_sample(record, model) and step_options.output is None:
                     raise refusals.in_windows([model])
             return self._plan_for_call(model)
         except refusals.UnclearStep:
@@ -82,15 +91,15 @@ class Planner:
 
     def _plan_for_call(self, call: Call) -> Plan:
         """Return the plan that explains ``call``: through ``forward`` if that reproduces it, or else by a replay."""
-        record, wishes = self._record, self._wishes
+        record, step_options = self._record, self._wishes
         try:
             chosen = choose_output(
                 record,
                 call,
-                wishes.output,
+                step_options.output,
                 self._batch_labels,
-                keeps_positions=wishes.has_adapter,
-                names_column=wishes.names_column,
+                keeps_positions=step_options.has_adapter,
+                target_is_index=step_options.target_is_index,
             )
         except refusals.UnclearStep:
             if record.losses or not call.name or (plan := self._plan_with_head(call)) is None:
@@ -107,7 +116,7 @@ class Planner:
         route, node = Route(Replay(output=self._picker)), None if chosen.path is None else call.outputs[chosen.path]
         is_replayed = trial is None or not (is_repeated or trial.leaves_out_labels(call, self._batch_labels))
         if is_replayed:
-            if wishes.module is None and wishes.output is None and call.name and not record.losses:
+            if step_options.module is None and step_options.output is None and call.name and not record.losses:
                 if (plan := self._plan_with_head(call)) is not None:
                     return plan
                 if node is not None and feeds_a_head([node]):
@@ -122,8 +131,8 @@ class Planner:
             labels=compared[0] if len(compared) == 1 else None,
             keeps_columns=chosen.keeps_columns,
             fixed=tuple(place for place, x in enumerate(call.inputs) if x in fixed),
-            is_checked=not wishes.has_adapter and (is_replayed or is_repeated),
-            of_graphs=refusals.batch_of_graphs(call, len(output)) if kind == "graphs" else None,
+            is_checked=not step_options.has_adapter and (is_replayed or is_repeated),
+            graph_error=refusals.batch_of_graphs(call, len(output)) if kind == "graphs" else None,
         )
 
     def _try_on_batch_inputs(self, call: Call, *, has_rows: bool) -> Trial | None:
@@ -139,7 +148,7 @@ class Planner:
         """Return a plan for ``forward`` if it adds a head to ``call``. A step without a loss may skip the head."""
         for route, trial in self._trials([call], [call.module]):
             has_own_head = route.call is not None and feeds_a_head(list(call.outputs.values()))
-            if trial.goes_on_from(call) and not has_own_head:
+            if trial.adds_head_to(call) and not has_own_head:
                 return self._make_plan(route, call, None)
         return None
 
@@ -148,7 +157,7 @@ class Planner:
         assert call.arguments is not None
         assert call.state is not None
         picker = chosen.picker
-        if picker == OutputPicker(path=usual_path(call, keeps_positions=self._wishes.has_adapter) or ()):
+        if picker == OutputPicker(path=default_output_path(call, keeps_positions=self._wishes.has_adapter) or ()):
             picker = OutputPicker()
         modes = {id(part) for part in call.state.in_train_mode} if call.is_repeatable else set()
         parts = call.module.named_modules(prefix=call.name)
@@ -217,11 +226,11 @@ class Planner:
             if not (self._is_last_result(trial) if loss is None else self._is_the_main_loss(loss)):
                 continue
             kind = "samples" if route.call is None else kind_of_rows(start, trial.output)
-            if route.call is not None and has_other_rows(record, start):
+            if route.call is not None and changes_row_count(record, start):
                 continue
             plan = self._make_plan(replace(route, has_rows=kind != "graphs"), start, loss)
             refusal = refusals.batch_of_graphs(start, len(trial.output)) if kind == "graphs" else None
-            return replace(plan, of_graphs=refusal)
+            return replace(plan, graph_error=refusal)
         return None
 
     def _is_last_result(self, trial: Trial) -> bool:
@@ -233,7 +242,7 @@ class Planner:
         has_classes = isinstance(labels, Tensor) and not labels.is_floating_point()
         # If the labels are classes, a distance to a float target is a reconstruction loss.
         are_auxiliary = all(has_classes and x.kind == "distance" and x.target.is_floating_point() for x in losses)
-        return are_auxiliary and len(record.outermost) > bool(losses) and trial.holds_last(record)
+        return are_auxiliary and len(record.outermost) > bool(losses) and trial.computes_final_result(record)
 
     def _is_the_main_loss(self, loss: Loss) -> bool:
         """Check whether a loss is the only one on its call's outputs, or else the one on the batch's own labels."""

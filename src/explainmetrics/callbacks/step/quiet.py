@@ -28,7 +28,7 @@ def without_logging(trainer: Trainer) -> Iterator[None]:
 
 
 @contextmanager
-def leaving_no_trace(
+def without_side_effects(
     trainer: Trainer, module: nn.Module, precision: Precision = nullcontext, others: Iterable[object] = ()
 ) -> Iterator[None]:
     """Run ``module`` without gradients or logging, and then restore its attributes and those of ``others``."""
@@ -40,7 +40,9 @@ def leaving_no_trace(
         restore()
 
 
-def run_quietly(trainer: Trainer, precision: Precision, function: Callable[[object], object], inputs: object) -> object:
+def run_without_side_effects(
+    trainer: Trainer, precision: Precision, function: Callable[[object], object], inputs: object
+) -> object:
     """Return ``function(copy of inputs)`` for a function that calls the LightningModule, without side effects."""
-    with leaving_no_trace(trainer, trainer.lightning_module, precision):
+    with without_side_effects(trainer, trainer.lightning_module, precision):
         return run_in_wrapper(trainer, function, map_object_tensors(inputs, copied))

@@ -26,7 +26,7 @@ class Call:
         state: The LightningModule's buffers and attributes just before the call, if it could be the model's.
         result: A copy of what it returned, if the arguments were copied or it is a tensor of at most two dimensions.
         outputs: The nodes of the tensors in the result.
-        holds_loss: Whether a loss was computed inside it.
+        computes_loss: Whether a loss was computed inside it.
         is_repeatable: Whether repeating the call must give the same result. False if it drew random numbers.
         is_autocast: Whether it ran under autocast, whatever its result's dtype.
     """
@@ -41,7 +41,7 @@ class Call:
     state: Snapshot | None = None
     result: object = None
     outputs: dict[Path, Node] = field(default_factory=dict)
-    holds_loss: bool = False
+    computes_loss: bool = False
     is_repeatable: bool = True
     is_autocast: bool = False
 

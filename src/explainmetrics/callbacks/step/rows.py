@@ -53,13 +53,13 @@ def picked_rows(record: StepRecord, call: Call) -> tuple[Tensor, int] | None:
     return next(filter(None, selections), None)
 
 
-def has_other_rows(record: StepRecord, call: Call) -> bool:
+def changes_row_count(record: StepRecord, call: Call) -> bool:
     """Check whether the step changes the number of rows before the call, as with windows, crops or chunks."""
     sizes = _batch_sizes(record, call)
     return bool(sizes) and all(sizes.isdisjoint(x.shape[:2]) for x in call.inputs) and not picked_rows(record, call)
 
 
-def is_folded_back(record: StepRecord, call: Call) -> bool:
+def is_reduced_per_sample(record: StepRecord, call: Call) -> bool:
     """Check whether the call's outputs for windows, crops or chunks are later combined into one row per sample."""
     sizes = _batch_sizes(record, call)
     return any(len(x.shape) > 1 and x.shape[0] in sizes for x in descendants(call.outputs.values()))

@@ -14,8 +14,8 @@ from explainmetrics.callbacks.step.examples import HookSpy, StepExampleReader, h
 from explainmetrics.callbacks.step.follower import Follower
 from explainmetrics.callbacks.step.fsdp import through_wrapper
 from explainmetrics.callbacks.step.patching import patch
-from explainmetrics.callbacks.step.plan import Route, Wishes
-from explainmetrics.callbacks.step.quiet import run_quietly, without_logging
+from explainmetrics.callbacks.step.plan import Route, StepOptions
+from explainmetrics.callbacks.step.quiet import run_without_side_effects, without_logging
 from explainmetrics.callbacks.step.record import StepRecord
 from explainmetrics.callbacks.step.refusals import explaining_model_errors
 from explainmetrics.callbacks.step.watched_steps import WatchedSteps
@@ -55,11 +55,13 @@ class StepRunner(Runner):
         super().__init__(root, list(callbacks), sources, runtime, failures)
         self._trainer, self._callbacks = trainer, callbacks
         self._followers: dict[Evaluator, Follower] = {}
-        quietly = partial(run_quietly, trainer, self.runtime.precision)
+        quietly = partial(run_without_side_effects, trainer, self.runtime.precision)
         for evaluator, callback in callbacks.items():
-            if (wishes := _step_options_of(evaluator, callback)) is not None:
-                equivalent = (follower for follower in self._followers.values() if follower.wishes == wishes)
-                self._followers[evaluator] = next(equivalent, None) or Follower(root, wishes, quietly)
+            if (step_options := _step_options_of(evaluator, callback)) is not None:
+                equivalent = (
+                    follower for follower in self._followers.values() if follower.step_options == step_options
+                )
+                self._followers[evaluator] = next(equivalent, None) or Follower(root, step_options, quietly)
         names = [callback.module for callback in callbacks.values() if callback.module is not None]
         named = list(find_layers(root, names, "module").values()) if names else []
         self._steps = WatchedSteps(trainer, list(self._followers.values()), named)
@@ -69,7 +71,7 @@ class StepRunner(Runner):
         self._arguments: tuple[object, ...] = ()
         self._first: FirstStep | None = None
 
-    def take_next_batch(self, loader: int) -> None:
+    def patch_next_step(self, loader: int) -> None:
         """Patch the strategy's next step to evaluate its batch, as it is after every callback's hook has run."""
         strategy, name = self._trainer.strategy, step_name(self._trainer)
         step = getattr(strategy, name)
@@ -149,7 +151,7 @@ class StepRunner(Runner):
             return super()._read(evaluator, item, source)
         batch = follower.read(record, item, evaluator.options.mask, regions=bool(evaluator.needs_regions))
         evaluator.check_regions(batch)
-        batch, picked = source.with_corners(batch, item), follower.picked_rows(record)
+        batch, picked = source.with_xyxy_boxes(batch, item), follower.picked_rows(record)
         return source.place(batch) if picked is None else source.place_picked(batch, *picked)
 
     def start(self, read: Callable[[], Readings], whole: Batch | None = None) -> Readings:
@@ -162,8 +164,8 @@ class StepRunner(Runner):
 
     def _start(self, evaluator: Evaluator, first: Batch | None, whole: Batch | None) -> None:
         plan = self._followers[evaluator].plan if evaluator in self._followers else None
-        if plan is not None and plan.of_graphs is not None and evaluator.explains_inputs:
-            raise plan.of_graphs
+        if plan is not None and plan.graph_error is not None and evaluator.explains_inputs:
+            raise plan.graph_error
         with explaining_model_errors("the model"):
             super()._start(evaluator, first, whole)
 
@@ -204,7 +206,7 @@ def measuring() -> Iterator[None]:
         yield
 
 
-def _step_options_of(evaluator: Evaluator, callback: Logged[Any]) -> Wishes | None:
+def _step_options_of(evaluator: Evaluator, callback: Logged[Any]) -> StepOptions | None:
     """Return the options that affect how the step is read, or None if the step is not followed.
 
     It is not followed if the user's ``forward`` function calls the model, or an adapter that appends an answer does.
@@ -212,11 +214,11 @@ def _step_options_of(evaluator: Evaluator, callback: Logged[Any]) -> Wishes | No
     forward = evaluator.options.forward
     if innermost_forward(forward) is not None or (isinstance(forward, Adapter) and forward.lengthens):
         return None
-    return Wishes(
+    return StepOptions(
         callback.module,
         callback.output,
         evaluator.options.unpack,
         has_adapter=forward is not None,
         reads_texts=tokenizer_of(forward) is not None,
-        names_column=not isinstance(evaluator.target, str),
+        target_is_index=not isinstance(evaluator.target, str),
     )

@@ -10,7 +10,7 @@ from torch import nn
 from explainmetrics.callbacks.step.examples import step_name
 from explainmetrics.callbacks.step.follower import Follower
 from explainmetrics.callbacks.step.patching import patched
-from explainmetrics.callbacks.step.quiet import leaving_no_trace, run_quietly
+from explainmetrics.callbacks.step.quiet import run_without_side_effects, without_side_effects
 from explainmetrics.callbacks.step.record import Call, StepRecord
 from explainmetrics.callbacks.step.watcher import Focus, StepWatcher, copied
 from explainmetrics.core.randomness import in_training_thread
@@ -65,7 +65,7 @@ class WatchedSteps:
             with watcher.watching():
                 getattr(root, step_name(trainer))(batch, *arguments[1:])
 
-        run_quietly(trainer, trainer.precision_plugin.forward_context, rehearsal, arguments[0])
+        run_without_side_effects(trainer, trainer.precision_plugin.forward_context, rehearsal, arguments[0])
         return self._narrow_focus(records[0], loader)
 
     def _focus(self, loader: int) -> Focus:
@@ -76,7 +76,7 @@ class WatchedSteps:
     def _narrow_focus(self, record: StepRecord, loader: int) -> StepRecord:
         """Note from a DataLoader's first record which modules need no watching inside. Return the record."""
         if loader not in self._focuses and record.calls:
-            looked_into = [call.module for call in record.calls if call.holds_loss]
+            looked_into = [call.module for call in record.calls if call.computes_loss]
             looked_into += [x.module for x in record.calls if any(_is_inside(part, x.module) for part in self._named)]
             opaque = [call.module for call in record.calls if all(call.module is not x for x in looked_into)]
             inside = {id(part) for module in opaque for part in module.modules() if part is not module}
@@ -101,7 +101,7 @@ class WatchedSteps:
             return
         self._warmed_up.add(key)
         try:
-            with in_training_thread(), leaving_no_trace(self._trainer, call.module):
+            with in_training_thread(), without_side_effects(self._trainer, call.module):
                 args, kwargs = map_object_tensors(call.arguments.split(), copied)
                 (call.module.forward if call.is_direct else call.module)(*args, **kwargs)
         except Exception as error:  # if the model is at fault, the step's own call raises the error again

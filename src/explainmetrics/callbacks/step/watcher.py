@@ -135,7 +135,7 @@ class StepWatcher:
         """Run a module's method, and record the call. Errors in the recording do not reach the step."""
         flow, call, rng_state = self._flow, None, None
         if not flow.is_stopped:
-            with flow.keeping_errors():
+            with flow.store_errors():
                 call = self._record_call_start(name, module, args, kwargs, is_direct=is_direct)
                 rng_state = None if call is None or call.arguments is None else random_state(self._device)
         is_opaque = flow.is_stopped or id(module) in self._opaque
@@ -147,7 +147,7 @@ class StepWatcher:
                 stack.enter_context(self._unwatched())
             result = method(*args, **kwargs)
         if call is not None and not flow.is_stopped:
-            with flow.keeping_errors():
+            with flow.store_errors():
                 call.is_repeatable &= rng_state is None or rng_state == random_state(self._device)
                 self._finish(call, [x for _, x in tensors_by_path((args, kwargs))], result, is_opaque=is_opaque)
                 self._stop_if_enough()
@@ -190,7 +190,7 @@ class StepWatcher:
         outputs = {path: x for path, x in tensors_by_path(result) if all(x is not other for other in inputs)}
         if is_opaque:
             flow.record("call", inputs, {}, list(outputs.values()))
-        elif not call.holds_loss:  # make new nodes, so that only uses outside the module count as their readers
+        elif not call.computes_loss:  # make new nodes, so that only uses outside the module count as their readers
             for tensor in outputs.values():
                 flow.record("alias", [tensor], {}, [tensor])
         call.outputs = {path: flow.node(tensor) for path, tensor in outputs.items()}
@@ -198,7 +198,7 @@ class StepWatcher:
         flow.returned.update(call.outputs.values())
         if call.arguments is not None or (isinstance(result, Tensor) and result.ndim <= 2):
             call.result = map_object_tensors(result, _detach_output)
-        if not call.holds_loss:
+        if not call.computes_loss:
             start = events.index(call) + 1
             events[start:] = [x for x in events[start:] if isinstance(x, Call) and self._is_named(x)]
 
@@ -217,7 +217,7 @@ class StepWatcher:
         nodes = flow.node(loss_input), flow.node(target)
         self.record.events.append(Loss(name, kept, labels, options.get("ignore_index"), is_masked, *nodes))
         for call in self._open_calls:
-            call.holds_loss = True
+            call.computes_loss = True
         self._stop_if_enough()
 
     def _stop_if_enough(self) -> None:

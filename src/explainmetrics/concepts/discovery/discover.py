@@ -92,7 +92,7 @@ def discover_concepts(
         reader = LayerReader(model, layer, positions, options)
         reservoir = Reservoir(check_count("max_positions", max_positions, 10 * count), seed)
         collector = _Collector(reader, classes, reservoir, count)
-        collector.run_through(data, seed, progress=progress, group=process_group)
+        collector.run_over_data(data, seed, progress=progress, group=process_group)
     if process_group is not None:
         reservoir.join_ranks(runtime, is_discarded=collector.is_discarded)
     (name,) = collector.model.layers
@@ -131,7 +131,7 @@ class _Collector(TargetSamples):
         super().__init__(reader, target)
         self._reservoir, self._count = reservoir, count
 
-    def take_in(self, batch: Batch) -> None:
+    def process_batch(self, batch: Batch) -> None:
         (name,) = self.model.layers
         with self.model.differentiate(batch, [name], keep=True) as (forward_pass, differentiator):
             ((targets, (gradients,)),) = differentiator.of_selection(self.classes.select(forward_pass.scores, batch))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import normalize
 
-from explainmetrics.core.checks import wide_device
+from explainmetrics.core.checks import device_for_64_bit
 
 _MAX_ROUNDS, _SWEEPS_PER_ROUND = 20, 10
 _TOLERANCE = 1e-3  # the share by which a round must lower the cost
@@ -86,9 +86,11 @@ def _principal_axes(values: Tensor, count: int) -> Tensor:
     if width > max(_MAX_EXACT_FEATURES, 4 * count):
         basis = torch.from_numpy(np.random.default_rng(0).standard_normal((width, 2 * count + 20))).to(values)
         for _ in range(_POWER_ITERATIONS):
-            basis = torch.linalg.qr((values.T @ (values @ basis)).to(wide_device(values.device))).Q.to(values.device)
+            basis = torch.linalg.qr((values.T @ (values @ basis)).to(device_for_64_bit(values.device))).Q.to(
+                values.device
+            )
         values = values @ basis
-    gram = (values.T @ values).to(wide_device(values.device)).double()
+    gram = (values.T @ values).to(device_for_64_bit(values.device)).double()
     axes: Tensor = torch.linalg.eigh(gram).eigenvectors[:, -count:].T.flip(0).to(values.dtype).to(values.device)
     return axes if basis is None else axes @ basis.T
 

@@ -161,7 +161,7 @@ class LayerReader:
 
 
 class TargetSamples(Evaluator):
-    """An evaluator that passes the samples of one class to :meth:`take_in`, with the reader's layer bound."""
+    """An evaluator that passes the samples of one class to :meth:`process_batch`, with the reader's layer bound."""
 
     is_discarded = False
 
@@ -170,22 +170,22 @@ class TargetSamples(Evaluator):
         self.follows_outputs = target.classes is not None
 
     @abstractmethod
-    def take_in(self, batch: Batch) -> None:
+    def process_batch(self, batch: Batch) -> None:
         """Process one batch. It may still hold rows of other classes, or filler rows outside ``batch.real``."""
 
     def start(self, bind: BindLayers, runtime: Runtime, sources: int, first: Batch | None) -> None:
         self.model = bind([self.reader.layer])
 
     def update(self, batch: Batch, source: int, cache: PassCache) -> None:
-        batch = self.classes.without_others(self.classes.with_read_labels(batch, self.model), self.model)
+        batch = self.classes.drop_other_classes(self.classes.with_parsed_labels(batch, self.model), self.model)
         if batch.real != slice(0):
             for piece in split_to_fixed_size(self.model, batch):
-                self.take_in(piece)
+                self.process_batch(piece)
 
     def discard(self, source: int) -> None:
         self.is_discarded = True
 
-    def run_through(self, data: Data, seed: int, *, progress: bool, group: ProcessGroup | None = None) -> None:
+    def run_over_data(self, data: Data, seed: int, *, progress: bool, group: ProcessGroup | None = None) -> None:
         """Iterate over ``data``. ``seed`` also fixes the data's random augmentations."""
         runtime = Runtime.of_group(device_of(self.reader.model), group, progress=progress)
         self.options = replace(self.options, seed=seed)

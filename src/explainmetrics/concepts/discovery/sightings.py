@@ -31,7 +31,7 @@ def find_sightings(
 ) -> list[list[Sighting]]:
     """Return each concept's strongest sightings among roughly the first ``most`` samples of the target."""
     search = _Search(reader, target, amounts, tokenizer, most)
-    search.run_through(data, 0, progress=False)
+    search.run_over_data(data, 0, progress=False)
     if not search.seen:
         raise ValueError("There is no sample to show. If the data was a stream that is used up, pass `data` again.")
     return list(search.best.values())
@@ -50,7 +50,7 @@ class _Search(TargetSamples):
     def takes(self, batch_number: int) -> bool:
         return not self.seen or self.seen < self._most
 
-    def take_in(self, batch: Batch) -> None:
+    def process_batch(self, batch: Batch) -> None:
         forward_pass = self.model.activations(batch, masks=True, stop_early=True)
         maps, real = (x.cpu() for x in self.reader.maps(forward_pass, self._amounts))
         is_counted = torch.zeros(len(maps), dtype=torch.bool)

@@ -11,13 +11,12 @@ from numpy.typing import NDArray
 from scipy.cluster import hierarchy
 from scipy.spatial.distance import squareform
 from torch import Tensor
-from typing_extensions import TypeAliasType
 
 from explainmetrics.concepts.concept import Concept, LabelledConcept
 from explainmetrics.concepts.examples.images import Transform, concept_folders
 from explainmetrics.concepts.examples.sets import ExampleSet
 from explainmetrics.concepts.fitting.contrasts import check_size
-from explainmetrics.concepts.fitting.fit import check_has_others, concept_names
+from explainmetrics.concepts.fitting.fit import check_has_other_concepts, concept_names
 from explainmetrics.concepts.fitting.matrix import ExampleMatrix
 from explainmetrics.concepts.fitting.sampling import ExampleIndices, Sampling
 from explainmetrics.core.runtime import Runtime
@@ -25,7 +24,7 @@ from explainmetrics.core.types import Examples, FilePath
 from explainmetrics.data.keys import numbered
 
 # The mapping comes first, since LightningCLI would make a path of anything.
-Concepts = TypeAliasType("Concepts", Mapping[str, Examples | Concept] | FilePath)
+Concepts = Mapping[str, Examples | Concept] | FilePath
 _NEAR = 0.3  # the largest distance of near-duplicates, as a fraction of the set's median distance
 # For independent examples, even in one dimension, 1.5 times the distance covers 1.5 times as many pairs.
 _DISTANCE_RATIO, _MAX_PAIR_RATIO = 1.5, 1.4
@@ -89,8 +88,8 @@ class ConceptSets:
         self.comparisons = []
         for name, item in items.items():
             if isinstance(item, LabelledConcept):
-                check_size(f"Concept {name!r}", int((item.sides > 0).sum()), is_share=sharded)
-                check_size(f"The set without concept {name!r}", int((item.sides < 0).sum()), is_share=sharded)
+                check_size(f"Concept {name!r}", int((item.sides > 0).sum()), is_shard=sharded)
+                check_size(f"The set without concept {name!r}", int((item.sides < 0).sum()), is_shard=sharded)
                 others = []
             elif item.negatives is not None:
                 others = [self._member(f"The negatives of {name!r}", _as_concept(item.negatives), shared=True)]
@@ -100,13 +99,13 @@ class ConceptSets:
                 others = [
                     members[x] for x in sorted(members) if x != name and not isinstance(items[x], LabelledConcept)
                 ]
-                check_has_others(len(others))
+                check_has_other_concepts(len(others))
             table = (item.sides, item.within) if isinstance(item, LabelledConcept) else (None, None)
             self.comparisons.append(Comparison(name, [members[name], *others], *table))
         for comparison in self.comparisons:
             self._check_lengths(comparison, [examples.size for examples in self.sets])
 
-    def of_all_ranks(self, runtime: Runtime) -> "ConceptSets":
+    def gathered_from_ranks(self, runtime: Runtime) -> "ConceptSets":
         """Return a copy whose comparisons cover all ranks' shards, in rank order. Every rank must call this."""
         names, gathered = zip(*runtime.gather((self.names, self.comparisons if self._sharded else [])), strict=True)
         if any(rank_names != self.names for rank_names in names):
@@ -158,7 +157,7 @@ class ConceptSets:
         if known:
             return Member(known[0], item.groups)
         what = "The table's `inputs`" if isinstance(item, LabelledConcept) else what
-        self.sets.append(ExampleSet(what, item.examples, self._batch_size, self._transform, is_share=self._sharded))
+        self.sets.append(ExampleSet(what, item.examples, self._batch_size, self._transform, is_shard=self._sharded))
         if shared:
             self._shared.append((item.examples, len(self.sets) - 1))
         return Member(len(self.sets) - 1, item.groups)

@@ -30,7 +30,7 @@ from explainmetrics.core.subclasses import Subclass
 from explainmetrics.core.types import Examples, FilePath, MaskFn, UnpackFn
 from explainmetrics.data.batch import Batch, is_bare, read_batch
 from explainmetrics.data.frames import Columns
-from explainmetrics.data.loading.batching import as_loaded_by, split
+from explainmetrics.data.loading.batching import mark_loader_text_columns, split
 from explainmetrics.data.loading.loaders import (
     has_stock_iteration,
     is_random_sampler,
@@ -55,7 +55,7 @@ class ExampleSet:
     """
 
     def __init__(
-        self, what: str, source: Examples, step: int, transform: Transform | None = None, *, is_share: bool = False
+        self, what: str, source: Examples, step: int, transform: Transform | None = None, *, is_shard: bool = False
     ) -> None:
         self.what = what
         self.size: int | None = None
@@ -73,7 +73,7 @@ class ExampleSet:
         self._is_inputs = images is not None or is_bare(source) or is_tuple or isinstance(source, Mapping)
         self.is_in_memory = self._is_inputs and images is None
         if images is not None:
-            check_size(what, len(images), is_share=is_share)
+            check_size(what, len(images), is_shard=is_shard)
             if transform is None:
                 raise ValueError(
                     f"{what} is images. Pass the `transform` that makes a PIL image a tensor like the evaluated inputs."
@@ -96,7 +96,7 @@ class ExampleSet:
             self._plan = [indices[start : start + step] for start in range(0, len(indices), step)]
             self.size, self.num_batches = None if batches is None else len(indices), len(self._plan)
         if self.size is not None:
-            check_size(what, self.size, is_share=is_share)
+            check_size(what, self.size, is_shard=is_shard)
 
     @property
     def expected_size(self) -> int:
@@ -149,7 +149,7 @@ class ExampleSet:
 
     def read(self, batch: object, runtime: Runtime, unpack: UnpackFn | None, mask: MaskFn | None) -> Batch:
         """Parse one batch. Bare inputs go to the model as they are, and a full batch is read like an evaluated one."""
-        batch = batch if self._is_inputs else as_loaded_by(self._source, batch)
+        batch = batch if self._is_inputs else mark_loader_text_columns(self._source, batch)
         reader: ExampleReader[Batch] | None = runtime.example_reader
         single = isinstance(batch, list | tuple) and len(batch) == 1 and not is_bare(batch)
         if self._is_inputs or single or is_bare(batch):

@@ -51,9 +51,9 @@ class FeatureSums(NamedTuple):
         return cls(block.sum(0), len(block), torch.maximum(block.amax(0), -block.amin(0)))
 
 
-def check_size(what: str, size: int, *, is_share: bool = False) -> None:
-    """Raise if there are too few examples for a CAV. One rank's shard (``is_share``) may have any size."""
-    if size < MIN_EXAMPLES and not is_share:
+def check_size(what: str, size: int, *, is_shard: bool = False) -> None:
+    """Raise if there are too few examples for a CAV. One rank's shard (``is_shard``) may have any size."""
+    if size < MIN_EXAMPLES and not is_shard:
         raise ValueError(
             f"{what} has {size} examples. A CAV needs at least {MIN_EXAMPLES} on each side; aim for 30 or more."
         )

@@ -39,7 +39,7 @@ def fit_cavs(
     blocks = _blocks(given if negatives is None else {**given, "`negatives`": negatives})
     block_ids = [[index, len(names)] for index in range(len(names))]
     if negatives is None:
-        check_has_others(len(names) - 1)
+        check_has_other_concepts(len(names) - 1)
         order = sorted(range(len(names)), key=names.__getitem__)  # so that the order of the concepts changes nothing
         block_ids = [[index, *(other for other in order if other != index)] for index in range(len(names))]
     samplings = []
@@ -86,7 +86,7 @@ def concept_names(concepts: object) -> list[str]:
     return distinct(concepts)
 
 
-def check_has_others(count: int) -> None:
+def check_has_other_concepts(count: int) -> None:
     """Raise if there are no other concepts to serve as negatives."""
     if not count:
         raise ValueError("Without `negatives`, concepts are set against each other: give them, or a second concept.")

@@ -6,7 +6,7 @@ from itertools import accumulate, product
 import torch
 from torch import Tensor
 
-from explainmetrics.core.checks import wide_device
+from explainmetrics.core.checks import device_for_64_bit
 
 _ROWS, _COLUMNS = 2048, 2048  # the tile that is cast to float64 at a time
 
@@ -22,7 +22,7 @@ class ExampleMatrix:
 
     def __init__(self, blocks: Sequence[Tensor], numbers: Sequence[int], origin: Tensor) -> None:
         self.blocks, self.numbers = list(blocks), list(numbers)
-        self.device = wide_device(origin.device)
+        self.device = device_for_64_bit(origin.device)
         self.origin = origin.to(self.device).double()
         self.rows, self.columns = sum(map(len, blocks)), len(origin)
 

@@ -19,7 +19,7 @@ from explainmetrics.concepts.fitting.contrasts import (
     origin_of,
 )
 from explainmetrics.concepts.fitting.solvers import Solver
-from explainmetrics.core.checks import wide_device
+from explainmetrics.core.checks import device_for_64_bit
 from explainmetrics.core.memory import check_fits, free_bytes
 from explainmetrics.functional.tcav import check_features, project, rescale
 
@@ -28,7 +28,9 @@ class FixedDirections:
     """One CAV per concept, given by the user."""
 
     def __init__(self, vectors: Tensor, device: torch.device) -> None:
-        self._vectors = rescale(vectors).to(device, vectors.dtype if wide_device(device) == device else torch.float32)
+        self._vectors = rescale(vectors).to(
+            device, vectors.dtype if device_for_64_bit(device) == device else torch.float32
+        )
         self._lengths: Tensor = self._vectors.flatten(1).norm(dim=1)
         self.valid = torch.ones(len(vectors), 1, dtype=torch.bool)
         self.width = 0  # no test, so no mean gradient is needed
@@ -94,11 +96,11 @@ class FittedDirections:
         """Return the gradients' components along each CAV, ``(B, concepts * runs)``; 0 for a run without a CAV."""
         check_shape(layer, "The data", gradients.shape[1:], "The concept examples", self._shape)
         dual = [number for number, fit in enumerate(self.fits) if fit.dual]
-        onto = dict(self.onto_examples(gradients, dual))
+        onto = dict(self.project_onto_examples(gradients, dual))
         columns = [project(onto.get(number, gradients), fit.runs) for number, fit in enumerate(self.fits)]
         return torch.cat(columns, dim=1).where(self._valid_columns.to(gradients.device), 0)
 
-    def onto_examples(self, vectors: Tensor, concepts: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
+    def project_onto_examples(self, vectors: Tensor, concepts: Sequence[int]) -> Iterator[tuple[int, Tensor]]:
         """Yield each concept's index, and the dot products of ``vectors`` with its examples and negatives.
 
         A set that several concepts share is multiplied only once.

@@ -13,16 +13,16 @@ from torchmetrics import Metric
 from explainmetrics.concepts.examples.activations import collect
 from explainmetrics.concepts.examples.comparisons import ConceptSets
 from explainmetrics.concepts.selection import TargetClasses
-from explainmetrics.concepts.sinks import SinkSearch, sinks_at, sinks_fact
+from explainmetrics.concepts.sinks import SinkSearch, describe_sinks, sinks_at
 from explainmetrics.concepts.study.directions import Directions, FittedDirections, FixedDirections
 from explainmetrics.concepts.study.example_passes import ExamplePasses
-from explainmetrics.concepts.study.fixed_cavs import layers_seen_to_train
+from explainmetrics.concepts.study.fixed_cavs import trainable_layers_by_forward
 from explainmetrics.concepts.study.gradient_sums import GradientSums
 from explainmetrics.concepts.study.impact import Subtraction
 from explainmetrics.concepts.study.options import Study
 from explainmetrics.concepts.study.report import TCAVReport
 from explainmetrics.concepts.study.summary import summarise
-from explainmetrics.core.checks import wide_device
+from explainmetrics.core.checks import device_for_64_bit
 from explainmetrics.core.rows import per_row
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.swallowed_errors import logging_errors
@@ -30,7 +30,7 @@ from explainmetrics.core.types import Layer
 from explainmetrics.data.batch import Batch
 from explainmetrics.data.labels import indices_on
 from explainmetrics.evaluation.loop.evaluator import BindLayers, Evaluator
-from explainmetrics.explainers.pass_cache import GradientNeed, PassCache, TakenGradients
+from explainmetrics.explainers.pass_cache import BatchGradients, GradientNeed, PassCache
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.description import Description, conclusions
 from explainmetrics.model.execution.gradients import Selection
@@ -51,11 +51,11 @@ class TCAVEvaluator(Evaluator):
     """One run of a study over one or more DataLoaders (sources). Every rank must call ``start`` and ``compute``.
 
     Attributes:
-        trained_layers: The layers whose output depends on a trainable weight. Set only if ``looks_for_training``.
+        trained_layers: The layers whose output depends on a trainable weight. Set only if ``detects_trainable_layers``.
     """
 
     takes_joined_batches = True
-    looks_for_training = False
+    detects_trainable_layers = False
     trained_layers: Sequence[str] = ()
 
     def __init__(self, study: Study, layers: Sequence[Layer]) -> None:
@@ -82,10 +82,10 @@ class TCAVEvaluator(Evaluator):
         directions: Sequence[Directions] = [FixedDirections(cavs.vectors, runtime.device) for cavs in study.fixed]
         if study.concepts is None:
             self._find_sinks(partial(self._search_data, first), first)
-            if self.looks_for_training and first is not None and first.size != 0 and not self.model.is_sharded:
+            if self.detects_trainable_layers and first is not None and first.size != 0 and not self.model.is_sharded:
                 # This only decides on a warning, so it must not fail the run.
                 with logging_errors("Looking for weights that train"):
-                    self.trained_layers = layers_seen_to_train(self.model, self.model.prepare(first))
+                    self.trained_layers = trainable_layers_by_forward(self.model, self.model.prepare(first))
         else:
             directions = self._fit(study.concepts, first)
         self._directions = dict(zip(self._layers, directions, strict=True))
@@ -107,11 +107,11 @@ class TCAVEvaluator(Evaluator):
         self._last = replace(model, hints=self.model.hints), batch
         if self._needs_task:
             self.model.task(model.facts(batch), batch).require(batch)
-        batch = self._targets.with_read_labels(batch, model)
+        batch = self._targets.with_parsed_labels(batch, model)
         if shared is not None and (batch.labels is not None or self._study.classes is None):
             self._score_shared(batch, shared, self._sums[source])
             return
-        batch = self._targets.without_others(batch, self.model)
+        batch = self._targets.drop_other_classes(batch, self.model)
         if batch.real == slice(0) and self._has_run and not self.model.is_sharded:
             return  # no sample to score; the first batch runs regardless, to validate the set-up
         self._has_run = True
@@ -141,7 +141,7 @@ class TCAVEvaluator(Evaluator):
         cavs = {layer: replace(fitted, sinks=self._poolings[layer].sinks) for layer, fitted in report.cavs.items()}
         sinks = {layer: pooling.sinks for layer, pooling in self._poolings.items() if pooling.pool == "mean"}
         evidence = "the first examples' sizes" if self._study.sinks is None else "your option"
-        facts = [*facts, *(sinks_fact(layer, positions, evidence) for layer, positions in sinks.items())]
+        facts = [*facts, *(describe_sinks(layer, positions, evidence) for layer, positions in sinks.items())]
         notes = [*notes, *(_SINKS.format(layer, list(positions)) for layer, positions in sinks.items() if positions)]
         return TCAVReport(report.rows, notes, cavs, Description(facts), self._pictures)
 
@@ -193,7 +193,7 @@ class TCAVEvaluator(Evaluator):
             (concepts.sets[0], concepts.sets[-1]),
         )
         passes.draw(concepts)
-        concepts = concepts.of_all_ranks(self._runtime)
+        concepts = concepts.gathered_from_ranks(self._runtime)
         if needs_checks and not sharded:
             passes.check_same_on_every_rank(concepts.sets)
         # Search the negatives too: a position that is large only in a concept's examples is the concept, not a sink.
@@ -214,7 +214,7 @@ class TCAVEvaluator(Evaluator):
         return fitted
 
     def _empty_sums(self) -> dict[str, GradientSums]:
-        targets, device = len(self._study.targets), wide_device(self._runtime.device)
+        targets, device = len(self._study.targets), device_for_64_bit(self._runtime.device)
         return {
             layer: GradientSums(targets, directions, impact=self._study.options.impact).to(device)
             for layer, directions in self._directions.items()
@@ -229,7 +229,7 @@ class TCAVEvaluator(Evaluator):
                 self._add(targets, gradients, forward_pass, sums)
         self._add_impact(forward_pass, selection, sums)
 
-    def _score_shared(self, batch: Batch, taken: TakenGradients, sums: Mapping[str, GradientSums]) -> None:
+    def _score_shared(self, batch: Batch, taken: BatchGradients, sums: Mapping[str, GradientSums]) -> None:
         """Add gradients that were already computed in the shared pass to ``sums``."""
         scores = taken.found.scores
         selection = self._targets.select(scores, batch)

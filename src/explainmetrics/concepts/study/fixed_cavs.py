@@ -12,14 +12,14 @@ from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.layers import find_layers
 from explainmetrics.model.training import few_rows, weights_behind
 
-MOVING = (
+FIXED_CAVS_WARNING = (
     "Weights up to layer {!r} require gradients. Once they train, fixed `cavs` stop matching the activations, and "
     "their scores mean nothing. Freeze those weights, or pass `concepts` and `negatives`, which are refitted at every "
     "run."
 )
 
 
-def layers_known_to_train(model: nn.Module, names: Sequence[str]) -> list[str]:
+def trainable_layers_by_structure(model: nn.Module, names: Sequence[str]) -> list[str]:
     """Return the layers with trainable weights in them, or before them in an ``nn.Sequential``.
 
     It runs no forward pass.
@@ -40,7 +40,7 @@ def _weights_up_to(layer: nn.Module, module: nn.Module) -> Iterator[nn.Parameter
         yield from _weights_up_to(layer, children[index])
 
 
-def layers_seen_to_train(model: BoundModel, batch: Batch) -> list[str]:
+def trainable_layers_by_forward(model: BoundModel, batch: Batch) -> list[str]:
     """Return the layers whose output depends on a trainable weight, from one forward pass over a few samples."""
     rows, trained = few_rows(batch, model.facts(batch)), list[str]()
 

@@ -61,7 +61,7 @@ class GradientSums(SignCounter):
         self, directions: FittedDirections, concept: int, targets: Tensor, falls: Tensor, slopes: Tensor
     ) -> None:
         """Add a batch's drops in output for one concept, and their gradients, to the sums for ``impact``."""
-        ((_, projections),) = directions.onto_examples(slopes, [concept])
+        ((_, projections),) = directions.project_onto_examples(slopes, [concept])
         rows, counted = targets.clamp(min=0).to(self.device), (targets >= 0).to(self.device)[:, None]
         falls = falls.to(self.device).double()
         for state, values in (

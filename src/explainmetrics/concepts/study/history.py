@@ -78,7 +78,7 @@ class TCAVHistory:
         """Return a history with only the runs on the DataLoader with this index."""
         return TCAVHistory(run for run in self._runs if run.moment.loader == loader)
 
-    def leads_up_to(self, step: int) -> bool:
+    def ends_at_step(self, step: int) -> bool:
         """Check whether the last run during ``fit`` was at ``step``, so that the history is of the current weights."""
         return [run.moment.step for run in self._runs if run.moment.stage == "fit"][-1:] == [step]
 

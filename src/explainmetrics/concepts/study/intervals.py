@@ -54,7 +54,7 @@ class _Influences(NamedTuple):
         return np.square(by_source)
 
 
-def impact_reach(projections: Array, sampling: Sampling, samples_variance: Array, alpha: float) -> Array:
+def impact_half_width(projections: Array, sampling: Sampling, samples_variance: Array, alpha: float) -> Array:
     """Return the half-width of the impact's confidence interval, for each target.
 
     Args:

@@ -12,7 +12,7 @@ from typing_extensions import TypeAliasType, Unpack
 from explainmetrics.concepts.concept import Concept
 from explainmetrics.concepts.examples.comparisons import Concepts
 from explainmetrics.concepts.study.evaluator import TCAVEvaluator
-from explainmetrics.concepts.study.fixed_cavs import MOVING, layers_known_to_train
+from explainmetrics.concepts.study.fixed_cavs import FIXED_CAVS_WARNING, trainable_layers_by_structure
 from explainmetrics.concepts.study.history import TCAVHistory
 from explainmetrics.concepts.study.options import Study, StudyKwargs, StudyOptions
 from explainmetrics.concepts.study.report import MOST_BARS, TCAVReport
@@ -80,7 +80,7 @@ class LoggedStudy(Logged[TCAVEvaluator]):
 
     def new_evaluator(self, loaders: int, *, is_trial: bool) -> TCAVEvaluator:
         evaluator = TCAVEvaluator(self._study, self._layers)
-        evaluator.looks_for_training = self._watches_fixed_cavs
+        evaluator.detects_trainable_layers = self._watches_fixed_cavs
         return evaluator
 
     def prepare_for_training(self, model: nn.Module, *, warns: bool, is_frozen_later: bool = False) -> None:
@@ -91,12 +91,12 @@ class LoggedStudy(Logged[TCAVEvaluator]):
         self._watches_fixed_cavs = bool(self._study.fixed) and warns
         if self._watches_fixed_cavs and not is_frozen_later:
             with suppress(ValueError):  # `configure_model` may create the layer later
-                self._warn_of_training(layers_known_to_train(model, layer_names(model, self._layers)))
+                self._warn_of_training(trainable_layers_by_structure(model, layer_names(model, self._layers)))
 
     def _warn_of_training(self, layers: Sequence[str]) -> None:
         if layers and self._watches_fixed_cavs:
             self._watches_fixed_cavs = False
-            warnings.warn(MOVING.format(layers[0]), stacklevel=2)
+            warnings.warn(FIXED_CAVS_WARNING.format(layers[0]), stacklevel=2)
 
     def results(
         self, evaluator: TCAVEvaluator, loader: int, runtime: Runtime, *, is_trial: bool
@@ -108,7 +108,7 @@ class LoggedStudy(Logged[TCAVEvaluator]):
         for entry in entries(self.name, self._layers, self._study, self.log_rows):
             yield entry.key, entry.value(report)
 
-    def check_again(self) -> None:
+    def reset_setup_checks(self) -> None:
         self._study.is_checked = False
 
     def remember(self, moment: Moment) -> None:
@@ -116,7 +116,7 @@ class LoggedStudy(Logged[TCAVEvaluator]):
         indices = [entry.rows[0] for entry in logged if entry.field == "score"]
         for loader, report in enumerate(self.reports, moment.loader):
             self.history.add(moment._replace(loader=loader), [report.rows[index] for index in indices])
-            if self.history.leads_up_to(moment.step):
+            if self.history.ends_at_step(moment.step):
                 report.history = self.history.of_loader(loader)
 
     def withdraw(self) -> None:

@@ -28,7 +28,7 @@ Test = Literal["permutation", "ttest"]
 # Class indices, or names with their indices.
 Targets = TypeAliasType("Targets", Sequence[int] | Mapping[str, int] | int | Iterable[int])
 # Vectors or their file, for one layer or by layer.
-GivenCAVs = TypeAliasType("GivenCAVs", Mapping[str, FilePath | CAVsLike] | FilePath | CAVsLike)
+GivenCAVs = Mapping[str, FilePath | CAVsLike] | FilePath | CAVsLike
 
 
 class FixedCAVs(NamedTuple):

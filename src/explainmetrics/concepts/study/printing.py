@@ -11,7 +11,7 @@ WIDTH = 80
 _MOST_NAMED = 3  # findings that the summary names
 
 
-def print_rows(shown: Sequence[TCAVRow], rows: Sequence[TCAVRow], notes: Sequence[str]) -> str:
+def format_report(shown: Sequence[TCAVRow], rows: Sequence[TCAVRow], notes: Sequence[str]) -> str:
     """Return a table of the ``shown`` rows for each layer, then the notes, and then the findings of all ``rows``."""
     blocks = []
     for layer in dict.fromkeys(row.layer for row in shown):

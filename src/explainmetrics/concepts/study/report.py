@@ -10,7 +10,7 @@ import numpy as np
 from explainmetrics.concepts.cavs import CAVs
 from explainmetrics.concepts.study.history import TCAVHistory
 from explainmetrics.concepts.study.presenting import study_sections, study_table
-from explainmetrics.concepts.study.printing import findings, print_rows
+from explainmetrics.concepts.study.printing import findings, format_report
 from explainmetrics.concepts.study.row import TCAVRow, group_names
 from explainmetrics.core.checks import check_choice, distinct
 from explainmetrics.core.documents import Document, from_number, load_document, save_document, to_number
@@ -134,7 +134,7 @@ class TCAVReport:
 
     def __repr__(self) -> str:
         shown = self.rows if len(self.rows) <= _MOST_PRINTED else self.strongest(_MOST_PRINTED // 2)
-        return print_rows(shown, self.rows, self.notes)
+        return format_report(shown, self.rows, self.notes)
 
     def plot(self, kind: Literal["bars", "heatmap"] = "bars", ax: "Axes | None" = None) -> Plot:
         """Plot the scores as bars with error bars, or as a class by concept heat map. Return the figure and axes.

@@ -11,7 +11,7 @@ from explainmetrics.concepts.study.permutations import Units, within_strata
 from explainmetrics.concepts.study.tails import Array
 
 
-def units_of(values: Array, sampling: Sampling) -> Units | None:
+def permutation_units(values: Array, sampling: Sampling) -> Units | None:
     """Reduce the examples' ``(n, columns)`` values to independent units for the permutation test.
 
     Examples from one source (a user's group, or near-duplicates) are combined. Return None if there are too few units.

@@ -11,12 +11,18 @@ from torch.nn.functional import normalize
 
 from explainmetrics.concepts.study.directions import Directions, FittedDirections
 from explainmetrics.concepts.study.gradient_sums import DIRECTION_UNIT, GradientSums
-from explainmetrics.concepts.study.intervals import effect_bounds, impact_reach
+from explainmetrics.concepts.study.intervals import effect_bounds, impact_half_width
 from explainmetrics.concepts.study.options import Study
 from explainmetrics.concepts.study.permutations import Units, permutation_test
 from explainmetrics.concepts.study.report import TCAVReport
 from explainmetrics.concepts.study.row import TCAVRow
-from explainmetrics.concepts.study.significance import chance_alignment, effect_size, smallest_p_value, t_test, units_of
+from explainmetrics.concepts.study.significance import (
+    chance_alignment,
+    effect_size,
+    permutation_units,
+    smallest_p_value,
+    t_test,
+)
 from explainmetrics.concepts.study.tails import Array
 from explainmetrics.functional.tcav import SignCounts, project, rescale
 from explainmetrics.results.statistics import holm
@@ -85,7 +91,7 @@ def _impact(directions: FittedDirections, sums: GradientSums, alpha: float) -> R
     slopes, impact, half_width = (sums.slopes.cpu() / count).numpy(), mean.numpy(), np.full(mean.shape, np.nan)
     for c, (contrast, span) in enumerate(zip(directions.contrasts, directions.spans, strict=True)):
         if contrast.flaw is None:
-            half_width[:, c] = impact_reach(slopes[:, span].T, contrast.sampling, variance[:, c], alpha)
+            half_width[:, c] = impact_half_width(slopes[:, span].T, contrast.sampling, variance[:, c], alpha)
     return {"impact": impact, "impact_low": impact - half_width, "impact_high": impact + half_width}
 
 
@@ -96,7 +102,7 @@ def _test(study: Study, directions: FittedDirections, sums: GradientSums, scores
     alignments = project(gradients, normalize(rescale(directions.differences), eps=1e-30))
     fitted = [number for number, fit in enumerate(directions.fits) if fit.flaw is None]
     pending: dict[bytes, dict[int, Units]] = defaultdict(dict)
-    for c, projections in directions.onto_examples(gradients, fitted):
+    for c, projections in directions.project_onto_examples(gradients, fitted):
         values, sampling = projections.cpu().double().numpy().T, directions.contrasts[c].sampling
         effects[:, c] = effect_size(values, sampling)
         lows[:, c], highs[:, c] = effect_bounds(values, sampling, effects[:, c], study.options.alpha)
@@ -105,7 +111,7 @@ def _test(study: Study, directions: FittedDirections, sums: GradientSums, scores
         )
         if study.options.test == "ttest":
             p_values[:, c] = [t_test(*np.split(runs, 2)) for runs in scores[:, c]]
-        elif (units := units_of(values, sampling)) is not None:
+        elif (units := permutation_units(values, sampling)) is not None:
             pending[units.positive.tobytes() + units.strata.tobytes()][c] = units
         if sum(units.values.size for group in pending.values() for units in group.values()) > _TESTED_AT_ONCE:
             _run_permutation_tests(pending, study.options.seed, p_values)
@@ -153,7 +159,7 @@ def _concept_notes(study: Study, layer: str, directions: FittedDirections) -> It
         elif failed := int(fit.runs[:runs, 0].isnan().sum()):
             yield f"Concept {contrast.name!r} found no CAV at layer {layer!r} in {failed} of {runs} runs."
         elif study.options.test == "permutation":
-            units = units_of(np.zeros((len(contrast.sampling.sides), 1)), contrast.sampling)
+            units = permutation_units(np.zeros((len(contrast.sampling.sides), 1)), contrast.sampling)
             if units is None or smallest_p_value(units) * tests > study.options.alpha:
                 yield (
                     f"Concept {contrast.name!r} has too few examples to be found significant at layer {layer!r}, "

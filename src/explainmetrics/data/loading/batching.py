@@ -14,9 +14,9 @@ from explainmetrics.core.types import Data, MaskFn, UnpackFn
 from explainmetrics.data.batch import Batch, is_bare, read_batch
 from explainmetrics.data.conversion import as_tensor
 from explainmetrics.data.loading.loaders import private_copy, yields_batches
-from explainmetrics.data.loading.samples import ByShape, collated, has_columns, samples_in
+from explainmetrics.data.loading.samples import ShapeBatchSampler, collated, has_columns, samples_in
 from explainmetrics.data.nested import count_rows, is_array, is_numbers, listed, plain, take
-from explainmetrics.data.texts import is_texts, marking_columns, texts_in
+from explainmetrics.data.texts import is_texts, mark_text_columns, texts_in
 
 
 class Piece(NamedTuple):
@@ -35,10 +35,10 @@ def read_item(item: object, unpack: UnpackFn | None, mask: MaskFn | None, *, reg
     return read_batch(item, unpack, mask, regions=regions)
 
 
-def as_loaded_by(loader: object, item: object) -> object:
+def mark_loader_text_columns(loader: object, item: object) -> object:
     """Return a batch from ``loader`` with its text columns marked, so that they cannot be confused with text pairs."""
     is_collated = getattr(loader, "collate_fn", None) is default_collate
-    return marking_columns(item, is_collated=is_collated) if texts_in(item) else item
+    return mark_text_columns(item, is_collated=is_collated) if texts_in(item) else item
 
 
 def split(inputs: object, step: int, what: str) -> tuple[list[object], int]:
@@ -58,7 +58,7 @@ def batches_of(data: Data, step: int, *, unpacks: bool, regions: bool = False) -
     ``regions``, a tuple of three is inputs, labels and regions, and not three batches.
     """
     if (samples := samples_in(data)) is not None:
-        return DataLoader(samples, batch_sampler=ByShape(samples, step), collate_fn=collated)
+        return DataLoader(samples, batch_sampler=ShapeBatchSampler(samples, step), collate_fn=collated)
     if isinstance(data, IterableDataset) and yields_batches(data):
         return private_copy(data)
     if isinstance(data, Dataset):

@@ -70,7 +70,7 @@ def _without_accelerate(base: DataLoader[object]) -> DataLoader[object]:
     return loader
 
 
-def whole_batches(batches: Any) -> Any:
+def unsharded_batch_sampler(batches: Any) -> Any:
     """Return the unsharded batch sampler inside Accelerate's ``BatchSamplerShard``, and any other unchanged."""
     return batches.batch_sampler if hasattr(batches, "even_batches") else batches
 
@@ -117,7 +117,7 @@ def row_sampler(loader: object) -> Any:
 
 def sampler_of(loader: object) -> object:
     """Return the sampler of single indices. With a ``batch_sampler``, ``loader.sampler`` is only a placeholder."""
-    batches = whole_batches(row_sampler(loader))
+    batches = unsharded_batch_sampler(row_sampler(loader))
     return getattr(loader if batches is None else batches, "sampler", None)
 
 
@@ -136,7 +136,9 @@ def unshuffled(loader: DataLoader[object], seed: int) -> DataLoader[object]:
         with keep_random_state(None, seed):
             vars(private)["sampler"] = sorted(private.sampler)
     if _shuffles(sampler) and row_sampler(private) is not row_sampler(loader):
-        vars(whole_batches(row_sampler(private)))["sampler"] = SequentialSampler(range(len(cast(Sized, sampler))))
+        vars(unsharded_batch_sampler(row_sampler(private)))["sampler"] = SequentialSampler(
+            range(len(cast(Sized, sampler)))
+        )
     return private
 
 

@@ -27,7 +27,7 @@ from explainmetrics.data.loading.loaders import (
     private_sampler,
     row_sampler,
     sampler_of,
-    whole_batches,
+    unsharded_batch_sampler,
 )
 from explainmetrics.data.nested import tensors_in
 from explainmetrics.data.texts import texts_in
@@ -37,13 +37,13 @@ _PADS_AT_END = ("DistributedSampler.__iter__", "DistributedSamplerWrapper.__iter
 _LIBRARIES = ("torch", "lightning", "lightning_fabric")
 
 
-def is_shared_out(loader: object) -> bool:
+def is_sharded_across_ranks(loader: object) -> bool:
     """Check whether the loader shards one dataset across ranks, with a ``DistributedSampler`` or with Accelerate."""
     batches = row_sampler(loader)
-    return isinstance(sampler_of(loader), DistributedSampler) or whole_batches(batches) is not batches
+    return isinstance(sampler_of(loader), DistributedSampler) or unsharded_batch_sampler(batches) is not batches
 
 
-class RepeatedSample:
+class SamplerPadding:
     """A tracker for the samples that a sampler repeats so that all ranks get equally many, over one run of a loader.
 
     This padding normally comes last on a rank: one sample with a ``DistributedSampler``, or several with Accelerate.
@@ -53,8 +53,8 @@ class RepeatedSample:
         self._batch, self._rows = -1, 0
         self._loader = loader
         batches, sampler = row_sampler(loader), sampler_of(loader)
-        self._shard = batches if whole_batches(batches) is not batches else None
-        self._has_other_sampler, self._is_padding_hidden = not is_shared_out(loader), False
+        self._shard = batches if unsharded_batch_sampler(batches) is not batches else None
+        self._has_other_sampler, self._is_padding_hidden = not is_sharded_across_ranks(loader), False
         self._index_sampler = loader.sampler if isinstance(loader, DataLoader) and batches is None else batches
         self._real_flags: dict[int, list[bool]] | None = None  # for a batch with padding, which rows are real
         if not isinstance(sampler, DistributedSampler):

@@ -62,7 +62,7 @@ def samples_in(data: Any) -> Any:
     return list(zip(inputs, as_tensor(labels, "labels"), *regions, strict=True))
 
 
-class ByShape:
+class ShapeBatchSampler:
     """A batch sampler that groups samples of the same shape.
 
     The largest batches come first, since the model is probed on the first one, and a single sample reveals little.

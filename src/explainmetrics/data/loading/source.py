@@ -25,7 +25,7 @@ from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Data
 from explainmetrics.data.batch import Batch, Extent, read_batch
-from explainmetrics.data.loading.batching import Piece, as_loaded_by, batches_of
+from explainmetrics.data.loading.batching import Piece, batches_of, mark_loader_text_columns
 from explainmetrics.data.loading.loaders import (
     RecordedDraws,
     has_stock_iteration,
@@ -34,8 +34,8 @@ from explainmetrics.data.loading.loaders import (
     sampler_of,
     unshuffled,
 )
-from explainmetrics.data.loading.repeats import Checksum, RepeatedSample, is_shared_out
-from explainmetrics.data.loading.samples import ByShape, collated
+from explainmetrics.data.loading.repeats import Checksum, SamplerPadding, is_sharded_across_ranks
+from explainmetrics.data.loading.samples import ShapeBatchSampler, collated
 from explainmetrics.data.nested import count_rows, listed, tensors_in
 from explainmetrics.data.regions import as_corners, box_format
 
@@ -60,8 +60,8 @@ class Source:
 
     def __init__(self, loader: object, runtime: Runtime) -> None:
         self.number, self.has_order, self.repeats_an_earlier_rank = -1, True, False
-        self._checksum = Checksum() if runtime.world_size > 1 and not is_shared_out(loader) else None
-        self._loader, self._runtime, self._padding = loader, runtime, RepeatedSample(loader)
+        self._checksum = Checksum() if runtime.world_size > 1 and not is_sharded_across_ranks(loader) else None
+        self._loader, self._runtime, self._padding = loader, runtime, SamplerPadding(loader)
         self._indices: Tensor | None = None
         self._rows_before = self._rows = 0
         self._subsets: dict[tuple[int, int], Tensor] = {}
@@ -91,7 +91,7 @@ class Source:
 
     def unambiguous(self, item: object) -> object:
         """Return the current batch with its text columns marked, which depends on the loader's ``collate_fn``."""
-        return item if isinstance(item, Piece) else as_loaded_by(self._loader, item)
+        return item if isinstance(item, Piece) else mark_loader_text_columns(self._loader, item)
 
     def place(self, batch: Batch) -> Batch:
         """Return the current batch with its ``positions`` set, and its padding rows marked as not ``real``."""
@@ -119,7 +119,7 @@ class Source:
         real = _select(self._padding.real_rows(self.number, size), range(size))
         return _with_real_rows(batch, [index for index, row in enumerate(rows.tolist()) if row in real])
 
-    def note_contents(self, batch: Batch) -> None:
+    def update_checksum(self, batch: Batch) -> None:
         """Add a batch to the checksum that detects ranks with the same data. Call once for each batch."""
         if self._checksum is not None:
             self._checksum.add(batch)
@@ -139,7 +139,7 @@ class Source:
             raise ValueError(_NO_SUBSET)
         return torch.arange(self.size, device="cpu")
 
-    def with_corners(self, batch: Batch, item: object) -> Batch:
+    def with_xyxy_boxes(self, batch: Batch, item: object) -> Batch:
         """Return the batch with its boxes converted to XYXY from the dataset's box format, which collating drops.
 
         Only boxes taken unchanged from the loader's ``item`` are converted, since ``unpack`` may have converted others.
@@ -172,7 +172,7 @@ class Source:
         self.repeats_an_earlier_rank = total is not None and total in totals[: self._runtime.rank]
 
 
-class OwnSource(Source):
+class IteratedSource(Source):
     """A ``Source`` that iterates the data itself, without changing the state of the user's loader or generators.
 
     Attributes:
@@ -185,12 +185,12 @@ class OwnSource(Source):
         loader = unshuffled(self._items, seed) if isinstance(self._items, DataLoader) else self._items
         super().__init__(loader, runtime)
         if runtime.world_size == 1 and isinstance(sampler_of(loader), DistributedSampler):
-            self._padding = RepeatedSample(None)
+            self._padding = SamplerPadding(None)
         self.whole = read_batch(data, regions=True) if _are_pieces(loader) else None
-        if isinstance(data, tuple) and isinstance(row_sampler(loader), ByShape):
+        if isinstance(data, tuple) and isinstance(row_sampler(loader), ShapeBatchSampler):
             self.whole = Batch(None, (), listed(data[1]))  # for the labels
         self.length = length_hint(loader) or None
-        self._is_shared = is_shared_out(loader)
+        self._is_shared = is_sharded_across_ranks(loader)
         self._items, self._start, self._stride, self._draws = loader, 0, 1, None
         self._seed, self._sampler, self._all_positions = seed, cast(Any, None), torch.zeros(0, dtype=torch.long)
         self._counts_in_order = not _samples_by_index(loader) and not self._is_shared
@@ -218,7 +218,7 @@ class OwnSource(Source):
     def __iter__(self) -> Iterator[object]:
         return iter(self._items)
 
-    def follow_earlier_ranks(self) -> None:
+    def offset_by_lower_ranks(self) -> None:
         """Offset this rank's positions by the lower ranks' dataset sizes, unless the ranks share one dataset.
 
         Also find the sampler's padding. Call on every rank, before the run.
@@ -251,7 +251,7 @@ class OwnSource(Source):
             ].tolist()
             batches = list(BatchSampler(kept, self._sampler.batch_size, drop_last=False))
             self._draw_from(batches)
-            self._padding, self.length = RepeatedSample(None), len(batches) or None
+            self._padding, self.length = SamplerPadding(None), len(batches) or None
 
     def _first_checksum(self) -> int | None:
         """Return the checksum of the first batch, or None if it cannot be read."""

@@ -12,7 +12,7 @@ from explainmetrics.core.checks import check_count
 from explainmetrics.core.pickling import PicklesLambdas
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Forward, Layer, Layers, MaskFn, Model, TargetRule, UnpackFn
-from explainmetrics.data.batch import USUAL_ROWS, Batch
+from explainmetrics.data.batch import DEFAULT_BATCH_SIZE, Batch
 from explainmetrics.data.loading.batching import read_item
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
 from explainmetrics.model.bound import BoundModel, bind_model
@@ -76,7 +76,7 @@ class ReadingOptions(PicklesLambdas):
     @property
     def step(self) -> int:
         """The batch size for data that is not batched already."""
-        return self.batch_size or USUAL_ROWS
+        return self.batch_size or DEFAULT_BATCH_SIZE
 
 
 class Evaluator(ABC):
@@ -135,7 +135,7 @@ class Evaluator(ABC):
         """
         return None
 
-    def raise_faults(self) -> None:  # noqa: B027
+    def raise_deferred_errors(self) -> None:  # noqa: B027
         """Raise the errors of any deferred checks. Called before the ranks exchange their results."""
 
     @abstractmethod

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Data, Model
-from explainmetrics.data.loading.source import OwnSource
+from explainmetrics.data.loading.source import IteratedSource
 from explainmetrics.evaluation.loop.evaluator import Evaluator, Readings
 from explainmetrics.evaluation.loop.failures import Failures
 from explainmetrics.evaluation.loop.regrouping import joined
@@ -35,7 +35,7 @@ def run(
     regions: bool = False,
     progress: Progress | None = None,
     failures: Failures | None = None,
-) -> OwnSource:
+) -> IteratedSource:
     """Run the evaluators over ``data``, and return the source that it was read through.
 
     With ``regions``, a tuple of three means ``(inputs, labels, regions)`` and not three batches.
@@ -43,8 +43,8 @@ def run(
     lead, has_shards = evaluators[0], is_sharded(owner(model))
     with runtime.failing_together(), keep_random_state(runtime.device), torch.inference_mode(False), torch.no_grad():
         unpacks, options = lead.options.unpack is not None, lead.options
-        source = OwnSource(data, options.step, options.seed, runtime, unpacks=unpacks, regions=regions)
-        source.follow_earlier_ranks()
+        source = IteratedSource(data, options.step, options.seed, runtime, unpacks=unpacks, regions=regions)
+        source.offset_by_lower_ranks()
         if any(evaluator.options.max_samples for evaluator in evaluators):
             source.find_population()
         if options.max_samples is not None and len(evaluators) == 1 and not has_shards:
@@ -69,7 +69,7 @@ def run(
 
 
 def _read_batches(
-    runner: Runner, source: OwnSource, evaluators: Sequence[Evaluator], title: str | None
+    runner: Runner, source: IteratedSource, evaluators: Sequence[Evaluator], title: str | None
 ) -> Iterator[Readings]:
     """Yield the non-empty batches until every evaluator has failed or reached ``max_batches``."""
     total = min(filter(None, (source.length, evaluators[0].max_batches)), default=None)

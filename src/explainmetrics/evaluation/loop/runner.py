@@ -97,7 +97,7 @@ class Runner:
                     batch = next(reusable, None) or self._read(evaluator, item, loader)
                     readings[evaluator] = replace(batch, target=evaluator.target)
         for batch in list(readings.values())[:1]:
-            loader.note_contents(batch)
+            loader.update_checksum(batch)
         return readings
 
     def takes(self, evaluator: Evaluator, batch_number: int) -> bool:
@@ -114,7 +114,7 @@ class Runner:
         return self.runtime
 
     def _read(self, evaluator: Evaluator, item: object, source: Source) -> Batch:
-        batch = self._for_estimator(source.place(source.with_corners(evaluator.read(item), item)), evaluator)
+        batch = self._for_estimator(source.place(source.with_xyxy_boxes(evaluator.read(item), item)), evaluator)
         return batch.in_columns(self._columns.setdefault(evaluator, batch.columns), "A batch")
 
     def _for_estimator(self, batch: Batch, evaluator: Evaluator) -> Batch:
@@ -217,14 +217,14 @@ class Runner:
             return rows_that_fit(model, batch)
         return 0 if model.facts(batch).work is None else usual_size
 
-    def raise_faults(self) -> None:
+    def raise_deferred_errors(self) -> None:
         """Raise the errors of the deferred checks. This synchronises with the device."""
         for group, faults in self._faults.items():
             with self._failures.on_this_rank(*group):
                 raise_first(faults)
         for evaluator in self._active_evaluators():
             with self._failures.on_this_rank(evaluator):
-                evaluator.raise_faults()
+                evaluator.raise_deferred_errors()
 
     def finish(self) -> None:
         """End the run, and raise any deferred error. Call on every rank.
@@ -239,7 +239,7 @@ class Runner:
         with self.runtime.failing_together():
             if self._error is not None:
                 raise self._error
-            self.raise_faults()
+            self.raise_deferred_errors()
             for number, source in enumerate(self.sources):
                 source.finish()
                 for evaluator in self._active_evaluators() if source.repeats_an_earlier_rank else ():

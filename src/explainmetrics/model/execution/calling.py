@@ -19,7 +19,7 @@ from explainmetrics.core.types import Forward, Model
 from explainmetrics.data.batch import Batch, Held
 from explainmetrics.data.nested import map_tensors, plain, tensors_in
 from explainmetrics.data.texts import is_texts
-from explainmetrics.model.execution.libraries import outside_deepspeed
+from explainmetrics.model.execution.libraries import unwrap_deepspeed
 from explainmetrics.model.execution.parts import Parts
 
 T = TypeVar("T")
@@ -41,7 +41,7 @@ def unwrap(model: Model) -> Model:
     """Remove Fabric's, DDP's and DeepSpeed's wrappers, which expect a training step after each forward pass."""
     if isinstance(model, nn.Module) and hasattr(model, "mark_forward_method"):  # Fabric's
         model = cast(nn.Module, model.module)
-    model = outside_deepspeed(model)
+    model = unwrap_deepspeed(model)
     return model.module if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel) else model
 
 

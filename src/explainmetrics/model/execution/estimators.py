@@ -69,7 +69,8 @@ class Estimator:
         if batch.columns and (frame := batch.columns[0]) is not None and not frame.have_own_codes:
             fitted = dict(_fitted_categories(self._estimator))
             columns = (
-                x if x.has_own_codes or x.name not in fitted else x.starting_with(fitted[x.name]) for x in frame.columns
+                x if x.has_own_codes or x.name not in fitted else x.with_known_levels(fitted[x.name])
+                for x in frame.columns
             )
             batch = batch.in_columns((replace(frame, columns=tuple(columns)),), "The data")
         return self._with_numbered_labels(batch)

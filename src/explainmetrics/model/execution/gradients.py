@@ -13,7 +13,7 @@ from torch.autograd.graph import GradientEdge, Node
 from explainmetrics.core.checks import float_dtype
 from explainmetrics.core.rows import per_row
 from explainmetrics.model.execution.modes import deterministic_if_possible
-from explainmetrics.model.trace.endings import ExactSlope
+from explainmetrics.model.trace.endings import ExactGradient
 
 # float16 flushes small gradients to zero, so they are scaled up, and less for samples that overflow.
 _FP16_SCALES = (2.0**15, 2.0**10, 2.0**5, 1.0, 2.0**-5)
@@ -49,7 +49,7 @@ class Differentiator:
 
     table: Tensor
     variables: Sequence[Variable]
-    slopes: Sequence[ExactSlope]
+    slopes: Sequence[ExactGradient]
     sharded: bool
     coarsest: torch.dtype
     anew: "Callable[[], AbstractContextManager[tuple[object, Differentiator]]] | None" = None
@@ -139,7 +139,7 @@ def earlier_nodes(node: Node) -> list[Node]:
     return [other for other, _ in node.next_functions if other is not None]
 
 
-def without_underflow(
+def scaled_backward(
     outputs: Tensor,
     tensors: Sequence[Tensor | GradientEdge],
     seed: Tensor,

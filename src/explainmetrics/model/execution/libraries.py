@@ -63,7 +63,7 @@ def without_accelerates_autocast(module: nn.Module) -> Iterator[None]:
             attributes["forward"] = forward
 
 
-def outside_deepspeed(model: Model) -> Model:
+def unwrap_deepspeed(model: Model) -> Model:
     """Unwrap a DeepSpeed engine, which expects a training step. Its hooks stay on the returned module."""
     if not any(kind.__name__ == "DeepSpeedEngine" for kind in type(model).__mro__):
         return model

@@ -130,7 +130,7 @@ def deterministic_if_possible(run: Callable[[], T]) -> T:
 
 
 @contextmanager
-def own_weight_gradients(module: nn.Module) -> Iterator[None]:
+def protect_weight_gradients(module: nn.Module) -> Iterator[None]:
     """Protect the parameters' accumulated ``grad`` from code in the block that calls ``backward`` or ``zero_grad``."""
     weights = [x for x in Parts.of(module).weights if not is_flattened_by_fsdp(x)]  # FSDP's are protected separately
     with override(weights, "grad", None):

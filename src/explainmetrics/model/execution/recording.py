@@ -69,8 +69,8 @@ def record(call: Callable[[object], object], inputs: object, names: Sequence[str
     nodes = [trace.node(copy) for copy in copies] if trace else []
     taps = Taps(hooks.layers, trace, grad=hooks.grad, keep=hooks.keep, trains=hooks.trains, shifts=hooks.shifts)
     watcher = MaskWatcher(trace)
-    watcher.see_call(None, _by_name(names, copies))
-    watcher.see_tested(hooks.tested, copies)
+    watcher.record_argument_masks(None, _by_name(names, copies))
+    watcher.record_tested_masks(hooks.tested, copies)
 
     def forward() -> object:
         with watcher.attached(hooks.watched), trace or nullcontext():
@@ -79,7 +79,7 @@ def record(call: Callable[[object], object], inputs: object, names: Sequence[str
     may_stop = hooks.may_stop
     with taps.attached():
         outputs = taps.run(forward, may_stop and (lambda: may_stop(watcher.uses, taps.shapes)))
-        watcher.see_operations()
+        watcher.record_operation_masks()
         yield Recording(outputs, tensors, nodes, taps, watcher.uses, trace)
 
 

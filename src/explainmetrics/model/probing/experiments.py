@@ -71,7 +71,7 @@ def output_depends_on_batch(score_fn: ScoreFunction, batch: Batch) -> bool:
     return Rounding().differ(twins[1:], pair[1:], among=pair)
 
 
-def moves_output(score_fn: ScoreFunction, batch: Batch, position: int, rounding: Rounding) -> bool:
+def input_affects_output(score_fn: ScoreFunction, batch: Batch, position: int, rounding: Rounding) -> bool:
     """Check whether the output changes when the input at ``position`` does."""
     x = tensors_in(batch.inputs)[position]
     changed = x + noise_like(x) if x.is_floating_point() else (x == 0).to(x.dtype)

@@ -178,7 +178,7 @@ class ModelFacts:
                 "sequence layer without `batch_first=True`. `batch_size=1` runs each sample alone."
             )
 
-    def texts_under(self, key: SiteKey) -> list[InputRole]:
+    def text_inputs_of(self, key: SiteKey) -> list[InputRole]:
         """Return the text input that a site's positions come from, as a list of one.
 
         The list is empty if there is none, or if several inputs could be meant, as in a decoder.

@@ -25,13 +25,13 @@ from explainmetrics.model.probing.conclusions import read_facts
 from explainmetrics.model.probing.experiments import (
     ScoreFunction,
     do_samples_interact,
+    input_affects_output,
     is_sigmoid_of_any,
-    moves_output,
     sum_to_one_by_value,
 )
 from explainmetrics.model.probing.model_facts import Depth, ModelFacts, SiteKey, Work
 from explainmetrics.model.probing.rounding import coarsest_of
-from explainmetrics.model.probing.sample_axes import SampleAxes, find_sample_axes, keep_slopes
+from explainmetrics.model.probing.sample_axes import SampleAxes, avoid_saturation, find_sample_axes
 from explainmetrics.model.trace.graph import Trace, ancestors
 from explainmetrics.model.trace.masks import InputMask
 
@@ -133,7 +133,7 @@ class Probe:
         can_regroup = interact == "no" and not interacts and not self.keeps_state() and rows_move and _differ(rows)
         facts = replace(facts, noise=rounding.noise, interacts=interacts, work=facts.footprint if can_regroup else None)
         unread = [role.position for role in facts.roles if role.role == "unread"]
-        if used := [position for position in unread if moves_output(score_fn, rows, position, rounding)]:
+        if used := [position for position in unread if input_affects_output(score_fn, rows, position, rounding)]:
             revised = traced.read(used)
             facts = replace(facts, roles=revised.roles, sites=revised.sites)
         if facts.scale != "logit":
@@ -186,7 +186,7 @@ class Probe:
             activations = [x for step in trace.steps for x in step.outputs if not x.is_weight]
             coarsest = coarsest_of({x.dtype for x in activations if not x.is_discrete})
             if output is not None and depth != "nowhere":
-                keep_slopes(trace, output, self.module)
+                avoid_saturation(trace, output, self.module)
                 # FSDP frees its gathered weights after one backward pass.
                 sample_axes, repeats = find_sample_axes(
                     output.table, [*tensors.values(), *embedded], coarsest, may_repeat=self.may_experiment

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 
 from explainmetrics.core.swallowed_errors import log_error
-from explainmetrics.model.execution.gradients import backward, earlier_nodes, without_underflow
+from explainmetrics.model.execution.gradients import backward, earlier_nodes, scaled_backward
 from explainmetrics.model.execution.outputs import Output
 from explainmetrics.model.probing.rounding import Rounding
-from explainmetrics.model.trace.endings import exact_slopes, find_ending
+from explainmetrics.model.trace.endings import attach_exact_gradients, find_ending
 from explainmetrics.model.trace.graph import Trace, reachable
 
 _ROUNDING = 1e-4  # of a sample's own gradient; subtracting a batch's maximum before a softmax leaks this little
@@ -43,11 +43,9 @@ def find_sample_axes(
     leak = max(_ROUNDING, Rounding(coarsest).relative(torch.float32))
     repeats = may_repeat and (not _has_custom_backward(table) or _repeats(table, tensors, *halves[0], leak))
     if repeats and coarsest == torch.float16:
-        halves = [(even, list(without_underflow(table, tensors, seed, coarsest, keep_graph=True)))]
+        halves = [(even, list(scaled_backward(table, tensors, seed, coarsest, keep_graph=True)))]
     if repeats:
-        halves.append(
-            (~even, list(without_underflow(table, tensors, ~even[:, None] * mixing_weights(table), coarsest)))
-        )
+        halves.append((~even, list(scaled_backward(table, tensors, ~even[:, None] * mixing_weights(table), coarsest))))
     results = []
     for number, tensor in enumerate(tensors):
         candidates = axes_of_length(tensor.shape, len(table)).axes
@@ -61,10 +59,10 @@ def find_sample_axes(
     return results, repeats
 
 
-def keep_slopes(trace: Trace, output: Output, module: nn.Module) -> None:
+def avoid_saturation(trace: Trace, output: Output, module: nn.Module) -> None:
     """Keep a saturated final softmax or sigmoid from zeroing a gradient, where only its nonzero pattern matters."""
     ending = find_ending(trace.node(output.source), module)
-    slopes = exact_slopes(ending, trace)
+    slopes = attach_exact_gradients(ending, trace)
     if len(ending.steps) == len(slopes) == 1 and not ending.is_tapped:
         slopes[0].normalise(len(output.table))
 

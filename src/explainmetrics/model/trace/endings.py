@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from explainmetrics.core.checks import wide_device
+from explainmetrics.core.checks import device_for_64_bit
 from explainmetrics.core.rows import per_row
 from explainmetrics.core.subclasses import as_plain
-from explainmetrics.model.trace.graph import SQUASHING, Node, Step, Trace, reachable, sources
+from explainmetrics.model.trace.graph import OUTPUT_ACTIVATIONS, Node, Step, Trace, reachable, sources
 from explainmetrics.model.trace.links import CASTING, COPYING, PERMUTING, RESHAPING
 
 Scale = Literal["logit", "probability", "log_probability"]
@@ -59,7 +59,7 @@ def find_ending(scores: Node, module: nn.Module, constants: Mapping[Node, Tensor
         if all(_required_operand_scales(*requirement) is not None for requirement in requirements) and all(
             map(_are_mixture_weights, weights)
         ):
-            squashing = tuple(step for step in steps if step.name in SQUASHING)
+            squashing = tuple(step for step in steps if step.name in OUTPUT_ACTIVATIONS)
             return Ending(scale, squashing, is_tapped=any(step.name == "tap" for step in steps))
     *_, origin = reachable(
         [scores], lambda node: sources(node)[:1] if node.writer and node.writer.name in _SCALE_PRESERVING else ()
@@ -80,7 +80,7 @@ def _required_operand_scales(node: Node, scale: Scale) -> list[tuple[Node, Scale
     step = node.writer
     if step is None:
         return None
-    if step.name in SQUASHING:
+    if step.name in OUTPUT_ACTIVATIONS:
         return [] if _SCALES[step.name] == scale else None
     operands = [source for source in step.inputs if not source.is_discrete]
     if not operands:
@@ -119,10 +119,10 @@ def _scripted_scale(module: nn.Module) -> Scale:
     operation = next(graph.outputs()).node()
     while (name := operation.kind().removeprefix("aten::").rstrip("_")) in _SCALE_PRESERVING:
         operation = next(operation.inputs()).node()
-    return _SCALES[name] if name in SQUASHING else "logit"
+    return _SCALES[name] if name in OUTPUT_ACTIVATIONS else "logit"
 
 
-class ExactSlope:
+class ExactGradient:
     """A float64 backward pass for one softmax or sigmoid, in place of torch's, which uses the rounded output.
 
     A gradient that is too small for the model's dtype is scaled up, per sample, so that it keeps its direction. After
@@ -154,7 +154,7 @@ class ExactSlope:
     def _backward(self, rounded: tuple[Tensor, ...], incoming: tuple[Tensor | None, ...]) -> tuple[Tensor, ...]:
         if incoming[0] is None:
             return rounded
-        device = wide_device(self._logits.device)
+        device = device_for_64_bit(self._logits.device)
         logits, upstream = self._logits.to(device).double(), incoming[0].to(device).double()
         slope = _logit_gradient(self._name, logits, upstream, self._axis)
         rows = len(logits) if logits.ndim else 1
@@ -168,9 +168,9 @@ class ExactSlope:
         return (scaled_up.to(rounded[0].dtype).to(rounded[0].device),)
 
 
-def exact_slopes(ending: Ending, trace: Trace) -> list[ExactSlope]:
-    """Attach an :class:`ExactSlope` to each step of the ending that requires a gradient, and return them."""
-    return [ExactSlope(step, trace) for step in ending.steps if step in trace.operands]
+def attach_exact_gradients(ending: Ending, trace: Trace) -> list[ExactGradient]:
+    """Attach an :class:`ExactGradient` to each step of the ending that requires a gradient, and return them."""
+    return [ExactGradient(step, trace) for step in ending.steps if step in trace.operands]
 
 
 def _logit_gradient(name: str, logits: Tensor, upstream: Tensor, axis: int) -> Tensor:

@@ -17,7 +17,7 @@ from explainmetrics.data.conversion import unannotated
 T = TypeVar("T")
 
 # The activations that turn logits into probabilities or log-probabilities.
-SQUASHING = ("softmax", "log_softmax", "sigmoid", "log_sigmoid")
+OUTPUT_ACTIVATIONS = ("softmax", "log_softmax", "sigmoid", "log_sigmoid")
 # These hand a tensor's values to code that the trace cannot follow.
 EXITS = ("numpy", "array", "tolist", "item", "dlpack")
 # These read only the shape or the dtype of their other operands.
@@ -78,7 +78,7 @@ class Trace(TorchFunctionMode):
     """Records the torch operations that run inside its ``with`` block.
 
     Attributes:
-        values: The tensors of discrete nodes, and the outputs of softmax and sigmoid steps (``SQUASHING``).
+        values: The tensors of discrete nodes, and the outputs of softmax and sigmoid steps (``OUTPUT_ACTIVATIONS``).
         operands: The logits that each of those steps was applied to.
     """
 
@@ -132,11 +132,11 @@ class Trace(TorchFunctionMode):
         if self._paused:
             return func(*args, **kwargs)
         name, operand = plain_name(func), unannotated(args[0] if args else kwargs.get("input"))
-        if name in SQUASHING and isinstance(operand, Tensor) and func.__name__.endswith("_"):
+        if name in OUTPUT_ACTIVATIONS and isinstance(operand, Tensor) and func.__name__.endswith("_"):
             operand = operand.clone()  # it is about to be overwritten
         result = func(*args, **kwargs)
         step = self.record_call(func, args, kwargs, result)
-        if step is not None and name in SQUASHING and isinstance(operand, Tensor) and operand.requires_grad:
+        if step is not None and name in OUTPUT_ACTIVATIONS and isinstance(operand, Tensor) and operand.requires_grad:
             self.operands[step], self.values[step.outputs[0]] = operand, next(_flatten(unannotated(result), Tensor))
         return result
 

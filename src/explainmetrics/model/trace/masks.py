@@ -105,9 +105,9 @@ class MaskWatcher:
             yield
 
     def _hook(self, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]) -> None:
-        self.see_call(module, dict(zip(parameter_names(module), args, strict=False)) | kwargs)
+        self.record_argument_masks(module, dict(zip(parameter_names(module), args, strict=False)) | kwargs)
 
-    def see_call(self, module: nn.Module | None, arguments: Mapping[str, object]) -> None:
+    def record_argument_masks(self, module: nn.Module | None, arguments: Mapping[str, object]) -> None:
         """Record the masks among a call's arguments. ``module`` is None for the batch's own inputs."""
         tensors = {name: value for name, value in arguments.items() if isinstance(value, Tensor)}
         if self._trace is not None:
@@ -117,14 +117,14 @@ class MaskWatcher:
             nodes = [self._trace.node(tensor) for tensor in marked] if self._trace else []
             self._add(MaskKey(module, name, is_operation=False), MaskUse(trust, read, nodes))
 
-    def see_tested(self, masks: Sequence[InputMask], inputs: Sequence[Tensor]) -> None:
+    def record_tested_masks(self, masks: Sequence[InputMask], inputs: Sequence[Tensor]) -> None:
         """Record the masks that experiments confirmed. Call it before the forward pass, which may modify ``inputs``."""
         for mask in masks:
             nodes = [self._trace.node(inputs[x]) for x in (mask.feature, mask.source)] if self._trace else []
             use = MaskUse(Trust.TESTED, partial(list, [mask.real(inputs)]), nodes)
             self._add(MaskKey(None, mask.words, is_operation=False), use)
 
-    def see_operations(self) -> None:
+    def record_operation_masks(self) -> None:
         """Record the masks that the traced operations used. Call it after the forward pass."""
         if self._trace is not None:
             for step in self._trace.steps:
