@@ -1,3 +1,4 @@
+import gc
 import os
 from unittest import mock
 
@@ -7,6 +8,7 @@ import torch
 from hypothesis import settings
 
 os.environ["MPLBACKEND"] = "Agg"
+gc.set_threshold(100_000)  # with this many libraries loaded, each full collection takes a third of a second
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 

@@ -1,9 +1,13 @@
 """Runs suite.py, in a process for each device."""
 
+from importlib.util import find_spec
+
 import pytest
 import torch
 
-from tests.support.processes import NEEDS_STAND_IN, ROOT, run_python
+from tests.support.processes import NEEDS_STAND_IN, ROOT, run_forked
+
+PYTEST = find_spec("pytest.__main__").origin
 
 
 @pytest.mark.parametrize(
@@ -16,5 +20,5 @@ from tests.support.processes import NEEDS_STAND_IN, ROOT, run_python
 )
 def test_on_a_device(device, monkeypatch):
     monkeypatch.setenv("TEST_DEVICE", device)
-    output = run_python(["-m", "pytest", "-q", "-p", "no:cacheprovider", ROOT / "integration/devices/suite.py"])
+    output = run_forked(PYTEST, "-q", "-p", "no:cacheprovider", ROOT / "integration/devices/suite.py")
     assert " passed" in output

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from tests.support.processes import NEEDS_STAND_IN, free_port, run_python, torchrun
+from tests.support.processes import NEEDS_STAND_IN, free_port, run_forked, run_python, torchrun
 
 SCRIPT = Path(__file__).with_name("scenarios.py")
 PLAIN, GUEST = SCRIPT.with_name("plain_scenarios.py"), SCRIPT.with_name("guest_scenarios.py")
@@ -30,19 +30,12 @@ def assert_ran(scenarios, ranks):
     assert all(Path(f"{scenario}.{rank}").exists() for scenario in scenarios for rank in range(ranks))
 
 
-@pytest.mark.parametrize(
-    ("ranks", "scenarios"),
-    [(1, ["exact"]), (2, [*CORE, "metrics", "training", "self_log", "plain_loops", *ANY_RANKS, *FSDP2])],
-)
-def test_ddp(ranks, scenarios):
-    run_python([SCRIPT, "ddp", ranks, 1, "cpu", *scenarios])
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_ddp(ranks):
+    everything = [*CORE, "metrics", "training", "self_log", *["plain_loops"] * (ranks == 2), *ANY_RANKS, *FSDP2]
+    scenarios = everything if ranks > 1 else ["exact"]
+    run_forked(SCRIPT, "ddp", ranks, 1, "cpu", *scenarios, ranks=ranks)
     assert_ran(scenarios, ranks)
-
-
-def test_torchrun():
-    scenarios = [*CORE, "metrics", "training", "self_log", *ANY_RANKS, *FSDP2]
-    run_python([*torchrun(3, free_port()), SCRIPT, "ddp", 3, 1, "cpu", *scenarios])
-    assert_ran(scenarios, 3)
 
 
 @pytest.mark.parametrize(("ranks", "more"), [(2, ["failures", "hugging_face_trainer"]), (3, [])])
@@ -50,7 +43,7 @@ def test_without_lightning(ranks, more):
     scenarios = ["accelerates_loaders", "data_that_nobody_sharded", "sharded_examples", "discovery", "resuming", *more]
     scenarios += ["losses_and_edits"]
     scenarios += ["fully_sharded", *(["hugging_face_fsdp=1", "hugging_face_fsdp=2"] if more else [])] * len(FSDP2)
-    run_python([*torchrun(ranks, free_port()), PLAIN, *scenarios])
+    run_forked(PLAIN, *scenarios, ranks=ranks)
     assert_ran(scenarios, ranks)
 
 
@@ -66,7 +59,7 @@ def test_deepspeed_under_accelerate(stage, monkeypatch):
 
 def test_failures_on_one_rank_and_lightnings_fsdp():
     scenarios = ["failures", *["fsdp", "fsdp_without_lightning"] * len(FSDP2)]
-    run_python([*torchrun(2, free_port()), GUEST, *scenarios])
+    run_forked(GUEST, *scenarios, ranks=2)
     assert_ran(scenarios, 2)
 
 
@@ -84,7 +77,7 @@ def test_ddp_spawn():
 
 
 def test_two_nodes():
-    """These are also the tests on four ranks."""
+    """These are also the tests on four ranks, and under torchrun. The manual's example uses Lightning's launcher."""
     port = free_port()
     run_python(*([*torchrun(2, port, 2, node), SCRIPT, "ddp", 2, 2, "cpu", *CORE] for node in (0, 1)))
     assert_ran(CORE, 4)
@@ -106,11 +99,11 @@ def test_two_ranks_under_nccls_rules(device):
         "process_groups",
         "objects_leave_from_the_models_device",
     ]
-    run_python([SCRIPT, "ddp", 2, 1, device, *scenarios])
+    run_forked(SCRIPT, "ddp", 2, 1, device, *scenarios, ranks=2)
     assert_ran(scenarios, 2)
 
 
 def test_a_rank_with_empty_loaders_fails_at_once():
     with pytest.raises(AssertionError, match="rank 1 has only empty loaders") as caught:
-        run_python([SCRIPT, "ddp", 2, 1, "cpu", "empty_loader"])
-    assert "['timeout']" not in str(caught.value)
+        run_forked(SCRIPT, "ddp", 2, 1, "cpu", "empty_loader", ranks=2)
+    assert "'timeout'" not in str(caught.value)

@@ -10,7 +10,7 @@ import pandas
 import pytest
 import torch
 
-from tests.support.processes import ROOT, run_python
+from tests.support.processes import ROOT, run_forked, run_python
 
 SNIPPET = re.compile(r"```python\n(.*?)```", re.S)
 PAGES = {page.stem: SNIPPET.findall(page.read_text("utf-8")) for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
@@ -33,7 +33,7 @@ def test_snippets(page):
 
 
 def test_the_demo_finds_its_shortcut():
-    output = run_python([ROOT / "docs/examples/quickstart.py"])
+    output = run_forked(ROOT / "docs/examples/quickstart.py")
     assert re.findall(r"three +(mark 3|control) .*\] +(\D+?) +\d", output) == [
         ("mark 3", "specific"),
         ("control", "not significant"),
