@@ -110,12 +110,21 @@ class Answer(Adapter):
         return self._with_answers(batch, answers, model)
 
     def hold_alike(self, edited: Batch, intact: Batch, model: BoundModel) -> Batch:
-        """Give the edited prompts the intact prompts' answers. Any context is dropped, as the edit may change it."""
-        inputs = (
-            edited.inputs.get("prompt") if isinstance(edited.inputs, Mapping) else read_entries(edited.inputs)["prompt"]
-        )
+        """Hold the edited answers, if the batch has any as texts, and otherwise the intact prompts' answers."""
+        entries, before = read_entries(edited.inputs), read_entries(intact.raw)
+        contexts = zip(entries.get("context", ()), before.get("context", ()), strict=False)
+        for row, (context, old_context) in enumerate(contexts):
+            if context != old_context and entries["prompt"][row] == before["prompt"][row]:
+                raise ValueError(
+                    "An edit changes a 'context' and not its 'prompt'. The context only marks a part of the prompt, "
+                    "which is what the model reads, so edit the prompt."
+                )
+        entries.pop("context", None)  # the edit need not keep it
+        batch = model.prepare(Batch.of(entries))
+        if "answer" in entries:
+            return self.hold(batch, model)
         answers = [[x for x in row if x >= 0] for row in cast(Tensor, intact.held).tolist()]
-        return self._with_answers(model.prepare(Batch.of(inputs)), answers, model)
+        return self._with_answers(batch, answers, model)
 
     def _with_answers(self, batch: Batch, answers: Sequence[TokenIds], model: BoundModel) -> Batch:
         """Return the batch with ``answers`` held fixed, and for a causal model appended to the prompts."""

@@ -89,6 +89,21 @@ class Tokenized(Adapter):
             notes=notes,
         )
 
+    def hold_alike(self, edited: Batch, intact: Batch, model: BoundModel) -> Batch:
+        """Tokenize the edited texts. Raise if truncation takes away all that the edit has changed in one of them."""
+        batch = model.prepare(edited)
+        if batch.notes and intact.raw is not None and batch.raw is not None:
+            before, after = (self.tokens(Batch.of(x.raw)) for x in (intact, batch))
+            ids = [x.inputs["input_ids"] for x in (before, after)]
+            if ids[0].shape == ids[1].shape and ids[0].shape[1] == self.tokenizer.model_max_length:
+                is_full = after.inputs["attention_mask"].all(1) & (ids[0] == ids[1]).all(1)
+                if any(before.texts[row] != after.texts[row] for row in is_full.nonzero()[:, 0].tolist()):
+                    raise ValueError(
+                        f"An edit changes a text only beyond the tokenizer's {ids[0].shape[1]} tokens, so the model "
+                        "would not see it. Shorten the texts first."
+                    )
+        return batch
+
     def check(self, batch: Batch, model: BoundModel) -> None:
         """Raise if the left padding that the tokenizer added to raw texts shifts the model's positions."""
         if batch.raw is not None and self.tokenizer.padding_side == "left":

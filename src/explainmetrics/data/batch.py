@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -13,8 +13,10 @@ from explainmetrics.core.checks import describe
 from explainmetrics.core.subclasses import Subclass, as_plain
 from explainmetrics.core.types import LossKind, MaskFn, TargetRule, UnpackFn
 from explainmetrics.data.conversion import as_tensor
-from explainmetrics.data.frames import Columns, is_frame
+from explainmetrics.data.frame_source import FrameSource, IntegerSource
+from explainmetrics.data.frames import Columns, aligned, is_frame
 from explainmetrics.data.nested import (
+    Constant,
     count_rows,
     is_array,
     keyed_tensors,
@@ -42,6 +44,7 @@ class Held(NamedTuple):
 
     inputs: object
     values: Tensor
+    source: Constant | None = None  # for a table that the model gets as the user gave it; ``values`` are its rows
 
 
 class Extent(NamedTuple):
@@ -79,6 +82,7 @@ class Batch:
         parts: The sizes of the batches that were concatenated into this one, if any.
         follows_positions: Whether an adapter averages the outputs over one class's positions, and ``labels`` name
             that class.
+        whole: All of the in-memory data, if this batch is one that we have split from it.
         real: The leading rows, which count towards results. The rest are ignored, such as repeats that pad the batch.
     """
 
@@ -107,12 +111,14 @@ class Batch:
     parts: tuple[int, ...] = ()
     extent: Extent = field(default_factory=Extent)
     follows_positions: bool = False
+    whole: "Batch | None" = field(default=None, repr=False, compare=False)
     real: slice = field(default_factory=lambda: slice(None))
 
     @classmethod
     def of(cls, inputs: object, labels: object = None) -> "Batch":
         """Build a batch, converting arrays, DataFrames and tensor subclasses in ``inputs`` to plain tensors."""
-        frames, inputs = tuple(_frames_in(inputs)), as_columns(plain(inputs))
+        frames, labels = tuple(_frames_in(inputs)), aligned(labels, inputs, "labels")
+        inputs = as_columns(plain(inputs))
         keyed = list(keyed_tensors(inputs))
         names = tuple(key for key, _ in keyed)
         subclasses = {position: subclass for position, (_, x) in enumerate(keyed) if (subclass := Subclass.of(x))}
@@ -143,6 +149,16 @@ class Batch:
         """The ``(B, ...)`` values that an adapter holds fixed while the inputs are perturbed, or None."""
         return self.inputs.values if isinstance(self.inputs, Held) else None
 
+    @property
+    def source(self) -> FrameSource | IntegerSource | None:
+        """The user's own table, if the model gets that in place of the input tensor."""
+        source = self.inputs.source if isinstance(self.inputs, Held) else None
+        return None if source is None else cast(FrameSource | IntegerSource, source.value)
+
+    def standing_for(self, source: FrameSource | IntegerSource, table: Tensor, rows: Tensor) -> "Batch":
+        """Return the batch with ``table`` as its inputs, from which each call rebuilds these ``rows`` of the source."""
+        return replace(self, inputs=Held(table, rows, Constant(source)), names=(self.names[0], HELD))
+
     def holding(self, values: Tensor) -> "Batch":
         """Return the batch with ``(B, ...)`` values that the adapter gets as ``held`` in every later call."""
         if self.size is not None and values.shape[:1] != (self.size,):
@@ -154,6 +170,12 @@ class Batch:
         """Attach this batch's held values, if it has any, to inputs that the user's code has changed."""
         if (held := self.held) is None:
             return inputs
+        if self.source is not None:
+            if not isinstance(inputs, Tensor):
+                return inputs
+            # Any row serves as a template, since the cells that differ from it are replaced.
+            template = held if len(inputs) == len(held) else held[:1].expand(len(inputs))
+            return Held(inputs, template, Constant(self.source))
         if (rows := count_rows(inputs)) not in (None, len(held)) and len(held) > 1:
             raise ValueError(
                 f"The adapter holds a different value fixed for each of {len(held)} samples, and the model was "
@@ -259,7 +281,7 @@ class Batch:
 
     def in_columns(self, wanted: tuple[Columns | None, ...], what: str) -> "Batch":
         """Return the batch with its DataFrame columns and category codes converted to another batch's, ``wanted``."""
-        if self.columns == wanted or len(self.columns) != len(wanted):
+        if self.source is not None or self.columns == wanted or len(self.columns) != len(wanted):
             return self
         tables = {
             position: torch.from_numpy(reference.convert_from(table.numpy(force=True), current, what)).to(table.device)

@@ -1,7 +1,7 @@
 """Converting DataFrames to numeric arrays and back. pandas is duck-typed, and never imported."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from numbers import Number
 from typing import Any
 
@@ -22,7 +22,7 @@ class Column:
     A category is encoded as its index in ``levels``, or as itself if all categories are numbers.
 
     Attributes:
-        has_own_codes: False for a column of plain strings, whose codes depend on which strings occur in the rows.
+        has_own_codes: False for texts, dates and other objects, whose codes depend on which of them occur in the rows.
     """
 
     name: object
@@ -36,11 +36,10 @@ class Column:
             return cls(name, series.dtype, tuple(series.dtype.categories))
         if series.dtype.kind in "biuf":
             return cls(name, series.dtype, None)
-        if series.dtype.kind != "O":
-            raise TypeError(f"Column {name!r} holds {series.dtype}. Turn it into numbers, or leave it out.")
-        levels = tuple(sorted(series.dropna().unique(), key=str))
-        are_numbers = all(isinstance(x, Number | np.bool_) for x in levels)
-        return cls(name, series.dtype, None if are_numbers else levels, are_numbers)
+        values = series.dropna()
+        if series.dtype.kind == "O" and all(isinstance(x, Number | np.bool_) for x in values):
+            return cls(name, series.dtype, None)
+        return cls(name, series.dtype, tuple(sorted({*map(str, values)})), has_own_codes=False)
 
     @property
     def codes(self) -> Array2D:
@@ -48,16 +47,27 @@ class Column:
         levels = self.levels or ()
         return np.array(levels if all(isinstance(x, Number) for x in levels) else range(len(levels)), float)
 
-    def with_known_levels(self, known: Sequence[object]) -> "Column":
-        """Return the column with the ``known`` strings as its first categories, so their codes are fixed."""
-        others = [x for x in self.levels or () if x not in known]
-        return replace(self, levels=(*known, *others), has_own_codes=True)
+    @property
+    def default(self) -> float:
+        """The number that a removed cell holds by default: 0, or the first category's code."""
+        return float(self.codes[0]) if self.levels and self.has_own_codes else 0.0
 
     def encoded(self, series: Any) -> Array2D:
         """Return the series as floats, with categories as their codes and missing values as NaN."""
         if self.levels is not None:
-            series = series.astype(object).map(dict(zip(self.levels, self.codes, strict=True)))
+            values = series.astype(object)
+            values = values if self.has_own_codes else values.map(str, na_action="ignore")
+            series = values.map(dict(zip(self.levels, self.codes, strict=True)))
+        elif series.dtype == object:  # which may hold None or pandas' NA
+            series = series.where(series.notna(), np.nan)
         return np.asarray(series.to_numpy(float, na_value=np.nan))
+
+    def encoded_checked(self, series: Any, what: str) -> Array2D:
+        """Encode values that the user has given as ``what``, and raise if one is not among the categories."""
+        numbers = self.encoded(series)
+        if (np.isnan(numbers) & series.notna().to_numpy()).any():
+            raise ValueError(f"`{what}` has a value in column {str(self.name)!r} that is not among its categories.")
+        return numbers
 
     def decoded(self, values: Array2D) -> Array2D:
         """Convert numbers back to the column's values. A number between two codes becomes the nearer category."""
@@ -72,14 +82,13 @@ class Column:
 
 @dataclass(frozen=True)
 class Columns:
-    """The metadata needed to rebuild a DataFrame from its numeric array: its columns and its class."""
+    """A DataFrame's columns, which say what the numbers in its array stand for."""
 
     columns: tuple[Column, ...]
-    kind: type[Any]
 
     @classmethod
     def of(cls, frame: Any) -> "Columns":
-        return cls(tuple(Column.of(name, series) for name, series in frame.items()), type(frame))
+        return cls(tuple(Column.of(name, series) for name, series in frame.items()))
 
     @property
     def names(self) -> list[str]:
@@ -97,28 +106,14 @@ class Columns:
         are_codes = all(x.levels is not None for x in self.columns) and (table == table.round()).all()
         return table.astype(np.int64) if are_codes else table
 
-    def decoded(self, table: Array2D) -> Any:
-        """Rebuild a DataFrame from a ``(rows, columns)`` array."""
-        frame = self.kind({x.name: x.decoded(values) for x, values in zip(self.columns, table.T, strict=True)})
-        categories = {x.name: x.dtype for x in self.columns if x.levels is not None}
-        return frame.astype(categories) if categories else frame
+    @property
+    def default_row(self) -> Array2D:
+        """What each column holds when it is removed without a ``baseline``."""
+        return np.array([column.default for column in self.columns])
 
     def named_values(self, given: Any, what: str) -> Array2D:
-        """Encode a Series or DataFrame as a ``(rows, columns)`` array, matching these columns by name.
-
-        A Series is one row, named by its index. Columns that ``given`` lacks are 0.
-        """
-        frame = given if is_frame(given) else given.to_frame().T
-        series = {str(name): values for name, values in frame.items()}
-        if unknown := sorted(series.keys() - {*self.names}):
-            raise ValueError(f"`{what}` has {unknown}, which are not columns of the data. Use the data's names.")
-        table = np.zeros((len(frame), len(self.columns)))
-        for index, (name, column) in enumerate(zip(self.names, self.columns, strict=True)):
-            if name in series:
-                table[:, index] = column.encoded(series[name])
-                if (np.isnan(table[:, index]) & series[name].notna().to_numpy()).any():
-                    raise ValueError(f"`{what}` has a value in column {name!r} that is not among its categories.")
-        return table
+        """Encode a Series or DataFrame as rows, matching the columns by name. Those that it lacks get their default."""
+        return encode_by_name(given, dict(zip(self.names, self.columns, strict=True)), what)
 
     def convert_from(self, table: Array2D, theirs: "Columns", what: str) -> Array2D:
         """Convert an array that was encoded with the columns ``theirs`` to these columns' order and category codes."""
@@ -139,3 +134,37 @@ class Columns:
                     )
                 values[:] = [codes.get(x, np.nan) for x in levels]
         return table
+
+
+def encode_by_name(given: Any, columns: Mapping[str, Any], what: str) -> Array2D:
+    """Encode a DataFrame, or a Series as one row, with each column's ``encoded_checked`` or else its ``default``."""
+    frame = given if is_frame(given) else given.to_frame().T
+    series = {str(name): values for name, values in frame.items()}
+    if unknown := sorted(series.keys() - columns.keys()):
+        raise ValueError(f"`{what}` has {unknown}, which are not columns of the data. Use the data's names.")
+    encoded = [
+        column.encoded_checked(series[name], what) if name in series else np.full(len(frame), column.default)
+        for name, column in columns.items()
+    ]
+    return np.stack(encoded, axis=1)
+
+
+def aligned(values: Any, frame: Any, what: str) -> Any:
+    """Return a Series or DataFrame with its rows in the order of ``frame``'s index, and anything else unchanged.
+
+    pandas' default index, from 0, may name rows or only count them. It counts beside an index of other labels, and is
+    ambiguous beside the same labels in another order.
+    """
+    if not (hasattr(values, "iloc") and is_frame(frame)) or len(values) != len(frame):
+        return values
+    given, wanted = values.index, frame.index
+    if given.equals(wanted):
+        return values
+    has_same_labels = given.is_unique and wanted.is_unique and bool(given.isin(wanted).all())
+    has_default_index = any(list(index) == list(range(len(index))) for index in (given, wanted))
+    if has_same_labels != has_default_index:
+        return values.loc[wanted] if has_same_labels else values
+    raise ValueError(
+        f"The index of `{what}` and that of the data {'have another order' if has_same_labels else 'differ'}. Pass "
+        f"`{what}.loc[data.index]` to match the rows by it, or `{what}.set_axis(data.index)` to match them by position."
+    )

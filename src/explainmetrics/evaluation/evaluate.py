@@ -23,6 +23,7 @@ from explainmetrics.core.types import (
     TargetRule,
     UnpackFn,
 )
+from explainmetrics.data.frames import aligned
 from explainmetrics.data.keys import Keys
 from explainmetrics.evaluation.attributions import AttributionOptions, need_attributions
 from explainmetrics.evaluation.groups import Groups
@@ -41,6 +42,7 @@ from explainmetrics.evaluation.table import TableEvaluator
 from explainmetrics.explainers.given import GivenAttributions
 from explainmetrics.explainers.no_maps import NoMaps
 from explainmetrics.model.execution.calling import device_of, owner, unwrap
+from explainmetrics.model.execution.estimators import output_index
 from explainmetrics.model.execution.modes import is_sharded
 from explainmetrics.model.task import TaskOption
 from explainmetrics.results.evaluation import Evaluation
@@ -149,12 +151,13 @@ def evaluate(
         if (frame := frame_of(data)) is not None:
             for attributions in given:
                 attributions.follow(frame)
+            groups = aligned(groups, frame, "groups")
         if column_names is None:
             column_names = (
                 next((x.column_names for x in given if x.column_names), None) if frame is None else frame.columns
             )
         options = AttributionOptions(
-            target=target,
+            target=output_index(model, forward, target),
             task=task,
             features=features,
             channel_dim=channel_dim,

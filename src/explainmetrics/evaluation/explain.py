@@ -15,12 +15,14 @@ from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import FeatureNames, Forward, Inputs, Labels, Layer, MaskFn, Model
 from explainmetrics.data.batch import Batch, check_row_count
 from explainmetrics.data.conversion import as_tensor
+from explainmetrics.data.frames import aligned
 from explainmetrics.data.loading.samples import ShapeBatchSampler, are_sequences, are_waveforms, collated
 from explainmetrics.data.nested import listed
 from explainmetrics.evaluation.loop.evaluator import ReadingOptions
 from explainmetrics.explainer_registry import Method, explained_layer, make_explainer
 from explainmetrics.explainers.base import Explainer, Request
 from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.execution.estimators import output_index
 from explainmetrics.model.task import TaskOption
 from explainmetrics.model.training import run_for_loss
 
@@ -87,6 +89,7 @@ def explain(
             "This explainer's maps have no graph, so a loss on them would train nothing. With `create_graph`, use "
             "'saliency', 'input_x_gradient', 'integrated_gradients', 'smoothgrad' or 'grad_cam'."
         )
+    target = output_index(model, forward, target)
     if isinstance(target, str) and target != "prediction":
         raise ValueError(f"`target` must be 'prediction', an output's index or a class per sample; got {target!r}.")
     run, bound = partial(_explain_inputs, method, inputs, target, features, options), options.bind(model, layer)
@@ -104,7 +107,7 @@ def _explain_inputs(
     """Explain the inputs as one batch or, for a list of variable-length samples, as one batch per shape."""
     mask, seed = options.mask, options.seed
     index = as_index(target)
-    labels: Any = None if isinstance(target, str) or index is not None else listed(target)
+    labels: Any = None if isinstance(target, str) or index is not None else listed(aligned(target, inputs, "target"))
 
     def explain_batch(inputs: object, labels: Labels | None) -> Tensor | tuple[Tensor, ...]:
         batch = bound.prepare_batch(inputs, labels, None if mask is None else mask(inputs))

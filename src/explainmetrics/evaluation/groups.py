@@ -32,7 +32,7 @@ class Groups:
         self._names: list[object] = []
         self._ids: dict[object, int] = {}
         self._given = self._to_ids(cast(Keys, given)) if self._key is None else None
-        self._is_an_input = options.unpack is not None or self._key in parameter_names(model)
+        self._is_an_input = options.unpack is not None or (callable(model) and self._key in parameter_names(model))
 
     def taken_from(self, data: Data) -> Data:
         """Return ``data``. If it is one mapping or tuple of all samples, split off the groups entry first."""

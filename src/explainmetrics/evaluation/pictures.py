@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from explainmetrics.data.batch import Batch
+from explainmetrics.data.frame_source import FrameSource
 from explainmetrics.data.maps import Maps
 from explainmetrics.data.nested import tensors_in
 from explainmetrics.data.texts import texts_in
@@ -71,7 +72,8 @@ def map_pictures(explained: ExplainedBatch, rows: Sequence[int], names: Names) -
         is_aligned = sample is not None and (
             values.shape in (sample.shape, sample.shape[1:]) or (values.ndim > 1 and sample.ndim > 1)
         )
-        pictures.append(_picture(sample if is_aligned else None, values, real, names))
+        table_row = _row_picture(explained.batch, role, row, values, names) if is_aligned else None
+        pictures.append(table_row or _picture(sample if is_aligned else None, values, real, names))
     return pictures
 
 
@@ -101,8 +103,22 @@ def sample_pictures(model: BoundModel, batch: Batch, rows: Sequence[int], names:
     for row in rows:
         if role is not None and (sample := _drawable_sample(model, batch, role, row)) is not None:
             fits = mask is not None and mask.shape[1:] == sample.shape
-            pictures.append(_picture(sample, None, mask[row].cpu() != 0 if mask is not None and fits else None, names))
+            real = mask[row].cpu() != 0 if mask is not None and fits else None
+            pictures.append(_row_picture(batch, role, row, None, names) or _picture(sample, None, real, names))
     return pictures
+
+
+def _row_picture(batch: Batch, role: InputRole | None, row: int, values: Tensor | None, names: Names) -> Picture | None:
+    """Draw a DataFrame's row with its own values, such as a category's name. Return None for any other input."""
+    columns = batch.columns[role.position] if role is not None and role.position < len(batch.columns) else None
+    if role is None or columns is None or batch.frame_rows is None or (values is not None and values.ndim != 1):
+        return None
+    frame = batch.source.frame if isinstance(batch.source, FrameSource) else batch.frames[role.position]
+    index = int(batch.frame_rows[row])
+    cells = dict(zip(map(str, frame.columns), frame.iloc[index : index + 1].to_numpy(object)[0], strict=True))
+    order = list(cells) if batch.source is not None else columns.names
+    shown = names.columns if names.columns is not None and len(names.columns) == len(order) else order
+    return of_columns(list(shown), [cells[name] for name in order], _to_numpy(values))
 
 
 def _drawable_sample(model: BoundModel, batch: Batch, role: InputRole, row: int) -> Tensor | None:

@@ -134,6 +134,11 @@ class FunctionExplainer(PicklesLambdas, ForeignExplainer):
         return True
 
 
+def _call_with_held(callee: Model, batch: Batch, *args: object, **kwargs: object) -> object:
+    """Call the model as an explainer does, with one container of inputs or with their parts as arguments."""
+    return callee(batch.attach_held(kwargs or (args[0] if len(args) == 1 else args)))
+
+
 def attribute_with_users_model(attribute: Attribute, request: Request) -> tuple[Tensor, ...]:
     """Run an explainer that calls the user's model directly, and return its attributions.
 
@@ -142,14 +147,12 @@ def attribute_with_users_model(attribute: Attribute, request: Request) -> tuple[
     model, forward_pass, classes = request.model, request.outline, request.classes.clamp(min=0)
 
     def run(target: Tensor | None, *, class_zero: bool = False) -> tuple[Tensor, ...]:
-        with as_callee(model, forward_pass.scores.scale, class_zero=class_zero) as callee:
+        with as_callee(model, forward_pass.batch, forward_pass.scores.scale, class_zero=class_zero) as callee:
             # This code hands its inputs to the model itself, so they need their subclasses.
             copies = model.caller.with_subclasses(fresh(forward_pass.batch.inputs))
             require_gradients(copies, request.roles)
             if isinstance(copies, Held):
-                result = attribute(
-                    lambda changed: callee(forward_pass.batch.attach_held(changed)), copies.inputs, target
-                )
+                result = attribute(partial(_call_with_held, callee, forward_pass.batch), copies.inputs, target)
             else:
                 result = attribute(callee, copies, target)
             return read_result(result, forward_pass.size)
@@ -219,13 +222,14 @@ def _explainer_modes(model: BoundModel) -> Iterator[None]:
 
 
 @contextmanager
-def as_callee(model: BoundModel, scale: Scale, *, class_zero: bool) -> Iterator[Model]:
+def as_callee(model: BoundModel, batch: Batch, scale: Scale, *, class_zero: bool) -> Iterator[Model]:
     """Yield the user's model for an explainer to call, with its state reset before each call.
 
     Gradients through a final softmax or sigmoid are exact. With ``class_zero``, a one-logit model returns the score of
     class 0.
     """
-    callee: Model = model.model if model.forward is None else partial(call, model.model, forward=model.forward)
+    is_direct = model.forward is None and batch.source is None
+    callee: Model = model.model if is_direct else partial(call, model.model, forward=model.forward)
     if scale == "logit" and not class_zero and not model.keeps_state:
         yield callee
         return

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from numbers import Number
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from explainmetrics.core.types import ChannelDim, Flags
 from explainmetrics.data.batch import check_row_count
 from explainmetrics.data.checksums import checksum
 from explainmetrics.data.conversion import as_tensor
-from explainmetrics.data.frames import is_frame
+from explainmetrics.data.frames import aligned, is_frame
 from explainmetrics.data.nested import is_array, is_numbers, tensors_in
 from explainmetrics.explainers.base import Explainer, Explanation, Request
 from explainmetrics.explainers.explained_batch import ExplainedBatch
@@ -68,13 +69,8 @@ class GivenAttributions(Explainer):
         return [] if all(name in (str(n), f"Feature {n}") for n, name in enumerate(texts)) else texts
 
     def follow(self, frame: Any) -> None:
-        """Match the columns to those of the input DataFrame. Raise if its index has the rows in another order."""
-        part = self._parts[0]
-        if hasattr(part, "iloc") and not part.index.equals(frame.index) and set(part.index) == set(frame.index):
-            raise ValueError(
-                "The attributions' index has the data's rows in another order. Pass `attributions.loc[data.index]` to "
-                "match them by it, or `attributions.set_axis(data.index)` to take them as they stand."
-            )
+        """Match the rows and the columns to those of the input DataFrame."""
+        self._parts[0] = aligned(self._parts[0], frame, "attributions")
         self.follow_columns([str(name) for name in frame.columns])
 
     def follow_columns(self, data_columns: list[str]) -> None:
@@ -158,16 +154,21 @@ class GivenAttributions(Explainer):
 
     def _check_same_data(self, data: object, rows: Tensor, request: Request) -> None:
         """Raise if a SHAP ``Explanation`` was computed on other samples than the batch's."""
-        inputs = tensors_in(request.batch.inputs)[request.roles[0].position] if request.roles else None
-        if inputs is None or not isinstance(data, np.ndarray) or data.dtype.kind != "f":
+        if not request.roles or not isinstance(data, np.ndarray):
             return
-        shap_data, batch_data = as_tensor(data[rows.numpy()], "data").float(), inputs.float().cpu()
-        shap_data = (
-            shap_data[:, [self.column_names.index(name) for name in self._columns]] if self._columns else shap_data
-        )
-        if shap_data.shape == batch_data.shape and not torch.allclose(
-            shap_data, batch_data, 1e-2, 1e-4, equal_nan=True
-        ):
+        data, position = data[rows.numpy()], request.roles[0].position
+        data = data[:, [self.column_names.index(name) for name in self._columns]] if self._columns else data
+        inputs = tensors_in(request.batch.inputs)[position].cpu().double().numpy()
+        if data.shape != inputs.shape or not request.roles[0].is_float:
+            return
+        columns = request.batch.columns[position] if request.batch.columns else None
+        if columns is not None:  # SHAP may hold a category as its name or as its code
+            are_numbers = [column.levels is None for column in columns.columns]
+            data, inputs = data[:, are_numbers], inputs[:, are_numbers]
+        if data.dtype.kind not in "biuf":
+            numbers = [x if isinstance(x, Number | np.bool_) else np.nan for x in data.flat]
+            data = np.reshape(np.array(numbers, float), data.shape)
+        if not np.allclose(data, inputs, 1e-2, 1e-4, equal_nan=True):
             raise ValueError(
                 "The SHAP `Explanation` holds other samples than the data, or in another order. If its `data` is only "
                 "scaled differently, set that to None."
@@ -199,7 +200,7 @@ def explained_from_attributions(
     if (_is_shap(attributions) or (is_frame(attributions) and batch.columns)) and batch.size:
         given = GivenAttributions(attributions, {} if _is_shap(attributions) else {"of": "class"})
         if len(batch.columns) == 1 and batch.columns[0] is not None:
-            given.follow_columns(batch.columns[0].names)
+            given.follow(batch.frames[0])
         attributions, _, classes = given.explain(request)
         batch = replace(batch, classes=classes)
     explained = ExplainedBatch.of(attributions, batch, mask=mask, channel_dim=channel_dim)

@@ -39,7 +39,7 @@ class GradientNeed(NamedTuple):
         """Return the layers or inputs to differentiate: none for embedded columns, which need their own pass."""
         if self.layers:
             return list(self.layers)
-        check_has_gradients(model)
+        check_has_gradients(model, batch)
         tensors = tensors_in(batch.inputs)
         if not any(x.is_floating_point() for x in tensors):  # raise before the model fails on integer pixels or texts
             has_embeddings = has_any(Parts.of(model.module).modules, nn.Embedding)
@@ -131,15 +131,15 @@ def take_gradients(model: BoundModel, batch: Batch, needs: Sequence[GradientNeed
     return BatchGradients(model, forward_pass, classes, dict(zip(sites, gradients, strict=True)))
 
 
-def check_has_gradients(model: BoundModel) -> None:
-    """Raise if the model is a scikit-learn estimator."""
-    if model.estimator is not None:
+def check_has_gradients(model: BoundModel, batch: Batch) -> None:
+    """Raise if the model is an estimator, or gets a DataFrame."""
+    if model.estimator is not None or batch.source is not None:
         raise ValueError("An estimator has no gradients. Use the explainer 'occlusion', 'lime' or 'kernel_shap'.")
 
 
 def check_no_lookups(model: BoundModel, batch: Batch, inputs: Sequence[InputRole]) -> None:
     """Raise if the model embeds categorical columns, which a gradient at the inputs themselves would miss."""
-    check_has_gradients(model)
+    check_has_gradients(model, batch)
     if find_lookups(model, batch, inputs):
         raise ValueError(
             "The model embeds some of its columns, whose codes have no gradient, so this explainer would leave them "

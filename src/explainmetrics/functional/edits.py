@@ -11,12 +11,13 @@ from torch import Tensor
 from explainmetrics.core.checks import check_choice, check_count, device_for_64_bit
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import Forward, Inputs, Labels, Model, Reduction
+from explainmetrics.data.batch import Batch
 from explainmetrics.data.labels import label_table
 from explainmetrics.data.maps import reduce
 from explainmetrics.explainers.base import Request
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.explainers.no_maps import NoMaps, plain_scores
-from explainmetrics.model.bound import bind_model
+from explainmetrics.model.bound import BoundModel, bind_model
 from explainmetrics.model.execution.calling import device_of
 from explainmetrics.model.scores import Scores, class_values
 from explainmetrics.model.task import Activation, TaskHints, TaskOption, check_activation
@@ -109,7 +110,8 @@ def effect(contrast: EditSpec, explained: ExplainedBatch) -> Tensor:
     activation = task.activation("auto" if is_decision else contrast.activation, explained.facts.scale, batch)
     if contrast.activation is not None or batch.labels is not None:
         task.require_task_if_single_output(batch)
-    scores = _scores(contrast, explained)
+    outcomes = _scores(contrast, explained)
+    scores = [outcome.scores for outcome in outcomes]
     device = device_for_64_bit(scores[0].table.device)
     tables = [class_values(x.table.to(device).double(), explained.facts.scale, activation) for x in scores]
     with_edit, with_control = class_scores = [
@@ -121,12 +123,16 @@ def effect(contrast: EditSpec, explained: ExplainedBatch) -> Tensor:
             raise ValueError(f"A regression has no {contrast.measure}. Omit `measure` to get the change in its output.")
         is_multilabel = task.name == "multilabel" and not task.is_single
         edit_decisions, control_decisions = (
-            [(x > 0.5).long() for x in class_scores] if is_multilabel else [x.argmax(1) for x in tables]
+            [(x > 0.5).long() for x in class_scores] if is_multilabel else list(map(_decisions, outcomes, tables))
         )
         effects = _compare_decisions(contrast.measure, edit_decisions, control_decisions, explained, scores[1]).where(
             effects.isfinite(), torch.nan
         )
     return effects.float().to(classes.device)
+
+
+def _decisions(outcome: "_Outcome", table: Tensor) -> Tensor:
+    return table.argmax(1) if outcome.decisions is None else outcome.decisions
 
 
 def _compare_decisions(
@@ -153,18 +159,31 @@ def _compare_decisions(
     return ((with_edit == truth).double() - (with_control == truth).double()).where(truth >= 0, torch.nan)
 
 
-def _scores(contrast: EditSpec, explained: ExplainedBatch) -> list[Scores]:
+class _Outcome(NamedTuple):
+    """A batch's scores, and its ``(B,)`` predicted classes if the model has a rule of its own for those."""
+
+    scores: Scores
+    decisions: Tensor | None
+
+
+def _outcome(model: BoundModel, batch: Batch, *, decides: bool) -> _Outcome:
+    return _Outcome(plain_scores(model, batch), model.decisions(batch) if decides else None)
+
+
+def _scores(contrast: EditSpec, explained: ExplainedBatch) -> list[_Outcome]:
     """Return the model's outputs with the edit and with the control.
 
     They are cached, so metrics and explainers with the same edits share the forward passes.
     """
     model, edits = explained.model, [x for x in (contrast.edit, contrast.control) if x is not None]
-    original = model.hold(explained.batch)
+    original, decides = model.hold(explained.batch), contrast.measure != "probability" and model.estimator is not None
 
-    def run() -> list[Scores]:
-        return [plain_scores(model, model.hold_alike(x, original)) for x in edited(edits, original, explained.seed)]
+    def run() -> list[_Outcome]:
+        batches = [model.hold_alike(x, original) for x in edited(edits, original, model, explained.seed)]
+        return [_outcome(model, x, decides=decides) for x in batches]
 
-    outputs = explained.once(("edited", *map(id, edits), explained.seed), run, any_map=True)
+    outputs = explained.once(("edited", *map(id, edits), explained.seed, decides), run, any_map=True)
     if contrast.control is not None:
         return outputs
-    return [*outputs, explained.once("unedited", partial(plain_scores, model, original), any_map=True)]
+    unedited = partial(_outcome, model, original, decides=decides)
+    return [*outputs, explained.once(("unedited", decides), unedited, any_map=True)]

@@ -105,12 +105,9 @@ class BoundModel:
 
     def prepare_batch(self, inputs: object, labels: Labels | None, mask: object = None) -> Batch:
         """Return a prepared batch from a caller's arguments. Without ``labels``, the predicted class is explained."""
-        batch = replace(Batch.of(inputs), target="prediction").masked(mask)
-        if self.estimator is not None:
-            batch = self.estimator.read(replace(batch, labels=labels))
-            labels = cast(Labels | None, batch.labels)
-        if labels is not None:
-            classes = as_tensor(labels, "labels")
+        batch = self.caller.tables.read(replace(Batch.of(inputs, labels), target="prediction").masked(mask))
+        if batch.labels is not None:
+            classes = as_tensor(batch.labels, "labels")
             if not classes.ndim or batch.size not in (None, len(classes)):
                 raise ValueError(
                     f"Expected a label for each of {batch.size} samples, got shape {tuple(classes.shape)}."
@@ -127,6 +124,8 @@ class BoundModel:
 
     def hold(self, batch: Batch) -> Batch:
         """Return the batch with the values that the adapter keeps fixed while the inputs are perturbed."""
+        if batch.target == "prediction" and batch.classes is None and batch.size:
+            batch = replace(batch, classes=self.decisions(batch)) if self.estimator is not None else batch
         if self.adapter is None or batch.size == 0:
             return batch
         batch = self.prepare(batch)
@@ -137,7 +136,15 @@ class BoundModel:
 
     def hold_alike(self, edited: Batch, intact: Batch) -> Batch:
         """Return the ``edited`` batch prepared, with the values that the adapter fixed for the ``intact`` one."""
+        edited = self.caller.tables.read_edited(edited, intact)
         return self.prepare(edited) if self.adapter is None else self.adapter.hold_alike(edited, intact, self)
+
+    def decisions(self, batch: Batch) -> torch.Tensor | None:
+        """Return the ``(B,)`` classes that an estimator's ``predict`` gives, or None if the largest score decides."""
+        if self.estimator is None or self.estimator.decide is None:
+            return None
+        classes = cast(torch.Tensor, call(self.estimator.decide, batch.inputs))
+        return classes if classes.ndim == 1 else None
 
     # Probing the model
 
@@ -203,9 +210,12 @@ class BoundModel:
         hints = self.hints
         if self.adapter is not None and self.adapter.task != "auto":
             hints = TaskHints(self.adapter.task)
-        elif self.estimator is not None and self.estimator.classes is None and hints.stated == "auto":
-            hints = TaskHints("regression")
-        return self.tasks.resolve(hints, facts, self.module, batch.target, knows_scale=self.estimator is not None)
+        elif (estimator := self.estimator) is not None and estimator.knows_its_task and hints.stated == "auto":
+            hints = TaskHints("regression") if estimator.classes is None else replace(hints, is_classifier=True)
+        task = self.tasks.resolve(hints, facts, self.module, batch.target)
+        if self.estimator is None or not self.estimator.knows_its_task:
+            return task
+        return replace(task, may_be_squashed=False, has_probabilities=not self.estimator.gives_margins)
 
     def classes(self, found: Pass) -> torch.Tensor:
         """Return the ``(B,)`` classes to explain for a pass's samples. A sample without a class gets a negative one."""

@@ -66,6 +66,7 @@ class Task:
         width: The number of outputs.
         source: What the task was inferred from.
         may_be_squashed: Whether outputs that are treated as logits could be probabilities.
+        has_probabilities: False for class scores that no activation turns into probabilities, such as an SVM's.
         codes: The label values of a binary task, class 1's last. If empty, labels are probabilities of class 1.
     """
 
@@ -75,6 +76,7 @@ class Task:
     codes: tuple[float, ...] = (0, 1)
     doubt: str = ""
     may_be_squashed: bool = False
+    has_probabilities: bool = True
 
     @property
     def is_single(self) -> bool:
@@ -129,6 +131,8 @@ class Task:
         """Return the conversion to apply to the outputs: ``asked``, or for ``"auto"`` the one that fits the task."""
         if asked != "auto":
             return asked
+        if not self.has_probabilities:
+            return None
         if self.name == "regression" and (scale == "logit" or self.source in ("user", "loss")):
             return None
         if scale != "logit":
@@ -199,14 +203,12 @@ class TaskResolver:
         self.first_labels: LabelSummary | None = None
         self._tasks: dict[tuple[object, ...], Task] = {}
 
-    def resolve(
-        self, hints: TaskHints, facts: ModelFacts, module: nn.Module, target: object, *, knows_scale: bool
-    ) -> Task:
-        """Return the task. With ``knows_scale``, outputs between 0 and 1 are not suspected of being probabilities."""
+    def resolve(self, hints: TaskHints, facts: ModelFacts, module: nn.Module, target: object) -> Task:
+        """Return the task, which is worked out once for each kind of output."""
         key = hints, self.first_labels, facts.width, facts.scale, facts.ends_in_sigmoid, target == "prediction"
         if key not in self._tasks:
             task = find_task(replace(hints, labels=hints.labels or self.first_labels), facts, module, target)
-            self._tasks[key] = replace(task, may_be_squashed=facts.may_be_squashed and not knows_scale)
+            self._tasks[key] = replace(task, may_be_squashed=facts.may_be_squashed)
         return self._tasks[key]
 
     def inferred(self) -> list[Task]:

@@ -1,10 +1,10 @@
 """Applying a user's edit functions to a batch, with a fixed seed and with the inputs in their original form."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
 
 from explainmetrics.core.checks import describe
 from explainmetrics.core.draws import seed_of
@@ -12,9 +12,18 @@ from explainmetrics.core.randomness import keep_random_state, random_state, rese
 from explainmetrics.core.signatures import parameter_names
 from explainmetrics.core.swallowed_errors import logging_errors
 from explainmetrics.data.batch import Batch
-from explainmetrics.data.checksums import sample_checksums
-from explainmetrics.data.nested import concatenated, fresh, map_tensors, tensors_in, with_tensors
-from explainmetrics.data.texts import Chat, TextColumns, is_texts, texts_in
+from explainmetrics.data.frames import is_frame
+from explainmetrics.data.nested import fresh, tensors_in
+from explainmetrics.data.original_form import (
+    copied,
+    joined,
+    original_inputs,
+    row_keys,
+    rows_of,
+    with_other_rows_changed,
+)
+from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.execution.modes import protect_weight_gradients
 
 # From a batch's inputs, and its ``labels`` if it names them, to other inputs.
 Edit = Callable[..., object]
@@ -22,17 +31,113 @@ Edit = Callable[..., object]
 _TRIALS = 8
 
 
-def edited(edits: Sequence[Edit], batch: Batch, seed: int) -> list[Batch]:
+def edited(edits: Sequence[Edit], batch: Batch, model: BoundModel, seed: int) -> list[Batch]:
     """Return the batch after each edit, with the same random draws for every edit.
 
-    If the batch was concatenated from several, the edits see the original batches.
+    An edit may call the model, which is in eval mode meanwhile and is restored afterwards.
     """
-    size = batch.size or 1
-    parts = (batch.starting_at(0, size) if batch.positions is None else batch).split_as_joined()
-    calls = [_with_labels(edit) for edit in edits]
-    with keep_random_state(_device_of(batch)), torch.no_grad():
-        edited_parts = [_edit_batch(calls, part, seed) for part in parts]
-    return [_concatenated(each) for each in zip(*edited_parts, strict=True)]
+    batch = batch.starting_at(0, batch.size or 1) if batch.positions is None else batch
+    with (
+        keep_random_state(_device_of(batch)),
+        model.caller.measuring(grad=False),
+        protect_weight_gradients(model.module),
+    ):
+        editor = _Editor(edits, seed)
+        key: Hashable = "edits", *map(id, edits), seed
+        mixes_rows = model.cache.once((key, "mix rows"), partial(editor.mixes_rows, batch))
+        if mixes_rows and batch.whole is not None and batch.extent.start is not None:
+            # The user gave the data as one batch, so a shuffled column or a mean must span all of it.
+            whole = batch.whole.starting_at(0, batch.whole.size or 1)
+            rows = batch.dataset_indices(whole.size or 1, "The data", "pass a list of batches")
+            results = [rows_of(x, rows) for x in model.cache.once((key, "whole"), partial(editor.apply, whole))]
+        else:
+            parts = [editor.apply(part, may_split=mixes_rows is False) for part in batch.split_as_joined()]
+            results = [joined(each) for each in zip(*parts, strict=True)]
+    return [Batch.of(result) for result in results]
+
+
+class _Editor:
+    """Applies an edit and its control. Their results are in the form in which the user gave the inputs."""
+
+    def __init__(self, edits: Sequence[Edit], seed: int) -> None:
+        self._edits, self._seed = [_with_labels(edit) for edit in edits], seed
+
+    def apply(self, batch: Batch, *, may_split: bool = False) -> list[object]:
+        """Return each edit's result. If ``may_split``, a random edit runs on each sample alone.
+
+        Then no two samples share a draw, and none depends on its batch.
+        """
+        results, is_random = self._apply_seeded(batch, self._seed_for(batch))
+        if is_random and may_split and (size := batch.size or 0) > 1:
+            with logging_errors("Editing each sample alone"):  # an edit may hold something for each row of its batch
+                rows = [batch.rows(slice(row, row + 1), size) for row in range(size)]
+                alone = [self._apply_seeded(row, self._seed_for(row))[0] for row in rows]
+                return [joined(each) for each in zip(*alone, strict=True)]
+        return results
+
+    def mixes_rows(self, batch: Batch) -> bool | None:
+        """Check whether a row's result depends on the other rows. Raise if whole rows change places.
+
+        Return None for a single row, and if an edit rejects other rows than its batch's.
+        """
+        if (size := batch.size or 0) < 2:
+            return None
+        few = batch.resized(min(size, _TRIALS), size)
+        with logging_errors("Editing other rows") as errors:
+            is_mixed, is_reordered = self._first_row_depends_on_others(few), self._reorders(few)
+        if errors:
+            return None
+        if is_reordered:
+            raise ValueError(
+                "An edit returns the samples in another order, so each would be compared with another one. Keep the "
+                "rows in their places, or keep a DataFrame's index."
+            )
+        return is_mixed
+
+    def _first_row_depends_on_others(self, batch: Batch) -> bool:
+        """Edit the first row among two sets of others.
+
+        Only the first is compared, since a row may take any number of draws and so shift those of the next.
+        """
+        batch = batch.resized(max(4, batch.size or 0), batch.size or 0)
+        other = with_other_rows_changed(batch)
+        for trial in range(_TRIALS):
+            (results, is_random), (other_results, _) = (self._apply_seeded(x, trial) for x in (batch, other))
+            if any(row_keys(a)[0] != row_keys(b)[0] for a, b in zip(results, other_results, strict=True)):
+                return True
+            if not is_random:
+                break
+        return False
+
+    def _reorders(self, batch: Batch) -> bool:
+        """Check whether an edit gives a batch the same rows as it gives its samples alone, but in another order.
+
+        An edit that changes nothing else swaps the samples on purpose, and does not count.
+        """
+        size, intact = batch.size or 0, row_keys(original_inputs(batch))
+        alone = [self._apply_seeded(batch.rows(slice(row, row + 1), size), 0)[0] for row in range(size)]
+        orders = [torch.arange(size), torch.arange(size).flip(0)]  # one of them may be sorted already
+        for order in orders:
+            for number, result in enumerate(self._apply_seeded(batch.rows(order, size), 0)[0]):
+                keys, expected = row_keys(result), [row_keys(alone[row][number])[0] for row in order.tolist()]
+                if keys != expected and sorted(keys) == sorted(expected) != sorted(intact):
+                    return True
+        return False
+
+    def _apply_seeded(self, batch: Batch, seed: int) -> tuple[list[object], bool]:
+        """Return each edit's result under this seed, and whether any edit has drawn random numbers."""
+        device, results, is_random = _device_of(batch), [], False
+        for edit in self._edits:
+            with reseeded(device, seed):
+                start = random_state(device)
+                result, has_drawn = _applied(edit, batch), random_state(device) != start
+            results.append(_in_original_order(result, batch, is_random=has_drawn))
+            is_random |= has_drawn
+        return results, is_random
+
+    def _seed_for(self, batch: Batch) -> int:
+        assert batch.positions is not None
+        return seed_of(self._seed, "edit", batch.positions.tolist())
 
 
 def _with_labels(edit: Edit) -> Edit:
@@ -42,107 +147,29 @@ def _with_labels(edit: Edit) -> Edit:
     return lambda inputs, labels: edit(inputs)
 
 
-def _edit_batch(edits: Sequence[Edit], batch: Batch, seed: int) -> list[Batch]:
-    """Apply each edit to one batch.
-
-    Random edits run on each sample alone, so that no two samples share a draw and none depends on its batch. An edit
-    that mixes rows, such as shuffling a column, needs the whole batch.
-    """
-    size, device = batch.size, _device_of(batch)
-    with reseeded(device, _seed_for(batch, seed)):
-        start = random_state(device)
-    whole_batch_results, is_random = [], False
-    for edit in edits:
-        with reseeded(device, _seed_for(batch, seed)):
-            whole_batch_results.append(_applied(edit, batch))
-            is_random |= random_state(device) != start
-    if is_random and size and size > 1:
-        with logging_errors("Editing each sample alone"):  # an edit may hold something for each row of its batch
-            if not any(_mixes_rows(edit, batch, size) for edit in edits):
-                rows = [batch.rows(slice(row, row + 1), size) for row in range(size)]
-                return [_concatenated([_seeded(edit, x, _seed_for(x, seed)) for x in rows]) for edit in edits]
-    return whole_batch_results
-
-
-def _seed_for(batch: Batch, seed: int) -> int:
-    assert batch.positions is not None
-    return seed_of(seed, "edit", batch.positions.tolist())
-
-
 def _device_of(batch: Batch) -> torch.device | None:
     return next((x.device for x in tensors_in(batch.inputs)), None)
 
 
-def _seeded(edit: Edit, batch: Batch, seed: int) -> Batch:
-    with reseeded(_device_of(batch), seed):
-        return _applied(edit, batch)
-
-
-def _applied(edit: Edit, batch: Batch) -> Batch:
-    """Call an edit, and return its result as a batch. Raise if the batch size changed."""
-    result = edit(_as_given(batch), batch.labels)
-    edited_batch = Batch.of(result).in_columns(batch.columns, "The edited batch")
-    if result is None or edited_batch.size != batch.size:
+def _applied(edit: Edit, batch: Batch) -> Any:
+    """Return a copy of the edit's result, since it may reuse its buffer. Raise if the batch size changed."""
+    result = copied(edit(original_inputs(batch), batch.labels))
+    size = len(result) if is_frame(result) else Batch.of(result).size
+    if result is None or size != batch.size:
         raise ValueError(f"An edit must return the edited inputs of all {batch.size} samples, got {describe(result)}.")
-    return edited_batch if edited_batch.columns else replace(edited_batch, columns=batch.columns)
+    return result
 
 
-def _as_given(batch: Batch) -> object:
-    """Return a copy of the inputs that the edit may modify.
-
-    Texts, pairs, chats and DataFrames get their original form back.
-    """
-    if batch.raw is not None:
-        return _texts_as_given(batch.raw)
-    rows = None if batch.frame_rows is None else batch.frame_rows.tolist()
-    frames = {position: x.iloc[rows].copy() for position, x in enumerate(batch.frames) if x is not None}
-    return with_tensors(fresh(batch.model_inputs), frames)
-
-
-def _texts_as_given(raw: object) -> object:
-    if isinstance(raw, Mapping):
-        return {key: _texts_as_given(x) for key, x in raw.items()}
-    if isinstance(raw, TextColumns):
-        return list(zip(*raw, strict=True))
-    return [x.messages if isinstance(x, Chat) else x for x in raw] if is_texts(raw) else fresh(raw)
-
-
-def _mixes_rows(edit: Edit, batch: Batch, size: int) -> bool:
-    """Check whether the first row's result depends on the other rows, under the same seed.
-
-    Only the first is compared, since a row may take any number of draws and so shift those of the next.
-    """
-    few = batch.resized(min(size, _TRIALS) if size > 3 else 4, size)
-    other = _with_other_rows_changed(few)
-    for trial in range(_TRIALS):
-        checksum, other_checksum = (
-            sample_checksums(_seeded(edit, x, trial).inputs, few.size or 0)[0] for x in (few, other)
-        )
-        if checksum != other_checksum:
-            return True
-    return False
-
-
-def _with_other_rows_changed(batch: Batch) -> Batch:
-    """Return the batch with the same first row and different other rows.
-
-    Every value of the other rows changes, since equal values would hide a swap. Texts become copies of the first.
-    """
-    size = batch.size or 0
-    if batch.raw is not None or texts_in(batch.inputs):
-        return batch.rows(torch.zeros(size, dtype=torch.long, device="cpu"), size)
-
-    def changed(x: Tensor) -> Tensor:
-        return torch.cat([x[:1], (x[1:] == 0).to(x.dtype)]) if x.shape[:1] == (size,) else x
-
-    inputs, frames = map_tensors(batch.inputs, changed), list(batch.frames)
-    for position, (frame, columns) in enumerate(zip(batch.frames, batch.columns, strict=True)):
-        if columns is not None and batch.frame_rows is not None:
-            original = frame.iloc[batch.frame_rows.tolist()]
-            others = columns.decoded(tensors_in(inputs)[position].numpy(force=True)).set_axis(original.index)
-            frames[position] = others.astype(original.dtypes)[original.columns]
-    return replace(batch, inputs=inputs, frames=tuple(frames), frame_rows=torch.arange(size, device="cpu"))
-
-
-def _concatenated(batches: Sequence[Batch]) -> Batch:
-    return batches[0] if len(batches) == 1 else replace(batches[0], inputs=concatenated([x.inputs for x in batches]))
+def _in_original_order(result: Any, batch: Batch, *, is_random: bool) -> Any:
+    """Put a DataFrame's rows back in place by their index, unless shuffling them is all that the edit does."""
+    if not is_frame(result) or len(batch.frames) != 1 or batch.frame_rows is None:
+        return result
+    index = batch.frames[0].index[batch.frame_rows.numpy()]
+    if result.index.equals(index) or not (
+        index.is_unique and result.index.is_unique and result.index.isin(index).all()
+    ):
+        return result
+    # After `reset_index`, the labels are the old ones only by chance. `_reorders` finds any change of order then.
+    if list(result.index) == list(range(len(index))):
+        return result
+    return result if is_random and result.loc[index].equals(original_inputs(batch)) else result.loc[index]

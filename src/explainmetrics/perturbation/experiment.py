@@ -37,7 +37,7 @@ from explainmetrics.model.scores import class_values
 from explainmetrics.model.sizing import rows_that_fit
 from explainmetrics.model.stacking import Stacker
 from explainmetrics.model.task import Activation, TaskHints, TaskOption, check_activation
-from explainmetrics.perturbation.baselines import Baseline, Fill, Imputer, fill_values
+from explainmetrics.perturbation.baselines import Baseline, Fill, Imputer, check_model_takes, default_row, fill_values
 from explainmetrics.perturbation.units import Counts, Features, Segments, read_maps, segment_ids
 
 T = TypeVar("T")
@@ -137,8 +137,8 @@ class Experiment:
         self._stacker = explained.once(
             "stacker", lambda: Stacker(self._model, self._model.hold(explained.batch)), any_map=True
         )
-        self._intact = self._stacker.outline
-        self._batch = batch = replace(self._intact.batch, classes=explained.batch.classes)
+        self._intact, classes = self._stacker.outline, explained.batch.classes
+        self._batch = batch = self._intact.batch if classes is None else replace(self._intact.batch, classes=classes)
         self._intact.facts.check_independent()
         self._task = task = self._model.task(self._intact.facts, batch)
         scores = self._intact.scores
@@ -294,16 +294,20 @@ class Experiment:
     @cached_property
     def fills(self) -> list[Tensor | Imputer]:
         """The baseline of each explained input: a tensor of its shape, or an imputer."""
-        features, fills = self.features(), list[Tensor | Imputer]()
+        features, batch, fills = self.features(), self._intact.batch, list[Tensor | Imputer]()
         baselines: Sequence[Fill] = _per_input(self._removal.baseline, len(features.roles), "baseline")
         for number, (given, original) in enumerate(zip(baselines, self.originals(), strict=True)):
+            role = features.roles[number]
             if given is None:
-                option = "baseline=tokenizer.mask_token_id"
-                given = default_fill(self._model, self._intact, features.roles[number], features.roles, option)
+                given = default_fill(
+                    self._model, self._intact, role, features.roles, "baseline=tokenizer.mask_token_id"
+                )
+                given = given or default_row(batch, role.position)
             if isinstance(given, str) and given == "impute":
                 fills.append(Imputer(original, features.shapes[number], self.keys, self.seed))
             else:
-                fills.append(fill_values(given, original, self._intact.batch, features.roles[number].position))
+                fills.append(fill := fill_values(given, original, batch, role.position))
+                check_model_takes(fill, self._model, batch)
         return fills
 
     def _check_class_is_known(self, maps: Tensor) -> None:

@@ -1,5 +1,7 @@
 """Thumbnails of samples with their attribution maps, in the one form that pages, figures and saved results share."""
 
+from collections.abc import Sequence
+from numbers import Real
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -74,12 +76,13 @@ def of_words(words: list[str], values: PictureValues | None) -> Picture:
     )
 
 
-def of_columns(names: list[str], row: PictureValues, values: PictureValues | None) -> Picture:
+def of_columns(names: list[str], row: PictureValues | Sequence[object], values: PictureValues | None) -> Picture:
     """Return the picture of a table row: the columns with the largest absolute attributions, largest first."""
     order = (np.arange(len(row)) if values is None else np.argsort(-np.abs(_finite(values)), kind="stable"))[
         :_MAX_COLUMNS
     ]
-    cells = [f"{names[column]} = {row[column]:.4g}" for column in order]
+    texts = [f"{row[column]:.4g}" if isinstance(row[column], Real) else f"{row[column]!s:.60}" for column in order]
+    cells = [f"{names[column]} = {text}" for column, text in zip(order, texts, strict=True)]
     return Picture("columns", cells, None if values is None else _quantised(values[order]))
 
 

@@ -86,7 +86,8 @@ def _pieces(data: object, step: int) -> list[Piece]:
         raise ValueError(f"`data` has {size} inputs, and its regions are {describe(whole.regions)}: give one each.")
     labels = None if whole.labels is None else _checked_labels(whole, size)
     per_sample = labels, whole.regions, whole.frame_rows
-    shared = {"columns": whole.columns, "frames": whole.frames, "subclasses": whole.subclasses}
+    shared: dict[str, object] = {"columns": whole.columns, "frames": whole.frames, "subclasses": whole.subclasses}
+    shared["whole"] = replace(whole, labels=labels) if len(pieces) > 1 else None
     rest = (take(per_sample, slice(start, start + step), size) for start in range(0, size, step))
     return [
         Piece(x, y, flags, {**shared, "frame_rows": rows}) for x, (y, flags, rows) in zip(pieces, rest, strict=True)

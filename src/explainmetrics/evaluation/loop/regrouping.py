@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from explainmetrics.data.batch import Batch
-from explainmetrics.data.nested import concatenated, fresh, is_numbers
+from explainmetrics.data.nested import Constant, concatenated, fresh, is_numbers
 from explainmetrics.data.texts import is_texts
 from explainmetrics.model.bound import BoundModel
 
@@ -61,6 +61,8 @@ def _structure_of(batch: Batch) -> object:
             return [(key, form(item)) for key, item in value.items()]
         if isinstance(value, tuple | list) and not is_texts(value) and not is_numbers(value):
             return type(value), [form(item) for item in value]
+        if isinstance(value, Constant) and value.value is batch.source:
+            return value.value
         if value is None or isinstance(value, int | float | str):
             return value
         raise TypeError

@@ -26,9 +26,9 @@ from explainmetrics.metrics.rollback import rolling_back_on_error
 from explainmetrics.model.adapter_protocol import summarise_labels
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.calling import owner, to_device
-from explainmetrics.model.execution.estimators import Estimator
 from explainmetrics.model.execution.modes import is_sharded
 from explainmetrics.model.execution.row_limit import RowLimit
+from explainmetrics.model.execution.tables import TableReader
 from explainmetrics.model.sizing import rows_that_fit, split_by_batch_size, split_by_memory
 from explainmetrics.model.task import TaskHints
 
@@ -54,6 +54,7 @@ class Runner:
         self.has_started = self._has_finished = False
         self._bound: list[tuple[object, BoundModel]] = []
         self._limit = RowLimit()
+        self._tables = {evaluator: TableReader(model, evaluator.options.forward) for evaluator in evaluators}
         self._columns: dict[Evaluator, tuple[Columns | None, ...]] = {}
         self._faults: dict[tuple[Evaluator, ...], Faults] = {}
         self._error: Exception | None = None
@@ -114,13 +115,12 @@ class Runner:
         return self.runtime
 
     def _read(self, evaluator: Evaluator, item: object, source: Source) -> Batch:
-        batch = self._for_estimator(source.place(source.with_xyxy_boxes(evaluator.read(item), item)), evaluator)
+        batch = self._with_own_table(source.place(source.with_xyxy_boxes(evaluator.read(item), item)), evaluator)
         return batch.in_columns(self._columns.setdefault(evaluator, batch.columns), "A batch")
 
-    def _for_estimator(self, batch: Batch, evaluator: Evaluator) -> Batch:
-        """Convert the batch for a scikit-learn-style estimator. Return it unchanged for any other model."""
-        estimator = Estimator.of(self._model, evaluator.options.forward)
-        return batch if estimator is None else estimator.read(batch)
+    def _with_own_table(self, batch: Batch, evaluator: Evaluator) -> Batch:
+        """Give the batch the table that a model outside torch takes. Return it unchanged for any other model."""
+        return self._tables[evaluator].read(batch)
 
     def start(self, read: Callable[[], Readings], whole: Batch | None = None) -> Readings:
         """Read the first batch with ``read``, start the evaluators, and return the batch of each one that started.
@@ -143,7 +143,7 @@ class Runner:
         return [evaluator for evaluator in self._evaluators if evaluator not in self._failures.causes]
 
     def _start(self, evaluator: Evaluator, first: Batch | None, whole: Batch | None) -> None:
-        options, labelled = evaluator.options, self._for_estimator(whole, evaluator) if whole else first
+        options, labelled = evaluator.options, self._with_own_table(whole, evaluator) if whole else first
         local = labelled and summarise_labels(labelled, options.forward), labelled and labelled.loss
         summaries, losses = zip(*self.runtime.gather(local), strict=True)
         hints = TaskHints(options.task, labels=LabelSummary.joined(summaries), loss=next(filter(None, losses), None))

@@ -12,9 +12,9 @@ from explainmetrics.core.types import Forward, Model
 from explainmetrics.data.batch import Batch
 from explainmetrics.data.nested import tensors_in, with_tensors, without_subclasses
 from explainmetrics.model.execution.calling import argument_names, measured_call, owner, unwrap
-from explainmetrics.model.execution.estimators import Estimator
 from explainmetrics.model.execution.modes import is_sharded, measuring
 from explainmetrics.model.execution.state_guard import StateGuard
+from explainmetrics.model.execution.tables import TableReader
 
 T = TypeVar("T")
 
@@ -30,7 +30,8 @@ class Caller:
     """
 
     def __init__(self, model: Model, forward: Forward | None) -> None:
-        self.estimator = Estimator.of(model, forward)
+        self.tables = TableReader(model, forward)
+        self.estimator = self.tables.estimator
         self.model, self.forward = self.estimator or unwrap(model), forward
         self.module = owner(self.model)
         self.is_sharded = is_sharded(self.module)
@@ -49,14 +50,14 @@ class Caller:
             yield
 
     def note_input_types(self, batch: Batch) -> None:
-        """Remember the batch's tensor subclasses and DataFrame columns, which later calls restore."""
+        """Remember the batch's tensor subclasses, which later calls restore. Raise for a column without numbers."""
         self._subclasses.update(batch.subclasses)
-        if self.estimator is not None:
-            self.estimator.columns = next(iter(batch.columns), None)
-        if names := [x.name for frame in batch.columns if frame for x in frame.columns if not x.has_own_codes]:
+        columns = () if batch.source is not None else (x for frame in batch.columns if frame for x in frame.columns)
+        if column := next((x for x in columns if not x.has_own_codes), None):
             raise TypeError(
-                f"The column {names[0]!r} holds strings, which have no number of their own. Give it the "
-                "`CategoricalDtype` that the model was trained with. For texts, pass `frame.to_dict('list')`."
+                f"The column {column.name!r} holds strings or other objects ({column.dtype}), which have no number of "
+                "their own. Give it the `CategoricalDtype` that the model was trained with, or turn it into numbers. "
+                "For texts, pass `frame.to_dict('list')`."
             )
 
     def with_subclasses(self, inputs: T) -> T:

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -98,6 +99,10 @@ def argument_names(model: Model, inputs: object) -> list[str]:
 
 def call(model: Model, inputs: object, forward: Forward | None = None) -> object:
     """Return ``forward(model, inputs)`` if given, and otherwise ``model(x)``, ``model(*xs)`` or ``model(**named)``."""
+    if isinstance(inputs, Held) and inputs.source is not None:
+        inputs = inputs.source.value.rebuild(inputs.inputs, inputs.values)
+        outputs = model(inputs) if forward is None else forward(model, inputs)
+        return np.asarray(outputs, float) if hasattr(outputs, "iloc") else outputs
     if forward is not None and isinstance(inputs, Held):
         return cast(Callable[..., object], forward)(model, inputs.inputs, held=inputs.values)
     if forward is not None:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.subclasses import as_plain
 from explainmetrics.core.swallowed_errors import logging_errors, suppress_model_errors
-from explainmetrics.data.batch import Batch
+from explainmetrics.data.batch import HELD, Batch
 from explainmetrics.data.nested import count_rows, tensors_in
 from explainmetrics.model.execution.modes import PASS_LOCK, differentiable_embeddings
 from explainmetrics.model.execution.outputs import Output, OutputName, find_output
@@ -251,7 +251,8 @@ def _work(recording: Recording, output: Output | None, size: int, module: nn.Mod
         return None
     sizes = [math.prod(x.shape) for step in trace.steps for x in step.outputs if not x.is_weight]
     if ancestors(trace.node(output.source)).isdisjoint(recording.input_nodes):
-        if not all(x.is_floating_point() for x in recording.inputs):
+        pairs = zip(recording.inputs, recording.input_nodes, strict=True)
+        if not all(x.is_floating_point() or HELD in node.names for x, node in pairs):
             return None
         sizes += [8 * inputs] * 8
     weights = sum(x.numel() for x in Parts.of(module).weights if not nn.parameter.is_lazy(x))
