@@ -70,6 +70,10 @@ def test_a_misspelt_option_is_a_type_error(call, known):
         call(runs=3)
 
 
+def head(index):
+    return lambda model, x: model(x)[index]
+
+
 def sensitivity(explainer="integrated_gradients", **keywords):
     return em.MaxSensitivity(MODEL, explainer, attribute_kwargs=keywords)
 
@@ -77,6 +81,7 @@ def sensitivity(explainer="integrated_gradients", **keywords):
 @pytest.mark.parametrize(
     ("ours", "theirs"),
     [
+        (em.Deletion(forward=head(0)), em.Deletion(forward=head(0))),
         (em.Deletion(steps=[0, 0.5, 1]), em.Deletion(steps=(0.0, 0.5, 1.0))),
         (em.Deletion(steps=4, baseline=torch.nan), em.Deletion(steps=np.int64(4), baseline=float("nan"))),
         (em.Deletion(baseline=pd.Series({"a": 1, "b": 2})), em.Deletion(baseline=pd.Series({"b": 2.0, "a": 1.0}))),
@@ -93,6 +98,8 @@ def test_equal_settings_merge(ours, theirs):
 @pytest.mark.parametrize(
     ("ours", "theirs", "name"),
     [
+        (em.Deletion(forward=head(0)), em.Deletion(forward=head(1)), "forward"),
+        (em.Deletion(), em.Deletion(reduction="none"), "reduction"),
         (sensitivity(n_steps=3), sensitivity(n_steps=4), "attribute_kwargs"),
         (sensitivity(), sensitivity(baselines=torch.ones(1, 3)), "attribute_kwargs"),
         (

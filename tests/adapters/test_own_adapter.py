@@ -3,10 +3,14 @@
 import pytest
 import torch
 from detector import FollowBox
+from torch.utils.data import DataLoader, TensorDataset
 from transformers import DetrConfig, DetrForObjectDetection, ResNetConfig
 
 import explainmetrics as em
 from explainmetrics import functional as fn
+from explainmetrics.callbacks import SparsenessCallback
+from tests.support.steps import module_of
+from tests.support.trainers import close, gini, validate
 
 
 @pytest.fixture(scope="module")
@@ -86,3 +90,25 @@ def test_other_rows_than_the_held_ones_are_refused_unless_there_is_one_sample(de
 def test_inside_another_function_it_is_refused(detr):
     with pytest.raises(ValueError, match="Inside another function"):
         em.explain(detr, IMAGES, forward=lambda model, inputs: FollowBox()(model, inputs))
+
+
+class Span(em.Adapter):
+    def __call__(self, model, inputs):
+        start, end = self.call_model(model, inputs)
+        return start[:, :1] + end[:, 1:2]
+
+
+@pytest.mark.parametrize("losses", [0, 1, 2])
+def test_in_a_callback_it_gets_the_models_whole_result(losses):
+    class TwoHeads(torch.nn.Linear):
+        def forward(self, x):
+            return super().forward(x).tanh().chunk(2, dim=1)
+
+    def step(module, batch):
+        return sum(torch.nn.functional.cross_entropy(x, batch[1]) for x in module.net(batch[0])[:losses]) or None
+
+    net, x = TwoHeads(10, 6), torch.randn(12, 10, requires_grad=True)
+    (gradient,) = torch.autograd.grad(Span()(net, x).sum(), x)
+    data = DataLoader(TensorDataset(x.detach(), torch.arange(12) % 3), 5)
+    found = validate([SparsenessCallback(forward=Span(), target=0)], module_of(step, net=net), data)
+    assert found == close({"val/sparseness": gini(gradient.abs())})

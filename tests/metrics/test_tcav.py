@@ -217,6 +217,16 @@ def test_a_buffer_that_the_garbage_collector_cannot_see_is_refused():
     torch.testing.assert_close(metric(INPUTS), reference.tcav(MODEL, INPUTS, CAVS, 1).float())
 
 
+def test_a_slice_of_a_buffer_is_followed_and_a_tensor_with_two_names_is_refused():
+    probe = Probe()
+    metric = TCAVScore(MODEL, probe.cavs[2:5], 1)
+    probe.double().cavs.copy_(CAVS)
+    torch.testing.assert_close(metric(INPUTS), reference.tcav(MODEL, INPUTS, CAVS[2:5], 1).float())
+    probe.register_buffer("initial", probe.cavs)
+    with pytest.raises(ValueError, match="could mean either"):
+        TCAVScore(MODEL, probe.cavs)
+
+
 def test_vectors_that_no_module_holds_survive_a_cast():
     def built_from_a_variable():
         cavs = CAVS.clone()

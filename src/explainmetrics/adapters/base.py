@@ -28,6 +28,8 @@ class Adapter(PicklesLambdas, ABC):
         forward: The function that the adapter calls the model with, which may be another adapter.
         is_classifier: Whether its scores are class scores, unless the user passes another ``task``.
         task: What its scores mean, whatever the model's outputs do. ``"auto"`` infers it from the labels.
+        reads_one_tensor: Whether a callback may hand it only the tensor that the step's loss reads, in place of the
+            model's whole result.
         lengthens: Whether :meth:`hold` adds positions to the inputs, so that a batch is held before it is split.
     """
 
@@ -35,6 +37,7 @@ class Adapter(PicklesLambdas, ABC):
     is_classifier: ClassVar[bool] = False
     task: ClassVar[TaskOption] = "auto"
     lengthens: ClassVar[bool] = False
+    reads_one_tensor: ClassVar[bool] = False
 
     @abstractmethod
     def __call__(self, model: Model, inputs: object) -> object:

@@ -37,7 +37,7 @@ class ClassPositions(Adapter):
     index: int
     positions: Where = "predicted"
     forward: Forward | None = None
-    is_classifier = True
+    is_classifier = reads_one_tensor = True
 
     def __post_init__(self) -> None:
         check_count("index", self.index, 0)

@@ -50,6 +50,8 @@ class Tokenized(Adapter):
     forward: Forward | None = None
     columns: str | Sequence[str] | None = field(default=None, kw_only=True)
 
+    reads_one_tensor = True
+
     def __post_init__(self) -> None:
         if isinstance(self.forward, Adapter):
             raise ValueError("`Tokenized` goes inside the others, as in `NextToken(forward=Tokenized(tokenizer))`.")
@@ -206,7 +208,7 @@ class NextToken(Adapter):
     """
 
     forward: Forward | None = None
-    is_classifier = True
+    is_classifier = reads_one_tensor = True
 
     def label_rows(self, batch: Batch) -> None:
         return None

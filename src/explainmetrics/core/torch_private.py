@@ -144,3 +144,8 @@ def is_transformed() -> bool:
 def innermost_function_mode() -> object:
     """Return the innermost active ``TorchFunctionMode``, or None."""
     return torch.overrides._get_current_function_mode()
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    """Return the tensor that this one is a view of, or None."""
+    return tensor._base

@@ -6,7 +6,7 @@ It uses some private members of that class. No other file touches them.
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial, wraps
+from functools import wraps
 from typing import TYPE_CHECKING, Any, cast, get_args
 
 import torch
@@ -17,6 +17,7 @@ from torchmetrics.utilities.distributed import gather_all_tensors
 from typing_extensions import Unpack
 
 from explainmetrics.core.checks import check_choice
+from explainmetrics.core.equality import same_value
 from explainmetrics.core.faults import Faults, deferring_checks, raise_first
 from explainmetrics.core.signatures import check_keywords, parameter_names
 from explainmetrics.core.torch_private import uncompiled
@@ -195,8 +196,9 @@ class GuardedMetric(Metric):
         if isinstance(incoming_state, Metric):
             if type(incoming_state) is not type(self):
                 raise ValueError(f"Cannot merge a {type(incoming_state).__name__} into a {type(self).__name__}.")
-            for name in self._settings:
-                if not _same(getattr(self, name), getattr(incoming_state, name)):
+            ours, theirs = self._merge_settings(), cast(GuardedMetric, incoming_state)._merge_settings()
+            for name in ours:
+                if not same_value(ours[name], theirs[name]):
                     raise ValueError(f"Cannot merge metrics that differ in `{name}`.")
             raise_first(getattr(incoming_state, "_faults", {}))
             count, incoming_state = incoming_state.update_count, incoming_state.metric_state
@@ -207,6 +209,10 @@ class GuardedMetric(Metric):
         super().merge_state(state | {name: getattr(unsaved_source, name).to(self.device) for name in self._unsaved})
         self._update_count += count
         self._computed = None
+
+    def _merge_settings(self) -> dict[str, object]:
+        """Return the settings that must be equal for two states to be merged."""
+        return {name: getattr(self, name) for name in self._settings}
 
     def _load_from_state_dict(self, state_dict: dict[str, State], prefix: str, *args: Any) -> None:
         state_dict = self._migrated(state_dict, prefix)
@@ -240,21 +246,3 @@ class GuardedMetric(Metric):
         pyplot()
         figure, axes = self._plot(val, ax)
         return figure, axes  # type: ignore[return-value]
-
-
-def _same(a: Any, b: Any) -> bool:
-    """Compare two settings by value, whatever containers or number types hold them."""
-    if a is b:
-        return True
-    if isinstance(a, partial) and isinstance(b, partial):
-        return _same((a.func, a.args, a.keywords), (b.func, b.args, b.keywords))
-    if isinstance(a, Mapping) and isinstance(b, Mapping):
-        return a.keys() == b.keys() and all(_same(a[key], b[key]) for key in a)
-    if hasattr(a, "iloc") and hasattr(b, "iloc"):  # pandas objects, whose index and columns must match too
-        return _same(a.to_dict(), b.to_dict())
-    if isinstance(a, Tensor) and isinstance(b, Tensor):
-        return a.shape == b.shape and torch.allclose(a.cpu().double(), b.cpu().double(), 0, 0, equal_nan=True)
-    a, b = (x.tolist() if hasattr(x, "tolist") else x for x in (a, b))
-    if isinstance(a, tuple | list | range) and isinstance(b, tuple | list | range):
-        return len(a) == len(b) and all(map(_same, a, b))
-    return (a == b) is True or (a != a and b != b) is True  # NaN stands for a missing value

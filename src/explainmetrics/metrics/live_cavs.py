@@ -1,17 +1,19 @@
 """A metric's reference to CAVs that it does not own, and that may be refitted at any time."""
 
 import gc
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import cast
 
 from torch import Tensor, nn
 from typing_extensions import TypeAliasType
 
-from explainmetrics.core.torch_private import buffer_slots, parameter_slots
+from explainmetrics.core.torch_private import buffer_slots, parameter_slots, view_base
 from explainmetrics.functional.tcav import CAVsLike
 from explainmetrics.metrics.model_reference import ModelReference
 
 CAVsSource = TypeAliasType("CAVsSource", CAVsLike | Callable[[], CAVsLike | None])
+
+_REMEDY = "Pass a function, such as `lambda: self.probe.cavs`, or a `clone()` of vectors that never change."
 
 
 class LiveCAVs:
@@ -22,13 +24,23 @@ class LiveCAVs:
         self._given = None if callable(cavs) else cavs
         # Moving or casting a module replaces its buffers, so a reference to the tensor itself would go stale.
         holder, self._buffer = (cavs, "") if callable(cavs) else _find_buffer(cavs)
+        self._view: tuple[Sequence[int], Sequence[int], int] | None = None  # the shape, strides and offset of a slice
+        if holder is None and isinstance(cavs, Tensor) and (base := view_base(cavs)) is not None:
+            holder, self._buffer = _find_buffer(base)
+            self._view = cavs.shape, cavs.stride(), int(cavs.storage_offset() - base.storage_offset())
         self._holder = ModelReference(holder)
 
     def get(self) -> CAVsLike | None:
         """Return the current CAVs, or ``None`` if there are none yet."""
         if (holder := self._holder.get()) is None:
             return self._given
-        return cast("CAVsLike | None", holder() if self.is_function else getattr(holder, self._buffer))
+        if self.is_function:
+            return cast("CAVsLike | None", holder())
+        buffer: Tensor = getattr(holder, self._buffer)
+        if self._view is None:
+            return buffer
+        shape, strides, offset = self._view
+        return buffer.as_strided(shape, strides, buffer.storage_offset() + offset)
 
     def __deepcopy__(self, memo: dict[int, object]) -> "LiveCAVs":
         """Return a reference to the same CAVs, or to their copy if their module is copied too."""
@@ -45,18 +57,27 @@ def _find_buffer(cavs: object) -> tuple[nn.Module | None, str]:
     """
     if not isinstance(cavs, Tensor):
         return None, ""
-    dict_ids = {id(x) for x in gc.get_referrers(cavs) if isinstance(x, dict) and all(map(_may_be_buffer, x.values()))}
-    for module in [x for x in gc.get_objects() if issubclass(type(x), nn.Module)] if dict_ids else ():
-        is_built = "training" in vars(module)  # false until its `super().__init__()` has run
-        for tensors in (buffer_slots(module), parameter_slots(module)) if is_built else ():
-            if id(tensors) in dict_ids:
-                return module, next(name for name, tensor in tensors.items() if tensor is cavs)
+    holders = _holders(cavs)
+    if len(names := {name for _, name in holders}) > 1:
+        raise ValueError(f"`cavs` is registered as {sorted(names)}, and could mean either. {_REMEDY}")
+    if holders:
+        return holders[0]
     if gc.get_freeze_count() and not any(x is cavs for x in gc.get_objects()):
-        raise ValueError(
-            "After `gc.freeze()`, it is unknown whether `cavs` is a buffer, which moving its module would replace. "
-            "Pass a function, such as `lambda: self.probe.cavs`, or a `clone()` of vectors that never change."
-        )
+        raise ValueError(f"`gc.freeze()` hides whether `cavs` is a buffer, which a move would replace. {_REMEDY}")
     return None, ""
+
+
+def _holders(tensor: Tensor) -> list[tuple[nn.Module, str]]:
+    """Return each live module that has the tensor as a buffer or parameter, with its name there."""
+    slots = {id(x) for x in gc.get_referrers(tensor) if isinstance(x, dict) and all(map(_may_be_buffer, x.values()))}
+    modules = [x for x in gc.get_objects() if issubclass(type(x), nn.Module)] if slots else []
+    return [
+        (module, name)
+        for module in modules
+        if "training" in vars(module)  # false until its `super().__init__()` has run
+        for name, held in (*buffer_slots(module).items(), *parameter_slots(module).items())
+        if held is tensor
+    ]
 
 
 def _may_be_buffer(value: object) -> bool:

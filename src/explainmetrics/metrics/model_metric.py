@@ -53,6 +53,9 @@ class ModelMetric(SampleMetric):
     def model(self) -> Model | None:
         return self._model.get()
 
+    def _merge_settings(self) -> dict[str, object]:
+        return super()._merge_settings() | {"forward": self._forward.get()}
+
     def _forget_model(self) -> None:
         self._model.unbind()
         self._num_seen = 0

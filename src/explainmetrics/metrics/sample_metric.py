@@ -212,6 +212,9 @@ class SampleMetric(GuardedMetric):
             name: getattr(self, name) for name in (*self._settings, *init_names, "nan_strategy") if name not in skipped
         }
 
+    def _merge_settings(self) -> dict[str, object]:
+        return super()._merge_settings() | {"reduction": self.reduction == "none"}  # a mean and a sum have one state
+
     def _per_sample_copy(self) -> Self:
         """Return an empty copy of the metric that keeps every score, for :meth:`local_scores`."""
         settings = (getattr(self, name) for name in self._settings)  # not copied: they may be as large as the data

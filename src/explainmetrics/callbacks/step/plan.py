@@ -20,6 +20,7 @@ class StepOptions(NamedTuple):
         has_adapter: Whether an adapter reads the output, which may then have spatial or token dimensions.
         reads_texts: Whether that adapter tokenizes raw texts.
         target_is_index: Whether ``target`` is an index, and so names a column of the call's own output.
+        needs_whole_result: Whether the adapter reads all that the call returns, and not one tensor of it.
     """
 
     module: str | None
@@ -28,6 +29,7 @@ class StepOptions(NamedTuple):
     has_adapter: bool
     reads_texts: bool
     target_is_index: bool
+    needs_whole_result: bool
 
 
 @dataclass(frozen=True)

@@ -44,8 +44,10 @@ from explainmetrics.model.trace.links import CASTING, COPYING
 class Planner:
     """Makes the plan for one record. It verifies each choice on the model, which takes a forward pass or two."""
 
-    def __init__(self, root: nn.Module, record: StepRecord, step_options: StepOptions, quietly: IsolatedRunner) -> None:
-        self._root, self._record, self._wishes, self._quietly = root, record, step_options, quietly
+    def __init__(
+        self, root: nn.Module, record: StepRecord, step_options: StepOptions, run_isolated: IsolatedRunner
+    ) -> None:
+        self._root, self._record, self._options, self._run_isolated = root, record, step_options, run_isolated
         self._picker = OutputPicker(step_options.output)
         self._ranks = range(1, 6) if step_options.has_adapter else range(1, 3)
         try:
@@ -60,7 +62,7 @@ class Planner:
 
     def plan(self) -> Plan:
         """Return the plan for the recorded step. Raise if the step does not show which model or output to explain."""
-        record, step_options = self._record, self._wishes
+        record, step_options = self._record, self._options
         name = "" if step_options.module is None else path_of(self._root, step_options.module)
         if not record.calls or self._has_own_inputs():
             return Plan(Route(Replay(name, output=self._picker)))
@@ -83,15 +85,15 @@ class Planner:
 
     def _has_own_inputs(self) -> bool:
         """Check whether ``unpack`` or a tokenizer creates the inputs, so that they are not taken from the step."""
-        if self._wishes.reads_texts and texts_in(self._batch_inputs) and not _has_sequences(self._batch_inputs):
+        if self._options.reads_texts and texts_in(self._batch_inputs) and not _has_sequences(self._batch_inputs):
             return True
         batch_tensors = [x for _, x in tensors_by_path(self._record.batch)]
-        unpacked = [] if self._wishes.unpack is None else tensors_in(self._batch_inputs)
+        unpacked = [] if self._options.unpack is None else tensors_in(self._batch_inputs)
         return any(all(x is not other for other in batch_tensors) for x in unpacked)
 
     def _plan_for_call(self, call: Call) -> Plan:
         """Return the plan that explains ``call``: through ``forward`` if that reproduces it, or else by a replay."""
-        record, step_options = self._record, self._wishes
+        record, step_options = self._record, self._options
         try:
             chosen = choose_output(
                 record,
@@ -102,9 +104,13 @@ class Planner:
                 target_is_index=step_options.target_is_index,
             )
         except refusals.UnclearStep:
-            if record.losses or not call.name or (plan := self._plan_with_head(call)) is None:
+            if step_options.needs_whole_result and call.outputs:  # any of its tensors shows the rows
+                path = next(iter(call.outputs))
+                chosen = ChosenOutput(OutputPicker(path=path), path)
+            elif record.losses or not call.name or (plan := self._plan_with_head(call)) is None:
                 raise
-            return plan
+            else:
+                return plan
         output = output_of(chosen.picker, call)
         kind = kind_of_rows(call, output)
         if kind == "nodes":
@@ -122,6 +128,8 @@ class Planner:
                 if node is not None and feeds_a_head([node]):
                     raise refusals.feeds_a_head(call)
             route = self._replay_route(call, chosen, output, has_rows=kind == "samples")
+        if step_options.needs_whole_result:
+            route = replace(route, replay=replace(route.replay, output=OutputPicker()))
         compared = [] if node is None else compared_paths(record, node)
         fixed = fixed_inputs(record, call, chosen.loss) if is_replayed else []
         plan = self._make_plan(route, call, chosen.loss)
@@ -138,7 +146,7 @@ class Planner:
     def _try_on_batch_inputs(self, call: Call, *, has_rows: bool) -> Trial | None:
         """Try ``forward`` on the batch's own inputs. This is preferred, since the user's functions expect those."""
         inputs = self._batch_inputs
-        if self._wishes.module is not None or (not has_rows and count_rows(inputs) is not None):
+        if self._options.module is not None or (not has_rows and count_rows(inputs) is not None):
             return None
         if isinstance(inputs, Tensor) and not call.name and len(call.inputs) == 1:
             return None  # the call's own argument serves them as well
@@ -157,7 +165,7 @@ class Planner:
         assert call.arguments is not None
         assert call.state is not None
         picker = chosen.picker
-        if picker == OutputPicker(path=default_output_path(call, keeps_positions=self._wishes.has_adapter) or ()):
+        if picker == OutputPicker(path=default_output_path(call, keeps_positions=self._options.has_adapter) or ()):
             picker = OutputPicker()
         modes = {id(part) for part in call.state.in_train_mode} if call.is_repeatable else set()
         parts = call.module.named_modules(prefix=call.name)
@@ -168,11 +176,11 @@ class Planner:
             in_train_mode=tuple(name for name, part in parts if id(part) in modes),
         )
         route = self._route_from_call(call, replay, has_rows=has_rows)
-        if self._wishes.unpack is not None and not self._is_fed_by(call, self._batch_inputs):
+        if self._options.unpack is not None and not self._is_fed_by(call, self._batch_inputs):
             raise refusals.other_inputs(call)
         if call.is_repeatable:
             with call.state.restored():
-                result = self._quietly(partial(route.replay, self._root), route.inputs_of(call))
+                result = self._run_isolated(partial(route.replay, self._root), route.inputs_of(call))
                 if not is_same(as_plain(find_tensor(result, self._ranks)), output, call):
                     raise refusals.not_repeated(call)
         return route
@@ -274,7 +282,7 @@ class Planner:
         if inputs is None or state is None or not has_forward(self._root):
             return None
         with state.restored():
-            return try_forward(self._root, replay, inputs, modules, self._quietly, self._ranks)
+            return try_forward(self._root, replay, inputs, modules, self._run_isolated, self._ranks)
 
     def _make_plan(self, route: Route, start: Call, loss: Loss | None) -> Plan:
         """Return a plan for ``route`` that points at the ``start`` call and the loss among the record's events."""

@@ -221,4 +221,5 @@ def _step_options_of(evaluator: Evaluator, callback: Logged[Any]) -> StepOptions
         has_adapter=forward is not None,
         reads_texts=tokenizer_of(forward) is not None,
         target_is_index=not isinstance(evaluator.target, str),
+        needs_whole_result=isinstance(forward, Adapter) and not forward.reads_one_tensor and callback.output is None,
     )
