@@ -36,8 +36,20 @@ def rows_that_fit(model: BoundModel, batch: Batch) -> int:
 
 def _depends_on_batch(model: BoundModel, batch: Batch) -> bool | None:
     """Check whether a sample's output depends on its batch. Return None if a batch of one sample cannot tell."""
-    depends = output_depends_on_batch(model.probe(batch).score_fn(model.facts(batch), 2), batch)
+    facts = model.facts(batch)
+    floats = [role.position for role in facts.roles if role.role == "feature" and role.is_float and not role.is_ids]
+    depends = output_depends_on_batch(model.probe(batch).score_fn(facts, 2), batch, floats)
     return None if batch.size == 1 and not depends else depends
+
+
+def check_first_dim_is_samples(model: BoundModel, batch: Batch) -> None:
+    """Raise if we have split in-memory data along its first dimension, and the model finds its samples elsewhere."""
+    if batch.whole is not None and model.facts(model.prepare(batch)).batching == "whole":
+        raise ValueError(
+            f"The model gives no output for each of {batch.size} rows, so the first dimension of `data` is not its "
+            "batch dimension, and it cannot be split there. Pass it as a list of one batch, `[data]`, or put the "
+            "samples first and transpose them in `forward`."
+        )
 
 
 def split_by_batch_size(model: BoundModel, batch: Batch) -> Iterable[Batch]:

@@ -1,9 +1,9 @@
 """Running copies of a batch in few forward passes, by stacking small batches and trimming their padding."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
-from typing import cast
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from explainmetrics.core.swallowed_errors import log_error, logging_errors
 from explainmetrics.data.batch import Batch
-from explainmetrics.data.nested import map_tensors, repeated, take, tensors_in, with_tensors
+from explainmetrics.data.nested import fresh, map_tensors, repeated, take, tensors_in, with_tensors
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.probing.rounding import Rounding
@@ -26,6 +26,13 @@ _WORTH_A_LAUNCH = 2**26  # the same on an accelerator
 RowIndices = NDArray[np.intp]
 
 
+class _Group(NamedTuple):
+    """Rows that run together, and the columns that hold all their real tokens."""
+
+    rows: RowIndices
+    columns: slice
+
+
 class Stacker:
     """Computes the scores of perturbed copies of one batch. Use it inside :meth:`BoundModel.measuring`.
 
@@ -37,18 +44,24 @@ class Stacker:
     def __init__(self, model: BoundModel, batch: Batch) -> None:
         self._model, self._batch, self._facts = model, batch, model.facts(batch)
         self._rows = rows_that_fit(model, batch)
-        self._spans = self._find_spans()
-        if self._spans is not None:
-            self._rows = int(self._rows * self._width / np.mean(self._spans[1] - self._spans[0]))
-            self._rows = min(self._rows, model.batch_size or self._rows)
+        self._intact: Tensor | None = None
+        self._groups: list[_Group] | None = None
+        if (spans := self._find_spans()) is not None:
+            rows = int(self._rows * self._width / np.mean(spans[1] - spans[0]))
+            rows = min(rows, model.batch_size or rows)
+            groups = self._group_by_length(*spans, max(1, rows // (batch.size or 1)))
+            # A model that downsamples or reads its padding may agree at one length and not at another.
+            shapes = self._width, *((group.columns.start, group.columns.stop) for group in groups)
+            if model.once(batch, ("trimming", shapes), partial(self._keeps_scores, groups)):
+                self._groups, self._rows = groups, rows
         self.copies = max(1, self._rows // (batch.size or 1))
-        self.regroups, self._intact = self.copies > 1, cast(Tensor | None, None)
+        self.regroups = self.copies > 1
 
     @cached_property
     def outline(self) -> Pass:
         """A pass with the batch's inputs and layouts. The model runs only if its masks or scores are needed."""
         sites = [role.position for role in self._facts.roles]
-        if self._spans is not None:
+        if self._groups is not None:
             return self._model.without_running(self._batch)
         forward_pass = self._model.outline(self._batch, sites, scores=not self.regroups)
         self._intact = None if forward_pass.recording is None else forward_pass.scores.table
@@ -84,23 +97,22 @@ class Stacker:
         flat = {position: x.flatten(0, 1) for position, x in changed.items()}
         replaces_all = isinstance(self._batch.inputs, Tensor) and flat
         inputs = flat[0] if replaces_all else with_tensors(repeated(self._batch.inputs, copies), flat)
-        table = self._table(inputs) if self._spans is None else self._by_length(inputs, *np.tile(self._spans, copies))
+        table = self._table(inputs) if self._groups is None else self._by_length(inputs, self._groups, copies)
         return table.reshape(copies, -1, table.shape[1])
 
     def _table(self, inputs: object) -> Tensor:
         return self._model.scores(inputs, self._facts.scale).table.clone()  # the model may reuse its buffer
 
-    def _by_length(self, inputs: object, starts: RowIndices, stops: RowIndices) -> Tensor:
-        """Run rows of similar length together, with their padding trimmed. Return the scores in the original order."""
-        order = np.argsort(stops - starts, kind="stable")
-        lengths, tables, first = (stops - starts)[order], [], 0
-        while first < len(order):
-            enough = first + math.ceil(self._fewest_tokens / lengths[first])
-            last = max(enough, int(np.searchsorted(lengths, _SPARE_LENGTH * lengths[first], "right")))
-            rows = order[first : min(last, first + max(self._rows, 2))]
-            tables.append(self._trimmed(inputs, len(order), rows, slice(starts[rows].min(), stops[rows].max())))
-            first += len(rows)
-        return torch.cat(tables)[torch.from_numpy(order.argsort()).to(tables[0].device)]
+    def _by_length(self, inputs: object, groups: Sequence[_Group], copies: int) -> Tensor:
+        """Run each group's rows, in all copies, with their padding trimmed. Return the scores in the original order."""
+        size, most = self._batch.size or 0, max(self._rows, 2)
+        stacked = [(rows + size * np.arange(copies)[:, None]).ravel() for rows, _ in groups]
+        tables = [
+            self._trimmed(inputs, size * copies, rows[first : first + most], group.columns)
+            for rows, group in zip(stacked, groups, strict=True)
+            for first in range(0, len(rows), most)
+        ]
+        return torch.cat(tables)[torch.from_numpy(np.concatenate(stacked).argsort()).to(tables[0].device)]
 
     def _trimmed(self, inputs: object, size: int, rows: RowIndices, columns: slice) -> Tensor:
         """Return the scores of some ``rows``, with their sequences sliced to ``columns``."""
@@ -109,7 +121,7 @@ class Stacker:
         return self._table(trimmed)[: len(rows)]
 
     def _find_spans(self) -> RowIndices | None:
-        """Return the ``(2, B)`` starts and stops of the real tokens, or None if trimming is unsafe or saves little."""
+        """Return the ``(2, B)`` starts and stops of the real tokens, or None if trimming cannot be done or saves little."""
         batch, facts, inputs = self._batch, self._facts, tensors_in(self._batch.inputs)
         features = [role.position for role in facts.roles if role.role == "feature"]
         if facts.work is None or not self._rows or len(features) != 1 or batch.names.count("attention_mask") != 1:
@@ -126,16 +138,24 @@ class Stacker:
         spans = np.stack([real.argmax(1), self._width - real[:, ::-1].argmax(1)])
         if np.mean(spans[1] - spans[0]) * _SPARE_LENGTH > self._width:
             return None
-        key = tuple(x.shape[1:2] == (self._width,) for x in inputs), spans[0].any(), (spans[1] < self._width).any()
-        return spans if self._model.once(batch, ("trimming", key), partial(self._ignores_trimming, *spans)) else None
+        return spans
 
-    def _ignores_trimming(self, starts: RowIndices, stops: RowIndices) -> bool:
-        """Check whether the two shortest rows score the same without their padding, up to rounding."""
-        inputs, rows = self._batch.inputs, np.argsort(stops - starts, kind="stable")[:2]
+    def _group_by_length(self, starts: RowIndices, stops: RowIndices, copies: int) -> list[_Group]:
+        """Group rows of similar length. Every copy of a row is then trimmed alike, so one check covers them all."""
+        order = np.argsort(stops - starts, kind="stable")
+        lengths, groups, first = (stops - starts)[order], [], 0
+        while first < len(order):
+            enough = first + math.ceil(self._fewest_tokens / lengths[first] / copies)
+            rows = order[first : max(enough, int(np.searchsorted(lengths, _SPARE_LENGTH * lengths[first], "right")))]
+            groups.append(_Group(rows, slice(int(starts[rows].min()), int(stops[rows].max()))))
+            first += len(rows)
+        return groups
+
+    def _keeps_scores(self, groups: Sequence[_Group]) -> bool:
+        """Check whether every intact row scores the same when trimmed as in the user's own batch, up to rounding."""
         with self._model.measuring(grad=False), logging_errors("Trimming the padding"):
-            trimmed = self._trimmed(inputs, len(starts), rows, slice(starts[rows].min(), stops[rows].max()))
-            is_shorter = stops[rows].max() - starts[rows].min() < self._width
-            return bool(is_shorter) and not Rounding().differ(
-                trimmed, self._trimmed(inputs, len(starts), rows, slice(None)), 1e-5
-            )
+            own, trimmed = self._table(fresh(self._batch.inputs)), self._by_length(self._batch.inputs, groups, 1)
+            if not Rounding().differ(trimmed, own, 1e-5):
+                self._intact = trimmed
+                return True
         return False

@@ -29,7 +29,7 @@ from explainmetrics.model.execution.calling import owner, to_device
 from explainmetrics.model.execution.modes import is_sharded
 from explainmetrics.model.execution.row_limit import RowLimit
 from explainmetrics.model.execution.tables import TableReader
-from explainmetrics.model.sizing import rows_that_fit, split_by_batch_size, split_by_memory
+from explainmetrics.model.sizing import check_first_dim_is_samples, rows_that_fit, split_by_batch_size, split_by_memory
 from explainmetrics.model.task import TaskHints
 
 
@@ -258,6 +258,7 @@ class Runner:
             # Duplicate a single sample, since many models squeeze away a batch dimension of size 1.
             is_lone = batch.size == 1 and model.batch_size != 1 and not model.is_sharded
             batch = batch.rows(torch.zeros(2, dtype=torch.long), 1, slice(1)) if is_lone else replace(batch, parts=())
+        check_first_dim_is_samples(model, batch)
         for whole in self._pieces_to_run(split_by_batch_size(model, batch)):
             held = model.hold(whole) if group[0].follows_outputs else whole
             for piece in self._pieces_to_run(split_by_memory(model, held)) if may_split else [held]:

@@ -11,6 +11,7 @@ from explainmetrics.data.batch import Batch
 from explainmetrics.data.nested import tensors_in, with_tensors
 from explainmetrics.model.probing.rounding import Rounding
 
+_OUTLIER = 64  # times a sample's own size, which float16 still holds
 _INTERACTING = 0.1  # of the outputs' spread over the samples; quantisation with a scale per batch stays below this
 
 # Maps inputs to their scores. Each call starts from the same model state, and seeds the RNG with its `seed`.
@@ -64,11 +65,23 @@ def _deep_rounding(rounding: Rounding, table: Tensor) -> float:
     return rounding.relative(table.dtype) * float(table.float().nan_to_num(0, 0, 0).abs().max()) * rounding.is_half
 
 
-def output_depends_on_batch(score_fn: ScoreFunction, batch: Batch) -> bool:
-    """Check whether the second sample's scores change without the first, as under a per-batch quantisation scale."""
+def output_depends_on_batch(score_fn: ScoreFunction, batch: Batch, floats: Sequence[int]) -> bool:
+    """Check whether a sample's scores change with its neighbour, as under a per-batch quantisation scale.
+
+    One neighbour is made an outlier in the inputs at the positions ``floats``. That shows a dependence which the first
+    rows of the data would not, such as a clamp relative to the batch's maximum.
+    """
     size = batch.size or 1
-    pair, twins = (score_fn(batch.rows(torch.tensor(rows) % size, size).inputs) for rows in ([0, 1], [1, 1]))
-    return Rounding().differ(twins[1:], pair[1:], among=pair)
+    pair, twins = (batch.rows(torch.tensor(rows) % size, size).inputs for rows in ([0, 1], [1, 1]))
+    scores = score_fn(pair)
+    if Rounding().differ(score_fn(twins)[1:], scores[1:], among=scores):
+        return True
+    tensors = tensors_in(pair)
+    loud = {n: torch.cat([_OUTLIER * (tensors[n][:1] + noise_like(tensors[n])[:1]), tensors[n][1:]]) for n in floats}
+    if loud:
+        with suppress_model_errors("Running a sample beside an outlier"):
+            return Rounding().differ(score_fn(with_tensors(pair, loud))[1:], scores[1:], among=scores)
+    return False
 
 
 def input_affects_output(score_fn: ScoreFunction, batch: Batch, position: int, rounding: Rounding) -> bool:
