@@ -141,13 +141,13 @@ class GivenAttributions(Explainer):
                 "The attributions are of one output for all samples, but each sample follows its own class. Pass the "
                 "SHAP values of all classes, or name that output, as in `target=1`."
             )
-        if not task.is_single_output_binary:
+        if not task.is_single_output_binary and (task.width, task.name) != (2, "multiclass"):
             return values
         is_class_zero = per_row(request.classes == 0, values)
         if of is None and (is_class_zero & (values < 0)).any():
             raise ValueError(
-                "The model has one output, and these signed attributions may explain that or each sample's class. "
-                "Pass `(attributions, {'of': 'output'})` for those of Captum or SHAP, which are then negated "
+                "The model has two classes, and these signed attributions may explain class 1 or each sample's own. "
+                "Pass `(attributions, {'of': 'output'})` for class 1's, as from SHAP or a booster, which are negated "
                 "for class 0, or `{'of': 'class'}` for those of `explain`."
             )
         return values if of is None else values.where(~is_class_zero, -values)

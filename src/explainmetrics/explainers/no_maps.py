@@ -37,4 +37,7 @@ def plain_scores(model: BoundModel, batch: Batch) -> Scores:
         with model.measuring(grad=False):
             scores = model.scores(fresh(piece.batch.inputs), scale)
         tables.append(scores.table[piece.batch.real].clone())  # the model may reuse its buffer
-    return replace(scores, output=scores.output._replace(table=torch.cat(tables)))
+    scores = replace(scores, output=scores.output._replace(table=torch.cat(tables)))
+    if (position := model.facts(batch).scored_input) is None:
+        return scores
+    return replace(scores, real=model.outline(batch, [position], scores=True).class_scores.real)

@@ -113,7 +113,8 @@ def effect(contrast: EditSpec, explained: ExplainedBatch) -> Tensor:
     outcomes = _scores(contrast, explained)
     scores = [outcome.scores for outcome in outcomes]
     device = device_for_64_bit(scores[0].table.device)
-    tables = [class_values(x.table.to(device).double(), explained.facts.scale, activation) for x in scores]
+    logits = [x.without_padding(x.table) if activation == "softmax" else x.table for x in scores]
+    tables = [class_values(x.to(device).double(), explained.facts.scale, activation) for x in logits]
     with_edit, with_control = class_scores = [
         x.gather(1, classes.to(device).clamp(min=0)[:, None])[:, 0] for x in tables
     ]

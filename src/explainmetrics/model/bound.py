@@ -219,7 +219,7 @@ class BoundModel:
 
     def classes(self, found: Pass) -> torch.Tensor:
         """Return the ``(B,)`` classes to explain for a pass's samples. A sample without a class gets a negative one."""
-        return self.task(found.facts, found.batch).classes(found.scores, found.batch)
+        return self.task(found.facts, found.batch).classes(found.class_scores, found.batch)
 
     # Running forward passes
 

@@ -14,6 +14,7 @@ from explainmetrics.model.probing.input_roles import InputRole
 from explainmetrics.model.probing.model_facts import ModelFacts
 from explainmetrics.model.trace.masks import InputMask, Trust
 
+_SHORTEST_FILLER = 3  # a table's last two codes may be equal by chance
 _MAX_EXPERIMENTS = 40  # masks per batch structure; in a small vocabulary, every token is a candidate filler
 _MAX_STEPS_WITH_GRADIENT = 100  # in a longer sequence, a recurrent layer's gradient may vanish towards the start
 
@@ -54,15 +55,26 @@ def _proposals(facts: ModelFacts, role: InputRole, inputs: Sequence[Tensor]) -> 
         elif (other.role == "structure" or not other.is_float) and layout.fits(source):
             for flag in (1, 0):
                 yield InputMask(feature, other.position, "flags", axes[0], flag, f"the {flag}s of {other.what}")
-    has_mask = any(
-        source.trust not in (Trust.PAIRWISE, Trust.ABSENT) for source in site.masks
-    )  # pairwise may be causal
-    if len(axes) == 1 and not has_mask and (role.is_ids or x.ndim == 3):
-        fillers = set(role.compared_with)
-        if role.is_ids and x.ndim == 2:
-            fillers |= set(x[:, -1][x[:, -1] == x[:, -2]].tolist())
-        for value in sorted(fillers):
+    trusts = {source.trust for source in site.masks} - {Trust.PAIRWISE, Trust.ABSENT}  # a pairwise mask may be causal
+    if len(axes) == 1 and (role.is_ids or x.ndim == 3):
+        fillers = set() if trusts else set(role.compared_with)
+        if role.is_ids and x.ndim == 2 and trusts <= {Trust.PADDING_INDEX}:  # the data may be padded with another id
+            fillers |= {*x[:, -1][x[:, -1] == x[:, -2]].tolist(), *x[:, 0][x[:, 0] == x[:, 1]].tolist()}
+        for value in sorted(fillers - {role.padding_idx} if trusts else fillers):
             yield InputMask(feature, feature, "filler", axes[0], value, f"the filler {value:g} in {role.what}")
+
+
+def evident_filler(role: InputRole, proposals: Sequence[InputMask], inputs: Sequence[Tensor]) -> InputMask | None:
+    """Return the candidate whose id fills one end of the rows to different lengths, and stands nowhere else.
+
+    Such an id is padding, as a ``padding_idx`` is, even if the model reads it.
+    """
+    for mask in (x for x in proposals if x.kind == "filler" and role.is_ids and inputs[role.position].ndim == 2):
+        real = mask.real(inputs)
+        steps, padded = real.to(torch.int8).diff(), (~real).sum(1)
+        if ((steps <= 0).all() | (steps >= 0).all()) & (padded.max() >= _SHORTEST_FILLER) & (padded != padded[0]).any():
+            return mask
+    return None
 
 
 def _marks_padding(mask: InputMask, inputs: Sequence[Tensor]) -> bool:

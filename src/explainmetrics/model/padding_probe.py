@@ -13,7 +13,7 @@ from explainmetrics.model.execution.gradients import scaled_backward
 from explainmetrics.model.execution.modes import PASS_LOCK, differentiable_embeddings
 from explainmetrics.model.execution.outputs import find_output
 from explainmetrics.model.execution.recording import Hooks
-from explainmetrics.model.padding import Finding, PaddingTrial, most_informative_rows, untested_masks
+from explainmetrics.model.padding import Finding, PaddingTrial, evident_filler, most_informative_rows, untested_masks
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.probing.experiments import ScoreFunction, noise_like
 from explainmetrics.model.probing.input_roles import InputRole
@@ -40,6 +40,8 @@ def with_tested_padding(probe: Probe, facts: ModelFacts, batch: Batch) -> ModelF
             continue
         trial = _trial(replace(probe, tested=facts.tested), facts, role, _few(probe, facts, batch, proposals))
         finding = trial.judge(proposals)
+        if finding.mask is None and all(mask.all() for mask in trial.layout.padding):
+            finding = finding if (filler := evident_filler(role, proposals, inputs)) is None else Finding(filler)
         is_settled = finding != Finding() or not all(mask.all() for mask in trial.layout.padding)
         sites = {**facts.sites, position: replace(facts.sites[position], has_dead_end=False)}
         facts = replace(facts, sites=sites, settled=facts.settled.union(proposals, [position] if is_settled else ()))

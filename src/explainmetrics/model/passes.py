@@ -46,6 +46,17 @@ class Pass:
         return Scores(find_output(outputs, self.target, self.batch.size), self.facts.scale)
 
     @cached_property
+    def class_scores(self) -> Scores:
+        """The scores, which also know the padding if there is one for each position of a sequence."""
+        if (position := self.facts.scored_input) is None:
+            return self.scores
+        # The user's mask may be for a layer or for several inputs, and then the model's own counts.
+        stated = [x for x in self.batch.mask or () if x is not None and x.shape == self.scores.table.shape]
+        (layout,) = replace(self, batch=self.batch.masked(next(iter(stated), None))).layouts([position])
+        real = layout.mask_if_it_fits()
+        return self.scores if real is None else replace(self.scores, real=real.reshape(*real.shape[:2], -1).any(2))
+
+    @cached_property
     def size(self) -> int:
         """The number of samples, which may differ from the length of the inputs' first dimension."""
         has_scores = self.recording is not None and self.recording.outputs is not None and self.facts.width

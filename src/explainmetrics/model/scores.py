@@ -23,6 +23,7 @@ class Scores:
 
     output: Output
     scale: Scale
+    real: Tensor | None = None  # if the outputs are a padded sequence's positions, false at its padding
 
     @property
     def table(self) -> Tensor:
@@ -50,11 +51,17 @@ class Scores:
         column = check_column(index, self.table.shape[1])
         return torch.full((len(self.table),), 1 if self.is_single else column, device=self.table.device)
 
+    def without_padding(self, tables: Tensor) -> Tensor:
+        """Return ``(..., B, n_outputs)`` scores in which the padded positions have no probability."""
+        if self.real is None or self.real.shape != tables.shape[-2:] or self.scale != "logit":
+            return tables
+        return tables.masked_fill(~self.real.to(tables.device), torch.finfo(tables.dtype).min)
+
     def predicted(self) -> Tensor:
         """Return the ``(B,)`` predicted classes."""
         if self.is_single and self.scale == "log_probability":
             return (self.table[:, 0].exp() > 0.5).long()
-        return self.per_class().argmax(1)
+        return self.without_padding(self.per_class()).argmax(1)
 
     def labelled(self, labels: object, remedy: str) -> Tensor:
         """Return the ``(B,)`` classes in ``labels``, negative for a sample without one. Errors end with ``remedy``."""

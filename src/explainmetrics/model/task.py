@@ -205,7 +205,8 @@ class TaskResolver:
 
     def resolve(self, hints: TaskHints, facts: ModelFacts, module: nn.Module, target: object) -> Task:
         """Return the task, which is worked out once for each kind of output."""
-        key = hints, self.first_labels, facts.width, facts.scale, facts.ends_in_sigmoid, target == "prediction"
+        ending = facts.scale, facts.ends_in_sigmoid, facts.ends_in_linear_layer
+        key = hints, self.first_labels, facts.width, ending, target == "prediction"
         if key not in self._tasks:
             task = find_task(replace(hints, labels=hints.labels or self.first_labels), facts, module, target)
             self._tasks[key] = replace(task, may_be_squashed=facts.may_be_squashed)
@@ -250,7 +251,11 @@ def find_task(hints: TaskHints, facts: ModelFacts, module: nn.Module, target: ob
     stated = _configured(module, width) if hints.stated == "auto" else hints.stated
     if stated is not None:
         return _stated(stated, width, hints.labels)
-    task = _of_one_output(hints.labels, facts, target) if width == 1 else _of_several(hints.labels, facts, width)
+    task = (
+        _of_one_output(hints.labels, facts, target, hints.is_classifier)
+        if width == 1
+        else _of_several(hints.labels, facts, width)
+    )
     if task is not None:
         return task
     if hints.is_classifier or (width > 1 and target == "prediction"):
@@ -310,11 +315,17 @@ def _codes(labels: LabelSummary | None) -> tuple[float, ...]:
     return values if len(values) == 2 and (values[0] < 0 or values[1] > 1) else ()
 
 
-def _of_one_output(labels: LabelSummary | None, facts: ModelFacts, target: object) -> Task | None:
+def _of_one_output(labels: LabelSummary | None, facts: ModelFacts, target: object, is_classifier: bool) -> Task | None:
     """Infer the task of a model with one output from its labels and final activation, or return None."""
     labels = labels if labels is not None and (labels.columns == 1 or labels.are_multiclass(2)) else None
     if labels is not None and (set(labels.values) <= {0, 1} or labels.columns == 2):
-        return Task("binary", 1)
+        if facts.ends_in_linear_layer or facts.scale != "logit":
+            return Task("binary", 1)
+        doubt = (
+            "its one output does not come from a linear layer, so it may be a similarity, a distance or an error. Pass "
+            '`task="regression"` to follow it as it is, or `task="binary"` if it is a logit.'
+        )
+        return None if is_classifier else Task(None, 1, doubt=doubt)
     are_quantities = labels is not None and not labels.may_be_binary
     if facts.scale != "logit" and not (are_quantities and target != "prediction"):
         return Task("binary", 1, "model", _codes(labels))

@@ -141,7 +141,7 @@ class Experiment:
         self._batch = batch = self._intact.batch if classes is None else replace(self._intact.batch, classes=classes)
         self._intact.facts.check_independent()
         self._task = task = self._model.task(self._intact.facts, batch)
-        scores = self._intact.scores
+        scores = self._intact.class_scores
         self._scores = scores = replace(scores, scale="probability") if removal.activation == "probability" else scores
         if batch.target != "prediction":  # raise on invalid labels before any forward pass
             _ = self._classes
@@ -337,6 +337,7 @@ class Experiment:
 
     def _follow(self, tables: Tensor) -> Tensor:
         """Apply the activation and select each sample's class, from ``(k, B, outputs)`` to ``(k, B)``."""
+        tables = self._scores.without_padding(tables) if self.activation == "softmax" else tables
         table = tables.flatten(0, 1).to(self._classes.device).double()
         values = class_values(table, self._intact.scores.scale, self.activation).reshape(*tables.shape[:2], -1)
         return values.gather(2, self._classes.clamp(min=0).expand(len(tables), -1)[..., None])[..., 0]

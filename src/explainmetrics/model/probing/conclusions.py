@@ -1,6 +1,7 @@
 """Deriving a model's facts from a traced forward pass."""
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from itertools import takewhile
 from typing import Literal
 
@@ -23,6 +24,7 @@ from explainmetrics.model.trace.axes import (
 )
 from explainmetrics.model.trace.endings import find_ending
 from explainmetrics.model.trace.graph import Node, Trace, ancestors, reachable
+from explainmetrics.model.trace.linear_ending import ends_in_linear_layer
 from explainmetrics.model.trace.links import earlier_axes, lineage
 
 
@@ -57,7 +59,16 @@ def read_facts(
         return ModelFacts(size, None, "logit", roles, sites)
     ending = find_ending(outputs[0], module, trace.values)
     ends_in_sigmoid = bool(ending.steps) and all("sigmoid" in step.name for step in ending.steps)
-    return ModelFacts(size, output.table.shape[1], ending.scale, roles, sites, ends_in_sigmoid)
+    features = [role.position for role in roles if role.role == "feature" and len(inputs[role.position].shape) > 1]
+    columns = [axis for axis, length in enumerate(outputs[0].shape) if axis and length > 1]
+    scored = [
+        position
+        for position in (features if len(columns) == 1 else ())
+        if inputs[position].shape[1] == output.table.shape[1] and _axis_in(inputs[position], outputs[0], *columns) == 1
+    ]
+    facts = ModelFacts(size, output.table.shape[1], ending.scale, roles, sites, ends_in_sigmoid)
+    is_linear = facts.width != 1 or ends_in_linear_layer(outputs[0], inputs)
+    return replace(facts, ends_in_linear_layer=is_linear, scored_input=next(iter(scored), None))
 
 
 class _SiteReader:

@@ -116,6 +116,8 @@ class ModelFacts:
     Attributes:
         width: The number of outputs, or None if the model returns no table of scores.
         ends_in_sigmoid: Whether each output is a probability of its own.
+        ends_in_linear_layer: False for a single output that is a similarity, a distance or the like.
+        scored_input: The position of the input that has one output for each of its steps, if there is one.
         has_scale_by_value: Whether the outputs' values showed the ``scale``, where the trace did not.
         may_be_squashed: Whether the outputs were computed outside torch, and all lay between 0 and 1.
         interacts: Whether a sample's output depends on the other rows of its batch.
@@ -137,6 +139,8 @@ class ModelFacts:
     roles: list[InputRole]
     sites: dict[SiteKey, Site]
     ends_in_sigmoid: bool = False
+    ends_in_linear_layer: bool = True
+    scored_input: int | None = None
     has_scale_by_value: bool = False
     may_be_squashed: bool = False
     interacts: bool = False

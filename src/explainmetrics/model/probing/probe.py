@@ -30,6 +30,7 @@ from explainmetrics.model.probing.experiments import (
     sum_to_one_by_value,
 )
 from explainmetrics.model.probing.model_facts import Depth, ModelFacts, SiteKey, Work
+from explainmetrics.model.probing.one_hot import with_one_hot_channels
 from explainmetrics.model.probing.rounding import coarsest_of
 from explainmetrics.model.probing.sample_axes import SampleAxes, avoid_saturation, find_sample_axes
 from explainmetrics.model.trace.graph import Trace, ancestors
@@ -79,7 +80,7 @@ class Probe:
             replace(x, role="shared") if x.position in batch.fixed and x.role == "feature" and not x.is_ids else x
             for x in facts.roles
         ]
-        return replace(facts, roles=roles)
+        return with_one_hot_channels(replace(facts, roles=roles), tensors_in(batch.inputs))
 
     def _trace_few(self, batch: Batch) -> tuple[_Traced, Batch]:
         """Trace a few of the batch's rows, or a batch of the usual size if that fails. Also return those rows."""
