@@ -177,3 +177,17 @@ def test_a_model_that_sees_its_answer_is_refused():
         em.explain(
             net, {"prompt": TEXTS, "answer": [" far away on a mat"] * 4}, "occlusion", forward=em.Answer(tokenizer)
         )
+
+
+@pytest.mark.parametrize("kind", ["causal", "seq2seq"])
+def test_an_edit_of_the_answer_is_followed_and_one_of_only_the_context_is_refused(kind):
+    case = Case(kind)
+
+    def swap(entries):
+        return {key: [text.replace("cat", "dog") for text in texts] for key, texts in entries.items()}
+
+    wanted = case.forward(case.net, swap(DATA)) - case.forward(case.net, DATA)
+    found = fn.edit_effect(case.net, swap, DATA, forward=case.forward, reduction="none")
+    torch.testing.assert_close(found, wanted[:, 0], atol=1e-4, rtol=0)
+    with pytest.raises(ValueError, match="edit the prompt"):
+        fn.edit_effect(case.net, lambda x: x | {"context": ["a"] * 4}, DATA | {"context": TEXTS}, forward=case.forward)

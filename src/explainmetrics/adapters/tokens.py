@@ -1,6 +1,7 @@
 """Tokenized texts, with each token's word and character span."""
 
 from collections.abc import Iterator, Sequence
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple, TypeGuard
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from explainmetrics.data.rationales import Rationale, Span
+from explainmetrics.model.probing.vocabulary import are_special
 
 
 class Tokens(NamedTuple):
@@ -72,6 +74,30 @@ def _word_ids_and_spans(encoding: Any, texts: Sequence[str]) -> Iterator[tuple[i
         number += (word, side) != last or start > last_stop or texts[side][start:stop].startswith(" ")
         last, last_stop, shift = (word, side), stop, side * (len(texts[0]) + 1)
         yield number, start + shift, stop + shift
+
+
+def word_ids_of(tokenizer: Any, ids: Tensor) -> Tensor:
+    """Return the ``(B, T)`` word index of each token id, and -1 at the special ones.
+
+    Each run of ordinary tokens is decoded and tokenized again, which gives the words that its raw text would have.
+    """
+    words = torch.full(ids.shape, -1, device="cpu")
+    for row, (tokens, flags) in enumerate(zip(ids.tolist(), are_special(ids, tokenizer).tolist(), strict=True)):
+        for is_special, run in groupby(range(len(tokens)), flags.__getitem__):
+            if not is_special:
+                places = list(run)
+                words[row, places] = words[row].max() + 1 + _words_in(tokenizer, [tokens[x] for x in places])
+    return words.to(ids.device)
+
+
+def _words_in(tokenizer: Any, ids: list[int]) -> Tensor:
+    text = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+    encoded = tokenizer(text, add_special_tokens=False, verbose=False)
+    if encoded.is_fast and encoded["input_ids"] == ids:
+        return located(encoded.encodings, [[text]])[0][0]
+    # The text gives other tokens, as after truncation inside a character, so a space starts each word.
+    gaps = [" " in tokenizer.decode(pair).strip() for pair in map(list, pairwise(ids))]
+    return torch.tensor([0, *gaps], device="cpu").cumsum(0)
 
 
 def are_rationales(regions: object) -> TypeGuard[list[Rationale]]:

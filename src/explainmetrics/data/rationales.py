@@ -14,7 +14,10 @@ from explainmetrics.data.texts import TextColumns
 
 Span = tuple[int, int]
 
-_NOT_INSIDE_A_WORD = r"(?:(?<!\w)|(?!\w))"
+# Thai, Lao, Tibetan, Burmese, Khmer, kana and Han are written without spaces, so a word may end at any character.
+_UNSPACED = "\u0e00-\u109f\u1780-\u17ff\u3005-\u30ff\u3400-\u9fff\uf900-\ufaff\uff66-\uff9f\U00020000-\U0003ffff"
+_LETTER = rf"[^\W{_UNSPACED}]"
+_NOT_INSIDE_A_WORD = rf"(?:(?<!{_LETTER})|(?!{_LETTER}))"
 _FORMS = "Give each text a list of words or phrases, of (start, end) characters, or of a 0 or 1 for each word."
 
 
@@ -77,7 +80,7 @@ def _occurrences(phrase: str, text: str) -> list[Span]:
     pattern = r"\s+".join(map(re.escape, phrase.split()))
     whole_words = rf"{_NOT_INSIDE_A_WORD}{pattern}{_NOT_INSIDE_A_WORD}"
     spans = [x.span() for x in re.finditer(whole_words, text, re.IGNORECASE)] if pattern else []
-    if not spans and pattern and not phrase.isascii():  # some scripts, such as Chinese, have no word boundaries
+    if not spans and pattern and not phrase.isascii():  # Korean, say, joins particles to its words
         spans = [x.span() for x in re.finditer(pattern, text)]
     if not spans and pattern:
         raise ValueError(f"`regions` holds {phrase!r}, which is no word or phrase of the text {text[:60]!r}. {_FORMS}")

@@ -261,7 +261,7 @@ class Experiment:
                 self._intact, on_inputs.maps, on_inputs.mask, on_inputs.channel_dim, explained.features, signed
             )
             segments = _per_input(self._removal.segments, len(maps.roles), "segments")
-            return Features(maps, segment_ids(segments, maps.maps, self._intact.batch))
+            return Features(maps, segment_ids(segments, maps.maps, self._intact.batch, self._model.tokenizer))
 
         if signed not in self._features:
             self._features[signed] = explained.once((signed, self._units_key), read)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from typing_extensions import TypeAliasType
 
+from explainmetrics.adapters.tokens import word_ids_of
 from explainmetrics.core.checks import as_index, check_count
 from explainmetrics.core.types import ArrayLike, ChannelDim, FeatureNames, Flags
 from explainmetrics.data.batch import Batch
@@ -218,7 +219,7 @@ def _broadcast_shape(part: InputMaps, inputs: Layout) -> tuple[int, ...]:
     )
 
 
-def segment_ids(segments: Sequence[OneSegments], maps: Maps, batch: Batch) -> Tensor | None:
+def segment_ids(segments: Sequence[OneSegments], maps: Maps, batch: Batch, tokenizer: object) -> Tensor | None:
     """Return ``(B, n_features)`` unit ids, from 0 in each sample and -1 if never removed. None without segments."""
     if all(given is None for given in segments):
         return None
@@ -228,7 +229,7 @@ def segment_ids(segments: Sequence[OneSegments], maps: Maps, batch: Batch) -> Te
         if given is None or as_index(given) is not None:
             ids = _patches(1 if given is None else check_count("segments", given), part.shape, real, maps.device)
         elif isinstance(given, str) or callable(given):
-            ids = _broadcast_ids(_from_inputs(given, batch), maps.size, part.shape)
+            ids = _broadcast_ids(_from_inputs(given, batch, tokenizer), maps.size, part.shape)
         else:
             ids = as_tensor(given, "segments")
             ids = _broadcast_ids(
@@ -241,12 +242,18 @@ def segment_ids(segments: Sequence[OneSegments], maps: Maps, batch: Batch) -> Te
     return torch.cat(numbered, dim=1)
 
 
-def _from_inputs(given: str | Callable[[Any], ArrayLike], batch: Batch) -> Tensor:
+def _from_inputs(given: str | Callable[[Any], ArrayLike], batch: Batch, tokenizer: object) -> Tensor:
     """Return the segment ids from a function of the inputs, or from the input with this key."""
     if callable(given):
         return as_tensor(given(fresh(batch.model_inputs)), "segments")
+    if given == "word_ids" and given not in batch.names and tokenizer is not None:
+        tensors = tensors_in(batch.inputs)
+        return word_ids_of(tokenizer, tensors[batch.names.index("input_ids") if "input_ids" in batch.names else 0])
     if given not in batch.names:
-        raise ValueError(f"`segments` is {given!r}, which is not the key of one of the inputs: {list(batch.names)}.")
+        raise ValueError(
+            f"`segments` is {given!r}, which is not the key of one of the inputs: {list(batch.names)}."
+            + " Pass the `tokenizer`, which shows the words." * (given == "word_ids")
+        )
     return tensors_in(batch.inputs)[batch.names.index(given)]
 
 
