@@ -85,10 +85,15 @@ def make_explainer(method: Method | Given, options: Mapping[str, object]) -> Exp
 
 
 def explained_layer(explainer: Explainer, model: Model, layer: Layer | None) -> Layer | None:
-    """Return ``layer`` if given, else the layer of ``model`` that the explainer was built on, else None."""
+    """Return the layer to bind the model to: ``layer``, or else the one that the explainer was built on.
+
+    It is None for an explainer that takes the layer over.
+    """
+    if layer is not None and not isinstance(layer, Layer):
+        raise TypeError(f"`layer` must be one layer's name or module, got {layer!r}.")
+    if explainer.take_layer(layer):
+        return None
     if layer is not None:
-        if not isinstance(layer, Layer):
-            raise TypeError(f"`layer` must be one layer's name or module, got {layer!r}.")
         return layer
     built_on = explainer.own_layer
     return built_on if built_on is not None and built_on in owner(model).modules() else None

@@ -1,6 +1,6 @@
-from tokenizers import decoders
 import pytest
 import torch
+from tokenizers import decoders
 from transformers import BertConfig, BertForSequenceClassification
 
 import explainmetrics as em

@@ -145,7 +145,7 @@ def test_boxes_are_read_in_the_format_that_they_carry(name, box):
 
 @pytest.mark.parametrize("box", [[0.0, 0.0, 1.0, 1.0], [0.2, 0.1, 1.01, 0.9]])
 def test_boxes_in_shares_of_the_image_are_refused(box):
-    with pytest.raises(ValueError, match="shares"):
+    with pytest.raises(ValueError, match="normalized coordinates"):
         fn.pointing_game(torch.rand(1, 1, 8, 8), torch.tensor([box]))
 
 

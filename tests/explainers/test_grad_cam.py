@@ -156,3 +156,48 @@ def test_cells_that_have_no_place_in_the_input_are_refused():
         em.explain(model, x, "grad_cam")
     with pytest.raises(ValueError, match="no place"):
         em.explain(model, x, "grad_cam", layer="norm")
+
+
+def grad_cam_by_hand(layer, score, call=0):
+    seen = []
+    with layer.register_forward_hook(lambda module, inputs, output: seen.append(output)):
+        (slopes,) = torch.autograd.grad(score().sum(), seen[call])
+    return (slopes.mean((2, 3), keepdim=True) * seen[call]).sum(1).relu()
+
+
+@pytest.mark.parametrize("layer", [None, "encoder.1"])
+@pytest.mark.parametrize("side", [0, 1])
+def test_one_side_of_a_siamese_pair(layer, side):
+    class Siamese(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.encoder = nn.Sequential(
+                nn.Conv2d(3, 6, 3, padding=1), nn.Tanh(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+            )
+
+        def forward(self, left, right):
+            return torch.cosine_similarity(self.encoder(left), self.encoder(right))
+
+    model, pair = Siamese(), tuple(torch.randn(2, 4, 3, 8, 8))
+    wanted = grad_cam_by_hand(model.encoder[1], lambda: model(*pair), side)
+    torch.testing.assert_close(em.explain(model, pair, "grad_cam", features=[side], layer=layer)[:, 0], wanted)
+    result = em.evaluate(model, [(pair, torch.randn(4))], em.Sparseness(), "grad_cam", features=[side], layer=layer)
+    torch.testing.assert_close(
+        result.scores["grad_cam"]["sparseness"], em.functional.sparseness(wanted, reduction="none")
+    )
+
+
+def test_a_branch_over_time_and_variables_beside_a_1d_branch():
+    class TwoBranches(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.each = nn.Sequential(nn.Conv2d(1, 8, (7, 1), padding=(3, 0)), nn.ReLU())
+            self.mixed, self.head = nn.Conv1d(5, 8, 7, padding=3), nn.Linear(16, 3)
+
+        def forward(self, x):
+            both = self.each(x[:, None]).mean((2, 3)), self.mixed(x.transpose(1, 2)).relu().mean(2)
+            return self.head(torch.cat(both, 1))
+
+    model, x = TwoBranches(), torch.randn(8, 40, 5)
+    wanted = grad_cam_by_hand(model.each, lambda: model(x)[:, 1])
+    torch.testing.assert_close(em.explain(model, x, "grad_cam", layer="each", target=1), wanted)

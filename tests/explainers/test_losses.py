@@ -168,3 +168,18 @@ def test_a_loss_that_reaches_no_weight_is_refused():
 def test_layers_that_would_run_again_in_train_mode_are_refused():
     with pytest.raises(ValueError, match=r"again in the backward pass|cannot be differentiated"):
         em.explain(cnn(), X, create_graph=True, forward=lambda net, x: checkpoint(net, x, use_reentrant=False))
+
+
+@pytest.mark.parametrize(
+    "loss", [em.functional.relevance_mass_accuracy, lambda maps, _: em.functional.sparseness(maps)]
+)
+def test_a_loss_leaves_out_the_samples_without_a_score(loss):
+    model, x = nn.Sequential(nn.Linear(6, 5), nn.Tanh(), nn.Linear(5, 3)), torch.randn(6, 6)
+    labels, regions = torch.tensor([0, 1, 2, 0, -100, 1]), (torch.arange(6) < 3).repeat(6, 1)
+    regions[5] = False
+    kept = slice(4) if loss is em.functional.relevance_mass_accuracy else [0, 1, 2, 3, 5]
+    found, wanted = (
+        loss(em.explain(model, x[rows], target=labels[rows], create_graph=True), regions[rows])
+        for rows in (slice(None), kept)
+    )
+    torch.testing.assert_close(*([value, *torch.autograd.grad(value, model[0].weight)] for value in (found, wanted)))

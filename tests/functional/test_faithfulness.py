@@ -4,6 +4,7 @@ import torch
 from torch import nn
 
 from explainmetrics import Deletion, Insertion
+from explainmetrics import functional as fn
 from explainmetrics.functional import deletion, insertion, perturbation_curves, single_deletion
 from tests.support import reference
 from tests.support.metric_cases import INPUTS, LABELS, MAPS, MODEL
@@ -145,3 +146,12 @@ def test_single_deletion_follows_real_tokens_and_patches():
     assert found.tolist() == pytest.approx([1, 1])
     with pytest.raises(ValueError, match=r"4,096 units.*`segments`"):
         single_deletion(lambda x: x.sum((1, 2, 3)), images, images)
+
+
+def test_infidelity_under_noise_takes_one_number_per_sample():
+    def model(age, rest):
+        return 3 * age + rest.sum(1)
+
+    inputs, slopes = (torch.randn(5), torch.randn(5, 2)), (torch.full((5,), 3.0), torch.ones(5, 2))
+    assert fn.infidelity(model, slopes, inputs, noise=0.1, task="regression") == pytest.approx(0, abs=1e-5)
+    assert fn.infidelity(model, (-slopes[0], slopes[1]), inputs, noise=0.1, task="regression") > 0.9

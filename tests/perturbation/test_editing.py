@@ -53,7 +53,7 @@ def test_a_frame_that_comes_back_sorted_is_matched_by_its_index():
     [
         (ESTIMATOR, FRAME, lambda rows: rows.assign(a=2 * rows.a).sort_values("a").reset_index(drop=True)),
         (linear, X, lambda x: (x + 1).flip(0)),
-        (linear, X, lambda x: x[torch.randperm(len(x))]),
+        (linear, X, lambda x: 2 * x[torch.randperm(len(x))]),
     ],
 )
 def test_rows_in_another_order_are_refused(model, data, edit):

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.utilities import rank_zero_info
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
@@ -162,6 +163,9 @@ class EvaluationCallback(Logged[E], Callback, StandaloneCallback):
         monitored = {key for _, key in monitors_of(trainer, self.log_keys(pl_module))}
         nan = torch.full((), torch.nan, device=pl_module.device)
         trainer.callback_metrics.update(dict.fromkeys(monitored | self._logged_keys, nan))
+
+    def _announce(self, line: str) -> None:
+        rank_zero_info(line)
 
     def _log(self, pl_module: LightningModule, values: Mapping[str, Tensor | float]) -> None:
         for key, value in values.items():

@@ -245,4 +245,7 @@ def reduce(scores: Tensor, reduction: Reduction) -> Tensor:
     check_choice("reduction", reduction, get_args(Reduction))
     if reduction == "none":
         return scores
+    if scores.requires_grad:  # a loss leaves out the samples without a score, as cross-entropy does a label of -100
+        total = scores.nansum()
+        return total / (~scores.isnan()).sum().clamp(min=1) if reduction == "mean" else total
     return scores.mean() if reduction == "mean" else scores.sum()

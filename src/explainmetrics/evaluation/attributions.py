@@ -24,7 +24,7 @@ from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
 from explainmetrics.metrics.base import GuardedMetric
 from explainmetrics.metrics.concentration import Sparseness
 from explainmetrics.metrics.sample_metric import SampleMetric
-from explainmetrics.model.description import DescriptionRow, conclusions
+from explainmetrics.model.description import DescriptionRow, conclusions, summary
 from explainmetrics.model.layout import check_special_tokens
 from explainmetrics.model.task import check_target_rule
 
@@ -106,6 +106,12 @@ class Explaining:
             check_special_tokens(explained.layouts or ())
         self._last = replace(request, cache=PassCache())
         return replace(explained, axes=options.channel_dim, keep_special=not options.ignore_special_tokens)
+
+    def summary(self) -> str | None:
+        """Say in one line what was explained. Return None before the first batch."""
+        if (request := self._last) is None or not self.model.facts(request.batch).width:
+            return None
+        return summary(self.model, request.batch, request.features, inputs=self.layer_of_maps is None)
 
     def conclusions(self) -> list[DescriptionRow]:
         """Return the :func:`describe` rows for this rank's last batch, or an empty list if it had none."""
@@ -189,6 +195,9 @@ class AttributionEvaluator(Evaluator):
         with keep_random_state(explained.has_class.device):  # a user's `score` may draw random numbers
             for intake in self._intakes[source]:
                 intake.update_explained(explained)
+
+    def summary(self) -> str | None:
+        return self._explaining.summary()
 
     def metrics_of(self, source: int) -> list[Metric]:
         return list(self.metrics[source].values())

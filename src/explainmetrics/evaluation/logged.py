@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 import torch
 from torch import Tensor, nn
 from torchmetrics import Metric
+from tqdm import tqdm
 from typing_extensions import TypedDict, Unpack
 
 from explainmetrics.adapters.base import innermost_forward
@@ -17,6 +18,7 @@ from explainmetrics.core.checks import as_index, check_count, describe
 from explainmetrics.core.pickling import PicklesLambdas
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.signatures import takes_options_of
+from explainmetrics.core.swallowed_errors import logging_errors
 from explainmetrics.core.types import Forward, Layer, NanStrategy, OutputChoice
 from explainmetrics.evaluation.attributions import (
     AttributionEvaluator,
@@ -24,6 +26,7 @@ from explainmetrics.evaluation.attributions import (
     AttributionOptions,
     need_attributions,
 )
+from explainmetrics.evaluation.baseline_notes import baseline_notes
 from explainmetrics.evaluation.extremes import Extremes
 from explainmetrics.evaluation.loop.evaluator import Evaluator
 from explainmetrics.evaluation.loop.failures import Failures
@@ -108,6 +111,7 @@ class Logged(PicklesLambdas, ABC, Generic[E]):
         self.max_batches = None if max_batches is None else check_count("max_batches", max_batches)
         self.log_figures, self.prog_bar, self.strict = log_figures, prog_bar, strict
         self._warned: set[str] = set()
+        self._has_announced = False
         self._layers = layers
         if log_figures:
             pyplot()  # raise now if matplotlib is missing, not after the first epoch
@@ -155,6 +159,11 @@ class Logged(PicklesLambdas, ABC, Generic[E]):
             self.withdraw()
         elif moment is not None:
             self.remember(moment)
+        if values is not None and runtime.rank == 0 and not self._has_announced:
+            with logging_errors("Saying what is explained"):
+                if (line := evaluator.summary()) is not None:
+                    self._announce(f"{type(self).__name__} explains {line}")
+                    self._has_announced = True
         if values is not None and self.log_figures and not is_trial:
             with failures.on_all_ranks(evaluator):
                 for loader in range(loaders):
@@ -164,6 +173,10 @@ class Logged(PicklesLambdas, ABC, Generic[E]):
             self._warn_once("logs NaN" if values is None else "logs no figures", failures.causes[evaluator])
         self.release(finished=values is not None)
         return values
+
+    def _announce(self, line: str) -> None:
+        """Show a line to the user, once in a callback's life."""
+        tqdm.write(line)
 
     def _warn_once(self, outcome: str, cause: str) -> None:
         """Warn of a failure, unless an earlier one had the same message apart from its numbers."""
@@ -218,6 +231,8 @@ class LoggedAttributions(Logged[AttributionEvaluator]):
         self._explainer = make_explainer(explainer, attribute_kwargs or {})
         if not need_attributions(self.metrics):
             self._explainer, self._layers = NoMaps(), []
+        for note in baseline_notes({getattr(explainer, "__name__", str(explainer)): self._explainer}, self.metrics):
+            warnings.warn(note, stacklevel=3)
 
     def log_keys(self, model: nn.Module) -> list[str]:
         return [str(name) for name in self.metrics]

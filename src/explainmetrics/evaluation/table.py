@@ -18,6 +18,7 @@ from explainmetrics.evaluation.attributions import (
     metric_needing_regions,
     need_attributions,
 )
+from explainmetrics.evaluation.baseline_notes import baseline_notes
 from explainmetrics.evaluation.displacement import displaced
 from explainmetrics.evaluation.extremes import Extremes
 from explainmetrics.evaluation.groups import Groups
@@ -92,6 +93,7 @@ class TableEvaluator(Evaluator):
         self._user_explainers = [
             name for name, x in explainer_specs.items() if not isinstance(x.explainer, Control)
         ] or list(explainer_specs)
+        self._baseline_notes = baseline_notes({name: x.explainer for name, x in explainer_specs.items()}, metrics)
         self.takes_gradients = need_attributions(metrics)
         self._reads_sign = any(cell.intake.reads_sign for cell in self._cells.values())
         self.records = SampleRecorder(groups, reads_texts=isinstance(options.forward, Adapter))
@@ -162,7 +164,7 @@ class TableEvaluator(Evaluator):
             scores=scores,
             chance=chance,
             facts=[fact for explaining in self._explainers.values() for fact in explaining.conclusions()],
-            notes=[*self._notes, *unscored_notes],
+            notes=[*self._notes, *unscored_notes, *self._baseline_notes],
             examples={name: extremes.examples() for name, extremes in self._extremes.items()},
             class_names=self.options.names.completed_by(self.model, self._width).classes,
             unscored=self._unscored,

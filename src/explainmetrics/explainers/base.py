@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from explainmetrics.core.draws import content_keys, seed_of
-from explainmetrics.core.types import FeatureNames
+from explainmetrics.core.types import FeatureNames, Layer
 from explainmetrics.data.batch import DEFAULT_BATCH_SIZE, Batch
 from explainmetrics.data.nested import fresh
 from explainmetrics.data.texts import is_texts
@@ -161,6 +161,15 @@ class Explainer(ABC):
     @abstractmethod
     def explain(self, request: Request) -> Explanation:
         """Return the batch's attributions, usually as ``request.answer(attributions)``."""
+
+    @property
+    def baselines(self) -> tuple[object, ...]:
+        """The baseline that its attributions are relative to, with None for the default. Empty if it uses none."""
+        return ()
+
+    def take_layer(self, layer: Layer | None) -> bool:
+        """Return True if the explainer hooks the user's ``layer`` itself, so that the model is not bound to it."""
+        return False
 
     def gradient_need(self, model: BoundModel, features: FeatureNames | None) -> GradientNeed | None:
         """Return the gradients that it can take from a shared backward pass, or None if it uses none."""

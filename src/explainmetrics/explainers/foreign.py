@@ -45,6 +45,10 @@ class ForeignExplainer(Explainer):
     def __init__(self, options: Options) -> None:
         self._options, self._draws_on_device = dict(options), False
 
+    @property
+    def baselines(self) -> tuple[object, ...]:
+        return (self._options["baselines"],) if "baselines" in self._options else ()
+
     @abstractmethod
     def attribute(self, request: Request, options: Options) -> tuple[Tensor, ...]:
         """Return the ``(B, ...)`` attributions for the request's classes. It runs inside :func:`_explainer_modes`."""

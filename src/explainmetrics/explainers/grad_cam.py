@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from explainmetrics.core.signatures import check_keywords
+from explainmetrics.core.types import Layer
 from explainmetrics.data.batch import Batch
 from explainmetrics.data.nested import tensors_in
 from explainmetrics.explainers.base import Explainer, Explanation, Request
@@ -15,8 +16,10 @@ from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.description import DescriptionRow, grad_cam_row
 from explainmetrics.model.execution.gradients import no_gradient
 from explainmetrics.model.feature_maps import find_feature_maps
+from explainmetrics.model.layers import find_layers
 from explainmetrics.model.placement import find_placement, without_learned_positions
 from explainmetrics.model.probing.input_roles import InputRole
+from explainmetrics.model.shared_layers import at_layer_for
 
 
 class GradCAM(Explainer):
@@ -29,12 +32,16 @@ class GradCAM(Explainer):
     def __init__(self, options: Mapping[str, object]) -> None:
         check_keywords(options, ["relu_attributions"], " for 'grad_cam'", "For others, pass Captum's `LayerGradCam`.")
         self._is_positive = options.get("relu_attributions", True)
+        self._layer: Layer | None = None
+
+    def take_layer(self, layer: Layer | None) -> bool:
+        self._layer = layer
+        return True
 
     def explain(self, request: Request) -> Explanation:
-        model, at_inputs = request.model, replace(request, model=request.model.at_layer(None))
-        role = _only_feature(at_inputs)
-        name = grad_cam_layer(model, request.batch, role)
-        model, batch = model.at_layer(name), request.batch.masked(None)
+        role, batch = _only_feature(request), request.batch.masked(None)
+        model = self._at_layer(request, role)
+        (name,) = model.layers
         taken = request.cache.gradients(model, batch, GradientNeed((name,), needs_values=True), ("cam", request.change))
         site, (layout,) = taken.found.facts.sites[name], taken.found.layouts([name])
         if layout.channels is None or len(layout.shape) < 3:
@@ -57,15 +64,24 @@ class GradCAM(Explainer):
                 f"The positions of {site.what}, of shape {tuple(cells.shape[1:])}, have no place in {role.what}: they "
                 "do not respond to its parts in order. Name an earlier `layer`, or leave it out."
             )
-        input_request = replace(at_inputs, batch=replace(request.batch, classes=taken.classes))
+        input_request = replace(request, batch=replace(request.batch, classes=taken.classes))
         return input_request.answer(
             placement.lay(cells.relu() if self._is_positive else cells, input_request.layouts[0])
         )
 
     def conclusions(self, request: Request) -> list[DescriptionRow]:
-        model = request.model
-        name = grad_cam_layer(model, request.batch, _only_feature(request))
-        return [grad_cam_row(model, name, request.batch, is_given=bool(model.layers))]
+        model = self._at_layer(request, _only_feature(request))
+        return [grad_cam_row(model, request.batch, is_given=self._layer is not None)]
+
+    def _at_layer(self, request: Request, role: InputRole) -> BoundModel:
+        """Return the model hooked at the user's layer, or else at the last feature map along the input."""
+        model, batch = request.model, request.batch
+        if self._layer is not None:
+            (name,) = find_layers(model.module, self._layer)
+        else:
+            choose = partial(_last_feature_map, model, batch, role)
+            name = str(model.once(batch, ("Grad-CAM's layer", role.position), choose, on_all_ranks=True))
+        return at_layer_for(model, batch, role, name)
 
 
 def _only_feature(request: Request) -> InputRole:
@@ -73,14 +89,6 @@ def _only_feature(request: Request) -> InputRole:
         used = ", ".join(role.what for role in request.roles) or "no tensor with a row per sample"
         raise ValueError(f"Grad-CAM's maps lie on one input, and the model uses {used}. Name it in `features`.")
     return request.roles[0]
-
-
-def grad_cam_layer(model: BoundModel, batch: Batch, role: InputRole) -> str:
-    """Return the bound layer's name, or else that of the last feature map that spans the input's longest axis."""
-    if model.layers:
-        return next(iter(model.layers))
-    choose = partial(_last_feature_map, model, batch, role)
-    return str(model.once(batch, ("Grad-CAM's layer", role.position), choose, on_all_ranks=True))
 
 
 def _last_feature_map(model: BoundModel, batch: Batch, role: InputRole) -> str:
@@ -95,8 +103,9 @@ def _last_feature_map(model: BoundModel, batch: Batch, role: InputRole) -> str:
         raise no_gradient(site.what) from model.facts(batch).gradient_error
     unplaced = None
     for positions, name in by_shape.items():
-        at_layer = model.at_layer(name)
-        cells = without_learned_positions(torch.empty(0, *positions), at_layer.facts(batch).sites[name]).shape[1:]
+        at_layer = at_layer_for(model, batch, role, name)
+        layer = at_layer.facts(batch).sites[next(iter(at_layer.layers))]
+        cells = without_learned_positions(torch.empty(0, *positions), layer).shape[1:]
         placement = find_placement(at_layer, batch, role, cells)
         if placement is None:
             unplaced = unplaced or name

@@ -40,6 +40,10 @@ class IntegratedGradients(CaptumExplainer):
         super().__init__(None, options)
         self.explains_rows_alone, self.is_random = options.keys() <= {"n_steps", "method"}, False
 
+    @property
+    def baselines(self) -> tuple[object, ...]:
+        return (self._options.get("baselines"),)
+
     def explain(self, request: Request) -> Explanation:
         if not (lookups := request.lookups) and not request.model.trains:
             return super().explain(request)

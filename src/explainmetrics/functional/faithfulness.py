@@ -588,7 +588,7 @@ def _under_noise(experiment: Experiment, num_draws: int, radius: float) -> Chang
     """Subtract uniform noise from the inputs, and return the predicted and observed drops."""
     features, originals = experiment.features(), experiment.originals()
     for role, x, gradient in zip(features.roles, originals, experiment.maps, strict=True):
-        if not role.is_float or gradient.shape != x.shape:
+        if not role.is_float or gradient.shape not in (x.shape, (*x.shape, 1) if x.ndim == 1 else x.shape):
             raise ValueError(
                 f"`noise` needs float inputs and attributions of their shape, but {role.what} is {x.dtype} of shape "
                 f"{tuple(x.shape)}, and its attributions have shape {tuple(gradient.shape)}. Leave `noise` out."
@@ -601,7 +601,7 @@ def _under_noise(experiment: Experiment, num_draws: int, radius: float) -> Chang
             keys = seeded(experiment.keys, [seed_of(experiment.seed, "noise", draw, index) for draw in draws])
             real = repeated(mask, len(draws))
             shifts = uniform(keys, real.shape, real, 0).sub_(0.5).mul_(2 * radius).mul_(real).view(-1, *mask.shape)
-            terms.append((gradient.to(mask.device).where(mask, 0) * shifts).reshape(len(real), -1))
+            terms.append((gradient.to(mask.device).reshape(mask.shape).where(mask, 0) * shifts).reshape(len(real), -1))
             noisy_inputs.append(x - shifts.to(x.dtype))
         predicted.append(row_sum(torch.cat(terms, dim=1)).view(len(draws), -1).T)
         changes = [Change(("noise", radius, draw), any_map=True) for draw in draws]

@@ -196,7 +196,7 @@ class GuardedMetric(Metric):
         if isinstance(incoming_state, Metric):
             if type(incoming_state) is not type(self):
                 raise ValueError(f"Cannot merge a {type(incoming_state).__name__} into a {type(self).__name__}.")
-            ours, theirs = self._merge_settings(), cast(GuardedMetric, incoming_state)._merge_settings()
+            ours, theirs = self._merge_settings(), incoming_state._merge_settings()
             for name in ours:
                 if not same_value(ours[name], theirs[name]):
                     raise ValueError(f"Cannot merge metrics that differ in `{name}`.")

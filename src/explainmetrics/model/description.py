@@ -7,6 +7,7 @@ from explainmetrics.core.tables import format_table
 from explainmetrics.core.types import Axis, ChannelDim, FeatureNames
 from explainmetrics.data.batch import HELD, Batch
 from explainmetrics.data.maps import per_input
+from explainmetrics.data.nested import tensors_in
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.placement import known_placement
 from explainmetrics.model.probing.input_roles import pick_features
@@ -16,7 +17,7 @@ from explainmetrics.model.trace.masks import Trust
 from explainmetrics.plots.pages import Section
 from explainmetrics.plots.tables import Cell, Table
 
-_SET_BY_USER = "your option"
+_SET_BY_USER, _SUMMARY = "your option", "explained"
 _ROLE_DESCRIPTIONS = {"structure": "marks positions", "shared": "has no row per sample", "unread": "changes nothing"}
 
 
@@ -48,6 +49,11 @@ class Description:
     def __getitem__(self, name: str) -> DescriptionRow:
         return {row.name: row for row in self.rows}[name]
 
+    @property
+    def headline(self) -> list[str]:
+        """The line that says what was explained. The list is empty if that is not known."""
+        return [f"Explained: {row.conclusion}" for row in self.rows if row.name == _SUMMARY][:1]
+
     def to_dicts(self) -> list[dict[str, str]]:
         """Return a list with one plain dict per row, for ``pandas.DataFrame``, ``csv`` or ``json``."""
         return [row._asdict() for row in self.rows]
@@ -64,8 +70,9 @@ class Description:
         )
 
     def __repr__(self) -> str:
-        lines = format_table([("fact", *DescriptionRow._fields[1:]), *self.rows], text_columns=4)
-        return "\n".join(line.rstrip() for line in lines)
+        rows = [row for row in self.rows if row.name != _SUMMARY]
+        lines = format_table([("fact", *DescriptionRow._fields[1:]), *rows], text_columns=4)
+        return "\n".join([*self.headline, *(line.rstrip() for line in lines)])
 
 
 def conclusions(
@@ -77,6 +84,7 @@ def conclusions(
     """
     facts = model.facts(batch)
     if facts.width:
+        yield DescriptionRow(_SUMMARY, summary(model, batch, features, inputs=inputs), "the rows below", "target")
         yield _task(model.task(facts, batch))
         yield _outputs(facts)
         yield _samples(facts, model)
@@ -97,9 +105,33 @@ def conclusions(
         yield DescriptionRow(f"special tokens of {what}", *_special_tokens(facts, key, batch), "ignore_special_tokens")
 
 
-def grad_cam_row(model: BoundModel, layer: str, batch: Batch, *, is_given: bool) -> DescriptionRow:
+def summary(model: BoundModel, batch: Batch, features: FeatureNames | None, *, inputs: bool) -> str:
+    """Say in one line what is explained: the output, the task, the inputs with their shapes, and the padding."""
+    facts, tensors = model.facts(batch), tensors_in(batch.inputs)
+    task, roles = model.task(facts, batch), pick_features(facts.roles, features)
+    if facts.width == 1 and not task.is_single_output_binary:
+        output = "the output"
+    elif isinstance(batch.target, str):
+        output = f"the output for each sample's {'prediction' if batch.target == 'prediction' else 'label'}"
+    else:
+        output = f"output {batch.target}"
+    sites = [facts.sites[key] for key in ([role.position for role in roles] if inputs else model.layers)]
+    paddings = dict.fromkeys(_padding(site, batch)[0] for site in sites if site.has_positions)
+    padding = " and ".join(x for x in paddings if x != "none") or "none"
+    shapes = []
+    for role in roles:
+        site, lengths = facts.sites[role.position], [str(length) for length in tensors[role.position].shape]
+        for axis in site.sample_axes[:1]:
+            lengths[axis] = "B"
+        shapes.append(f"{role.what} ({', '.join(lengths)})")
+    at_layers = "" if inputs else f" at {', '.join(map(repr, model.layers))}"
+    explained = f"{', '.join(shapes) or 'no tensor'}{at_layers}"
+    return f"{output}; task: {task.name or 'unknown'}; {explained}; padding: {padding}"
+
+
+def grad_cam_row(model: BoundModel, batch: Batch, *, is_given: bool) -> DescriptionRow:
     """Return the row that names Grad-CAM's layer. ``is_given`` says that the user chose it."""
-    placement = known_placement(model.at_layer(layer), batch)
+    (layer,), placement = model.layers, known_placement(model, batch)
     places = "" if placement is None else f", {placement.words}"
     evidence = _SET_BY_USER if is_given else "the last output with positions that the whole signal passes"
     return DescriptionRow("Grad-CAM's layer", f"{layer!r}{places}", evidence, "layer")

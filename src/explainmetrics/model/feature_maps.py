@@ -61,7 +61,8 @@ def find_feature_maps(model: BoundModel, batch: Batch, role: InputRole) -> list[
         if table.grad_fn is None or entries.isdisjoint(reachable([table.grad_fn], earlier_nodes)):
             return []
         bottlenecks = _on_every_path(table.grad_fn, entries)
-        chosen = [x for x in watcher.outputs if x.edge.node in bottlenecks and watcher.calls[x.module] == 1]
+        calls = Counter(module for module, node in watcher.calls if origin in ancestors(node))
+        chosen = [x for x in watcher.outputs if x.edge.node in bottlenecks and calls[x.module] == 1]
         seed = mixing_weights(table).expand_as(table)
         avoid_saturation(watcher.trace, output, model.module)
         edges = [x.edge for x in chosen]
@@ -82,16 +83,16 @@ class _Watcher:
     def __init__(self, trace: Trace, starts_late: bool) -> None:
         self.trace, self._starts_late = trace, starts_late
         self.outputs: list[_Output] = []
-        self.calls: Counter[nn.Module] = Counter()
+        self.calls: list[tuple[nn.Module, Node]] = []
 
     def see(self, part: nn.Module, returned: list[Tensor]) -> Tensor | None:
         """Record a submodule's first output. Return a replacement for it if the graph must start there."""
-        self.calls[part] += 1
         output = returned[0]
         if is_start := self._starts_late and torch.is_grad_enabled() and not output.requires_grad:
             output = output.detach().requires_grad_().clone()
         with self.trace.paused():
             node = self.trace.node(output)
+            self.calls.append((part, node))
             # A module with several outputs may have used this one already, as a backbone does for its pooled output.
             is_passed_on = len(returned) > 1 and any(x.node is node for x in self.outputs)
             if output.ndim > 2 and output.requires_grad and not is_passed_on:

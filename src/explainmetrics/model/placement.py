@@ -61,7 +61,7 @@ class Placement(NamedTuple):
         arranged = cells.reshape(len(cells), 1, *grid).permute(0, 1, *(2 + self.axes.index(axis) for axis in axes))
         resized = interpolated(arranged, [on.shape[axis] for axis in axes])
         spread = resized.reshape([length if axis in (0, *axes) else 1 for axis, length in enumerate(on.shape)])
-        full = [1 if axis == on.channels else length for axis, length in enumerate(on.shape)]
+        full = [1 if axis == on.channels and axis not in axes else length for axis, length in enumerate(on.shape)]
         return spread.flip(self.flipped).expand(full).contiguous()
 
 
@@ -104,7 +104,8 @@ def _by_experiment(model: BoundModel, batch: Batch, role: InputRole, cells: tupl
     """Return the placement that best fits the cells' responses to noise, or else the one that the trace proposes."""
     facts, x = model.facts(batch), tensors_in(batch.inputs)[role.position]
     site, layer = facts.sites[role.position], facts.sites[next(iter(model.layers))]
-    axes = [axis for axis in range(1, x.ndim) if axis != site.channels]
+    # Another branch may take for channels what this layer runs along.
+    axes = [x for x in range(1, site.ndim) if x != site.channels or x in layer.from_inputs.get(role.position, ())]
     long_axes, long_cells = [axis for axis in axes if x.shape[axis] > 1], tuple(n for n in cells if n > 1)
     if not long_cells or len(long_cells) > 3 or 0 not in site.sample_axes:
         return None

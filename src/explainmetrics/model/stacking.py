@@ -49,7 +49,7 @@ class Stacker:
         if (spans := self._find_spans()) is not None:
             rows = int(self._rows * self._width / np.mean(spans[1] - spans[0]))
             rows = min(rows, model.batch_size or rows)
-            groups = self._group_by_length(*spans, max(1, rows // (batch.size or 1)))
+            groups = self._group_by_length(spans[0], spans[1], max(1, rows // (batch.size or 1)))
             # A model that downsamples or reads its padding may agree at one length and not at another.
             shapes = self._width, *((group.columns.start, group.columns.stop) for group in groups)
             if model.once(batch, ("trimming", shapes), partial(self._keeps_scores, groups)):
@@ -121,7 +121,7 @@ class Stacker:
         return self._table(trimmed)[: len(rows)]
 
     def _find_spans(self) -> RowIndices | None:
-        """Return the ``(2, B)`` starts and stops of the real tokens, or None if trimming cannot be done or saves little."""
+        """Return the ``(2, B)`` starts and stops of the real tokens, or None if trimming is no option or no gain."""
         batch, facts, inputs = self._batch, self._facts, tensors_in(self._batch.inputs)
         features = [role.position for role in facts.roles if role.role == "feature"]
         if facts.work is None or not self._rows or len(features) != 1 or batch.names.count("attention_mask") != 1:

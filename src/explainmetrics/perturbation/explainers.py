@@ -37,6 +37,10 @@ class RemovalExplainer(Explainer):
         check_keywords(self._options, self._takes, " for this explainer", "For others, pass Captum's class.")
         check_activation(self._options.get("activation"))
 
+    @property
+    def baselines(self) -> tuple[object, ...]:
+        return (self._options.get("baseline"),)
+
     @abstractmethod
     def values(self, experiment: Experiment) -> Tensor:
         """Return the ``(B, n_units)`` attributions of the units."""

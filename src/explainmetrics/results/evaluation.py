@@ -178,7 +178,7 @@ class Evaluation:
                         verdict,
                     ]
                 )
-        return "\n".join([*format_table(table, text_columns=2), *format_notes(self.notes)])
+        return "\n".join([*self.facts.headline, *format_table(table, text_columns=2), *format_notes(self.notes)])
 
     def plot(self, ax: "Axes | Sequence[Axes] | None" = None) -> tuple["Figure", list["Axes"]]:
         """Plot a panel per metric, with each explainer's interval and chance level, and ``"random"`` as a band.

@@ -32,7 +32,7 @@ from explainmetrics.data.labels import indices_on
 from explainmetrics.evaluation.loop.evaluator import BindLayers, Evaluator
 from explainmetrics.explainers.pass_cache import BatchGradients, GradientNeed, PassCache
 from explainmetrics.model.bound import BoundModel
-from explainmetrics.model.description import Description, conclusions
+from explainmetrics.model.description import Description, conclusions, summary
 from explainmetrics.model.execution.gradients import Selection
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.pooling import pooled_layouts
@@ -117,6 +117,9 @@ class TCAVEvaluator(Evaluator):
         self._has_run = True
         for piece in split_to_fixed_size(self.model, batch):
             self._score(piece, self._sums[source])
+
+    def summary(self) -> str | None:
+        return None if self._last is None else summary(*self._last, None, inputs=False)
 
     def metrics_of(self, source: int) -> list[Metric]:
         return list(self._sums[source].values())

@@ -1,6 +1,7 @@
 """The result of a study."""
 
 import math
+import textwrap
 from dataclasses import dataclass, field
 from itertools import repeat
 from typing import TYPE_CHECKING, Any, Literal
@@ -134,7 +135,8 @@ class TCAVReport:
 
     def __repr__(self) -> str:
         shown = self.rows if len(self.rows) <= _MOST_PRINTED else self.strongest(_MOST_PRINTED // 2)
-        return format_report(shown, self.rows, self.notes)
+        headline = [textwrap.fill(line, 80, subsequent_indent="  ") for line in self.facts.headline]
+        return "\n".join([*headline, format_report(shown, self.rows, self.notes)])
 
     def plot(self, kind: Literal["bars", "heatmap"] = "bars", ax: "Axes | None" = None) -> Plot:
         """Plot the scores as bars with error bars, or as a class by concept heat map. Return the figure and axes.

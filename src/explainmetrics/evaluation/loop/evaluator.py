@@ -124,6 +124,10 @@ class Evaluator(ABC):
                 "'regions' entry, or have `unpack` return `(inputs, labels, regions)`."
             )
 
+    def summary(self) -> str | None:
+        """Say in one line what it has explained on this rank. Return None before its first batch."""
+        return None
+
     def gradient_needs(self) -> list[GradientNeed]:
         """Return the gradients that it can take from a backward pass shared with other evaluators."""
         return []
