@@ -1,4 +1,4 @@
-"""Row-wise operations whose result for a row depends neither on its scale nor on the rest of the batch."""
+"""Row-wise sums, ranks and rescaling that give a row the same bits in any batch, and avoid overflow."""
 
 import math
 
@@ -13,13 +13,13 @@ def row_sum(values: Tensor) -> Tensor:
     ``torch.sum`` picks its order from the batch's shape and the thread count, which changes the last bits. This order
     is fixed, ignores trailing zeros, and keeps float32 accurate on long rows.
     """
-    is_copy = False
+    may_overwrite = False
     while (size := values.shape[1]) > 1:
         half = 1 << ((size - 1).bit_length() - 1)
         rest = values[:, half:]
-        values = values[:, :half] if is_copy else values[:, :half].clone()
+        values = values[:, :half] if may_overwrite else values[:, :half].clone()
         values[:, : size - half].add_(rest)
-        is_copy = not values.requires_grad
+        may_overwrite = not values.requires_grad
     return values[:, 0]
 
 

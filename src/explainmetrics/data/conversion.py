@@ -21,7 +21,7 @@ def as_tensor(value: object, name: str) -> Tensor:
     value = _shap_values(value, name) if hasattr(type(value), "base_values") else unannotated(value)
     if not isinstance(value, Tensor) and is_frame(value):
         columns = Columns.of(value)
-        value = columns.encoded(value) if name == "inputs" or columns.have_own_codes else value
+        value = columns.encoded(value) if name == "inputs" or columns.have_stable_codes else value
     tensor = as_plain(value) if isinstance(value, Tensor) else _from_array(value, name)
     if tensor.is_complex():
         raise TypeError(f"`{name}` must be real, got {tensor.dtype}. Take `.abs()` or `.real` first.")

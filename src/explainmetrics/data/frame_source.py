@@ -100,7 +100,7 @@ class _Coder:
         self._column, self._values = column, dict[float, object]()
         self.is_integer = column.levels is None and column.dtype.kind in "iu"
         self.is_guessed, self.default = False, column.default
-        if not column.has_own_codes:
+        if not column.has_stable_codes:
             self.is_guessed = not categories
             self._values = dict(enumerate(categories or [_blank(series)]))
         elif column.levels is None and categories and 0 not in categories and not isinstance(categories[0], str):
@@ -108,14 +108,14 @@ class _Coder:
         self._codes = {str(value): code for code, value in self._values.items()}
 
     def encode(self, series: Any) -> Floats:
-        if self._column.has_own_codes:
+        if self._column.has_stable_codes:
             return self._column.encoded(series)
         pairs = zip(series.tolist(), series.isna().tolist(), strict=True)
         return np.array([np.nan if is_missing else self._code_of(value) for value, is_missing in pairs], float)
 
     def encoded_checked(self, series: Any, what: str) -> Floats:
         """Encode values that the user has given for this column, and raise if it cannot hold them."""
-        return self._column.encoded_checked(series, what) if self._column.has_own_codes else self.encode(series)
+        return self._column.encoded_checked(series, what) if self._column.has_stable_codes else self.encode(series)
 
     def _code_of(self, value: object) -> float:
         if (code := self._codes.get(text := str(value))) is None:
@@ -134,7 +134,7 @@ class _Coder:
 
     def _decode(self, numbers: Floats, dtype: Any) -> Any:
         is_missing = np.isnan(numbers)
-        if not self._column.has_own_codes:
+        if not self._column.has_stable_codes:
             codes, values = np.array(sorted(self._values)), np.empty(len(numbers), object)
             nearest = codes[np.searchsorted((codes[1:] + codes[:-1]) / 2, np.where(is_missing, 0, numbers))]
             for row, code in enumerate(nearest.tolist()):

@@ -22,13 +22,13 @@ class Column:
     A category is encoded as its index in ``levels``, or as itself if all categories are numbers.
 
     Attributes:
-        has_own_codes: False for texts, dates and other objects, whose codes depend on which of them occur in the rows.
+        has_stable_codes: False for texts, dates and other objects, whose codes depend on which of them occur.
     """
 
     name: object
     dtype: Any
     levels: tuple[object, ...] | None
-    has_own_codes: bool = True
+    has_stable_codes: bool = True
 
     @classmethod
     def of(cls, name: object, series: Any) -> "Column":
@@ -39,7 +39,7 @@ class Column:
         values = series.dropna()
         if series.dtype.kind == "O" and all(isinstance(x, Number | np.bool_) for x in values):
             return cls(name, series.dtype, None)
-        return cls(name, series.dtype, tuple(sorted({*map(str, values)})), has_own_codes=False)
+        return cls(name, series.dtype, tuple(sorted({*map(str, values)})), has_stable_codes=False)
 
     @property
     def codes(self) -> Array2D:
@@ -50,13 +50,13 @@ class Column:
     @property
     def default(self) -> float:
         """The number that a removed cell holds by default: 0, or the first category's code."""
-        return float(self.codes[0]) if self.levels and self.has_own_codes else 0.0
+        return float(self.codes[0]) if self.levels and self.has_stable_codes else 0.0
 
     def encoded(self, series: Any) -> Array2D:
         """Return the series as floats, with categories as their codes and missing values as NaN."""
         if self.levels is not None:
             values = series.astype(object)
-            values = values if self.has_own_codes else values.map(str, na_action="ignore")
+            values = values if self.has_stable_codes else values.map(str, na_action="ignore")
             series = values.map(dict(zip(self.levels, self.codes, strict=True)))
         elif series.dtype == object:  # which may hold None or pandas' NA
             series = series.where(series.notna(), np.nan)
@@ -95,8 +95,8 @@ class Columns:
         return [str(column.name) for column in self.columns]
 
     @property
-    def have_own_codes(self) -> bool:
-        return all(column.has_own_codes for column in self.columns)
+    def have_stable_codes(self) -> bool:
+        return all(column.has_stable_codes for column in self.columns)
 
     def encoded(self, frame: Any) -> Array2D:
         """Return the frame as a ``(rows, columns)`` array: floats, unless all columns are integers or categories."""

@@ -46,7 +46,7 @@ def token_f1(
         tensor(0.8000)
     """
     maps = match_resolution(attributions, regions, mask, channel_dim, signed=not absolute)
-    formula = unless_region_is_empty(partial(_overlap, check_k(k), lambda hits, both: 2 * hits / both))
+    formula = unless_region_is_empty(partial(_overlap, check_k(k), lambda hits, size_sum: 2 * hits / size_sum))
     return reduce(score_all(formula, maps, batch_size, signed=not absolute), reduction)
 
 
@@ -83,11 +83,12 @@ def token_iou(
         tensor(0.6667)
     """
     maps = match_resolution(attributions, regions, mask, channel_dim, signed=not absolute)
-    formula = unless_region_is_empty(partial(_overlap, check_k(k), lambda hits, both: hits / (both - hits)))
+    formula = unless_region_is_empty(partial(_overlap, check_k(k), lambda hits, size_sum: hits / (size_sum - hits)))
     return reduce(score_all(formula, maps, batch_size, signed=not absolute), reduction)
 
 
 def check_k(k: float | None) -> float | None:
+    """Return ``k`` if it is None, a fraction between 0 and 1, or a positive integer. Otherwise raise."""
     if k is not None and not 0 < k < 1 and (as_index(k) or 0) < 1:
         raise ValueError(f"`k` must be a number of tokens, a share between 0 and 1, or None; got {k!r}.")
     return k

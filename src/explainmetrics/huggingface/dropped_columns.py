@@ -14,8 +14,6 @@ from explainmetrics.core.types import Data
 from explainmetrics.data.loading.loaders import private_copy
 from explainmetrics.data.rationales import Rationale, read_rationales
 
-_COLUMNS = ("special_tokens_mask", "regions")
-
 Row = Mapping[str, Any]
 
 
@@ -28,7 +26,8 @@ def with_dropped_columns(
     ``label_names``, that entry is also added as ``labels``.
     """
     loader = private_copy(prepared)
-    collate = partial(_collate_with_columns, loader.collate_fn, tokenizer, _COLUMNS[: 1 + regions])
+    names = ["special_tokens_mask", "regions"] if regions else ["special_tokens_mask"]
+    collate = partial(_collate_with_columns, loader.collate_fn, tokenizer, names)
     if isinstance(loader.dataset, IterableDataset):  # its rows keep every column until the collator drops them
         vars(loader)["collate_fn"] = partial(_collate_original_rows, collate)
     else:
@@ -113,14 +112,15 @@ def _flags_of_rationale(rationale: Rationale, marks: Any, row: Row, ids: list[in
         )
     row_texts = [x for x in row.values() if isinstance(x, str) and x != marks]
     texts = [(x, True) for x in sorted(row_texts, key=len, reverse=True)]  # a title may be the start of the text
+    # Spans are pairs of character offsets, which decoding would shift. Words and their indices survive it.
     has_spans = isinstance(marks, tuple) or any(as_index(x) is None and not isinstance(x, str) for x in marks or ())
-    for text, is_from_row in [
-        *texts,
-        *((tokenizer.decode(ids, skip), False) for skip in (True, False) if not has_spans),
-    ]:
+    if not has_spans:
+        texts += [(tokenizer.decode(ids, skip_special_tokens=skip), False) for skip in (True, False)]
+    for text, is_from_row in texts:
+        may_be_prompt = is_from_row and "labels" in row  # with token labels, an answer follows the text
         for adds_special in (True, False):
             encoding = tokenizer(text, add_special_tokens=adds_special, verbose=False).encodings[0]
-            shared = _shared_prefix_length(encoding.ids, ids, is_whole=not is_from_row or "labels" not in row)
+            shared = _shared_prefix_length(encoding.ids, ids, is_whole=not may_be_prompt)
             if shared:
                 _, spans = located([encoding], [[text]])
                 tokens = Tokens({}, [text], spans, torch.ones(spans.shape[:2], dtype=torch.bool, device="cpu"))
@@ -139,7 +139,7 @@ def _shared_prefix_length(text_ids: list[int], ids: list[int], *, is_whole: bool
     """
     if text_ids == ids or (not is_whole and text_ids == ids[: len(text_ids)]):
         return len(text_ids)
-    is_truncated = (
-        len(text_ids) > len(ids) > 1 and text_ids[: len(ids) - 1] == ids[:-1]
-    )  # the last may be a special token
-    return len(ids) - (text_ids[len(ids) - 1] != ids[-1]) if is_truncated else 0
+    last = len(ids) - 1  # after a truncation, this may be a special token
+    if not 0 < last < len(text_ids) - 1 or text_ids[:last] != ids[:last]:
+        return 0
+    return len(ids) if text_ids[last] == ids[last] else last

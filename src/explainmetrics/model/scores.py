@@ -85,7 +85,10 @@ class Scores:
         return self._select(table[:, indices_on(table.device, tuple(classes))], classes, labels, table.shape[1])
 
     def of_target(self, labels: Tensor | None) -> Selection:
-        """Select the output that ``target`` names, for the samples that ``labels`` marks, or for all if it is None."""
+        """Select the output that ``target`` names, for the samples that ``labels`` marks, or for all if it is None.
+
+        In a concept bottleneck model, ``concept`` is the range of columns that hold one concept's states.
+        """
         column, concept, width = self.output.column, self.output.concept, self.table.shape[1]
         table = self.table[:, column, None]
         are_indices = labels is not None and labels.ndim == 1

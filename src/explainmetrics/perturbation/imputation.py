@@ -47,7 +47,7 @@ def _solve(images: Tensor, holes: Tensor) -> Tensor:
     mean = pixels.sum((2, 3), keepdim=True) / known.sum((2, 3), keepdim=True).clamp(min=1)
     pixels = (pixels - mean) * known
     tolerance = _TOLERANCE * pixels.abs().amax((2, 3), keepdim=True)
-    unknown = holes.float() * known.amax((2, 3), keepdim=True)
+    unknown = holes.float() * known.amax((2, 3), keepdim=True)  # with no known pixel, there is nothing to solve
     grid = _Grid(unknown, _blur(known) * unknown)
 
     residual = _blur(pixels) * unknown
@@ -70,15 +70,18 @@ def _solve(images: Tensor, holes: Tensor) -> Tensor:
 
 
 class _Grid:
-    """The system at one resolution. ``unknown`` marks its cells, and ``ties`` is their weight on known pixels."""
+    """The linear system at one resolution, with a cell for each ``unknown`` pixel.
 
-    def __init__(self, unknown: Tensor, ties: Tensor) -> None:
-        self._unknown, self._total = unknown, _blur(unknown) * unknown + ties
+    ``boundary_weight`` is each cell's total weight on known pixels.
+    """
+
+    def __init__(self, unknown: Tensor, boundary_weight: Tensor) -> None:
+        self._unknown, self._total = unknown, _blur(unknown) * unknown + boundary_weight
         self._step = _DAMPING * unknown / (self._total - 4).clamp(min=1e-3)  # a cell's own weight in the blur is 4
         self._coarser = None
         if max(unknown.shape[2:]) > 1:
-            # A coarse cell's centre is twice as far from the known pixels, which halves its ties.
-            self._coarser = _Grid((_pooled(unknown) > 0).float(), _pooled(ties) / 2)
+            # A coarse cell's centre is twice as far from the known pixels, which halves their weight on it.
+            self._coarser = _Grid((_pooled(unknown) > 0).float(), _pooled(boundary_weight) / 2)
 
     def apply(self, values: Tensor) -> Tensor:
         """Multiply by the system matrix: each cell's weighted excess over its neighbours.

@@ -128,7 +128,7 @@ class Follower:
             return labels_of(record, loss, None, torch.Size(loss.input_node.shape or (1,)))
         place, _, path = self.plan.output
         node = None if path is None else _call(record, place).outputs.get(path)
-        if self.plan.keeps_columns and node is not None:
+        if self.plan.selects_columns and node is not None:
             return labels_in_output_columns(record, loss, node, output.shape[1])
         return labels_of(record, loss, node, output.shape)
 

@@ -32,13 +32,13 @@ class ChosenOutput(NamedTuple):
         picker: Extracts it from the call's result.
         path: Its path in that result, or None if it is not computed from exactly one tensor.
         loss: The loss that gives its task and its labels, if there is one.
-        keeps_columns: Whether that loss reads only some columns, while the batch's labels index the full output.
+        selects_columns: Whether that loss reads only some columns, while the batch's labels index the full output.
     """
 
     picker: OutputPicker
     path: Path | None = None
     loss: Loss | None = None
-    keeps_columns: bool = False
+    selects_columns: bool = False
 
 
 def choose_output(
@@ -78,7 +78,7 @@ def choose_output(
             and column_labels.shape == labels.shape
             and ((column_labels == labels) | (column_labels < 0)).all()
         ):
-            return ChosenOutput(picker, paths[0], loss, keeps_columns=True)
+            return ChosenOutput(picker, paths[0], loss, selects_columns=True)
     picker = _flattening_picker(replace(picker, indices=shared_indices), call)
     output = output_of(picker, call)
     matching = [loss for loss in losses if _reads_same_scores(record, loss, node, output)]

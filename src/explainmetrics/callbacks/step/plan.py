@@ -41,7 +41,7 @@ class Route:
         call: The name of the module whose arguments are the inputs, and the number of its earlier calls in the step.
             None if the batch's own inputs are used.
         has_plain_inputs: Whether those arguments are only tensors, for the LightningModule's ordinary call.
-        has_rows: False for a batch of graphs.
+        has_rows: Whether each input has a row per sample. A batch of graphs has a row per node instead.
         changes_inputs: Whether the arguments differ from the batch's own tensors.
         needs_step: Whether the step has to run to get those arguments from a batch.
     """
@@ -83,7 +83,7 @@ class Plan:
         output: The call that returns the explained output, with that output's picker and path.
         loss: The loss that gives the task and the labels.
         labels: Without a loss, the one tensor of the batch that the step compares the output with.
-        keeps_columns: Whether that loss reads only some of the output's columns.
+        selects_columns: Whether that loss reads only some of the output's columns.
         fixed: The indices of the call's tensors that are not explained, such as labels or an initial state.
         crop: How this step crops an output with spatial dimensions, if that differs from the run's first step.
         is_checked: Whether our passes must reproduce the step's output.
@@ -96,7 +96,7 @@ class Plan:
     output: tuple[int, OutputPicker, Path | None] | None = None
     loss: int | None = None
     labels: Path | None = None
-    keeps_columns: bool = False
+    selects_columns: bool = False
     fixed: tuple[int, ...] = ()
     crop: tuple[object, ...] | None = None
     is_checked: bool = False

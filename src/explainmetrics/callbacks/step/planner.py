@@ -137,7 +137,7 @@ class Planner:
             plan,
             output=(record.events.index(call), chosen.picker, chosen.path),
             labels=compared[0] if len(compared) == 1 else None,
-            keeps_columns=chosen.keeps_columns,
+            selects_columns=chosen.selects_columns,
             fixed=tuple(place for place, x in enumerate(call.inputs) if x in fixed),
             is_checked=not step_options.has_adapter and (is_replayed or is_repeated),
             graph_error=refusals.batch_of_graphs(call, len(output)) if kind == "graphs" else None,

@@ -34,12 +34,13 @@ def kind_of_rows(call: Call, output: Tensor) -> RowKind:
     indices = [x for x in inputs if x.dtype in (torch.int32, torch.int64) and x.numel()]
     if any(x.ndim == 1 and len(x) > rows and _is_group_index(x, rows) for x in indices):
         return "graphs"
-    edges = [x for x in indices if x.ndim == 2 and len(x) == 2 != rows != x.shape[1]]
+    # A graph's `edge_index` has shape (2, n_edges), and its values number the nodes.
+    edges = [x for x in indices if x.ndim == 2 and len(x) == 2 and rows not in x.shape]
     if any(x.max() < rows for x in edges):
         return "nodes"
-    if any(rows in x.shape[:2] for x in inputs) and not edges:
+    if any(rows in x.shape[:2] for x in inputs) and not edges:  # the batch dimension is second if time comes first
         return "samples"
-    return "members" if size and rows % size == 0 else "graphs"
+    return "members" if size and rows % size == 0 else "graphs"  # any other pooling of rows counts as a graph's
 
 
 def _is_group_index(index: Tensor, groups: int) -> bool:
@@ -79,9 +80,10 @@ def fixed_inputs(record: StepRecord, call: Call, loss: Loss | None) -> list[Node
         roots = [x for x in ancestors(node) if not sources(x)]
         return all(x.is_weight or (x.writer is not None and x.writer.name.startswith(_FACTORIES)) for x in roots)
 
-    labels = [] if loss is None else record.batch_paths_to([loss.target_node])
-    are_labels = [
-        x for x in call.inputs if not x.dtype.is_floating_point and record.batch_paths_to([x]) == labels != []
-    ]
-    fixed = [node for node in call.inputs if is_created_by_step(node) or node in are_labels]
-    return fixed if len(fixed) < len(call.inputs) else []
+    label_paths = [] if loss is None else record.batch_paths_to([loss.target_node])
+
+    def comes_from_labels(node: Node) -> bool:
+        return bool(label_paths) and not node.dtype.is_floating_point and record.batch_paths_to([node]) == label_paths
+
+    fixed = [node for node in call.inputs if is_created_by_step(node) or comes_from_labels(node)]
+    return fixed if len(fixed) < len(call.inputs) else []  # something must be left to explain

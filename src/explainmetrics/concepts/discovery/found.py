@@ -101,9 +101,9 @@ class DiscoveredConcepts:
         """Return the table without examples, since displaying a value in a notebook should not run the model."""
         return fragment([Section("Concepts", tables=[self._table()])])
 
-    def _sightings(self, data: Data | None, tokenizer: Tokenizer | None, most: int) -> list[list[Sighting]]:
+    def _sightings(self, data: Data | None, tokenizer: Tokenizer | None, max_samples: int) -> list[list[Sighting]]:
         data = self._data if data is None else data
-        return find_sightings(self._reader, self._factors.amounts, data, self._target, tokenizer, most)
+        return find_sightings(self._reader, self._factors.amounts, data, self._target, tokenizer, max_samples)
 
     def _table(self) -> Table:
         spec = number_format(self.importance.tolist())

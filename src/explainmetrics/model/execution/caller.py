@@ -53,7 +53,7 @@ class Caller:
         """Remember the batch's tensor subclasses, which later calls restore. Raise for a column without numbers."""
         self._subclasses.update(batch.subclasses)
         columns = () if batch.source is not None else (x for frame in batch.columns if frame for x in frame.columns)
-        if column := next((x for x in columns if not x.has_own_codes), None):
+        if column := next((x for x in columns if not x.has_stable_codes), None):
             raise TypeError(
                 f"The column {column.name!r} holds strings or other objects ({column.dtype}), which have no number of "
                 "their own. Give it the `CategoricalDtype` that the model was trained with, or turn it into numbers. "
