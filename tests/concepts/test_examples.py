@@ -227,7 +227,7 @@ def test_a_large_report_shows_its_strongest_rows():
     report = study(
         net, "0", concepts, torch.randn(40, 40), (torch.randn(150, 40), torch.arange(150)), targets=range(150)
     )
-    lines = str(report).splitlines()
+    lines = str(report).splitlines()[2:]  # after the headline
     assert (lines.index(""), lines[3].split()[:2], lines[3].split()[-3]) == (53, ["77", "planted"], "specific")
     assert "of 300 rows" in lines[54]
     assert report.plot()[1].get_yticklabels()[0].get_text() == "class 77: planted"

@@ -168,11 +168,11 @@ def test_each_example_and_sample_goes_through_once_and_no_further_than_needed():
     net[0].register_forward_hook(at_the_start)
     net[4].register_forward_hook(at_the_end)
     study(net, ["1", "3"], test="ttest")
-    probed = 2  # rows, which go forward four times, since batches are joined, and backward twice
+    probed = 2  # rows, which go forward five times, since batches are joined, and backward twice
     assert rows == {
-        "first": 60 + 33 + 4 * probed,
-        "recorded": 4 * probed,
-        "last": 33 + 4 * probed,
+        "first": 60 + 33 + 5 * probed,
+        "recorded": 5 * probed,
+        "last": 33 + 5 * probed,
         "back": 33 + 2 * probed,
     }
 
@@ -307,7 +307,7 @@ def test_a_study_that_cannot_fit_is_refused_after_one_batch():
 
 def test_the_report_prints_and_exports():
     report = study(targets={"猫": 0, "dog": np.int64(2)})
-    _, header, _, first, _, third, *_ = str(report).splitlines()
+    _, header, _, first, _, third, *_ = str(report).splitlines()[2:]  # after the headline
     assert first.split()[:3] == ["猫", "up", f"{report.rows[0].effect:+.1f}"]
     assert len(header) == len(third) == len(first) + 1  # the wide letter takes two columns
     assert json.loads(json.dumps(report.to_dicts()))[3]["p_adjusted"] == report.rows[3].p_adjusted

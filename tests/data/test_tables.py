@@ -242,3 +242,33 @@ def test_boosters(library, classes):
     assert np.abs(wanted).max() > 0.05
     for model in (booster, booster.predict):
         close(effects(model, (frame, labels), older), wanted)
+
+
+def test_an_edit_that_sets_a_category_keeps_the_columns_dtype():
+    xgboost = pytest.importorskip("xgboost")
+    frame = pd.DataFrame({"city": pd.Categorical(CITIES[np.arange(ROWS) % 3]), "age": np.arange(ROWS) / 2})
+    model = xgboost.XGBRegressor(n_estimators=3, enable_categorical=True, n_jobs=1).fit(frame, np.arange(ROWS) % 3)
+    in_oslo = frame.assign(city="Oslo").astype(frame.dtypes)
+    found = fn.edit_effect(model, lambda d: d.assign(city="Oslo"), frame, reduction="none")
+    np.testing.assert_allclose(found, model.predict(in_oslo) - model.predict(frame), atol=1e-6)
+
+
+def test_a_dropped_column_of_periods_gets_no_attribution():
+    frame = pd.DataFrame({"age": np.arange(ROWS) / 2, "month": pd.period_range("2020-01", periods=ROWS, freq="M")})
+    model = make_pipeline(ColumnTransformer([("age", "passthrough", ["age"])]), LogisticRegression())
+    maps = em.explain(model.fit(frame, frame.age > 9), frame, "occlusion")
+    assert maps[:, 0].any()
+    assert not maps[:, 1].any()
+
+
+@pytest.mark.parametrize(
+    ("model", "labels", "message"),
+    [
+        (SVC(decision_function_shape="ovo"), np.arange(ROWS) % 3, "each pair of classes"),
+        (RandomForestClassifier(2), np.arange(2 * ROWS).reshape(ROWS, 2) // 3 % 2, "each of its outputs"),
+    ],
+)
+def test_outputs_that_are_no_classes_are_refused(model, labels, message):
+    x = np.arange(2.0 * ROWS).reshape(ROWS, 2)
+    with pytest.raises(ValueError, match=message):
+        em.evaluate(model.fit(x, labels), x, em.EditEffect(torch.neg), target=1, progress=False)

@@ -19,7 +19,7 @@ def test_each_conclusion_has_its_evidence_and_its_option():
     assert facts["channels of layer '0'"].conclusion == "axis 1, averaged"
     assert facts["Grad-CAM's layer"].conclusion == "'1', on the input's axes [2, 3]"
     assert all(all(row) for row in facts)
-    assert len(repr(facts).splitlines()) == len(facts.to_dicts()) + 2
+    assert len(repr(facts).splitlines()) == len(facts.to_dicts()) + 1  # a headline for one fact, and a header
 
 
 def test_it_shows_what_a_measurement_would_refuse():

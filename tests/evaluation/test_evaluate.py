@@ -232,7 +232,7 @@ def test_boxes_are_in_the_inputs_pixels_also_for_a_layers_maps():
 
 def test_it_prints_plots_and_exports():
     result = evaluate(LINEAR, ROWS, {"$gain$": em.RelevanceGain(), "稀疏": em.Sparseness()}, exact, target="prediction")
-    first = str(result).splitlines()[2].split()
+    first = str(result).splitlines()[3].split()
     assert (first[:5], first[-2:]) == (["$gain$", "(higher", "is", "better)", "exact"], ["60", "yes"])
     assert json.loads(json.dumps(result.to_dicts()))[0]["mean"] == result.rows[0].mean
     figure, (gain, _) = result.plot()

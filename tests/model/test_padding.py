@@ -113,6 +113,9 @@ def test_an_embeddings_padding_index_counts_unless_a_mask_does():
     )
 
 
+UNPADDED = IDS.where(REAL, torch.arange(1, 9))  # no id fills the ends of these
+
+
 def test_flags_and_tags_that_are_no_padding():
     everything, tags = torch.ones_like(REAL), nn.Embedding(30, 8, padding_idx=0)
     for mix, extra in [
@@ -123,8 +126,8 @@ def test_flags_and_tags_that_are_no_padding():
         net = Text(mix).eval()
         net.tags = tags
         for name in ("embed", "block") if extra is IDS else ("embed",):
-            gradient = gradient_at(net.get_submodule(name), lambda net=net, extra=extra: net(IDS + 0, extra))
-            assert logs(SparsenessCallback(layer=f"net.{name}"), net, ((IDS + 0, extra), Y)) == per_token(
+            gradient = gradient_at(net.get_submodule(name), lambda net=net, extra=extra: net(UNPADDED, extra))
+            assert logs(SparsenessCallback(layer=f"net.{name}"), net, ((UNPADDED, extra), Y)) == per_token(
                 gradient, everything
             )
 
@@ -132,13 +135,15 @@ def test_flags_and_tags_that_are_no_padding():
 def test_a_mask_that_is_used_in_an_unknown_way_is_found_by_experiment_or_refused():
     net = Text(lambda net, x, m: torch.einsum("bte,bt->be", x.sin(), m.float()))
     leaky = Text(lambda net, x, m: torch.einsum("bte,bt->be", x.sin(), m + 0.5))
-    batch = {"ids": IDS, "mask": REAL, "labels": Y}
+    batch = {"ids": UNPADDED, "mask": REAL, "labels": Y}
     options = {"layer": "net.embed", "forward": lambda m, x: m(*x.values())}
-    assert logs(SparsenessCallback(**options), net, batch) == per_token(gradient_at(net.embed, lambda: net(IDS, REAL)))
+    assert logs(SparsenessCallback(**options), net, batch) == per_token(
+        gradient_at(net.embed, lambda: net(UNPADDED, REAL))
+    )
     with pytest.raises(ValueError, match=r"uses input 'mask'.*mask=lambda"):
         logs(SparsenessCallback(**options), leaky, batch)
     found = logs(SparsenessCallback(**options, mask=lambda inputs: inputs["mask"]), leaky, batch)
-    assert found == per_token(gradient_at(leaky.embed, lambda: leaky(IDS, REAL)))
+    assert found == per_token(gradient_at(leaky.embed, lambda: leaky(UNPADDED, REAL)))
 
 
 def test_a_layer_with_sorted_rows_is_refused():

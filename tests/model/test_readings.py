@@ -42,6 +42,7 @@ class Ending(nn.Module):
     [
         lambda m, h, x: F.cosine_similarity(h[:, 0], h[:, 1]),
         lambda m, h, x: (h[:, 0] * h[:, 1]).sum(1),
+        lambda m, h, x: F.linear(F.normalize(h[:, 0]), F.normalize(m.head.weight)),
         lambda m, h, x: (h - x).square().mean((1, 2)),
         lambda m, h, x: -(h[:, 0] - h[:, 1]).norm(dim=1),
         lambda m, h, x: torch.einsum("bi,bi->b", h[:, 0], h[:, 1]) / 2,
@@ -59,6 +60,8 @@ def test_a_similarity_or_a_distance_beside_flags_needs_the_task(end):
     "end",
     [
         lambda m, h, x: m.head(h).amax(1) / 2,
+        lambda m, h, x: (h[:, 0].relu() * m.head.weight).sum(-1),
+        lambda m, h, x: 30 * torch.tanh(m.head(h[:, 0]) / 30),
         lambda m, h, x: (m.head(h) * m.gate(h).softmax(1)).sum(1),
         lambda m, h, x: m.head(x[:, 0])[:, 0] + (h[:, 0] * h[:, 1]).sum(1),
         lambda m, h, x: h.tanh().mean(1) @ m.head.weight.T,

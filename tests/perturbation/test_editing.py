@@ -80,3 +80,19 @@ def test_an_edit_may_call_and_differentiate_the_model_which_stays_as_it_was():
     assert model.training
     assert model[0].weight.grad is None
     torch.testing.assert_close(found, (model.eval()(uphill(X.clone())) - model(X))[:, 0])
+
+
+RATES = pd.DataFrame({"b": np.arange(7.0), "rate": 1.0})
+
+
+@pytest.mark.parametrize(
+    ("index", "edit"),
+    [
+        ([*range(12)] * 8, lambda d: d.assign(a=d.a + 1).sort_values("b")),
+        (range(96), lambda d: d.merge(RATES, how="outer").dropna().eval("a = a + rate").drop(columns="rate")),
+    ],
+)
+def test_rows_that_move_without_an_index_to_follow_are_refused(index, edit):
+    frame = FRAME.assign(c=np.arange(96.0)).set_axis(index)
+    with pytest.raises(ValueError, match="another order"):
+        effects(LinearRegression().fit(frame, X @ WEIGHTS), frame, edit)

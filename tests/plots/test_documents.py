@@ -128,7 +128,7 @@ def test_texts_are_shown_as_whole_words():
     pieces = Tokenizer(models.WordPiece({x: n for n, x in enumerate(["[PAD]", "[UNK]", "play", "##ing", "we", "<b>"])}))
     pieces.pre_tokenizer, pieces.decoder = pre_tokenizers.WhitespaceSplit(), decoders.WordPiece()
     forward = em.Tokenized(PreTrainedTokenizerFast(tokenizer_object=pieces, pad_token="[PAD]"))
-    maps = {"x": [np.array([1.0, 1, 1, -4]), np.array([1.0, 1])]}
+    maps = {"x": ([np.array([1.0, 1, 1, -4]), np.array([1.0, 1])], {"of": "class"})}
     data = ["we playing <b>", "we play"], Y[:2]
     result = evaluate(Bag(), data, em.Sparseness(), maps, forward=forward, layer="embedding")
     short, long = (example.picture for example in result.sample_records.examples["x"]["sparseness"])

@@ -18,6 +18,8 @@ def unannotated(value: object) -> object:
 
 def as_tensor(value: object, name: str) -> Tensor:
     """Convert the argument ``name`` to a dense, real tensor. It may share ``value``'s memory, so do not modify it."""
+    if isinstance(value, dict) and name == "baseline":
+        raise TypeError("`baseline` is a dict. For a value by column name, pass `pandas.Series(baseline)`.")
     value = _shap_values(value, name) if hasattr(type(value), "base_values") else unannotated(value)
     if not isinstance(value, Tensor) and is_frame(value):
         columns = Columns.of(value)

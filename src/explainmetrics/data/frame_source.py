@@ -139,7 +139,7 @@ class _Coder:
             nearest = codes[np.searchsorted((codes[1:] + codes[:-1]) / 2, np.where(is_missing, 0, numbers))]
             for row, code in enumerate(nearest.tolist()):
                 values[row] = None if is_missing[row] else self._values[code]
-            return values
+            return dtype.na_value if hasattr(dtype, "na_value") and all(x is None for x in values) else values
         if self._column.levels is not None:
             return self._column.decoded(numbers)
         if isinstance(dtype, np.dtype):

@@ -33,6 +33,7 @@ def project_onto_input(
         return None
     values = values if signed else values.abs()
     if values.ndim == layer.ndim:
+        # The maps have the batch dimension first, which moves up a channel dimension that came before it.
         channels = layer.channels + (layer.channels < layer.sample_axes[0])
         values = values.mean(channels)
     cells = without_learned_positions(values, layer)

@@ -66,6 +66,7 @@ def _search(model: BoundModel, batch: Batch, roles: Sequence[InputRole]) -> _Fin
         lookups = [x for role in tables for x in _by_experiment(model, batch, role.position)]
     embedded_columns = {(x.position, column) for x in lookups for column in x.columns}
     integer_columns = {(x.position, n) for x in roles if not x.is_float for n in range(inputs[x.position][0].numel())}
+    # A model whose only input is integers that go into one embedding call reads text.
     are_tokens = len(lookups) == len(roles) == 1 and not roles[0].is_float
     return _Findings(lookups if integer_columns <= embedded_columns and not are_tokens else [], *errors)
 

@@ -14,7 +14,7 @@ from explainmetrics.model.probing.input_roles import InputRole
 from explainmetrics.model.probing.model_facts import ModelFacts
 from explainmetrics.model.trace.masks import InputMask, Trust
 
-_SHORTEST_FILLER = 3  # a table's last two codes may be equal by chance
+_SHORTEST_FILLER = 3  # the shortest run that counts as padding; two equal codes may end a table's row by chance
 _MAX_EXPERIMENTS = 40  # masks per batch structure; in a small vocabulary, every token is a candidate filler
 _MAX_STEPS_WITH_GRADIENT = 100  # in a longer sequence, a recurrent layer's gradient may vanish towards the start
 
@@ -46,6 +46,7 @@ def _proposals(facts: ModelFacts, role: InputRole, inputs: Sequence[Tensor]) -> 
         source = inputs[other.position]
         if other is role or other.is_ids or HELD in other.names or source.shape[:1] != x.shape[:1] or not axes:
             continue
+        # The number after the axis is an offset to add to a length, or the flag that marks real positions.
         if source.numel() == len(x):
             for axis in axes:
                 yield InputMask(feature, other.position, "lengths", axis, 0, f"the lengths in {other.what}")
@@ -60,7 +61,9 @@ def _proposals(facts: ModelFacts, role: InputRole, inputs: Sequence[Tensor]) -> 
         fillers = set() if trusts else set(role.compared_with)
         if role.is_ids and x.ndim == 2 and trusts <= {Trust.PADDING_INDEX}:  # the data may be padded with another id
             fillers |= {*x[:, -1][x[:, -1] == x[:, -2]].tolist(), *x[:, 0][x[:, 0] == x[:, 1]].tolist()}
-        for value in sorted(fillers - {role.padding_idx} if trusts else fillers):
+        if trusts:  # `padding_idx` has its mask already
+            fillers -= {role.padding_idx}
+        for value in sorted(fillers):
             yield InputMask(feature, feature, "filler", axes[0], value, f"the filler {value:g} in {role.what}")
 
 
@@ -118,6 +121,10 @@ class PaddingTrial:
     live: Tensor | None
     moves: Callable[[Tensor], bool]
 
+    @property
+    def has_known_padding(self) -> bool:
+        return not all(mask.all() for mask in self.layout.padding)
+
     def judge(self, proposals: Sequence[InputMask]) -> Finding:
         """Return the candidate that marks the padding, or a doubt. Both are None if the known masks suffice."""
         known = self.layout.mask_if_it_fits()
@@ -129,7 +136,7 @@ class PaddingTrial:
             if self._is_ignored_outside(mask, real):
                 return Finding(None if known is not None and torch.equal(real, known) else mask)
         # Convolutions and recurrent layers read padded positions, which still count as padding.
-        if not all(mask.all() for mask in self.layout.padding):
+        if self.has_known_padding:
             return Finding()
         for mask, real in masks:
             if (
@@ -159,7 +166,8 @@ class PaddingTrial:
         x = self.inputs[self.role.position]
         is_filler = x.isnan() if (filler := x[~real][0]).isnan() else x == filler
         last_is_filler = any_along(~is_filler, axis) < any_along(_edge(real), axis)
-        return bool(is_filler[~real].all() and (~real).sum() > 2 * len(x) and not last_is_filler.any())
+        is_long = (~real).sum() > 2 * len(x)  # one or two equal values a row may be chance
+        return bool(is_filler[~real].all() and is_long and not last_is_filler.any())
 
     def _unexplained(self) -> str | None:
         """Return a message if the model ignores the end of some samples without a known mask, and otherwise None.

@@ -40,9 +40,10 @@ def with_tested_padding(probe: Probe, facts: ModelFacts, batch: Batch) -> ModelF
             continue
         trial = _trial(replace(probe, tested=facts.tested), facts, role, _few(probe, facts, batch, proposals))
         finding = trial.judge(proposals)
-        if finding.mask is None and all(mask.all() for mask in trial.layout.padding):
+        is_table = position < len(batch.columns) and batch.columns[position] is not None
+        if finding.mask is None and not trial.has_known_padding and not is_table:
             finding = finding if (filler := evident_filler(role, proposals, inputs)) is None else Finding(filler)
-        is_settled = finding != Finding() or not all(mask.all() for mask in trial.layout.padding)
+        is_settled = finding != Finding() or trial.has_known_padding
         sites = {**facts.sites, position: replace(facts.sites[position], has_dead_end=False)}
         facts = replace(facts, sites=sites, settled=facts.settled.union(proposals, [position] if is_settled else ()))
         facts = _with_finding(probe, facts, role, finding, batch)
@@ -58,7 +59,7 @@ def _few(probe: Probe, facts: ModelFacts, batch: Batch, proposals: Sequence[Inpu
     rows = (most_informative_rows(proposals, tensors_in(batch.inputs)) or list(range(batch.size)))[
         : min(_ROWS, probe.limit or _ROWS)
     ]
-    rows = rows * 2 if len(rows) == 1 < facts.size else rows
+    rows = rows * 2 if len(rows) == 1 and facts.size > 1 else rows  # many models squeeze a batch of one
     return batch.rows(torch.tensor(sorted(rows), device="cpu"), batch.size)
 
 

@@ -1,6 +1,5 @@
 """Running copies of a batch in few forward passes, by stacking small batches and trimming their padding."""
 
-import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -145,7 +144,8 @@ class Stacker:
         order = np.argsort(stops - starts, kind="stable")
         lengths, groups, first = (stops - starts)[order], [], 0
         while first < len(order):
-            enough = first + math.ceil(self._fewest_tokens / lengths[first] / copies)
+            tokens = lengths[first:] * np.arange(1, len(order) - first + 1) * copies  # if the group ends at each row
+            enough = first + int(np.searchsorted(tokens, self._fewest_tokens))
             rows = order[first : max(enough, int(np.searchsorted(lengths, _SPARE_LENGTH * lengths[first], "right")))]
             groups.append(_Group(rows, slice(int(starts[rows].min()), int(stops[rows].max()))))
             first += len(rows)

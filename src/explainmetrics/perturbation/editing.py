@@ -29,6 +29,10 @@ from explainmetrics.model.execution.modes import protect_weight_gradients
 Edit = Callable[..., object]
 
 _TRIALS = 8
+_REORDERED = (
+    "An edit returns the samples in another order, so each would be compared with another one. Keep the rows in their "
+    "places, or give a DataFrame a unique index and keep that."
+)
 
 
 def edited(edits: Sequence[Edit], batch: Batch, model: BoundModel, seed: int) -> list[Batch]:
@@ -88,10 +92,7 @@ class _Editor:
         if errors:
             return None
         if is_reordered:
-            raise ValueError(
-                "An edit returns the samples in another order, so each would be compared with another one. Keep the "
-                "rows in their places, or keep a DataFrame's index."
-            )
+            raise ValueError(_REORDERED)
         return is_mixed
 
     def _first_row_depends_on_others(self, batch: Batch) -> bool:
@@ -131,7 +132,9 @@ class _Editor:
             with reseeded(device, seed):
                 start = random_state(device)
                 result, has_drawn = _applied(edit, batch), random_state(device) != start
-            results.append(_in_original_order(result, batch, is_random=has_drawn))
+            results.append(result := _in_original_order(result, batch, is_random=has_drawn))
+            if not has_drawn and _has_moved_rows(result, batch):
+                raise ValueError(_REORDERED)
             is_random |= has_drawn
         return results, is_random
 
@@ -173,3 +176,23 @@ def _in_original_order(result: Any, batch: Batch, *, is_random: bool) -> Any:
     if list(result.index) == list(range(len(index))):
         return result
     return result if is_random and result.loc[index].equals(original_inputs(batch)) else result.loc[index]
+
+
+def _has_moved_rows(result: Any, batch: Batch) -> bool:
+    """Check whether an edit has changed some of a DataFrame's columns, and only reordered all the others."""
+    if not is_frame(result) or len(batch.frames) != 1 or batch.frame_rows is None or not result.columns.is_unique:
+        return False
+    original, moved = batch.frames[0].iloc[batch.frame_rows.numpy()], []
+    for name in original.columns.intersection(result.columns):
+        before, after = row_keys(original[[name]]), row_keys(result[[name]])
+        if before == after and len(set(before)) > 1:
+            return False
+        if before != after and sorted(before) == sorted(after):
+            moved.append(name)
+    is_pure_shuffle = _same_rows(original, result)
+    # One column alone may have been permuted on purpose.
+    return len(moved) > 1 and not is_pure_shuffle and _same_rows(original[moved], result[moved])
+
+
+def _same_rows(first: Any, second: Any) -> bool:
+    return sorted(row_keys(first)) == sorted(row_keys(second))

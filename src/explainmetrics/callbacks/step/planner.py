@@ -49,12 +49,10 @@ class Planner:
     ) -> None:
         self._root, self._record, self._options, self._run_isolated = root, record, step_options, run_isolated
         self._picker = OutputPicker(step_options.output)
-        self._ranks = range(1, 6) if step_options.has_adapter else range(1, 3)
+        self._output_ndims = range(1, 6) if step_options.has_adapter else range(1, 3)
         try:
-            self._batch_inputs, self._batch_labels, *_ = (
-                *split_batch(record.batch, step_options.unpack, regions=True),
-                None,
-            )
+            parts = split_batch(record.batch, step_options.unpack, regions=True)
+            self._batch_inputs, self._batch_labels = parts[0], parts[1] if len(parts) > 1 else None
         except TypeError:
             if step_options.unpack is not None:
                 raise
@@ -181,7 +179,7 @@ class Planner:
         if call.is_repeatable:
             with call.state.restored():
                 result = self._run_isolated(partial(route.replay, self._root), route.inputs_of(call))
-                if not is_same(as_plain(find_tensor(result, self._ranks)), output, call):
+                if not is_same(as_plain(find_tensor(result, self._output_ndims)), output, call):
                     raise refusals.not_repeated(call)
         return route
 
@@ -227,6 +225,7 @@ class Planner:
         """Return a plan for ``forward`` if it reproduces the step's result. Used when no single call is the model."""
         record = self._record
         starts = [call for call in record.outermost if call.state is not None]
+        # Try the step's first call, and the first later call of the LightningModule itself.
         starts = [*starts[:1], *(call for call in starts[1:] if not call.name)][:2]
         for route, trial in self._trials(starts, [call.module for call in record.outermost]):
             start = next(x for x in starts if route.call is None or x.name == route.call[0])
@@ -250,7 +249,8 @@ class Planner:
         has_classes = isinstance(labels, Tensor) and not labels.is_floating_point()
         # If the labels are classes, a distance to a float target is a reconstruction loss.
         are_auxiliary = all(has_classes and x.kind == "distance" and x.target.is_floating_point() for x in losses)
-        return are_auxiliary and len(record.outermost) > bool(losses) and trial.computes_final_result(record)
+        has_enough_calls = len(record.outermost) >= (2 if losses else 1)
+        return are_auxiliary and has_enough_calls and trial.computes_final_result(record)
 
     def _is_the_main_loss(self, loss: Loss) -> bool:
         """Check whether a loss is the only one on its call's outputs, or else the one on the batch's own labels."""
@@ -282,7 +282,7 @@ class Planner:
         if inputs is None or state is None or not has_forward(self._root):
             return None
         with state.restored():
-            return try_forward(self._root, replay, inputs, modules, self._run_isolated, self._ranks)
+            return try_forward(self._root, replay, inputs, modules, self._run_isolated, self._output_ndims)
 
     def _make_plan(self, route: Route, start: Call, loss: Loss | None) -> Plan:
         """Return a plan for ``route`` that points at the ``start`` call and the loss among the record's events."""

@@ -70,9 +70,10 @@ class StepRunner(Runner):
         self._record: StepRecord | None = None
         self._arguments: tuple[object, ...] = ()
         self._first: FirstStep | None = None
+        self._restored = ExitStack()  # what is undone after each batch
 
     def patch_next_step(self, loader: int) -> None:
-        """Patch the strategy's next step to evaluate its batch, as it is after every callback's hook has run."""
+        """Patch the strategy's next step to evaluate its batch, in the form that all callbacks' hooks leave it in."""
         strategy, name = self._trainer.strategy, step_name(self._trainer)
         step = getattr(strategy, name)
 
@@ -190,7 +191,7 @@ class StepRunner(Runner):
         assert first is not None
         callback_index = next(n for n, owner in enumerate(hook_owners(trainer)) if owner is self._callbacks[evaluator])
         route = first.routes[self._evaluators.index(evaluator)]
-        indices = (0, 0) if len(self.sources) > 1 else (0,)
+        indices = (0, 0) if len(self.sources) > 1 else (0,)  # `batch_idx`, and `dataloader_idx` if there are several
         reader = StepExampleReader(trainer, route, first.changing_hooks, callback_index, first.arguments, indices)
         return replace(self.runtime, example_reader=reader)
 

@@ -33,7 +33,7 @@ def _table_lines(rows: Sequence[TCAVRow]) -> list[str]:
             *([shortened(str(x.target), name_width), shortened(x.concept, name_width)] for x in rows),
         ]
         lines = format_table([[*labels, *cells] for labels, cells in zip(names, numbers, strict=True)], text_columns=2)
-        if len(lines[1]) <= WIDTH:
+        if len(lines[1]) <= WIDTH:  # all rows are padded to the same width
             break
     return lines
 

@@ -103,7 +103,10 @@ def _checked_labels(whole: Batch, size: int) -> object:
         isinstance(inputs, Tensor) and inputs.shape[1:] == labels.shape[1:] and inputs.shape[1:].numel() > 1
     )
     if have_same_shape and labels.is_floating_point() and (labels != labels.round()).any():
-        raise ValueError("`data` looks like two batches of inputs, not inputs and labels. Join them with `torch.cat`.")
+        raise ValueError(
+            "`data` looks like two batches of inputs, not inputs and labels. Join them with `torch.cat`. If the second "
+            "does hold regression targets, pass `[(inputs, targets)]`."
+        )
     if labels.shape[:1] != (size,):
         raise ValueError(f"`data` has {size} inputs, and labels of shape {tuple(labels.shape)}: give one each.")
     return labels

@@ -12,6 +12,7 @@ from torch import Tensor
 from explainmetrics.data.labels import IGNORED
 
 _METHODS = ("predict_proba", "decision_function", "predict", "predict_log_proba")  # in order of preference
+_SEVERAL_OUTPUTS = "The estimator gives a table for each of its outputs. Pass a function that picks one."
 
 
 class Estimator:
@@ -47,6 +48,8 @@ class Estimator:
             objective, count = self._objective
             return list(range(max(2, count))) if objective.startswith(("binary", "multi")) else None
         classes = getattr(self.estimator, "classes_", None)
+        if isinstance(classes, list) and np.ndim(classes[0]):
+            raise ValueError(_SEVERAL_OUTPUTS)
         return None if classes is None else list(classes.tolist() if isinstance(classes, np.ndarray) else classes)
 
     @property
@@ -61,6 +64,13 @@ class Estimator:
         """False for an object that only has a ``predict`` method, which may be a classifier's or a regressor's."""
         return self.classes is not None or hasattr(self.estimator, "get_params") or self._objective is not None
 
+    @cached_property
+    def _is_pairwise(self) -> bool:
+        """Whether an SVM's decision function is one-versus-one. With three classes, its shape does not show that."""
+        fitted = getattr(self.estimator, "best_estimator_", self.estimator)
+        parameters = fitted.get_params() if hasattr(fitted, "get_params") else {}
+        return any(name.endswith("decision_function_shape") and x == "ovo" for name, x in parameters.items())
+
     def __call__(self, inputs: Any) -> Tensor:
         outputs, classes = self._run(self._method, inputs), self.classes
         if classes is not None and outputs.ndim == 1:
@@ -70,7 +80,7 @@ class Estimator:
                 outputs = outputs if self.has_one_output else np.stack([1 - outputs, outputs], axis=1)
             elif self._method == "predict":
                 outputs = outputs[:, None] == np.asarray(classes)
-        elif classes is not None and self.gives_margins and outputs.shape[1] != len(classes):
+        elif classes is not None and self.gives_margins and (self._is_pairwise or outputs.shape[1] != len(classes)):
             raise ValueError("The decision function has a column for each pair of classes. Use `ovr` in its place.")
         outputs = np.exp(outputs) if self._method == "predict_log_proba" else outputs
         return torch.from_numpy(outputs.astype(np.float64))
@@ -90,7 +100,7 @@ class Estimator:
             method = "inplace_predict"
         outputs = getattr(self.estimator, method)(inputs.numpy(force=True) if isinstance(inputs, Tensor) else inputs)
         if isinstance(outputs, list) and np.ndim(outputs[0]) > 1:
-            raise ValueError("The estimator gives a table for each of its outputs. Pass a function that picks one.")
+            raise ValueError(_SEVERAL_OUTPUTS)
         return np.asarray(outputs)
 
     def indices_of(self, labels: Any, what: str) -> Tensor:

@@ -54,7 +54,8 @@ class TableReader:
                 return replace(edited, inputs=intact.attach_held(edited.inputs), names=intact.names)
             (frame,), columns = edited.frames, intact.source.frame.columns
             is_reordered = not frame.columns.equals(columns) and set(frame.columns) == set(columns)
-            return _with_source(edited, FrameSource(frame[columns] if is_reordered else frame, {}))
+            frame = _with_categories_of(intact.source.frame, frame[columns] if is_reordered else frame)
+            return _with_source(edited, FrameSource(frame, {}))
         edited = edited.in_columns(intact.columns, "The edited batch")
         return self._with_floats(edited if edited.columns else replace(edited, columns=intact.columns))
 
@@ -83,6 +84,19 @@ class TableReader:
     @cached_property
     def _categories(self) -> dict[object, Sequence[object]]:
         return {} if self.estimator is None else dict(_fitted_categories(self.estimator.estimator, ()))
+
+
+def _with_categories_of(intact: Any, edited: Any) -> Any:
+    """Restore the categorical dtypes that an assignment has dropped, where the new values are among the categories."""
+    if not edited.columns.is_unique:
+        return edited
+    dropped = {
+        name: dtype
+        for name, dtype in intact.dtypes.items()
+        if hasattr(dtype, "categories") and name in edited and not hasattr(edited[name].dtype, "categories")
+    }
+    fitting = {name: dtype for name, dtype in dropped.items() if edited[name].dropna().isin(dtype.categories).all()}
+    return edited.astype(fitting) if fitting else edited
 
 
 def _with_source(batch: Batch, source: FrameSource) -> Batch:
