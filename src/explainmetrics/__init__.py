@@ -15,6 +15,7 @@ from explainmetrics.concepts.study.history import TCAVHistory
 from explainmetrics.concepts.study.report import TCAVReport
 from explainmetrics.concepts.study.row import TCAVRow
 from explainmetrics.concepts.study.run_tcav import run_tcav
+from explainmetrics.core.version import __version__ as __version__
 from explainmetrics.data.batch import Batch
 from explainmetrics.evaluation.describe import describe
 from explainmetrics.evaluation.evaluate import evaluate
@@ -62,8 +63,6 @@ from explainmetrics.results.rows import EvaluationRow
 from explainmetrics.results.sample_records import MetricFacts
 from explainmetrics.results.slices import Slices
 from explainmetrics.results.statistics import Difference
-
-__version__ = "0.3.0"
 
 __all__ = [
     "Adapter",

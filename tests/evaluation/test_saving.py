@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import fsspec
 import numpy as np
 import pytest
 import torch
@@ -188,3 +189,18 @@ def test_a_report_comes_back_whole():
     assert (loaded, loaded.to_html()) == (report, report.to_html())
     assert loaded.means() == {"1/cat/high": report.rows[0].score}
     assert torch.equal(loaded.cavs["1"].vectors, report.cavs["1"].vectors)
+
+
+@pytest.mark.parametrize("folder", ["memory://bucket", "~"])
+def test_a_path_may_be_a_url_or_start_at_home(folder, monkeypatch, tmp_path_factory):
+    monkeypatch.setenv("HOME", str(tmp_path_factory.mktemp("home")))
+    result = evaluate(resume=f"{folder}/run.json")
+    result.to_html(f"{folder}/page.html")
+    assert_same(em.Evaluation.load(f"{folder}/run.json"), result)
+    cavs = em.run_tcav(MLP, "1", {"high": X[:12] + 2}, X[12:], (X, Y), targets=[0], progress=False).cavs["1"]
+    cavs.save(f"{folder}/cavs.pt")
+    assert torch.equal(em.CAVs.load(f"{folder}/cavs.pt").vectors, cavs.vectors)
+    with fsspec.open(f"{folder}/maps.npy", "wb") as file:
+        np.save(file, X.numpy())
+    assert evaluate(explainers=f"{folder}/maps.npy").rows[0].mean == pytest.approx(em.functional.sparseness(X).item())
+    assert not os.listdir()

@@ -151,7 +151,7 @@ def _parse_cell(cell: object, what: str) -> float:
 
 def _check_order(examples: Examples, what: str) -> None:
     """Raise if the examples' order is ambiguous, since ``what`` is matched to them by index."""
-    if isinstance(examples, str | os.PathLike) and Path(examples).is_dir():
+    if isinstance(examples, str | os.PathLike) and Path(examples).expanduser().is_dir():
         raise ValueError(f"A folder's files have no order to match `{what}` with. Pass a list of their paths.")
     if isinstance(examples, DataLoader) and not isinstance(examples.dataset, IterableDataset):
         batches = examples.batch_sampler

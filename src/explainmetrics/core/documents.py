@@ -5,8 +5,6 @@ import json
 import math
 import zlib
 from collections.abc import Callable, Mapping
-from importlib.metadata import version
-from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,8 +12,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from explainmetrics.core.files import atomic_write, check_version
+from explainmetrics.core.files import check_version, read_bytes, write_bytes
 from explainmetrics.core.types import FilePath
+from explainmetrics.core.version import __version__
 
 T = TypeVar("T")
 Document = dict[str, Any]
@@ -23,17 +22,15 @@ Document = dict[str, Any]
 
 def save_document(path: FilePath, kind: str, format_version: int, contents: Mapping[str, object]) -> None:
     """Write ``contents`` to a JSON file atomically, along with its kind, format version and library versions."""
-    libraries = {"explainmetrics": version("explainmetrics"), "torch": str(torch.__version__)}
+    libraries = {"explainmetrics": __version__, "torch": str(torch.__version__)}
     text = json.dumps({"kind": kind, "version": format_version, "written_by": libraries, **contents}, allow_nan=False)
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    with atomic_write(path) as stream:
-        stream.write(text.encode())
+    write_bytes(path, text.encode())
 
 
 def load_document(path: FilePath, kind: str, format_version: int, read: Callable[[Document], T]) -> T:
     """Load a JSON file, check its kind and format version, and return ``read(contents)``."""
     try:
-        document = json.loads(Path(path).read_bytes())
+        document = json.loads(read_bytes(path))
     except ValueError as error:
         raise ValueError(f"Cannot read {path} as a saved {kind}: it is cut short, or is not JSON.") from error
     check_version(document, f"a saved {kind}", format_version)

@@ -1,16 +1,17 @@
 """Saving a run's progress, and resuming from it."""
 
+import os
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import NoReturn
 
 import torch
 from torch import Tensor
 
+from explainmetrics.core.files import exists, remove
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.swallowed_errors import logging_errors
 from explainmetrics.core.types import FilePath
@@ -30,10 +31,10 @@ class Progress:
     def __init__(
         self, path: FilePath, table: TableEvaluator, blank: SampleRecords, runtime: Runtime, examples: int
     ) -> None:
-        self._path, self._table, self._runtime, self._examples = Path(path), table, runtime, examples
+        self._path, self._table, self._runtime, self._examples = os.fspath(path), table, runtime, examples
         suffix = f".rank{runtime.rank}of{runtime.world_size}" if runtime.world_size > 1 else ""
-        self._rank_path = self._path.with_name(self._path.name + suffix)
-        self._file = next((file for file in (self._rank_path, self._path) if file.exists()), None)
+        self._rank_path = self._path + suffix
+        self._file = next((file for file in (self._rank_path, self._path) if exists(file)), None)
         self._saved = blank if self._file is None else SampleRecords.load(self._file)
         if self._file is not None and (difference := first_difference(blank.settings, self._saved.settings)):
             self._raise_mismatch(f"this one differs in {difference}")
@@ -108,7 +109,7 @@ class Progress:
             if self._runtime.rank == 0:
                 whole.save(self._path)
         if self._rank_path != self._path:
-            self._rank_path.unlink(missing_ok=True)
+            remove(self._rank_path)
 
     def _save(self, runner: Runner) -> None:
         if self._num_completed > self._num_saved:

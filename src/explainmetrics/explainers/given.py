@@ -212,7 +212,7 @@ def _load(given: Any) -> Any:
     if not isinstance(given, str | os.PathLike):
         return given
     if Path(given).suffix.lower() == ".npy":
-        return np.load(given, mmap_mode="r")
+        return files.load_array(given)
     if not are_attributions(loaded := files.load(given, "attributions")):
         raise ValueError(f"{given} holds a {type(loaded).__name__}. Load it, and pass the tensor of attributions.")
     return loaded

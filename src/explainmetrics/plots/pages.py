@@ -4,7 +4,6 @@ import base64
 import io
 from collections.abc import Mapping, Sequence
 from functools import cache
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from numpy.typing import NDArray
 from PIL import Image
 
-from explainmetrics.core.files import atomic_write
+from explainmetrics.core.files import write_bytes
 from explainmetrics.core.types import FilePath
 from explainmetrics.plots.curves import COLOURS, Chart
 from explainmetrics.plots.pictures import Picture, PictureValues, overlaid, tints
@@ -36,9 +35,7 @@ def page(title: str, sections: Sequence[Section], path: FilePath | None) -> str:
     """Return a complete HTML document, and write it to ``path`` if given."""
     text = _template().render(title=title, sections=sections, is_whole=True)
     if path is not None:
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(path) as stream:
-            stream.write(text.encode(errors="replace"))
+        write_bytes(path, text.encode(errors="replace"))
     return text
 
 

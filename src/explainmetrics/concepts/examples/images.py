@@ -25,7 +25,11 @@ _CACHE_BYTES = 2**27  # the size of each set's file cache
 
 def concept_folders(folder: FilePath) -> dict[str, Path]:
     """Return the sub-folders of ``folder`` by name, one per concept."""
-    folders = {path.name: path for path in sorted(Path(folder).iterdir()) if path.is_dir() and _is_visible(path.name)}
+    folders = {
+        path.name: path
+        for path in sorted(Path(folder).expanduser().iterdir())
+        if path.is_dir() and _is_visible(path.name)
+    }
     if not folders:
         raise ValueError(
             f"`concepts` is the folder {str(folder)!r}, which has no sub-folder for a concept. "
@@ -36,8 +40,8 @@ def concept_folders(folder: FilePath) -> dict[str, Path]:
 
 def images_in(source: object) -> Sequence[FilePath | Image.Image] | None:
     """Return the images in a folder, list or tuple, as paths or PIL images. Return None for any other ``source``."""
-    if isinstance(source, str | os.PathLike) and Path(source).is_dir():
-        return sorted(filter(_holds_image, _files_in(Path(source))))
+    if isinstance(source, str | os.PathLike) and Path(source).expanduser().is_dir():
+        return sorted(filter(_holds_image, _files_in(Path(source).expanduser())))
     if isinstance(source, list | tuple) and source and all(isinstance(x, os.PathLike) or _is_image(x) for x in source):
         return source
     return None

@@ -175,7 +175,7 @@ def _differ_in_length(source: Any) -> bool:
 
 def _load(path: FilePath, what: str) -> Examples:
     if Path(path).suffix.lower() == ".npy":
-        return cast(Examples, np.load(path, mmap_mode="r"))
+        return cast(Examples, files.load_array(path))
     return cast(Examples, files.load(path, f"the examples of {what[0].lower()}{what[1:]}"))
 
 
