@@ -333,3 +333,22 @@ def test_a_list_of_single_samples_is_not_taken_for_batches(sample):
         evaluate(model, samples, em.Sparseness())
     found, wanted = (evaluate(model, x, em.Sparseness()) for x in (DataLoader(samples, 32), (ROWS, [1] * len(ROWS))))
     assert found.rows == wanted.rows
+
+
+@pytest.mark.parametrize("layer", [None, "0"])
+@pytest.mark.parametrize("metric", [em.TargetRandomisation, em.ParameterRandomisation])
+def test_randomisation_leaves_out_the_zeros_that_the_input_forces(metric, layer):
+    x, y = torch.rand(6, 50) * (torch.rand(6, 50) < 0.3), torch.arange(6) % 2
+    model, maps = nn.Sequential(nn.ReLU(), nn.Linear(50, 2)), []
+    found = evaluate(model, (x, y), {"m": metric()}, "input_x_gradient", layer=layer, controls=False, seed=1)
+
+    def by_hand(net, inputs, target):
+        maps.append(inputs * net[1].weight[target].detach())
+        return maps[-1]
+
+    evaluate(model, (x, y), {"m": metric()}, by_hand, controls=False, seed=1)
+    first, second = [each for each in maps if len(each) == 6][-2:]
+    wanted = [
+        stats.spearmanr(a[row != 0].abs(), b[row != 0].abs())[0] for a, b, row in zip(first, second, x, strict=True)
+    ]
+    assert found.scores["input_x_gradient"]["m"].tolist() == pytest.approx(wanted, abs=1e-5)

@@ -18,6 +18,7 @@ class ParameterRandomisation(_Randomisation):
     It is Spearman's correlation of the map's magnitudes with those under random weights, so lower is better, and 1
     fails. Each parameter is replaced by zero-mean noise of the same scale. Buffers, such as BatchNorm's statistics, are
     kept. It raises if the model's output does not change, as when its weights are cached, quantised or offloaded.
+    Features that are zero in the input and in both maps are left out.
 
     ``forward`` and ``compute`` return a scalar tensor, or one score per sample with ``reduction="none"``.
 
@@ -43,7 +44,7 @@ class TargetRandomisation(_Randomisation):
 
     It is Spearman's correlation of the map's magnitudes with those for a random other class, so lower is better, and 1
     fails. A model with a single output scores NaN. With two logits, one's gradient is often just the negative of the
-    other's, and the check then says little.
+    other's, and the check then says little. Features that are zero in the input and in both maps are left out.
 
     ``forward`` and ``compute`` return a scalar tensor, or one score per sample with ``reduction="none"``.
 
