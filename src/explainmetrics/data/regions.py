@@ -41,7 +41,7 @@ def stacked_boxes(regions: object) -> object:
         return as_corners(regions, box_format(regions))
     if not isinstance(regions, list) or not regions:
         return regions
-    if not all(box_format(item) or (getattr(item, "ndim", 0) == 2 and item.shape[1] == 4) for item in regions):
+    if not all(box_format(item) or (getattr(item, "ndim", 0) == 2 and item.shape[1] in (4, 6)) for item in regions):
         return regions
     return pad_sequence([as_corners(as_tensor(x, "regions"), box_format(x)) for x in regions], batch_first=True)
 
@@ -64,29 +64,36 @@ def as_corners(boxes: Tensor, given: str | None) -> Tensor:
 
 
 def are_boxes(regions: Tensor, size: Sequence[int]) -> bool:
-    """Check whether ``regions`` are shaped like boxes on an image of this ``size``, and cannot be a mask of it."""
+    """Check whether ``regions`` are shaped like boxes in an image or volume of this ``size``, and not like a mask."""
     is_mask = regions.dtype == torch.bool or regions.shape[1:].numel() == torch.Size(size).numel()
-    return len(size) == 2 and regions.ndim in (2, 3) and regions.shape[-1] == 4 and not is_mask
+    return len(size) in (2, 3) and regions.ndim in (2, 3) and regions.shape[-1] == 2 * len(size) and not is_mask
 
 
 def filled_boxes(boxes: Tensor, size: Sequence[int]) -> Tensor:
-    """Return a ``(B, H, W)`` mask of the pixels whose centres lie in any of a sample's ``(x1, y1, x2, y2)`` boxes."""
-    height, width = size
+    """Return a ``(B, *size)`` mask of the pixels or voxels whose centres lie in any of a sample's boxes.
+
+    A box is ``(x1, y1, x2, y2)`` or ``(x1, y1, z1, x2, y2, z2)``, and x runs along the last dimension.
+    """
     corners = (boxes[:, None] if boxes.ndim == 2 else boxes).float()
-    left, top, right, bottom = corners.unbind(-1)
-    outside = (corners < -1).any(-1) | (right > width + 1) | (bottom > height + 1)
+    starts, stops = (x.flip(-1) for x in corners.chunk(2, -1))
+    outside = (corners < -1).any(-1)
+    for stop, length in zip(stops.unbind(-1), size, strict=True):
+        outside = outside | (stop > length + 1)
     # Normalized coordinates may slightly exceed 1. As floats, (0, 0, 1, 1) is taken for the whole image, normalized.
     # Only as integers does it mean the first pixel.
-    are_normalized = (right > left) & (corners < 1.5).all(-1) & (boxes.is_floating_point() and max(size) > 1)
+    are_small = (stops > starts)[..., -1] & (corners < 1.5).all(-1)
+    form = "(x1, y1, x2, y2) in the pixels" if len(size) == 2 else "(x1, y1, z1, x2, y2, z2) in the voxels"
     refuse(
-        outside | are_normalized | ~(right >= left) | ~(bottom >= top),
-        f"Boxes must be (x1, y1, x2, y2) in the pixels of the {height} x {width} maps. Convert other formats, scale "
-        "normalized coordinates to pixels, clip the boxes to the image, and resize coarse maps to it.",
+        outside | (are_small & (boxes.is_floating_point() and max(size) > 1)) | ~(stops >= starts).all(-1),
+        f"Boxes must be {form} of the {' x '.join(map(str, size))} maps, with x along the last dimension. Convert "
+        "other formats, scale normalized coordinates, clip the boxes to the input, and resize coarse maps to it.",
     )
-    rows, columns = (torch.arange(length, device=boxes.device) + 0.5 for length in size)
-    in_rows = (top[..., None] <= rows) & (rows < bottom[..., None])
-    in_columns = (left[..., None] <= columns) & (columns < right[..., None])
-    return in_rows.float().mT @ in_columns.float() > 0
+    inside = []
+    for start, stop, length in zip(starts.unbind(-1), stops.unbind(-1), size, strict=True):
+        centres = torch.arange(length, device=boxes.device) + 0.5
+        inside.append(((start[..., None] <= centres) & (centres < stop[..., None])).float())
+    leading = inside[0] if len(size) == 2 else (inside[0][..., None] * inside[1][..., None, :]).flatten(2)
+    return (leading.mT @ inside[-1] > 0).reshape(len(boxes), *size)
 
 
 def widened(regions: Tensor, radius: float) -> Tensor:

@@ -143,7 +143,7 @@ def _correlation(explained: ExplainedBatch, other_maps: Sequence[Tensor]) -> Ten
 def _zero_inputs(explained: ExplainedBatch) -> Tensor:
     """Return a ``(B, n)`` mask of the features at which the explained input or layer is zero in every channel."""
     if explained.is_at_layer:
-        forward_pass = explained.model.activations(explained.batch, stop_early=True)
+        forward_pass = explained.model.activations(explained.batch, masks=False, stop_early=True)
         inputs = [forward_pass.values(name) for name in explained.model.layers]
     else:
         inputs = [tensors_in(explained.batch.inputs)[role.position] for role in explained.roles]

@@ -22,8 +22,9 @@ from explainmetrics.model.layout import Layout, channel_axes, masks_of
 from explainmetrics.model.passes import Pass
 from explainmetrics.model.probing.input_roles import InputRole, pick_features
 
-# A patch size, an id per feature, the name of an input that holds such ids, or a function from the inputs to them.
-OneSegments = int | ArrayLike | str | Callable[[Any], ArrayLike] | None
+# A patch size, one for each dimension, an id per feature, the name of an input that holds such ids, or a function from
+# the inputs to them.
+OneSegments = int | tuple[int, ...] | ArrayLike | str | Callable[[Any], ArrayLike] | None
 Segments = TypeAliasType("Segments", OneSegments | tuple[OneSegments, ...])
 Counts = NDArray[np.int64]
 
@@ -226,8 +227,9 @@ def segment_ids(segments: Sequence[OneSegments], maps: Maps, batch: Batch, token
     masks = [None] * len(segments) if maps.mask is None else maps.mask.split(maps.widths, dim=1)
     numbered, offset = [], torch.zeros(maps.size, 1, dtype=torch.long, device=maps.device)
     for given, part, real in zip(segments, maps.parts, masks, strict=True):
-        if given is None or as_index(given) is not None:
-            ids = _patches(1 if given is None else check_count("segments", given), part.shape, real, maps.device)
+        if given is None or as_index(given) is not None or _is_patch_shape(given, part.shape):
+            sides = given if isinstance(given, tuple) else (1 if given is None else given,) * len(part.shape)
+            ids = _patches([check_count("segments", side) for side in sides], part.shape, real, maps.device)
         elif isinstance(given, str) or callable(given):
             ids = _broadcast_ids(_from_inputs(given, batch, tokenizer), maps.size, part.shape)
         else:
@@ -257,12 +259,17 @@ def _from_inputs(given: str | Callable[[Any], ArrayLike], batch: Batch, tokenize
     return tensors_in(batch.inputs)[batch.names.index(given)]
 
 
-def _patches(side: int, shape: tuple[int, ...], real: Tensor | None, device: torch.device) -> Tensor:
-    """Return a patch id for each feature of a flattened map, for patches of this ``side`` length."""
+def _is_patch_shape(given: object, shape: tuple[int, ...]) -> bool:
+    """Check for a tuple with a patch size for each dimension of an image or a volume."""
+    return isinstance(given, tuple) and len(given) == len(shape) > 1 and None not in map(as_index, given)
+
+
+def _patches(sides: Sequence[int], shape: tuple[int, ...], real: Tensor | None, device: torch.device) -> Tensor:
+    """Return a patch id for each feature of a flattened map, for patches with these ``sides``."""
     if len(shape) == 1 and real is not None:  # counted along the real tokens, wherever the padding is
-        return (real.cumsum(1) - 1) // side
+        return (real.cumsum(1) - 1) // sides[0]
     ids = torch.zeros((), dtype=torch.long, device=device)
-    for length in shape:
+    for length, side in zip(shape, sides, strict=True):
         ids = ids[..., None] * length + torch.arange(length, device=device) // side
     return ids.reshape(1, -1)
 
@@ -277,7 +284,8 @@ def _broadcast_ids(ids: Tensor, size: int, shape: tuple[int, ...]) -> Tensor:
     except RuntimeError as error:
         raise ValueError(
             f"`segments` has shape {tuple(ids.shape)}, but the maps have shape {(size, *shape)} after channel "
-            "averaging. Give a patch size, an id per feature, or a function from the inputs to their ids."
+            "averaging. Give a patch size, a tuple with one for each dimension, an id per feature, or a function from "
+            "the inputs to their ids."
         ) from error
 
 
