@@ -76,6 +76,15 @@ def resuming():
     assert_same_table(resumed, alone, ("x", "given"))
     assert all(abs(row.difference) < 1e-5 for row in resumed.against(alone).rows)
     assert resumed.by(Y).keys() == {0, 1, 2}
+    for kept in (slice(8), [*range(len(X)), 0, 0]):  # fewer samples, and more
+        other = TensorDataset(X[kept], Y[kept])
+        loader = DataLoader(other, 2, sampler=DistributedSampler(other))
+        run = partial(together, em.evaluate, Model(), metrics=METRICS, resume="plain.json")
+        run(DataLoader(dataset, 2, sampler=DistributedSampler(dataset)))
+        finished = Path("plain.json").read_bytes()
+        with pytest.raises((ValueError, RuntimeError), match="another run"):
+            run(loader)
+        assert Path("plain.json").read_bytes() == finished
 
 
 def accelerates_loaders():

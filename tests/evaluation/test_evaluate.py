@@ -343,7 +343,7 @@ def test_randomisation_leaves_out_the_zeros_that_the_input_forces(metric, layer)
     found = evaluate(model, (x, y), {"m": metric()}, "input_x_gradient", layer=layer, controls=False, seed=1)
 
     def by_hand(net, inputs, target):
-        maps.append(inputs * net[1].weight[target].detach())
+        maps.append((inputs * net[1].weight[target]).detach())
         return maps[-1]
 
     evaluate(model, (x, y), {"m": metric()}, by_hand, controls=False, seed=1)
@@ -352,3 +352,37 @@ def test_randomisation_leaves_out_the_zeros_that_the_input_forces(metric, layer)
         stats.spearmanr(a[row != 0].abs(), b[row != 0].abs())[0] for a, b, row in zip(first, second, x, strict=True)
     ]
     assert found.scores["input_x_gradient"]["m"].tolist() == pytest.approx(wanted, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("metric", "lowest"), [(em.Deletion(), 0), (em.Comprehensiveness(), -1), (em.EditEffect(torch.neg), -1)]
+)
+def test_an_interval_stays_within_the_range_of_a_probability(metric, lowest):
+    x = torch.tensor([[9.0, 0], [0, 9], [-9, 0]])
+    row = evaluate(lambda x: 1 * x, (x, torch.tensor([0, 0, 1])), metric).rows[0]
+    assert lowest <= row.low < row.mean < row.high <= 1
+    assert evaluate(lambda x: x.sum(1), x, metric, task="regression").rows[0].low < -1
+
+
+def test_a_blank_map_is_noted_and_does_not_blow_up_the_interval():
+    maps = (torch.rand(12, 40) ** 5).index_fill(0, torch.tensor(3), 0)
+    with pytest.warns(UserWarning, match="blank map, all zeros, for 1 of 12"):
+        result = evaluate(nn.Linear(40, 3), torch.ones(12, 40), em.Sparseness(), {"e": maps}, target=0)
+    bootstrap = stats.bootstrap([result.scores["e"]["sparseness"].numpy()], np.mean, rng=0).confidence_interval
+    assert (result.rows[0].low, result.rows[0].high) == pytest.approx(tuple(bootstrap), abs=0.07)
+
+
+def test_a_volume_takes_a_patch_size_for_each_axis_and_boxes():
+    x, maps = torch.rand(2, 1, 4, 6, 8), torch.rand(2, 1, 4, 6, 8)
+    model = nn.Sequential(nn.Conv3d(1, 2, 3), nn.Flatten(), nn.Linear(96, 3))
+    ids = torch.arange(16).reshape(4, 2, 2).repeat_interleave(3, 1).repeat_interleave(4, 2)
+    by_size, by_ids = (em.functional.deletion(model, maps, x, segments=given) for given in ((1, 3, 4), ids))
+    assert by_size == by_ids
+    boxes, mask = torch.tensor([[1, 2, 0, 7, 5, 3], [0, 0, 3, 8, 1, 4]]), torch.zeros(2, 4, 6, 8, dtype=torch.bool)
+    mask[0, :3, 2:5, 1:7] = mask[1, 3:, :1] = True
+    wanted = em.functional.relevance_mass_accuracy(maps, mask)
+    assert em.functional.relevance_mass_accuracy(maps, boxes) == wanted
+    found = evaluate(model, (x, torch.arange(2), boxes), em.RelevanceMassAccuracy(), {"e": maps})
+    assert found.rows[0].mean == pytest.approx(wanted.item())
+    with pytest.raises(ValueError, match="x along the last"):
+        em.functional.relevance_mass_accuracy(maps, boxes[:, [2, 1, 0, 5, 4, 3]])

@@ -12,6 +12,7 @@ import fsspec
 import numpy as np
 import pytest
 import torch
+from torch import nn
 from torch.utils.data import DataLoader, RandomSampler, TensorDataset
 
 import explainmetrics as em
@@ -74,6 +75,7 @@ def test_a_failed_save_leaves_the_old_file(monkeypatch):
         (lambda text: text[:-9], "cut short"),
         (lambda text: text.replace('"version": 1', '"version": 99'), "Upgrade"),
         (lambda text: text.replace('"Evaluation"', '"TCAVReport"'), "holds no Evaluation"),
+        (lambda text: text.replace('"groups": null', '"groups": [1]'), "has been changed"),
         (lambda text: text.replace("[1.0, 2.0]", "[1.0]"), "has been changed"),
     ],
 )
@@ -138,7 +140,7 @@ def test_a_killed_run_goes_on_from_its_last_saved_batch():
     ("options", "message"),
     [
         ({"model": OTHER}, "the model"),
-        ({"forward": lambda model, x: model(x.flip(1))}, "scores otherwise"),
+        ({"forward": lambda model, x: model(x.flip(1))}, "the model now gives"),
         ({"explainers": {"a": "saliency", "b": lambda model, x, target: x**3}}, "explainer 'b'"),
         ({"data": (torch.cat([X[:9], 2 * X[9:]]), Y)}, "samples or labels"),
         ({"data": (X, Y.flip(0))}, "samples or labels"),
@@ -204,3 +206,47 @@ def test_a_path_may_be_a_url_or_start_at_home(folder, monkeypatch, tmp_path_fact
         np.save(file, X.numpy())
     assert evaluate(explainers=f"{folder}/maps.npy").rows[0].mean == pytest.approx(em.functional.sparseness(X).item())
     assert not os.listdir()
+
+
+def only_late(change):
+    """Return a function that changes the last sample alone, which the first batch cannot show."""
+    return lambda x: x + change * (x == X[-1]).all(1, keepdim=True)
+
+
+def with_statistics(mean):
+    model = nn.Sequential(nn.BatchNorm1d(6), MLP).eval()
+    model[0].running_mean += mean
+    return model
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (lambda n: {"metrics": {"e": em.EditEffect(only_late(n / 100), measure="flips")}}, "the edit of metric 'e'"),
+        (lambda n: {"metrics": em.EditEffect(torch.neg, control=only_late(n), measure="flips")}, "the control"),
+        (lambda n: {"model": with_statistics(n / 10), "metrics": em.EditEffect(abs, measure="flips")}, "the model"),
+        (lambda n: {"model": lambda x: MLP(only_late(n)(x))}, "the model now"),
+        (lambda n: {"explainers": {"e": lambda model, x, target: x.roll(n, 1)}, "metrics": em.Sparseness()}, "'e' now"),
+        (lambda n: {"metrics": em.Deletion(baseline=lambda x: n * (x == X[0]).float())}, "scores otherwise"),
+    ],
+)
+def test_a_run_is_told_by_what_its_functions_give(options, message):
+    first = evaluate(**options(1), batch_size=8, resume="run.json")
+    assert_same(evaluate(**options(1), batch_size=8, resume="run.json"), first)
+    with pytest.raises(ValueError, match=message):
+        evaluate(**options(2), batch_size=8, resume="run.json")
+
+
+def test_only_named_entries_are_stored():
+    data = [{"x": X, "y": Y, "note": ["private"] * 40, "income": torch.full((40,), 98765), "day": DAYS}]
+    options = {"data": data, "unpack": lambda batch: (batch["x"], batch["y"]), "examples": 0}
+    result = evaluate(**options, resume="run.json")
+    result.save("plain.json")
+    result.save("named.json", entries=["day"])
+    em.Evaluation.load("named.json").save("again.json")
+    for file, keys in {"run": [], "plain": [], "named": ["day"], "again": ["day"]}.items():
+        assert list(em.Evaluation.load(f"{file}.json").entries) == keys
+        assert "private" not in Path(f"{file}.json").read_text()
+    assert list(result.by("note")) == ["private"]
+    with pytest.raises(ValueError, match=r"save\(path, entries"):
+        em.Evaluation.load("plain.json").by("day")

@@ -1,10 +1,11 @@
 """`by` and `against`, against SciPy and known truths. `-s` prints the statistical figures."""
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy import stats
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 import explainmetrics as em
 from tests.support.results import BINARY, METRICS, MLP, OTHER, X, Y, evaluate, scored
@@ -129,3 +130,52 @@ def test_two_equally_good_models_rarely_differ(grouped):
 def test_entries_are_kept_exactly(ids):
     result = evaluate(data=[{"x": X[:4], "y": Y[:4], "id": ids}], unpack=lambda batch: (batch["x"], batch["y"]))
     assert (result.entries, len(result.by("id"))) == ({"id": list(ids)}, 4)
+
+
+def members(slices):
+    return {value: sorted(part.positions.tolist()) for value, part in slices.items()}
+
+
+def test_a_frames_column_or_series_is_matched_by_its_index():
+    frame = pd.DataFrame(X.numpy(), index=100 + np.arange(40), columns=list("abcdef")).assign(f=np.arange(40) % 2)
+    shuffled = frame.sample(frac=1, random_state=0)
+    result = evaluate(data=shuffled, target=0, task="multiclass")
+    wanted = {value: np.flatnonzero(shuffled.f == value).tolist() for value in (0, 1)}
+    assert members(result.by("f")) == members(result.by(frame.f)) == wanted
+    texts = frame.f.map({0: "nan"}).astype("string")
+    assert members(result.by(texts)) == {"nan": wanted[0], None: wanted[1]}
+    result.save("result.json", entries="f")
+    loaded = em.Evaluation.load("result.json")
+    assert members(loaded.by("f")) == members(loaded.by(shuffled.f)) == wanted
+    with pytest.raises(ValueError, match="index of `by`"):
+        loaded.by(frame.f)
+
+
+@pytest.mark.parametrize("size", [40, 13])
+@pytest.mark.parametrize("sampler", [list, SubsetRandomSampler])
+def test_values_under_a_sampler_are_matched_or_asked_about(sampler, size):
+    indices, sites = torch.randperm(40)[:size].tolist(), np.array(SITES)
+    result = evaluate(data=DataLoader(TensorDataset(X, Y), 8, sampler=sampler(indices)))
+    wanted = {site: sorted(x for x in indices if SITES[x] == site) for site in sites[indices]}
+    assert members(result.by(sites, order="data")) == wanted
+    assert members(result.by(sites[result.positions], order="result")) == wanted
+    if size < 40:
+        assert members(result.by(sites)) == members(result.by(pd.Series(sites).iloc[indices])) == wanted
+    if (sampler is list) == (size == 40):
+        with pytest.raises(ValueError, match="order="):
+            result.by(sites[indices])
+
+
+def test_a_tie_has_no_worst_slice():
+    slices = scored([1.0, 3, 2, 2, 5, 6]).by(list("aabbcc"))
+    assert "worst" not in repr(slices) + slices.to_latex()
+    with pytest.raises(ValueError, match="same mean"):
+        slices.worst("e", "m")
+
+
+def test_two_models_are_compared_under_the_explainers_that_both_have():
+    first, second = evaluate(explainers=["saliency", "smoothgrad"]), evaluate(OTHER, explainers="saliency")
+    assert [row.explainer for row in first.against(second).rows] == ["saliency"] * 2 + ["random"] * 2
+    assert first.against(second).rows[0].difference == pytest.approx(first.rows[0].mean - second.rows[0].mean)
+    with pytest.raises(ValueError, match="no explainer in common"):
+        first.against(evaluate())

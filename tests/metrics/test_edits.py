@@ -77,7 +77,7 @@ def test_groups_slices_comparisons_and_the_page(tmp_path):
     effects = [np.array(each(net, stamp, labels=[1] * 40)) for net in nets]
     assert first.by("label")[2].rows[0].mean == close(effects[0][2::3].mean())
     assert first.against(second).rows[0].difference == close((effects[0] - effects[1]).mean())
-    assert all(x in first.against(second).to_html() for x in ("The first model", "The second model"))
+    assert all(x in first.against(second).to_html() for x in ("the first model", "the second model"))
     first.save(tmp_path / "audit.json")
     assert all(
         x in em.Evaluation.load(tmp_path / "audit.json").to_html() for x in ("without an edit", "data:image/png")

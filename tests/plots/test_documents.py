@@ -15,7 +15,7 @@ from torch import nn
 from transformers import PreTrainedTokenizerFast
 
 import explainmetrics as em
-from explainmetrics.plots.pictures import POSITIVE, overlaid
+from explainmetrics.plots.pictures import overlaid
 from tests.support.results import CNN, IMAGES, METRICS, MLP, OTHER, X, Y, evaluate
 
 HOSTILE = r"[<script>x</script>] {{7*7}} 50% & $a_b^c$ \input{x} #~ é ß α 猫"  # noqa: RUF001
@@ -112,7 +112,8 @@ def test_a_map_lies_where_it_belongs_on_a_large_image():
     result = evaluate(model, (images, Y[:2]), em.Sparseness(), {"x": maps}, controls=False)
     pixels = overlaid(result.sample_records.examples["x"]["sparseness"][0].picture).astype(int)
     assert pixels.shape == (64, 128, 3)
-    assert np.abs(pixels[4, 120] - POSITIVE).max() < 40
+    assert pixels[4, 120] @ np.array([1, 0, -1]) > 100  # orange
+    assert pixels[:8, 112:, 1].std() > 3  # and the image shows through
     assert np.ptp(pixels[40:, :80], axis=-1).max() == 0
 
 
@@ -154,3 +155,46 @@ def test_only_a_layer_of_tokens_is_drawn_over_the_words(layer, kind):
     assert {x.picture.kind for x in result.sample_records.examples["input_x_gradient"]["sparseness"]} == {kind}
     assert "sample 1, score" in (text := result.to_html())
     assert "true: dog" in text
+
+
+def test_bold_marks_what_no_other_is_shown_to_beat():
+    noise, facts = torch.tensor([1.0, -1] * 6), {"m": em.MetricFacts(True, None, None, False)}
+    scores = {"best": {"m": 5.1 + noise}, "close": {"m": 5 - noise}, "beaten": {"m": 4 + noise}}
+    latex = em.Evaluation(scores, torch.ones(12, dtype=torch.bool), facts, 0.05).to_latex()
+    assert re.findall(r"(\w+) & \\textbf", latex) == ["best", "close"]
+
+
+def test_a_direction_override_is_spelled_out():
+    page = evaluate(column_names=["\u202ecol"] * 6).to_html()
+    assert "\u202e" not in page
+    assert "[U+202E]col" in page
+
+
+def test_a_volume_is_shown_where_its_map_peaks_with_its_region():
+    x, maps = torch.rand(2, 1, 9, 8, 8), torch.zeros(2, 1, 9, 8, 8)
+    maps[:, :, 1, 2, 3] = 1
+    model = nn.Sequential(nn.Conv3d(1, 3, 1), nn.AdaptiveAvgPool3d(1), nn.Flatten())
+    result = evaluate(model, (x, Y[:2], maps[:, 0] > 0), em.PointingGame(), {"x": maps}, controls=False)
+    picture = result.sample_records.examples["x"]["pointing_game"][0].picture
+    assert np.argwhere(picture.levels).tolist() == np.argwhere(picture.region).tolist() == [[2, 3]]
+    assert np.corrcoef(picture.sample[..., 0].ravel(), x[0, 0, 1].flatten())[0, 1] > 0.999
+    assert "true region" in result.to_html()
+
+
+def test_an_audit_names_the_models_and_states_the_finding_and_its_cost():
+    labels, effect = (X[:, 0] + X[:, 1] > 0).long(), {"shift": em.EditEffect(lambda x: x + 3 * torch.eye(6)[0])}
+    models = {"before": lambda x: 5 * (x[:, 0] + x[:, 1]), "after": lambda x: 5 * x[:, 1]}
+    before, after = (evaluate(model, (X, labels), effect, target=0, task="binary") for model in models.values())
+    text = Page(after.against(before, names=("after", "before")).to_html()).text
+    change = (models["before"](X) + 15).sigmoid().mean() - models["before"](X).sigmoid().mean()
+    assert f"by {100 * change:.1f} points in “before”, and 0.0 points in “after”. So it matters less to “after”" in text
+    right = ((X[:, 1] > 0) == labels).float().mean()
+    assert f"“before” is right on 100.0% of these 40 samples, and “after” on {right:.1%}. The loss of" in text
+    row = int(before.scores["model"]["shift"].argmax())
+    assert all(f"column 0 = {x:.4g}" in text for x in (X[row, 0], X[row, 0] + 3))
+
+
+def test_an_image_and_its_edit_have_one_brightness():
+    result = evaluate(CNN, (IMAGES, Y), {"dim": em.EditEffect(lambda x: x / 2)})
+    picture = result.sample_records.examples["model"]["dim"][0].picture
+    np.testing.assert_allclose(picture.edited, picture.sample / 2, atol=2)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -45,3 +46,11 @@ def test_a_report():
     assert report.means() == {"0/0/third": 1, "0/1/third": 0}  # the signs of the weights' third column
     assert report.cavs["0"].vectors[0, 2] > 0.9
     assert len(report.examples["third"]) == 5
+
+
+def test_progress_without_fingerprints_is_told_by_all_its_scores():
+    before = Path(shutil.copy(HERE / "progress_v1.json", "run.json")).read_bytes()
+    calls = count()
+    with pytest.raises(ValueError, match="scores otherwise"):  # only from the second batch on
+        run(lambda net, x, target: x * net[1].weight[target] ** min(2, 1 + next(calls)), resume="run.json")
+    assert Path("run.json").read_bytes() == before

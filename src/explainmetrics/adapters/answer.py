@@ -145,6 +145,17 @@ class Answer(Adapter):
             regions=pad(batch.regions, extra_padding) if isinstance(batch.regions, Tensor) else batch.regions,
         ).holding(held)
 
+    def _question_and_answer(self, batch: Batch, row: int) -> dict[str, str]:
+        """Return the texts for a picture's caption. The picture shows the explained part of the prompt."""
+        texts = {}
+        if batch.raw is not None and "context" in (entries := read_entries(batch.raw)):
+            (prompt,) = rendered(self.tokenizer, {"prompt": [entries["prompt"][row]]})
+            text = " ".join(prompt.text[start:stop] for start, stop in prompt.parts)
+            texts["question"] = text.replace(entries["context"][row], " […] ")
+        if batch.held is not None:
+            texts["answer"] = self.tokenizer.decode([x for x in batch.held[row].tolist() if x >= 0], True)
+        return {kind: " ".join(text.split())[-300:] for kind, text in texts.items()}
+
     def check(self, batch: Batch, model: BoundModel) -> None:
         check_padding_is_ignored(
             model,

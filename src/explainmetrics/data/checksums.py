@@ -32,6 +32,11 @@ def checksum(tensors: Iterable[Tensor]) -> int:
     return crc32(repr([int(_row_checksums(piece)) for piece in pieces]).encode())
 
 
+def index_checksum(index: Iterable[object]) -> int:
+    """Return a checksum of a pandas index's labels, in their order."""
+    return _text_checksum(repr(list(index)))
+
+
 def _text_checksum(text: str) -> int:
     return crc32(text.encode(errors="surrogatepass")) >> 1
 

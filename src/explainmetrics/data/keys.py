@@ -5,6 +5,7 @@ from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 from typing_extensions import TypeAliasType
 
 from explainmetrics.core.documents import from_number
@@ -22,15 +23,28 @@ def numbered(keys: Iterable[object]) -> NDArray[np.intp]:
 
 def read_keys(keys: Keys, what: str, size: int | None = None) -> list[object]:
     """Return the keys as a list of Python values. Raise if any is missing, or if there are not ``size`` of them."""
-    if hasattr(keys, "columns") and np.shape(cast(Any, keys))[1] == 1:  # a DataFrame's one column
-        keys = np.asarray(keys)[:, 0]
-    items: list[object] = keys.tolist() if hasattr(keys, "tolist") else list(keys)  # type: ignore[arg-type]
-    items = [item.item() if hasattr(item, "item") else item for item in items]
-    if any(item is None or isinstance(item, list) or str(item) in ("nan", "<NA>", "NaT") for item in items):
+    items = keys_with_gaps(keys, what)
+    if any(item is None for item in items):
         raise ValueError(f"`{what}` must have one value for each example, and none may be missing.")
     if size not in (None, len(items)):
         raise ValueError(f"`{what}` has {len(items)} values for {size} rows: give one each.")
     return items
+
+
+def keys_with_gaps(keys: Keys, what: str) -> list[object]:
+    """Return the keys as a list of Python values, with None for a missing one."""
+    if hasattr(keys, "columns") and np.shape(cast(Any, keys))[1] == 1:  # a DataFrame's one column
+        keys = np.asarray(keys)[:, 0]
+    items: list[object] = keys.tolist() if hasattr(keys, "tolist") else list(keys)  # type: ignore[arg-type]
+    items = [item.item() if hasattr(item, "item") else item for item in items]
+    if any(isinstance(item, list) for item in items):
+        raise ValueError(f"`{what}` must have one value for each example, and has several.")
+    return [None if is_missing(item) else item for item in items]
+
+
+def is_missing(key: object) -> bool:
+    """Check for None, NaN, and pandas' ``NA`` and ``NaT``."""
+    return key is None or (not isinstance(key, str | int | Tensor) and str(key) in ("nan", "<NA>", "NaT"))
 
 
 def plain_key(key: object) -> object:

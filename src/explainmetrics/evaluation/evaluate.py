@@ -23,6 +23,7 @@ from explainmetrics.core.types import (
     TargetRule,
     UnpackFn,
 )
+from explainmetrics.data.checksums import index_checksum
 from explainmetrics.data.frames import aligned
 from explainmetrics.data.keys import Keys
 from explainmetrics.evaluation.attributions import AttributionOptions, need_attributions
@@ -123,7 +124,7 @@ def evaluate(
         unpack: ``unpack(batch)`` returns ``(inputs, labels)`` or ``(inputs, labels, regions)``.
         mask: ``mask(inputs)`` marks the positions that are not padding. The default is the mask that the model uses.
         attribute_kwargs: Keyword arguments for every Captum or custom explainer.
-        resume: A file to save progress to. Repeating the call resumes from it. In the end it holds the result.
+        resume: A file or URL to save progress to. Repeating the call resumes from it. In the end it holds the result.
         examples: How many of the best and of the worst samples to keep as small pictures, per explainer and metric.
         tokenizer: Identifies the special tokens and the token that replaces a removed one, and decodes token ids. The
             default is the tokenizer of ``forward``.
@@ -191,6 +192,7 @@ def evaluate(
             controls=controls,
             examples=examples,
             blank=blank,
+            keeps_fingerprints=resume is not None,
         )
         evaluator.max_batches = None if max_batches is None else check_count("max_batches", max_batches)
         saver = None if resume is None else Progress(resume, evaluator, blank, runtime, examples)
@@ -204,12 +206,9 @@ def evaluate(
             if sample_groups is not None:
                 sample_groups.check_length(len(local))
     merged = _merge_ranks(runtime.gather((local, source.has_order)), examples)
-    merged = replace(
-        merged,
-        alpha=blank.alpha,
-        metrics=blank.metrics,
-        data_size=sum(dict(runtime.gather(source.share)).values()) or None,
-    )
+    merged = replace(merged, alpha=blank.alpha, data_size=sum(dict(runtime.gather(source.share)).values()) or None)
+    if frame is not None and len(frame) == merged.data_size:
+        merged = replace(merged, frame=frame.copy(deep=False), index_checksum=index_checksum(frame.index))
     if saver is not None:
         saver.finish(merged)
     result = Evaluation(**vars(merged))
@@ -233,4 +232,4 @@ def _merge_ranks(per_rank: Sequence[tuple[SampleRecords, bool]], examples: int) 
         return merged
     if merged.groups is None and len(positions.unique()) < len(positions):  # a sampler that draws with replacement
         merged = replace(merged, groups=positions.tolist())
-    return merged.rows(positions.argsort(stable=True))
+    return replace(merged.rows(positions.argsort(stable=True)), is_reordered=len(per_rank) == 1)

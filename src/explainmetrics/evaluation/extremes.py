@@ -1,17 +1,21 @@
 """Tracking the lowest- and highest-scoring samples of a run, and drawing each as a picture."""
 
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from explainmetrics.adapters.answer import Answer
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.swallowed_errors import log_error
+from explainmetrics.data.batch import Batch
 from explainmetrics.data.labels import label_table
 from explainmetrics.data.nested import fresh, tensors_in
+from explainmetrics.evaluation.edit_pictures import edit_pictures
 from explainmetrics.evaluation.pictures import Names, map_pictures
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.explainers.pass_cache import PassCache
@@ -25,6 +29,7 @@ class _PendingBatch(NamedTuple):
     explained: ExplainedBatch
     scores: Mapping[str, Tensor]
     predicted: Tensor | None
+    edits: Mapping[str, Sequence[Batch]]
 
 
 class Extremes:
@@ -40,14 +45,32 @@ class Extremes:
         self._bytes = 0
         self._ranked: dict[str, list[Example]] = {}
 
-    def see(self, explained: ExplainedBatch, scores: Mapping[str, Tensor], predicted: Tensor | None) -> None:
-        """Buffer a batch. ``scores`` has a ``(B,)`` tensor per metric, with NaN for the samples that do not count."""
+    def see(
+        self,
+        explained: ExplainedBatch,
+        scores: Mapping[str, Tensor],
+        predicted: Tensor | None,
+        edits: Mapping[str, Sequence[Batch]] | None = None,
+    ) -> None:
+        """Buffer a batch. ``scores`` has a ``(B,)`` tensor per metric, with NaN for the samples that do not count.
+
+        ``edits`` has, for each metric that edits the inputs, the batch after its edit and after any control.
+        """
         if not self._count or not scores:
             return
-        batch = explained.batch
-        batch = replace(batch, inputs=fresh(batch.inputs), labels=fresh(batch.labels))  # a loader may reuse its buffers
-        self._pending.append(_PendingBatch(replace(explained, batch=batch, cache=PassCache()), scores, predicted))
-        self._bytes += sum(x.nbytes for x in tensors_in((explained.maps, batch.per_sample)) if not x.is_sparse)
+        batch, edits = explained.batch, edits or {}
+        # A loader may reuse its buffers.
+        batch = replace(
+            batch,
+            inputs=fresh(batch.inputs),
+            labels=fresh(batch.labels),
+            regions=fresh(batch.regions) if isinstance(batch.regions, Tensor) else None,
+        )
+        self._pending.append(
+            _PendingBatch(replace(explained, batch=batch, cache=PassCache()), scores, predicted, edits)
+        )
+        edited = [x.inputs for batches in edits.values() for x in batches]
+        self._bytes += sum(x.nbytes for x in tensors_in((explained.maps, batch.per_sample, edited)) if not x.is_sparse)
         if self._bytes > _MAX_PENDING_BYTES or len(self._pending) >= _MAX_PENDING_BATCHES:
             self.examples()
 
@@ -62,13 +85,17 @@ class Extremes:
         for metric in pending[0].scores:
             scores = torch.cat([x.scores[metric] for x in pending]).cpu()
             winners[metric] = self._select_extremes(scores, positions, self._ranked.get(metric, []))
-        drawn: dict[int, tuple[str, Picture]] = {}
-        wanted = sorted({index for selected in winners.values() for index in selected})
-        for number in dict.fromkeys(batch_and_row[index][0] for index in wanted):
-            indices = [index for index in wanted if batch_and_row[index][0] == number]
-            drawn.update(zip(indices, self._draw(pending[number], [batch_and_row[i][1] for i in indices]), strict=True))
+        # Metrics share a sample's picture, unless it shows their own edit.
+        edit_of = {metric: metric if metric in pending[0].edits else None for metric in winners}
+        drawn: dict[tuple[str | None, int], tuple[str, Picture]] = {}
+        for edit in dict.fromkeys(edit_of.values()):
+            wanted = sorted({index for metric in winners if edit_of[metric] == edit for index in winners[metric]})
+            for number, group in groupby(wanted, lambda index: batch_and_row[index][0]):
+                indices = list(group)
+                pictures = self._draw(pending[number], [batch_and_row[i][1] for i in indices], edit)
+                drawn.update(zip([(edit, index) for index in indices], pictures, strict=True))
         for metric, selected in winners.items():
-            new = [Example(int(positions[index]), score, *drawn[index]) for index, score in selected.items()]
+            new = [Example(int(positions[i]), score, *drawn[edit_of[metric], i]) for i, score in selected.items()]
             self._ranked[metric] = ends([*self._ranked.get(metric, []), *new], self._count)
         return dict(self._ranked)
 
@@ -84,13 +111,17 @@ class Extremes:
         ranked = sorted({*keys.values(), *((x.score, x.position) for x in kept)})
         return {i: key[0] for i, key in keys.items() if key in ranked[: self._count] + ranked[-self._count :]}
 
-    def _draw(self, pending: _PendingBatch, rows: list[int]) -> list[tuple[str, Picture]]:
-        """Return a caption and a picture for each of the ``rows``."""
+    def _draw(self, pending: _PendingBatch, rows: list[int], edit: str | None) -> list[tuple[str, Picture]]:
+        """Return a caption and a picture for each of the ``rows``: of its map, or of the metric ``edit``'s edit."""
         explained = pending.explained
         names = self._names.completed_by(explained.model, explained.facts.width)
         try:
             with keep_random_state(explained.has_class.device):
-                pictures = map_pictures(explained, rows, names)
+                if edit is None:
+                    pictures = map_pictures(explained, rows, names)
+                else:
+                    after, before, *_ = *pending.edits[edit], explained.batch
+                    pictures = edit_pictures(explained.model, before, after, rows, names)
         except Exception as error:  # a failed picture must not end a long run
             log_error("Drawing a sample", error)
             warnings.warn(f"Some examples could not be drawn ({error!r}). The scores are not affected.", stacklevel=2)
@@ -121,5 +152,7 @@ def _captions(pending: _PendingBatch, rows: list[int], names: Names) -> list[str
         by_kind["explained"] = [] if [int(classes[row])] in by_kind.values() else [int(classes[row])]
         words = {kind: [names.of_class(x, task.width) for x in numbers] for kind, numbers in by_kind.items()}
         words = words if has_classes else {"true": [f"{x:.4g}" for x in true]}
+        if isinstance(adapter := explained.model.forward, Answer):
+            words = {kind: [text] for kind, text in adapter._question_and_answer(explained.batch, row).items()}
         captions.append("\n".join(f"{kind}: {', '.join(texts)}" for kind, texts in words.items() if texts))
     return captions

@@ -57,6 +57,7 @@ def map_pictures(explained: ExplainedBatch, rows: Sequence[int], names: Names) -
     """Return a picture per row: the map over the first explained input, or alone if the two do not align."""
     if isinstance(explained.explainer, NoMaps):
         return sample_pictures(explained.model, explained.batch, rows, names) or [of_words([], None)] * len(rows)
+    regions = _region_masks(explained)
     role, model, names = _underlying_input(explained), explained.model, names.for_batch(explained.batch)
     # Resizing may run the model, and the other ranks of a sharded one would not join those forward passes.
     if role is not None and role.is_float and not model.is_sharded:
@@ -68,13 +69,26 @@ def map_pictures(explained: ExplainedBatch, rows: Sequence[int], names: Names) -
     for row in rows:
         values = maps.parts[0].values[row].detach().float().mean(0).cpu()
         real = None if mask is None else torch.as_tensor(mask)[row].cpu().reshape(values.shape)
-        sample = None if role is None else _drawable_sample(model, explained.batch, role, row)
+        sample = None if role is None else drawable_sample(model, explained.batch, role, row)
         is_aligned = sample is not None and (
             values.shape in (sample.shape, sample.shape[1:]) or (values.ndim > 1 and sample.ndim > 1)
         )
         table_row = _row_picture(explained.batch, role, row, values, names) if is_aligned else None
-        pictures.append(table_row or _picture(sample if is_aligned else None, values, real, names))
+        pictures.append(
+            table_row
+            or _picture(
+                sample if is_aligned else None, values, real, names, region=None if regions is None else regions[row]
+            )
+        )
     return pictures
+
+
+def _region_masks(explained: ExplainedBatch) -> Tensor | None:
+    """Return the batch's regions as ``(B, *positions)`` floats, or None unless they are masks of images or volumes."""
+    regions = explained.regions
+    if not isinstance(regions, Tensor) or len(regions) != explained.size or regions.squeeze(1).ndim < 3:
+        return None
+    return (regions.squeeze(1) != 0).float().cpu()
 
 
 def _underlying_input(explained: ExplainedBatch) -> InputRole | None:
@@ -101,7 +115,7 @@ def sample_pictures(model: BoundModel, batch: Batch, rows: Sequence[int], names:
     named = dict(zip(batch.names, tensors_in(batch.inputs), strict=True))
     mask, pictures = named.get("attention_mask", batch.attention_mask), []
     for row in rows:
-        if role is not None and (sample := _drawable_sample(model, batch, role, row)) is not None:
+        if role is not None and (sample := drawable_sample(model, batch, role, row)) is not None:
             fits = mask is not None and mask.shape[1:] == sample.shape
             real = mask[row].cpu() != 0 if mask is not None and fits else None
             pictures.append(_row_picture(batch, role, row, None, names) or _picture(sample, None, real, names))
@@ -114,14 +128,18 @@ def _row_picture(batch: Batch, role: InputRole | None, row: int, values: Tensor 
     if role is None or columns is None or batch.frame_rows is None or (values is not None and values.ndim != 1):
         return None
     frame = batch.source.frame if isinstance(batch.source, FrameSource) else batch.frames[role.position]
-    index = int(batch.frame_rows[row])
-    cells = dict(zip(map(str, frame.columns), frame.iloc[index : index + 1].to_numpy(object)[0], strict=True))
+    cells = cells_of(frame, int(batch.frame_rows[row]))
     order = list(cells) if batch.source is not None else columns.names
     shown = names.columns if names.columns is not None and len(names.columns) == len(order) else order
     return of_columns(list(shown), [cells[name] for name in order], _to_numpy(values))
 
 
-def _drawable_sample(model: BoundModel, batch: Batch, role: InputRole, row: int) -> Tensor | None:
+def cells_of(frame: Any, row: int) -> dict[str, object]:
+    """Return a DataFrame's row by column name, with each value in its own type."""
+    return dict(zip(map(str, frame.columns), frame.iloc[row : row + 1].to_numpy(object)[0], strict=True))
+
+
+def drawable_sample(model: BoundModel, batch: Batch, role: InputRole, row: int) -> Tensor | None:
     """Return one sample, channels first and as floats unless it holds token ids. None if it cannot be drawn."""
     values, site = tensors_in(batch.inputs)[role.position], model.facts(batch).sites[role.position]
     if site.sample_axes[:1] != [0] or len(values) != batch.size or not 1 < values.ndim <= 5 or not values.numel():
@@ -135,7 +153,9 @@ def _drawable_sample(model: BoundModel, batch: Batch, role: InputRole, row: int)
     return sample if role.is_ids and sample.ndim == 1 else sample.float()
 
 
-def _picture(sample: Tensor | None, values: Tensor | None, real: Tensor | None, names: Names) -> Picture:
+def _picture(
+    sample: Tensor | None, values: Tensor | None, real: Tensor | None, names: Names, *, region: Tensor | None = None
+) -> Picture:
     """Draw a sample and its attribution ``values`` as words, columns, a series or an image, depending on the shape."""
     if values is not None and real is not None:
         values = values.where(real, 0)
@@ -155,7 +175,9 @@ def _picture(sample: Tensor | None, values: Tensor | None, real: Tensor | None, 
         return of_series(np.atleast_2d(sample.numpy()), None if values is None else values.flatten().numpy())
     if values is not None and values.ndim < 2:
         return of_series(None, values.numpy())
-    return of_image(_to_numpy(_middle_slice(sample, 3)), _to_numpy(_middle_slice(values, 2)))
+    depth = peak_depth(values)
+    image, values, region = slice_at(depth, sample, 3), slice_at(depth, values, 2), slice_at(depth, region, 2)
+    return of_image(_to_numpy(image), _to_numpy(values), _to_numpy(region))
 
 
 def _token_picture(ids: list[int], values: PictureValues | None, names: Names) -> Picture:
@@ -179,10 +201,19 @@ def _token_picture(ids: list[int], values: PictureValues | None, names: Names) -
     return of_words(words, None if values is None or not starts else np.add.reduceat(values, starts))
 
 
-def _middle_slice(values: Tensor | None, ndim: int) -> Tensor | None:
-    """Return the middle slice of a volume, with ``ndim`` dimensions."""
+def peak_depth(values: Tensor | None) -> float:
+    """Return how deep a volume's map peaks, from 0 to 1. It is the middle if there is no map, or a blank one."""
+    if values is None or values.ndim < 3 or not values.nan_to_num(0).any():
+        return 0.5
+    peaks = values.nan_to_num(0).abs().movedim(-3, 0).flatten(1).amax(1)
+    tied = (peaks == peaks.max()).nonzero()[:, 0]
+    return (int(tied[len(tied) // 2]) + 0.5) / len(peaks)
+
+
+def slice_at(depth: float, values: Tensor | None, ndim: int) -> Tensor | None:
+    """Return a volume's slice at a ``depth`` from 0 to 1, with ``ndim`` dimensions."""
     while values is not None and values.ndim > ndim:
-        values = values.select(-3, values.shape[-3] // 2)
+        values = values.select(-3, int(depth * values.shape[-3]))
     return values
 
 

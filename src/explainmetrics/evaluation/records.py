@@ -12,7 +12,7 @@ from torch import Tensor
 
 from explainmetrics.data.batch import Batch, Extent
 from explainmetrics.data.checksums import checksum, sample_checksums
-from explainmetrics.data.keys import plain_key
+from explainmetrics.data.keys import is_missing, plain_key
 from explainmetrics.data.labels import IGNORED, label_table
 from explainmetrics.data.loading.batching import Piece
 from explainmetrics.data.nested import is_array, tensors_in
@@ -22,6 +22,7 @@ from explainmetrics.evaluation.groups import Groups
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 
 _CHECKSUMS, _ENTRY = "checksums", "entry "
+_NAMED = ("blank", "fingerprints")  # the fields that hold a tensor for each of several names
 _MAX_KEY_LENGTH = 256  # characters; enough for a path or an id, but not for a document
 
 
@@ -62,14 +63,17 @@ class SampleRecorder:
         groups = None if self._groups is None else self._groups.names(self._groups.of(batch, batch.size or 0))
         return batch.records[_CHECKSUMS].long().cpu(), groups
 
-    def add(self, explained: ExplainedBatch) -> None:
-        """Record the samples of a scored batch, without its filler rows."""
+    def add(self, explained: ExplainedBatch, predictions: Tensor | None, **named: Mapping[str, Tensor]) -> None:
+        """Record the samples of a scored batch, without its filler rows. ``named`` has the fields in ``_NAMED``."""
         batch, size = explained.batch, explained.size
         assert batch.classes is not None
         columns = {name: x.expand(size) for name, x in (batch.records or {}).items() if x.shape in ((), (size,))}
         columns |= {"positions": batch.positions_of(size), "targets": batch.classes, "labelled": explained.has_class}
         if (labels := _labels(explained)) is not None:
             columns["labels"] = labels
+        if predictions is not None:
+            columns["predictions"] = predictions
+        columns |= {f"{field} {name}": x for field, by_name in named.items() for name, x in by_name.items()}
         if self._groups is not None:
             columns["groups"] = self._groups.of(batch, size)
         self._pieces.append({name: values[batch.real] for name, values in columns.items()})
@@ -102,10 +106,15 @@ class SampleRecorder:
             return {"labelled": torch.zeros(0, dtype=torch.bool)}
         fields: dict[str, Any] = joined_records(pieces)
         entries = self.entries_in(fields)
-        fields = {name: values for name, values in fields.items() if not name.startswith(_ENTRY)}
+        named = {
+            field: {name.partition(" ")[2]: x for name, x in fields.items() if name.startswith(f"{field} ")}
+            for field in _NAMED
+        }
+        fields = {name: values for name, values in fields.items() if " " not in name} | named
         if self._groups is not None:
             fields["groups"] = self._groups.names(fields["groups"])
             entries |= self.groups_as_entry(fields["groups"])
+            fields["saved_entries"] = list(self.groups_as_entry(None))
         return fields | {"entries": entries, _CHECKSUMS: fields[_CHECKSUMS].long() if _CHECKSUMS in fields else None}
 
 
@@ -123,7 +132,7 @@ def _short_keys(values: Any, size: int) -> list[object] | None:
     is_column = isinstance(values, list | tuple) or (is_array(values) and np.ndim(values) == 1)
     if not is_column or len(values) != size:
         return None
-    keys = [x.item() if isinstance(x, np.generic) else x for x in values]
+    keys = [None if is_missing(x) else x.item() if isinstance(x, np.generic) else x for x in values]
     are_short = all(
         x is None or isinstance(x, Real | date) or (isinstance(x, str) and len(x) <= _MAX_KEY_LENGTH) for x in keys
     )

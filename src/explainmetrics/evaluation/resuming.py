@@ -6,7 +6,8 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import NoReturn
+from functools import cache
+from typing import NoReturn, cast
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from explainmetrics.core.files import exists, remove
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.swallowed_errors import logging_errors
 from explainmetrics.core.types import FilePath
+from explainmetrics.evaluation import fingerprints
 from explainmetrics.evaluation.loop.evaluator import Readings
 from explainmetrics.evaluation.loop.runner import Runner
 from explainmetrics.evaluation.records import joined_records
@@ -34,10 +36,15 @@ class Progress:
         self._path, self._table, self._runtime, self._examples = os.fspath(path), table, runtime, examples
         suffix = f".rank{runtime.rank}of{runtime.world_size}" if runtime.world_size > 1 else ""
         self._rank_path = self._path + suffix
-        self._file = next((file for file in (self._rank_path, self._path) if exists(file)), None)
-        self._saved = blank if self._file is None else SampleRecords.load(self._file)
-        if self._file is not None and (difference := first_difference(blank.settings, self._saved.settings)):
-            self._raise_mismatch(f"this one differs in {difference}")
+        self._file, self._saved = cast(str | None, None), replace(blank, is_finished=False)
+        for file in filter(exists, dict.fromkeys([self._path, self._rank_path])):
+            if not self._saved.is_finished:  # a finished result goes before any progress that is left beside it
+                self._file, self._saved = file, SampleRecords.load(file)
+                if difference := first_difference(blank.settings, self._saved.settings):
+                    self._raise_mismatch(f"this one differs in {difference}")
+        if runtime.world_size > 1 and exists(self._path) and not self._saved.is_finished:
+            self._file = self._path
+            self._raise_mismatch("it is the progress of a single process, which several ranks cannot continue")
         positions = [] if self._saved.positions is None else self._saved.positions.tolist()
         # A finished result groups by position if the sampler drew with replacement. Those are not the user's groups.
         if not table.records.has_groups and self._saved.groups == positions:
@@ -63,11 +70,13 @@ class Progress:
             if len(known):
                 saved = self._saved.rows(torch.tensor(rows)[known])
                 self._check_samples(saved, readings, known)
-                if not self._restored:
-                    self._check_scores(saved, readings, known, runner)
-            elif rows and self._file == self._rank_path and len(self._saved) and not self._restored:
-                self._raise_mismatch("its samples are different")
+                # A file without fingerprints can only be told by its scores.
+                self._check_results(
+                    saved, readings, known, runner, rescore=not self._restored or not saved.fingerprints
+                )
             if len(known) < len(rows):
+                if self._saved.is_finished or (len(self._saved) and not self._restored and not len(known)):
+                    self._raise_mismatch("its samples are different")
                 yield readings
                 yield from work
                 return
@@ -100,13 +109,21 @@ class Progress:
             return new
         restored, records = self._saved.rows(torch.tensor(self._restored, dtype=torch.long)), self._table.records
         entries = records.entries_in(joined_records(self._records)) | records.groups_as_entry(restored.groups)
-        restored = replace(restored, entries=entries, class_names=new.class_names)
+        restored = replace(
+            restored,
+            entries=entries,
+            class_names=new.class_names,
+            metrics=new.metrics,
+            saved_entries=list(records.groups_as_entry(None)),
+        )
         return replace(SampleRecords.joined([restored, new], self._examples), is_finished=True)
 
     def finish(self, whole: SampleRecords) -> None:
-        """Replace the progress files with the final result. Call on every rank."""
+        """Replace the progress files with the final result. A finished file stays as it is. Call on every rank."""
         with self._runtime.failing_together():
-            if self._runtime.rank == 0:
+            if self._saved.is_finished and (len(whole), whole.data_size) != (len(self._saved), self._saved.data_size):
+                self._raise_mismatch(f"it has {len(self._saved)} samples, and this one {len(whole)}")
+            if self._runtime.rank == 0 and not self._saved.is_finished:
                 whole.save(self._path)
         if self._rank_path != self._path:
             remove(self._rank_path)
@@ -130,20 +147,33 @@ class Progress:
         if saved.groups != (None if groups is None else [groups[row] for row in known.tolist()]):
             self._raise_mismatch("its `groups` are different")
 
-    def _check_scores(self, saved: SampleRecords, readings: Readings, known: Tensor, runner: Runner) -> None:
-        """Score one saved batch again and raise if it differs, since the settings cannot capture a function's code."""
+    def _check_results(
+        self, saved: SampleRecords, readings: Readings, known: Tensor, runner: Runner, *, rescore: bool
+    ) -> None:
+        """Run a saved batch through the model and the edits, and raise if they give anything else now.
 
-        def rescore() -> SampleRecords:
+        The settings cannot capture a function's code or a model's whole state. With ``rescore``, the batch is also
+        explained and scored again. What does not repeat itself may differ as much as two repetitions do.
+        """
+
+        def run() -> SampleRecords:
+            self._table.skips_scores = not rescore
             runner.update(readings)
             records = self._table.compute().rows(known)
             self._table.discard(0)
+            self._table.skips_scores = False
             return records
 
-        current = rescore()
-        if differing := _differing_scores(current, saved):
-            for explainer, metric in sorted(
-                differing - _differing_scores(current, rescore())
-            ):  # skip nondeterministic ones
+        current, repeated = run(), cache(run)
+        noisy = set()
+        for name, now in current.fingerprints.items():
+            if name in saved.fingerprints and not fingerprints.agree(saved.fingerprints[name], now):
+                if not fingerprints.differ_by_chance(saved.fingerprints[name], now, repeated().fingerprints[name]):
+                    self._raise_mismatch(f"{name} now gives other values")
+                noisy.add(name)
+        for explainer, metric in _differing_scores(current, saved) if rescore else ():
+            is_noisy = not noisy.isdisjoint(["the model", f"explainer {explainer!r}", f"the edit of metric {metric!r}"])
+            if not is_noisy and (explainer, metric) not in _differing_scores(current, repeated()):
                 self._raise_mismatch(f"explainer {explainer!r} now scores otherwise under metric {metric!r}")
 
     def _raise_mismatch(self, reason: str) -> NoReturn:
@@ -153,14 +183,11 @@ class Progress:
         )
 
 
-def _differing_scores(first: SampleRecords, second: SampleRecords) -> set[tuple[str, str]]:
-    """Return the ``(explainer, metric)`` pairs for which most scores differ.
-
-    Rounding on another device can reorder the features of a few samples, but not of most.
-    """
-    return {
+def _differing_scores(first: SampleRecords, second: SampleRecords) -> list[tuple[str, str]]:
+    """Return the ``(explainer, metric)`` pairs for which any sample's score differs by more than rounding."""
+    return [
         (explainer, metric)
         for explainer, row in first.scores.items()
         for metric, scores in row.items()
-        if 2 * torch.isclose(scores, second.scores[explainer][metric], 5e-3, 1e-5, equal_nan=True).sum() < len(scores)
-    }
+        if not torch.allclose(scores, second.scores[explainer][metric], 1e-3, 1e-5, equal_nan=True)
+    ]

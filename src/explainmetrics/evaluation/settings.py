@@ -49,7 +49,7 @@ def settings_of(
 def weights_checksum(module: nn.Module) -> int:
     """Return a checksum of the parameters.
 
-    It skips offloaded weights and buffers. A resumed run detects changes to those by scoring one batch again.
+    It skips offloaded weights and buffers. A resumed run detects changes to those by running the model again.
     """
     weights = (x for x in module.parameters() if not x.is_meta and not torch.nn.parameter.is_lazy(x))
     return checksum(weights)

@@ -10,8 +10,10 @@ from torch import Tensor
 
 from explainmetrics.adapters.base import Adapter
 from explainmetrics.core.randomness import keep_random_state
+from explainmetrics.core.rows import row_peak
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.data.batch import Batch
+from explainmetrics.evaluation import fingerprints
 from explainmetrics.evaluation.attributions import (
     AttributionOptions,
     Explaining,
@@ -31,13 +33,16 @@ from explainmetrics.explainers.base import Request
 from explainmetrics.explainers.controls import Control, EdgeExplainer, RandomExplainer, reads_images
 from explainmetrics.explainers.explained_batch import ExplainedBatch
 from explainmetrics.explainers.given import CANNOT_EXPLAIN_AGAIN
+from explainmetrics.explainers.no_maps import NoMaps
 from explainmetrics.explainers.pass_cache import GradientNeed, PassCache
+from explainmetrics.functional.edits import Edited, unedited_decisions, unedited_scores
+from explainmetrics.metrics.edits import EditEffect
 from explainmetrics.metrics.localisation import RegionMetric
 from explainmetrics.metrics.model_metric import ModelMetric
 from explainmetrics.metrics.reexplaining import ExplainerMetric
 from explainmetrics.metrics.sample_metric import SampleMetric
 from explainmetrics.results.rows import RANDOM
-from explainmetrics.results.sample_records import SampleRecords, ScoreTable
+from explainmetrics.results.sample_records import MetricFacts, SampleRecords, ScoreTable
 
 _UNEQUAL_SIZES_NOTE = (
     "Metric {!r} scores the maps of explainer {!r} at another size than the first explainer's, since one of them has "
@@ -65,6 +70,7 @@ class TableEvaluator(Evaluator):
 
     Attributes:
         records: The recorder of everything about the samples but their scores.
+        skips_scores: While this is set, batches go only through the model and the edits, for their fingerprints.
     """
 
     options: AttributionOptions
@@ -80,11 +86,14 @@ class TableEvaluator(Evaluator):
         controls: bool,
         examples: int,
         blank: SampleRecords,
+        keeps_fingerprints: bool,
     ) -> None:
         """Set up the metrics. ``blank`` holds the run's settings and no samples, and is the result's template."""
         self._metrics, self.options, self.target = metrics, options, options.target
         self._groups, self._has_controls, self.needs_regions = groups, controls, metric_needing_regions(metrics)
         self._blank, self._examples, self._unscored = blank, examples, list[tuple[str, str]]()
+        self._keeps_fingerprints, self.skips_scores = keeps_fingerprints, False
+        self._ranges: dict[str, tuple[float | None, float | None]] = {}
         self._explainers: dict[str, Explaining] = {}
         self._cells: dict[tuple[str, str], _Cell] = {}
         self._displaced: dict[tuple[str, str], _Cell] = {}
@@ -117,6 +126,11 @@ class TableEvaluator(Evaluator):
         return [need for explaining in self._explainers.values() for need in explaining.gradient_needs()]
 
     def update(self, batch: Batch, source: int, cache: PassCache) -> None:
+        if self.skips_scores:
+            request = Request(self.model, batch, self.options.features, self.options.seed, cache)
+            explained = ExplainedBatch.by(NoMaps(), request, reads_sign=False)
+            self.records.add(explained, None, fingerprints=self._fingerprints(explained, {}))
+            return
         by_explainer = {}
         for name, explaining in self._explainers.items():
             by_explainer[name] = explained = explaining.explain(batch, cache, reads_sign=self._reads_sign)
@@ -126,16 +140,38 @@ class TableEvaluator(Evaluator):
                 name: self._score(name, {key: metric._with_own_channel_dim(x) for key, x in by_explainer.items()})
                 for name, metric in self._metrics.items()
             }
-        predicted = cache.scores.predicted() if self._examples and cache.scores is not None else None
+        edits = self._edits(explained)
+        predicted = predictions = _predictions(explained) if edits else None
+        if predicted is None and self._examples and cache.scores is not None:
+            predicted = cache.scores.predicted()
         for name, extremes in self._extremes.items():
             extremes.see(
                 by_explainer[name],
                 {x: metric_scores[name] for x, metric_scores in scores.items() if name in metric_scores},
                 predicted,
+                {x: edited.prepared for x, edited in edits.items()},
             )
         self._notes += [note for note in batch.notes if note not in self._notes]
         self._width = explained.facts.width
-        self.records.add(explained)
+        maps = {name: by_explainer[name] for name in self._user_explainers if self.takes_gradients}
+        self.records.add(
+            explained,
+            predictions,
+            blank={name: _is_blank(x) for name, x in maps.items()},
+            fingerprints=self._fingerprints(explained, maps) if self._keeps_fingerprints else {},
+        )
+
+    def _edits(self, explained: ExplainedBatch) -> dict[str, Edited]:
+        """Return the edited batches by the name of their metric."""
+        metrics = {name: cell.metric for (_, name), cell in self._cells.items()}
+        return {name: x._edited(explained) for name, x in metrics.items() if isinstance(x, EditEffect)}
+
+    def _fingerprints(self, explained: ExplainedBatch, maps: Mapping[str, ExplainedBatch]) -> dict[str, Tensor]:
+        found = {"the model": fingerprints.of_outputs(explained)}
+        for name, edited in self._edits(explained).items():
+            for option, batch in zip(("edit", "control"), edited.returned, strict=False):
+                found[f"the {option} of metric {name!r}"] = fingerprints.of_inputs(batch)
+        return found | {f"explainer {name!r}": fingerprints.of_maps(x) for name, x in maps.items()}
 
     def discard(self, source: int) -> None:
         self.records.clear()
@@ -151,7 +187,7 @@ class TableEvaluator(Evaluator):
             {explainer: dict.fromkeys(self._metrics, missing) for explainer in self._explainers},
             ScoreTable(),
         )
-        for table, cells in ((scores, self._cells), (chance, self._displaced)):
+        for table, cells in () if self.skips_scores else ((scores, self._cells), (chance, self._displaced)):
             for (explainer, metric), cell in cells.items():
                 cell_scores = cell.scores(columns["labelled"], may_have_more=batches is not None)
                 table.setdefault(explainer, {})[metric] = cell_scores
@@ -163,6 +199,7 @@ class TableEvaluator(Evaluator):
             **columns,
             scores=scores,
             chance=chance,
+            metrics={name: self._with_range(name, facts) for name, facts in self._blank.metrics.items()},
             facts=[fact for explaining in self._explainers.values() for fact in explaining.conclusions()],
             notes=[*self._notes, *unscored_notes, *self._baseline_notes],
             examples={name: extremes.examples() for name, extremes in self._extremes.items()},
@@ -171,6 +208,10 @@ class TableEvaluator(Evaluator):
             data_size=self.records.extent.size,
             is_placed=self.records.is_placed,
         )
+
+    def _with_range(self, metric: str, facts: MetricFacts) -> MetricFacts:
+        lowest, highest = self._ranges.get(metric, (facts.lowest, facts.highest))
+        return facts._replace(lowest=lowest, highest=highest)
 
     def _add_explainer(self, explainer: str, named: NamedExplainer) -> Explaining:
         for name, metric in self._metrics.items():
@@ -206,6 +247,8 @@ class TableEvaluator(Evaluator):
                 continue
             with cell.metric._capture_scores(cast(Tensor, explained.counted)) as captured:
                 cell.intake.update_explained(explained)
+            if name not in self._ranges:
+                self._ranges[name] = cell.metric._score_range(cell.metric._with_own_options(explained))
             if captured:
                 scores[explainer] = captured[0]
             if (control := self._displaced.get((explainer, name))) is not None:
@@ -233,3 +276,18 @@ class TableEvaluator(Evaluator):
                 self._notes.append(note)
             resized[name] = explained
         return resized
+
+
+def _is_blank(explained: ExplainedBatch) -> Tensor:
+    """Return a ``(B,)`` mask of the samples whose attributions are all zero."""
+    peaks = [row_peak(x[:, None]) for x in explained.maps if x.numel()]
+    return torch.stack(peaks).amax(0) == 0 if peaks else torch.zeros_like(explained.has_class)
+
+
+def _predictions(explained: ExplainedBatch) -> Tensor | None:
+    """Return the ``(B,)`` predicted classes, or None if there are no class labels to compare them with."""
+    batch = explained.batch
+    if batch.labels is None or batch.follows_positions or explained.task.name not in ("binary", "multiclass"):
+        return None
+    decisions = unedited_decisions(explained)
+    return unedited_scores(explained).predicted() if decisions is None else decisions

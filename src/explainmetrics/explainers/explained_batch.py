@@ -20,7 +20,7 @@ from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.layout import Layout, channel_axes, masks_of
 from explainmetrics.model.probing.input_roles import InputRole, pick_features
 from explainmetrics.model.probing.model_facts import ModelFacts
-from explainmetrics.model.task import Task
+from explainmetrics.model.task import Activation, Task
 
 T = TypeVar("T")
 
@@ -193,6 +193,10 @@ class ExplainedBatch:
     def sample_keys(self) -> Tensor:
         """A ``(B,)`` hash of each sample's features, which seeds its random draws."""
         return Request(self.model, self.batch, self.features).sample_keys
+
+    def follows_probability(self, activation: Activation) -> bool:
+        """Check whether a metric with this ``activation`` measures a probability, and not a raw output."""
+        return self.task.activation(activation, self.facts.scale, self.batch) is not None
 
     def pieces(self, limit: int | None) -> Iterator["ExplainedBatch"]:
         """Split the batch, in order, into chunks of at most ``limit`` samples."""

@@ -171,20 +171,44 @@ def _outcome(model: BoundModel, batch: Batch, *, decides: bool) -> _Outcome:
     return _Outcome(plain_scores(model, batch), model.decisions(batch) if decides else None)
 
 
-def _scores(contrast: EditSpec, explained: ExplainedBatch) -> list[_Outcome]:
-    """Return the model's outputs with the edit and with the control.
+class Edited(NamedTuple):
+    """A batch after the edit and after the control, if there is one: as they return it, and as the model takes it."""
 
-    They are cached, so metrics and explainers with the same edits share the forward passes.
-    """
+    returned: list[Batch]
+    prepared: list[Batch]
+
+
+def edited_batches(contrast: EditSpec, explained: ExplainedBatch) -> Edited:
+    """Apply the edit and the control. The result is cached, so metrics and explainers with the same edits share it."""
     model, edits = explained.model, [x for x in (contrast.edit, contrast.control) if x is not None]
-    original, decides = model.hold(explained.batch), contrast.measure != "probability" and model.estimator is not None
 
-    def run() -> list[_Outcome]:
-        batches = [model.hold_alike(x, original) for x in edited(edits, original, model, explained.seed)]
-        return [_outcome(model, x, decides=decides) for x in batches]
+    def apply() -> Edited:
+        original = model.hold(explained.batch)
+        returned = edited(edits, original, model, explained.seed)
+        return Edited(returned, [model.hold_alike(x, original) for x in returned])
 
-    outputs = explained.once(("edited", *map(id, edits), explained.seed, decides), run, any_map=True)
+    return explained.once(("edited", *map(id, edits), explained.seed), apply, any_map=True)
+
+
+def unedited_scores(explained: ExplainedBatch) -> Scores:
+    """Return the model's outputs for the batch as it is, from one forward pass for all callers."""
+    model = explained.model
+    return explained.once("unedited", lambda: plain_scores(model, model.hold(explained.batch)), any_map=True)
+
+
+def unedited_decisions(explained: ExplainedBatch) -> Tensor | None:
+    """Return the ``(B,)`` predicted classes for the batch as it is, if the model has a rule of its own for those."""
+    model = explained.model
+    return explained.once("decisions", lambda: model.decisions(model.hold(explained.batch)), any_map=True)
+
+
+def _scores(contrast: EditSpec, explained: ExplainedBatch) -> list[_Outcome]:
+    """Return the model's outputs with the edit and with the control."""
+    model, batches = explained.model, edited_batches(contrast, explained).prepared
+    decides = contrast.measure != "probability" and model.estimator is not None
+    outcomes = explained.once(
+        ("outcomes", id(batches), decides), lambda: [_outcome(model, x, decides=decides) for x in batches], any_map=True
+    )
     if contrast.control is not None:
-        return outputs
-    unedited = partial(_outcome, model, original, decides=decides)
-    return [*outputs, explained.once(("unedited", decides), unedited, any_map=True)]
+        return outcomes
+    return [*outcomes, _Outcome(unedited_scores(explained), unedited_decisions(explained) if decides else None)]

@@ -10,7 +10,7 @@ from typing_extensions import Unpack
 from explainmetrics.core.signatures import takes_options_of
 from explainmetrics.core.types import Inputs, Labels, Model
 from explainmetrics.explainers.explained_batch import ExplainedBatch
-from explainmetrics.functional.edits import EditMeasure, EditSpec, effect, effect_of_batch
+from explainmetrics.functional.edits import Edited, EditMeasure, EditSpec, edited_batches, effect, effect_of_batch
 from explainmetrics.metrics.kwargs import EditEffectKwargs
 from explainmetrics.metrics.model_metric import ModelMetric
 from explainmetrics.metrics.model_reference import ModelReference
@@ -86,6 +86,15 @@ class EditEffect(ModelMetric):
         hints = TaskHints.of_options(self.task, self.activation)
         bound = self._bind(None, None, hints=hints, batch_size=self.batch_size, gradients=False)
         self._add_scores(bound, inputs, labels, None, partial(effect_of_batch, self.score))
+
+    def _score_range(self, explained: ExplainedBatch) -> tuple[float | None, float | None]:
+        if self.measure == "probability" and not explained.follows_probability(self.activation):
+            return None, None
+        return 0.0 if self.measure == "flips" else -1.0, 1.0
+
+    def _edited(self, explained: ExplainedBatch) -> Edited:
+        """Return an evaluator's batch after the edit and after the control."""
+        return edited_batches(self._spec, self._with_own_options(explained))
 
     @property
     def _spec(self) -> EditSpec:

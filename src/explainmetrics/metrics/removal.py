@@ -44,7 +44,8 @@ class RemovalMetric(ModelMetric):
         baseline: The value that replaces a removed feature: a number, a tensor, a function of the inputs, or
             ``"impute"``. The default is 0, and for token ids their padding id, or the tokenizer's blank token if
             padding would disturb the rest of the text.
-        segments: Groups of features that are removed together: a patch size, or an id per feature.
+        segments: Groups of features that are removed together: a patch size, a tuple with one for each dimension, or
+            an id per feature.
         activation: ``"auto"`` measures the class's probability, or a regression's output. ``None`` measures raw
             outputs.
         kwargs: ``task``, ``forward``, ``features`` and ``seed``, which default to the evaluator's, and the options
@@ -53,6 +54,7 @@ class RemovalMetric(ModelMetric):
 
     _settings: tuple[str, ...] = (*ModelMetric._settings, "baseline", "segments", "activation")
     tested_against_chance = True
+    _range_for_probabilities: tuple[float, float] | None = None
     _unsaved = (*ModelMetric._unsaved, "tasks")
     tasks: Tensor  # a flag per task inferred from labels; synced, since each rank sees only its own labels
 
@@ -114,6 +116,11 @@ class RemovalMetric(ModelMetric):
     def _removal(self) -> Removal:
         return Removal(self.baseline, self.segments, self.activation)
 
+    def _score_range(self, explained: ExplainedBatch) -> tuple[float | None, float | None]:
+        if self._range_for_probabilities is not None and explained.follows_probability(self.activation):
+            return self._range_for_probabilities
+        return super()._score_range(explained)
+
     def _with_own_options(self, explained: ExplainedBatch) -> ExplainedBatch:
         _check_has_positions(explained)
         return super()._with_own_options(explained)
@@ -135,6 +142,7 @@ class SteppedMetric(RemovalMetric):
 
     _settings = (*RemovalMetric._settings, "steps")
     compares_across_models = False  # the area under a probability curve is small for any unconfident model
+    _range_for_probabilities = (-1.0, 1.0)
 
     @takes_options_of(RemovalMetric.__init__)
     def __init__(self, model: Model | None = None, *, steps: Steps = 10, **kwargs: Unpack[RemovalMetricKwargs]) -> None:
@@ -147,6 +155,7 @@ class CurveMetric(SteppedMetric):
     """Base class for metrics that score the area under a perturbation curve, and also keep the mean curve."""
 
     _insert: bool
+    _range_for_probabilities = (0.0, 1.0)
     _curves: Tensor | None = None  # the curves of the most recently scored batch
 
     curve_total: Tensor

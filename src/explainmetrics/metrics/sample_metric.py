@@ -172,6 +172,10 @@ class SampleMetric(GuardedMetric):
         """Return an evaluator's batch with this metric's options in place of the evaluator's."""
         return self._with_own_channel_dim(explained)
 
+    def _score_range(self, explained: ExplainedBatch) -> tuple[float | None, float | None]:
+        """Return the lowest and the highest score that this batch's model can get, or None where there is no bound."""
+        return self.plot_lower_bound, self.plot_upper_bound
+
     def _keywords(self, explained: ExplainedBatch) -> dict[str, Any]:
         """Return the keyword arguments for a functional metric that needs no model."""
         return {**self.options, "mask": explained.mask, "channel_dim": explained.channel_dim}

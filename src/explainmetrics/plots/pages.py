@@ -13,11 +13,13 @@ from PIL import Image
 
 from explainmetrics.core.files import write_bytes
 from explainmetrics.core.types import FilePath
+from explainmetrics.plots.bars import BarChart
 from explainmetrics.plots.curves import COLOURS, Chart
-from explainmetrics.plots.pictures import Picture, PictureValues, overlaid, tints
+from explainmetrics.plots.pictures import Picture, PictureValues, outlined, overlaid, tints
 from explainmetrics.plots.tables import Table
 
 _LOSSLESS_UP_TO = 64  # side length up to which single pixels matter, so PNG is used instead of JPEG
+_OVERRIDES = {code: f"[U+{code:X}]" for code in (0x202D, 0x202E)}
 
 
 class Section(NamedTuple):
@@ -29,6 +31,7 @@ class Section(NamedTuple):
     galleries: Sequence[tuple[str, Mapping[str, Sequence[tuple[str, Picture]]]]] = ()
     is_folded: bool = False
     charts: Sequence[Chart] = ()
+    bar_charts: Sequence[BarChart] = ()
 
 
 def page(title: str, sections: Sequence[Section], path: FilePath | None) -> str:
@@ -50,12 +53,20 @@ def _template() -> Template:
     environment = Environment(
         loader=PackageLoader(__package__, "templates"),
         autoescape=True,
+        finalize=_without_overrides,
         undefined=StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(image_url=_image_url, overlaid=overlaid, colours=_colours, points=_points)
+    environment.filters.update(
+        image_url=_image_url, overlaid=overlaid, outlined=outlined, colours=_colours, points=_points
+    )
     return environment.get_template("page.html", globals={"COLOURS": COLOURS})
+
+
+def _without_overrides(value: object) -> object:
+    """Spell out Unicode's direction overrides, which would reverse the text that follows a user's name."""
+    return value.translate(_OVERRIDES) if isinstance(value, str) else value
 
 
 def _image_url(pixels: NDArray[np.uint8]) -> str:

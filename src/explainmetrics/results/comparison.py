@@ -1,6 +1,7 @@
 """Comparing two models or checkpoints on the same samples."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,7 +13,8 @@ from explainmetrics.model.description import Description
 from explainmetrics.plots.latex import latex_table
 from explainmetrics.plots.pages import Section, fragment, page
 from explainmetrics.plots.tables import Cell, Table, estimate, number_format, percent
-from explainmetrics.results.presenting import header, main_table, questions
+from explainmetrics.results.findings import NamedResult, accuracy_section, edit_section, finding
+from explainmetrics.results.presenting import explainers_and_controls, has_maps, header, main_table, questions
 from explainmetrics.results.rows import Summary
 from explainmetrics.results.sample_records import SampleRecords
 from explainmetrics.results.settings import MODEL_SPECIFIC_SETTINGS, first_difference
@@ -55,19 +57,33 @@ class ModelComparison:
         notes: Caveats that limit the comparison.
     """
 
-    def __init__(self, ours: SampleRecords, theirs: SampleRecords, *, check_inputs: bool) -> None:
-        if difference := first_difference(ours.settings, theirs.settings, MODEL_SPECIFIC_SETTINGS):
+    def __init__(self, ours: SampleRecords, theirs: SampleRecords, names: Sequence[str], *, check_inputs: bool) -> None:
+        if isinstance(names, str) or len(names) != 2:
+            raise ValueError(f"`names` must be a pair, with this model's name and the other's, got {names!r}.")
+        explainers = [explainers_and_controls(x)[0] for x in (ours, theirs)]
+        if set(explainers[0]).isdisjoint(explainers[1]):
+            raise ValueError(
+                f"The results have no explainer in common: {explainers[0]} and {explainers[1]}. Name it alike."
+            )
+        unshared = (f"explainer {name!r}" for name in ours.scores.keys() ^ theirs.scores.keys())
+        if difference := first_difference(ours.settings, theirs.settings, (*MODEL_SPECIFIC_SETTINGS, *unshared)):
             raise ValueError(f"The results differ in {difference}. Evaluate both models with the same settings.")
         tasks = {fact.conclusion for fact in (*ours.facts, *theirs.facts) if fact.name == "task"} - {"unknown"}
         if len(tasks) > 1 and tasks != {"binary", "multiclass"}:
             raise ValueError(f"The results differ in their task: {' and '.join(sorted(tasks))}. Pass both one `task`.")
         theirs = _align_samples(ours, theirs, check_inputs=check_inputs)
         self._first, self._second, self.notes = ours, theirs, _notes(ours, theirs)
+        self._names = [str(name) for name in names]
         summary = Summary(replace(ours, scores={}, labelled=ours.labelled & theirs.labelled))
         pairs, differences, sizes = [(x, y) for x in ours.scores if x in theirs.scores for y in ours.metrics], [], []
         for explainer, metric in pairs:
             both, sources = summary.counted(metric, ours.scores[explainer][metric], theirs.scores[explainer][metric])
-            differences.append(paired_difference(both[0], both[1], ours.alpha, sources))
+            test, (lowest, highest) = (
+                paired_difference(both[0], both[1], ours.alpha, sources),
+                ours.metrics[metric].range,
+            )
+            low, high = np.clip([test.low, test.high], lowest - highest, highest - lowest).tolist()
+            differences.append(test._replace(low=low, high=high))
             sizes.append(int(np.isfinite(both).all(0).sum()))
         adjusted = holm(np.array([x.p_value for x in differences])).tolist()
         self.rows = [
@@ -104,24 +120,40 @@ class ModelComparison:
         return "\n".join([*(line.rstrip() for line in format_table(table, text_columns=2)), *format_notes(self.notes)])
 
     def _sections(self) -> list[Section]:
-        models = {"The first model": self._first, "The second model": self._second}
+        # The other model comes first, as `after.against(before)` reads from before to after.
+        models = [NamedResult(self._names[1], Summary(self._second)), NamedResult(self._names[0], Summary(self._first))]
+        explainers = explainers_and_controls(self._first)[0]
+        findings = [
+            finding(models, row.explainer, row.metric, differs=row.p_adjusted <= self._first.alpha)
+            for row in self.rows
+            if row.explainer in explainers and not math.isnan(row.difference)
+        ]
+        legend = (
+            f"Each black line is a {percent(1 - self._first.alpha)} interval: the true mean is likely to lie there."
+        )
+        tables = [main_table(x.summary) for x in models]
+        tables = [table._replace(caption=f"{x.name}: {table.caption}") for x, table in zip(models, tables, strict=True)]
         return [
-            Section("Differences", tables=[self._table()]),
-            *(Section(title, tables=[main_table(x, Summary(x).rows)]) for title, x in models.items()),
-            questions(self._first),
+            Section("Findings", [*(text for text, _ in findings), legend], bar_charts=[chart for _, chart in findings]),
+            *accuracy_section(models),
+            *edit_section(models),
+            Section("The numbers", tables=[self._table(), *tables], is_folded=True),
+            questions(self._first)._replace(is_folded=True),
             *Description().sections(self.notes),
         ]
 
     def _table(self) -> Table:
-        rows: dict[str, list[Cell]] = {row.explainer: [Cell(row.explainer)] for row in self.rows}
+        rows: dict[str, list[Cell]] = {
+            row.explainer: [Cell(row.explainer if has_maps(self._first) else "Difference")] for row in self.rows
+        }
         for row in self.rows:
             spec = number_format(x.difference for x in self.rows if x.metric == row.metric)
             cell = estimate(row.difference, row.low, row.high, spec)
             mark = "†" * (row.compares_across_models is False)
             rows[row.explainer].append(cell._replace(is_bold=row.p_adjusted <= self._first.alpha, mark=mark))
         caption = (
-            f"The first model's mean score less the second's, with {percent(1 - self._first.alpha)} intervals. Bold "
-            "differences are significant after Holm's correction."
+            f"The mean score of {self._names[0]} less that of {self._names[1]}, with "
+            f"{percent(1 - self._first.alpha)} intervals. Bold differences are significant after Holm's correction."
         )
         if any(row.compares_across_models is False for row in self.rows):
             caption += f" †: {_NOT_COMPARABLE}"
@@ -161,7 +193,8 @@ def _notes(first: SampleRecords, second: SampleRecords) -> list[str]:
     notes = [
         f"Metric {name!r}: {_NOT_COMPARABLE}" for name, x in first.metrics.items() if x.compares_across_models is False
     ]
-    if first.settings.get("the layers") != second.settings.get("the layers"):
+    first_layers, second_layers = (x.settings.get("the layers", {}) for x in (first, second))
+    if any(first_layers[name] != second_layers[name] for name in first_layers.keys() & second_layers.keys()):
         notes.append("The models were explained at different layers, and a map's size changes its scores.")
     if (
         first.targets is not None

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from explainmetrics.results.comparison import ModelComparison
 from explainmetrics.results.presenting import example_sections, main_table, overview, questions
 from explainmetrics.results.rows import RANDOM, EvaluationRow, Summary
 from explainmetrics.results.sample_records import MetricFacts, SampleRecords
+from explainmetrics.results.slice_values import Order, entry
 from explainmetrics.results.slices import Slices
 from explainmetrics.results.statistics import Difference, paired_difference
 
@@ -44,6 +46,7 @@ class Evaluation:
         labels: ``(N,)`` classes or regression targets, ``(N, n_classes)`` booleans for a multilabel task, or None.
         targets: ``(N,)``, the class that was explained.
         entries: By key, the batches' other entries that have one number or short text per sample, such as an id.
+            :meth:`save` stores only those that you name.
         settings: The settings that the scores depend on, as JSON values.
     """
 
@@ -71,29 +74,54 @@ class Evaluation:
         self._summary = Summary(records)
         self.rows, self.notes = self._summary.rows, self._summary.notes
 
-    def by(self, key: str | int | Keys) -> "Slices[Evaluation]":
+    def by(self, key: str | int | Keys, *, order: Order | None = None) -> "Slices[Evaluation]":
         """Split the result by class, label or attribute value, with simultaneous confidence intervals.
 
         Return :class:`Slices`, a mapping from each value to the :class:`Evaluation` of its samples.
 
         Args:
-            key: ``"label"``, ``"target"`` for the explained class, ``"group"``, the key or index of an entry of the
-                batches, or a value for each sample of the data. A multilabel sample counts for each of its labels.
+            key: ``"label"``, ``"target"`` for the explained class, ``"group"``, a DataFrame's column, the key or
+                index of an entry of the batches, or a value for each sample of the data. A Series is matched to a
+                DataFrame by its index. A multilabel sample counts for each of its labels.
+            order: Whether the values follow the ``"data"`` or this ``"result"``. It is needed only where a sampler
+                makes both possible.
         """
+        check_choice("order", order, [None, "data", "result"])
         name = getattr(key, "name", None)  # a Series has one
-        return Slices(self.sample_records, key, name if isinstance(name, str) else None, Evaluation)
+        return Slices(self.sample_records, key, name if isinstance(name, str) else None, Evaluation, order)
 
-    def against(self, other: "Evaluation", *, check_inputs: bool = True) -> ModelComparison:
+    def against(
+        self,
+        other: "Evaluation",
+        *,
+        names: tuple[str, str] = ("the first model", "the second model"),
+        check_inputs: bool = True,
+    ) -> ModelComparison:
         """Return a :class:`ModelComparison` of this model's scores minus another's, paired by sample and by group.
 
-        Both results must have the same data and settings. With ``check_inputs=False``, the inputs may differ, as they
-        do where each model has its own tokenizer or preprocessing.
-        """
-        return ModelComparison(self.sample_records, other.sample_records, check_inputs=check_inputs)
+        Both results must have the same data and settings. The explainers that both have are compared.
 
-    def save(self, path: FilePath) -> None:
-        """Write the result to ``path`` as JSON. If that fails, an existing file is left intact."""
-        self.sample_records.save(path)
+        Args:
+            other: The other model's result.
+            names: What pages and tables call this model and the other.
+            check_inputs: With False, the inputs may differ, as they do where each model has its own tokenizer or
+                preprocessing.
+        """
+        return ModelComparison(self.sample_records, other.sample_records, names, check_inputs=check_inputs)
+
+    def save(self, path: FilePath, *, entries: str | Iterable[str | int] | None = None) -> None:
+        """Write the result to a path or a URL as JSON. If that fails, an existing file is left intact.
+
+        Args:
+            path: Where to write it.
+            entries: The batch entries or DataFrame columns to store, so that the loaded result can be sliced by them.
+                By default none is stored, except for ``groups`` and those that a loaded result came with.
+        """
+        records = self.sample_records
+        if entries is not None:
+            named = {str(key): entry(records, str(key)) for key in ([entries] if isinstance(entries, str) else entries)}
+            records = replace(records, entries=named, saved_entries=list(named))
+        records.save(path)
 
     @classmethod
     def load(cls, path: FilePath) -> "Evaluation":
@@ -106,11 +134,11 @@ class Evaluation:
         return cls(**vars(records))
 
     def to_latex(self, *, caption: str | None = None, label: str | None = None) -> str:
-        """Return a LaTeX ``table`` with each metric's direction, the intervals, and the best explainer in bold.
+        """Return a LaTeX ``table`` with each metric's direction, the intervals, and unbeaten explainers in bold.
 
         It needs no LaTeX package. ``caption`` is plain text, and goes before the sentences that explain the table.
         """
-        return latex_table(main_table(self.sample_records, self.rows), caption, label)
+        return latex_table(main_table(self._summary), caption, label)
 
     def to_html(
         self,
@@ -134,7 +162,7 @@ class Evaluation:
         if labels is not None and not labels.is_floating_point() and not is_asked:
             slices = [self.by("label"), *slices] if len(labels.unique()) <= _MOST_CLASSES else slices
         return [
-            overview(self.sample_records, self.rows),
+            overview(self._summary),
             questions(self.sample_records),
             *(x.section() for x in slices if len(x) > 1),
             *example_sections(self.sample_records),

@@ -1,12 +1,9 @@
 """Formatting a result as tables and page sections."""
 
-import math
-from collections.abc import Sequence
-
 from explainmetrics.plots.pages import Section
 from explainmetrics.plots.tables import Cell, Table, estimate, number_format, percent
 from explainmetrics.results.examples import sides
-from explainmetrics.results.rows import NO_EXPLAINER, EvaluationRow
+from explainmetrics.results.rows import NO_EXPLAINER, Summary
 from explainmetrics.results.sample_records import SampleRecords
 
 _REFERENCES = {"random": "random is noise", "edges": "edges is an edge detector that never looks at the model"}
@@ -36,20 +33,20 @@ def metric_titles(sample_records: SampleRecords) -> list[Cell]:
 
 def header(sample_records: SampleRecords) -> list[Cell]:
     """Return the header row of a table of explainers by metrics."""
-    return [Cell("Explainer" if _has_maps(sample_records) else ""), *metric_titles(sample_records)]
+    return [Cell("Explainer" if has_maps(sample_records) else ""), *metric_titles(sample_records)]
 
 
-def main_table(sample_records: SampleRecords, rows: Sequence[EvaluationRow]) -> Table:
+def main_table(summary: Summary) -> Table:
     """Return the table of means and intervals, with the controls last and a caption that explains its marks."""
+    sample_records, rows = summary.records, summary.rows
     explainers, references = explainers_and_controls(sample_records)
-    cells = {name: [Cell(name)] for name in (*explainers, *references)}
-    for metric, facts in sample_records.metrics.items():
+    cells = {name: [Cell(name if has_maps(sample_records) else "Effect")] for name in (*explainers, *references)}
+    for metric in sample_records.metrics:
         column = [row for row in rows if row.metric == metric]
-        means = [row.mean for row in column if row.explainer in explainers and not math.isnan(row.mean)]
-        best = None if facts.higher_is_better is None else (max if facts.higher_is_better else min)(means, default=None)
+        unbeaten = summary.unbeaten(metric)
         spec = number_format(row.mean for row in column)
         for row in column:
-            is_best = row.explainer in explainers and row.mean == best
+            is_best = row.explainer in explainers and row.explainer in unbeaten
             cell = estimate(row.mean, row.low, row.high, spec)
             cells[row.explainer].append(cell._replace(is_bold=is_best, mark="†" * (row.beats_random is False)))
     sources = "" if sample_records.groups is None else f" from {len(set(sample_records.groups)):,} sources"
@@ -58,7 +55,7 @@ def main_table(sample_records: SampleRecords, rows: Sequence[EvaluationRow]) -> 
     is_fewer = any(0 < row.num_samples < count for row in rows)
     caption = [f"Mean scores of {'up to ' * is_fewer}{count:,} samples{sources}, with {level} intervals."]
     if any(x.higher_is_better is not None for x in sample_records.metrics.values()):
-        caption.append("Arrows point to the better side, and the best explainer is in bold.")
+        caption.append("Arrows point to the better side, and bold marks what no other row is shown to beat.")
     if any(row.beats_random is False for row in rows):
         caption.append("† marks a score that is not shown to be better than that of the same maps in the wrong place.")
     if descriptions := [_REFERENCES[name] for name in references if name in _REFERENCES]:
@@ -71,14 +68,14 @@ def main_table(sample_records: SampleRecords, rows: Sequence[EvaluationRow]) -> 
     )
 
 
-def overview(sample_records: SampleRecords, rows: Sequence[EvaluationRow]) -> Section:
+def overview(summary: Summary) -> Section:
     """Return the page section with the main table."""
-    text = _OF_MAPS if _has_maps(sample_records) else _OF_EDITS
+    text = _OF_MAPS if has_maps(summary.records) else _OF_EDITS
     brackets = "The brackets show where the mean of all such samples is likely to lie."
-    return Section("Scores", [f"{text} {brackets}"], [main_table(sample_records, rows)])
+    return Section("Scores", [f"{text} {brackets}"], [main_table(summary)])
 
 
-def _has_maps(records: SampleRecords) -> bool:
+def has_maps(records: SampleRecords) -> bool:
     """Check whether any explainer ran. None does if no metric reads attributions."""
     return records.settings.get(f"explainer {NO_EXPLAINER!r}", ["some"])[0] is not None
 
@@ -106,13 +103,14 @@ def example_sections(sample_records: SampleRecords) -> list[Section]:
             }
             galleries += [(metric, shown)] * bool(ranked)
         if galleries:
+            has_regions = any(x.picture.region is not None for ranked in by_metric.values() for x in ranked)
             is_signed = any((x.picture.shares < 0).any() for ranked in by_metric.values() for x in ranked)
             sections.append(
                 Section(
-                    f"Examples of {explainer}" if _has_maps(sample_records) else "Examples",
-                    [_COLOURS if is_signed else _COLOUR]
-                    if _has_maps(sample_records)
-                    else ["Each is shown before its edit."],
+                    f"Examples of {explainer}" if has_maps(sample_records) else "Examples",
+                    [(_COLOURS if is_signed else _COLOUR) + " The green line is the true region." * has_regions]
+                    if has_maps(sample_records)
+                    else ["Each is shown without the edit and with it."],
                     galleries=galleries,
                     is_folded=bool(sections),
                 )

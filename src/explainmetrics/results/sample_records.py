@@ -1,5 +1,6 @@
 """The per-sample records of a run, and their stored format."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
@@ -8,7 +9,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from explainmetrics.core.documents import Document, from_floats, from_number, load_document, save_document, to_floats
+from explainmetrics.core.documents import (
+    Document,
+    from_array,
+    from_floats,
+    from_number,
+    load_document,
+    save_document,
+    to_array,
+    to_floats,
+)
 from explainmetrics.core.types import FilePath
 from explainmetrics.metrics.sample_metric import SampleMetric
 from explainmetrics.model.description import DescriptionRow
@@ -19,7 +29,16 @@ FORMAT_VERSION = 1
 ScoreTable = dict[str, dict[str, Tensor]]  # by explainer and metric
 Settings = dict[str, Any]  # keyed by each setting's name in error messages
 _KIND = "Evaluation"
-_INTEGERS = ("positions", "checksums", "targets")
+_INTEGERS = ("positions", "checksums", "targets", "predictions")
+_NAMED_TENSORS = ("blank", "fingerprints")
+_OPTIONAL: Document = {
+    "is_reordered": False,
+    "predictions": None,
+    "blank": {},
+    "fingerprints": {},
+    "index_checksum": None,
+}
+_IN_MEMORY = ("saved_entries", "frame")
 
 
 class MetricFacts(NamedTuple):
@@ -42,6 +61,11 @@ class MetricFacts(NamedTuple):
         return cls(*scale, metric.nan_strategy == "ignore", *verdicts, asks)
 
     @property
+    def range(self) -> tuple[float, float]:
+        """The lowest and the highest possible score, which may be infinite."""
+        return -math.inf if self.lowest is None else self.lowest, math.inf if self.highest is None else self.highest
+
+    @property
     def direction(self) -> str:
         return {True: "higher is better", False: "lower is better", None: ""}[self.higher_is_better]
 
@@ -61,6 +85,13 @@ class SampleRecords:
         data_size: The number of samples in the whole data, if known. A list of per-sample values must be this long.
         is_placed: Whether the positions are the samples' indices in the data.
         is_finished: False for the saved progress of an unfinished run.
+        is_reordered: Whether the samples were loaded in another order than they have here.
+        predictions: The predicted classes for the unedited inputs, if the run has an edit and class labels.
+        blank: By explainer, whether the sample's map is all zeros.
+        fingerprints: ``(N, 4)`` numbers that identify what the model, each edit and each explainer gave, by the name
+            that an error uses. Only a run with ``resume`` has them.
+        saved_entries: The keys of the ``entries`` that :meth:`save` writes.
+        frame: The DataFrame that was evaluated. It is never saved, but a checksum of its index is.
     """
 
     scores: ScoreTable
@@ -83,6 +114,13 @@ class SampleRecords:
     data_size: int | None = None
     is_placed: bool = True
     is_finished: bool = True
+    is_reordered: bool = False
+    predictions: Tensor | None = None
+    blank: Mapping[str, Tensor] = field(default_factory=dict)
+    fingerprints: Mapping[str, Tensor] = field(default_factory=dict)
+    saved_entries: Sequence[str] = ()
+    frame: Any = None
+    index_checksum: int | None = None
 
     def __len__(self) -> int:
         return len(self.labelled)
@@ -98,6 +136,7 @@ class SampleRecords:
             }
             for name, table in (("scores", self.scores), ("chance", self.chance))
         }
+        tensors |= {name: {key: x[rows] for key, x in getattr(self, name).items()} for name in _NAMED_TENSORS}
         groups = None if self.groups is None else [self.groups[row] for row in indices]
         entries = {name: [values[row] for row in indices] for name, values in self.entries.items()}
         return replace(self, **tensors, **tables, groups=groups, entries=entries)
@@ -118,6 +157,10 @@ class SampleRecords:
             }
             for name in ("scores", "chance")
         }
+        for name in _NAMED_TENSORS:
+            by_key = [getattr(part, name) for part in parts]
+            shared = (key for key in by_key[0] if all(key in x for x in by_key))
+            tensors[name] = {key: torch.cat([x[key] for x in by_key]) for key in shared}
         extremes = {
             explainer: {
                 metric: ends(chain(*(x.examples.get(explainer, {}).get(metric, []) for x in parts)), examples)
@@ -142,7 +185,10 @@ class SampleRecords:
 
     def save(self, path: FilePath) -> None:
         contents: Document = {
-            **vars(self),
+            **{name: value for name, value in vars(self).items() if name not in _IN_MEMORY},
+            "entries": {name: values for name, values in self.entries.items() if name in self.saved_entries},
+            "blank": {name: flags.nonzero()[:, 0].tolist() for name, flags in self.blank.items()},
+            "fingerprints": {name: from_array(x.numpy()) for name, x in self.fingerprints.items()},
             "labelled": self.labelled.tolist(),
             "metrics": {name: {k: from_number(x) for k, x in y._asdict().items()} for name, y in self.metrics.items()},
             "facts": [fact._asdict() for fact in self.facts],
@@ -159,7 +205,10 @@ class SampleRecords:
 
     @classmethod
     def _from_document(cls, stored: Document) -> "SampleRecords":
-        fields = {name: stored[name] for name in cls.__dataclass_fields__}
+        stored, rows = _OPTIONAL | stored, torch.arange(len(stored["labelled"]), device="cpu")
+        fields = {name: stored[name] for name in cls.__dataclass_fields__ if name not in _IN_MEMORY}
+        fields["blank"] = {name: torch.isin(rows, _tensor(x, torch.long)) for name, x in stored["blank"].items()}
+        fields["fingerprints"] = {name: torch.from_numpy(to_array(x)) for name, x in stored["fingerprints"].items()}
         fields |= {name: _map_cells(stored[name], to_floats) for name in ("scores", "chance")}
         fields |= {name: _tensor(stored[name], torch.long) for name in _INTEGERS if stored[name] is not None}
         fields["labelled"] = _tensor(stored["labelled"], torch.bool)
@@ -170,11 +219,11 @@ class SampleRecords:
         fields["entries"] = {name: [_lists_to_tuples(x) for x in values] for name, values in stored["entries"].items()}
         fields["examples"] = _map_cells(stored["examples"], lambda examples: [_decode_example(x) for x in examples])
         fields["unscored"] = [tuple(pair) for pair in stored["unscored"]]
-        records = cls(**fields)
+        records = cls(**fields, saved_entries=list(fields["entries"]))
         columns = [x for table in (records.scores, records.chance) for row in table.values() for x in row.values()]
-        if any(
-            len(x) != len(records) for x in (*columns, *dict(records._tensors()).values(), *records.entries.values())
-        ):
+        columns += [*dict(records._tensors()).values(), *records.fingerprints.values()]
+        lists = [*records.entries.values(), *([] if records.groups is None else [records.groups])]
+        if any(len(x) != len(records) for x in (*columns, *lists)):
             raise ValueError("its lists differ in length")
         return records
 

@@ -1,6 +1,7 @@
 """Confidence intervals for a mean score, paired tests, and the correction for multiple comparisons."""
 
 import math
+from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ from scipy import stats
 from explainmetrics.core.types import Floats
 
 Sources = NDArray[np.intp]  # for each score, the id of its group, such as a patient
+_NEAR = 0.05  # a score is at an end if it is this close, as a fraction of its distance from the mean
 
 
 class Difference(NamedTuple):
@@ -43,10 +45,14 @@ class _Estimate(NamedTuple):
         return cls(mean, error, max(1.0, len(scores) ** 2 / np.square(sizes).sum() - 1), skew)
 
 
-def mean_interval(scores: Floats, alpha: float, sources: Sources | None = None) -> tuple[float, float]:
+def mean_interval(
+    scores: Floats, alpha: float, sources: Sources | None = None, ends: Collection[float] = ()
+) -> tuple[float, float]:
     """Return ``(low, high)`` for the mean score.
 
-    It is Student's interval with Hall's correction for skew, or Wilson's if all scores are 0 or 1.
+    It is Student's interval with Hall's correction for skew, or Wilson's if all scores are 0 or 1. Hall's allows for
+    a long tail beyond the scores that were seen. If the tail has reached one of the ``ends``, such as the metric's
+    minimum, the milder first-order correction (Johnson, 1978) is enough.
     """
     if len(scores) < 2 or not np.isfinite(scores).all():
         return math.nan, math.nan
@@ -55,7 +61,11 @@ def mean_interval(scores: Floats, alpha: float, sources: Sources | None = None) 
         return _wilson(estimate, len(scores), alpha)
     quantiles = stats.t.isf(alpha / 2, estimate.freedom) * np.array([1, -1])
     if abs(skew := estimate.skew) > 1e-6:
+        widest = quantiles[0] + abs(skew) * (2 * quantiles[0] ** 2 + 1) / 6
         quantiles = 3 / skew * (np.cbrt(1 + skew * (quantiles - skew / 6)) - 1)
+        extreme = scores.max() if skew > 0 else scores.min()
+        if any(abs(end - extreme) <= _NEAR * abs(estimate.mean - extreme) for end in ends):
+            quantiles = quantiles.clip(-widest, widest)
     low, high = estimate.mean - quantiles * estimate.error
     return float(low), float(high)
 

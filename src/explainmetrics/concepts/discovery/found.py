@@ -93,9 +93,21 @@ class DiscoveredConcepts:
         It shows the samples that activate each concept most. :meth:`plot` describes how they are searched.
         """
         pairs = zip(self.cavs.names, self._sightings(data, tokenizer, max_samples), strict=True)
-        galleries = [(name, {"": [("", x.picture()) for x in sightings[:_SHOWN]]}) for name, sightings in pairs]
-        examples = Section("Examples", ["Orange marks where the concept is."], galleries=galleries)
-        return page(title, [Section("Concepts", tables=[self._table()]), examples], path)
+        galleries = [
+            (
+                name + " (other samples may not give it)" * (not is_stable),
+                {"": [("", x.picture()) for x in sightings[:_SHOWN]]},
+            )
+            for (name, sightings), is_stable in zip(pairs, self.stable.tolist(), strict=True)
+        ]
+        text = (
+            "These patterns recur in the samples, and the most important comes first. Orange marks where each one is."
+        )
+        return page(
+            title,
+            [Section("Concepts", [text], galleries=galleries), Section("The numbers", tables=[self._table()])],
+            path,
+        )
 
     def _repr_html_(self) -> str:
         """Return the table without examples, since displaying a value in a notebook should not run the model."""

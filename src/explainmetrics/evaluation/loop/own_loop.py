@@ -54,11 +54,11 @@ def run(
         first = runner.start(lambda: next(batches, {}), source.whole)
         read = chain([first], batches if has_shards else _with_periodic_sync(batches, runtime))
         work: Iterable[Readings] = filter(None, map(runner.chosen, read))
-        if progress is not None:
-            work = progress.remaining(work, runner)
         if len(evaluators) == 1 and lead in first and not has_shards:
             fitting = partial(runner.rows_that_fit, lead, sum(batch.size or 0 for batch in first.values()))
             work = ({lead: batch} for batch in joined((readings[lead] for readings in work), fitting))
+        if progress is not None:  # after joining, so that a saved batch is checked with the rounding that it had
+            work = progress.remaining(work, runner)
         with nullcontext() if progress is None else progress.saving_on_error(runner):
             for readings in _in_lockstep(work, runtime) if has_shards else work:
                 runner.update(readings)
