@@ -6,14 +6,11 @@ import torch
 from captum.attr import Saliency
 from captum.metrics import infidelity, sensitivity_max
 from torch import nn
-from torch.utils.data import DataLoader
 from transformers import BertConfig, BertForSequenceClassification
 
 import explainmetrics as em
-from benchmarks.harness import race, trainer_on
+from benchmarks.harness import one_thread, race
 from explainmetrics import functional as fn
-from explainmetrics.callbacks import SparsenessCallback
-from tests.support.trainers import Wrapped
 
 BARE = {"controls": False, "progress": False}
 
@@ -48,13 +45,6 @@ def deep_and_narrow(device):
     floor = {"bare gradients": lambda: [gradient(model, *batch) for batch in batches]}
     ours = partial(em.evaluate, model, batches, em.Sparseness(), **BARE)
     race("evaluate, Sparseness, 50 layers, 64 batches of 8", ours, floor, device)
-    run, loader = trainer_on(device, [SparsenessCallback()]), DataLoader(batches, batch_size=None)
-
-    def validate():
-        run.validate(Wrapped(model), loader, verbose=False)
-        model.to(device).eval()  # Lightning has left it on the CPU
-
-    race("SparsenessCallback, the same", validate, floor, device)
     x, y = batches[0]
     for metric, passes in [(em.Deletion(model), 11), (em.FaithfulnessCorrelation(model), 31)]:
         floor = {"its passes, stacked into one": partial(forwards, model, [x.repeat(passes, 1, 1, 1)])}
@@ -85,19 +75,6 @@ def beside_captum(device, rows):
         race(f"{work}, MLP, {rows:,} rows", ours, {"Captum": theirs}, device, max(3, 3200 // rows))
 
 
-def tcav(device):
-    head = nn.Sequential(nn.Linear(128, 64), nn.ReLU(), nn.Linear(64, 4)).to(device)
-    x, cavs = torch.randn(64, 128, device=device), torch.randn(10, 128, device=device)
-
-    def formula():
-        inputs = x.clone().requires_grad_()
-        return (torch.autograd.grad(head(inputs)[:, 0].sum(), inputs)[0] @ cavs.T > 0).float().mean(0)
-
-    race("tcav_score, 64 x 128", partial(fn.tcav_score, x, head, cavs), {"the plain formula": formula}, device, 100)
-    update = partial(em.TCAVScore(head, cavs).to(device).update, x)
-    race("TCAVScore.update, 64 x 128", update, {"the plain formula": formula}, device, 100)
-
-
 def ragged_texts(device):
     config = BertConfig(vocab_size=999, hidden_size=128, num_hidden_layers=2, num_attention_heads=2)
     config.intermediate_size = 512
@@ -126,11 +103,9 @@ def wide_discovery(device):
     race("discover_concepts, 60 samples of width 1,024", discover(1024), wider, device, 1, warm=False)
 
 
+@one_thread()
 def main(device):
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    for part in (tables, deep_and_narrow, tcav, ragged_texts, wide_discovery):
+    for part in (tables, deep_and_narrow, ragged_texts, wide_discovery):
         part(device)
     for rows in (32, 4096):
         beside_captum(device, rows)
-    torch.set_num_threads(threads)

@@ -5,6 +5,7 @@ import statistics
 import time
 import warnings
 from collections import defaultdict
+from contextlib import contextmanager
 
 import torch
 
@@ -16,6 +17,14 @@ def quieten():
     torch.manual_seed(0)
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
+
+
+@contextmanager
+def one_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 def race(work, ours, rivals, device, rounds=5, warm=True):

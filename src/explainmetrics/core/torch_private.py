@@ -149,3 +149,8 @@ def innermost_function_mode() -> object:
 def view_base(tensor: Tensor) -> Tensor | None:
     """Return the tensor that this one is a view of, or None."""
     return tensor._base
+
+
+def version_of(tensor: Tensor) -> int:
+    """Return the counter that each in-place operation on the tensor, or on a view of it, increases."""
+    return tensor._version

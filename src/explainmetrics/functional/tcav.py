@@ -1,5 +1,6 @@
 """TCAV: how a target output responds to moving activations along concept activation vectors (CAVs)."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, cast
 
@@ -15,9 +16,13 @@ from explainmetrics.data.batch import Batch
 from explainmetrics.data.conversion import as_tensor
 from explainmetrics.data.labels import check_labels, membership, one_class_each, read_labels
 from explainmetrics.model.bound import BoundModel, bind_model
-from explainmetrics.model.execution.outputs import OutputName, check_target
+from explainmetrics.model.execution.gradients import Differentiator, Variable, backward
+from explainmetrics.model.execution.outputs import Output, OutputName, check_target
+from explainmetrics.model.plain_head import blocks_of, if_plain
+from explainmetrics.model.scores import Scores
 
 Head = Callable[[Tensor], object]
+_TINY = 1e-25  # a larger dot product owes nothing to the terms that float32 flushes to zero
 
 
 class NamedVectors(Protocol):
@@ -100,10 +105,10 @@ def tcav_score(
         >>> tcav_score(embeddings, lambda x: x[:, 0] ** 2 - x[:, 1], torch.eye(2))
         tensor([0.7500, 0.0000])
     """
-    vectors, name = read_cavs(cavs), check_target(target)
+    vectors, name = cav_tensor(cavs), check_target(target)
     bound = bind_model(head, output=0 if num_classes else name)
-    passes = head_gradients(bound, _not_empty(embeddings), vectors, labels, num_classes)
-    scores = count_signs(passes, vectors, num_classes or 1).shares(ignore_nan=False, dtype=passes[0].gradients.dtype)
+    counts, dtype = head_sign_counts(bound, _not_empty(embeddings), vectors, labels, num_classes)
+    scores = counts.shares(ignore_nan=False, dtype=dtype)
     return scores if num_classes else scores[0]
 
 
@@ -191,13 +196,66 @@ def head_gradients(
         return []
     batch = head.prepare(Batch.of(embeddings if embeddings.is_floating_point() else embeddings.float()))
     with head.differentiate(batch, [0]) as (forward_pass, differentiator):
-        if num_classes is None:
-            selection = forward_pass.scores.of_target(label_tensor)
-        elif (num_head_classes := forward_pass.scores.per_class().shape[1]) == num_classes:
-            selection = forward_pass.scores.of_classes(range(num_classes), label_tensor)
-        else:
-            raise ValueError(f"`num_classes` is {num_classes}, but the head scores {num_head_classes} classes.")
-        return [ClassGradients(classes, gradients) for classes, (gradients,) in differentiator.of_selection(selection)]
+        return _counted_gradients(differentiator, forward_pass.scores, label_tensor, num_classes)
+
+
+def _counted_gradients(
+    differentiator: Differentiator, scores: Scores, labels: Tensor | None, num_classes: int | None
+) -> list[ClassGradients]:
+    if num_classes is None:
+        selection = scores.of_target(labels)
+    elif (num_head_classes := scores.per_class().shape[1]) == num_classes:
+        selection = scores.of_classes(range(num_classes), labels)
+    else:
+        raise ValueError(f"`num_classes` is {num_classes}, but the head scores {num_head_classes} classes.")
+    return [ClassGradients(classes, gradients) for classes, (gradients,) in differentiator.of_selection(selection)]
+
+
+@uncompiled
+def head_sign_counts(
+    head: BoundModel, embeddings: Tensor, cavs: Tensor, labels: Labels | None, num_classes: int | None
+) -> tuple[SignCounts, torch.dtype]:
+    """Return the counts for a batch that is not empty, and the gradients' dtype. A plain head runs in blocks."""
+    check_features(embeddings, cavs, "`embeddings`")
+    label_tensor, counts = _read_labels(labels, len(embeddings), num_classes), []
+    for rows in (blocks := blocks_of(head, embeddings)):
+        block_labels = None if label_tensor is None else label_tensor[rows]
+        if (found := _plain_counts(head, embeddings[rows], cavs, block_labels, num_classes)) is None:
+            break
+        counts.append(found)
+    if counts and len(counts) == len(blocks):
+        return SignCounts(*(sum(parts[1:], parts[0]) for parts in zip(*counts, strict=True))), embeddings.dtype
+    passes = head_gradients(head, embeddings, vectors := read_cavs(cavs), label_tensor, num_classes)
+    return count_signs(passes, vectors, num_classes or 1), passes[0].gradients.dtype
+
+
+def _plain_counts(
+    head: BoundModel, block: Tensor, cavs: Tensor, labels: Tensor | None, num_classes: int | None
+) -> SignCounts | None:
+    """Return the counts for a block of rows, or None if the head is not plain."""
+
+    def of_every_row(leaf: Tensor, output: Output) -> tuple[Tensor, Tensor | None]:
+        chosen = output.table[:, output.column]
+        return chosen.detach(), backward(chosen, [leaf], torch.ones_like(chosen), False)[0]
+
+    def of_labelled_rows(leaf: Tensor, output: Output) -> list[ClassGradients]:
+        differentiator = Differentiator(output.table, [Variable("`embeddings`", leaf, 0)], [], False, leaf.dtype)
+        return _counted_gradients(differentiator, Scores(output, "logit"), labels, num_classes)
+
+    if labels is not None:
+        passes = if_plain(head, block, of_labelled_rows)
+        return None if passes is None else count_signs(passes, cavs, num_classes or 1, check_cavs=True)
+    chosen, gradients = if_plain(head, block, of_every_row) or (None, None)
+    if chosen is None or gradients is None:
+        return None
+    sensitivities = project(gradients, cavs.detach())
+    if _are_ordinary(sensitivities, chosen.sum()):
+        num_scored = torch.full((1,), len(block), device=block.device)
+        return SignCounts((sensitivities > 0).sum(0, keepdim=True), num_scored, torch.zeros_like(num_scored))
+    gradients = gradients.where(per_row(chosen.isfinite(), gradients), torch.nan)
+    return count_signs(
+        [ClassGradients(torch.zeros_like(chosen, dtype=torch.long), gradients)], cavs, 1, check_cavs=True
+    )
 
 
 def given_gradients(
@@ -239,9 +297,29 @@ def project(gradients: Tensor, vectors: Tensor) -> Tensor:
         return gradients.flatten(1) @ vectors.flatten(1).to(gradients.dtype).to(gradients.device).T
 
 
-def count_signs(passes: Sequence[ClassGradients], cavs: Tensor, num_classes: int) -> SignCounts:
-    """Project the gradients onto the CAVs, and return the per-class counts of positive results."""
-    cavs = rescale(cavs)
+def count_signs(
+    passes: Sequence[ClassGradients], cavs: Tensor, num_classes: int, *, check_cavs: bool = False
+) -> SignCounts:
+    """Project the gradients onto the CAVs, and return the per-class counts of positive results.
+
+    ``check_cavs`` is for CAVs that have not been through :func:`read_cavs`.
+    """
     classes = torch.cat([one.classes for one in passes])
     classes = classes.where(classes < num_classes, -1)  # the labels' range check may have been deferred
+    if classes.is_cpu:  # elsewhere, the check would cost a synchronisation
+        sensitivities = torch.cat([project(one.gradients, cavs.detach()) for one in passes])
+        if _are_ordinary(sensitivities):
+            return SignCounts.of(classes, sensitivities, num_classes)
+    cavs = rescale(read_cavs(cavs) if check_cavs else cavs)
     return SignCounts.of(classes, torch.cat([project(rescale(one.gradients), cavs) for one in passes]), num_classes)
+
+
+def _are_ordinary(sensitivities: Tensor, *others: Tensor) -> bool:
+    """Check that no product is tiny or huge, and that the ``others`` are finite scalars.
+
+    Then nothing has underflowed or overflowed, and no CAV is zero or holds NaN.
+    """
+    if not sensitivities.numel():
+        return False
+    smallest, *rest = torch.stack([*sensitivities.abs().aminmax(), *others]).tolist()
+    return smallest > _TINY and all(map(math.isfinite, rest))

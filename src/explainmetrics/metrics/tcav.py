@@ -20,6 +20,7 @@ from explainmetrics.functional.tcav import (
     count_signs,
     given_gradients,
     head_gradients,
+    head_sign_counts,
     read_cavs,
 )
 from explainmetrics.metrics.base import GuardedMetric
@@ -183,16 +184,21 @@ class TCAVScore(SignCounter):
             raise ValueError("Pass either `embeddings` or `gradients=`, not both or neither.")
         if (current := self._match_concepts(self._cavs.get())) is None:
             raise ValueError("This TCAVScore has no CAVs yet. Fit them, and assign them to `metric.cavs`.")
-        cavs = read_cavs(current)
+        cavs = cav_tensor(current)
         if gradients is not None:
-            passes = [given_gradients(as_tensor(gradients, "gradients"), cavs, self.target, labels, self.num_classes)]
-        elif self.head is None:
+            given = given_gradients(as_tensor(gradients, "gradients"), cavs, self.target, labels, self.num_classes)
+            self._count(count_signs([given], cavs, len(self.positives), check_cavs=True))
+            return
+        if (head := self.head) is None:
             raise ValueError("This TCAVScore has no `head` to differentiate. Give it one, or pass `gradients=`.")
-        else:
-            head = self._head.bind(self.head, output=0 if self.num_classes else self.target)
-            passes = head_gradients(head, as_tensor(embeddings, "embeddings"), cavs, labels, self.num_classes)
-        if passes:
-            self._count(count_signs(passes, cavs, len(self.positives)))
+        bound, values = (
+            self._head.bind(head, output=0 if self.num_classes else self.target),
+            as_tensor(embeddings, "embeddings"),
+        )
+        if values.ndim and len(values):
+            self._count(head_sign_counts(bound, values, cavs, labels, self.num_classes)[0])
+        else:  # only to check the arguments
+            head_gradients(bound, values, read_cavs(cavs), labels, self.num_classes)
 
     def compute(self) -> Tensor:
         """Return the scores, ``(n_concepts,)`` or ``(num_classes, n_concepts)``. A class with no sample is NaN."""

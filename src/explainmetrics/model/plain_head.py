@@ -1,0 +1,92 @@
+"""Gradients of a plain head, in blocks of rows and without most of the machinery of a general pass.
+
+A head is plain if it returns logits and treats each row alone. Its autograd graph often shows that at once. Otherwise
+the probe decides.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from explainmetrics.core.torch_private import version_of
+from explainmetrics.data.batch import Batch
+from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.execution.outputs import Output, find_output
+from explainmetrics.model.execution.parts import Parts, has_lazy
+
+T = TypeVar("T")
+
+_CPU_BLOCK, _DEVICE_BLOCK = 2**22, 2**26  # elements: enough rows for an efficient matrix product, in little memory
+_COPIED_UP_TO = 2**16  # elements; copying so few is cheaper than finding out whether the head writes to them
+# For each autograd node that keeps the rows of a matrix apart, the operand that holds them.
+_ROW_OPERAND = {"AddmmBackward0": 1} | dict.fromkeys(
+    (f"{name}Backward0" for name in ("Mm", "Clone", "Relu", "LeakyRelu", "Gelu", "Silu", "Tanh", "NativeLayerNorm")), 0
+)
+
+
+def blocks_of(head: BoundModel, embeddings: Tensor) -> list[slice]:
+    """Return the blocks of rows to run, or none if the embeddings need converting or the pass needs more care."""
+    weights = Parts.of(head.module).weights
+    if type(embeddings) is not Tensor or embeddings.dtype not in (torch.float32, torch.float64) or has_lazy(weights):
+        return []
+    if head.is_sharded or head.estimator is not None or torch.is_autocast_enabled(embeddings.device.type):
+        return []
+    if not weights or any(x.dtype != embeddings.dtype or x.device != embeddings.device for x in weights):
+        return []
+    # Weights that do not fit into the cache are read once for each block, and so need larger blocks.
+    elements = max(_CPU_BLOCK if embeddings.is_cpu else _DEVICE_BLOCK, sum(x.numel() for x in weights))
+    count = min(-(-embeddings.numel() // elements), len(embeddings) // 2)  # many models squeeze a batch of one
+    return [slice(len(embeddings) * n // count, len(embeddings) * (n + 1) // count) for n in range(count)]
+
+
+def if_plain(head: BoundModel, block: Tensor, differentiate: Callable[[Tensor, Output], T]) -> T | None:
+    """Run the head on a block, and return ``differentiate(leaf, output)``. Return None if the head is not plain."""
+    # The graph is tried first, unless it has failed to show anything before.
+    if head.cache.is_empty and block.ndim == 2:
+        result = _run(head, block, differentiate, must_be_row_wise=True)
+        head.caller.guard.note_whole_pass()
+        if result is not None:
+            return result
+    facts = head.facts(Batch.of(block))
+    is_plain = facts.scale == "logit" and facts.work is not None and facts.depth == "inputs"
+    is_plain = is_plain and facts.repeats_backward and facts.coarsest in (torch.float32, torch.float64)
+    if not is_plain or not facts.sites[0].has_gradient or facts.sites[0].sample_axes != [0]:
+        return None
+    return _run(head, block, differentiate, must_be_row_wise=False)
+
+
+def _run(
+    head: BoundModel, block: Tensor, differentiate: Callable[[Tensor, Output], T], *, must_be_row_wise: bool
+) -> T | None:
+    with head.caller.measuring(grad=True):
+        leaf = (block.clone() if block.is_inference() else block.detach()).requires_grad_()
+        if block.numel() > _COPIED_UP_TO and head.cache.once("reads only", partial(_reads_only, head, block)):
+            outputs = head.caller(leaf)
+        else:
+            outputs = head.caller(leaf.clone())
+        output = find_output(outputs, head.output, len(block))
+        if len(output.table) != len(block) or (must_be_row_wise and not _is_row_wise(output.source)):
+            return None
+        return differentiate(leaf, output)
+
+
+def _reads_only(head: BoundModel, block: Tensor) -> bool:
+    """Check on a copy of two rows that the head does not write to its input, so that the others need no copy."""
+    rows = block[:2].detach().clone().requires_grad_().clone()
+    before = version_of(rows)
+    head.caller(rows)
+    return version_of(rows) == before and torch.equal(rows, block[:2])
+
+
+def _is_row_wise(outputs: Tensor) -> bool:
+    """Check whether the autograd graph is one chain of operations that keep the rows apart."""
+    node = outputs.grad_fn
+    while node is not None and (operand := _ROW_OPERAND.get(node.name())) is not None:
+        earlier = [other for other, _ in node.next_functions]
+        node = earlier.pop(operand)
+        if any(other is not None for other in earlier):
+            return False
+    return node is not None and node.name() == "torch::autograd::AccumulateGrad" and outputs.ndim == 2
