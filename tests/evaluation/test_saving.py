@@ -100,14 +100,14 @@ RUNS = {
 @pytest.mark.parametrize("name", RUNS)
 def test_an_interrupted_run_goes_on_to_the_same_result(name):
     options, wanted = RUNS[name] | {"resume": "run.json"}, run(Noisy(), **RUNS[name])
-    for most in (12, 21):
+    for most in (12, 29):
         with pytest.raises(KeyboardInterrupt):
             run(Noisy(most), **options)
     with pytest.raises(ValueError, match="Finish it"):
         em.Evaluation.load("run.json")
-    assert_same(run(Noisy(30), **options), wanted)
+    assert_same(run(Noisy(38), **options), wanted)
     assert_same(em.Evaluation.load("run.json"), wanted)
-    assert_same(run(Noisy(10), **options), wanted)
+    assert_same(run(Noisy(22), **options), wanted)
 
 
 KILLED = """
@@ -131,7 +131,7 @@ def test_a_killed_run_goes_on_from_its_last_saved_batch():
     saved, rows = len(json.loads(Path("run.json").read_text())["positions"]), []
     explainers = {"x": lambda model, x, target: rows.append(len(x)) or x}
     resumed = evaluate(explainers=explainers, batch_size=4, resume="run.json")
-    assert sum(rows) == 40 - saved + 4 <= 40
+    assert sum(rows) == 40 - saved + 4 * (saved // 4).bit_length() <= 40
     assert_same(resumed, evaluate(explainers=explainers, batch_size=4))
 
 
@@ -177,10 +177,11 @@ def test_a_resumed_run_has_the_entries_of_todays_data():
     assert (list(result.by("site")), len(result.by("day"))) == (["new"], 9)
 
 
-def test_an_explainer_that_never_repeats_itself_can_be_resumed():
+def test_an_explainer_that_never_repeats_itself_cannot_be_told_from_another():
     generator = np.random.default_rng(0)
-    first, again = (run(lambda model, x, target: generator.random(x.shape), resume="run.json") for _ in range(2))
-    assert_same(again, first)
+    run(lambda model, x, target: x**5, resume="run.json")
+    with pytest.raises(ValueError, match="global generators"):
+        run(lambda model, x, target: generator.random(x.shape), resume="run.json")
 
 
 def test_a_report_comes_back_whole():

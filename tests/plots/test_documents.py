@@ -198,3 +198,9 @@ def test_an_image_and_its_edit_have_one_brightness():
     result = evaluate(CNN, (IMAGES, Y), {"dim": em.EditEffect(lambda x: x / 2)})
     picture = result.sample_records.examples["model"]["dim"][0].picture
     np.testing.assert_allclose(picture.edited, picture.sample / 2, atol=2)
+
+
+def test_the_input_that_an_edit_changes_is_the_one_shown():
+    data, edit = ({"table": X, "image": IMAGES}, Y), em.EditEffect(lambda x: {**x, "image": x["image"] / 2})
+    result = evaluate(lambda table, image: MLP(table) + CNN(image), data, {"dim": edit})
+    assert result.sample_records.examples["model"]["dim"][0].picture.kind == "image"

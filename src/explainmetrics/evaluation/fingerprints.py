@@ -16,7 +16,6 @@ from explainmetrics.functional.edits import unedited_scores
 
 _FREQUENCIES = (0.0, 0.7071, 1.6180, 2.6458)  # no two have a simple ratio, so no pattern hides from all of them
 _TOLERANCE = 1e-3  # relative to the batch's typical fingerprint
-_BEYOND_NOISE = 4
 
 
 def of_outputs(explained: ExplainedBatch) -> Tensor:
@@ -42,11 +41,6 @@ def of_inputs(batch: Batch) -> Tensor:
 def agree(saved: Tensor, current: Tensor) -> bool:
     """Check whether every sample's fingerprint is the same, up to rounding."""
     return bool(((saved - current).norm(dim=1) <= _TOLERANCE * saved.norm(dim=1).mean()).all())
-
-
-def differ_by_chance(saved: Tensor, current: Tensor, repeated: Tensor) -> bool:
-    """Check whether the saved fingerprints differ from the current ones about as much as a repetition does."""
-    return bool((saved - current).norm() <= _BEYOND_NOISE * (repeated - current).norm())
 
 
 def _projected(values: Tensor, mask: Tensor | None) -> Tensor:

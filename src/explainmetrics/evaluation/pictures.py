@@ -106,11 +106,13 @@ def _underlying_input(explained: ExplainedBatch) -> InputRole | None:
     return candidates[0] if layer.has_positions and len(candidates) == 1 else None
 
 
-def sample_pictures(model: BoundModel, batch: Batch, rows: Sequence[int], names: Names) -> list[Picture]:
-    """Return a picture of each row without a map, omitting the samples that cannot be drawn."""
+def sample_pictures(
+    model: BoundModel, batch: Batch, rows: Sequence[int], names: Names, role: InputRole | None = None
+) -> list[Picture]:
+    """Return a picture of each row of an input, by default the first. Samples that cannot be drawn are omitted."""
     if texts := texts_in(batch.model_inputs):
         return [of_words([f" {word}" for word in texts[0][row].split()], None) for row in rows]
-    role = next((role for role in model.facts(batch).roles if role.role == "feature"), None)
+    role = role or next((role for role in model.facts(batch).roles if role.role == "feature"), None)
     names = names.for_batch(batch)
     named = dict(zip(batch.names, tensors_in(batch.inputs), strict=True))
     mask, pictures = named.get("attention_mask", batch.attention_mask), []

@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
 from typing import NoReturn, cast
 
 import torch
@@ -25,6 +24,7 @@ from explainmetrics.results.sample_records import SampleRecords
 from explainmetrics.results.settings import first_difference
 
 _WORK_PER_SAVE = 20  # work this many times as long as a save took, so that saving costs about 5%
+_UNSEEDED = " (to repeat itself, a random function must draw from the global generators, which are seeded)"
 
 
 class Progress:
@@ -60,7 +60,7 @@ class Progress:
     def remaining(self, work: Iterable[Readings], runner: Runner) -> Iterator[Readings]:
         """Yield the batches from the first one that is not fully saved. Earlier ones are checked against the file."""
         work = iter(work)
-        for readings in work:
+        for count, readings in enumerate(work, 1):
             batch = readings[self._table]
             if batch.size is None or batch.positions is None or self._table.model.is_sharded:
                 raise ValueError("`resume` needs batches with a row per sample, and a model that is not sharded.")
@@ -70,10 +70,9 @@ class Progress:
             if len(known):
                 saved = self._saved.rows(torch.tensor(rows)[known])
                 self._check_samples(saved, readings, known)
-                # A file without fingerprints can only be told by its scores.
-                self._check_results(
-                    saved, readings, known, runner, rescore=not self._restored or not saved.fingerprints
-                )
+                # Batches 1, 2, 4, 8 and so on are scored again, and all of a file that has only its scores to go by.
+                rescore = count.bit_count() == 1 or not saved.fingerprints
+                self._check_results(saved, readings, known, runner, rescore=rescore)
             if len(known) < len(rows):
                 if self._saved.is_finished or (len(self._saved) and not self._restored and not len(known)):
                     self._raise_mismatch("its samples are different")
@@ -153,28 +152,18 @@ class Progress:
         """Run a saved batch through the model and the edits, and raise if they give anything else now.
 
         The settings cannot capture a function's code or a model's whole state. With ``rescore``, the batch is also
-        explained and scored again. What does not repeat itself may differ as much as two repetitions do.
+        explained and scored again.
         """
-
-        def run() -> SampleRecords:
-            self._table.skips_scores = not rescore
-            runner.update(readings)
-            records = self._table.compute().rows(known)
-            self._table.discard(0)
-            self._table.skips_scores = False
-            return records
-
-        current, repeated = run(), cache(run)
-        noisy = set()
+        self._table.skips_scores = not rescore
+        runner.update(readings)
+        current = self._table.compute().rows(known)
+        self._table.discard(0)
+        self._table.skips_scores = False
         for name, now in current.fingerprints.items():
             if name in saved.fingerprints and not fingerprints.agree(saved.fingerprints[name], now):
-                if not fingerprints.differ_by_chance(saved.fingerprints[name], now, repeated().fingerprints[name]):
-                    self._raise_mismatch(f"{name} now gives other values")
-                noisy.add(name)
+                self._raise_mismatch(f"{name} now gives other values{_UNSEEDED}")
         for explainer, metric in _differing_scores(current, saved) if rescore else ():
-            is_noisy = not noisy.isdisjoint(["the model", f"explainer {explainer!r}", f"the edit of metric {metric!r}"])
-            if not is_noisy and (explainer, metric) not in _differing_scores(current, repeated()):
-                self._raise_mismatch(f"explainer {explainer!r} now scores otherwise under metric {metric!r}")
+            self._raise_mismatch(f"explainer {explainer!r} now scores otherwise under metric {metric!r}{_UNSEEDED}")
 
     def _raise_mismatch(self, reason: str) -> NoReturn:
         raise ValueError(

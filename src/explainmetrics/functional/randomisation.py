@@ -127,15 +127,15 @@ def _correlation(explained: ExplainedBatch, other_maps: Sequence[Tensor]) -> Ten
     """Return each sample's rank correlation with its other map: 1 if both are constant, and 0 if only one is.
 
     Features that are zero in the input and in both maps are left out. Any map that is multiplied by the input shares
-    them, and on sparse data they would decide the correlation.
+    them, and on sparse data they would decide the correlation. If that leaves fewer than two, the score is NaN.
     """
     blocks = [_block(explained, maps) for maps in (explained.maps, other_maps)]
     real = torch.ones_like(blocks[0].values, dtype=torch.bool) if blocks[0].mask is None else blocks[0].mask
     is_shared_zero = real & (blocks[0].values == 0) & (blocks[1].values == 0)
     if explained.model.is_sharded or is_shared_zero.any():  # the ranks of a sharded model must run the same passes
         kept = real & ~(is_shared_zero & _zero_inputs(explained))
-        kept = kept.where(row_count(kept)[:, None] > 1, real)
-        blocks = [x._replace(mask=kept, count=row_count(kept)) for x in blocks]
+        count = row_count(kept)
+        blocks = [x._replace(mask=kept, count=count, valid=x.valid & (count >= x.count.clamp(max=2))) for x in blocks]
     first, second = map(_ranks, blocks)
     return row_cosine(first, second).masked_fill(~(first.any(1) | second.any(1)), 1)
 

@@ -34,6 +34,7 @@ class ParameterRandomisation(_Randomisation):
     """
 
     asks = "How alike does the map stay when all that the model has learned is erased?"
+    nan_causes = "NaN or inf attributions, or fewer than two features that are not zero"
 
     def score(self, explained: ExplainedBatch) -> Tensor:
         return similarity_under_random_weights(explained)
@@ -60,7 +61,9 @@ class TargetRandomisation(_Randomisation):
     """
 
     asks = "How alike does the map stay when another class is explained?"
-    nan_causes = "a model with one output or two probabilities, which has no other class; or NaN or inf attributions"
+    nan_causes = (
+        f"a model with one output or two probabilities, which has no other class; {ParameterRandomisation.nan_causes}"
+    )
 
     def score(self, explained: ExplainedBatch) -> Tensor:
         return similarity_to_another_class(explained)

@@ -41,7 +41,7 @@ def finding(models: Sequence[NamedResult], explainer: str, metric: str, *, diffe
     records, rows = models[0].records, [x.row(explainer, metric) for x in models]
     facts, measure = records.metrics[metric], _edit_measure(records, metric)
     is_share = measure is not None and facts.highest == 1
-    scale, unit = (100, "%" if measure == "flips" else " points") if is_share else (1, "")
+    scale, unit = (100, "% of the samples" if measure == "flips" else " points") if is_share else (1, "")
     spec = ".1f" if is_share else number_format(row.mean for row in rows)
     amounts = [number(scale * row.mean, spec) + unit for row in rows]
     bars = [Bar(x.name, row.mean, row.low, row.high, text) for x, row, text in zip(models, rows, amounts, strict=True)]
@@ -64,6 +64,7 @@ def finding(models: Sequence[NamedResult], explainer: str, metric: str, *, diffe
         sentences.append("So it moves them in opposite directions.")
     else:
         left = "cannot be told from 0" if _may_be_zero(rows[weaker]) else "is not 0 either"
+        left = "has the other sign" if rows[0].mean * rows[1].mean < 0 and not _may_be_zero(rows[weaker]) else left
         sentences.append(f"So it matters less to {models[weaker]}, where its effect {left}.")
     return " ".join(sentences), BarChart(f"The effect of “{metric}”", bars)
 
