@@ -105,9 +105,9 @@ def test_an_interrupted_run_goes_on_to_the_same_result(name):
             run(Noisy(most), **options)
     with pytest.raises(ValueError, match="Finish it"):
         em.Evaluation.load("run.json")
-    assert_same(run(Noisy(38), **options), wanted)
+    assert_same(run(Noisy(), **options), wanted)
     assert_same(em.Evaluation.load("run.json"), wanted)
-    assert_same(run(Noisy(22), **options), wanted)
+    assert_same(run(Noisy(30), **options), wanted)  # of 40 rows
 
 
 KILLED = """

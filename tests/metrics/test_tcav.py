@@ -298,3 +298,37 @@ def test_cavs_can_be_assigned():
     metric.cavs = nn.Parameter(CAVS.clone())
     torch.testing.assert_close(metric(INPUTS), reference.tcav(MODEL, INPUTS, CAVS, 1).float())
     assert not list(metric.parameters())
+
+
+class Counting(nn.Linear):
+    """It writes to its input and to its weights, and draws a number."""
+
+    def forward(self, x):
+        self.weight.data += 1
+        torch.rand(1)
+        return super().forward(x.relu_())
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+@pytest.mark.parametrize("scale", [1, 1e-30, 1e30])
+@pytest.mark.parametrize("first", [nn.Linear, Counting])
+def test_blocks_of_rows_give_the_formula_and_change_nothing(first, scale, labelled, monkeypatch):
+    monkeypatch.setattr("explainmetrics.model.plain_head._CPU_BLOCK", 200)
+    monkeypatch.setattr("explainmetrics.model.plain_head._COPIED_UP_TO", 0)
+    head, x, cavs = nn.Sequential(first(9, 5), nn.GELU(), nn.Linear(5, 2)), torch.randn(70, 9), torch.randn(3, 9)
+    labels = torch.arange(70) % 2 if labelled else None
+    exact = x.double().requires_grad_()
+    (gradients,) = torch.autograd.grad(copy.deepcopy(head).double()(exact + 0)[:, 1].sum(), exact)
+    wanted = (gradients @ cavs.double().T > 0)[slice(1, None, 2) if labelled else slice(None)]
+    head[2].weight.data *= scale
+    before = copy.deepcopy((x, head.state_dict(), torch.get_rng_state()))
+    found = em.functional.tcav_score(x, head, cavs * scale, 1, labels=labels)
+    torch.testing.assert_close(found, wanted.float().mean(0))
+    torch.testing.assert_close((x, head.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
+
+
+def test_an_absurd_number_of_classes_is_refused_at_once():
+    with pytest.raises(ValueError, match="`num_classes` stands for"):
+        em.TCAVScore(None, torch.eye(2), num_classes=10**12)
+    with pytest.raises(ValueError, match="`targets` stands for"):
+        em.run_tcav(nn.Linear(2, 2), "", {"a": torch.eye(2)}, torch.eye(2), torch.eye(2), targets=range(10**12))

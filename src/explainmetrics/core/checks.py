@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+_MOST_CLASSES = 2**20
 MOST_REPEATS = 200_000  # more than a step for each value of a 224 x 224 image
 
 
@@ -23,6 +24,13 @@ def check_count(name: str, value: object, minimum: int = 1) -> int:
     count = as_index(value)
     if count is None or count < minimum:
         raise ValueError(f"`{name}` must be an integer of at least {minimum}, got {value!r}.")
+    return count
+
+
+def check_class_count(name: str, value: object) -> int:
+    """Validate a number of classes like :func:`check_count`, and raise if no model has that many."""
+    if (count := check_count(name, value)) > _MOST_CLASSES:
+        raise ValueError(f"`{name}` stands for {count:,} classes, and at most {_MOST_CLASSES:,} can be scored.")
     return count
 
 

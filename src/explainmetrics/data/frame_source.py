@@ -110,8 +110,11 @@ class _Coder:
     def encode(self, series: Any) -> Floats:
         if self._column.has_stable_codes:
             return self._column.encoded(series)
+        places = slice(None)
+        if series.dtype != object:  # look up each distinct value once; objects may be unhashable
+            places, series = series.factorize(use_na_sentinel=False)
         pairs = zip(series.tolist(), series.isna().tolist(), strict=True)
-        return np.array([np.nan if is_missing else self._code_of(value) for value, is_missing in pairs], float)
+        return np.array([np.nan if is_missing else self._code_of(value) for value, is_missing in pairs], float)[places]
 
     def encoded_checked(self, series: Any, what: str) -> Floats:
         """Encode values that the user has given for this column, and raise if it cannot hold them."""

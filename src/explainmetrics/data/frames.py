@@ -39,7 +39,12 @@ class Column:
         values = series.dropna()
         if series.dtype.kind == "O" and all(isinstance(x, Number | np.bool_) for x in values):
             return cls(name, series.dtype, None)
-        return cls(name, series.dtype, tuple(sorted({*map(str, values)})), has_stable_codes=False)
+        return cls(
+            name,
+            series.dtype,
+            tuple(sorted({*map(str, values if series.dtype == object else values.unique())})),
+            has_stable_codes=False,
+        )
 
     @property
     def codes(self) -> Array2D:
@@ -55,6 +60,9 @@ class Column:
     def encoded(self, series: Any) -> Array2D:
         """Return the series as floats, with categories as their codes and missing values as NaN."""
         if self.levels is not None:
+            if series.dtype != object and len(series) > 2 * len(self.levels):  # look up each distinct value once
+                places, distinct = series.factorize(use_na_sentinel=False)
+                return np.asarray(self.encoded(type(series)(distinct).astype(object))[places])
             values = series.astype(object)
             values = values if self.has_stable_codes else values.map(str, na_action="ignore")
             series = values.map(dict(zip(self.levels, self.codes, strict=True)))

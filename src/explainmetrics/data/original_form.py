@@ -97,7 +97,7 @@ def _frame_with_other_rows(frame: Any, rows: Any) -> Any:
     """Keep the first of ``rows``. In the others, each column holds one value that differs from the first row's."""
     few = frame.iloc[rows.numpy()].copy()
     for column, (_, series) in enumerate(frame.items()):
-        texts = series.astype(str).to_numpy(object)
-        other = int((texts != texts[int(rows[0])]).argmax())
+        codes = (series.astype(str) if series.dtype == object else series).factorize()[0]
+        other = int((codes != codes[int(rows[0])]).argmax())
         few.isetitem(column, series.iloc[[int(rows[0]), *[other] * (len(rows) - 1)]].set_axis(few.index))
     return few

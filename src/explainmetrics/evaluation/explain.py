@@ -11,6 +11,7 @@ from torch import Tensor
 from explainmetrics.core.checks import as_index
 from explainmetrics.core.rows import per_row
 from explainmetrics.core.signatures import parameter_names
+from explainmetrics.core.swallowed_errors import suppress_model_errors
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import FeatureNames, Forward, Inputs, Labels, Layer, MaskFn, Model
 from explainmetrics.data.batch import Batch, check_row_count
@@ -21,6 +22,8 @@ from explainmetrics.data.nested import listed
 from explainmetrics.evaluation.loop.evaluator import ReadingOptions
 from explainmetrics.explainer_registry import Method, explained_layer, make_explainer
 from explainmetrics.explainers.base import Explainer, Request
+from explainmetrics.explainers.gradient import GradientExplainer
+from explainmetrics.explainers.plain_gradients import plain_attributions
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.estimators import output_index
 from explainmetrics.model.task import TaskOption
@@ -92,7 +95,14 @@ def explain(
     target = output_index(model, forward, target)
     if isinstance(target, str) and target != "prediction":
         raise ValueError(f"`target` must be 'prediction', an output's index or a class per sample; got {target!r}.")
+    is_bare = not (create_graph or attribute_kwargs) and all(
+        x is None for x in (layer, forward, mask, features, batch_size)
+    )
     run, bound = partial(_explain_inputs, method, inputs, target, features, options), options.bind(model, layer)
+    if type(method) is GradientExplainer and is_bare and task == "auto":
+        with suppress_model_errors("Taking the gradients without a probe"):  # the general path explains an error
+            if (maps := plain_attributions(bound, inputs, target, times_input=method.times_input)) is not None:
+                return maps
     return run_for_loss(run, bound) if create_graph else run(bound)
 
 

@@ -17,6 +17,8 @@ from explainmetrics.model.probing.input_roles import InputRole
 from explainmetrics.model.replacement import default_fill
 from explainmetrics.model.sizing import rows_that_fit
 
+_MOST_GAUSS_STEPS = 2000  # NumPy finds the nodes as eigenvalues, in cubic time and quadratic memory
+
 
 def _captum() -> ModuleType:
     try:
@@ -36,7 +38,12 @@ class IntegratedGradients(CaptumExplainer):
 
     def __init__(self, options: Options) -> None:
         _captum()  # fail now if Captum is missing, and not after the first epoch
-        check_repeats("n_steps", options.get("n_steps", 1))
+        steps = check_repeats("n_steps", options.get("n_steps", 1))
+        if steps > _MOST_GAUSS_STEPS and options.get("method", "gausslegendre") == "gausslegendre":
+            raise ValueError(
+                f"`n_steps` is {steps:,}, and placing more than {_MOST_GAUSS_STEPS:,} steps by Gauss's rule takes long "
+                "and much memory. Take fewer, or add `'method': 'riemann_middle'`."
+            )
         super().__init__(None, options)
         self.explains_rows_alone, self.is_random = options.keys() <= {"n_steps", "method"}, False
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from typing_extensions import TypeAliasType
 
-from explainmetrics.core.checks import check_count, device_for_64_bit, float_dtype
+from explainmetrics.core.checks import check_class_count, device_for_64_bit, float_dtype
 from explainmetrics.core.rows import per_row, row_peak, unit_scale
 from explainmetrics.core.torch_private import uncompiled
 from explainmetrics.core.types import ArrayLike, Labels, Target
@@ -282,7 +282,7 @@ def _read_labels(labels: Labels | None, size: int, num_classes: int | None) -> T
     if num_classes is not None:
         if label_tensor is None:
             raise ValueError("With `num_classes`, each sample is scored for its own class: pass `labels`.")
-        check_labels(label_tensor, check_count("num_classes", num_classes))
+        check_labels(label_tensor, check_class_count("num_classes", num_classes))
     return label_tensor
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
-from explainmetrics.core.checks import check_count, distinct
+from explainmetrics.core.checks import check_class_count, distinct
 from explainmetrics.core.types import ArrayLike, Labels, NanStrategy, Target
 from explainmetrics.data.conversion import as_tensor
 from explainmetrics.functional.tcav import (
@@ -106,7 +106,7 @@ class TCAVScore(SignCounter):
     ) -> None:
         super().__init__(nan_strategy, **kwargs)
         self._head, self.target = ModelReference(head), check_target(target)
-        self.num_classes = None if num_classes is None else check_count("num_classes", num_classes)
+        self.num_classes = None if num_classes is None else check_class_count("num_classes", num_classes)
         self._add_counts(self.num_classes or 1, 0)
         self._assign(cavs)
 

@@ -11,6 +11,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from explainmetrics.core.swallowed_errors import suppress_model_errors
 from explainmetrics.core.torch_private import version_of
 from explainmetrics.data.batch import Batch
 from explainmetrics.model.bound import BoundModel
@@ -34,7 +35,7 @@ def blocks_of(head: BoundModel, embeddings: Tensor) -> list[slice]:
         return []
     if head.is_sharded or head.estimator is not None or torch.is_autocast_enabled(embeddings.device.type):
         return []
-    if not weights or any(x.dtype != embeddings.dtype or x.device != embeddings.device for x in weights):
+    if any(x.dtype != embeddings.dtype or x.device != embeddings.device for x in weights):
         return []
     # Weights that do not fit into the cache are read once for each block, and so need larger blocks.
     elements = max(_CPU_BLOCK if embeddings.is_cpu else _DEVICE_BLOCK, sum(x.numel() for x in weights))
@@ -44,18 +45,23 @@ def blocks_of(head: BoundModel, embeddings: Tensor) -> list[slice]:
 
 def if_plain(head: BoundModel, block: Tensor, differentiate: Callable[[Tensor, Output], T]) -> T | None:
     """Run the head on a block, and return ``differentiate(leaf, output)``. Return None if the head is not plain."""
-    # The graph is tried first, unless it has failed to show anything before.
-    if head.cache.is_empty and block.ndim == 2:
-        result = _run(head, block, differentiate, must_be_row_wise=True)
-        head.caller.guard.note_whole_pass()
-        if result is not None:
-            return result
+    if head.cache.is_empty and block.ndim == 2:  # the graph is tried first, unless it has failed to show anything
+        with suppress_model_errors("Differentiating a head without a probe"):  # an error of any size recurs later
+            if (result := if_row_wise(head, block, differentiate)) is not None:
+                return result
     facts = head.facts(Batch.of(block))
     is_plain = facts.scale == "logit" and facts.work is not None and facts.depth == "inputs"
     is_plain = is_plain and facts.repeats_backward and facts.coarsest in (torch.float32, torch.float64)
     if not is_plain or not facts.sites[0].has_gradient or facts.sites[0].sample_axes != [0]:
         return None
     return _run(head, block, differentiate, must_be_row_wise=False)
+
+
+def if_row_wise(head: BoundModel, block: Tensor, differentiate: Callable[[Tensor, Output], T]) -> T | None:
+    """Do as :func:`if_plain`, but only if the autograd graph shows that the head is plain."""
+    result = _run(head, block, differentiate, must_be_row_wise=True)
+    head.caller.guard.note_whole_pass()
+    return result
 
 
 def _run(

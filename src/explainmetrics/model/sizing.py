@@ -18,13 +18,15 @@ _MOST_ON_CPU, _MOST_ON_DEVICE = 2**27, 2**30
 _BYTES_PER_ELEMENT = 16  # an activation and its gradient in float32, in half of the free memory
 
 
-def rows_that_fit(model: BoundModel, batch: Batch) -> int:
+def rows_that_fit(model: BoundModel, batch: Batch, *, keeps_graph: bool = True) -> int:
     """Return how many rows like this batch's one pass should take, or 0 if rows must stay in their own batch."""
     facts, inputs = model.facts(batch), tensors_in(batch.inputs)
     if (work := facts.work) is None or not batch.size or model.keeps_state:
         return 0
     total, largest = _ON_CPU if inputs[0].device.type == "cpu" else _ON_DEVICE
     largest = max(largest, work.weights // 4)  # weights too large for the CPU cache need more rows to pay off
+    if not keeps_graph:  # only the largest activation takes memory
+        total = max(total, 4 * work.weights)
     rows = int(min(total / work.total, largest / work.largest) / work.growth(inputs, batch.size))
     rows = min(rows, model.batch_size or rows)
     will_regroup = rows > 1 and (rows >= 2 * min(batch.size, 32) or "attention_mask" in batch.names)

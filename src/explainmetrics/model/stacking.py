@@ -42,7 +42,7 @@ class Stacker:
 
     def __init__(self, model: BoundModel, batch: Batch) -> None:
         self._model, self._batch, self._facts = model, batch, model.facts(batch)
-        self._rows = rows_that_fit(model, batch)
+        self._rows = rows_that_fit(model, batch, keeps_graph=False)
         self._intact: Tensor | None = None
         self._groups: list[_Group] | None = None
         if (spans := self._find_spans()) is not None:

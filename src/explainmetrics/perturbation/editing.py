@@ -55,7 +55,8 @@ def edited(edits: Sequence[Edit], batch: Batch, model: BoundModel, seed: int) ->
             rows = batch.dataset_indices(whole.size or 1, "The data", "pass a list of batches")
             results = [rows_of(x, rows) for x in model.cache.once((key, "whole"), partial(editor.apply, whole))]
         else:
-            parts = [editor.apply(part, may_split=mixes_rows is False) for part in batch.split_as_joined()]
+            pieces = [batch] if mixes_rows is False else batch.split_as_joined()
+            parts = [editor.apply(piece, may_split=mixes_rows is False) for piece in pieces]
             results = [joined(each) for each in zip(*parts, strict=True)]
     return [Batch.of(result) for result in results]
 
@@ -133,7 +134,7 @@ class _Editor:
                 start = random_state(device)
                 result, has_drawn = _applied(edit, batch), random_state(device) != start
             results.append(result := _in_original_order(result, batch, is_random=has_drawn))
-            if not has_drawn and _has_moved_rows(result, batch):
+            if not has_drawn and (batch.size or 0) > 1 and _has_moved_rows(result, batch):
                 raise ValueError(_REORDERED)
             is_random |= has_drawn
         return results, is_random
@@ -183,10 +184,12 @@ def _has_moved_rows(result: Any, batch: Batch) -> bool:
     if not is_frame(result) or len(batch.frames) != 1 or batch.frame_rows is None or not result.columns.is_unique:
         return False
     original, moved = batch.frames[0].iloc[batch.frame_rows.numpy()], []
-    for name in original.columns.intersection(result.columns):
+    names = [name for name in original.columns if name in result.columns] if original.columns.is_unique else []
+    columns = ((original[name].array, result[name].array) for name in names)
+    if any(before.equals(after) and not before[1:].equals(before[:-1]) for before, after in columns):
+        return False  # a column that varies is still in its place
+    for name in names:
         before, after = row_keys(original[[name]]), row_keys(result[[name]])
-        if before == after and len(set(before)) > 1:
-            return False
         if before != after and sorted(before) == sorted(after):
             moved.append(name)
     is_pure_shuffle = _same_rows(original, result)

@@ -244,11 +244,14 @@ class Experiment:
         ]
         needed = (number for number, change in enumerate(changes) if not (change.is_none and uses_cache))
         numbers = list({slots[n][1]: n for n in needed if slots[n][1] not in slots[n][0]}.values())
+        found = None  # one buffer for all: small tensors between the passes' large ones would fragment the heap
         for run in self.chunk_ranges(len(numbers)):
-            chosen = numbers[run.start : run.stop]
-            for number, values in zip(chosen, self._values(inputs(chosen)), strict=True):
-                cache, name = slots[number]
-                cache[name] = values
+            values = self._values(inputs(numbers[run.start : run.stop]))
+            found = values.new_empty(len(numbers), values.shape[1]) if found is None else found
+            found[run.start : run.stop] = values
+        for number, values in zip(numbers, () if found is None else found, strict=True):
+            cache, name = slots[number]
+            cache[name] = values
         return torch.stack([cache.get(name, self.before) for cache, name in slots], dim=1)
 
     def features(self, *, signed: bool = True) -> Features:

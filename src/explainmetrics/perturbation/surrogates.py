@@ -1,4 +1,4 @@
-"""LIME and Kernel SHAP: linear models of the output over random subsets of units, drawn and fitted per sample."""
+"""LIME and Kernel SHAP: linear models of the output over random subsets of units."""
 
 from collections.abc import Callable
 from functools import partial
@@ -17,9 +17,11 @@ from explainmetrics.perturbation.experiment import Change, Experiment
 BoolArray = NDArray[np.bool_]
 # Takes a generator, the number of units and the number of draws. Returns each subset's kept units and its weight.
 Draw = Callable[[np.random.Generator, int, int], tuple[BoolArray, Floats]]
+# Takes the subsets, their weights and ``(n_subsets, n_samples)`` outputs. Returns ``(n_units, n_samples)`` values.
 FitFn = Callable[[BoolArray, Floats, Floats], Floats]
 
 _FEWEST_DRAWS, _DRAWS_PER_UNIT, _MOST_UNITS = 128, 4, 2048
+_MOST_UNITS_ALONE = 64
 _KERNEL_WIDTH = 0.25  # in the cosine distance of a subset from the whole
 _RIDGE = 1e-9  # relative to the weights' sum: just enough to solve an underdetermined fit
 
@@ -48,21 +50,37 @@ def _fitted(experiment: Experiment, name: str, draws: int | None, draw: Draw, fi
             f"{name!r} would fit {max(counts):,} units per sample, and takes at most {_MOST_UNITS:,}. Pass larger "
             "`segments` in `attribute_kwargs`."
         )
-    subsets = []
-    for key, count in zip(experiment.keys.tolist(), counts, strict=True):
-        generator = np.random.default_rng(seed_of(experiment.seed, name, key))
-        subsets.append(draw(generator, count, draws or max(_FEWEST_DRAWS, _DRAWS_PER_UNIT * count)))
+    # Samples with many units share their subsets, and so one fit. Others have their own, seeded by their content.
+    rows_by_draw: dict[tuple[int, int | None], list[int]] = {}
+    for row, (key, count) in enumerate(zip(experiment.keys.tolist(), counts, strict=True)):
+        rows_by_draw.setdefault((count, None if count > _MOST_UNITS_ALONE else key), []).append(row)
+    subsets = [
+        draw(
+            np.random.default_rng(seed_of(experiment.seed, name, key)),
+            count,
+            draws or max(_FEWEST_DRAWS, _DRAWS_PER_UNIT * count),
+        )
+        for count, key in rows_by_draw
+    ]
     real = np.ones(units.values.shape, bool) if units.mask is None else units.mask.numpy(force=True)
-    is_removed = np.zeros((experiment.max_over_ranks(max(len(kept) for kept, _ in subsets)), *real.shape), bool)
-    for row, (kept, _) in enumerate(subsets):
-        is_removed[: len(kept), row, real[row]] = ~kept
-    changes = [Change((name, draws, number), any_map=True) for number in range(len(is_removed))]
+    # One table for all subsets, whose column 0 stands for padding, and the place of each sample's units in it.
+    most_draws = experiment.max_over_ranks(max(len(kept) for kept, _ in subsets))
+    is_removed, columns = np.zeros((most_draws, 1 + sum(count for count, _ in rows_by_draw)), bool), real.cumsum(1)
+    start = 0
+    for rows, (kept, _) in zip(rows_by_draw.values(), subsets, strict=True):
+        is_removed[: len(kept), start + 1 : start + 1 + kept.shape[1]] = ~kept
+        columns[rows] += start
+        start += kept.shape[1]
+    columns *= real
     outputs = experiment.after(
-        changes, lambda rows: experiment.removed(torch.from_numpy(is_removed[rows]).to(units.valid))
-    )
+        [Change((name, draws, number), any_map=True) for number in range(most_draws)],
+        lambda numbers: experiment.removed(torch.from_numpy(is_removed[numbers].take(columns, 1)).to(units.valid)),
+    ).numpy(force=True)
     values = np.zeros(real.shape)
-    for row, ((kept, weights), row_outputs) in enumerate(zip(subsets, outputs.numpy(force=True), strict=True)):
-        values[row, real[row]] = fit(kept, weights, row_outputs[: len(kept)]) if kept.size else 0
+    for rows, (kept, weights) in zip(rows_by_draw.values(), subsets, strict=True):
+        fitted = fit(kept, weights, outputs[rows, : len(kept)].T).T if kept.size else np.zeros((len(rows), 0))
+        for row, coefficients in zip(rows, fitted, strict=True):
+            values[row, real[row]] = coefficients
     return torch.from_numpy(values)
 
 
@@ -101,8 +119,8 @@ def _least_squares(kept: BoolArray, weights: Floats, outputs: Floats) -> Floats:
 def _constrained_least_squares(kept: BoolArray, weights: Floats, outputs: Floats) -> Floats:
     """Fit values that add up to the total: each unit starts with an even share, and the fit only redistributes."""
     shares, total = kept.mean(1), outputs[-1] - outputs[0]
-    moved = _ridge_solve(kept - shares[:, None], weights, outputs - outputs[0] - shares * total)
-    return cast(Floats, moved - moved.mean() + total / kept.shape[1])
+    moved = _ridge_solve(kept - shares[:, None], weights, outputs - outputs[0] - shares[:, None] * total)
+    return cast(Floats, moved - moved.mean(0) + total / kept.shape[1])
 
 
 def _ridge_solve(rows: Floats, weights: Floats, targets: Floats) -> Floats:

@@ -32,6 +32,7 @@ class WatchedSteps:
         self._trainer, self._root, self._followers, self._named = trainer, trainer.lightning_module, followers, named
         members = (x for owner in (self._root, *type(self._root).__mro__) for x in vars(owner).values())
         self.is_compiled = runs_compiled(self._root) or any(is_compiled(x) for x in members if _is_function(x))
+        self._is_sharded = is_sharded(self._root)
         self._focuses: dict[int, Focus] = {}
         self._warmed_up: set[object] = set()
 
@@ -96,7 +97,7 @@ class WatchedSteps:
         if call.parent is not None or call.arguments is None or not torch.is_inference_mode_enabled():
             return
         shapes = tuple(x.shape for _, x in tensors_by_path(call.arguments))
-        key = call.name, () if is_sharded(self._root) else shapes  # a sharded model's ranks must all warm up together
+        key = call.name, () if self._is_sharded else shapes  # a sharded model's ranks must all warm up together
         if key in self._warmed_up:
             return
         self._warmed_up.add(key)

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from operator import length_hint
 from typing import Literal, NamedTuple, get_args
 
 from torch import Tensor, nn
@@ -16,7 +17,7 @@ from explainmetrics.concepts.examples.images import Transform
 from explainmetrics.concepts.fitting.solvers import Solver, check_solver
 from explainmetrics.concepts.sinks import Sinks, read_sinks
 from explainmetrics.core import files
-from explainmetrics.core.checks import as_index, check_alpha, check_choice, check_repeats, distinct
+from explainmetrics.core.checks import as_index, check_alpha, check_choice, check_class_count, check_repeats, distinct
 from explainmetrics.core.types import Examples, FilePath, Layer, Layers, NanStrategy
 from explainmetrics.evaluation.loop.evaluator import ReadingKwargs, ReadingOptions
 from explainmetrics.functional.tcav import CAVsLike, cav_names, read_cavs
@@ -161,12 +162,14 @@ def _read_targets(targets: Targets | None) -> tuple[list[int | str], list[int] |
     if isinstance(targets, Mapping):
         given = list(targets.values())
     elif isinstance(targets, Iterable) and as_index(targets) is None:
+        check_class_count("targets", length_hint(targets) or 1)
         given = list(targets)
     classes = [index for index in map(as_index, given) if index is not None and index >= 0]
     if not classes or len(classes) < len(given) or len(set(classes)) < len(classes):
         raise ValueError(
             f"`targets` must be distinct class indices from 0, or a mapping of names to them; got {targets!r}."
         )
+    check_class_count("targets", max(classes) + 1)
     return list(distinct(targets)) if isinstance(targets, Mapping) else list(classes), classes
 
 

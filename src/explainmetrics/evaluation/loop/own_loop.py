@@ -20,9 +20,11 @@ from explainmetrics.evaluation.loop.regrouping import joined
 from explainmetrics.evaluation.loop.runner import Runner
 from explainmetrics.evaluation.resuming import Progress
 from explainmetrics.model.execution.calling import owner
+from explainmetrics.model.execution.estimators import Estimator
 from explainmetrics.model.execution.modes import is_sharded
 
 _SECONDS_BETWEEN_CHECKS = 2.0
+_ESTIMATOR_ROWS = 2**14
 
 
 def run(
@@ -43,7 +45,9 @@ def run(
     lead, has_shards = evaluators[0], is_sharded(owner(model))
     with runtime.failing_together(), keep_random_state(runtime.device), torch.inference_mode(False), torch.no_grad():
         unpacks, options = lead.options.unpack is not None, lead.options
-        source = IteratedSource(data, options.step, options.seed, runtime, unpacks=unpacks, regions=regions)
+        source = IteratedSource(
+            data, _rows_per_batch(model, evaluators), options.seed, runtime, unpacks=unpacks, regions=regions
+        )
         source.offset_by_lower_ranks()
         if any(evaluator.options.max_samples for evaluator in evaluators):
             source.find_population()
@@ -66,6 +70,13 @@ def run(
                     progress.note_batch(runner)
             runner.finish()
     return source
+
+
+def _rows_per_batch(model: Model, evaluators: Sequence[Evaluator]) -> int:
+    """Return the batch size for data that is not batched. A call of an estimator costs as much as many rows do."""
+    (lead, *others), options = evaluators, evaluators[0].options
+    only_predicts = not (others or lead.takes_gradients) and Estimator.of(model, options.forward) is not None
+    return _ESTIMATOR_ROWS if only_predicts and not (options.batch_size or lead.max_batches) else options.step
 
 
 def _read_batches(

@@ -27,8 +27,11 @@ PASS_LOCK = threading.RLock()
 
 def is_sharded(module: nn.Module) -> bool:
     """Check for FSDP or ZeRO-3, where each forward pass is a collective, so that all ranks must run the same passes."""
-    modules, weights = Parts.of(module)
-    return any(map(is_managed_by_fsdp, modules)) or are_partitioned(weights)
+    return are_sharded(Parts.of(module))
+
+
+def are_sharded(parts: Parts) -> bool:
+    return any(map(is_managed_by_fsdp, parts.modules)) or are_partitioned(parts.weights)
 
 
 @contextmanager

@@ -11,11 +11,12 @@ from torch.nn.modules.lazy import LazyModuleMixin
 from torchmetrics import Metric
 
 from explainmetrics.core.torch_private import CALL_METHODS, buffer_slots
-from explainmetrics.model.execution.modes import is_sharded
+from explainmetrics.model.execution.modes import are_sharded
 from explainmetrics.model.execution.parts import Parts, has_any
 from explainmetrics.model.execution.state_guard import is_copied, is_lazy
 
 _NO_STATE = frozenset((*vars(nn.Module()), *CALL_METHODS, "validation_step", "test_step"))
+_IMMUTABLE = frozenset((bool, int, float, str, tuple, type(None)))
 
 
 class Snapshot:
@@ -28,14 +29,19 @@ class Snapshot:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        modules = Parts.of(model).modules
-        self.in_train_mode = [part for part in modules if part.training]
-        modules = [part for part in modules if not isinstance(part, Metric)]
+        parts = Parts.of(model)
+        self.in_train_mode = [part for part in parts.modules if part.training]
+        modules = parts.modules
+        if has_any(modules, Metric):
+            modules = [part for part in modules if not isinstance(part, Metric)]
         if has_any(modules, LazyModuleMixin):  # lazy modules must keep the tensors that their first pass builds
             modules = [part for part in modules if not is_lazy(part)]
         # Skip plain attributes under FSDP: FSDP1 keeps the weights there, and swaps them itself.
-        places = [*map(buffer_slots, modules), *([] if is_sharded(model) else map(vars, modules))]
-        self._states = [(place, {name: _copied(x) for name, x in _state(place).items()}) for place in places]
+        places = [*map(buffer_slots, modules), *([] if are_sharded(parts) else map(vars, modules))]
+        self._states = [(place, _state(place)) for place in places]
+        for _, state in self._states:
+            if not _IMMUTABLE.issuperset(map(type, state.values())):
+                state.update({name: _copied(x) for name, x in state.items()})
 
     @contextmanager
     def restored(self) -> Iterator[None]:
@@ -49,7 +55,9 @@ class Snapshot:
 
 
 def _state(place: MutableMapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in place.items() if name not in _NO_STATE}
+    if type(place) is not dict:  # TorchScript's
+        return {name: value for name, value in place.items() if name not in _NO_STATE}
+    return {name: place[name] for name in place.keys() - _NO_STATE} if "training" in place else place.copy()
 
 
 def _copied(value: object) -> object:
@@ -60,7 +68,10 @@ def _copied(value: object) -> object:
 
 def _assign(states: list[tuple[MutableMapping[str, Any], dict[str, Any]]]) -> None:
     for place, state in states:
-        for name in set(place.keys()) - state.keys() - _NO_STATE:
+        for name in set(place.keys()).difference(state, _NO_STATE):
             del place[name]
-        for name, value in state.items():
-            place[name] = value
+        if type(place) is dict:
+            place.update(state)
+        else:
+            for name, value in state.items():
+                place[name] = value

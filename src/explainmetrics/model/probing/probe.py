@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from explainmetrics.core.randomness import keep_random_state
+from explainmetrics.core.randomness import reseeded
 from explainmetrics.core.subclasses import as_plain
 from explainmetrics.core.swallowed_errors import logging_errors, suppress_model_errors
 from explainmetrics.data.batch import HELD, Batch
@@ -109,7 +109,7 @@ class Probe:
         hooks = replace(hooks, layers=self.layers, grad=grad, variables=variables, tested=self.tested)
         with self.measuring(grad=grad), ExitStack() as stack:
             if not has_lazy(Parts.of(self.module).weights):  # lazy weights must keep their random initialisation
-                stack.enter_context(keep_random_state(None, seed))
+                stack.enter_context(reseeded(None, seed))
             if depth == "inputs":
                 stack.enter_context(differentiable_embeddings(self.module))
             yield stack.enter_context(record(self.call, inputs, self.names, hooks))
