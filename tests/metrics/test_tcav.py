@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torchmetrics.wrappers import ClasswiseWrapper
 
+import explainmetrics as em
 from explainmetrics import CAVs, TCAVScore
 from explainmetrics.functional import concept_sensitivity, tcav_score
 from tests.support import reference

@@ -80,6 +80,13 @@ def loaders_of(trainer: Trainer) -> list[object]:
     return list(CombinedLoader(trainer.test_dataloaders if trainer.testing else trainer.val_dataloaders).flattened)
 
 
+def num_batches_of(trainer: Trainer, loader: int) -> float:
+    """Return how many batches the running loop takes from a DataLoader, which is infinite if that is not known."""
+    if trainer.sanity_checking:
+        return trainer.num_sanity_val_batches[loader]
+    return (trainer.num_test_batches if trainer.testing else trainer.num_val_batches)[loader]
+
+
 def check_has_batches(callback: str, trainer: Trainer, pl_module: LightningModule) -> None:
     """Raise if this rank has only empty validation DataLoaders.
 

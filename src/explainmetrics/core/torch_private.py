@@ -151,6 +151,9 @@ def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
-def version_of(tensor: Tensor) -> int:
-    """Return the counter that each in-place operation on the tensor, or on a view of it, increases."""
-    return tensor._version
+def version_of(tensor: Tensor) -> int | None:
+    """Return the counter that each in-place operation on the tensor increases. An inference tensor has none."""
+    try:
+        return tensor._version
+    except RuntimeError:
+        return None

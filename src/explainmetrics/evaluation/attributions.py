@@ -156,6 +156,9 @@ class AttributionEvaluator(Evaluator):
         self._reads_sign = any(intake.reads_sign for intake in self._intakes[0])
         self.needs_regions, self.takes_gradients = metric_needing_regions(metrics), need_attributions(metrics)
         self.explains_inputs = self.takes_gradients and layer is None and options.features is None
+        self.takes_joined_batches = explainer.explains_rows_alone and all(
+            isinstance(x, SampleMetric) and x.takes_explained_batch for x in metrics.values()
+        )
         self._has_counted: dict[int, Tensor] = {}
         self.metrics = [dict(metrics)]
         self.extremes: list[Extremes] = []

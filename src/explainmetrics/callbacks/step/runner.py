@@ -1,5 +1,6 @@
 """The runner under Lightning, which wraps the user's step to evaluate each batch."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -18,18 +19,26 @@ from explainmetrics.callbacks.step.plan import Route, StepOptions
 from explainmetrics.callbacks.step.quiet import run_without_side_effects, without_logging
 from explainmetrics.callbacks.step.record import StepRecord
 from explainmetrics.callbacks.step.refusals import explaining_model_errors
+from explainmetrics.callbacks.step.waiting import Stillness, Waiting
 from explainmetrics.callbacks.step.watched_steps import WatchedSteps
+from explainmetrics.callbacks.trainer import num_batches_of
 from explainmetrics.core.randomness import in_training_thread
 from explainmetrics.core.runtime import Runtime
+from explainmetrics.core.swallowed_errors import logging_errors
 from explainmetrics.data.batch import Batch
 from explainmetrics.data.loading.source import Source
 from explainmetrics.evaluation.logged import Logged
 from explainmetrics.evaluation.loop.evaluator import Evaluator, Readings
 from explainmetrics.evaluation.loop.failures import Failures
+from explainmetrics.evaluation.loop.regrouping import joined
 from explainmetrics.evaluation.loop.runner import Runner
+from explainmetrics.evaluation.loop.sharing import sharing_groups
 from explainmetrics.model.adapter_protocol import tokenizer_of
 from explainmetrics.model.execution.replay import OutputPicker, Replay
+from explainmetrics.model.execution.snapshot import Snapshot
 from explainmetrics.model.layers import find_layers
+
+_FEWEST_STEPS = 8  # in a shorter run, the tests that joining needs cost more than it saves
 
 
 class FirstStep(NamedTuple):
@@ -70,6 +79,9 @@ class StepRunner(Runner):
         self._record: StepRecord | None = None
         self._arguments: tuple[object, ...] = ()
         self._first: FirstStep | None = None
+        self._state: Snapshot | None = None  # in which the current step has called the model
+        self._waiting: Waiting | None = None
+        self._stillness = Stillness()
         self._restored = ExitStack()  # what is undone after each batch
 
     def patch_next_step(self, loader: int) -> None:
@@ -113,8 +125,51 @@ class StepRunner(Runner):
         self._record = None
 
     def finish(self) -> None:
+        with self.defer_errors(), without_logging(self._trainer):
+            self._evaluate_waiting()
         with self._failures.on_this_rank(*self._evaluators):
             super().finish()
+
+    def update(self, readings: Readings, source: int = 0) -> None:
+        """Evaluate a step's batch, or let it wait for those of the next steps.
+
+        None waits beyond its DataLoader's last step, after which a hook may swap the weights.
+        """
+        groups = sharing_groups({x: readings[x] for x in readings if x not in self._failures.causes})
+        state, number, room = self._state, self.sources[source].number + 1, 0
+        if len(groups) == 1 and state is not None:
+            with logging_errors("Sizing a pass for several steps"):  # the batch's own pass raises it again
+                room = self._room(*groups[0], source, state)
+        if self._waiting and not (room and state and self._waiting.takes(groups[0][0], source, state)):
+            self._evaluate_waiting()
+        if not room or state is None:
+            super().update(readings, source)
+            return
+        ((group, batch),) = groups
+        self._waiting = self._waiting or Waiting(group, source, state, room)
+        self._waiting.batches.append(batch)
+        is_last = number >= num_batches_of(self._trainer, source) or not all(self._is_due(x, number) for x in group)
+        if is_last or self._waiting.is_full:
+            self._evaluate_waiting()
+
+    def _room(self, group: Sequence[Evaluator], batch: Batch, source: int, state: Snapshot) -> int:
+        """Return how many rows may wait for one pass, or 0 if this batch must be evaluated now.
+
+        A batch waits only with the step's output, which shows later that the model is still the same.
+        """
+        if batch.step_output is None or not batch.size or any(x.options.max_samples for x in group):
+            return 0
+        if self._is_sharded or not _FEWEST_STEPS <= num_batches_of(self._trainer, source) < math.inf:
+            return 0
+        room = min(self.rows_that_fit(evaluator, batch.size, batch) for evaluator in group)
+        return room if room >= 2 * batch.size and self._stillness.is_shown(group[0].model, batch, state) else 0
+
+    def _evaluate_waiting(self) -> None:
+        waiting, self._waiting = self._waiting, None
+        if waiting is not None:
+            with waiting.state.restored():
+                for batch in joined(waiting.batches, lambda _: waiting.room):
+                    super().update(dict.fromkeys(waiting.group, batch), waiting.source)
 
     def read(self, item: object, source: int = 0) -> Readings:
         """Return the batch as each evaluator reads it, and put the model in the state that the step called it in."""
@@ -129,8 +184,9 @@ class StepRunner(Runner):
                 with guard(*evaluators), explaining_model_errors("the step's call"):
                     follower.follow(record)
                     states.append(follower.state(record))
-        if (state := next(filter(None, states), None)) is not None:
-            self._restored.enter_context(state.restored())
+        self._state = next(filter(None, states), None)
+        if self._state is not None:
+            self._restored.enter_context(self._state.restored())
         self._restored.enter_context(without_logging(self._trainer))
         return super().read(item, source)
 

@@ -1,21 +1,23 @@
 """Saving a model's buffers and attributes, so that later forward passes can start from that state."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import contextmanager
 from copy import copy
-from typing import Any
+from operator import is_
+from typing import Any, cast
 
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torchmetrics import Metric
 
-from explainmetrics.core.torch_private import CALL_METHODS, buffer_slots
+from explainmetrics.core.torch_private import CALL_METHODS, buffer_slots, version_of
 from explainmetrics.model.execution.modes import are_sharded
 from explainmetrics.model.execution.parts import Parts, has_any
 from explainmetrics.model.execution.state_guard import is_copied, is_lazy
 
 _NO_STATE = frozenset((*vars(nn.Module()), *CALL_METHODS, "validation_step", "test_step"))
+_CONTAINERS = (list, dict, defaultdict, deque)
 _IMMUTABLE = frozenset((bool, int, float, str, tuple, type(None)))
 
 
@@ -39,9 +41,25 @@ class Snapshot:
         # Skip plain attributes under FSDP: FSDP1 keeps the weights there, and swaps them itself.
         places = [*map(buffer_slots, modules), *([] if are_sharded(parts) else map(vars, modules))]
         self._states = [(place, _state(place)) for place in places]
+        self._values: list[object] = [*self.in_train_mode, *parts.weights]
+        self._versions = [version_of(x) for x in parts.weights]
         for _, state in self._states:
+            self._values += state.values()
             if not _IMMUTABLE.issuperset(map(type, state.values())):
+                self._note_contents(state.values())
                 state.update({name: _copied(x) for name, x in state.items()})
+
+    def _note_contents(self, values: Iterable[object]) -> None:
+        for value in values:
+            if isinstance(value, Tensor):
+                self._versions.append(version_of(value))
+            elif type(value) in _CONTAINERS:
+                self._values += value.values() if isinstance(value, dict) else cast(Iterable[object], value)
+
+    def matches(self, other: "Snapshot") -> bool:
+        """Check whether the model held the same objects at both times, and none of its tensors was written to."""
+        are_same = len(self._values) == len(other._values) and all(map(is_, self._values, other._values))
+        return are_same and self._versions == other._versions and None not in self._versions
 
     @contextmanager
     def restored(self) -> Iterator[None]:
@@ -61,7 +79,7 @@ def _state(place: MutableMapping[str, Any]) -> dict[str, Any]:
 
 
 def _copied(value: object) -> object:
-    if type(value) in (list, dict, defaultdict, deque):
+    if type(value) in _CONTAINERS:
         return copy(value)
     return value.clone() if isinstance(value, Tensor) and is_copied(value) else value
 
