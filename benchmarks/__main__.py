@@ -7,7 +7,18 @@ import torch
 
 from benchmarks.harness import print_ranges, quieten
 
-GROUPS = ["headline", "maps", "explainers", "cheap_passes", "floors", "concepts", "discovery", "callbacks", "memory"]
+GROUPS = [
+    "headline",
+    "maps",
+    "explainers",
+    "cheap_passes",
+    "floors",
+    "large",
+    "concepts",
+    "discovery",
+    "callbacks",
+    "memory",
+]
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -12,7 +12,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 import explainmetrics as em
 from benchmarks.cheap_passes import BARE, forwards, gradient, mlp
-from benchmarks.harness import race, resnet
+from benchmarks.harness import one_thread, race, resnet
 from explainmetrics import functional as fn
 from tests.support.texts import WORDS, chat_tokenizer
 
@@ -176,9 +176,7 @@ def losses(device):
             )
 
 
+@one_thread()
 def main(device):
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
     for group in (answers, images, tables, waveforms, losses):
         group(device)
-    torch.set_num_threads(threads)
