@@ -62,7 +62,7 @@ def resuming():
     dataset, explainers = TensorDataset(X, Y), {"x": explainer, "given": X**2}
     loader = DataLoader(dataset, 2, sampler=DistributedSampler(dataset))
     run = partial(together, em.evaluate, Model(), loader, METRICS, explainers, batch_size=2)
-    most = 3
+    most = 4
     with pytest.raises((OSError, RuntimeError), match="out of time"):
         run(resume="run.json")
     most, rows[:] = 0, []

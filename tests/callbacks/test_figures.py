@@ -64,8 +64,8 @@ def test_each_map_is_shown_over_its_input(shape):
     callback = SparsenessCallback(lambda model, inputs, target: inputs * (inputs > 0.9), log_figures=True)
     _, figure = figure_of(callback, Wrapped(net), DataLoader(TensorDataset(x, Y[:3] % 2), 2))
     sparsest = x[sparseness(x * (x > 0.9), reduction="none").argmax()]
-    middle = sparsest if len(shape) == 3 else sparsest[:, 3]
+    shown = sparsest if len(shape) == 3 else sparsest[:, sparsest[0].amax((1, 2)).argmax()]
     red, _, blue = torch.tensor(figure.axes[0].images[0].get_array()).float().unbind(-1)
-    is_marked = (middle > 0.9).any(0)
+    is_marked = (shown > 0.9).any(0)
     assert torch.equal(red > blue, is_marked)
-    assert torch.corrcoef(torch.stack([red[~is_marked], middle.mean(0)[~is_marked]]))[0, 1] > 0.999
+    assert torch.corrcoef(torch.stack([red[~is_marked], shown.mean(0)[~is_marked]]))[0, 1] > 0.999

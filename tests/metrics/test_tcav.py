@@ -314,8 +314,8 @@ class Counting(nn.Linear):
 @pytest.mark.parametrize("scale", [1, 1e-30, 1e30])
 @pytest.mark.parametrize("first", [nn.Linear, Counting])
 def test_blocks_of_rows_give_the_formula_and_change_nothing(first, scale, labelled, monkeypatch):
-    monkeypatch.setattr("explainmetrics.model.plain_head._CPU_BLOCK", 200)
-    monkeypatch.setattr("explainmetrics.model.plain_head._COPIED_UP_TO", 0)
+    monkeypatch.setattr("explainmetrics.explainers.plain_head._CPU_BLOCK", 200)
+    monkeypatch.setattr("explainmetrics.explainers.plain_head._COPIED_UP_TO", 0)
     head, x, cavs = nn.Sequential(first(9, 5), nn.GELU(), nn.Linear(5, 2)), torch.randn(70, 9), torch.randn(3, 9)
     labels = torch.arange(70) % 2 if labelled else None
     exact = x.double().requires_grad_()

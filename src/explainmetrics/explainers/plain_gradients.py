@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
+from explainmetrics.explainers.plain_head import blocks_of, if_row_wise
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.gradients import backward
 from explainmetrics.model.execution.outputs import Output
-from explainmetrics.model.plain_head import blocks_of, if_row_wise
 
 
 def plain_attributions(model: BoundModel, inputs: object, target: object, *, times_input: bool) -> Tensor | None:

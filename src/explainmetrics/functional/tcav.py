@@ -15,10 +15,10 @@ from explainmetrics.core.types import ArrayLike, Labels, Target
 from explainmetrics.data.batch import Batch
 from explainmetrics.data.conversion import as_tensor
 from explainmetrics.data.labels import check_labels, membership, one_class_each, read_labels
+from explainmetrics.explainers.plain_head import blocks_of, if_plain
 from explainmetrics.model.bound import BoundModel, bind_model
 from explainmetrics.model.execution.gradients import Differentiator, Variable, backward
 from explainmetrics.model.execution.outputs import Output, OutputName, check_target
-from explainmetrics.model.plain_head import blocks_of, if_plain
 from explainmetrics.model.scores import Scores
 
 Head = Callable[[Tensor], object]

@@ -61,7 +61,9 @@ def find_feature_maps(model: BoundModel, batch: Batch, role: InputRole) -> list[
         if table.grad_fn is None or entries.isdisjoint(reachable([table.grad_fn], earlier_nodes)):
             return []
         bottlenecks = _on_every_path(table.grad_fn, entries)
-        calls = Counter(module for module, node in watcher.calls if origin in ancestors(node))
+        # Of a shared module's calls, only those on this input count. The trace may not show where a sole call is.
+        totals = Counter(module for module, _ in watcher.calls)
+        calls = Counter(module for module, node in watcher.calls if totals[module] == 1 or origin in ancestors(node))
         chosen = [x for x in watcher.outputs if x.edge.node in bottlenecks and calls[x.module] == 1]
         seed = mixing_weights(table).expand_as(table)
         avoid_saturation(watcher.trace, output, model.module)

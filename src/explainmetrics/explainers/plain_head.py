@@ -17,6 +17,7 @@ from explainmetrics.data.batch import Batch
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.outputs import Output, find_output
 from explainmetrics.model.execution.parts import Parts, has_lazy
+from explainmetrics.model.execution.state_guard import save_attributes
 
 T = TypeVar("T")
 
@@ -49,7 +50,10 @@ def if_plain(head: BoundModel, block: Tensor, differentiate: Callable[[Tensor, O
         with suppress_model_errors("Differentiating a head without a probe"):  # an error of any size recurs later
             if (result := if_row_wise(head, block, differentiate)) is not None:
                 return result
-    facts = head.facts(Batch.of(block))
+    with suppress_model_errors("Probing a head on a block of rows") as errors:  # it may take only the whole batch
+        facts = head.facts(Batch.of(block))
+    if errors:
+        return None
     is_plain = facts.scale == "logit" and facts.work is not None and facts.depth == "inputs"
     is_plain = is_plain and facts.repeats_backward and facts.coarsest in (torch.float32, torch.float64)
     if not is_plain or not facts.sites[0].has_gradient or facts.sites[0].sample_axes != [0]:
@@ -59,7 +63,12 @@ def if_plain(head: BoundModel, block: Tensor, differentiate: Callable[[Tensor, O
 
 def if_row_wise(head: BoundModel, block: Tensor, differentiate: Callable[[Tensor, Output], T]) -> T | None:
     """Do as :func:`if_plain`, but only if the autograd graph shows that the head is plain."""
-    result = _run(head, block, differentiate, must_be_row_wise=True)
+    restore, result = save_attributes(Parts.of(head.module).modules), None
+    try:
+        result = _run(head, block, differentiate, must_be_row_wise=True)
+    finally:
+        if result is None:  # the probe must find the model as the user gave it
+            restore()
     head.caller.guard.note_whole_pass()
     return result
 
