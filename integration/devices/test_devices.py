@@ -14,7 +14,7 @@ PYTEST = find_spec("pytest.__main__").origin
     "device",
     [
         pytest.param("strict", marks=NEEDS_STAND_IN),
-        pytest.param("strict-mps", marks=NEEDS_STAND_IN),
+        pytest.param("strict-mps", marks=[NEEDS_STAND_IN, pytest.mark.variant]),
         pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")),
     ],
 )

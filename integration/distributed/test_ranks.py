@@ -30,7 +30,7 @@ def assert_ran(scenarios, ranks):
     assert all(Path(f"{scenario}.{rank}").exists() for scenario in scenarios for rank in range(ranks))
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
+@pytest.mark.parametrize("ranks", [1, 2, pytest.param(3, marks=pytest.mark.variant)])
 def test_ddp(ranks):
     everything = [*CORE, "metrics", "training", "self_log", *["plain_loops"] * (ranks == 2), *ANY_RANKS, *FSDP2]
     scenarios = everything if ranks > 1 else ["exact"]

@@ -17,7 +17,9 @@ FACTS = [
 @pytest.mark.parametrize(
     ("name", "kind", "layer"),
     [
-        ("HuggingFaceTB/SmolLM2-135M-Instruct", AutoModelForCausalLM, "model.embed_tokens"),
+        pytest.param(
+            "HuggingFaceTB/SmolLM2-135M-Instruct", AutoModelForCausalLM, "model.embed_tokens", marks=pytest.mark.variant
+        ),
         ("google/flan-t5-small", AutoModelForSeq2SeqLM, "encoder.embed_tokens"),
     ],
 )

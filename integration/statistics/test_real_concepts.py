@@ -60,7 +60,7 @@ def test_groups_keep_the_level(digits):
     assert ungrouped > 0.1
 
 
-@pytest.mark.parametrize("noise", [0, 0.05])
+@pytest.mark.parametrize("noise", [pytest.param(0, marks=pytest.mark.variant), 0.05])
 def test_near_duplicates_need_no_option(digits, noise):
     def concept(groups):
         examples, negatives = copies(digits[2][0], lambda images: images + noise * torch.randn_like(images))

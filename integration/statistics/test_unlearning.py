@@ -4,7 +4,7 @@ import pytest
 from unlearning import run
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.variant) for seed in (1, 2))])
 def test_the_shortcut_is_trained_away(seed):
     found = run(seed)
     assert found["no penalty"]["accuracy"] < 0.4
