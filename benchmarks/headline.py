@@ -66,7 +66,7 @@ class ByHand(L.Callback):
             maps = Saliency(module).attribute(x, target=labels).mean(1, keepdim=True)
             at_layer = LayerGradientXActivation(module, module.get_submodule(self.layer), multiply_by_inputs=False)
             slopes = at_layer.attribute(x, target=labels).flatten(1) @ self.cavs.to(x.device).T
-        arrays = {"x_batch": x, "y_batch": labels, "a_batch": maps}
+        arrays = {"x_batch": maps, "y_batch": labels, "a_batch": maps}
         self.scores += self.sparseness(None, **{k: v.numpy(force=True) for k, v in arrays.items()}, channel_first=True)
         self.signs.append(slopes[labels == 0] > 0)
 
@@ -86,7 +86,7 @@ def validation(device, name, net, layer, images, batch_size, rounds):
     ours = run(Classifier, SparsenessCallback(), TCAVCallback(f"net.{layer}", cavs=cavs, targets=range(4)))
     theirs = run(Classifier, ByHand(f"net.{layer}", cavs))
     (found,), (wanted,) = ours(), theirs()
-    agree([found["val/sparseness"], found["val/tcav/0/0"]], [wanted["sparseness"], wanted["0"]], 1e-3)
+    agree([found["val/sparseness"], found[f"val/tcav/net.{layer}/0/0"]], [wanted["sparseness"], wanted["0"]], 1e-3)
     race(f"Validation with both callbacks, {name}", ours, {"Captum and Quantus by hand": theirs}, device, rounds)
     floor = {"a step that takes the gradients": run(WithGradients)}
     race(f"Validation with SparsenessCallback, {name}", run(Classifier, SparsenessCallback()), floor, device, rounds)

@@ -44,6 +44,8 @@ CHANGES = {
     "an attribute, once": lambda model, step, loader: step == 6 and setattr(model, "shift", model.shift + 1),
     "a buffer, once": lambda model, step, loader: step == 6 and model.offset.add_(1),
     "the weights, between loaders": lambda model, step, loader: step == 0 and model.first.weight.mul_(2),
+    "the weights, once": lambda model, step, loader: step == 6 and model.first.weight.mul_(2),
+    "the weights' data, once": lambda model, step, loader: step == 6 and model.first.weight.data.mul_(2),
     "the weights, always": lambda model, step, loader: model.first.weight.data.mul_(1.1),
     "another object, always": lambda model, step, loader: setattr(model.outside, "shift", step / 4),
 }

@@ -333,3 +333,21 @@ def test_an_absurd_number_of_classes_is_refused_at_once():
         em.TCAVScore(None, torch.eye(2), num_classes=10**12)
     with pytest.raises(ValueError, match="`targets` stands for"):
         em.run_tcav(nn.Linear(2, 2), "", {"a": torch.eye(2)}, torch.eye(2), torch.eye(2), targets=range(10**12))
+
+
+@pytest.mark.parametrize("write", [lambda x: x.data.clamp_(-6, 6), lambda x: x.max() > 6 and x.clamp_(-6, 6)])
+def test_a_large_input_is_not_written_to(write):
+    x, head, cavs = torch.randn(100, 1000), nn.Linear(1000, 1), torch.randn(2, 1000)
+    x[50, 0] = 9
+    head.register_forward_pre_hook(lambda _, inputs: (write(inputs[0]), None)[1])
+    assert em.functional.tcav_score(x, head, cavs).shape == (2,)
+    assert x[50, 0] == 9
+
+
+@pytest.mark.parametrize(
+    "mix", [lambda x: nn.functional.layer_norm(x, x.shape), lambda x: torch.addmm(x.detach().mean(0), x, torch.eye(6))]
+)
+def test_rows_that_mix_in_a_plain_looking_graph_are_refused(mix):
+    weights = torch.randn(6, 3)
+    with pytest.raises(ValueError, match="other rows"):
+        em.functional.tcav_score(torch.randn(9, 6), lambda x: mix(x).tanh() @ weights, torch.eye(6))

@@ -11,18 +11,18 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from explainmetrics.core.swallowed_errors import suppress_model_errors
-from explainmetrics.core.torch_private import version_of
+from explainmetrics.core.swallowed_errors import logging_errors, suppress_model_errors
 from explainmetrics.data.batch import Batch
 from explainmetrics.model.bound import BoundModel
 from explainmetrics.model.execution.outputs import Output, find_output
 from explainmetrics.model.execution.parts import Parts, has_lazy
-from explainmetrics.model.execution.state_guard import save_attributes
+from explainmetrics.model.execution.state_guard import save_attributes, undoing_writes
 
 T = TypeVar("T")
 
 _CPU_BLOCK, _DEVICE_BLOCK = 2**22, 2**26  # elements: enough rows for an efficient matrix product, in little memory
-_COPIED_UP_TO = 2**16  # elements; copying so few is cheaper than finding out whether the head writes to them
+_COPIED_UP_TO = 2**16  # elements; copying so few is cheaper than watching whether the head writes to them
+_ROUNDING = 1e-5
 # For each autograd node that keeps the rows of a matrix apart, the operand that holds them.
 _ROW_OPERAND = {"AddmmBackward0": 1} | dict.fromkeys(
     (f"{name}Backward0" for name in ("Mm", "Clone", "Relu", "LeakyRelu", "Gelu", "Silu", "Tanh", "NativeLayerNorm")), 0
@@ -78,22 +78,29 @@ def _run(
 ) -> T | None:
     with head.caller.measuring(grad=True):
         leaf = (block.clone() if block.is_inference() else block.detach()).requires_grad_()
-        if block.numel() > _COPIED_UP_TO and head.cache.once("reads only", partial(_reads_only, head, block)):
-            outputs = head.caller(leaf)
-        else:
-            outputs = head.caller(leaf.clone())
-        output = find_output(outputs, head.output, len(block))
-        if len(output.table) != len(block) or (must_be_row_wise and not _is_row_wise(output.source)):
-            return None
-        return differentiate(leaf, output)
+
+        def run_on(inputs: Tensor) -> T | None:
+            output = find_output(head.caller(inputs), head.output, len(block))
+            if len(output.table) != len(block):
+                return None
+            if must_be_row_wise and not (
+                _is_row_wise(output.source) and head.cache.once("alone", partial(_is_same_alone, head, block, output))
+            ):
+                return None
+            return differentiate(leaf, output)
+
+        if block.numel() > _COPIED_UP_TO:
+            # Autograd refuses to change a leaf in place, and any other write is undone.
+            with logging_errors("Running a head without a copy of its input"), undoing_writes(block):
+                return run_on(leaf)
+        return run_on(leaf.clone())
 
 
-def _reads_only(head: BoundModel, block: Tensor) -> bool:
-    """Check on a copy of two rows that the head does not write to its input, so that the others need no copy."""
-    rows = block[:2].detach().clone().requires_grad_().clone()
-    before = version_of(rows)
-    head.caller(rows)
-    return version_of(rows) == before and torch.equal(rows, block[:2])
+def _is_same_alone(head: BoundModel, block: Tensor, output: Output) -> bool:
+    """Check that a row gives the same output beside a copy of itself. No graph shows a detached batch statistic."""
+    alone = find_output(head.caller(block[[0, 0]].detach().requires_grad_().clone()), head.output, 2).table
+    first = output.table.detach()[0]
+    return bool((alone.detach()[0] - first).abs().max() <= _ROUNDING * first.abs().max())
 
 
 def _is_row_wise(outputs: Tensor) -> bool:

@@ -21,7 +21,8 @@ from explainmetrics.model.trace.masks import Trust, real_positions
 _NOT_THE_STEP = (
     "The model gives the callback other outputs than it gave the step, because the step treats this batch or the "
     "weights otherwise than at its first batch. Pass `forward=predict`, with "
-    "`def predict(module, inputs): return ...` what the step computes."
+    "`def predict(module, inputs): return ...` what the step computes. If the model itself changes between steps, "
+    "set `batch_size` to the DataLoader's."
 )
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from explainmetrics.callbacks.step.plan import Route, StepOptions
 from explainmetrics.callbacks.step.quiet import run_without_side_effects, without_logging
 from explainmetrics.callbacks.step.record import StepRecord
 from explainmetrics.callbacks.step.refusals import explaining_model_errors
-from explainmetrics.callbacks.step.waiting import Stillness, Waiting
+from explainmetrics.callbacks.step.waiting import Stillness, Waiting, Weights, can_be_copied
 from explainmetrics.callbacks.step.watched_steps import WatchedSteps
 from explainmetrics.callbacks.trainer import num_batches_of
 from explainmetrics.core.randomness import in_training_thread
@@ -125,7 +125,7 @@ class StepRunner(Runner):
         self._record = None
 
     def finish(self) -> None:
-        with self.defer_errors(), without_logging(self._trainer):
+        with self.defer_errors(), self._failures.on_this_rank(*self._evaluators), without_logging(self._trainer):
             self._evaluate_waiting()
         with self._failures.on_this_rank(*self._evaluators):
             super().finish()
@@ -135,18 +135,22 @@ class StepRunner(Runner):
 
         None waits beyond its DataLoader's last step, after which a hook may swap the weights.
         """
+        with self._failures.on_this_rank(*self._evaluators):
+            self._evaluate_or_wait(readings, source)
+
+    def _evaluate_or_wait(self, readings: Readings, source: int) -> None:
         groups = sharing_groups({x: readings[x] for x in readings if x not in self._failures.causes})
         state, number, room = self._state, self.sources[source].number + 1, 0
         if len(groups) == 1 and state is not None:
             with logging_errors("Sizing a pass for several steps"):  # the batch's own pass raises it again
                 room = self._room(*groups[0], source, state)
         if self._waiting and not (room and state and self._waiting.takes(groups[0][0], source, state)):
-            self._evaluate_waiting()
+            self._evaluate_waiting(may_be_stale=True)
         if not room or state is None:
             super().update(readings, source)
             return
-        ((group, batch),) = groups
-        self._waiting = self._waiting or Waiting(group, source, state, room)
+        ((group, batch),), root = groups, self._trainer.lightning_module
+        self._waiting = self._waiting or Waiting(group, source, state, Weights(root), room)
         self._waiting.batches.append(batch)
         is_last = number >= num_batches_of(self._trainer, source) or not all(self._is_due(x, number) for x in group)
         if is_last or self._waiting.is_full:
@@ -162,12 +166,16 @@ class StepRunner(Runner):
         if self._is_sharded or not _FEWEST_STEPS <= num_batches_of(self._trainer, source) < math.inf:
             return 0
         room = min(self.rows_that_fit(evaluator, batch.size, batch) for evaluator in group)
-        return room if room >= 2 * batch.size and self._stillness.is_shown(group[0].model, batch, state) else 0
+        may_wait = room >= 2 * batch.size and (
+            self._waiting is not None or can_be_copied(self._trainer.lightning_module)
+        )
+        return room if may_wait and self._stillness.is_shown(group[0].model, batch, state) else 0
 
-    def _evaluate_waiting(self) -> None:
+    def _evaluate_waiting(self, *, may_be_stale: bool = False) -> None:
+        """Evaluate the waiting batches. ``may_be_stale`` says that the weights may have changed since their steps."""
         waiting, self._waiting = self._waiting, None
         if waiting is not None:
-            with waiting.state.restored():
+            with waiting.state.restored(), waiting.weights.restored() if may_be_stale else nullcontext():
                 for batch in joined(waiting.batches, lambda _: waiting.room):
                     super().update(dict.fromkeys(waiting.group, batch), waiting.source)
 

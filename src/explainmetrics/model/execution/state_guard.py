@@ -232,6 +232,17 @@ class _WriteTracker(TorchDispatchMode):
         return bool(moved or written)
 
 
+@contextmanager
+def undoing_writes(tensor: Tensor) -> Iterator[None]:
+    """Restore a tensor's values on exit if the block has written to them. It is copied only then."""
+    writes = _WriteTracker([tensor])
+    try:
+        with writes:
+            yield
+    finally:
+        writes.undo()
+
+
 def save_attributes(objects: Iterable[object]) -> Callable[[], None]:
     """Save the state that :class:`StateGuard` does not track: plain numbers, and the contents of lists and dicts.
 
