@@ -10,6 +10,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import explainmetrics as em
+from benchmarks.callbacks import Idle
 from benchmarks.harness import agree, label, one_thread, race, resnet, trainer_on
 from explainmetrics import functional as fn
 from explainmetrics.callbacks import SparsenessCallback, TCAVCallback
@@ -29,14 +30,7 @@ def tcav(device, rows, width, hidden, rounds):
     race(f"TCAVScore.update, {size}", partial(em.TCAVScore(head, cavs).to(device).update, x), rivals, device, rounds)
 
 
-class Classifier(L.LightningModule):
-    def __init__(self, net):
-        super().__init__()
-        self.net = net
-
-    def forward(self, x):
-        return self.net(x)
-
+class Classifier(Idle):
     def validation_step(self, batch, batch_idx):
         self.log("loss", nn.functional.cross_entropy(self(batch[0]), batch[1]))
 
