@@ -58,13 +58,14 @@ def finding(models: Sequence[NamedResult], explainer: str, metric: str, *, diffe
     action = "changes the answer for" if measure == "flips" else f"changes {changed} by"
     sentences = [f"The edit “{metric}” {action} {amounts[0]} in {models[0]}, and {amounts[1]} in {models[1]}."]
     weaker = int(abs(rows[1].mean) < abs(rows[0].mean))
+    are_opposite = rows[0].mean * rows[1].mean < 0
     if not differs:
         sentences.append("The difference could be chance.")
-    elif rows[0].mean * rows[1].mean < 0 and 2 * abs(rows[weaker].mean) > abs(rows[1 - weaker].mean):
+    elif are_opposite and 2 * abs(rows[weaker].mean) > abs(rows[1 - weaker].mean):
         sentences.append("So it moves them in opposite directions.")
     else:
-        left = "cannot be told from 0" if _may_be_zero(rows[weaker]) else "is not 0 either"
-        left = "has the other sign" if rows[0].mean * rows[1].mean < 0 and not _may_be_zero(rows[weaker]) else left
+        if_not_zero = "has the other sign" if are_opposite else "is not 0 either"
+        left = "cannot be told from 0" if _may_be_zero(rows[weaker]) else if_not_zero
         sentences.append(f"So it matters less to {models[weaker]}, where its effect {left}.")
     return " ".join(sentences), BarChart(f"The effect of “{metric}”", bars)
 
