@@ -20,9 +20,9 @@ from explainmetrics.data.texts import is_texts, texts_in
 from explainmetrics.evaluation.extremes import labels_as_table
 from explainmetrics.evaluation.groups import Groups
 from explainmetrics.explainers.explained_batch import ExplainedBatch
+from explainmetrics.results.sample_records import NAMED_TENSORS
 
 _CHECKSUMS, _ENTRY = "checksums", "entry "
-_NAMED = ("blank", "fingerprints")  # the fields that hold a tensor for each of several names
 _MAX_KEY_LENGTH = 256  # characters; enough for a path or an id, but not for a document
 
 
@@ -64,7 +64,7 @@ class SampleRecorder:
         return batch.records[_CHECKSUMS].long().cpu(), groups
 
     def add(self, explained: ExplainedBatch, predictions: Tensor | None, **named: Mapping[str, Tensor]) -> None:
-        """Record the samples of a scored batch, without its filler rows. ``named`` has the fields in ``_NAMED``."""
+        """Record the samples of a scored batch, without its filler rows. ``named`` has the ``NAMED_TENSORS``."""
         batch, size = explained.batch, explained.size
         assert batch.classes is not None
         columns = {name: x.expand(size) for name, x in (batch.records or {}).items() if x.shape in ((), (size,))}
@@ -108,7 +108,7 @@ class SampleRecorder:
         entries = self.entries_in(fields)
         named = {
             field: {name.partition(" ")[2]: x for name, x in fields.items() if name.startswith(f"{field} ")}
-            for field in _NAMED
+            for field in NAMED_TENSORS
         }
         fields = {name: values for name, values in fields.items() if " " not in name} | named
         if self._groups is not None:

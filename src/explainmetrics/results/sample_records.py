@@ -30,7 +30,7 @@ ScoreTable = dict[str, dict[str, Tensor]]  # by explainer and metric
 Settings = dict[str, Any]  # keyed by each setting's name in error messages
 _KIND = "Evaluation"
 _INTEGERS = ("positions", "checksums", "targets", "predictions")
-_NAMED_TENSORS = ("blank", "fingerprints")
+NAMED_TENSORS = ("blank", "fingerprints")  # the fields that hold a tensor for each of several names
 _OPTIONAL: Document = {
     "is_reordered": False,
     "predictions": None,
@@ -136,7 +136,7 @@ class SampleRecords:
             }
             for name, table in (("scores", self.scores), ("chance", self.chance))
         }
-        tensors |= {name: {key: x[rows] for key, x in getattr(self, name).items()} for name in _NAMED_TENSORS}
+        tensors |= {name: {key: x[rows] for key, x in getattr(self, name).items()} for name in NAMED_TENSORS}
         groups = None if self.groups is None else [self.groups[row] for row in indices]
         entries = {name: [values[row] for row in indices] for name, values in self.entries.items()}
         return replace(self, **tensors, **tables, groups=groups, entries=entries)
@@ -157,7 +157,7 @@ class SampleRecords:
             }
             for name in ("scores", "chance")
         }
-        for name in _NAMED_TENSORS:
+        for name in NAMED_TENSORS:
             by_key = [getattr(part, name) for part in parts]
             shared = (key for key in by_key[0] if all(key in x for x in by_key))
             tensors[name] = {key: torch.cat([x[key] for x in by_key]) for key in shared}

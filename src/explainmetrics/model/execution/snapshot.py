@@ -1,6 +1,5 @@
 """Saving a model's buffers and attributes, so that later forward passes can start from that state."""
 
-from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import contextmanager
 from copy import copy
@@ -14,10 +13,9 @@ from torchmetrics import Metric
 from explainmetrics.core.torch_private import CALL_METHODS, buffer_slots, version_of
 from explainmetrics.model.execution.modes import are_sharded
 from explainmetrics.model.execution.parts import Parts, has_any
-from explainmetrics.model.execution.state_guard import is_copied, is_lazy
+from explainmetrics.model.execution.state_guard import CONTAINERS, is_copied, is_lazy
 
 _NO_STATE = frozenset((*vars(nn.Module()), *CALL_METHODS, "validation_step", "test_step"))
-_CONTAINERS = (list, dict, defaultdict, deque)
 _IMMUTABLE = frozenset((bool, int, float, str, tuple, type(None)))
 
 
@@ -53,7 +51,7 @@ class Snapshot:
         for value in values:
             if isinstance(value, Tensor):
                 self._versions.append(version_of(value))
-            elif type(value) in _CONTAINERS:
+            elif type(value) in CONTAINERS:
                 self._values += value.values() if isinstance(value, dict) else cast(Iterable[object], value)
 
     def matches(self, other: "Snapshot") -> bool:
@@ -79,7 +77,7 @@ def _state(place: MutableMapping[str, Any]) -> dict[str, Any]:
 
 
 def _copied(value: object) -> object:
-    if type(value) in _CONTAINERS:
+    if type(value) in CONTAINERS:
         return copy(value)
     return value.clone() if isinstance(value, Tensor) and is_copied(value) else value
 
