@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import gc
 import pickle
@@ -9,6 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torchmetrics.wrappers import ClasswiseWrapper
 
 import explainmetrics as em
@@ -351,3 +353,46 @@ def test_rows_that_mix_in_a_plain_looking_graph_are_refused(mix):
     weights = torch.randn(6, 3)
     with pytest.raises(ValueError, match="other rows"):
         em.functional.tcav_score(torch.randn(9, 6), lambda x: mix(x).tanh() @ weights, torch.eye(6))
+
+
+def test_a_gradient_hook_that_mixes_rows_is_refused():
+    first, second = torch.randn(6, 5), torch.randn(5, 3)
+
+    def head(x):
+        hidden = x @ first
+        hidden.register_hook(lambda gradient: gradient - gradient.mean(0))
+        return hidden.tanh() @ second
+
+    with pytest.raises(ValueError, match="other rows"):
+        em.functional.tcav_score(torch.randn(9, 6), head, torch.eye(6))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_simple_layers_run_in_eval_mode_and_change_nothing(mode):
+    head = nn.Sequential(nn.ReLU(inplace=True), nn.Linear(6, 8), nn.Dropout(0.9), nn.Tanh(), nn.Linear(8, 2))
+    x, cavs = torch.randn(50, 6), torch.randn(4, 6)
+    leaf = x.clone().requires_grad_()
+    (gradients,) = torch.autograd.grad(copy.deepcopy(head).eval()(leaf + 0)[:, 1].sum(), leaf)
+    before = x.clone(), torch.get_rng_state()
+    with mode():
+        found = em.functional.tcav_score(x, head, cavs, 1)
+    torch.testing.assert_close(found, (gradients @ cavs.T > 0).float().mean(0))
+    torch.testing.assert_close((x, torch.get_rng_state()), before, rtol=0, atol=0)
+    assert all(part.training for part in head.modules())
+    assert all(weight.grad is None for weight in head.parameters())
+
+
+@pytest.mark.parametrize("how", ["hook", "global hook", "patch"])
+def test_simple_layers_that_run_other_code_are_guarded(how):
+    head, x = nn.Linear(6, 2), torch.randn(9, 6)
+
+    def disturb(*_):
+        head.bias.data += torch.rand(2)
+
+    if how == "patch":
+        head.forward = lambda x: (disturb(), nn.Linear.forward(head, x))[1]
+    register = {"hook": head.register_forward_pre_hook, "global hook": register_module_forward_pre_hook}
+    before = head.bias.clone(), torch.get_rng_state()
+    with register.get(how, contextlib.nullcontext)(disturb):
+        em.functional.tcav_score(x, head, torch.eye(6))
+    torch.testing.assert_close((head.bias, torch.get_rng_state()), before, rtol=0, atol=0)

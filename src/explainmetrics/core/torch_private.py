@@ -105,6 +105,15 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def calls_only_forward(module: nn.Module) -> bool:
+    """Check that a call of the module runs its class's ``forward`` eagerly, and no hook of its own or global one."""
+    torchs = nn.modules.module
+    hooks = [torchs._global_forward_hooks, torchs._global_forward_pre_hooks, module._backward_pre_hooks]
+    hooks += [torchs._global_backward_hooks, torchs._global_backward_pre_hooks, module._backward_hooks]
+    is_patched = not vars(module).keys().isdisjoint(CALL_METHODS) or module._compiled_call_impl is not None
+    return not (is_patched or has_forward_hooks(module) or any(hooks))
+
+
 def is_managed_by_fsdp(module: nn.Module) -> bool:
     """Check whether FSDP1 or FSDP2 shards a module's weights, directly or through an enclosing module."""
     return "_is_fsdp_managed_module" in vars(module)

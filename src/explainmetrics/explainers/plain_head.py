@@ -1,7 +1,7 @@
 """Gradients of a plain head, in blocks of rows and without most of the machinery of a general pass.
 
-A head is plain if it returns logits and treats each row alone. Its autograd graph often shows that at once. Otherwise
-the probe decides.
+A head is plain if it returns logits and treats each row alone. A stack of torch's own simple layers is plain as it
+stands. For other heads the autograd graph and a trial on two rows often show it, and otherwise the probe decides.
 """
 
 from collections.abc import Callable
@@ -9,11 +9,14 @@ from functools import partial
 from typing import TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from explainmetrics.core.swallowed_errors import logging_errors, suppress_model_errors
+from explainmetrics.core.torch_private import calls_only_forward
 from explainmetrics.data.batch import Batch
 from explainmetrics.model.bound import BoundModel
+from explainmetrics.model.execution.gradients import backward
+from explainmetrics.model.execution.modes import PASS_LOCK, override
 from explainmetrics.model.execution.outputs import Output, find_output
 from explainmetrics.model.execution.parts import Parts, has_lazy
 from explainmetrics.model.execution.state_guard import save_attributes, undoing_writes
@@ -23,6 +26,8 @@ T = TypeVar("T")
 _CPU_BLOCK, _DEVICE_BLOCK = 2**22, 2**26  # elements: enough rows for an efficient matrix product, in little memory
 _COPIED_UP_TO = 2**16  # elements; copying so few is cheaper than watching whether the head writes to them
 _ROUNDING = 1e-5
+# In eval mode, these draw no random number, keep no state and treat each row alone. A subclass may do anything.
+_SIMPLE_LAYERS = {nn.Sequential, nn.Linear, nn.Identity, nn.Dropout, nn.ReLU, nn.LeakyReLU, nn.GELU, nn.SiLU, nn.Tanh}
 # For each autograd node that keeps the rows of a matrix apart, the operand that holds them.
 _ROW_OPERAND = {"AddmmBackward0": 1} | dict.fromkeys(
     (f"{name}Backward0" for name in ("Mm", "Clone", "Relu", "LeakyRelu", "Gelu", "Silu", "Tanh", "NativeLayerNorm")), 0
@@ -63,7 +68,10 @@ def if_plain(head: BoundModel, block: Tensor, differentiate: Callable[[Tensor, O
 
 def if_row_wise(head: BoundModel, block: Tensor, differentiate: Callable[[Tensor, Output], T]) -> T | None:
     """Do as :func:`if_plain`, but only if the autograd graph shows that the head is plain."""
-    restore, result = save_attributes(Parts.of(head.module).modules), None
+    parts = Parts.of(head.module)
+    if head.model is head.module and head.forward is None and _are_simple(parts):
+        return _run_simple(head, parts, block, differentiate)
+    restore, result = save_attributes(parts.modules), None
     try:
         result = _run(head, block, differentiate, must_be_row_wise=True)
     finally:
@@ -73,11 +81,31 @@ def if_row_wise(head: BoundModel, block: Tensor, differentiate: Callable[[Tensor
     return result
 
 
+def _are_simple(parts: Parts) -> bool:
+    """Check for a stack of torch's own simple layers, with ordinary weights and without hooks."""
+    has_ordinary_weights = all(type(x) is nn.Parameter for x in parts.weights)
+    return has_ordinary_weights and all(type(x) in _SIMPLE_LAYERS and calls_only_forward(x) for x in parts.modules)
+
+
+def _run_simple(head: BoundModel, parts: Parts, block: Tensor, differentiate: Callable[[Tensor, Output], T]) -> T:
+    """Run simple layers. Neither their state nor the random generators need guarding."""
+    dropouts = [x for x in parts.modules if type(x) is nn.Dropout]
+    with PASS_LOCK, torch.inference_mode(False), torch.enable_grad(), override(dropouts, "training", False):
+        leaf = _leaf(block)
+        works_in_place = any(vars(x).get("inplace") for x in parts.modules)
+        outputs = head.module(leaf.clone() if works_in_place else leaf)
+        return differentiate(leaf, find_output(outputs, head.output, len(block)))
+
+
+def _leaf(block: Tensor) -> Tensor:
+    return (block.clone() if block.is_inference() else block.detach()).requires_grad_()
+
+
 def _run(
     head: BoundModel, block: Tensor, differentiate: Callable[[Tensor, Output], T], *, must_be_row_wise: bool
 ) -> T | None:
     with head.caller.measuring(grad=True):
-        leaf = (block.clone() if block.is_inference() else block.detach()).requires_grad_()
+        leaf = _leaf(block)
 
         def run_on(inputs: Tensor) -> T | None:
             output = find_output(head.caller(inputs), head.output, len(block))
@@ -97,10 +125,16 @@ def _run(
 
 
 def _is_same_alone(head: BoundModel, block: Tensor, output: Output) -> bool:
-    """Check that a row gives the same output beside a copy of itself. No graph shows a detached batch statistic."""
-    alone = find_output(head.caller(block[[0, 0]].detach().requires_grad_().clone()), head.output, 2).table
-    first = output.table.detach()[0]
-    return bool((alone.detach()[0] - first).abs().max() <= _ROUNDING * first.abs().max())
+    """Check that a row gives the same output beside a copy of itself, and that its gradient does not reach the copy.
+
+    No graph shows a detached batch statistic, or a hook on a tensor's gradient.
+    """
+    twins = _leaf(block[[0, 0]])
+    alone, first = find_output(head.caller(twins.clone()), head.output, 2).table[0], output.table.detach()[0]
+    # Unequal seeds, since a head's outputs may have a constant sum.
+    (gradients,) = backward(alone, [twins], torch.linspace(1, 2, len(alone)).to(alone), False)
+    is_same = (alone.detach() - first).abs().max() <= _ROUNDING * first.abs().max()
+    return gradients is not None and bool(is_same & ~gradients[1].any())
 
 
 def _is_row_wise(outputs: Tensor) -> bool:
