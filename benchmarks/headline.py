@@ -16,16 +16,20 @@ from explainmetrics import functional as fn
 from explainmetrics.callbacks import SparsenessCallback, TCAVCallback
 
 
-def tcav(device, rows, width, hidden, rounds):
-    head = nn.Sequential(nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, 4)).to(device)
+class OwnHead(nn.Sequential):
+    """A class of the user's own, which might do anything, and so must be guarded and tested."""
+
+
+def tcav(device, rows, width, hidden, rounds, kind=nn.Sequential):
+    head = kind(nn.Linear(width, hidden), nn.ReLU(), nn.Linear(hidden, 4)).to(device)
     x, cavs = torch.randn(rows, width, device=device), torch.randn(10, width, device=device)
 
-    def formula():
+    def formula():  # as in pytorch-concepts' `tcav_score`
         inputs = x.detach().requires_grad_()
         return (torch.autograd.grad(head(inputs)[:, 0].sum(), inputs)[0] @ cavs.T > 0).float().mean(0)
 
     agree(fn.tcav_score(x, head, cavs), formula(), 2 / rows)
-    size, rivals = label((rows, width)), {"the plain formula": formula}
+    size, rivals = f"{label((rows, width))}, {kind.__name__}", {"the plain formula": formula}
     race(f"tcav_score, {size}", partial(fn.tcav_score, x, head, cavs), rivals, device, rounds)
     race(f"TCAVScore.update, {size}", partial(em.TCAVScore(head, cavs).to(device).update, x), rivals, device, rounds)
 
@@ -90,6 +94,8 @@ def validation(device, name, net, layer, images, batch_size, rounds):
 def main(device):
     for size in [(64, 128, 64, 200), (4096, 512, 64, 10), (512, 25_088, 64, 5), (20_000, 768, 256, 3)]:
         tcav(device, *size)
+    for size in [(64, 128, 64, 200), (4096, 512, 64, 10)]:
+        tcav(device, *size, OwnHead)
     blocks = [x for _ in range(50) for x in (nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU())]
     deep = nn.Sequential(*blocks, nn.Flatten(), nn.Linear(512, 4))
     for convolution in blocks[::3]:

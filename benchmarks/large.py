@@ -46,17 +46,17 @@ def wide_lime(device, columns):
     race(f"lime, 64 rows of {columns:,} columns", ours, {"its passes and one fit": floor}, device, 3)
 
 
-def language_model(device):
+def language_model(device, count):
     """It has SmolLM2-135M's shape, and random weights."""
     sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "num_attention_heads": 9}
     config = LlamaConfig(vocab_size=49_152, num_key_value_heads=3, tie_word_embeddings=True, **sizes)
     model, tokenizer = LlamaForCausalLM(config).to(device).eval(), chat_tokenizer()
-    prompts = [" ".join(np.random.default_rng(row).choice(WORDS[3:-1], 20)) for row in range(2)]
+    prompts = [" ".join(np.random.default_rng(row).choice(WORDS[3:-1], 20)) for row in range(count)]
     ids = tokenizer([x + " the" for x in prompts], return_tensors="pt")["input_ids"].to(device)
-    data = {"prompt": prompts, "answer": [" the cat"] * 2}
+    data = {"prompt": prompts, "answer": [" the cat"] * count}
     ours = partial(em.explain_words, model, data, "occlusion", forward=em.Answer(tokenizer))
     floor = {"its rows in one pass": partial(forwards, partial(model, logits_to_keep=2), [ids.repeat(21, 1)])}
-    race("Answer, occlusion by word, 135M weights, 2 prompts", ours, floor, device, 1)
+    race(f"Answer, occlusion by word, 135M weights, {count} prompts", ours, floor, device, 1)
 
 
 @one_thread()
@@ -64,4 +64,5 @@ def main(device):
     boosted_pipeline(device)
     for columns in (100, 1000):
         wide_lime(device, columns)
-    language_model(device)
+    for count in (2, 8):
+        language_model(device, count)
