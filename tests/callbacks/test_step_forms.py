@@ -443,3 +443,27 @@ def test_a_table_of_concepts_keeps_its_rows_though_the_step_sorts_them():
     validate([tcav := TCAVCallback("net.0", concepts, targets=[1])], module, batches())
     right = F.normalize(module.net[0](X[has_it]).mean(0) - module.net[0](X[~has_it]).mean(0), dim=0)
     torch.testing.assert_close(tcav.report.cavs["net.0"].vectors[0], right)
+
+
+@pytest.mark.parametrize("batch_size", [1, 4])
+@pytest.mark.parametrize("groups", [None, [0, 0, 1, 1, 2, 3]])
+def test_windows_of_one_example_count_as_one_source(batch_size, groups):
+    class Windowed(L.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = nn.Sequential(nn.Linear(5, 8), nn.Tanh(), nn.Linear(8, 2))
+
+        def validation_step(self, batch):
+            return CE(self.net(batch[0].transpose(0, 1).flatten(0, 1)), batch[1].repeat(7))
+
+    def loader(series):
+        return DataLoader(TensorDataset(series, torch.ones(6, dtype=torch.long)), batch_size)
+
+    model, (concept, negatives, data) = Windowed(), torch.randn(3, 6, 7, 5) + torch.randn(3, 6, 1, 5)
+    tcav = TCAVCallback("net.1", {"a": em.Concept(loader(concept), groups=groups)}, loader(negatives), targets=[1])
+    validate([tcav], model, loader(data))
+    sources = torch.arange(6).repeat_interleave(7)
+    own = sources if groups is None else torch.tensor(groups)[sources]
+    sets = {"a": em.Concept(concept.flatten(0, 1), groups=own)}, em.Concept(negatives.flatten(0, 1), groups=sources + 6)
+    (wanted,), (found,) = em.run_tcav(model.net, "1", *sets, data.flatten(0, 1), targets=[1]).rows, tcav.report.rows
+    assert [found.p_value, found.effect_low] == close([wanted.p_value, wanted.effect_low], 1e-4)

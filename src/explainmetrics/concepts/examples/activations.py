@@ -92,7 +92,8 @@ def _batch_size(activations: Activations) -> int:
 def _concatenate(batches: Batches, examples: ExampleSet) -> Activations:
     """Concatenate ``batches`` into one tensor per layer, and empty the dict to free its memory."""
     ordered = [batches.pop(number) for number in sorted(batches)]
-    check_size(examples.what, sum(map(_batch_size, ordered)))
+    examples.rows_per_batch = list(map(_batch_size, ordered))
+    check_size(examples.what, sum(examples.rows_per_batch))
     for activations in ordered:
         for layer, values in activations.items():
             check_shape(layer, examples.what, values.shape[1:], "Its first batch", ordered[0][layer].shape[1:])

@@ -29,6 +29,7 @@ _NEAR = 0.3  # the largest distance of near-duplicates, as a fraction of the set
 # For independent examples, even in one dimension, 1.5 times the distance covers 1.5 times as many pairs.
 _DISTANCE_RATIO, _MAX_PAIR_RATIO = 1.5, 1.4
 _COMPARED_AT_ONCE = 1024
+_OWN_SOURCE = object()  # keeps our groups apart from the user's
 
 
 class Member(NamedTuple):
@@ -123,7 +124,7 @@ class ConceptSets:
     def _sampling(
         self, comparison: Comparison, blocks: Sequence[Tensor], cache: dict[tuple[int, bytes], ExampleIndices]
     ) -> Sampling:
-        sizes = [len(block) for block in blocks]
+        comparison, sizes = self._by_row(comparison), [len(block) for block in blocks]
         self._check_lengths(comparison, sizes)
         strata = None if comparison.within is None else numbered(comparison.within)
         keys: list[object] = []
@@ -139,6 +140,15 @@ class ConceptSets:
             return Sampling(comparison.sides, numbered(keys), strata)
         positive = np.arange(len(keys)) < sizes[comparison.members[0].number]
         return Sampling.independent(positive)._replace(groups=numbered(keys))
+
+    def _by_row(self, comparison: Comparison) -> Comparison:
+        """Return the comparison with a group for each row, where an example gave several. They share its source."""
+        members = []
+        for number, groups in comparison.members:
+            if (sources := self.sets[number].sources) is not None:
+                groups = [(_OWN_SOURCE, number, x) if groups is None else groups[x] for x in sources]
+            members.append(Member(number, groups))
+        return comparison._replace(members=members)
 
     def _check_lengths(self, comparison: Comparison, sizes: Sequence[int | None]) -> None:
         """Raise if ``groups`` or a table does not have one row per example."""

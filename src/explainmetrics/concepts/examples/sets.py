@@ -52,6 +52,8 @@ class ExampleSet:
         size: The number of examples, or None if it is not known in advance.
         num_batches: The number of batches, or None likewise.
         is_in_memory: Whether the examples are tensors or arrays, whose batches need no loading.
+        expands: Whether a batch has reached the model with more rows than it had examples, as windows or crops do.
+        rows_per_batch: The number of rows that each batch gave in the last run.
     """
 
     def __init__(
@@ -60,6 +62,7 @@ class ExampleSet:
         self.what = what
         self.size: int | None = None
         self.num_batches: int | None = None
+        self.expands, self.rows_per_batch = False, list[int]()
         self._source: Iterable[object]
         self._plan: list[list[int]] | None = None
         self._columns: tuple[Columns | None, ...] = ()
@@ -104,6 +107,19 @@ class ExampleSet:
         dataset = getattr(self._source, "dataset", None)
         return self.size or (len(dataset) if isinstance(dataset, Sized) else 0)
 
+    @property
+    def sources(self) -> list[int] | None:
+        """For each row of the last run, the example that it was cut from. None if each example gave one row."""
+        if self.size is None or self.size != self.num_batches or max(self.rows_per_batch, default=1) == 1:
+            return None
+        return [example for example, rows in enumerate(self.rows_per_batch) for _ in range(rows)]
+
+    def load_one_at_a_time(self) -> None:
+        """Give each example a batch of its own from now on, which shows the rows that it gives."""
+        if self._plan is not None:
+            self._plan = [[index] for indices in self._plan for index in indices]
+            self.num_batches, self.expands = len(self._plan), False
+
     def batches(
         self, first: int, step: int, seed: int, read: Callable[[object], Batch], device: torch.device
     ) -> Iterator[tuple[int, Batch]]:
@@ -145,6 +161,8 @@ class ExampleSet:
             if number % step == first:
                 with keep_random_state(device, seed_of(number, 1)):  # for the user's hooks
                     batch = read(drawn)
+                if self._plan is not None and self.size != self.num_batches and self.size is not None:
+                    self.expands |= (batch.size or 0) > len(self._plan[number])
                 yield number, batch
 
     def read(self, batch: object, runtime: Runtime, unpack: UnpackFn | None, mask: MaskFn | None) -> Batch:

@@ -5,6 +5,7 @@ from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -202,7 +203,14 @@ class TCAVEvaluator(Evaluator):
         # Search the negatives too: a position that is large only in a concept's examples is the concept, not a sink.
         self._find_sinks(lambda: [passes.search(examples) for examples in dict.fromkeys(first_and_last)], first)
         activate = partial(passes.activate, self._poolings)
-        sets = collect(concepts.sets, activate, runtime, is_idle=first is None, sharded=sharded, spare_rows=spare_rows)
+        run = partial(collect, concepts.sets, activate, runtime, is_idle=first is None, sharded=sharded)
+        sets = run(spare_rows=spare_rows)
+        # Rows that were cut from one example are not independent, and only a batch of one shows which they are.
+        if expanding := set(chain(*runtime.gather([n for n, x in enumerate(concepts.sets) if x.expands]))):
+            for number in expanding:
+                concepts.sets[number].load_one_at_a_time()
+            del sets
+            sets = run(spare_rows=spare_rows)
         self._pictures = dict(ChainMap(*self._runtime.gather(passes.pictures)))
         study.is_checked = True
         shuffles = study.options.num_runs if study.options.test == "ttest" else 0
