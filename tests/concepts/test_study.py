@@ -20,7 +20,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from explainmetrics import fit_cavs, layer_activations
+from explainmetrics import fit_cavs, layer_activations, run_tcav
 from explainmetrics.concepts.fitting.sampling import Sampling, plan_fits
 from tests.support import reference
 from tests.support.studies import CONCEPTS, NEGATIVES, NET, X, Y, assert_same, study
@@ -360,3 +360,23 @@ def test_logistic_scores_on_low_rank_activations():
     raw = {"concepts": {"wide": CONCEPTS["wide"] * 30}, "negatives": NEGATIVES * 30, "data": (X * 30, Y)}
     rows = study(model, ["0", "1"], solver="logistic", **raw).rows
     assert [row.magnitude for row in rows[2:]] == pytest.approx([row.magnitude for row in rows[:2]], rel=1e-3)
+
+
+def test_impact_on_a_position_does_not_depend_on_the_padding():
+    class Pointer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.words, self.head = nn.Embedding(30, 6, padding_idx=0), nn.Linear(6, 1)
+
+        def forward(self, ids):
+            return self.head(self.words(ids).tanh())[..., 0]
+
+    model, ids, concept = Pointer(), torch.randint(1, 30, (40, 9)), torch.randint(1, 6, (20, 9))
+
+    def impact(padding):
+        first, second, data = (nn.functional.pad(x, (0, padding)) for x in (concept, ids[:20], ids[20:]))
+        options = {"targets": [2], "pool": "mean", "impact": True}
+        return run_tcav(model, "words", {"a": first}, second, (data, torch.full((20,), 2)), **options).rows[0].impact
+
+    assert abs(impact(0)) > 1e-4
+    assert impact(15) == pytest.approx(impact(0), abs=1e-6)

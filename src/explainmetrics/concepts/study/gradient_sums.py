@@ -33,7 +33,7 @@ class GradientSums(SignCounter):
         columns = directions.valid.numel()
         self._add_counts(targets, columns)
         self.add_state("num_moving", torch.zeros(targets, dtype=torch.long), "sum")
-        self.add_state("sensitivity", torch.zeros(targets, columns, dtype=torch.float32), "sum")
+        self.add_state("sensitivity", torch.zeros(targets, columns, dtype=torch.float64), "sum")
         if impact and isinstance(directions, FittedDirections):
             self.add_state("falls", torch.zeros(targets, len(directions.valid), 2, dtype=torch.float64), "sum")
             self.add_state("slopes", torch.zeros(targets, directions.spans[-1].stop, dtype=torch.float32), "sum")
@@ -52,7 +52,9 @@ class GradientSums(SignCounter):
         counted = (targets >= 0) & sensitivities.isfinite().all(1)
         rows = targets.clamp(min=0).to(self.device)
         self.num_moving.index_add_(0, rows, (counted & (peak > 0)).to(self.device).long())
-        self.sensitivity.index_add_(0, rows, (sensitivities / scale).float().where(counted[:, None], 0).to(self.device))
+        self.sensitivity.index_add_(
+            0, rows, (sensitivities / scale).where(counted[:, None], 0).to(self.device).double()
+        )
         if directions.width:
             unit = torch.nn.functional.normalize(scaled).masked_fill_(~counted[:, None], 0).to(self.device)
             self.direction.index_add_(0, rows, unit.mul_(DIRECTION_UNIT).round_().long())

@@ -33,6 +33,9 @@ class Subtraction:
     def __init__(self, model: BoundModel, intact: Pass, layer: str, pooling: Pooling, activation: Activation) -> None:
         self._model, self._intact, self._layer, self._pooling = model, intact, layer, pooling
         (self._layout,) = intact.layouts([layer])
+        self._padded = intact.scores
+        if (position := intact.facts.scored_input) is not None:  # the softmax over positions leaves the padding out
+            self._padded = model.at_layer(None).outline(intact.batch, [position], scores=True).class_scores
         unlabelled = replace(intact.batch, labels=None)  # the study has checked the labels, and renumbered them
         self._transform = model.task(intact.facts, unlabelled).activation(activation, intact.scores.scale, unlabelled)
 
@@ -55,7 +58,9 @@ class Subtraction:
 
     def _values(self, forward_pass: Pass, classes: Sequence[int]) -> Tensor:
         """Return the ``(B, len(classes))`` outputs of a forward pass, after the activation function."""
-        table = class_values(forward_pass.scores.table.float(), forward_pass.scores.scale, self._transform)
+        table = forward_pass.scores.table.float()
+        table = self._padded.without_padding(table) if self._transform == "softmax" else table
+        table = class_values(table, forward_pass.scores.scale, self._transform)
         return table[:, indices_on(table.device, tuple(classes))]
 
     def _broadcastable(self, difference: Tensor) -> Tensor:
