@@ -106,3 +106,22 @@ def test_reset_forgets_what_was_learned_about_the_model():
     model.append(nn.Softmax(1))
     metric.reset()
     torch.testing.assert_close(metric(MAPS, X, Y), before)
+
+
+def test_a_subclass_never_scores_padding_that_it_was_not_told_of():
+    class Forwarding(em.Sparseness):
+        def update(self, attributions, **kwargs):
+            super().update(attributions, **kwargs)
+
+    class Unaware(em.Sparseness):
+        def update(self, attributions):
+            super().update(attributions)
+
+    def mean(metric, width):
+        options = {"mask": lambda x: (torch.arange(10) < width).expand_as(x), "controls": False, "progress": False}
+        return em.evaluate(MLP, (X, Y), metric, "input_x_gradient", **options).rows[0].mean
+
+    assert mean(Forwarding(), 6) == close(float(em.Sparseness()(MAPS[:, :6])))
+    assert mean(Unaware(), 10) == close(float(em.Sparseness()(MAPS)))
+    with pytest.raises(ValueError, match="parameter `mask`"):
+        mean(Unaware(), 6)

@@ -7,8 +7,10 @@ from dataclasses import replace
 from torch import Tensor, nn
 from torchmetrics import Metric
 
-from explainmetrics.data.nested import fresh, take
+from explainmetrics.core.faults import refuse
+from explainmetrics.data.nested import fresh, take, tensors_in
 from explainmetrics.explainers.explained_batch import ExplainedBatch
+from explainmetrics.metrics.localisation import RegionMetric
 from explainmetrics.metrics.model_metric import ModelMetric
 from explainmetrics.metrics.sample_metric import SampleMetric
 from explainmetrics.model.execution.modes import override
@@ -35,6 +37,8 @@ class NamedArguments:
         metric, names, counted = self._metric, self._names, explained.counted.cpu()
         if self._sample_metrics and self._sample_metrics[0].channel_dim != "auto":
             explained = replace(explained, axes=self._sample_metrics[0].channel_dim)
+        if isinstance(metric, SampleMetric) and not names & {"mask", "inputs"}:
+            _refuse_padding(metric, explained)
         if "target" in names:
             explained.task.require_task_if_single_output(explained.batch)
         attributions, arguments = explained.attributions, {x: getattr(explained, x) for x in names - {"model"}}
@@ -59,6 +63,16 @@ class NamedArguments:
             metric.update(attributions, **arguments)
 
 
+def _refuse_padding(metric: SampleMetric, explained: ExplainedBatch) -> None:
+    """Raise if the maps have padding, which a metric that is not told of it would score."""
+    for mask in tensors_in(explained.mask):
+        refuse(
+            ~mask.reshape(len(mask), -1).all(1),
+            f"The batch is padded, and `{type(metric).__name__}.update` would score the padding too. Give it a "
+            "parameter `mask` and pass that on, or override `score(self, explained)` in its place.",
+        )
+
+
 def updater_for(name: str, metric: Metric) -> SampleMetric | NamedArguments:
     """Return the object whose ``update_explained`` updates this metric: the metric itself, or a wrapper for it."""
     return metric if isinstance(metric, SampleMetric) and metric.takes_explained_batch else NamedArguments(name, metric)
@@ -72,7 +86,9 @@ def update_argument_names(name: str, metric: Metric) -> set[str]:
     for parameter in list(inspect.signature(metric.update).parameters.values())[1:]:
         if parameter.name in OFFERED:
             names.add(parameter.name)
-        elif parameter.kind is parameter.VAR_KEYWORD:  # a wrapper, which forwards them to its metrics
+        elif parameter.kind is parameter.VAR_KEYWORD:  # it forwards them to its base class, or to the metrics inside
+            if isinstance(metric, SampleMetric):
+                names |= {"mask", "regions"} if isinstance(metric, RegionMetric) else {"mask"}
             for inner in metric.modules():
                 if isinstance(inner, ModelMetric) and inner is not metric:
                     raise ValueError(f"Metric {name!r} wraps metrics that need the module. Pass them bare.")
