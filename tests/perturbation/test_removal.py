@@ -155,3 +155,10 @@ def test_ties_count_as_in_scikit_learn(ours, theirs):
     wanted = [theirs(region, x) for region, x in zip(regions, maps, strict=True)]
     np.testing.assert_allclose(ours(maps, regions, reduction="none"), wanted, atol=1e-6)
     assert fn.region_auroc(maps, torch.ones_like(regions)).isnan()
+
+
+def test_boxes_may_be_lists_of_different_lengths():
+    boxes, masks = [[], [[2, 1, 9, 5], (0, 6, 3, 8)], [[2, 1, 9, 5]]], torch.zeros(3, 8, 12, dtype=torch.bool)
+    masks[1:, 1:5, 2:9] = masks[1, 6:, :3] = True
+    found, wanted = (fn.relevance_mass_accuracy(MAPS[:3], x, reduction="none") for x in (boxes, masks))
+    torch.testing.assert_close(found, wanted, equal_nan=True)

@@ -41,6 +41,10 @@ def stacked_boxes(regions: object) -> object:
         return as_corners(regions, box_format(regions))
     if not isinstance(regions, list) or not regions:
         return regions
+    if all(isinstance(item, list) for item in regions) and len(set(map(len, regions))) > 1:
+        rows = [row for item in regions for row in item]
+        if all(isinstance(row, list | tuple) for row in rows) and (widths := set(map(len, rows))) in ({4}, {6}):
+            regions = [torch.tensor(item).reshape(-1, *widths) for item in regions]
     if not all(box_format(item) or (getattr(item, "ndim", 0) == 2 and item.shape[1] in (4, 6)) for item in regions):
         return regions
     return pad_sequence([as_corners(as_tensor(x, "regions"), box_format(x)) for x in regions], batch_first=True)
