@@ -251,3 +251,20 @@ def test_only_named_entries_are_stored():
     assert list(result.by("note")) == ["private"]
     with pytest.raises(ValueError, match=r"save\(path, entries"):
         em.Evaluation.load("plain.json").by("day")
+
+
+def test_a_saved_result_has_one_checksum_for_all_its_samples():
+    def of(x, **options):
+        return em.evaluate(MLP, (x, Y), em.Sparseness(), examples=0, progress=False, **options)
+
+    of(X, resume="run.json").save("result.json")
+    stored, loaded = json.loads(Path("result.json").read_text()), em.Evaluation.load("result.json")
+    assert (stored["checksums"], stored["fingerprints"]) == (None, {})
+    assert loaded.against(of(X)).rows[0].difference == 0
+    assert loaded.by("label")[1].against(em.Evaluation.load("run.json").by("label")[1]).rows[0].difference == 0
+    assert of(X, resume="result.json").means() == loaded.means()
+    other = X.index_fill(0, torch.tensor([7]), 1)
+    with pytest.raises(ValueError, match="from other data"):
+        loaded.against(of(other))
+    with pytest.raises(ValueError, match="from another run"):
+        of(other, resume="result.json")

@@ -211,7 +211,7 @@ def evaluate(
         merged = replace(merged, frame=frame.copy(deep=False), index_checksum=index_checksum(frame.index))
     if saver is not None:
         saver.finish(merged)
-    result = Evaluation(**vars(merged))
+    result = Evaluation(**vars(merged.with_data_checksum()))
     if result.notes:
         warnings.warn(" ".join(result.notes[:10]), stacklevel=2)
     return result

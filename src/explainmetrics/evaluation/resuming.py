@@ -139,7 +139,7 @@ class Progress:
         """Raise if the batch's checksums, the data's size or the groups differ from the saved ones."""
         batch = readings[self._table]
         sums, groups = self._table.records.identify(batch)
-        if saved.checksums is None or not torch.equal(sums[known], saved.checksums):
+        if saved.checksums is not None and not torch.equal(sums[known], saved.checksums):
             self._raise_mismatch("its samples or labels are different, or are drawn at random")
         if self._file == self._rank_path and saved.data_size != batch.extent.size:
             self._raise_mismatch(f"its data has {saved.data_size} samples, and this has {batch.extent.size}")

@@ -174,11 +174,7 @@ def _align_samples(first: SampleRecords, second: SampleRecords, *, check_inputs:
             and not np.array_equal(first_values, second_values, equal_nan=True)
         ):
             raise ValueError(f"The results are from other data: the samples' {name} differ.")
-    if (
-        check_inputs
-        and first.checksums is not None
-        and not np.array_equal(first.checksums, np.asarray(second.checksums))
-    ):
+    if check_inputs and _inputs_differ(first, second):
         raise ValueError(
             "The results are from other data, or from the same in another order. If the samples are the same, and "
             "each model has its own tokenizer or preprocessing, pass `check_inputs=False`."
@@ -186,6 +182,13 @@ def _align_samples(first: SampleRecords, second: SampleRecords, *, check_inputs:
     if not np.array_equal(numbered(first.groups or ()), numbered(second.groups or ())):
         raise ValueError("The results differ in `groups`. Evaluate both models with the same ones.")
     return second
+
+
+def _inputs_differ(first: SampleRecords, second: SampleRecords) -> bool:
+    """Compare the samples' checksums, or else those of the whole data, which are all that a saved result has."""
+    if first.checksums is not None and second.checksums is not None:
+        return not np.array_equal(first.checksums, second.checksums)
+    return None not in (first.data_checksum, second.data_checksum) and first.data_checksum != second.data_checksum
 
 
 def _notes(first: SampleRecords, second: SampleRecords) -> list[str]:

@@ -121,7 +121,8 @@ class Evaluation:
         if entries is not None:
             named = {str(key): entry(records, str(key)) for key in ([entries] if isinstance(entries, str) else entries)}
             records = replace(records, entries=named, saved_entries=list(named))
-        records.save(path)
+        # A sample with few possible values could be recovered from its checksum or its fingerprints.
+        replace(records.with_data_checksum(), checksums=None, fingerprints={}).save(path)
 
     @classmethod
     def load(cls, path: FilePath) -> "Evaluation":
@@ -131,7 +132,7 @@ class Evaluation:
             raise ValueError(
                 f"{path} holds only {len(records):,} samples of a run. Finish it with `resume={str(path)!r}`."
             )
-        return cls(**vars(records))
+        return cls(**vars(records.with_data_checksum()))
 
     def to_latex(self, *, caption: str | None = None, label: str | None = None) -> str:
         """Return a LaTeX ``table`` with each metric's direction, the intervals, and unbeaten explainers in bold.

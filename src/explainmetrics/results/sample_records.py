@@ -20,6 +20,7 @@ from explainmetrics.core.documents import (
     to_floats,
 )
 from explainmetrics.core.types import FilePath
+from explainmetrics.data.checksums import checksum
 from explainmetrics.metrics.sample_metric import SampleMetric
 from explainmetrics.model.description import DescriptionRow
 from explainmetrics.plots.pictures import Picture
@@ -37,6 +38,7 @@ _OPTIONAL: Document = {
     "blank": {},
     "fingerprints": {},
     "index_checksum": None,
+    "data_checksum": None,
 }
 _IN_MEMORY = ("saved_entries", "frame")
 
@@ -92,6 +94,8 @@ class SampleRecords:
             that an error uses. Only a run with ``resume`` has them.
         saved_entries: The keys of the ``entries`` that :meth:`save` writes.
         frame: The DataFrame that was evaluated. It is never saved, but a checksum of its index is.
+        data_checksum: One checksum of all the run's samples, which a slice keeps. Unlike ``checksums``, it allows no
+            guess at a single sample.
     """
 
     scores: ScoreTable
@@ -121,9 +125,17 @@ class SampleRecords:
     saved_entries: Sequence[str] = ()
     frame: Any = None
     index_checksum: int | None = None
+    data_checksum: int | None = None
 
     def __len__(self) -> int:
         return len(self.labelled)
+
+    def with_data_checksum(self) -> "SampleRecords":
+        """Return the records with ``data_checksum`` computed from the samples' checksums, unless they have one."""
+        if self.data_checksum is not None or self.checksums is None:
+            return self
+        ordered = self.checksums if self.positions is None else self.checksums[self.positions.argsort(stable=True)]
+        return replace(self, data_checksum=checksum([ordered]))
 
     def rows(self, rows: Tensor) -> "SampleRecords":
         """Return the records of the samples at the indices ``rows``."""
