@@ -297,6 +297,17 @@ def test_imputed_copies_are_solved_together():
     assert len(found) <= 20
 
 
+@without_mps
+@pytest.mark.parametrize("as_function", [False, True])
+def test_tcav_score_waits_once_per_update(as_function):
+    head, x = nn.Sequential(nn.Linear(6, 8), nn.Tanh(), nn.Linear(8, 2)).to(DEVICE), torch.randn(20, 6).to(DEVICE)
+    metric = em.TCAVScore(head.forward if as_function else head, torch.eye(6).to(DEVICE)).to(DEVICE)
+    metric.update(x)
+    with waits() as found:
+        metric.update(x)
+    assert len(found) <= 1
+
+
 def test_rounding_in_front_of_an_instance_norm_is_no_gradient():
     layers = nn.Conv2d(1, 8, 3), nn.Conv2d(8, 8, 1), nn.InstanceNorm2d(8), nn.Tanh(), nn.Flatten(), nn.Linear(128, 3)
     with pytest.warns(UserWarning, match="gradient there is zero"):

@@ -396,3 +396,17 @@ def test_simple_layers_that_run_other_code_are_guarded(how):
     with register.get(how, contextlib.nullcontext)(disturb):
         em.functional.tcav_score(x, head, torch.eye(6))
     torch.testing.assert_close((head.bias, torch.get_rng_state()), before, rtol=0, atol=0)
+
+
+def test_a_batch_statistic_is_refused_though_the_first_row_equals_it():
+    x, weights = torch.randn(9, 6), torch.randn(6, 3)
+
+    def head(rows):
+        return torch.addmm(rows.detach().mean(0), rows, torch.eye(6)).tanh() @ weights
+
+    with pytest.raises(ValueError, match="other rows"):
+        em.functional.tcav_score(torch.cat([x.mean(0, True), x]), head, torch.eye(6))
+
+
+def test_maps_of_a_column_major_table_are_contiguous():
+    assert em.explain(nn.Linear(6, 3), torch.randn(6, 9).T, "input_x_gradient").is_contiguous()

@@ -31,4 +31,4 @@ def plain_attributions(model: BoundModel, inputs: object, target: object, *, tim
 
     if (found := if_row_wise(model, inputs, gradient)) is None:
         return None
-    return found * inputs.detach() if times_input else found.abs()
+    return (found * inputs.detach() if times_input else found.abs()).contiguous()

@@ -129,11 +129,11 @@ def _is_same_alone(head: BoundModel, block: Tensor, output: Output) -> bool:
 
     No graph shows a detached batch statistic, or a hook on a tensor's gradient.
     """
-    twins = _leaf(block[[0, 0]])
-    alone, first = find_output(head.caller(twins.clone()), head.output, 2).table[0], output.table.detach()[0]
+    twins = _leaf(block[[1, 1]])  # not the first row, which is often a reference for the others, or their mean
+    alone, among = find_output(head.caller(twins.clone()), head.output, 2).table[0], output.table.detach()[1]
     # Unequal seeds, since a head's outputs may have a constant sum.
     (gradients,) = backward(alone, [twins], torch.linspace(1, 2, len(alone)).to(alone), False)
-    is_same = (alone.detach() - first).abs().max() <= _ROUNDING * first.abs().max()
+    is_same = (alone.detach() - among).abs().max() <= _ROUNDING * among.abs().max()
     return gradients is not None and bool(is_same & ~gradients[1].any())
 
 
