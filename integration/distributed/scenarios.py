@@ -7,6 +7,7 @@ import copy
 import random
 import sys
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 
 import lightning as L
@@ -167,10 +168,8 @@ def foreign_sampler():
         mine = [*range(23), *range(padding)][dist.get_rank() :: WORLD]
         ours = [*callbacks(), Check(slice(None), "foreign")]
         validate(ours, loader(sampler=mine[::-1]), use_distributed_sampler=False)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with pytest.raises(ValueError, match="would count twice") if padding else nullcontext():
         validate(callbacks()[:1], loader(sampler=SubsetRandomSampler(mine)), use_distributed_sampler=False)
-    assert any("counted twice" in str(w.message) for w in caught) == bool(padding)
 
 
 def left_on_the_cpu():

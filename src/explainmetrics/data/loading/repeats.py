@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence, Sized
 from itertools import islice, zip_longest
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -35,6 +35,7 @@ from explainmetrics.data.texts import texts_in
 # The samplers of torch and of both Lightning packages, which are known to put the padding last on each rank.
 _PADS_AT_END = ("DistributedSampler.__iter__", "DistributedSamplerWrapper.__iter__")
 _LIBRARIES = ("torch", "lightning", "lightning_fabric")
+_OTHER_ROWS = "the `collate_fn` or the step adds or removes rows"
 
 
 def is_sharded_across_ranks(loader: object) -> bool:
@@ -82,14 +83,18 @@ class SamplerPadding:
             predicted = (
                 _predict_indices(self._index_sampler, size) if getattr(self._loader, "in_order", False) else None
             )
-            sizes, draws = zip(*runtime.gather((size, predicted)), strict=True)
+            sampler = sampler_of(self._loader)
+            length = len(sampler) if is_custom and isinstance(sampler, Sized) else 0
+            sizes, draws, lengths = zip(*runtime.gather((size, predicted, length)), strict=True)
+            if None in draws and len(set(sizes)) == 1 and 0 < sum(lengths) - size < runtime.world_size:
+                _refuse("the sampler gives another order each time")
             if None not in draws and len(set(sizes)) == 1:
                 indices = [index for batches in draws for batch in batches for index in batch]
                 # If each rank draws a whole dataset (its own, or an unsharded one), repeated indices are not padding.
                 if not self._has_other_sampler or len(set(indices)) == size < len(indices) < sum(sizes):
                     self._real_flags = _padded_batches(draws, runtime.rank)
         if self._is_padding_hidden and self._real_flags is None:
-            _warn("a random sampler or `in_order=False` hides where it is")
+            _refuse("a random sampler or `in_order=False` hides where it is")
 
     def real_rows(self, batch_number: int, rows: int | None) -> slice | list[int]:
         """Return the rows of a batch that are not padding, as a slice or a list of indices."""
@@ -98,7 +103,7 @@ class SamplerPadding:
                 return slice(0)
             if rows == len(flags):
                 return [row for row, is_real in enumerate(flags) if is_real]
-            _warn("the `collate_fn` adds or removes rows")
+            _refuse(_OTHER_ROWS)
         if self._shard is not None:
             return self._accelerates_real_rows(self._shard, batch_number, rows)
         if batch_number != self._batch:
@@ -106,8 +111,7 @@ class SamplerPadding:
         if not self._rows:
             return slice(0)
         if rows not in (None, self._rows):
-            _warn("the `collate_fn` adds or removes rows")
-            return slice(None)
+            _refuse(_OTHER_ROWS)
         return slice(-1)
 
     def _accelerates_real_rows(self, shard: Any, batch_number: int, rows: int | None) -> slice:
@@ -122,12 +126,11 @@ class SamplerPadding:
         size = shard.batch_size // (shard.num_processes if shard.split_batches else 1)
         real = len(whole.sampler) - turn * size
         if 0 < real < size and shard.even_batches and rows not in (None, size):
-            _warn("the `collate_fn` adds or removes rows")
-            return slice(None)
+            _refuse(_OTHER_ROWS)
         return slice(None) if real >= size else slice(max(0, real))
 
     def check_total(self, batches: int, rows: int, runtime: Runtime) -> None:
-        """Warn if the ranks' total suggests padding by an unknown sampler. Call on every rank, after the run."""
+        """Warn if the ranks have drawn more samples than the dataset has. Call on every rank, after the run."""
         dataset = getattr(self._loader, "dataset", None)
         drawn = batches if row_sampler(self._loader) is None else rows
         sizes, draws = zip(*runtime.gather((len(dataset) if isinstance(dataset, Sized) else 0, drawn)), strict=True)
@@ -138,7 +141,10 @@ class SamplerPadding:
             and len(set(sizes)) == 1
             and sizes[0] < sum(draws) < sum(sizes)
         ):
-            _warn(f"the ranks drew {sum(draws)} of {sizes[0]}, with a sampler that is not a DistributedSampler")
+            warnings.warn(
+                f"The ranks drew {sum(draws)} samples from a dataset of length {sizes[0]}, and every draw counts.",
+                stacklevel=2,
+            )
 
 
 def _predict_indices(sampler: Any, size: int) -> list[list[int]] | None:
@@ -175,11 +181,10 @@ def _pads_at_end(sampler: DistributedSampler[object]) -> bool:
     return method.__qualname__ in _PADS_AT_END and method.__module__.split(".")[0] in _LIBRARIES
 
 
-def _warn(reason: str) -> None:
-    warnings.warn(
-        f"A sample that pads a rank's share is counted twice, because {reason}. "
-        "Use the stock sampler, or a dataset whose size the number of ranks divides.",
-        stacklevel=2,
+def _refuse(reason: str) -> NoReturn:
+    raise ValueError(
+        f"The sampler repeats a sample to give all ranks equally many. It would count twice, because {reason}. Use "
+        "torch's `DistributedSampler` and a row per sample, or a dataset whose size the number of ranks divides."
     )
 
 

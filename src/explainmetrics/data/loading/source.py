@@ -165,7 +165,7 @@ class Source:
         return len(indices) == self.size and torch.equal(indices, torch.arange(len(indices)))
 
     def finish(self) -> None:
-        """Warn about undetected padding, and set ``repeats_an_earlier_rank``. Call on every rank, after the run."""
+        """Warn about surplus draws, and set ``repeats_an_earlier_rank``. Call on every rank, after the run."""
         self._padding.check_total(self.number + 1, self._rows_before + self._rows, self._runtime)
         totals = self._runtime.gather(self._checksum and self._checksum.total())
         total = totals[self._runtime.rank]
