@@ -59,9 +59,8 @@ class SignCounts(NamedTuple):
 
         def per_class(flags: Tensor) -> Tensor:
             counts = flags.new_zeros((num_classes + 1, *flags.shape[1:]), dtype=torch.long)
-            return counts.index_add_(0, classes + 1, flags.long())[
-                1:
-            ]  # class -1 goes to an extra row, which is dropped
+            # Class -1 goes to an extra row, which is dropped.
+            return counts.index_add_(0, classes + 1, flags.long())[1:]
 
         return cls(per_class((sensitivities > 0) & finite[:, None]), per_class(finite), per_class(~finite))
 
@@ -157,7 +156,7 @@ def read_cavs(cavs: CAVsLike) -> Tensor:
     vectors = cav_tensor(cavs).detach()
     vectors = vectors.to(float_dtype(vectors))
     peak = row_peak(vectors)
-    if wrong := (~peak.isfinite() | (peak == 0)).nonzero()[:, 0].tolist():
+    if wrong := [number for number, size in enumerate(peak.tolist()) if not 0 < size < math.inf]:
         raise ValueError(f"`cavs` {wrong} are zero or not finite, so they have no direction. Fit them first.")
     return vectors
 
