@@ -13,7 +13,9 @@ import torch
 from tests.support.processes import ROOT, run_forked, run_python
 
 SNIPPET = re.compile(r"```python\n(.*?)```", re.S)
-PAGES = {page.stem: SNIPPET.findall(page.read_text("utf-8")) for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
+PAGES = {
+    page.stem: SNIPPET.findall(page.read_text("utf-8")) for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
+}
 
 
 @pytest.fixture(autouse=True)
