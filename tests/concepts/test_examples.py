@@ -9,7 +9,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from explainmetrics import Concept, concepts_from_labels, fit_cavs_from_labels, layer_activations, run_tcav
-from explainmetrics.concepts.examples.comparisons import find_sources
+from explainmetrics.concepts.examples.sources import find_sources
 from explainmetrics.concepts.fitting.sampling import Sampling, plan_fits
 from tests.support.studies import CONCEPTS, NEGATIVES, NET, X, Y, assert_same, study
 
