@@ -171,10 +171,28 @@ def test_held_out_accuracy_does_not_reward_remembering_a_source():
 @pytest.mark.parametrize("size", [50, 3000])
 def test_copies_are_found_and_close_independent_examples_are_not(size):
     sources = torch.randperm(size) // 5
-    found = find_sources(torch.randn(size // 5, 64)[sources] + 0.05 * torch.randn(size, 64))
+    found = find_sources(torch.randn(size // 5, 64)[sources] + 0.05 * torch.randn(size, 64), torch.randn(size, 9))
     assert size // 5 <= len(set(found)) == len(set(zip(found, sources.tolist(), strict=True))) <= 1.1 * size / 5
     for features in (2, 6, 64):
-        assert len(set(find_sources(torch.randn(size, features)))) >= 0.9 * size
+        assert len(set(find_sources(torch.randn(size, features), torch.randn(size, 9)))) >= 0.9 * size
+
+
+@pytest.mark.parametrize("width", [20, 600])
+def test_examples_that_only_a_layer_draws_together_are_independent(width):
+    net = nn.Sequential(nn.Linear(width, 8), nn.Linear(8, 2))
+    net[0].weight.data[:, 0] = 30  # the layer sees little but a flag
+
+    def row(concept, negatives, **groups):
+        sets = {"a": Concept(concept, **groups)}, Concept(negatives, groups=range(60, 120) if groups else None)
+        return run_tcav(net, "0", *sets, concept, targets=[1], progress=False).rows[0]
+
+    concept, negatives = torch.randn(2, 60, width)
+    concept[:, 0], negatives[:, 0] = 1, torch.arange(60) % 2
+    found, wanted = row(concept, negatives), row(concept, negatives, groups=range(60))
+    assert (found.p_value, found.effect_low) == pytest.approx((wanted.p_value, wanted.effect_low))
+    assert found.significant
+    frames = [x[torch.arange(60) % 3] + 1e-4 * torch.randn(60, width) for x in (concept, negatives)]
+    assert not row(*frames).significant  # twenty copies of each of three inputs are three sources
 
 
 def test_examples_on_another_scale_are_refused():

@@ -12,7 +12,8 @@ from explainmetrics.concepts.fitting.contrasts import check_size
 from explainmetrics.core.memory import check_fits, free_bytes
 from explainmetrics.core.runtime import Runtime
 
-Activations = dict[str, Tensor]  # by layer
+Activations = dict[str, Tensor]  # by layer, and under the key `SKETCH` a sample of the inputs' values
+SKETCH = "."  # which is no layer's name
 # `activate(examples, first, step)` yields the index and activations of every `step`-th batch from `first`.
 Activate = Callable[[ExampleSet, int, int], Iterable[tuple[int, Activations]]]
 Batches = dict[int, Activations]  # one set's activations, by batch index
@@ -82,7 +83,8 @@ class _MemoryBudget:
         copies = max(self._sizes) if self._runtime.world_size == 1 else self.examples
         row_bytes = sum(values[0].nbytes for values in activations.values())
         needed = (self.examples + copies + self._spare_rows) * row_bytes
-        check_fits(needed, self._free, f"A study of {self.examples:,} examples at {list(activations)}")
+        layers = [layer for layer in activations if layer != SKETCH]
+        check_fits(needed, self._free, f"A study of {self.examples:,} examples at {layers}")
 
 
 def _batch_size(activations: Activations) -> int:

@@ -108,13 +108,17 @@ class ConceptSets:
             whole.comparisons = [first.joined(rest) for first, *rest in zip(*gathered, strict=True)]
         return whole
 
-    def samplings(self, blocks: Sequence[Tensor]) -> list[Sampling]:
-        """Return each comparison's labels, sources and strata, given each set's ``(n, d)`` activations at a layer."""
+    def samplings(self, blocks: Sequence[Tensor], sketches: Sequence[Tensor]) -> list[Sampling]:
+        """Return each comparison's labels, sources and strata, given each set's activations and sketch of inputs."""
         cache: dict[tuple[int, bytes], ExampleIndices] = {}  # by set and strata, which many comparisons share
-        return [self._sampling(comparison, blocks, cache) for comparison in self.comparisons]
+        return [self._sampling(comparison, blocks, sketches, cache) for comparison in self.comparisons]
 
     def _sampling(
-        self, comparison: Comparison, blocks: Sequence[Tensor], cache: dict[tuple[int, bytes], ExampleIndices]
+        self,
+        comparison: Comparison,
+        blocks: Sequence[Tensor],
+        sketches: Sequence[Tensor],
+        cache: dict[tuple[int, bytes], ExampleIndices],
     ) -> Sampling:
         comparison, sizes = self._by_row(comparison), [len(block) for block in blocks]
         self._check_lengths(comparison, sizes)
@@ -126,7 +130,7 @@ class ConceptSets:
                 continue
             cache_key = number, b"" if strata is None else strata.tobytes()
             if cache_key not in cache:
-                cache[cache_key] = find_sources(blocks[number], strata)
+                cache[cache_key] = find_sources(blocks[number], sketches[number], strata)
             keys += [(number, source) for source in cache[cache_key].tolist()]
         if comparison.sides is not None and strata is not None:
             return Sampling(comparison.sides, numbered(keys), strata)

@@ -11,15 +11,46 @@ from torch import Tensor
 
 from explainmetrics.concepts.fitting.matrix import ExampleMatrix
 from explainmetrics.concepts.fitting.sampling import ExampleIndices
+from explainmetrics.data.keys import numbered
+from explainmetrics.data.nested import tensors_in
 
 _NEAR = 0.3  # the largest distance of near-duplicates, as a fraction of the set's median distance
 # For independent examples, even in one dimension, 1.5 times the distance covers 1.5 times as many pairs.
 _DISTANCE_RATIO, _MAX_PAIR_RATIO = 1.5, 1.4
 _COMPARED_AT_ONCE = 1024
+_LARGE_CLUSTER = 10
+_SKETCH_WIDTH, _STRIDE = 256, 2654435761  # a large prime scatters the sampled elements over the input
 
 
-def find_sources(activations: Tensor, strata: ExampleIndices | None = None) -> ExampleIndices:
-    """Return a source id for each of the ``(n, d)`` examples. Near-duplicates, by average linkage, share an id.
+def sketch_of(inputs: object, size: int) -> Tensor:
+    """Return a ``(size, 256)`` sample of each row's input values, enough to tell whether two rows are alike."""
+    sketch = torch.zeros(size, _SKETCH_WIDTH, dtype=torch.float32, device="cpu")
+    for x in tensors_in(inputs):
+        if x.shape[:1] == (size,) and x.numel() and x.layout == torch.strided and not x.is_complex():
+            flat = x.detach().reshape(size, -1)
+            if flat.shape[1] > _SKETCH_WIDTH and x.is_floating_point():
+                flat = flat[:, torch.arange(_SKETCH_WIDTH, device=x.device) * _STRIDE % flat.shape[1]]
+            values = flat[:, :_SKETCH_WIDTH].float().nan_to_num(0, 0, 0)
+            sketch = sketch.to(x.device)
+            sketch[:, : values.shape[1]] += values if x.is_floating_point() else values.sin()  # ids have no size
+    return sketch
+
+
+def find_sources(activations: Tensor, sketches: Tensor, strata: ExampleIndices | None = None) -> ExampleIndices:
+    """Return a source id for each of the ``(n, d)`` examples. Near-duplicates share an id.
+
+    A late layer may draw many unrelated examples together, such as those of one class. So a large cluster stays one
+    source only as far as the ``sketches`` of its inputs are near-duplicates too.
+    """
+    sources = _clusters(activations, strata)
+    if not (is_large := np.bincount(sources)[sources] > _LARGE_CLUSTER).any():
+        return sources
+    by_inputs = np.where(is_large, _clusters(sketches, strata), 0)
+    return numbered(list(zip(sources.tolist(), by_inputs.tolist(), strict=True)))
+
+
+def _clusters(activations: Tensor, strata: ExampleIndices | None) -> ExampleIndices:
+    """Return a cluster id for each of the ``(n, d)`` rows, by average linkage.
 
     Each stratum is searched separately. Otherwise its examples, which are similar, would look like duplicates.
     """

@@ -52,11 +52,20 @@ class FittedDirections:
     """
 
     def __init__(
-        self, concepts: ConceptSets, activations: Sequence[Tensor], solver: Solver, seed: int, runs: int, shuffles: int
+        self,
+        concepts: ConceptSets,
+        activations: Sequence[Tensor],
+        sketches: Sequence[Tensor],
+        solver: Solver,
+        seed: int,
+        runs: int,
+        shuffles: int,
     ) -> None:
         self._shape, self._blocks = activations[0].shape[1:], [block.flatten(1) for block in activations]
         numbers = [[member.number for member in comparison.members] for comparison in concepts.comparisons]
-        self.contrasts = make_contrasts(concepts.names, numbers, concepts.samplings(self._blocks), self._blocks)
+        self.contrasts = make_contrasts(
+            concepts.names, numbers, concepts.samplings(self._blocks, sketches), self._blocks
+        )
         # Each run has a weight per example, in several working copies, and ends as at most as many coefficients.
         examples = sum(len(self._blocks[number]) for members in numbers for number in members)
         if (needed := 40 * (runs + shuffles) * examples) > 2**28:

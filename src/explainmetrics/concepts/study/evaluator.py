@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torchmetrics import Metric
 
-from explainmetrics.concepts.examples.activations import collect
+from explainmetrics.concepts.examples.activations import SKETCH, collect
 from explainmetrics.concepts.examples.comparisons import ConceptSets
 from explainmetrics.concepts.selection import TargetClasses
 from explainmetrics.concepts.sinks import SinkSearch, describe_sinks, sinks_at
@@ -214,12 +214,18 @@ class TCAVEvaluator(Evaluator):
         self._pictures = dict(ChainMap(*self._runtime.gather(passes.pictures)))
         study.is_checked = True
         shuffles = study.options.num_runs if study.options.test == "ttest" else 0
-        fitted = []
+        fitted, sketches = [], [activations[SKETCH] for activations in sets]
         for layer in self._layers:
             blocks = [activations.pop(layer) for activations in sets]
             fitted.append(
                 FittedDirections(
-                    concepts, blocks, study.options.solver, study.options.seed, study.options.num_runs, shuffles
+                    concepts,
+                    blocks,
+                    sketches,
+                    study.options.solver,
+                    study.options.seed,
+                    study.options.num_runs,
+                    shuffles,
                 )
             )
         return fitted

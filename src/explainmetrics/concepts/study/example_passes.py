@@ -8,10 +8,11 @@ from itertools import chain, islice, tee
 import numpy as np
 import torch
 
-from explainmetrics.concepts.examples.activations import Activations
+from explainmetrics.concepts.examples.activations import SKETCH, Activations
 from explainmetrics.concepts.examples.comparisons import ConceptSets
 from explainmetrics.concepts.examples.scale import Peaks, check_scale, peaks
 from explainmetrics.concepts.examples.sets import ExampleSet
+from explainmetrics.concepts.examples.sources import sketch_of
 from explainmetrics.concepts.sinks import SinkSearch
 from explainmetrics.concepts.study.options import Study
 from explainmetrics.core.checks import describe
@@ -108,7 +109,7 @@ class ExamplePasses:
             with _naming_set_in_errors(examples, batch):
                 pieces = model.retrying(partial(self._in_pieces, batch, poolings), batch)
             if len(pieces) > 1:
-                pieces = [{layer: torch.cat([piece[layer] for piece in pieces]) for layer in model.layers}]
+                pieces = [{layer: torch.cat([piece[layer] for piece in pieces]) for layer in pieces[0]}]
             if batch.positions is not None:  # undo the step's sorting: groups and tables refer to the original order
                 pieces = [{layer: x[batch.positions.argsort().to(x.device)] for layer, x in pieces[0].items()}]
             for name, rows in self._pictured_rows.get(examples, {}).items() if number == 0 else ():
@@ -142,10 +143,12 @@ class ExamplePasses:
     def _pooled(self, batch: Batch, poolings: Mapping[str, Pooling]) -> Activations:
         forward_pass = self._model.activations(batch, masks=self._options.pool is not None, stop_early=True)
         layouts = pooled_layouts(forward_pass, list(poolings), self._options.pool)
-        return {
+        activations = {
             layer: pooling.activations(forward_pass.values(layer), layouts.get(layer))[batch.real]
             for layer, pooling in poolings.items()
         }
+        device = next(iter(activations.values())).device
+        return activations | {SKETCH: sketch_of(batch.inputs, forward_pass.size)[batch.real].to(device)}
 
 
 @contextmanager
