@@ -366,3 +366,9 @@ def test_a_monitor_is_told_if_its_metric_does_not_compare_across_checkpoints(rec
 
     assert not warned("val/deletion_alone")
     assert warned("val/deletion")[0].startswith("EarlyStopping monitors 'val/deletion'")
+
+
+def test_a_report_names_its_own_layer_though_the_pass_is_shared():
+    tcav = TCAVCallback("net.1", CONCEPTS, NEGATIVES, targets=[0])
+    validate([SparsenessCallback(layer="net.0"), tcav], data=pairs())
+    assert "at 'net.1';" in " ".join(str(tcav.report).split())

@@ -111,16 +111,16 @@ class Explaining:
         """Say in one line what was explained. Return None before the first batch."""
         if (request := self._last) is None or not self.model.facts(request.batch).width:
             return None
-        return summary(self.model, request.batch, request.features, inputs=self.layer_of_maps is None)
+        return summary(
+            self.model, request.batch, request.features, [] if self.layer_of_maps is None else [self.layer_of_maps]
+        )
 
     def conclusions(self) -> list[DescriptionRow]:
         """Return the :func:`describe` rows for this rank's last batch, or an empty list if it had none."""
         if (request := self._last) is None:
             return []
-        on_inputs = self.layer_of_maps is None
-        model_rows = conclusions(
-            self.model, request.batch, request.features, self._options.channel_dim, inputs=on_inputs
-        )
+        layers = [] if self.layer_of_maps is None else [self.layer_of_maps]
+        model_rows = conclusions(self.model, request.batch, request.features, self._options.channel_dim, layers)
         return [*model_rows, *self._explainer.conclusions(request)]
 
 

@@ -93,8 +93,8 @@ class _Describer(Evaluator):
     def update(self, batch: Batch, source: int, cache: PassCache) -> None:
         model, options, self.rows = self.model, self.options, []  # keep the last piece's rows, which know the most
         if model.layers:  # `mask` and `channel_dim` then refer to the layer, not to the inputs
-            self.rows += conclusions(model, batch.masked(None), options.features, "auto", inputs=True)
-        self.rows += conclusions(model, batch, options.features, options.channel_dim, inputs=not model.layers)
+            self.rows += conclusions(model, batch.masked(None), options.features, "auto", ())
+        self.rows += conclusions(model, batch, options.features, options.channel_dim, model.layers)
         if model.facts(batch).width:
             self.rows += self._grad_cam_rows(batch)
 

@@ -1,6 +1,6 @@
 """What has been concluded about a model, with the evidence and the option that overrides each conclusion."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from explainmetrics.core.tables import format_table
@@ -76,15 +76,15 @@ class Description:
 
 
 def conclusions(
-    model: BoundModel, batch: Batch, features: FeatureNames | None, channel_dim: ChannelDim, *, inputs: bool
+    model: BoundModel, batch: Batch, features: FeatureNames | None, channel_dim: ChannelDim, layers: Collection[str]
 ) -> Iterator[DescriptionRow]:
     """Yield a row for each thing known so far about batches of this structure.
 
-    Channels, padding and special tokens are described for the features if ``inputs`` is true, else for the layers.
+    Channels, padding and special tokens are described for the ``layers``, or without any for the features.
     """
     facts = model.facts(batch)
     if facts.width:
-        yield DescriptionRow(_SUMMARY, summary(model, batch, features, inputs=inputs), "the rows below", "target")
+        yield DescriptionRow(_SUMMARY, summary(model, batch, features, layers), "the rows below", "target")
         yield _task(model.task(facts, batch))
         yield _outputs(facts)
         yield _samples(facts, model)
@@ -96,7 +96,7 @@ def conclusions(
     ]
     evidence = "; ".join(["the output depends on them", *others]) if features is None else _SET_BY_USER
     yield DescriptionRow("features", ", ".join(role.what for role in roles) or "none", evidence, "features")
-    keys: list[SiteKey] = [role.position for role in roles] if inputs else list(model.layers)
+    keys: list[SiteKey] = [*layers] or [role.position for role in roles]
     for key, axis in zip(keys, per_input(channel_dim, len(keys)), strict=True):
         site = facts.sites[key]
         what = site.what.removeprefix("the output of ")
@@ -105,7 +105,7 @@ def conclusions(
         yield DescriptionRow(f"special tokens of {what}", *_special_tokens(facts, key, batch), "ignore_special_tokens")
 
 
-def summary(model: BoundModel, batch: Batch, features: FeatureNames | None, *, inputs: bool) -> str:
+def summary(model: BoundModel, batch: Batch, features: FeatureNames | None, layers: Collection[str]) -> str:
     """Say in one line what is explained: the output, the task, the inputs with their shapes, and the padding."""
     facts, tensors = model.facts(batch), tensors_in(batch.inputs)
     task, roles = model.task(facts, batch), pick_features(facts.roles, features)
@@ -115,7 +115,8 @@ def summary(model: BoundModel, batch: Batch, features: FeatureNames | None, *, i
         output = f"the output for each sample's {'prediction' if batch.target == 'prediction' else 'label'}"
     else:
         output = f"output {batch.target}"
-    sites = [facts.sites[key] for key in ([role.position for role in roles] if inputs else model.layers)]
+    keys: list[SiteKey] = [*layers] or [role.position for role in roles]
+    sites = [facts.sites[key] for key in keys]
     paddings = dict.fromkeys(_padding(site, batch)[0] for site in sites if site.has_positions)
     padding = " and ".join(x for x in paddings if x != "none") or "none"
     shapes = []
@@ -124,7 +125,7 @@ def summary(model: BoundModel, batch: Batch, features: FeatureNames | None, *, i
         for axis in site.sample_axes[:1]:
             lengths[axis] = "B"
         shapes.append(f"{role.what} ({', '.join(lengths)})")
-    at_layers = "" if inputs else f" at {', '.join(map(repr, model.layers))}"
+    at_layers = f" at {', '.join(map(repr, layers))}" if layers else ""
     explained = f"{', '.join(shapes) or 'no tensor'}{at_layers}"
     return f"{output}; task: {task.name or 'unknown'}; {explained}; padding: {padding}"
 

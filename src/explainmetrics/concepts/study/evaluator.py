@@ -120,7 +120,7 @@ class TCAVEvaluator(Evaluator):
             self._score(piece, self._sums[source])
 
     def summary(self) -> str | None:
-        return None if self._last is None else summary(*self._last, None, inputs=False)
+        return None if self._last is None else summary(*self._last, None, self._layers)
 
     def metrics_of(self, source: int) -> list[Metric]:
         return list(self._sums[source].values())
@@ -137,7 +137,7 @@ class TCAVEvaluator(Evaluator):
                     sums.sync(process_group=self._runtime.group)
             report = summarise(self._study, self._directions, self._sums[source])
         facts = (
-            [] if self._last is None else conclusions(*self._last, None, self._study.options.channel_dim, inputs=False)
+            [] if self._last is None else conclusions(*self._last, None, self._study.options.channel_dim, self._layers)
         )
         notes = [*report.notes, _ASSUMED_CLASSES] if self._assumes_classes else report.notes
         if notes and warns:
