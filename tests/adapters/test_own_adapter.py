@@ -19,7 +19,8 @@ def detr():
     backbone = ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], out_features=["stage2"])
     sizes = {"d_model": 16, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16, "encoder_layers": 1, "decoder_layers": 1}
     heads = {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
-    config = DetrConfig(backbone_config=backbone, num_queries=6, num_labels=4, init_std=0.3, **sizes, **heads)
+    own = {"backbone_config": backbone, "backbone": None, "use_timm_backbone": False, "use_pretrained_backbone": False}
+    config = DetrConfig(**own, num_queries=6, num_labels=4, init_std=0.3, **sizes, **heads)
     return DetrForObjectDetection(config).eval()
 
 

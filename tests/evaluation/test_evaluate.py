@@ -368,7 +368,7 @@ def test_a_blank_map_is_noted_and_does_not_blow_up_the_interval():
     maps = (torch.rand(12, 40) ** 5).index_fill(0, torch.tensor(3), 0)
     with pytest.warns(UserWarning, match="blank map, all zeros, for 1 of 12"):
         result = evaluate(nn.Linear(40, 3), torch.ones(12, 40), em.Sparseness(), {"e": maps}, target=0)
-    bootstrap = stats.bootstrap([result.scores["e"]["sparseness"].numpy()], np.mean, rng=0).confidence_interval
+    bootstrap = stats.bootstrap([result.scores["e"]["sparseness"].numpy()], np.mean, random_state=0).confidence_interval
     assert (result.rows[0].low, result.rows[0].high) == pytest.approx(tuple(bootstrap), abs=0.07)
 
 
