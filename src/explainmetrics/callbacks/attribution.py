@@ -45,7 +45,10 @@ class AttributionCallback(LoggedAttributions, EvaluationCallback[AttributionEval
         attribute_kwargs: Keywords for Captum's ``attribute``, or for your function.
         seed: Seeds the explainer, and the metrics that have no seed of their own.
         log_figures: Send the first metric's best and worst maps over their inputs, and any Deletion or Insertion
-            curve, to the loggers. ``tokenizer``, ``column_names`` and ``class_names`` label the figures.
+            curve, to the loggers.
+        tokenizer: The tokenizer that made the token ids. It identifies special tokens, and the words in figures.
+        column_names: The names of a table's columns, for the figures.
+        class_names: The names of the classes, for the figures.
         prog_bar: Show the logged values in the progress bar.
         strict: Raise if the callback fails during training, instead of logging NaN with a warning.
     """

@@ -16,7 +16,12 @@ from explainmetrics.model.task import TaskOption
 
 
 class Word(NamedTuple):
-    """A word as it was written, and the sum of its tokens' attributions."""
+    """One word of a text.
+
+    Attributes:
+        text: The word as it was written.
+        value: The sum of its tokens' attributions.
+    """
 
     text: str
     value: float

@@ -53,7 +53,8 @@ def deletion(
         inputs: A tensor, or a tuple or dict of the model's arguments.
         labels: The explained class of each sample. ``None`` uses the predicted class.
         steps: The number of equal steps, or an increasing sequence of fractions of the features.
-        options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
+        reduction: ``"mean"``, ``"sum"``, or ``"none"`` for a score per sample.
+        options: The keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
 
     Returns:
         A scalar tensor, or ``(B,)`` scores with ``reduction="none"``.
@@ -89,7 +90,8 @@ def insertion(
         inputs: A tensor, or a tuple or dict of the model's arguments.
         labels: The explained class of each sample. ``None`` uses the predicted class.
         steps: The number of equal steps, or an increasing sequence of fractions of the features.
-        options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
+        reduction: ``"mean"``, ``"sum"``, or ``"none"`` for a score per sample.
+        options: The keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
 
     Returns:
         A scalar tensor, or ``(B,)`` scores with ``reduction="none"``.
@@ -123,7 +125,8 @@ def relevance_gain(
         inputs: A tensor, or a tuple or dict of the model's arguments.
         labels: The explained class of each sample. ``None`` uses the predicted class.
         steps: The number of equal steps, or an increasing sequence of fractions of the features.
-        options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
+        reduction: ``"mean"``, ``"sum"``, or ``"none"`` for a score per sample.
+        options: The keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
 
     Returns:
         A scalar tensor, or ``(B,)`` scores with ``reduction="none"``.
@@ -155,7 +158,8 @@ def comprehensiveness(
         inputs: A tensor, or a tuple or dict of the model's arguments.
         labels: The explained class of each sample. ``None`` uses the predicted class.
         steps: The fractions of the features to average over. Each covers at least one feature.
-        options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
+        reduction: ``"mean"``, ``"sum"``, or ``"none"`` for a score per sample.
+        options: The keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
 
     Returns:
         A scalar tensor, or ``(B,)`` scores with ``reduction="none"``.
@@ -189,7 +193,8 @@ def sufficiency(
         inputs: A tensor, or a tuple or dict of the model's arguments.
         labels: The explained class of each sample. ``None`` uses the predicted class.
         steps: The fractions of the features to average over. Each covers at least one feature.
-        options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
+        reduction: ``"mean"``, ``"sum"``, or ``"none"`` for a score per sample.
+        options: The keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
 
     Returns:
         A scalar tensor, or ``(B,)`` scores with ``reduction="none"``.
@@ -226,7 +231,8 @@ def faithfulness_correlation(
         labels: The explained class of each sample. ``None`` uses the predicted class.
         num_draws: The number of random perturbations, each of which takes a forward pass.
         share: The fraction of the features that each perturbation removes.
-        options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
+        reduction: ``"mean"``, ``"sum"``, or ``"none"`` for a score per sample.
+        options: The keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
 
     Returns:
         A scalar tensor, or ``(B,)`` scores with ``reduction="none"``.
@@ -267,7 +273,8 @@ def infidelity(
         num_draws: The number of random perturbations, each of which takes a forward pass.
         share: The fraction of the features that each perturbation removes.
         noise: For attributions that are gradients: add uniform noise up to this size, and remove nothing.
-        options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
+        reduction: ``"mean"``, ``"sum"``, or ``"none"`` for a score per sample.
+        options: The keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
 
     Returns:
         A scalar tensor, or ``(B,)`` scores with ``reduction="none"``.
@@ -304,7 +311,8 @@ def single_deletion(
         inputs: A tensor, or a tuple or dict of the model's arguments.
         labels: The explained class of each sample. ``None`` uses the predicted class.
         max_units: Raise if a sample has more units than this, since each takes a forward pass.
-        options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
+        reduction: ``"mean"``, ``"sum"``, or ``"none"`` for a score per sample.
+        options: The keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
 
     Returns:
         A scalar tensor, or ``(B,)`` scores with ``reduction="none"``.
@@ -336,7 +344,8 @@ def average_drop(
         attributions: ``(B, ...)``, shaped like the inputs with or without their channels, or coarser.
         inputs: A tensor, or a tuple or dict of the model's arguments.
         labels: The explained class of each sample. ``None`` uses the predicted class.
-        options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
+        reduction: ``"mean"``, ``"sum"``, or ``"none"`` for a score per sample.
+        options: The keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
 
     Returns:
         A scalar tensor, or ``(B,)`` scores with ``reduction="none"``.
@@ -367,7 +376,8 @@ def average_increase(
         attributions: ``(B, ...)``, shaped like the inputs with or without their channels, or coarser.
         inputs: A tensor, or a tuple or dict of the model's arguments.
         labels: The explained class of each sample. ``None`` uses the predicted class.
-        options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
+        reduction: ``"mean"``, ``"sum"``, or ``"none"`` for a score per sample.
+        options: The keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
 
     Returns:
         A scalar tensor, or ``(B,)`` scores with ``reduction="none"``.
@@ -398,7 +408,8 @@ def average_gain(
         attributions: ``(B, ...)``, shaped like the inputs with or without their channels, or coarser.
         inputs: A tensor, or a tuple or dict of the model's arguments.
         labels: The explained class of each sample. ``None`` uses the predicted class.
-        options: ``reduction``, and the keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
+        reduction: ``"mean"``, ``"sum"``, or ``"none"`` for a score per sample.
+        options: The keywords of :func:`perturbation_curves`, such as ``baseline`` and ``segments``.
 
     Returns:
         A scalar tensor, or ``(B,)`` scores with ``reduction="none"``.

@@ -44,8 +44,10 @@ def max_sensitivity(
         labels: The class to explain for each sample. ``None`` explains the prediction for the original input.
         num_draws: The number of noisy copies, each of which is explained.
         radius: The noise is uniform from ``-radius`` to ``radius``, in the inputs' units.
-        options: ``layer``, ``attribute_kwargs``, ``task``, ``forward``, ``features`` and ``seed``, as for ``explain``;
-            ``mask``, false at padding; ``channel_dim``; ``batch_size``; and ``reduction``.
+        mask: True at real features and false at padding. The default is the mask that the model uses.
+        channel_dim: The dimension to average over, ``None`` for none, or ``"auto"`` to take it from the model.
+        reduction: ``"mean"``, ``"sum"``, or ``"none"`` for a score per sample.
+        options: The keywords of :func:`~explainmetrics.explain`, such as ``layer``, ``forward`` and ``seed``.
 
     Returns:
         A scalar tensor, or ``(B,)`` scores with ``reduction="none"``.

@@ -43,7 +43,11 @@ class RegionMetric(SampleMetric):
         return self._function(explained.maps, explained.regions, **self._keywords(explained))
 
     def update(self, attributions: Attributions, regions: Flags, mask: Flags | None = None) -> None:  # type: ignore[override]
-        """Add a batch of maps and their true ``regions``. ``mask`` is false at padding."""
+        """Add a batch of ``(B, ...)`` maps and their true ``regions``. ``mask`` is false at padding.
+
+        Regions are 0/1 masks shaped like the maps without their channels, or ``(x1, y1, x2, y2)`` boxes in pixels, of
+        shape ``(B, 4)`` or ``(B, K, 4)``.
+        """
         batch = Batch(None, (), regions=regions)
         self._add(ExplainedBatch.of(attributions, batch, mask=mask, channel_dim=self.options["channel_dim"]))
 

@@ -21,7 +21,18 @@ from explainmetrics.model.task import Task, TaskOption, check_task
 
 
 class ModelMetric(SampleMetric):
-    """Base class for metrics that run a model without owning it. ``evaluate`` and the callbacks can supply theirs."""
+    """Base class for metrics that run a model without owning it. ``evaluate`` and the callbacks can supply theirs.
+
+    Args:
+        model: A module or function, which is kept out of the metric's ``state_dict``.
+        forward: ``forward(model, inputs)`` or an adapter, for a model that is called in another way. In ``evaluate``
+            and the callbacks, this and the next three options default to theirs.
+        features: The names or positions of the inputs that are explained. The others stay fixed.
+        task: What the outputs mean: ``"binary"``, ``"multiclass"``, ``"multilabel"`` or ``"regression"``. ``"auto"``
+            infers it from the labels.
+        seed: Seeds the metric's random draws.
+        kwargs: The options of :class:`SampleMetric`.
+    """
 
     _settings: tuple[str, ...] = ("channel_dim", "features", "seed", "task")
     nan_causes = "NaN or inf in the attributions or the model's output, no label, or no real feature"

@@ -68,7 +68,7 @@ class ExplainerMetric(ModelMetric):
         """Return the batch's ``(B,)`` scores."""
 
     def update(self, inputs: Inputs, labels: Labels | None = None, mask: Flags | None = None) -> None:  # type: ignore[override]
-        """Explain a batch for its ``labels``, or else for the predictions, and add its scores."""
+        """Explain a batch for its ``(B,)`` ``labels``, or else for the predictions, and add its scores."""
         if self.model is None or self.explainer is None:
             raise ValueError(
                 f"Outside `evaluate` and the callback, this metric needs a model and an explainer, "

@@ -94,7 +94,9 @@ class RemovalMetric(ModelMetric):
         forward: Forward | None = None,
         keep: Tensor | None = None,
     ) -> None:
-        """Add a batch: attributions shaped like the ``inputs``, and the explained class of each sample.
+        """Add a batch: ``(B, ...)`` attributions shaped like the ``inputs``, and the ``(B,)`` explained classes.
+
+        Without ``labels``, the predicted classes are used. ``mask`` is true at real features and false at padding.
 
         ``model`` and ``forward`` are used if the metric has none. ``keep`` is a ``(B,)`` mask of the samples to count.
         The others still go through the model, so that all ranks of a sharded model run the same forward passes.

@@ -44,7 +44,16 @@ _IN_MEMORY = ("saved_entries", "frame")
 
 
 class MetricFacts(NamedTuple):
-    """The properties of a metric that the result table needs."""
+    """The properties of a metric that the result table needs.
+
+    Attributes:
+        higher_is_better: The metric's direction, or None if it has none.
+        lowest: The lowest possible score, or None. ``highest`` is the highest.
+        ignores_nan: Whether samples without a score are left out of the mean. ``nan_causes`` says why one may lack it.
+        tested_against_chance: Whether its scores are compared with those of displaced maps.
+        compares_across_models: Whether its value means the same for another model.
+        asks: The question that it answers, in plain words.
+    """
 
     higher_is_better: bool | None
     lowest: float | None

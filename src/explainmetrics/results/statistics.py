@@ -15,7 +15,14 @@ _NEAR = 0.05  # a score is at an end if it is this close, as a fraction of its d
 
 
 class Difference(NamedTuple):
-    """The first explainer's mean score minus the second's, its confidence interval, and the two-sided p-value."""
+    """The result of :meth:`Evaluation.compare`.
+
+    Attributes:
+        difference: The first explainer's mean score minus the second's.
+        low: The lower bound of its confidence interval.
+        high: The upper bound.
+        p_value: The two-sided p-value of a paired t-test.
+    """
 
     difference: float
     low: float

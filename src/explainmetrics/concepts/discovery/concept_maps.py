@@ -74,8 +74,8 @@ def plot_concept_maps(
     """Draw a row per CAV: the crops or words of ``data`` that show its concept most, and its map over one sample.
 
     ``data`` and ``unpack`` are as for :func:`run_tcav`, and about the first ``max_samples`` are searched. A
-    Hugging Face ``tokenizer`` turns ids into words. :func:`concept_maps` describes the other arguments. Returns the
-    figure and a grid of axes.
+    Hugging Face ``tokenizer`` turns ids into words, and special tokens are left out. :func:`concept_maps` describes
+    the other arguments. Return the figure and a grid of axes.
     """
     positions = Positions(channel_dim, ignore_special_tokens=True)
     reader = LayerReader(
