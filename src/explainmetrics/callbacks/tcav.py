@@ -37,6 +37,10 @@ class TCAVCallback(LoggedStudy, EvaluationCallback[TCAVEvaluator]):
             ``(target, concept)`` pairs to log. The report always has every row.
         module: The name of the submodule that is the model, if the step calls several.
         output: The part of the model's result to explain: a key, an attribute's name, an index, or a function of it.
+        forward: An adapter such as ``Segmentation``, which wraps the step's call of the model. Or a function
+            ``forward(pl_module, inputs)``, which is then explained instead of that call.
+        task: What the outputs mean: ``"binary"``, ``"multiclass"``, ``"multilabel"`` or ``"regression"``. ``"auto"``
+            infers it from the step's loss or the first labels. In a regression, every sample counts for every target.
         every_n_epochs: In ``fit``, measure only in every n-th epoch. In the others, nothing goes to the loggers,
             and monitors see NaN.
         batch_size: The maximum number of samples in one of the callback's forward passes. By default a DataLoader's
@@ -47,7 +51,7 @@ class TCAVCallback(LoggedStudy, EvaluationCallback[TCAVEvaluator]):
         prog_bar: Show the logged values in the progress bar.
         strict: Raise if the callback fails during training, instead of logging NaN with a warning.
 
-    :func:`~explainmetrics.run_tcav` describes the options of the method, such as ``solver``, ``pool`` and ``task``.
+    The options of the method, such as ``solver`` and ``pool``, are those of :func:`~explainmetrics.run_tcav`.
 
     Attributes:
         reports: The last run's report for each loader. Checkpoints keep their rows and notes.
