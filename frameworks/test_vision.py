@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 import explainmetrics as em
 from explainmetrics.callbacks import SparsenessCallback
 from frameworks.reference import QUIET, Study, both, logged, of_class, sparseness
+from tests.support.manual import check_page
 from tests.support.subclasses import CALLS, check_call
 
 _generator = torch.Generator().manual_seed(0)
@@ -215,3 +216,7 @@ def test_anomalib(tmp_path):
     x, concept, negatives = map(prepared, (data.val_dataloader(), loader("concept"), loader("negatives")))
     assert logged(engine.trainer) == sparseness(score, x)
     study.check(model, *(lambda x=x: score(x) for x in (concept, negatives, x)))
+
+
+def test_the_manuals_example():
+    check_page("docs/how-to/frameworks.md")

@@ -10,12 +10,13 @@ import pandas
 import pytest
 import torch
 
+import explainmetrics as em
+from explainmetrics import callbacks
+from tests.support.manual import check_page, snippets_of
 from tests.support.processes import ROOT, run_forked, run_python
 
-SNIPPET = re.compile(r"```python\n(.*?)```", re.S)
-PAGES = {
-    page.stem: SNIPPET.findall(page.read_text("utf-8")) for page in [ROOT / "README.md", *ROOT.glob("docs/**/*.md")]
-}
+ELSEWHERE = ("README.md", "docs/how-to/frameworks.md")  # below, and by `tox -e frameworks`
+PAGES = [page.relative_to(ROOT).as_posix() for page in sorted(ROOT.glob("docs/**/*.md"))]
 
 
 @pytest.fixture(autouse=True)
@@ -25,13 +26,14 @@ def _on_the_cpu(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
-@pytest.mark.parametrize("page", sorted(name for name, snippets in PAGES.items() if snippets and name != "README"))
+@pytest.mark.parametrize("page", [page for page in PAGES if snippets_of(page) and page not in ELSEWHERE])
 def test_snippets(page):
-    names = {"__name__": "snippet"}
-    for number, snippet in enumerate(PAGES[page]):
-        exec(compile(snippet, f"{page}.md, snippet {number + 1}", "exec"), names)
-    plt.close("all")
-    assert len(names) > 2
+    check_page(page)
+
+
+def test_every_public_name_is_in_the_api_reference():
+    listed = re.findall(r"^.. auto\w+:: (\w+)", "".join(x.read_text("utf-8") for x in ROOT.glob("docs/api/*.md")), re.M)
+    assert set(listed) == {name for module in (em, em.functional, callbacks) for name in module.__all__}
 
 
 def test_the_demo_finds_its_shortcut():
@@ -50,7 +52,7 @@ def test_the_demo_finds_its_shortcut():
 
 def test_the_readmes_example_stands_alone_and_shows_the_onset():
     check = "effects = [row['effect'] for row in tcav.history.to_dicts()]\nprint('effects', *effects)"
-    output = run_python(["-I", "-c", f"{PAGES['README'][0]}\n{check}"])
+    output = run_python(["-I", "-c", f"{snippets_of('README.md')[0][0]}\n{check}"])
     bar, control = torch.tensor([float(x) for x in output.split("effects ")[-1].split()]).view(-1, 2).T
     assert max(*bar[:5].abs(), *control.abs()) < 0.4 < 0.8 < bar[-1]
 
