@@ -25,8 +25,8 @@ def check_page(page):
         assert not re.search(r"^(from|import) (quickstart|stamped|photographs)", code, re.M), "it must run anywhere"
         names["print"] = partial(print, file=(printed := io.StringIO()))
         exec(compile(code, f"{page}, snippet {number}", "exec"), names)
-        assert words_of(printed.getvalue()) == words_of(shown)
-        assert numbers_in(printed.getvalue()) == pytest.approx(numbers_in(shown), rel=0.1, abs=0.1)
+        assert words_of(printed.getvalue()) == words_of(shown), printed.getvalue()
+        assert numbers_in(printed.getvalue()) == pytest.approx(numbers_in(shown), rel=0.1, abs=0.1), printed.getvalue()
     plt.close("all")
 
 
