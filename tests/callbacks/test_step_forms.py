@@ -8,12 +8,24 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 from torchmetrics.functional import accuracy
 
 import explainmetrics as em
 from explainmetrics.callbacks import AttributionCallback, SparsenessCallback, TCAVCallback
-from tests.support.steps import X, Y, batches, check_study, gradient, mlp, module_of, saliency_gini, sparseness
+from tests.support.steps import (
+    CONCEPT,
+    NEGATIVES,
+    X,
+    Y,
+    batches,
+    check_study,
+    gradient,
+    mlp,
+    module_of,
+    saliency_gini,
+    sparseness,
+)
 from tests.support.subclasses import Annotated, annotated
 from tests.support.trainers import close, gini, validate
 
@@ -467,3 +479,57 @@ def test_windows_of_one_example_count_as_one_source(batch_size, groups):
     sets = {"a": em.Concept(concept.flatten(0, 1), groups=own)}, em.Concept(negatives.flatten(0, 1), groups=sources + 6)
     (wanted,), (found,) = em.run_tcav(model.net, "1", *sets, data.flatten(0, 1), targets=[1]).rows, tcav.report.rows
     assert [found.p_value, found.effect_low] == close([wanted.p_value, wanted.effect_low], 1e-4)
+
+
+def scaling_collate(samples):
+    x, y = torch.stack([sample.pop("x") for sample in samples]), torch.tensor([sample["y"] for sample in samples])
+    return scaled(x), y
+
+
+class Dicts(torch.utils.data.Dataset):
+    def __init__(self, x):
+        self.x = x
+
+    def __len__(self):
+        return len(self.x)
+
+    def __getitem__(self, index):
+        return {"x": self.x[index], "y": index % 3}
+
+
+class OneShot(IterableDataset):
+    def __init__(self, x):
+        self.samples = iter(Dicts(x))
+
+    def __iter__(self):
+        return self.samples
+
+
+EXAMPLES = {
+    "a dataset like the data": Dicts,
+    "a list of its samples": lambda x: list(Dicts(x)),
+    "a stream of them": OneShot,
+    "finished samples": lambda x: TensorDataset(scaled(x), Y),
+    "bare inputs": lambda x: TensorDataset(scaled(x)),
+}
+
+
+@pytest.mark.parametrize("in_callback", [True, False])
+@pytest.mark.parametrize("form", EXAMPLES)
+def test_examples_get_the_datas_collate_fn(form, in_callback):
+    module, data = module_of(lambda m, b: CE(m.net(b[0]), b[1])), DataLoader(Dicts(X), 8, collate_fn=scaling_collate)
+    sets = {"c": EXAMPLES[form](CONCEPT)}, EXAMPLES[form](NEGATIVES)
+    if in_callback:
+        validate([study := TCAVCallback("net.1", *sets, targets=[1])], module, data)
+        (cavs,) = study.report.cavs.values()
+    else:
+        (cavs,) = em.run_tcav(module.net, "1", *sets, data, targets=[1]).cavs.values()
+    difference = (module.net[:2](scaled(CONCEPT)) - module.net[:2](scaled(NEGATIVES))).mean(0)
+    torch.testing.assert_close(cavs.vectors[0], F.normalize(difference, dim=0), atol=1e-5, rtol=0)
+
+
+def test_examples_that_nothing_collates_are_named():
+    data = DataLoader(Dicts(X), 8, collate_fn=scaling_collate)
+    ragged = [(torch.ones(length), 0) for length in range(1, 22)]
+    with pytest.raises(TypeError, match="Concept 'c' has samples that cannot be collated"):
+        em.run_tcav(mlp(), "1", {"c": ragged}, Dicts(NEGATIVES), data, targets=[1])

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 import torch.distributed as dist
 
-from explainmetrics.core.types import MaskFn, UnpackFn
+from explainmetrics.core.types import CollateFn, MaskFn, UnpackFn
 
 T = TypeVar("T")
 BatchT = TypeVar("BatchT")  # `data.batch.Batch`, which `core` may not import
@@ -63,6 +63,7 @@ class Runtime:
         unscaled_precision: Replaces ``precision`` for explainers whose gradients cannot be scaled to avoid float16
             underflow.
         example_reader: Preprocesses concept examples as the loop preprocesses evaluated batches. None if it does not.
+        collate_fn: The evaluated DataLoader's own ``collate_fn``, if any, for datasets of concept examples.
         places_batches: Whether the loop has already moved each evaluated batch to its device and dtype.
         progress: Whether to show progress bars.
         group: The process group, or None for the default one.
@@ -75,6 +76,7 @@ class Runtime:
     precision: Precision = nullcontext
     unscaled_precision: Precision | None = None
     example_reader: ExampleReader[Any] | None = None
+    collate_fn: CollateFn | None = None
     places_batches: bool = False
     progress: bool = False
     group: dist.ProcessGroup | None = None

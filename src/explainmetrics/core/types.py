@@ -54,6 +54,8 @@ TargetRule = Literal["label", "prediction"] | int
 Forward = TypeAliasType("Forward", Callable[[Any, Any], object])
 # batch -> (inputs, labels) or (inputs, labels, regions)
 UnpackFn = TypeAliasType("UnpackFn", Callable[[Any], Sequence[object]])
+# samples -> batch
+CollateFn = TypeAliasType("CollateFn", Callable[[list[Any]], object])
 # inputs -> padding mask, true at real positions
 MaskFn = TypeAliasType("MaskFn", Callable[[Any], Flags])
 

@@ -257,7 +257,7 @@ class StepRunner(Runner):
         route = first.routes[self._evaluators.index(evaluator)]
         indices = (0, 0) if len(self.sources) > 1 else (0,)  # `batch_idx`, and `dataloader_idx` if there are several
         reader = StepExampleReader(trainer, route, first.changing_hooks, callback_index, first.arguments, indices)
-        return replace(self.runtime, example_reader=reader)
+        return replace(super()._runtime_for(evaluator), example_reader=reader)
 
     def _update_within_memory(self, group: Sequence[Evaluator], batch: Batch, source: int) -> None:
         with explaining_model_errors("the model"):

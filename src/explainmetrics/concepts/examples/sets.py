@@ -19,6 +19,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from explainmetrics.concepts.examples.collating import ExampleCollator, is_single
 from explainmetrics.concepts.examples.images import Images, Transform, images_in
 from explainmetrics.concepts.fitting.contrasts import check_size
 from explainmetrics.core import files
@@ -27,7 +28,7 @@ from explainmetrics.core.memory import is_out_of_memory
 from explainmetrics.core.randomness import device_state, keep_random_state
 from explainmetrics.core.runtime import ExampleReader, Runtime
 from explainmetrics.core.subclasses import Subclass
-from explainmetrics.core.types import Examples, FilePath, MaskFn, UnpackFn
+from explainmetrics.core.types import CollateFn, Examples, FilePath, MaskFn, UnpackFn
 from explainmetrics.data.batch import Batch, is_bare, read_batch
 from explainmetrics.data.frames import Columns
 from explainmetrics.data.loading.batching import mark_loader_text_columns, split
@@ -65,6 +66,7 @@ class ExampleSet:
         self.expands, self.rows_per_batch = False, list[int]()
         self._source: Iterable[object]
         self._plan: list[list[int]] | None = None
+        self._is_dataset = False  # so that it has no `collate_fn` of its own
         self._columns: tuple[Columns | None, ...] = ()
         self._subclasses: Mapping[int, Subclass] = {}
         source = listed(source)
@@ -93,6 +95,7 @@ class ExampleSet:
             self.size, self.num_batches, self._is_inputs = len(rows), len(self._source), isinstance(rows, list)
         else:
             self._source = _as_batches(source, step, what)
+            self._is_dataset = self._source is not source
         if isinstance(self._source, DataLoader) and (indices := _indices(private_copy(self._source))) is not None:
             batches = self._source.batch_sampler
             step = 1 if batches is None else getattr(batches, "batch_size", step)
@@ -121,14 +124,18 @@ class ExampleSet:
             self.num_batches, self.expands = len(self._plan), False
 
     def batches(
-        self, first: int, step: int, seed: int, read: Callable[[object], Batch], device: torch.device
+        self, first: int, step: int, seed: int, read: Callable[[object], Batch], runtime: Runtime
     ) -> Iterator[tuple[int, Batch]]:
         """Yield every ``step``-th batch from ``first``, with its index. A stream's others are loaded and dropped.
 
         Random augmentations depend on the seed, the set and the batch, and on nothing else.
         """
+        source, device = self._source, runtime.device
+        if self._is_dataset and isinstance(source, DataLoader) and runtime.collate_fn is not None:
+            collator = ExampleCollator(runtime.collate_fn, self.what)
+            source = DataLoader(source.dataset, source.batch_size, collate_fn=collator)
         # Seeding a device disturbs cuDNN, so seed it only once loading is seen to use its random generator.
-        done, drawn = -1, self._draw(first, step, seed, read, None)
+        done, drawn = -1, self._draw(source, first, step, seed, read, None)
         while True:
             with keep_random_state(device):
                 before, item = device_state(device), next(drawn, None)
@@ -138,17 +145,23 @@ class ExampleSet:
                 return
             done = item[0]
             yield item
-        yield from (item for item in self._draw(first, step, seed, read, device) if item[0] > done)
+        yield from (item for item in self._draw(source, first, step, seed, read, device) if item[0] > done)
 
     def _draw(
-        self, first: int, step: int, seed: int, read: Callable[[object], Batch], device: torch.device | None
+        self,
+        loader: Iterable[object],
+        first: int,
+        step: int,
+        seed: int,
+        read: Callable[[object], Batch],
+        device: torch.device | None,
     ) -> Iterator[tuple[int, Batch]]:
         """Yield what :meth:`batches` does, seeding each batch. The generator of ``device`` is seeded too, if given."""
 
         def seed_of(*key: int) -> int:
             return crc32(repr((seed, self.what, *key)).encode())
 
-        numbers, source = count(), private_copy(self._source)
+        numbers, source = count(), private_copy(loader)
         if self._plan is not None and isinstance(source, DataLoader):
             plan = [PlannedBatch(seed_of(number), indices) for number, indices in enumerate(self._plan)]
             numbers, source = count(first, step), seeded_loader(source, plan[first::step], device)
@@ -160,16 +173,15 @@ class ExampleSet:
                     return
             if number % step == first:
                 with keep_random_state(device, seed_of(number, 1)):  # for the user's hooks
-                    batch = read(drawn)
+                    batch = read(drawn if self._is_inputs else mark_loader_text_columns(loader, drawn))
                 if self._plan is not None and self.size != self.num_batches and self.size is not None:
                     self.expands |= (batch.size or 0) > len(self._plan[number])
                 yield number, batch
 
     def read(self, batch: object, runtime: Runtime, unpack: UnpackFn | None, mask: MaskFn | None) -> Batch:
         """Parse one batch. Bare inputs go to the model as they are, and a full batch is read like an evaluated one."""
-        batch = batch if self._is_inputs else mark_loader_text_columns(self._source, batch)
         reader: ExampleReader[Batch] | None = runtime.example_reader
-        single = isinstance(batch, list | tuple) and len(batch) == 1 and not is_bare(batch)
+        single = is_single(batch)
         if self._is_inputs or single or is_bare(batch):
             read = read_batch(batch if single else (batch, None), None, mask)
             read = replace(read, columns=self._columns or read.columns, subclasses=self._subclasses or read.subclasses)
@@ -260,7 +272,7 @@ class _Fetcher(Dataset[object]):
     """
 
     def __init__(
-        self, dataset: Dataset[object], collate: Callable[[Any], object], batches: bool, device: torch.device | None
+        self, dataset: Dataset[object], collate: CollateFn, batches: bool, device: torch.device | None
     ) -> None:
         vars(self)["_parts"] = dataset, collate, batches, device
 

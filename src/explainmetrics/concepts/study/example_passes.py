@@ -129,7 +129,7 @@ class ExamplePasses:
             self._columns = self._columns or parsed.columns
             return self._model.prepare(parsed.in_columns(self._columns, examples.what))
 
-        return examples.batches(first, step, options.seed, read, runtime.device)
+        return examples.batches(first, step, options.seed, read, runtime)
 
     def _in_pieces(self, batch: Batch, poolings: Mapping[str, Pooling]) -> list[Activations]:
         """Split a batch to sizes that the model can run, and return each piece's pooled activations."""
@@ -160,7 +160,7 @@ def _naming_set_in_errors(examples: ExampleSet, batch: Batch) -> Iterator[None]:
         if not isinstance(error, TypeError | LookupError) and not is_from_the_model(error):
             raise
         raise TypeError(
-            f"{examples.what} reached the model as {describe(batch.inputs)}, and failed: {error}. "
+            f"{examples.what} reached the model as {describe(batch.inputs)}, and failed: {str(error).rstrip('.')}. "
             "Its examples need the structure of the evaluated inputs."
         ) from error
 

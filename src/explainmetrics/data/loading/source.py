@@ -23,7 +23,7 @@ from explainmetrics.core.checks import as_index
 from explainmetrics.core.draws import seed_of
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Runtime
-from explainmetrics.core.types import Data
+from explainmetrics.core.types import CollateFn, Data
 from explainmetrics.data.batch import Batch, Extent, read_batch
 from explainmetrics.data.loading.batching import Piece, batches_of, mark_loader_text_columns
 from explainmetrics.data.loading.loaders import (
@@ -40,6 +40,7 @@ from explainmetrics.data.nested import count_rows, listed, tensors_in
 from explainmetrics.data.regions import as_corners, box_format
 
 _RANK_OFFSET = 2**32  # more than the number of samples on any one rank
+_PLAIN_COLLATE_FNS = (default_collate, default_convert, collated)
 _NO_SUBSET = (
     "`max_samples` picks samples by their place in the data, which this loader does not show: it is a stream, or its "
     "sampler or `collate_fn` hides the order. Use a DataLoader with `shuffle=False`, a `Subset`, or `max_batches`."
@@ -72,11 +73,15 @@ class Source:
         if _samples_by_index(loader) and _is_repeatable(loader):
             self._draws, self._start = iter(row_sampler(loader) or ()), 0
         # Any other `collate_fn` may sort a batch's rows, as those for packed sequences do.
-        self._keeps_rows = not _samples_by_index(loader) or loader.collate_fn in (
-            default_collate,
-            default_convert,
-            collated,
-        )
+        self._keeps_rows = not _samples_by_index(loader) or loader.collate_fn in _PLAIN_COLLATE_FNS
+
+    @property
+    def collate_fn(self) -> CollateFn | None:
+        """The user's own function that makes a batch of a list of samples, or None."""
+        loader = self._loader
+        if not isinstance(loader, DataLoader) or loader.batch_sampler is None:
+            return None
+        return None if loader.collate_fn in _PLAIN_COLLATE_FNS else loader.collate_fn
 
     def find_padding(self) -> None:
         """Find the samples that a custom distributed sampler will repeat. Call on every rank, before the run."""

@@ -1,0 +1,46 @@
+"""Collating a dataset of concept examples as the evaluated DataLoader collates its own samples."""
+
+from copy import copy
+
+from torch.utils.data import default_collate
+
+from explainmetrics.core.swallowed_errors import logging_errors
+from explainmetrics.core.types import CollateFn
+from explainmetrics.data.batch import is_bare
+from explainmetrics.data.nested import is_array
+from explainmetrics.data.texts import mark_text_columns
+
+
+class ExampleCollator:
+    """Applies the evaluated data's ``collate_fn``, which may pad, tokenize or normalise, to a set of examples.
+
+    Bare inputs get the default ``collate_fn``. So do samples that only the default one accepts, since those are
+    finished already. The first batch decides, so that all examples are treated alike.
+    """
+
+    def __init__(self, collate_fn: CollateFn, what: str) -> None:
+        self._candidates, self._what = [collate_fn, _by_default], what
+
+    def __call__(self, samples: list[object]) -> object:
+        if is_array(samples[0]) or isinstance(samples[0], str) or is_single(samples[0]):
+            return _by_default(samples)
+        errors: list[Exception] = []
+        for collate_fn in self._candidates:
+            with logging_errors("Collating concept examples", raises_out_of_memory=True) as caught:
+                batch = collate_fn([copy(sample) for sample in samples])  # it may pop their entries
+                self._candidates = [collate_fn]
+                return batch
+            errors += caught
+        raise TypeError(
+            f"{self._what} has samples that cannot be collated ({errors[0]!r}). Give them the form of the evaluated "
+            "DataLoader's samples, or pass a DataLoader with a `collate_fn` for them."
+        ) from errors[0]
+
+
+def is_single(item: object) -> bool:
+    """Check for inputs alone in a tuple, as a ``TensorDataset`` of one tensor yields them."""
+    return isinstance(item, list | tuple) and len(item) == 1 and not is_bare(item)
+
+
+def _by_default(samples: list[object]) -> object:
+    return mark_text_columns(default_collate(samples), is_collated=True)
