@@ -25,7 +25,14 @@ def test_the_effect_comes_first_and_the_findings_last():
 def test_an_impact_takes_the_lead():
     text = text_of(replace(ROW, impact=-0.31, impact_low=-0.4, impact_high=-0.2))
     assert "logo -0.31 [-0.40, -0.20] +2.6" in text
-    assert text.endswith("By impact, 'logo' speaks against class 3 (-0.31).")
+    assert (
+        "By impact, 'logo' speaks against class 3 (-0.31). The effect has the other sign in the row of 'logo'" in text
+    )
+
+
+@pytest.mark.parametrize(("impact", "low", "high"), [(0.3, 0.2, 0.4), (-0.1, -0.3, 0.1)])
+def test_signs_that_do_not_clearly_differ_get_no_remark(impact, low, high):
+    assert text_of(replace(ROW, impact=impact, impact_low=low, impact_high=high)).endswith(f"class 3 ({impact:+.2f}).")
 
 
 def test_a_regressions_impact_keeps_its_digits():

@@ -103,4 +103,16 @@ def findings(rows: Sequence[TCAVRow]) -> str:
     count = f"{len(significant):,} of {len(rows):,} rows {'is' if len(significant) == 1 else 'are'} significant"
     specific = sum(row.specific for row in rows)
     listed = claims[0] if len(claims) == 1 else f"{', '.join(claims[:-1])}, and {claims[-1]}"
-    return f"{count}, and {specific:,} specific. By {name}, {listed}."
+    return f"{count}, and {specific:,} specific. By {name}, {listed}.{_opposite_signs(significant)}"
+
+
+def _opposite_signs(significant: Sequence[TCAVRow]) -> str:
+    """Return a sentence on the rows whose impact clearly has the other sign than their effect, if there are any."""
+    rows = [x for x in significant if x.effect > 0 > x.impact_high or x.effect < 0 < x.impact_low]
+    if not rows:
+        return ""
+    others = f" and in {len(rows) - 1:,} more" * (len(rows) > 1)
+    return (
+        f" The effect has the other sign in the row of {rows[0].concept!r} for {rows[0].target!r}{others}. It follows "
+        "the target's logit alone, while the impact follows its probability, which the other logits move too."
+    )
