@@ -1,5 +1,7 @@
 """A whole answer's log-probability, against plain autograd on each sample alone."""
 
+import logging
+
 import datasets
 import pytest
 import torch
@@ -107,6 +109,16 @@ def test_a_study_and_the_callbacks(case):
     logged = validate(callbacks, Wrapped(case.net), DataLoader(datasets.Dataset.from_dict(DATA), 3))
     wanted = [sum(x) / 4 for x in case.expected()]
     assert list(logged.values())[:3] == close([*wanted, report.rows[0].score], 1e-4)
+
+
+def test_greedy_answers_ignore_the_configs_minimum_length_without_a_warning(case, caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
+    config = case.net.generation_config
+    config.eos_token_id = list(range(case.net.config.vocab_size))  # so that every answer ends at once
+    wanted = case.forward(case.net, TEXTS)
+    config.min_length, config.min_new_tokens = 30, 3
+    assert torch.equal(case.forward(case.net, TEXTS), wanted)
+    assert "min_length" not in caplog.text
 
 
 def test_without_answers_it_takes_the_greedy_ones(case):

@@ -22,7 +22,7 @@ _GREEDY = {
     "num_beams": 1,
     "num_return_sequences": 1,
     "min_length": 0,
-    "min_new_tokens": 0,
+    "min_new_tokens": None,  # transformers warns about any number beside `min_length`
     "repetition_penalty": 1.0,
     "encoder_repetition_penalty": 1.0,
     "no_repeat_ngram_size": 0,
