@@ -204,3 +204,8 @@ def test_the_input_that_an_edit_changes_is_the_one_shown():
     data, edit = ({"table": X, "image": IMAGES}, Y), em.EditEffect(lambda x: {**x, "image": x["image"] / 2})
     result = evaluate(lambda table, image: MLP(table) + CNN(image), data, {"dim": edit})
     assert result.sample_records.examples["model"]["dim"][0].picture.kind == "image"
+
+
+@pytest.mark.parametrize(("caption", "start"), [("Our CNN", "Our CNN. Mean"), ("Which wins? ", "Which wins? Mean")])
+def test_a_caption_ends_before_our_sentences_begin(caption, start):
+    assert rf"\caption{{{start}" in evaluate().to_latex(caption=caption)

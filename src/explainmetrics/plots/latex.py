@@ -78,7 +78,7 @@ def latex_table(table: Table, caption: str | None, label: str | None) -> str:
     width = -(-len(columns) // blocks)
     lines = [r"\begin{table}", r"\centering\small\setlength{\tabcolsep}{4pt}"]
     lines += ["".join(rf"\providecommand{{\{rule}rule}}{{\hline}}" for rule in ("top", "mid", "bottom"))]
-    lines += [rf"\caption{{{escaped(table.caption if caption is None else f'{caption} {table.caption}')}}}"]
+    lines += [rf"\caption{{{escaped(f'{_as_sentence(caption)} {table.caption}' if caption else table.caption)}}}"]
     if label is not None:
         if not all(letter.isalnum() or letter in ":-_./" for letter in label) or not label.isascii():
             raise ValueError(f"`label` may hold letters, digits and ':-_./', as in 'tab:scores'; got {label!r}.")
@@ -141,3 +141,9 @@ def _text(cell: Cell) -> str:
 def _line(cells: Sequence[str]) -> str:
     line = " & ".join(cells) + r" \\"
     return "{}" + line if line[0] in "[*(" else line  # or the previous command would parse it as an option
+
+
+def _as_sentence(text: str) -> str:
+    """Add a full stop to a caption that ends without punctuation, since our own sentences follow it."""
+    text = text.rstrip()
+    return text if text.endswith(tuple(".!?:;。")) else f"{text}."
