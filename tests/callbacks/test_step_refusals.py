@@ -158,6 +158,16 @@ def test_bare_examples_beside_a_step_that_changes_its_inputs(examples):
         validate([TCAVCallback("net.0", {"c": examples}, TensorDataset(NEGATIVES, Y), targets=[1])], module, batches())
 
 
+def test_the_remedies_for_bare_examples_agree():
+    module, options = module_of(lambda m, b: CE(m.net(b[0].tanh()), b[1])), {"targets": [1]}
+    whole = TCAVCallback("net.1", {"c": TensorDataset(CONCEPT, Y)}, TensorDataset(NEGATIVES, Y), **options)
+    raw = TCAVCallback("net.1", {"c": CONCEPT}, NEGATIVES, forward=lambda m, x: m.net(x.tanh()), **options)
+    glue = {"forward": lambda m, x: m.net(x), "unpack": lambda b: (b[0].tanh(), b[1])}
+    finished = TCAVCallback("net.1", {"c": CONCEPT.tanh()}, NEGATIVES.tanh(), **glue, **options)
+    wanted, *others = (validate([callback], module, batches()) for callback in (whole, raw, finished))
+    assert others == [pytest.approx(wanted, abs=1e-5)] * 2
+
+
 def test_no_error_of_the_model_comes_raw():
     module = module_of(lambda m, b: CE(m.net(b[0]), b[1]))
     with pytest.raises(RuntimeError, match=r"callback's own pass.*RuntimeError: mat1 and mat2.*\n.*`forward=predict`"):

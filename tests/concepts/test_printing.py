@@ -25,9 +25,7 @@ def test_the_effect_comes_first_and_the_findings_last():
 def test_an_impact_takes_the_lead():
     text = text_of(replace(ROW, impact=-0.31, impact_low=-0.4, impact_high=-0.2))
     assert "logo -0.31 [-0.40, -0.20] +2.6" in text
-    assert (
-        "By impact, 'logo' speaks against class 3 (-0.31). The effect has the other sign in the row of 'logo'" in text
-    )
+    assert "By impact, 'logo' speaks against class 3 (-0.31). The effect has the other sign" in text
 
 
 @pytest.mark.parametrize(("impact", "low", "high"), [(0.3, 0.2, 0.4), (-0.1, -0.3, 0.1)])

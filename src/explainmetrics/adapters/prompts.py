@@ -45,9 +45,9 @@ def read_entries(inputs: object) -> dict[str, Sequence[str]]:
     if "prompt" not in entries or not all(is_texts(x) and len(x) == len(entries["prompt"]) for x in entries.values()):
         raise ValueError(
             f"`Answer` needs a list of prompts, or a dict of lists under 'prompt', 'answer' and 'context'; got "
-            f"{describe(inputs)}. A prompt is a string or a list of chat messages, and the others are strings. Give "
-            "chats as a whole dict or a `datasets.Dataset`, since a DataLoader takes their messages apart, and a "
-            "DataFrame as `frame.to_dict('list')`."
+            f"{describe(inputs)}. A prompt is a string or a list of chat messages, so a single chat goes into a list "
+            "of its own. The others are strings. Give chats as a whole dict or a `datasets.Dataset`, since a "
+            "DataLoader takes their messages apart, and a DataFrame as `frame.to_dict('list')`."
         )
     others = [key for key in given if key not in _ENTRIES]
     if others and "answer" not in entries:

@@ -23,7 +23,8 @@ T = TypeVar("T")
 _GRADIENT_BYTES = 2**29
 _NO_FLOATS = (
     "The inputs hold no float tensor with a row per sample to differentiate. Explain token ids or integer "
-    "pixels at a layer's output, as in `layer='embeddings'`."
+    "pixels at a layer's output, as in `layer='embeddings'`. For a Hugging Face model, that is "
+    "`layer=model.get_input_embeddings()`."
 )
 
 

@@ -181,7 +181,7 @@ def _padding(site: Site, batch: Batch) -> tuple[str, str]:
     """Return the conclusion and the evidence about a site's padding."""
     masks = [source for source in site.masks if source.trust is not Trust.ABSENT]
     if batch.mask is not None:
-        return "what `mask` marks", _SET_BY_USER
+        return "by a given mask", "your option, or the adapter"
     if site.doubt is not None:
         return "in doubt", site.doubt[0].lower() + site.doubt[1:]
     if masks and masks[0].trust is Trust.TESTED:

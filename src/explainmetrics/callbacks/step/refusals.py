@@ -120,7 +120,8 @@ def has_positions(call: Call, picker: OutputPicker, output: Tensor) -> UnclearSt
     return UnclearStep(
         f"{STEP} calls {call}, whose output has shape {tuple(output.shape)}, with positions beside its samples. Say "
         "which to follow: pass `forward=Segmentation(index)`, `forward=TokenClassification(index)`, "
-        f"`forward=NextToken()`, or {_own_output(f'{_expression(picker)}[{index}]')}."
+        f"`forward=NextToken()`, `forward=Answer(tokenizer)`, or "
+        f"{_own_output(f'{_expression(picker)}[{index}]')}."
     )
 
 
@@ -185,7 +186,9 @@ def bare_examples(what: str, call: str) -> ValueError:
     return ValueError(
         f"{what} is bare inputs, and the batch is changed before it reaches {call}, so these examples may or may not "
         "need that change. Give them as a dataset or loader of whole batches, with any labels, to send them the same "
-        f"way. For finished inputs, do the step's work in `unpack`, and pass {_own_forward()}."
+        "way. A folder of images is bare inputs too, whatever its `transform`. If bare examples are like the loader's "
+        f"inputs, repeat the step's work: pass {_own_forward('module(preprocess(inputs))')}. If they are finished, "
+        "do that work in `unpack`, and only call the model in `forward`."
     )
 
 

@@ -103,8 +103,9 @@ def _whole_table(outputs: object, size: int | None) -> Output:
     if source.ndim > 2:
         raise ValueError(
             f"Expected outputs of shape (B, n_outputs) or (B,), got {describe(source)}, which has positions. Say which "
-            "to follow, with `forward=NextToken()` for a language model, `forward=TokenClassification(index)`, "
-            "`forward=Segmentation(index)`, or a `forward` or `head` of your own that pools them."
+            "to follow, with `forward=Answer(tokenizer)` or `forward=NextToken()` for a language model, "
+            "`forward=TokenClassification(index)`, `forward=Segmentation(index)`, or a `forward` or `head` of your own "
+            "that pools them."
         )
     if source.ndim < 2:
         table = source.reshape(1, -1) if size == 1 else source.reshape(-1, 1)
