@@ -7,7 +7,6 @@ import pandas as pd
 import pytorch_lightning as PL
 import torch
 from torch import nn
-from torch.utils.data import DataLoader
 
 from frameworks.reference import QUIET, Study, both, logged, of_class, sparseness
 
@@ -142,14 +141,10 @@ def test_darts(tmp_path):
     from darts.utils.data import SequentialTorchTrainingDataset
     from darts.utils.data.torch_datasets.utils import _batch_collate_fn_train as collate
 
-    def loader(values):
-        return DataLoader(
-            SequentialTorchTrainingDataset(TimeSeries.from_values(values), input_chunk_length=8, output_chunk_length=2),
-            20,
-            collate_fn=collate,
-        )
+    def dataset(values):
+        return SequentialTorchTrainingDataset(TimeSeries.from_values(values), 8, 2)
 
-    study = Study("stacks.0.blocks.0.fc_stack.0", 8, loader(series(2, 2)), loader(series(3)), {"output": first_step})
+    study = Study("stacks.0.blocks.0.fc_stack.0", 8, dataset(series(2, 2)), dataset(series(3)), {"output": first_step})
     sizes = {"num_stacks": 1, "num_blocks": 2, "num_layers": 2, "layer_widths": 8, "activation": "Tanh"}
     trainer_options = {"callbacks": both(study, target=0), **QUIET}
     model = NBEATSModel(8, 2, **sizes, n_epochs=1, batch_size=20, pl_trainer_kwargs=trainer_options)
@@ -160,7 +155,7 @@ def test_darts(tmp_path):
         return torch.tensor(values).unfold(0, 10, 1)[:, :8, None]
 
     def score(past):
-        inputs = next(iter(loader(series(1)))).to_module_input(stage=None)
+        inputs = collate(list(map(dataset(series(1)).__getitem__, range(20)))).to_module_input(stage=None)
         return model.model.eval()(replace(inputs, past_target=past)).prediction[:, 0]
 
     assert logged(model.trainer) == sparseness(score, windows(series(1)))
