@@ -15,3 +15,5 @@ autosummary_generate = False
 napoleon_use_ivar = True
 add_module_names = False
 toc_object_entries_show_parents = "hide"
+html_static_path = html_css_files = ["wide.css"]
+html_show_copyright = False
