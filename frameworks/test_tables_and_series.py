@@ -142,7 +142,8 @@ def test_darts(tmp_path):
     from darts.utils.data.torch_datasets.utils import _batch_collate_fn_train as collate
 
     def dataset(values):
-        return SequentialTorchTrainingDataset(TimeSeries.from_values(values), 8, 2)
+        lengths = {"input_chunk_length": 8, "output_chunk_length": 2}
+        return SequentialTorchTrainingDataset(TimeSeries.from_values(values), **lengths)
 
     study = Study("stacks.0.blocks.0.fc_stack.0", 8, dataset(series(2, 2)), dataset(series(3)), {"output": first_step})
     sizes = {"num_stacks": 1, "num_blocks": 2, "num_layers": 2, "layer_widths": 8, "activation": "Tanh"}
