@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default_collate
 from torchmetrics.functional import accuracy
 
 import explainmetrics as em
@@ -533,3 +533,35 @@ def test_examples_that_nothing_collates_are_named():
     ragged = [(torch.ones(length), 0) for length in range(1, 22)]
     with pytest.raises(TypeError, match="Concept 'c' has samples that cannot be collated"):
         em.run_tcav(mlp(), "1", {"c": ragged}, Dicts(NEGATIVES), data, targets=[1])
+
+
+def sorting_collate(samples):
+    return default_collate(sorted(samples, key=lambda sample: float(sample[0].norm())))
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return zip(X, Y, strict=True)
+
+
+ROWS = TensorDataset(X, Y)
+
+
+@pytest.mark.parametrize("examples", [ROWS, Stream(), DataLoader(ROWS, 8, collate_fn=sorting_collate)])
+def test_a_table_of_concepts_keeps_its_rows_though_the_collate_fn_sorts_them(examples):
+    module, has_it = module_of(lambda m, b: CE(m.net(b[0]), b[1])), X[:, 0] > 0
+    tcav = TCAVCallback("net.0", em.concepts_from_labels(examples, has_it), targets=[1])
+    validate([tcav], module, DataLoader(ROWS, 8, collate_fn=sorting_collate))
+    right = F.normalize(module.net[0](X[has_it]).mean(0) - module.net[0](X[~has_it]).mean(0), dim=0)
+    torch.testing.assert_close(tcav.report.cavs["net.0"].vectors[0], right)
+
+
+def test_groups_keep_their_rows_and_only_a_sorting_collate_fn_costs_passes():
+    net, groups, sizes, reports = mlp(), torch.arange(21) // 3, [], []
+    net[0].register_forward_pre_hook(lambda _, inputs: sizes[-1].append(len(inputs[0])))
+    for collate_fn in (lambda samples: default_collate(samples), sorting_collate):
+        sizes.append([])
+        concept = em.Concept(DataLoader(TensorDataset(CONCEPT, Y), 7, collate_fn=collate_fn), groups=groups)
+        reports.append(em.run_tcav(net, "1", {"c": concept}, NEGATIVES, (X, Y), targets=[1]).rows[0])
+    assert reports[1].effect_low == close(reports[0].effect_low)
+    assert sizes[0].count(1) < 21 <= sizes[1].count(1)

@@ -1,13 +1,15 @@
-"""Collating a dataset of concept examples as the evaluated DataLoader collates its own samples."""
+"""Collating concept examples with a ``collate_fn`` of the user's own."""
 
 from copy import copy
 
+import torch
 from torch.utils.data import default_collate
 
 from explainmetrics.core.swallowed_errors import logging_errors
 from explainmetrics.core.types import CollateFn
 from explainmetrics.data.batch import is_bare
 from explainmetrics.data.nested import is_array
+from explainmetrics.data.objects import tensors_by_path
 from explainmetrics.data.texts import mark_text_columns
 
 
@@ -40,6 +42,14 @@ class ExampleCollator:
 def is_single(item: object) -> bool:
     """Check for inputs alone in a tuple, as a ``TensorDataset`` of one tensor yields them."""
     return isinstance(item, list | tuple) and len(item) == 1 and not is_bare(item)
+
+
+def is_reversed(batch: object, other: object, size: int) -> bool:
+    """Check that two collated batches show the same ``size`` samples in opposite orders. False if they cannot tell."""
+    first, second = ([x for _, x in tensors_by_path(item) if x.shape[:1] == (size,)] for item in (batch, other))
+    if len(first) != len(second) or all(map(torch.equal, first, second)):
+        return False
+    return all(torch.equal(x, y.flip(0)) for x, y in zip(first, second, strict=True))
 
 
 def _by_default(samples: list[object]) -> object:

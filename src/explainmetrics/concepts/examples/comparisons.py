@@ -98,6 +98,13 @@ class ConceptSets:
         for comparison in self.comparisons:
             self._check_lengths(comparison, [examples.size for examples in self.sets])
 
+    @property
+    def ordered_sets(self) -> list[ExampleSet]:
+        """The sets whose examples are matched by position to their ``groups`` or to a table."""
+        members = [(x, comparison.sides) for comparison in self.comparisons for x in comparison.members]
+        numbers = {x.number for x, table in members if x.groups is not None or table is not None}
+        return [self.sets[number] for number in sorted(numbers)]
+
     def gathered_from_ranks(self, runtime: Runtime) -> "ConceptSets":
         """Return a copy whose comparisons cover all ranks' shards, in rank order. Every rank must call this."""
         names, gathered = zip(*runtime.gather((self.names, self.comparisons if self._sharded else [])), strict=True)

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import replace
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 from zlib import crc32
@@ -17,9 +17,10 @@ from torch.utils.data import (
     IterableDataset,
     RandomSampler,
     WeightedRandomSampler,
+    default_collate,
 )
 
-from explainmetrics.concepts.examples.collating import ExampleCollator, is_single
+from explainmetrics.concepts.examples.collating import ExampleCollator, is_reversed, is_single
 from explainmetrics.concepts.examples.images import Images, Transform, images_in
 from explainmetrics.concepts.fitting.contrasts import check_size
 from explainmetrics.core import files
@@ -41,6 +42,8 @@ from explainmetrics.data.loading.loaders import (
 )
 from explainmetrics.data.loading.samples import are_sequences, collated, is_indexed_dataset, runs_of_one_shape
 from explainmetrics.data.nested import is_array, listed
+
+_TRIAL_SIZE = 16
 
 
 class ExampleSet:
@@ -123,6 +126,29 @@ class ExampleSet:
             self._plan = [[index] for indices in self._plan for index in indices]
             self.num_batches, self.expands = len(self._plan), False
 
+    def keep_order(self, runtime: Runtime) -> None:
+        """Load one example at a time if the ``collate_fn`` may sort a batch, as those for packed sequences do."""
+        loader = self._loader(runtime)
+        if not isinstance(loader, DataLoader) or loader.batch_sampler is None or loader.collate_fn is default_collate:
+            return
+        if self._plan is None:  # a trial would use up a stream
+            self._source = DataLoader(loader.dataset, 1) if self._is_dataset else self._source
+        elif self.size != self.num_batches:
+            indices = list(chain(*self._plan))
+            trial = indices[:: -(-len(indices) // _TRIAL_SIZE)]  # from all over, since neighbours may tie in length
+            plan = [PlannedBatch(0, trial), PlannedBatch(0, trial[::-1])]
+            with keep_random_state(runtime.device):
+                forwards, backwards = seeded_loader(private_copy(loader), plan, None)
+            if not is_reversed(forwards, backwards, len(trial)):
+                self.load_one_at_a_time()
+
+    def _loader(self, runtime: Runtime) -> Iterable[object]:
+        """Return the source of the batches. A dataset gets the evaluated data's ``collate_fn``."""
+        source = self._source
+        if not self._is_dataset or not isinstance(source, DataLoader) or runtime.collate_fn is None:
+            return source
+        return DataLoader(source.dataset, source.batch_size, collate_fn=ExampleCollator(runtime.collate_fn, self.what))
+
     def batches(
         self, first: int, step: int, seed: int, read: Callable[[object], Batch], runtime: Runtime
     ) -> Iterator[tuple[int, Batch]]:
@@ -130,10 +156,7 @@ class ExampleSet:
 
         Random augmentations depend on the seed, the set and the batch, and on nothing else.
         """
-        source, device = self._source, runtime.device
-        if self._is_dataset and isinstance(source, DataLoader) and runtime.collate_fn is not None:
-            collator = ExampleCollator(runtime.collate_fn, self.what)
-            source = DataLoader(source.dataset, source.batch_size, collate_fn=collator)
+        source, device = self._loader(runtime), runtime.device
         # Seeding a device disturbs cuDNN, so seed it only once loading is seen to use its random generator.
         done, drawn = -1, self._draw(source, first, step, seed, read, None)
         while True:
