@@ -3,7 +3,9 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from lightning.pytorch.demos.boring_classes import BoringModel
 from torch import nn
+from torch.utils.data import DataLoader
 
 import explainmetrics as em
 from explainmetrics.callbacks import SparsenessCallback, TCAVCallback
@@ -119,3 +121,9 @@ def test_a_head_that_changes_from_batch_to_batch_is_refused():
     module = module_of(lambda m, b: CE(m(b[0])[len(b[0]) == 8], b[1]), lambda m, x: m.net(x).chunk(2, 1), net=mlp(6))
     with pytest.raises(ValueError, match="A callback follows one model"):
         validate([SparsenessCallback()], module, batches())
+
+
+def test_a_distance_to_a_constant_shows_neither_labels_nor_a_task():
+    module, rows = BoringModel(), torch.randn(20, 32)  # its loss is the distance to ones
+    predicted = module(rows).argmax(1)
+    assert sparseness(module, DataLoader(rows, 8), target="prediction") == close(saliency_gini(module, rows, predicted))

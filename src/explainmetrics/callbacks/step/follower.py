@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from explainmetrics.callbacks.step import refusals
-from explainmetrics.callbacks.step.labels import labels_in_output_columns, labels_of, stated_kind
+from explainmetrics.callbacks.step.labels import is_penalty, labels_in_output_columns, labels_of, stated_kind
 from explainmetrics.callbacks.step.outputs import output_of
 from explainmetrics.callbacks.step.plan import IsolatedRunner, Plan, Route, StepOptions
 from explainmetrics.callbacks.step.planner import Planner
@@ -94,6 +94,7 @@ class Follower:
             labels, region_masks = take((labels, region_masks), *picked)
         output, loss = self._output(record), None if plan.loss is None else record.events[plan.loss]
         assert loss is None or isinstance(loss, Loss)
+        loss = None if loss is None or is_penalty(record, loss) else loss
         if loss is not None and unpack is None and (loss_labels := self._labels(record, loss, output)) is not None:
             labels = loss_labels
         batch = read_batch(item, lambda _: (inputs, labels, region_masks), mask, regions=regions)

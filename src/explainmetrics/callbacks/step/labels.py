@@ -16,6 +16,11 @@ from explainmetrics.model.trace.links import CASTING, RESHAPING
 _REPLACING = ("clamp", "clamp_min", "clamp_max", "masked_fill", "where", "nan_to_num", "relu", "setitem")
 
 
+def is_penalty(record: StepRecord, loss: Loss) -> bool:
+    """Check for a distance to one constant, such as zeros. Unlike a distance to data, it shows no labels or task."""
+    return loss.kind == "distance" and not record.batch_paths_to([loss.target_node]) and len(loss.target.unique()) == 1
+
+
 def stated_kind(loss: Loss) -> LossKind | None:
     """Return a loss's kind, or None for a Brier score, which is a distance but does not imply regression."""
     step = loss.input_node.writer
