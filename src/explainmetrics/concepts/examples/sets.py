@@ -5,23 +5,16 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import replace
 from itertools import chain, count
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 from zlib import crc32
 
 import numpy as np
 import torch
-from torch.utils.data import (
-    DataLoader,
-    Dataset,
-    DistributedSampler,
-    IterableDataset,
-    RandomSampler,
-    WeightedRandomSampler,
-    default_collate,
-)
+from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from explainmetrics.concepts.examples.collating import ExampleCollator, is_reversed, is_single
 from explainmetrics.concepts.examples.images import Images, Transform, images_in
+from explainmetrics.concepts.examples.planned_batches import PlannedBatch, sampled_indices, seeded_loader
 from explainmetrics.concepts.fitting.contrasts import check_size
 from explainmetrics.core import files
 from explainmetrics.core.checks import describe
@@ -29,17 +22,11 @@ from explainmetrics.core.memory import is_out_of_memory
 from explainmetrics.core.randomness import device_state, keep_random_state
 from explainmetrics.core.runtime import ExampleReader, Runtime
 from explainmetrics.core.subclasses import Subclass
-from explainmetrics.core.types import CollateFn, Examples, FilePath, MaskFn, UnpackFn
+from explainmetrics.core.types import Examples, FilePath, MaskFn, UnpackFn
 from explainmetrics.data.batch import Batch, is_bare, read_batch
 from explainmetrics.data.frames import Columns
 from explainmetrics.data.loading.batching import mark_loader_text_columns, split
-from explainmetrics.data.loading.loaders import (
-    has_stock_iteration,
-    is_random_sampler,
-    private_copy,
-    sampler_of,
-    yields_batches,
-)
+from explainmetrics.data.loading.loaders import private_copy, yields_batches
 from explainmetrics.data.loading.samples import are_sequences, collated, is_indexed_dataset, runs_of_one_shape
 from explainmetrics.data.nested import is_array, listed
 
@@ -99,7 +86,10 @@ class ExampleSet:
         else:
             self._source = _as_batches(source, step, what)
             self._is_dataset = self._source is not source
-        if isinstance(self._source, DataLoader) and (indices := _indices(private_copy(self._source))) is not None:
+        if (
+            isinstance(self._source, DataLoader)
+            and (indices := sampled_indices(private_copy(self._source))) is not None
+        ):
             batches = self._source.batch_sampler
             step = 1 if batches is None else getattr(batches, "batch_size", step)
             self._plan = [indices[start : start + step] for start in range(0, len(indices), step)]
@@ -244,78 +234,3 @@ def _as_batches(source: object, step: int, what: str) -> Iterable[object]:
         f"{what} must be a tensor of model inputs, a tuple or dict of tensors, images, a Dataset or a "
         f"DataLoader; got {describe(source)}."
     )
-
-
-def _indices(loader: DataLoader[object]) -> list[int] | None:
-    """Return every index that a DataLoader can sample, once each and sorted. Return None if it can only be iterated."""
-    if not has_stock_iteration(loader, DataLoader) or isinstance(loader.dataset, IterableDataset):
-        return None
-    batches = loader.batch_sampler
-    sampler: Any = loader.sampler if batches is None else sampler_of(loader)
-    if isinstance(sampler, WeightedRandomSampler):
-        return sampler.weights.nonzero()[:, 0].tolist()
-    if isinstance(sampler, DistributedSampler | RandomSampler) or is_random_sampler(sampler):
-        size = len(cast(Sized, loader.dataset))
-        if isinstance(sampler, DistributedSampler) or sampler.num_samples >= size:
-            return list(range(size))
-    with keep_random_state(None, 0):  # a random sampler must give the same indices on every rank
-        drawn = [i for batch in batches or () for i in batch] if sampler is None else sampler
-        return sorted(set(map(int, drawn)))
-
-
-class PlannedBatch(NamedTuple):
-    """The dataset indices of one batch, and the seed to load them with."""
-
-    seed: int
-    indices: list[int]
-
-
-def seeded_loader(
-    loader: DataLoader[object], plan: list[PlannedBatch], device: torch.device | None
-) -> DataLoader[object]:
-    """Return a DataLoader of the planned batches, with ``loader``'s dataset, workers and ``collate_fn``."""
-    fetcher = _Fetcher(
-        loader.dataset, loader.collate_fn, loader.batch_sampler is not None, None if loader.num_workers else device
-    )
-    return DataLoader(
-        fetcher,
-        batch_size=None,
-        sampler=plan,
-        collate_fn=_unchanged,
-        num_workers=loader.num_workers,
-        worker_init_fn=loader.worker_init_fn,
-        multiprocessing_context=loader.multiprocessing_context,
-    )
-
-
-class _Fetcher(Dataset[object]):
-    """A dataset wrapper that loads a whole ``PlannedBatch`` under its seed.
-
-    It forwards attribute access to the dataset, since a ``worker_init_fn`` may read and set attributes.
-    """
-
-    def __init__(
-        self, dataset: Dataset[object], collate: CollateFn, batches: bool, device: torch.device | None
-    ) -> None:
-        vars(self)["_parts"] = dataset, collate, batches, device
-
-    def __getitem__(self, planned: PlannedBatch) -> object:
-        dataset, collate, batches, device = vars(self)["_parts"]
-        with keep_random_state(device, planned.seed):
-            if not batches:  # each item is a batch already
-                return collate(dataset[planned.indices[0]])
-            if fetch_many := getattr(dataset, "__getitems__", None):
-                return collate(fetch_many(planned.indices))
-            return collate([dataset[index] for index in planned.indices])
-
-    def __getattr__(self, name: str) -> object:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(vars(self)["_parts"][0], name)
-
-    def __setattr__(self, name: str, value: object) -> None:
-        setattr(vars(self)["_parts"][0], name, value)
-
-
-def _unchanged(batch: object) -> object:
-    return batch
