@@ -154,7 +154,7 @@ def test_labels_that_nothing_shows_do_not_make_every_sample_count():
 @pytest.mark.parametrize("examples", [CONCEPT, TensorDataset(CONCEPT)])
 def test_bare_examples_beside_a_step_that_changes_its_inputs(examples):
     module = module_of(lambda m, b: CE(m.net(b[0].tanh()), b[1]))
-    with pytest.raises(ValueError, match=r"'c' is bare inputs.*`self.net`.*whole batches"):
+    with pytest.raises(ValueError, match=r"'c' is bare inputs.*`self.net`.*whole batches.*module.net\(pre"):
         validate([TCAVCallback("net.0", {"c": examples}, TensorDataset(NEGATIVES, Y), targets=[1])], module, batches())
 
 

@@ -183,11 +183,12 @@ def other_inputs(call: Call) -> ValueError:
 
 def bare_examples(what: str, call: str) -> ValueError:
     """Return the error for concept examples that may or may not need the step's preprocessing."""
+    code = call.strip("`").replace("self", "module", 1).removesuffix(".forward")
     return ValueError(
         f"{what} is bare inputs, and the batch is changed before it reaches {call}, so these examples may or may not "
         "need that change. Give them as a dataset or loader of whole batches, with any labels, to send them the same "
         "way. A folder of images is bare inputs too, whatever its `transform`. If bare examples are like the loader's "
-        f"inputs, repeat the step's work: pass {_own_forward('module(preprocess(inputs))')}. If they are finished, "
+        f"inputs, repeat the step's work: pass {_own_forward(f'{code}(preprocess(inputs))')}. If they are finished, "
         "do that work in `unpack`, and only call the model in `forward`."
     )
 
