@@ -2,6 +2,7 @@
 
 import math
 
+import datasets
 import pytest
 import torch
 from torch import nn
@@ -15,10 +16,11 @@ from transformers import (
     T5ForConditionalGeneration,
     Trainer,
     TrainingArguments,
+    default_data_collator,
 )
 
 import explainmetrics as em
-from explainmetrics.huggingface import AttributionCallback, SparsenessCallback
+from explainmetrics.huggingface import AttributionCallback, SparsenessCallback, TCAVCallback
 from tests.support import steps
 from tests.support.hugging_face import BLOCK, LABELS, LAYER, TEXTS, TOKENIZER, attach, dataset, expected, trainer
 from tests.support.texts import chat_tokenizer, t5_tokenizer
@@ -74,12 +76,29 @@ def test_predict_is_not_measured_after_an_evaluation_loader_was_made():
     assert not any("sparseness" in key for key in run.predict(dataset().select(range(5))).metrics)
 
 
-def test_the_trainers_label_names_are_labels():
-    class Net(nn.Sequential):
-        def forward(self, x, targets):
-            logits = super().forward(x)
-            return {"loss": nn.functional.cross_entropy(logits, targets), "logits": logits}
+class Net(nn.Sequential):
+    def forward(self, x, targets=None):
+        logits = super().forward(x)
+        return {"loss": None if targets is None else nn.functional.cross_entropy(logits, targets), "logits": logits}
 
+
+@pytest.mark.parametrize("form", [list, datasets.Dataset.from_list])
+def test_examples_get_the_data_collator(form):
+    def rows(inputs):
+        return form([{"x": x.tolist(), "targets": n % 3, "file": "a.png"} for n, x in enumerate(inputs)])
+
+    def halving(samples):
+        return {key: x / 2 if key == "x" else x for key, x in default_data_collator(samples).items()}
+
+    net, arguments = steps.mlp(), TrainingArguments("run", label_names=["targets"], **ARGUMENTS)
+    run = Trainer(Net(net), arguments, halving, eval_dataset=rows(steps.X))
+    study = TCAVCallback("0.1", {"c": rows(steps.CONCEPT)}, rows(steps.NEGATIVES), targets=[1]).attach(run)
+    run.evaluate()
+    right = nn.functional.normalize((net[:2](steps.CONCEPT / 2) - net[:2](steps.NEGATIVES / 2)).mean(0), dim=0)
+    torch.testing.assert_close(study.report.cavs["0.1"].vectors[0], right, atol=1e-5, rtol=0)
+
+
+def test_the_trainers_label_names_are_labels():
     net, rows = steps.mlp(), [{"x": x, "targets": y} for x, y in zip(steps.X, steps.Y, strict=True)]
     run = Trainer(Net(net), TrainingArguments("run", label_names=["targets"], **ARGUMENTS), eval_dataset=rows)
     SparsenessCallback().attach(run)

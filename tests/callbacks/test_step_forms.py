@@ -3,6 +3,7 @@
 from collections import UserDict, namedtuple
 from dataclasses import dataclass, replace
 
+import datasets
 import lightning as L
 import pytest
 import torch
@@ -509,7 +510,8 @@ EXAMPLES = {
     "a dataset like the data": Dicts,
     "a list of its samples": lambda x: list(Dicts(x)),
     "a stream of them": OneShot,
-    "finished samples": lambda x: TensorDataset(scaled(x), Y),
+    "a datasets.Dataset": lambda x: datasets.Dataset.from_dict({"x": x, "y": Y}).with_format("torch"),
+    "finished samples in a loader": lambda x: DataLoader(TensorDataset(scaled(x), Y), 8),
     "bare inputs": lambda x: TensorDataset(scaled(x)),
 }
 
@@ -528,11 +530,19 @@ def test_examples_get_the_datas_collate_fn(form, in_callback):
     torch.testing.assert_close(cavs.vectors[0], F.normalize(difference, dim=0), atol=1e-5, rtol=0)
 
 
-def test_examples_that_nothing_collates_are_named():
+@pytest.mark.parametrize("examples", [[{"x": x} for x in CONCEPT], TensorDataset(CONCEPT, Y)])
+def test_examples_that_the_collate_fn_rejects_may_or_may_not_need_it(examples):
     data = DataLoader(Dicts(X), 8, collate_fn=scaling_collate)
-    ragged = [(torch.ones(length), 0) for length in range(1, 22)]
-    with pytest.raises(TypeError, match="Concept 'c' has samples that cannot be collated"):
-        em.run_tcav(mlp(), "1", {"c": ragged}, Dicts(NEGATIVES), data, targets=[1])
+    with pytest.raises(TypeError, match=r"Concept 'c' cannot be collated.*wrap them in a DataLoader"):
+        em.run_tcav(mlp(), "1", {"c": examples}, Dicts(NEGATIVES), data, targets=[1])
+
+
+@pytest.mark.parametrize("form", [Dicts, OneShot])
+def test_a_collate_fn_for_one_sample_gets_one_example(form):
+    net, data = mlp(), DataLoader(Dicts(X), 1, collate_fn=lambda samples: scaling_collate(samples[:1]))
+    (cavs,) = em.run_tcav(net, "1", {"c": form(CONCEPT)}, form(NEGATIVES), data, targets=[1]).cavs.values()
+    difference = (net[:2](scaled(CONCEPT)) - net[:2](scaled(NEGATIVES))).mean(0)
+    torch.testing.assert_close(cavs.vectors[0], F.normalize(difference, dim=0), atol=1e-5, rtol=0)
 
 
 def sorting_collate(samples):

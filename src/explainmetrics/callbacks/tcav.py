@@ -27,8 +27,9 @@ class TCAVCallback(LoggedStudy, EvaluationCallback[TCAVEvaluator]):
     Args:
         layer: A submodule's name, the submodule, or a list of them.
         concepts: A folder with a sub-folder of images per concept, or a mapping of name to examples. Those are a
-            tensor of model inputs, a tuple or dict of tensors, a ``Dataset``, a ``DataLoader``, a folder or list of
-            images, a ``.pt`` or ``.npy`` file, or a :class:`~explainmetrics.Concept`.
+            tensor of model inputs, a tuple or dict of tensors, texts, a ``Dataset`` or list of samples, a
+            ``DataLoader``, a folder or list of images, a ``.pt`` or ``.npy`` file, or a
+            :class:`~explainmetrics.Concept`.
         negatives: Examples that differ from a concept's only by the concept.
         cavs: Fixed concept activation vectors (CAVs) or their file, to score instead of ``concepts``.
         targets: Class indices, or a mapping of name to index. ``None`` is for a single output.

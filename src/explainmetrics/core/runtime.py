@@ -32,6 +32,13 @@ class ExampleReader(Protocol[BatchT]):
         """
 
 
+class Collation(NamedTuple):
+    """The evaluated DataLoader's own ``collate_fn``, and its ``batch_size`` if it has one."""
+
+    collate_fn: CollateFn
+    batch_size: int | None
+
+
 class _Failure(NamedTuple):
     """The message that a rank sends in place of its value when it has raised an error."""
 
@@ -63,7 +70,7 @@ class Runtime:
         unscaled_precision: Replaces ``precision`` for explainers whose gradients cannot be scaled to avoid float16
             underflow.
         example_reader: Preprocesses concept examples as the loop preprocesses evaluated batches. None if it does not.
-        collate_fn: The evaluated DataLoader's own ``collate_fn``, if any, for datasets of concept examples.
+        collation: How to collate datasets of concept examples. None if the evaluated data is collated by default.
         places_batches: Whether the loop has already moved each evaluated batch to its device and dtype.
         progress: Whether to show progress bars.
         group: The process group, or None for the default one.
@@ -76,7 +83,7 @@ class Runtime:
     precision: Precision = nullcontext
     unscaled_precision: Precision | None = None
     example_reader: ExampleReader[Any] | None = None
-    collate_fn: CollateFn | None = None
+    collation: Collation | None = None
     places_batches: bool = False
     progress: bool = False
     group: dist.ProcessGroup | None = None

@@ -22,7 +22,7 @@ from explainmetrics.evaluation.logged import Logged, LoggedAttributions, LoggedS
 from explainmetrics.evaluation.loop.evaluator import Evaluator
 from explainmetrics.evaluation.loop.failures import Failures
 from explainmetrics.evaluation.loop.own_loop import run
-from explainmetrics.huggingface.dropped_columns import with_dropped_columns
+from explainmetrics.huggingface.dropped_columns import collation_of, with_dropped_columns
 from explainmetrics.model.execution.replay import OutputPicker, Replay
 from explainmetrics.model.layers import path_of
 from explainmetrics.plots.canvas import figure_file, pyplot
@@ -177,7 +177,9 @@ class _Host(TrainerCallback):
             with failures.on_all_ranks(*due):
                 tokenizer, regions = _tokenizer_of(trainer), any(evaluator.needs_regions for evaluator in due)
                 data = with_dropped_columns(loader, dataset, tokenizer, trainer.label_names, regions=regions)
-                run(model, data, list(due), runtime, "", failures=failures)
+                columns = trainer._signature_columns if trainer.args.remove_unused_columns else None
+                collating = replace(runtime, collation=collation_of(loader, columns))
+                run(model, data, list(due), collating, "", failures=failures)
             moment = None if is_trial else self._moment(prefix)
             for evaluator, callback in due.items():
                 missing = dict.fromkeys(self._keys.get(callback) or callback.log_keys(model), math.nan)

@@ -1,4 +1,4 @@
-"""Restoring the dataset columns that the callbacks need, which the Hugging Face Trainer drops before it collates."""
+"""The dataset columns that the Hugging Face Trainer drops: restoring ours, and dropping them from examples too."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -10,11 +10,14 @@ from torch.utils.data import Dataset, IterableDataset
 
 from explainmetrics.adapters.tokens import Tokens, located
 from explainmetrics.core.checks import as_index
+from explainmetrics.core.runtime import Collation
 from explainmetrics.core.types import Data
-from explainmetrics.data.loading.loaders import private_copy
+from explainmetrics.data.loading.loaders import private_copy, with_own_generators
+from explainmetrics.data.loading.samples import collated
 from explainmetrics.data.rationales import Rationale, read_rationales
 
 Row = Mapping[str, Any]
+_LABELS = frozenset({"label", "labels", "label_ids"})
 
 
 def with_dropped_columns(
@@ -35,6 +38,23 @@ def with_dropped_columns(
     if len(label_names) == 1 and label_names[0] not in ("label", "labels"):
         vars(loader)["collate_fn"] = partial(_with_labels, loader.collate_fn, label_names[0])
     return cast(Data, loader)
+
+
+def collation_of(loader: Any, model_columns: Sequence[str] | None) -> Collation:
+    """Return the Trainer's collation for concept examples. It keeps only ``model_columns``, unless that is None."""
+    collate = partial(_collate_examples, with_own_generators(loader.collate_fn), model_columns)
+    return Collation(collate, getattr(loader.batch_sampler, "batch_size", None))
+
+
+def _collate_examples(collate: Callable[[Any], Any], model_columns: Sequence[str] | None, rows: list[Any]) -> object:
+    """Collate examples without the columns that the Trainer would drop, and without labels that they did not have."""
+    if not isinstance(rows[0], Mapping):
+        return collate(rows)
+    kept = [name for name in rows[0] if model_columns is None or name in model_columns]
+    if _LABELS.issuperset(kept):  # raw texts, which only an adapter reads
+        return collated(rows)
+    batch = collate([{name: row[name] for name in kept} for row in rows])
+    return {name: x for name, x in batch.items() if name not in _LABELS or not _LABELS.isdisjoint(kept)}
 
 
 def _with_labels(collate: Callable[[Any], Any], name: str, items: list[Any]) -> object:

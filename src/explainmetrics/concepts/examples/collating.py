@@ -5,7 +5,7 @@ from copy import copy
 import torch
 from torch.utils.data import default_collate
 
-from explainmetrics.core.swallowed_errors import logging_errors
+from explainmetrics.core.memory import is_out_of_memory
 from explainmetrics.core.types import CollateFn
 from explainmetrics.data.batch import is_bare
 from explainmetrics.data.nested import is_array
@@ -13,30 +13,24 @@ from explainmetrics.data.objects import tensors_by_path
 from explainmetrics.data.texts import mark_text_columns
 
 
-class ExampleCollator:
-    """Applies the evaluated data's ``collate_fn``, which may pad, tokenize or normalise, to a set of examples.
+def collate_examples(collate_fn: CollateFn, what: str, samples: list[object]) -> object:
+    """Collate examples with the evaluated data's ``collate_fn``, which may pad, tokenize or normalise them.
 
-    Bare inputs get the default ``collate_fn``. So do samples that only the default one accepts, since those are
-    finished already. The first batch decides, so that all examples are treated alike.
+    Bare inputs are finished already, and are only stacked. ``what`` names the set in errors.
     """
-
-    def __init__(self, collate_fn: CollateFn, what: str) -> None:
-        self._candidates, self._what = [collate_fn, _by_default], what
-
-    def __call__(self, samples: list[object]) -> object:
-        if is_array(samples[0]) or isinstance(samples[0], str) or is_single(samples[0]):
-            return _by_default(samples)
-        errors: list[Exception] = []
-        for collate_fn in self._candidates:
-            with logging_errors("Collating concept examples", raises_out_of_memory=True) as caught:
-                batch = collate_fn([copy(sample) for sample in samples])  # it may pop their entries
-                self._candidates = [collate_fn]
-                return batch
-            errors += caught
+    are_bare = is_array(samples[0]) or isinstance(samples[0], str) or is_single(samples[0])
+    try:
+        if are_bare:
+            return mark_text_columns(default_collate(samples), is_collated=True)
+        return collate_fn([copy(sample) for sample in samples])  # it may pop their entries
+    except Exception as error:  # from the user's own function, which may raise anything
+        if is_out_of_memory(error):
+            raise
         raise TypeError(
-            f"{self._what} has samples that cannot be collated ({errors[0]!r}). Give them the form of the evaluated "
-            "DataLoader's samples, or pass a DataLoader with a `collate_fn` for them."
-        ) from errors[0]
+            f"{what} cannot be collated like the evaluated data ({error!r}). Give its samples the same form as those "
+            "of the evaluated DataLoader, with any labels. If they need none of its `collate_fn`'s work, wrap them in "
+            "a DataLoader."
+        ) from error
 
 
 def is_single(item: object) -> bool:
@@ -50,7 +44,3 @@ def is_reversed(batch: object, other: object, size: int) -> bool:
     if len(first) != len(second) or all(map(torch.equal, first, second)):
         return False
     return all(torch.equal(x, y.flip(0)) for x, y in zip(first, second, strict=True))
-
-
-def _by_default(samples: list[object]) -> object:
-    return mark_text_columns(default_collate(samples), is_collated=True)

@@ -98,12 +98,12 @@ class ConceptSets:
         for comparison in self.comparisons:
             self._check_lengths(comparison, [examples.size for examples in self.sets])
 
-    @property
-    def ordered_sets(self) -> list[ExampleSet]:
-        """The sets whose examples are matched by position to their ``groups`` or to a table."""
+    def choose_batches(self, runtime: Runtime) -> None:
+        """Fit each set's batches to its ``collate_fn``. A set with ``groups`` or a table must keep its order."""
         members = [(x, comparison.sides) for comparison in self.comparisons for x in comparison.members]
-        numbers = {x.number for x, table in members if x.groups is not None or table is not None}
-        return [self.sets[number] for number in sorted(numbers)]
+        ordered = {x.number for x, table in members if x.groups is not None or table is not None}
+        for number, examples in enumerate(self.sets):
+            examples.choose_batches(runtime, needs_order=number in ordered)
 
     def gathered_from_ranks(self, runtime: Runtime) -> "ConceptSets":
         """Return a copy whose comparisons cover all ranks' shards, in rank order. Every rank must call this."""

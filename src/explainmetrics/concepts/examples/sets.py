@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from dataclasses import replace
+from functools import partial
 from itertools import chain, count
 from pathlib import Path
 from typing import Any, cast
@@ -10,9 +11,9 @@ from zlib import crc32
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
+from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from explainmetrics.concepts.examples.collating import ExampleCollator, is_reversed, is_single
+from explainmetrics.concepts.examples.collating import collate_examples, is_reversed, is_single
 from explainmetrics.concepts.examples.images import Images, Transform, images_in
 from explainmetrics.concepts.examples.planned_batches import PlannedBatch, sampled_indices, seeded_loader
 from explainmetrics.concepts.fitting.contrasts import check_size
@@ -26,8 +27,14 @@ from explainmetrics.core.types import Examples, FilePath, MaskFn, UnpackFn
 from explainmetrics.data.batch import Batch, is_bare, read_batch
 from explainmetrics.data.frames import Columns
 from explainmetrics.data.loading.batching import mark_loader_text_columns, split
-from explainmetrics.data.loading.loaders import private_copy, yields_batches
-from explainmetrics.data.loading.samples import are_sequences, collated, is_indexed_dataset, runs_of_one_shape
+from explainmetrics.data.loading.loaders import private_copy, with_own_generators, yields_batches
+from explainmetrics.data.loading.samples import (
+    PLAIN_COLLATE_FNS,
+    are_sequences,
+    collated,
+    is_indexed_dataset,
+    runs_of_one_shape,
+)
 from explainmetrics.data.nested import is_array, listed
 
 _TRIAL_SIZE = 16
@@ -56,7 +63,6 @@ class ExampleSet:
         self.expands, self.rows_per_batch = False, list[int]()
         self._source: Iterable[object]
         self._plan: list[list[int]] | None = None
-        self._is_dataset = False  # so that it has no `collate_fn` of its own
         self._columns: tuple[Columns | None, ...] = ()
         self._subclasses: Mapping[int, Subclass] = {}
         source = listed(source)
@@ -81,19 +87,14 @@ class ExampleSet:
             self._subclasses = whole.subclasses
         elif is_indexed_dataset(source) or _differ_in_length(source):
             rows: Any = source
-            self._source = [collated([rows[index] for index in run]) for run in runs_of_one_shape(rows, step)]
-            self.size, self.num_batches, self._is_inputs = len(rows), len(self._source), isinstance(rows, list)
+            self._source = DataLoader(rows, step, collate_fn=collated)
+            self._plan = list(map(list, runs_of_one_shape(rows, step)))
+            self.size, self.num_batches, self._is_inputs = len(rows), len(self._plan), isinstance(rows, list)
         else:
             self._source = _as_batches(source, step, what)
-            self._is_dataset = self._source is not source
-        if (
-            isinstance(self._source, DataLoader)
-            and (indices := sampled_indices(private_copy(self._source))) is not None
-        ):
-            batches = self._source.batch_sampler
-            step = 1 if batches is None else getattr(batches, "batch_size", step)
-            self._plan = [indices[start : start + step] for start in range(0, len(indices), step)]
-            self.size, self.num_batches = None if batches is None else len(indices), len(self._plan)
+        self._is_dataset = not self._is_inputs and self._source is not source  # so it brings no `collate_fn`
+        if self._plan is None and isinstance(self._source, DataLoader):
+            self._plan_batches(self._source, step)
         if self.size is not None:
             check_size(what, self.size, is_shard=is_shard)
 
@@ -115,29 +116,44 @@ class ExampleSet:
         if self._plan is not None:
             self._plan = [[index] for indices in self._plan for index in indices]
             self.num_batches, self.expands = len(self._plan), False
+        elif self._is_dataset and isinstance(self._source, DataLoader):
+            self._source = DataLoader(self._source.dataset, batch_size=1)
 
-    def keep_order(self, runtime: Runtime) -> None:
-        """Load one example at a time if the ``collate_fn`` may sort a batch, as those for packed sequences do."""
+    def choose_batches(self, runtime: Runtime, *, needs_order: bool) -> None:
+        """Load one example at a time if the ``collate_fn`` expects that, or may sort a set that ``needs_order``."""
         loader = self._loader(runtime)
-        if not isinstance(loader, DataLoader) or loader.batch_sampler is None or loader.collate_fn is default_collate:
+        if not isinstance(loader, DataLoader) or loader.batch_sampler is None or loader.collate_fn in PLAIN_COLLATE_FNS:
             return
-        if self._plan is None:  # a trial would use up a stream
-            self._source = DataLoader(loader.dataset, 1) if self._is_dataset else self._source
-        elif self.size != self.num_batches:
-            indices = list(chain(*self._plan))
-            trial = indices[:: -(-len(indices) // _TRIAL_SIZE)]  # from all over, since neighbours may tie in length
-            plan = [PlannedBatch(0, trial), PlannedBatch(0, trial[::-1])]
-            with keep_random_state(runtime.device):
-                forwards, backwards = seeded_loader(private_copy(loader), plan, None)
-            if not is_reversed(forwards, backwards, len(trial)):
-                self.load_one_at_a_time()
+        takes_one = self._is_dataset and runtime.collation is not None and runtime.collation.batch_size == 1
+        if takes_one or (needs_order and not self._keeps_order(loader, runtime.device)):
+            self.load_one_at_a_time()
+
+    def _keeps_order(self, loader: DataLoader[object], device: torch.device) -> bool:
+        """Check that reversing a batch's examples reverses its rows. A stream, which a trial would use up, fails."""
+        if self._plan is None or self.size == self.num_batches:
+            return False
+        indices = list(chain(*self._plan))
+        trial = indices[:: -(-len(indices) // _TRIAL_SIZE)]  # from all over, since neighbours may tie in length
+        plan = [PlannedBatch(0, trial), PlannedBatch(0, trial[::-1])]
+        with keep_random_state(device):
+            forwards, backwards = seeded_loader(private_copy(loader), plan, None)
+        return is_reversed(forwards, backwards, len(trial))
+
+    def _plan_batches(self, loader: DataLoader[object], step: int) -> None:
+        """Divide a loader's indices into batches, unless it can only be iterated."""
+        if (indices := sampled_indices(private_copy(loader))) is not None:
+            batches = loader.batch_sampler
+            step = 1 if batches is None else getattr(batches, "batch_size", step)
+            self._plan = [indices[start : start + step] for start in range(0, len(indices), step)]
+            self.size, self.num_batches = None if batches is None else len(indices), len(self._plan)
 
     def _loader(self, runtime: Runtime) -> Iterable[object]:
         """Return the source of the batches. A dataset gets the evaluated data's ``collate_fn``."""
         source = self._source
-        if not self._is_dataset or not isinstance(source, DataLoader) or runtime.collate_fn is None:
+        if not self._is_dataset or not isinstance(source, DataLoader) or runtime.collation is None:
             return source
-        return DataLoader(source.dataset, source.batch_size, collate_fn=ExampleCollator(runtime.collate_fn, self.what))
+        collate_fn = partial(collate_examples, with_own_generators(runtime.collation.collate_fn), self.what)
+        return DataLoader(source.dataset, source.batch_size, collate_fn=collate_fn)
 
     def batches(
         self, first: int, step: int, seed: int, read: Callable[[object], Batch], runtime: Runtime

@@ -198,8 +198,8 @@ class TCAVEvaluator(Evaluator):
         )
         passes.draw(concepts)
         concepts = concepts.gathered_from_ranks(self._runtime)
-        for examples in concepts.ordered_sets if needs_checks else ():
-            examples.keep_order(self._runtime)
+        if needs_checks:
+            concepts.choose_batches(self._runtime)
         if needs_checks and not sharded:
             passes.check_same_on_every_rank(concepts.sets)
         # Search the negatives too: a position that is large only in a concept's examples is the concept, not a sink.

@@ -37,8 +37,9 @@ def run_tcav(
         model: Any torch module.
         layer: A name, a module, or a list of them.
         concepts: A folder with a sub-folder of images per concept, or a mapping of name to examples. Those are a
-            tensor of model inputs, a tuple or dict of tensors, a ``Dataset``, a ``DataLoader``, a folder or list of
-            images, a ``.pt`` or ``.npy`` file, or a :class:`~explainmetrics.Concept`.
+            tensor of model inputs, a tuple or dict of tensors, texts, a ``Dataset`` or list of samples, a
+            ``DataLoader``, a folder or list of images, a ``.pt`` or ``.npy`` file, or a
+            :class:`~explainmetrics.Concept`.
         negatives: Examples that differ from a concept's only by the concept. ``None`` compares each concept
             with the others (relative TCAV).
         data: The samples to score: a ``DataLoader``, a ``Dataset`` or an ``(inputs, labels)`` pair. A sample

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
+from torch.utils.data import default_collate, default_convert
 
 from explainmetrics.data.conversion import as_tensor
 from explainmetrics.data.nested import is_array, is_numbers, listed, tensors_in
@@ -110,6 +111,9 @@ def collated(rows: Sequence[Any]) -> Any:
     if len(shapes) > 1:
         raise ValueError("The samples of a batch differ in shape. Resize them, or pass a DataLoader that pads them.")
     return torch.stack(list(rows)) if isinstance(rows[0], Tensor) else as_tensor(np.array(rows), "inputs")
+
+
+PLAIN_COLLATE_FNS = (default_collate, default_convert, collated)  # they keep the samples' order and values
 
 
 def _collate_dicts(rows: Sequence[Mapping[str, Any]]) -> dict[str, object]:

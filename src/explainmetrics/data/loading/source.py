@@ -16,14 +16,13 @@ from torch.utils.data import (
     IterableDataset,
     SequentialSampler,
     default_collate,
-    default_convert,
 )
 
 from explainmetrics.core.checks import as_index
 from explainmetrics.core.draws import seed_of
 from explainmetrics.core.randomness import keep_random_state
-from explainmetrics.core.runtime import Runtime
-from explainmetrics.core.types import CollateFn, Data
+from explainmetrics.core.runtime import Collation, Runtime
+from explainmetrics.core.types import Data
 from explainmetrics.data.batch import Batch, Extent, read_batch
 from explainmetrics.data.loading.batching import Piece, batches_of, mark_loader_text_columns
 from explainmetrics.data.loading.loaders import (
@@ -35,12 +34,11 @@ from explainmetrics.data.loading.loaders import (
     unshuffled,
 )
 from explainmetrics.data.loading.repeats import Checksum, SamplerPadding, is_sharded_across_ranks
-from explainmetrics.data.loading.samples import ShapeBatchSampler, collated
+from explainmetrics.data.loading.samples import PLAIN_COLLATE_FNS, ShapeBatchSampler
 from explainmetrics.data.nested import count_rows, listed, tensors_in
 from explainmetrics.data.regions import as_corners, box_format
 
 _RANK_OFFSET = 2**32  # more than the number of samples on any one rank
-_PLAIN_COLLATE_FNS = (default_collate, default_convert, collated)
 _NO_SUBSET = (
     "`max_samples` picks samples by their place in the data, which this loader does not show: it is a stream, or its "
     "sampler or `collate_fn` hides the order. Use a DataLoader with `shuffle=False`, a `Subset`, or `max_batches`."
@@ -73,15 +71,15 @@ class Source:
         if _samples_by_index(loader) and _is_repeatable(loader):
             self._draws, self._start = iter(row_sampler(loader) or ()), 0
         # Any other `collate_fn` may sort a batch's rows, as those for packed sequences do.
-        self._keeps_rows = not _samples_by_index(loader) or loader.collate_fn in _PLAIN_COLLATE_FNS
+        self._keeps_rows = not _samples_by_index(loader) or loader.collate_fn in PLAIN_COLLATE_FNS
 
     @property
-    def collate_fn(self) -> CollateFn | None:
-        """The user's own function that makes a batch of a list of samples, or None."""
+    def collation(self) -> Collation | None:
+        """How the loader makes a batch of a list of samples, if that is by a function of the user's own."""
         loader = self._loader
         if not isinstance(loader, DataLoader) or loader.batch_sampler is None:
             return None
-        return None if loader.collate_fn in _PLAIN_COLLATE_FNS else loader.collate_fn
+        return None if loader.collate_fn in PLAIN_COLLATE_FNS else Collation(loader.collate_fn, loader.batch_size)
 
     def find_padding(self) -> None:
         """Find the samples that a custom distributed sampler will repeat. Call on every rank, before the run."""

@@ -112,7 +112,7 @@ class Runner:
         return covers_regions and (options.unpack, options.mask) == (earlier_options.unpack, earlier_options.mask)
 
     def _runtime_for(self, evaluator: Evaluator) -> Runtime:
-        return replace(self.runtime, collate_fn=self.sources[0].collate_fn)
+        return replace(self.runtime, collation=self.runtime.collation or self.sources[0].collation)
 
     def _read(self, evaluator: Evaluator, item: object, source: Source) -> Batch:
         batch = self._with_own_table(source.place(source.with_xyxy_boxes(evaluator.read(item), item)), evaluator)
