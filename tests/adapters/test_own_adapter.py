@@ -21,7 +21,10 @@ def detr():
     heads = {"encoder_attention_heads": 2, "decoder_attention_heads": 2}
     own = {"backbone_config": backbone, "backbone": None, "use_timm_backbone": False, "use_pretrained_backbone": False}
     config = DetrConfig(**own, num_queries=6, num_labels=4, init_std=0.3, **sizes, **heads)
-    return DetrForObjectDetection(config).eval()
+    model = DetrForObjectDetection(config).eval()
+    for weight in model.model.encoder.layers[0].self_attn.parameters():
+        weight.data *= 0.1  # a trained encoder keeps its tokens' places, which large random weights would blur
+    return model
 
 
 IMAGES = torch.randn(5, 3, 48, 48, generator=torch.Generator().manual_seed(0))
