@@ -162,3 +162,9 @@ def test_code_that_was_compiled_before_the_hook_existed():
     with torch.no_grad():
         model(X)
         torch.testing.assert_close(layer_activations(model, "body.0", X), model.body[0](X))
+
+
+def test_reading_a_loader_leaves_the_random_state():
+    model, data, before = nn.Linear(4, 2), torch.utils.data.DataLoader(torch.ones(5, 4), 2), torch.get_rng_state()
+    layer_activations(model, model, data)
+    assert torch.equal(torch.get_rng_state(), before)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from explainmetrics.concepts.sinks import SinkSearch, read_sinks, sinks_at
+from explainmetrics.core.own_generators import OwnGenerators
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.rows import per_row
 from explainmetrics.core.torch_private import uncompiled
@@ -89,13 +90,13 @@ def layer_activations(
         torch.Size([5, 8])
     """
     bound, pooling = bind_model(model, layer, forward=forward), Pooling(pool, channel_dim, ignore_special_tokens=False)
-    if isinstance(inputs, DataLoader):
-        batches = (read_batch(mark_loader_text_columns(inputs, batch), unpack, mask) for batch in private_copy(inputs))
-    else:
-        batches = (read_batch(batch, None, mask) for batch in [inputs if isinstance(inputs, Mapping) else (inputs,)])
     pieces: dict[str, list[Tensor]] = {name: [] for name in bound.layers}
     # Iterating a DataLoader advances the RNG, so restore it. Otherwise leave it: lazy modules draw their weights here.
-    with keep_random_state(None) if isinstance(inputs, DataLoader) else nullcontext():
+    with OwnGenerators(inputs).kept(), keep_random_state(None) if isinstance(inputs, DataLoader) else nullcontext():
+        if isinstance(inputs, DataLoader):
+            batches = (read_batch(mark_loader_text_columns(inputs, x), unpack, mask) for x in private_copy(inputs))
+        else:
+            batches = (read_batch(x, None, mask) for x in [inputs if isinstance(inputs, Mapping) else (inputs,)])
         prepared, first_batches = map(bound.prepare, batches), []
         given_sinks, search = read_sinks(sinks, pool), SinkSearch(channel_dim)
         for batch in prepared if given_sinks is None else ():

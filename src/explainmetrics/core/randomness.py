@@ -30,7 +30,7 @@ def keep_random_state(device: torch.device | None, seed: int | None = None) -> A
     With ``seed``, the block draws the same numbers each time. This covers the generators of Python, NumPy and torch,
     but only torch's in a thread that does not own the global generators.
     """
-    if _owns_generators():
+    if owns_global_generators():
         return _restoring_global_state(device, seed)
     if seed is None and _USES_PRIVATE_GENERATORS.get():
         return nullcontext()
@@ -39,7 +39,7 @@ def keep_random_state(device: torch.device | None, seed: int | None = None) -> A
 
 def reseeded(device: torch.device | None, seed: int) -> AbstractContextManager[object]:
     """Seed one of many blocks inside :func:`keep_random_state`, without saving and restoring the state for each."""
-    if not _owns_generators():
+    if not owns_global_generators():
         return _using_private_generators(seed)
     _seed(device, seed)
     return nullcontext()
@@ -55,7 +55,7 @@ def in_training_thread() -> Iterator[None]:
         _IS_TRAINING.reset(token)
 
 
-def _owns_generators() -> bool:
+def owns_global_generators() -> bool:
     return threading.current_thread() is threading.main_thread() or _IS_TRAINING.get()
 
 
@@ -96,7 +96,7 @@ class _PrivateGenerators(TorchDispatchMode):
         kwargs = kwargs or {}
         has_generator = any(isinstance(x, torch.Generator) for x in (*args, *kwargs.values()))
         # A forked DataLoader worker inherits this mode, but is the main thread of its own process.
-        if not takes_generator(func) or has_generator or _owns_generators():
+        if not takes_generator(func) or has_generator or owns_global_generators():
             return func(*args, **kwargs)
         device = kwargs.get("device") or next((x.device for x in args if isinstance(x, Tensor)), torch.device("cpu"))
         return func.overloadpacket(*args, **{**kwargs, "generator": self._generator_for(device)})
