@@ -4,17 +4,15 @@ import copy
 import gc
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import lightning as L
-import numpy as np
 import pytest
 import torch
 from captum.attr import LayerActivation
 from lightning.pytorch.callbacks import EarlyStopping, LambdaCallback, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from torch import nn
-from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset, default_collate
+from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, TensorDataset
 from torchmetrics import MeanMetric, MultioutputWrapper
 
 import explainmetrics as em
@@ -347,25 +345,3 @@ def test_a_wrapper_that_takes_only_tensors():
     found = validate([AttributionCallback({"s": MultioutputWrapper(em.Sparseness(), 6)})])
     maps = input_gradients(Model())
     assert found == close({f"val/s/{column}": gini(maps[..., column]) for column in range(6)})
-
-
-class NoisyCollator:
-    def __init__(self):
-        self.torch, self.numpy = torch.Generator().manual_seed(0), np.random.default_rng(0)
-
-    def __call__(self, samples):
-        x, y = default_collate(samples)
-        return x + 0.1 * self.numpy.random() * torch.rand(x.shape, generator=self.torch), y
-
-
-@pytest.mark.parametrize("form", [lambda x: x, lambda x: x.__call__, lambda x: partial(NoisyCollator.__call__, x)])
-def test_a_collate_fn_keeps_the_state_of_its_own_generators(form):
-    def trained(has_study):
-        L.seed_everything(0, verbose=False)
-        model, collator = Model(), NoisyCollator()
-        data = DataLoader(TensorDataset(X, Y), 4, collate_fn=form(collator))
-        study = TCAVCallback("net.1", {"c": TensorDataset(X + 1, Y)}, data, targets=[1])
-        trainer([study] * has_study).fit(model, data, data)
-        return model.state_dict()
-
-    torch.testing.assert_close(trained(True), trained(False), rtol=0, atol=0)

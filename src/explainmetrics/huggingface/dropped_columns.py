@@ -12,7 +12,7 @@ from explainmetrics.adapters.tokens import Tokens, located
 from explainmetrics.core.checks import as_index
 from explainmetrics.core.runtime import Collation
 from explainmetrics.core.types import Data
-from explainmetrics.data.loading.loaders import private_copy, with_own_generators
+from explainmetrics.data.loading.loaders import private_copy
 from explainmetrics.data.loading.samples import collated
 from explainmetrics.data.rationales import Rationale, read_rationales
 
@@ -42,7 +42,7 @@ def with_dropped_columns(
 
 def collation_of(loader: Any, model_columns: Sequence[str] | None) -> Collation:
     """Return the Trainer's collation for concept examples. It keeps only ``model_columns``, unless that is None."""
-    collate = partial(_collate_examples, with_own_generators(loader.collate_fn), model_columns)
+    collate = partial(_collate_examples, loader.collate_fn, model_columns)
     return Collation(collate, getattr(loader.batch_sampler, "batch_size", None))
 
 

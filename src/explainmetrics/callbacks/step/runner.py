@@ -22,6 +22,7 @@ from explainmetrics.callbacks.step.refusals import explaining_model_errors
 from explainmetrics.callbacks.step.waiting import Stillness, Waiting, Weights, can_be_copied
 from explainmetrics.callbacks.step.watched_steps import WatchedSteps
 from explainmetrics.callbacks.trainer import num_batches_of
+from explainmetrics.core.own_generators import OwnGenerators
 from explainmetrics.core.randomness import in_training_thread
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.swallowed_errors import logging_errors
@@ -73,7 +74,9 @@ class StepRunner(Runner):
                 self._followers[evaluator] = next(equivalent, None) or Follower(root, step_options, quietly)
         names = [callback.module for callback in callbacks.values() if callback.module is not None]
         named = list(find_layers(root, names, "module").values()) if names else []
-        self._steps = WatchedSteps(trainer, list(self._followers.values()), named)
+        holders = [x for x in hook_owners(trainer) if not isinstance(x, Logged)]
+        self._generators = OwnGenerators(*holders, getattr(trainer, "datamodule", None), outside=[trainer])
+        self._steps = WatchedSteps(trainer, list(self._followers.values()), named, self._generators)
         self._spy = HookSpy(trainer) if any(evaluator.has_examples for evaluator in callbacks) else None
         self._undo_patch: Callable[[], None] = lambda: None
         self._record: StepRecord | None = None
@@ -112,7 +115,7 @@ class StepRunner(Runner):
             self._evaluate(arguments[0], record, loader)
             return output
         if following:
-            with guard(), in_training_thread():
+            with guard(), in_training_thread(), self._generators.kept():
                 record = self._steps.rehearse(arguments, loader)
         # Evaluate before the step, which may change the batch or fill the model's caches with inference tensors.
         self._evaluate(arguments[0], record, loader)
@@ -121,14 +124,16 @@ class StepRunner(Runner):
     def _evaluate(self, item: object, record: StepRecord | None, loader: int) -> None:
         self._record = record
         with self._failures.on_this_rank(*self._evaluators), ExitStack() as self._restored, measuring():
+            self._restored.enter_context(self._generators.kept())
             self.step(item if record is None else record.batch, loader)
         self._record = None
 
     def finish(self) -> None:
-        with self.defer_errors(), self._failures.on_this_rank(*self._evaluators), without_logging(self._trainer):
-            self._evaluate_waiting()
-        with self._failures.on_this_rank(*self._evaluators):
-            super().finish()
+        with self._generators.kept():
+            with self.defer_errors(), self._failures.on_this_rank(*self._evaluators), without_logging(self._trainer):
+                self._evaluate_waiting()
+            with self._failures.on_this_rank(*self._evaluators):
+                super().finish()
 
     def update(self, readings: Readings, source: int = 0) -> None:
         """Evaluate a step's batch, or let it wait for those of the next steps.

@@ -13,6 +13,7 @@ from explainmetrics.callbacks.step.patching import patched
 from explainmetrics.callbacks.step.quiet import run_without_side_effects, without_side_effects
 from explainmetrics.callbacks.step.record import Call, StepRecord
 from explainmetrics.callbacks.step.watcher import Focus, StepWatcher, copied
+from explainmetrics.core.own_generators import OwnGenerators
 from explainmetrics.core.randomness import in_training_thread
 from explainmetrics.core.swallowed_errors import log_error
 from explainmetrics.core.torch_private import is_compiled, runs_compiled
@@ -28,11 +29,13 @@ class WatchedSteps:
             more, eagerly, on a copy of the batch.
     """
 
-    def __init__(self, trainer: Trainer, followers: Sequence[Follower], named: Sequence[nn.Module]) -> None:
+    def __init__(
+        self, trainer: Trainer, followers: Sequence[Follower], named: Sequence[nn.Module], generators: OwnGenerators
+    ) -> None:
         self._trainer, self._root, self._followers, self._named = trainer, trainer.lightning_module, followers, named
         members = (x for owner in (self._root, *type(self._root).__mro__) for x in vars(owner).values())
         self.is_compiled = runs_compiled(self._root) or any(is_compiled(x) for x in members if _is_function(x))
-        self._is_sharded = is_sharded(self._root)
+        self._is_sharded, self._generators = is_sharded(self._root), generators
         self._focuses: dict[int, Focus] = {}
         self._warmed_up: set[object] = set()
 
@@ -102,7 +105,7 @@ class WatchedSteps:
             return
         self._warmed_up.add(key)
         try:
-            with in_training_thread(), without_side_effects(self._trainer, call.module):
+            with in_training_thread(), self._generators.kept(), without_side_effects(self._trainer, call.module):
                 args, kwargs = map_object_tensors(call.arguments.split(), copied)
                 (call.module.forward if call.is_direct else call.module)(*args, **kwargs)
         except Exception as error:  # if the model is at fault, the step's own call raises the error again

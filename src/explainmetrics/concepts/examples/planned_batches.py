@@ -1,6 +1,7 @@
 """Loading chosen indices of a DataLoader's dataset, with a seed for each batch."""
 
 from collections.abc import Sized
+from functools import cached_property
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -13,6 +14,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
+from explainmetrics.core.own_generators import OwnGenerators
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.types import CollateFn
 from explainmetrics.data.loading.loaders import has_stock_iteration, is_random_sampler, sampler_of
@@ -30,7 +32,8 @@ def sampled_indices(loader: DataLoader[object]) -> list[int] | None:
         size = len(cast(Sized, loader.dataset))
         if isinstance(sampler, DistributedSampler) or sampler.num_samples >= size:
             return list(range(size))
-    with keep_random_state(None, 0):  # a random sampler must give the same indices on every rank
+    # A random sampler must give the same indices on every rank.
+    with OwnGenerators(sampler, batches).kept(), keep_random_state(None, 0):
         drawn = [i for batch in batches or () for i in batch] if sampler is None else sampler
         return sorted(set(map(int, drawn)))
 
@@ -71,9 +74,15 @@ class _Fetcher(Dataset[object]):
     ) -> None:
         vars(self)["_parts"] = dataset, collate, batches, device
 
+    @cached_property
+    def _own_generators(self) -> OwnGenerators:
+        """Searched for late, so that a worker finds those of its own process."""
+        return OwnGenerators(vars(self)["_parts"])
+
     def __getitem__(self, planned: PlannedBatch) -> object:
         dataset, collate, batches, device = vars(self)["_parts"]
-        with keep_random_state(device, planned.seed):
+        own = self._own_generators
+        with own.kept(own.states(planned.seed)), keep_random_state(device, planned.seed):
             if not batches:  # each item is a batch already
                 return collate(dataset[planned.indices[0]])
             if fetch_many := getattr(dataset, "__getitems__", None):

@@ -20,6 +20,7 @@ from explainmetrics.concepts.fitting.contrasts import check_size
 from explainmetrics.core import files
 from explainmetrics.core.checks import describe
 from explainmetrics.core.memory import is_out_of_memory
+from explainmetrics.core.own_generators import OwnGenerators
 from explainmetrics.core.randomness import device_state, keep_random_state
 from explainmetrics.core.runtime import ExampleReader, Runtime
 from explainmetrics.core.subclasses import Subclass
@@ -27,7 +28,7 @@ from explainmetrics.core.types import Examples, FilePath, MaskFn, UnpackFn
 from explainmetrics.data.batch import Batch, is_bare, read_batch
 from explainmetrics.data.frames import Columns
 from explainmetrics.data.loading.batching import mark_loader_text_columns, split
-from explainmetrics.data.loading.loaders import private_copy, with_own_generators, yields_batches
+from explainmetrics.data.loading.loaders import private_copy, yields_batches
 from explainmetrics.data.loading.samples import (
     PLAIN_COLLATE_FNS,
     are_sequences,
@@ -152,7 +153,7 @@ class ExampleSet:
         source = self._source
         if not self._is_dataset or not isinstance(source, DataLoader) or runtime.collation is None:
             return source
-        collate_fn = partial(collate_examples, with_own_generators(runtime.collation.collate_fn), self.what)
+        collate_fn = partial(collate_examples, runtime.collation.collate_fn, self.what)
         return DataLoader(source.dataset, source.batch_size, collate_fn=collate_fn)
 
     def batches(
@@ -194,10 +195,13 @@ class ExampleSet:
         if self._plan is not None and isinstance(source, DataLoader):
             plan = [PlannedBatch(seed_of(number), indices) for number, indices in enumerate(self._plan)]
             numbers, source = count(first, step), seeded_loader(source, plan[first::step], device)
-        with keep_random_state(device, seed_of(-1)):
+        # A stream's own generators are not seeded, since their state may define its order. Planned batches seed theirs.
+        own = OwnGenerators(source if self._plan is None else None)
+        states = own.states()
+        with own.kept(states), keep_random_state(device, seed_of(-1)):
             iterator = iter(source)
         for number in numbers:
-            with keep_random_state(device, seed_of(number)):
+            with own.kept(states), keep_random_state(device, seed_of(number)):
                 if (drawn := next(iterator, None)) is None:
                     return
             if number % step == first:

@@ -2,14 +2,9 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence, Sized
-from copy import deepcopy
-from functools import partial
 from itertools import chain, count
-from random import Random
-from types import MethodType
 from typing import Any, TypeGuard, TypeVar, cast
 
-import numpy as np
 import torch
 from torch.utils.data import (
     BatchSampler,
@@ -34,7 +29,6 @@ _INITIAL_STATE = {
     "next_yielded": None,
     "_starting_state_dict": None,
 }
-_GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, Random)
 _BATCHING = ("_batched", "_batch_fn", "_batch_arrow_table")  # the functions behind `batched` and `batch`
 
 
@@ -58,7 +52,6 @@ def private_copy(source: T) -> T:
         dataset=private_copy(source.dataset),
         sampler=private_sampler(source.sampler),
         batch_sampler=private_sampler(source.batch_sampler),
-        collate_fn=with_own_generators(source.collate_fn),
         generator=None,
         persistent_workers=False,
         worker_init_fn=None if seeds_by_rank else source.worker_init_fn,
@@ -93,25 +86,6 @@ def private_sampler(sampler: T) -> T:
         elif name in ("sampler", "batch_sampler"):
             vars(sampler)[name] = private_sampler(value)
     return sampler
-
-
-def with_own_generators(item: T, depth: int = 2) -> T:
-    """Return a ``collate_fn`` that draws from copies of the random generators that it holds, if any."""
-    if isinstance(item, _GENERATORS):
-        return cast(T, deepcopy(item))
-    if isinstance(item, MethodType):
-        owner = with_own_generators(item.__self__, depth)
-        return cast(T, item if owner is item.__self__ else MethodType(item.__func__, owner))
-    if isinstance(item, partial):
-        keywords = {name: with_own_generators(x, depth) for name, x in item.keywords.items()}
-        function, *args = (with_own_generators(x, depth) for x in (item.func, *item.args))
-        return cast(T, partial(cast(Any, function), *args, **keywords))
-    attributes = getattr(item, "__dict__", {}) if depth else {}
-    copies = {name: new for name, x in attributes.items() if (new := with_own_generators(x, depth - 1)) is not x}
-    if copies and (clone := _shallow_copy(item)) is not item:
-        vars(clone).update(copies)
-        return clone
-    return item
 
 
 def _shallow_copy(item: T) -> T:

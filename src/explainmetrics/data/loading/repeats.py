@@ -18,6 +18,7 @@ from torch.utils.data import (
 )
 
 from explainmetrics.core.draws import fingerprints, seed_of
+from explainmetrics.core.own_generators import OwnGenerators
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.data.batch import Batch
@@ -152,7 +153,7 @@ def _predict_indices(sampler: Any, size: int) -> list[list[int]] | None:
     copy = private_sampler(sampler)
     if copy is sampler and not is_listed(sampler):
         return None
-    with keep_random_state(None):
+    with OwnGenerators(copy).kept(), keep_random_state(None):
         first, second = ([np.ravel(batch).tolist() for batch in islice(copy, size + 1)] for _ in range(2))
     are_indices = all(type(index) is int for batch in first for index in batch)
     return first if first == second and are_indices else None

@@ -20,6 +20,7 @@ from torch.utils.data import (
 
 from explainmetrics.core.checks import as_index
 from explainmetrics.core.draws import seed_of
+from explainmetrics.core.own_generators import OwnGenerators
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Collation, Runtime
 from explainmetrics.core.types import Data
@@ -159,7 +160,7 @@ class Source:
         loader = self._loader
         if not _samples_by_index(loader) or loader.collate_fn is not default_collate:
             return None
-        with keep_random_state(None):
+        with OwnGenerators(loader.dataset).kept(), keep_random_state(None):
             first = 0 if self._indices is None else int(self._indices[0])
             return next(filter(None, map(box_format, tensors_in(loader.dataset[first]))), None)
 

@@ -10,6 +10,7 @@ from itertools import chain
 import torch
 from tqdm.auto import tqdm
 
+from explainmetrics.core.own_generators import OwnGenerators
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Data, Model
@@ -43,7 +44,13 @@ def run(
     With ``regions``, a tuple of three means ``(inputs, labels, regions)`` and not three batches.
     """
     lead, has_shards = evaluators[0], is_sharded(owner(model))
-    with runtime.failing_together(), keep_random_state(runtime.device), torch.inference_mode(False), torch.no_grad():
+    with (
+        runtime.failing_together(),
+        OwnGenerators(model, data).kept(),
+        keep_random_state(runtime.device),
+        torch.inference_mode(False),
+        torch.no_grad(),
+    ):
         unpacks, options = lead.options.unpack is not None, lead.options
         source = IteratedSource(
             data, _rows_per_batch(model, evaluators), options.seed, runtime, unpacks=unpacks, regions=regions

@@ -1,0 +1,193 @@
+"""Training is unchanged though the user's dataset, collate_fn, sampler, hooks or step hold a random generator."""
+
+import random
+from functools import partial
+
+import lightning as L
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import cross_entropy, normalize
+from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset, TensorDataset, default_collate
+
+import explainmetrics as em
+from explainmetrics.callbacks import SparsenessCallback, TCAVCallback
+from tests.support.trainers import NEGATIVES, Model, X, Y, pairs, trainer
+
+PAIRS = TensorDataset(X, Y)
+GLOBAL = np.random.default_rng(0)
+
+
+class Noise:
+    def __init__(self):
+        self.torch = torch.Generator().manual_seed(0)
+        self.others = [np.random.default_rng(0), np.random.RandomState(0), random.Random(0)]
+
+    def __call__(self, x):
+        scale = self.others[0].normal() + self.others[1].normal() + self.others[2].gauss(0, 1)
+        return x + 0.1 * scale * torch.rand(x.shape, generator=self.torch)
+
+    def collate(self, samples):
+        x, y = default_collate(samples)
+        return self(x), y
+
+
+class Noisy(Dataset):
+    def __init__(self, transform):
+        self.transform = transform
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, index):
+        return self.transform(X[index]), Y[index]
+
+
+class NoisyStream(IterableDataset):
+    def __init__(self, transform):
+        self.transform = transform
+
+    def __iter__(self):
+        return ((self.transform(x), y) for x, y in PAIRS)
+
+
+class Shuffling:
+    def __init__(self):
+        self.rng = np.random.default_rng(0)
+
+    def __iter__(self):
+        return iter(self.rng.permutation(len(X)).tolist())
+
+
+class SharedByTheClass:
+    """As MONAI's transforms are."""
+
+    rng = None
+
+    def __call__(self, x):
+        return x + self.rng.random()
+
+
+def with_global_noise(x):
+    return x + sum(GLOBAL.random() for _ in range(2))
+
+
+def in_a_closure(noise):
+    return lambda samples: noise.collate(samples)
+
+
+LOADERS = {
+    "a collate_fn's object": lambda: DataLoader(PAIRS, 4, collate_fn=Noise().collate),
+    "a collate_fn's argument": lambda: DataLoader(PAIRS, 4, collate_fn=partial(Noise.collate, Noise())),
+    "a collate_fn's closure": lambda: DataLoader(PAIRS, 4, collate_fn=in_a_closure(Noise())),
+    "a transform": lambda: DataLoader(Subset(Noisy(Noise()), range(20)), 4),
+    "a transform's global": lambda: DataLoader(Noisy(lambda x: with_global_noise(x)), 4),
+    "a transform's class": lambda: DataLoader(Noisy(SharedByTheClass()), 4),
+    "a stream": lambda: DataLoader(NoisyStream(Noise()), 4),
+    "a sampler": lambda: DataLoader(PAIRS, 4, sampler=Shuffling()),
+}
+
+
+def check_same_training(fit):
+    states = []
+    for measures in (True, False):
+        L.seed_everything(0, verbose=False)
+        globals()["GLOBAL"], SharedByTheClass.rng = np.random.default_rng(0), np.random.RandomState(0)
+        states.append(fit(measures).state_dict())
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("make", LOADERS.values(), ids=LOADERS)
+def test_a_generator_in_the_train_loader(make):
+    def fit(measures):
+        model, data = Model(), make()
+
+        def study(_, module):
+            em.run_tcav(module, "net.1", {"c": X + 1}, NEGATIVES, data, targets=[1], progress=False)
+            em.layer_activations(module, "net.1", data)
+
+        ours = [
+            TCAVCallback("net.1", {"c": TensorDataset(X + 1, Y)}, data, targets=[1]),
+            L.pytorch.callbacks.LambdaCallback(on_train_epoch_end=study),
+        ]
+        trainer(ours * measures).fit(model, data, data)
+        return model
+
+    check_same_training(fit)
+
+
+class NoisyStep(Model):
+    def __init__(self):
+        super().__init__()
+        self.noise = Noise()
+
+    def training_step(self, batch, *_):
+        return cross_entropy(self(self.noise(batch[0])), batch[1])
+
+    validation_step = training_step
+
+
+class NoisyTransfer(L.LightningDataModule):
+    def __init__(self):
+        super().__init__()
+        self.noise = Noise()
+
+    def train_dataloader(self):
+        return pairs()
+
+    val_dataloader = train_dataloader
+
+    def on_after_batch_transfer(self, batch, dataloader_idx):
+        return self.noise(batch[0]), batch[1]
+
+
+@pytest.mark.parametrize("in_step", [True, False], ids=["the step", "a transfer hook"])
+def test_a_generator_that_the_examples_pass(in_step):
+    def fit(measures):
+        model, study = NoisyStep() if in_step else Model(), TCAVCallback("net.1", {"c": PAIRS}, PAIRS, targets=[1])
+        trainer([study] * measures).fit(model, *([pairs(), pairs()] if in_step else [NoisyTransfer()]))
+        return model
+
+    check_same_training(fit)
+
+
+def test_a_generator_that_the_users_forward_resets():
+    def forward(module, x):
+        return module(x + torch.rand((), generator=module.noise.torch.manual_seed(1)))
+
+    def fit(measures):
+        model = NoisyStep()
+        trainer([SparsenessCallback(forward=forward)] * measures).fit(model, pairs(), pairs())
+        return model
+
+    check_same_training(fit)
+
+
+def test_a_generator_in_a_step_that_is_rehearsed():
+    def fit(measures):
+        model = NoisyStep()
+        model.forward = torch.compile(model.forward, backend="eager")
+        trainer([SparsenessCallback()] * measures).fit(model, pairs(), pairs())
+        return model
+
+    check_same_training(fit)
+
+
+def cav_of(examples, **options):
+    report = em.run_tcav(Model(), "net.1", {"c": examples}, NEGATIVES, (X, Y), targets=[1], progress=False, **options)
+    return report.cavs["net.1"].vectors[0]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_seed_fixes_a_datasets_own_augmentations(workers):
+    noise = Noise()
+    first = cav_of(DataLoader(Noisy(noise), 4))
+    noise(X)
+    torch.testing.assert_close(cav_of(DataLoader(Noisy(noise), 4, num_workers=workers)), first)
+    assert not torch.allclose(cav_of(DataLoader(Noisy(noise), 4), seed=1), first, atol=1e-3)
+
+
+def test_a_stream_yields_what_it_would_to_its_user():
+    layer, drawn = Model().net[:2].eval(), torch.stack([x for x, _ in NoisyStream(Noise())])
+    right = normalize((layer(drawn).mean(0) - layer(NEGATIVES).mean(0)).flatten(), dim=0)
+    torch.testing.assert_close(cav_of(DataLoader(NoisyStream(Noise()), 4)).flatten(), right, atol=1e-5, rtol=0)
