@@ -18,7 +18,14 @@ from lightning.pytorch.loggers import TensorBoardLogger
 from lightning.pytorch.strategies import DDPStrategy, ModelParallelStrategy
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.distributed.fsdp import fully_shard
-from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import (
+    DataLoader,
+    DistributedSampler,
+    IterableDataset,
+    SubsetRandomSampler,
+    TensorDataset,
+    default_collate,
+)
 
 import explainmetrics as em
 from explainmetrics.callbacks import AttributionCallback, SparsenessCallback, TCAVCallback
@@ -377,6 +384,28 @@ def followed_steps():
         assert total(int(ours[0].metrics["sparseness"].num_scored)) == 19
         assert ours[1].report.rows[0].num_samples == 7
         torch.testing.assert_close(ours[1].report.cavs["net.0"].vectors, alone.cavs["0"].vectors)
+
+
+def batches_of_none():
+    """Unreadable samples, which make the first rank's first batch None, and some batches of examples."""
+
+    def skipping(samples):
+        return None if samples[0] is None else default_collate(samples)
+
+    def with_gaps(x):
+        rows = list(zip(x, steps.Y, strict=True))
+        return [None, *rows[:5], None, None, *rows[5:]]
+
+    torch.manual_seed(0)
+    net, groups = steps.mlp(), torch.arange(24) // 3
+    module = steps.module_of(lambda m, b: b and torch.nn.functional.cross_entropy(m.net(b[0].tanh()), b[1]), net=net)
+    concept = em.Concept(steps.CONCEPT.tanh(), groups=groups[[x is not None for x in with_gaps(steps.X)]])
+    alone = em.run_tcav(net, "0", {"c": concept}, steps.NEGATIVES.tanh(), (steps.X.tanh(), steps.Y), targets=[0])
+    examples = {"c": em.Concept(with_gaps(steps.CONCEPT), groups=groups)}, with_gaps(steps.NEGATIVES)
+    ours = [SparsenessCallback(), TCAVCallback("net.0", *examples, targets=[0])]
+    found = validate(ours, DataLoader(with_gaps(steps.X), 1, collate_fn=skipping), module)
+    assert found["val/sparseness"] == close(steps.saliency_gini(net, steps.X.tanh()))
+    assert ours[1].report.rows[0].effect_low == close(alone.rows[0].effect_low, 1e-4)
 
 
 def nobody_sharded_it():

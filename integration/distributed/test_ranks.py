@@ -22,6 +22,7 @@ ANY_RANKS = [
     "a_failure_on_one_rank",
     "nobody_sharded_it",
     "followed_steps",
+    "batches_of_none",
 ]
 FSDP2 = ["fsdp2"] if hasattr(torch.cpu.Stream, "record_event") else []  # older torch has it on GPUs alone
 

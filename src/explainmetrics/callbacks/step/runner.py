@@ -80,7 +80,7 @@ class StepRunner(Runner):
         self._spy = HookSpy(trainer) if any(evaluator.has_examples for evaluator in callbacks) else None
         self._undo_patch: Callable[[], None] = lambda: None
         self._record: StepRecord | None = None
-        self._arguments: tuple[object, ...] = ()
+        self._arguments: tuple[object, ...] | None = None  # of the last step, after its batch
         self._first: FirstStep | None = None
         self._state: Snapshot | None = None  # in which the current step has called the model
         self._waiting: Waiting | None = None
@@ -93,6 +93,10 @@ class StepRunner(Runner):
         step = getattr(strategy, name)
 
         def evaluated_step(*arguments: object) -> object:
+            if arguments[0] is None:
+                self._undo_patch()
+                self._skip(loader)
+                return step(*arguments)
             self.close()
             return self._around_step(partial(step, *arguments), arguments, loader)
 
@@ -103,6 +107,13 @@ class StepRunner(Runner):
         self._undo_patch()
         if self._spy is not None:
             self._spy.stop()
+
+    def _skip(self, loader: int) -> None:
+        """Pass over a batch that a ``collate_fn`` has made None. Only a rank that others wait for starts with one."""
+        if self.has_started or self.runtime.world_size > 1:
+            self._evaluate(None, None, loader)
+        else:
+            self.sources[loader].advance()
 
     def _around_step(self, run_step: Callable[[], object], arguments: tuple[object, ...], loader: int) -> object:
         """Run the user's step and evaluate its batch. Return the step's output."""
@@ -242,8 +253,8 @@ class StepRunner(Runner):
     def _agree_on_routes(self) -> None:
         """Give each evaluator a ``forward`` that replays the step's call. Ranks without batches use another's route."""
         routes = [self._followers[x].route if x in self._followers else None for x in self._evaluators]
-        local = FirstStep(routes, [] if self._spy is None else self._spy.changing, self._arguments)
-        is_idle = all(source.number < 0 for source in self.sources)
+        local = FirstStep(routes, [] if self._spy is None else self._spy.changing, self._arguments or ())
+        is_idle = self._arguments is None
         shared = None if is_idle else local._replace(routes=[route and route.for_other_ranks() for route in routes])
         gathered = next(filter(None, self.runtime.gather(shared)), local)
         self._first = gathered if is_idle else local

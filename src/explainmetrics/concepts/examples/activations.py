@@ -16,7 +16,7 @@ Activations = dict[str, Tensor]  # by layer, and under the key `SKETCH` a sample
 SKETCH = "."  # which is no layer's name
 # `activate(examples, first, step)` yields the index and activations of every `step`-th batch from `first`.
 Activate = Callable[[ExampleSet, int, int], Iterable[tuple[int, Activations]]]
-Batches = dict[int, Activations]  # one set's activations, by batch index
+Batches = dict[int, Activations]  # one set's activations, by batch index; empty for a batch that was skipped
 
 
 def collect(
@@ -31,7 +31,7 @@ def collect(
     with tqdm(desc="Concept examples", total=budget.examples or None, disable=not runtime.progress, leave=False) as bar:
 
         def run(number: int, first: int, step: int) -> Batches:
-            batches = {}
+            batches: Batches = {index: {} for index in range(first, sets[number].num_batches or 0, step)}
             for index, activations in activate(sets[number], first, step):
                 batches[index] = activations
                 budget.add(number, activations, step)
@@ -88,7 +88,7 @@ class _MemoryBudget:
 
 
 def _batch_size(activations: Activations) -> int:
-    return len(next(iter(activations.values())))
+    return len(next(iter(activations.values()), ()))
 
 
 def _concatenate(batches: Batches, examples: ExampleSet) -> Activations:
@@ -96,6 +96,7 @@ def _concatenate(batches: Batches, examples: ExampleSet) -> Activations:
     ordered = [batches.pop(number) for number in sorted(batches)]
     examples.rows_per_batch = list(map(_batch_size, ordered))
     check_size(examples.what, sum(examples.rows_per_batch))
+    ordered = list(filter(None, ordered))
     for activations in ordered:
         for layer, values in activations.items():
             check_shape(layer, examples.what, values.shape[1:], "Its first batch", ordered[0][layer].shape[1:])
@@ -133,13 +134,14 @@ def _exchange(local: Batches, runtime: Runtime) -> Batches:
     metadata = [(number, layer, x.shape, x.dtype) for number, batch in local.items() for layer, x in batch.items()]
     gathered: Batches = {}
     broadcasts = []
-    for rank, entries in enumerate(runtime.gather(metadata)):
+    for rank, (numbers, entries) in enumerate(runtime.gather((list(local), metadata))):
+        gathered |= {number: {} for number in numbers}
         for number, layer, shape, dtype in entries:
             if rank == runtime.rank:
                 values = local[number].pop(layer).contiguous()
             else:
                 values = torch.empty(shape, dtype=dtype, device=runtime.device)
-            gathered.setdefault(number, {})[layer] = values
+            gathered[number][layer] = values
             broadcasts.append((rank, values))
     runtime.gather(None)  # a rank that ran out of memory here would not join the broadcasts
     for rank, values in broadcasts:

@@ -145,13 +145,18 @@ class ConceptSets:
         return Sampling.independent(positive)._replace(groups=numbered(keys))
 
     def _by_row(self, comparison: Comparison) -> Comparison:
-        """Return the comparison with a group for each row, where an example gave several. They share its source."""
-        members = []
+        """Return the comparison by row, where an example gave none or several. Several share its source."""
+        members, sides, within = [], comparison.sides, comparison.within
         for number, groups in comparison.members:
             if (sources := self.sets[number].sources) is not None:
-                groups = [(_OWN_SOURCE, number, x) if groups is None else groups[x] for x in sources]
+                if groups is not None:
+                    groups = [groups[x] for x in sources]
+                elif len(set(sources)) < len(sources):
+                    groups = [(_OWN_SOURCE, number, x) for x in sources]
+                if sides is not None and within is not None:
+                    sides, within = sides[sources], [within[x] for x in sources]
             members.append(Member(number, groups))
-        return comparison._replace(members=members)
+        return Comparison(comparison.name, members, sides, within)
 
     def _check_lengths(self, comparison: Comparison, sizes: Sequence[int | None]) -> None:
         """Raise if ``groups`` or a table does not have one row per example."""

@@ -87,7 +87,9 @@ class _Fetcher(Dataset[object]):
                 return collate(dataset[planned.indices[0]])
             if fetch_many := getattr(dataset, "__getitems__", None):
                 return collate(fetch_many(planned.indices))
-            return collate([dataset[index] for index in planned.indices])
+            samples = [dataset[index] for index in planned.indices]
+            # A `collate_fn` that drops unreadable samples may never have met a batch of nothing else.
+            return None if all(x is None for x in samples) else collate(samples)
 
     def __getattr__(self, name: str) -> object:
         if name.startswith("__"):

@@ -39,6 +39,7 @@ from explainmetrics.data.loading.samples import (
 from explainmetrics.data.nested import is_array, listed
 
 _TRIAL_SIZE = 16
+_END = object()  # not None, which a `collate_fn` returns for a batch that it skips
 
 
 class ExampleSet:
@@ -51,7 +52,8 @@ class ExampleSet:
         size: The number of examples, or None if it is not known in advance.
         num_batches: The number of batches, or None likewise.
         is_in_memory: Whether the examples are tensors or arrays, whose batches need no loading.
-        expands: Whether a batch has reached the model with more rows than it had examples, as windows or crops do.
+        hides_sources: Whether a batch has hidden which example each row came from, where that matters. It had more
+            rows than examples, as with windows or crops, or fewer in a set with ``groups`` or a table.
         rows_per_batch: The number of rows that each batch gave in the last run.
     """
 
@@ -61,7 +63,7 @@ class ExampleSet:
         self.what = what
         self.size: int | None = None
         self.num_batches: int | None = None
-        self.expands, self.rows_per_batch = False, list[int]()
+        self.hides_sources, self.rows_per_batch, self._needs_order = False, list[int](), False
         self._source: Iterable[object]
         self._plan: list[list[int]] | None = None
         self._columns: tuple[Columns | None, ...] = ()
@@ -108,7 +110,7 @@ class ExampleSet:
     @property
     def sources(self) -> list[int] | None:
         """For each row of the last run, the example that it was cut from. None if each example gave one row."""
-        if self.size is None or self.size != self.num_batches or max(self.rows_per_batch, default=1) == 1:
+        if self.size is None or self.size != self.num_batches or set(self.rows_per_batch) <= {1}:
             return None
         return [example for example, rows in enumerate(self.rows_per_batch) for _ in range(rows)]
 
@@ -116,13 +118,13 @@ class ExampleSet:
         """Give each example a batch of its own from now on, which shows the rows that it gives."""
         if self._plan is not None:
             self._plan = [[index] for indices in self._plan for index in indices]
-            self.num_batches, self.expands = len(self._plan), False
+            self.num_batches, self.hides_sources = len(self._plan), False
         elif self._is_dataset and isinstance(self._source, DataLoader):
             self._source = DataLoader(self._source.dataset, batch_size=1)
 
     def choose_batches(self, runtime: Runtime, *, needs_order: bool) -> None:
         """Load one example at a time if the ``collate_fn`` expects that, or may sort a set that ``needs_order``."""
-        loader = self._loader(runtime)
+        loader, self._needs_order = self._loader(runtime), needs_order
         if not isinstance(loader, DataLoader) or loader.batch_sampler is None or loader.collate_fn in PLAIN_COLLATE_FNS:
             return
         takes_one = self._is_dataset and runtime.collation is not None and runtime.collation.batch_size == 1
@@ -202,14 +204,20 @@ class ExampleSet:
             iterator = iter(source)
         for number in numbers:
             with own.kept(states), keep_random_state(device, seed_of(number)):
-                if (drawn := next(iterator, None)) is None:
+                if (drawn := next(iterator, _END)) is _END:
                     return
-            if number % step == first:
+            if drawn is None:
+                self._note_rows(number, 0)
+            elif number % step == first:
                 with keep_random_state(device, seed_of(number, 1)):  # for the user's hooks
                     batch = read(drawn if self._is_inputs else mark_loader_text_columns(loader, drawn))
-                if self._plan is not None and self.size != self.num_batches and self.size is not None:
-                    self.expands |= (batch.size or 0) > len(self._plan[number])
+                self._note_rows(number, batch.size)
                 yield number, batch
+
+    def _note_rows(self, number: int, rows: int | None) -> None:
+        if self._plan is not None and rows is not None and self.size not in (None, self.num_batches):
+            examples = len(self._plan[number])
+            self.hides_sources |= rows > examples or (self._needs_order and rows < examples)
 
     def read(self, batch: object, runtime: Runtime, unpack: UnpackFn | None, mask: MaskFn | None) -> Batch:
         """Parse one batch. Bare inputs go to the model as they are, and a full batch is read like an evaluated one."""

@@ -207,9 +207,9 @@ class TCAVEvaluator(Evaluator):
         activate = partial(passes.activate, self._poolings)
         run = partial(collect, concepts.sets, activate, runtime, is_idle=first is None, sharded=sharded)
         sets = run(spare_rows=spare_rows)
-        # Rows that were cut from one example are not independent, and only a batch of one shows which they are.
-        if expanding := set(chain(*runtime.gather([n for n, x in enumerate(concepts.sets) if x.expands]))):
-            for number in expanding:
+        # Only a batch of one shows which rows were cut from an example, or that it was dropped.
+        if unclear := set(chain(*runtime.gather([n for n, x in enumerate(concepts.sets) if x.hides_sources]))):
+            for number in unclear:
                 concepts.sets[number].load_one_at_a_time()
             del sets
             sets = run(spare_rows=spare_rows)

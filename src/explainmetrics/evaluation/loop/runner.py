@@ -91,7 +91,7 @@ class Runner:
         loader.advance()
         item = loader.unambiguous(item)
         readings: Readings = {}
-        for evaluator in self._evaluators:
+        for evaluator in () if item is None else self._evaluators:  # a `collate_fn` skips a batch with None
             if self.takes(evaluator, loader.number):
                 reusable = (readings[other] for other in readings if self._reads_alike(evaluator, other))
                 with self._failures.on_this_rank(evaluator):
