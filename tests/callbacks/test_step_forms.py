@@ -512,7 +512,7 @@ EXAMPLES = {
     "a stream of them": OneShot,
     "a datasets.Dataset": lambda x: datasets.Dataset.from_dict({"x": x, "y": Y}).with_format("torch"),
     "finished samples in a loader": lambda x: DataLoader(TensorDataset(scaled(x), Y), 8),
-    "bare inputs": lambda x: TensorDataset(scaled(x)),
+    "bare inputs in a loader": lambda x: DataLoader(TensorDataset(scaled(x)), 8),
 }
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch.nn.functional import normalize
-from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
+from torch.utils.data import ChainDataset, DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
 
 import explainmetrics as em
 from explainmetrics.callbacks import TCAVCallback
@@ -92,3 +92,109 @@ def test_groups_and_tables_keep_their_rows_though_samples_are_dropped(collate_fn
     assert [found.p_value, found.effect_low] == close([wanted.p_value, wanted.effect_low], 1e-4)
     table = em.concepts_from_labels(Listed(samples), np.insert(has_it, 3, True))
     check_cav(em.run_tcav(net, "1", table, None, data, targets=[1], progress=False), net, X[has_it], X[~has_it])
+
+
+def scaled(x):
+    return (x - 0.3) / 1.5
+
+
+def scaling(samples):
+    x, y = default_collate(samples)
+    return scaled(x), y
+
+
+def parsing(lines):
+    rows = torch.tensor([list(map(float, line.split())) for line in lines])
+    return scaled(rows), torch.ones(len(rows), dtype=torch.long)
+
+
+def as_lines(x):
+    return [" ".join(map(repr, row)) for row in x.tolist()]
+
+
+def cutting(rows):
+    return scaled(torch.stack([row[:10] for row in rows])), torch.ones(len(rows), dtype=torch.long)
+
+
+UNLABELLED = {
+    "tensors": (list, cutting),
+    "sequences of different lengths": (lambda x: [torch.cat([row, row[:n]]) for n, row in enumerate(x)], cutting),
+    "tuples of one": (lambda x: list(TensorDataset(x)), lambda samples: cutting([x for (x,) in samples])),
+    "lines of text": (as_lines, parsing),
+    "texts with a label's name": (lambda x: [(a, "pos") for a in as_lines(x)], lambda s: parsing([a for a, _ in s])),
+}
+
+
+@pytest.mark.parametrize("container", [list, Listed, Streamed])
+@pytest.mark.parametrize(("samples", "collate_fn"), UNLABELLED.values(), ids=UNLABELLED)
+def test_examples_like_the_evaluated_samples_are_collated_whatever_they_look_like(samples, collate_fn, container):
+    net, data = mlp(), DataLoader(samples(X), 8, collate_fn=collate_fn)
+    report = study(net, container(samples(CONCEPT)), container(samples(NEGATIVES)), data)
+    check_cav(report, net, scaled(CONCEPT), scaled(NEGATIVES))
+
+
+def in_float64(x):
+    return [(row.double().numpy(), 1) for row in x]
+
+
+BARE = [TensorDataset, list, Streamed]
+SCALING = {
+    "tensors": (lambda: DataLoader(labelled(X), 8, collate_fn=scaling)),
+    "arrays": (lambda: DataLoader(in_float64(X), 8, collate_fn=lambda s: scaling([(a.astype("f"), b) for a, b in s]))),
+    "a stream": (lambda: DataLoader(Streamed(labelled(X)), 8, collate_fn=scaling)),
+    "no batch_size": (lambda: DataLoader(labelled(X), None, collate_fn=lambda sample: scaling([sample]))),
+    "ready batches": (lambda: DataLoader([(X, Y)], None, collate_fn=lambda batch: (scaled(batch[0]), batch[1]))),
+}
+
+
+@pytest.mark.parametrize("form", BARE)
+@pytest.mark.parametrize("data", SCALING.values(), ids=SCALING)
+def test_bare_examples_are_refused_beside_a_collate_fn_that_changes_values(data, form):
+    net, negatives = mlp(), scaled(NEGATIVES)
+    with pytest.raises(ValueError, match=r"Concept 'c' may or may not need.*in a DataLoader"):
+        study(net, form(CONCEPT), negatives, data())
+    check_cav(study(net, DataLoader(form(scaled(CONCEPT)), 8), negatives, data()), net, scaled(CONCEPT), negatives)
+
+
+@pytest.mark.parametrize("form", BARE)
+@pytest.mark.parametrize(
+    "data",
+    [
+        DataLoader(in_float64(X), 8, collate_fn=lambda s: (default_collate(s)[0].float(), default_collate(s)[1])),
+        DataLoader([(x, 1) for x in as_lines(X)], 8, collate_fn=lambda s: parsing([a for a, _ in s])),
+        DataLoader([(X, Y)], None, collate_fn=tuple),
+    ],
+    ids=["it only stacks and casts", "it makes the tensors", "it passes batches on"],
+)
+def test_bare_examples_are_finished_beside_any_other(data, form):
+    check_cav(study(net := mlp(), form(CONCEPT), form(NEGATIVES), data), net)
+
+
+def test_a_dataset_is_refused_beside_a_collate_fn_that_changes_ready_batches():
+    with pytest.raises(ValueError, match="may or may not need"):
+        study(mlp(), labelled(CONCEPT), labelled(NEGATIVES), SCALING["no batch_size"]())
+
+
+@pytest.mark.parametrize("convert", [torch.clone, lambda x: x.numpy().copy()])
+def test_a_collate_fn_that_works_in_place_leaves_the_examples_as_they_were(convert):
+    def shifting(samples):
+        for x, _ in samples:
+            x -= 1
+        return default_collate(samples)
+
+    net, sets = mlp(), [[(convert(row), 0) for row in x] for x in (CONCEPT, NEGATIVES)]
+    for _ in range(2):
+        data = DataLoader(labelled(X.clone()), 8, collate_fn=shifting)
+        check_cav(study(net, *sets, data), net, CONCEPT - 1, NEGATIVES - 1)
+
+
+def test_a_chain_of_streams_needs_no_length():
+    halves = [Streamed(labelled(CONCEPT)[:9]), Streamed(labelled(CONCEPT)[9:])]
+    check_cav(study(net := mlp(), ChainDataset(halves), NEGATIVES, (X, Y)), net)
+
+
+def test_a_dataset_of_ready_batches_gets_a_remedy():
+    ready = list(zip(CONCEPT.split(8), Y.split(8), strict=True))
+    with pytest.raises(ValueError, match=r"Concept 'c' has samples that differ in shape.*batch_size=None"):
+        study(mlp(), ready, NEGATIVES, (X, Y))
+    check_cav(study(net := mlp(), DataLoader(ready, None), NEGATIVES, (X, Y)), net)

@@ -33,10 +33,15 @@ class ExampleReader(Protocol[BatchT]):
 
 
 class Collation(NamedTuple):
-    """The evaluated DataLoader's own ``collate_fn``, and its ``batch_size`` if it has one."""
+    """The evaluated DataLoader's own ``collate_fn``, its ``batch_size`` if it has one, and its dataset.
+
+    Without ``takes_lists``, automatic batching is disabled, and the function gets one item of the dataset.
+    """
 
     collate_fn: CollateFn
     batch_size: int | None
+    dataset: object
+    takes_lists: bool = True
 
 
 class _Failure(NamedTuple):

@@ -43,7 +43,7 @@ def with_dropped_columns(
 def collation_of(loader: Any, model_columns: Sequence[str] | None) -> Collation:
     """Return the Trainer's collation for concept examples. It keeps only ``model_columns``, unless that is None."""
     collate = partial(_collate_examples, loader.collate_fn, model_columns)
-    return Collation(collate, getattr(loader.batch_sampler, "batch_size", None))
+    return Collation(collate, getattr(loader.batch_sampler, "batch_size", None), loader.dataset)
 
 
 def _collate_examples(collate: Callable[[Any], Any], model_columns: Sequence[str] | None, rows: list[Any]) -> object:

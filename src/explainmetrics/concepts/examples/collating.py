@@ -1,41 +1,145 @@
 """Collating concept examples with a ``collate_fn`` of the user's own."""
 
 from copy import copy
+from functools import cached_property
+from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.data import default_collate
+from torch import Tensor
+from torch.utils.data import IterableDataset, default_collate
 
 from explainmetrics.core.memory import is_out_of_memory
-from explainmetrics.core.types import CollateFn
+from explainmetrics.core.own_generators import OwnGenerators
+from explainmetrics.core.randomness import keep_random_state
+from explainmetrics.core.runtime import Collation
+from explainmetrics.core.swallowed_errors import logging_errors
 from explainmetrics.data.batch import is_bare
-from explainmetrics.data.nested import is_array
-from explainmetrics.data.objects import tensors_by_path
+from explainmetrics.data.nested import is_array, is_numbers
+from explainmetrics.data.objects import parts_of, tensors_by_path, with_parts
 from explainmetrics.data.texts import mark_text_columns
 
+_DEPTH = 3  # of the containers and objects around a sample's arrays
+_OWN_LOADER = "wrap them in a DataLoader, with the `collate_fn` that they need, or with none if they are finished."
 
-def collate_examples(collate_fn: CollateFn, what: str, samples: list[object]) -> object:
-    """Collate examples with the evaluated data's ``collate_fn``, which may pad, tokenize or normalise them.
 
-    Bare inputs are finished already, and are only stacked. ``what`` names the set in errors.
+class ExampleCollator:
+    """Collates examples with the evaluated data's ``collate_fn``, which may pad, tokenize or normalise them.
+
+    Bare inputs beside labelled samples cannot go through it, and are only stacked. ``what`` names the set in errors.
     """
-    are_bare = is_array(samples[0]) or isinstance(samples[0], str) or is_single(samples[0])
-    try:
-        if are_bare:
+
+    def __init__(self, collation: Collation, what: str) -> None:
+        self._collation, self._what = collation, what
+        self._applies: bool | None = None
+
+    def __call__(self, samples: list[object]) -> object:
+        if (example := next((x for x in samples if x is not None), None)) is None:
+            return None
+        if self._applies is None:
+            self._applies = self._collation.takes_lists and (not _is_bare(example) or self.is_like_a_sample(example))
+        if not self._applies:
+            self.check_finished(example)
+        try:
+            if self._applies:
+                return self._collation.collate_fn(list(map(_copied, samples)))
             return mark_text_columns(default_collate(samples), is_collated=True)
-        return collate_fn([copy(sample) for sample in samples])  # it may pop their entries
-    except Exception as error:  # from the user's own function, which may raise anything
-        if is_out_of_memory(error):
-            raise
-        raise TypeError(
-            f"{what} cannot be collated like the evaluated data ({error!r}). Give its samples the same form as those "
-            "of the evaluated DataLoader, with any labels. If they need none of its `collate_fn`'s work, wrap them in "
-            "a DataLoader."
-        ) from error
+        except Exception as error:  # from the user's own function, which may raise anything
+            if is_out_of_memory(error):
+                raise
+            raise TypeError(
+                f"{self._what} cannot be collated like the evaluated data ({error!r}). Its samples need the same form "
+                f"as those of the evaluated DataLoader, with any labels. Or {_OWN_LOADER}"
+            ) from error
+
+    def is_like_a_sample(self, example: object) -> bool:
+        """Check whether an example has the same structure as the samples that the ``collate_fn`` is written for."""
+        return self._collation.takes_lists and _structure(example) == _structure(self._sample)
+
+    def check_finished(self, example: object) -> None:
+        """Raise if an example that will not get the ``collate_fn`` holds the kind of array that this changes."""
+        arrays, changed = _arrays_in(example), self._changed_kinds
+        # Without automatic batching, the evaluated items may be whole batches of such examples.
+        kinds = set(map(_kind, arrays if self._collation.takes_lists else [*arrays, *(x[None] for x in arrays)]))
+        if kinds if changed is None else kinds & changed:
+            raise ValueError(
+                f"{self._what} may or may not need what the evaluated DataLoader's `collate_fn` does to its samples' "
+                f"values. To say which it is for these examples, {_OWN_LOADER}"
+            )
+
+    @cached_property
+    def _sample(self) -> object:
+        """One of the evaluated samples, or None. A stream is left alone, since it may not restart."""
+        dataset: Any = self._collation.dataset
+        if not isinstance(dataset, IterableDataset):
+            with (
+                logging_errors("Loading an evaluated sample"),
+                OwnGenerators(dataset).kept(),
+                keep_random_state(None, 0),
+            ):
+                return dataset[0]
+        return None
+
+    @cached_property
+    def _changed_kinds(self) -> set[tuple[int, bool]] | None:
+        """The kinds of a sample's arrays whose values do not all reach the batch. None if that cannot be tried."""
+        sample, collate_fn = self._sample, self._collation.collate_fn
+        if sample is not None:
+            with logging_errors("Collating a sample"), OwnGenerators(collate_fn).kept(), keep_random_state(None, 0):
+                given: Any = [_copied(sample)] if self._collation.takes_lists else _copied(sample)
+                batch = _arrays_in(collate_fn(given))
+                return {_kind(x) for x in _arrays_in(sample) if not any(_holds_values(y, x) for y in batch)}
+        return None
+
+
+def _is_bare(sample: object) -> bool:
+    return is_array(sample) or isinstance(sample, str) or is_single(sample)
 
 
 def is_single(item: object) -> bool:
     """Check for inputs alone in a tuple, as a ``TensorDataset`` of one tensor yields them."""
     return isinstance(item, list | tuple) and len(item) == 1 and not is_bare(item)
+
+
+def _copied(sample: object) -> object:
+    """Copy a sample, since a ``collate_fn`` may pop its entries or change its arrays in place."""
+    return copy(_with_own_arrays(sample))
+
+
+def _with_own_arrays(value: object, depth: int = _DEPTH) -> object:
+    if isinstance(value, Tensor | np.ndarray):
+        return value.clone() if isinstance(value, Tensor) else value.copy()
+    parts = parts_of(value) if depth and not is_numbers(value) else {}
+    changes = {key: own for key, x in parts.items() if (own := _with_own_arrays(x, depth - 1)) is not x}
+    return with_parts(value, changes) if changes else value
+
+
+def _structure(sample: Any) -> object:
+    if is_array(sample) or is_numbers(sample):
+        return np.ndim(sample)
+    if isinstance(sample, list | tuple):
+        return tuple(map(_structure, sample))
+    return str if isinstance(sample, str) else None
+
+
+def _arrays_in(value: object, depth: int = _DEPTH) -> list[Tensor]:
+    """Return the arrays and lists of numbers in a sample or batch, as tensors. Scalars are left out."""
+    if isinstance(value, Tensor):
+        return [value] if value.ndim else []
+    if isinstance(value, np.ndarray) or is_numbers(value):
+        array = np.array(value)
+        return _arrays_in(torch.from_numpy(array)) if array.dtype.kind in "biuf" else []
+    return [x for part in parts_of(value).values() for x in _arrays_in(part, depth - 1)] if depth else []
+
+
+def _kind(array: Tensor) -> tuple[int, bool]:
+    return array.ndim, array.is_floating_point()
+
+
+def _holds_values(batch: Tensor, array: Tensor) -> bool:
+    """Check whether all of an array's values occur in a batch, which padding, transposing and casting leave true."""
+    values = array.to(batch.dtype) if batch.is_floating_point() else array
+    return bool(torch.isin(values.cpu().double().nan_to_num(), batch.cpu().double().nan_to_num()).all())
 
 
 def is_reversed(batch: object, other: object, size: int) -> bool:

@@ -1,10 +1,10 @@
 """Batching concept examples from any container, in a fixed order and with fixed seeds."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
 from itertools import chain, count
+from operator import length_hint
 from pathlib import Path
 from typing import Any, cast
 from zlib import crc32
@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
-from explainmetrics.concepts.examples.collating import collate_examples, is_reversed, is_single
+from explainmetrics.concepts.examples.collating import ExampleCollator, is_reversed, is_single
 from explainmetrics.concepts.examples.images import Images, Transform, images_in
 from explainmetrics.concepts.examples.planned_batches import PlannedBatch, sampled_indices, seeded_loader
 from explainmetrics.concepts.fitting.contrasts import check_size
@@ -76,6 +76,7 @@ class ExampleSet:
         is_tuple = isinstance(source, tuple) and all(map(is_array, source))
         self._is_inputs = images is not None or is_bare(source) or is_tuple or isinstance(source, Mapping)
         self.is_in_memory = self._is_inputs and images is None
+        self._listed, self._step = source if type(source) is list and images is None else [], step
         if images is not None:
             check_size(what, len(images), is_shard=is_shard)
             if transform is None:
@@ -104,8 +105,7 @@ class ExampleSet:
     @property
     def expected_size(self) -> int:
         """The number of examples for estimates: the size, or else the length that a stream reports, or 0."""
-        dataset = getattr(self._source, "dataset", None)
-        return self.size or (len(dataset) if isinstance(dataset, Sized) else 0)
+        return self.size or length_hint(getattr(self._source, "dataset", None))
 
     @property
     def sources(self) -> list[int] | None:
@@ -124,12 +124,23 @@ class ExampleSet:
 
     def choose_batches(self, runtime: Runtime, *, needs_order: bool) -> None:
         """Load one example at a time if the ``collate_fn`` expects that, or may sort a set that ``needs_order``."""
+        if self._is_inputs and self._listed and runtime.collation is not None:
+            self._settle_list(ExampleCollator(runtime.collation, self.what))
         loader, self._needs_order = self._loader(runtime), needs_order
         if not isinstance(loader, DataLoader) or loader.batch_sampler is None or loader.collate_fn in PLAIN_COLLATE_FNS:
             return
         takes_one = self._is_dataset and runtime.collation is not None and runtime.collation.batch_size == 1
         if takes_one or (needs_order and not self._keeps_order(loader, runtime.device)):
             self.load_one_at_a_time()
+
+    def _settle_list(self, collator: ExampleCollator) -> None:
+        """Take a list of texts, pairs or sequences for a dataset if the evaluated samples look the same."""
+        if not collator.is_like_a_sample(self._listed[0]):
+            collator.check_finished(self._listed[0])
+            return
+        self._source = loader = DataLoader(cast(Dataset[object], self._listed), self._step)
+        self._is_dataset, self._is_inputs, self.is_in_memory = True, False, False
+        self._plan_batches(loader, self._step)
 
     def _keeps_order(self, loader: DataLoader[object], device: torch.device) -> bool:
         """Check that reversing a batch's examples reverses its rows. A stream, which a trial would use up, fails."""
@@ -155,8 +166,7 @@ class ExampleSet:
         source = self._source
         if not self._is_dataset or not isinstance(source, DataLoader) or runtime.collation is None:
             return source
-        collate_fn = partial(collate_examples, runtime.collation.collate_fn, self.what)
-        return DataLoader(source.dataset, source.batch_size, collate_fn=collate_fn)
+        return DataLoader(source.dataset, source.batch_size, collate_fn=ExampleCollator(runtime.collation, self.what))
 
     def batches(
         self, first: int, step: int, seed: int, read: Callable[[object], Batch], runtime: Runtime
@@ -204,7 +214,7 @@ class ExampleSet:
             iterator = iter(source)
         for number in numbers:
             with own.kept(states), keep_random_state(device, seed_of(number)):
-                if (drawn := next(iterator, _END)) is _END:
+                if (drawn := self._next(iterator)) is _END:
                     return
             if drawn is None:
                 self._note_rows(number, 0)
@@ -213,6 +223,17 @@ class ExampleSet:
                     batch = read(drawn if self._is_inputs else mark_loader_text_columns(loader, drawn))
                 self._note_rows(number, batch.size)
                 yield number, batch
+
+    def _next(self, batches: Iterator[object]) -> object:
+        try:
+            return next(batches, _END)
+        except RuntimeError as error:
+            if not self._is_dataset or "equal size" not in str(error):
+                raise
+            raise ValueError(
+                f"{self.what} has samples that differ in shape. Wrap them in a DataLoader, with a `collate_fn` that "
+                "pads them, or with `batch_size=None` if each is a batch already."
+            ) from error
 
     def _note_rows(self, number: int, rows: int | None) -> None:
         if self._plan is not None and rows is not None and self.size not in (None, self.num_batches):
@@ -259,6 +280,6 @@ def _as_batches(source: object, step: int, what: str) -> Iterable[object]:
         if isinstance(source, Iterable):
             return source
     raise TypeError(
-        f"{what} must be a tensor of model inputs, a tuple or dict of tensors, images, a Dataset or a "
-        f"DataLoader; got {describe(source)}."
+        f"{what} must be a tensor of model inputs, a tuple or dict of tensors, images, a list of samples, a Dataset "
+        f"or a DataLoader; got {describe(source)}."
     )

@@ -161,7 +161,7 @@ def _naming_set_in_errors(examples: ExampleSet, batch: Batch) -> Iterator[None]:
             raise
         raise TypeError(
             f"{examples.what} reached the model as {describe(batch.inputs)}, and failed: {str(error).rstrip('.')}. "
-            "Its examples need the structure of the evaluated inputs."
+            "Its examples need the structure of the evaluated inputs, and the same preprocessing, such as tokenizing."
         ) from error
 
 

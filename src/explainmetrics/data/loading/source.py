@@ -76,11 +76,11 @@ class Source:
 
     @property
     def collation(self) -> Collation | None:
-        """How the loader makes a batch of a list of samples, if that is by a function of the user's own."""
+        """How the loader makes its batches, if that is by a function of the user's own."""
         loader = self._loader
-        if not isinstance(loader, DataLoader) or loader.batch_sampler is None:
+        if not isinstance(loader, DataLoader) or loader.collate_fn in PLAIN_COLLATE_FNS:
             return None
-        return None if loader.collate_fn in PLAIN_COLLATE_FNS else Collation(loader.collate_fn, loader.batch_size)
+        return Collation(loader.collate_fn, loader.batch_size, loader.dataset, loader.batch_sampler is not None)
 
     def find_padding(self) -> None:
         """Find the samples that a custom distributed sampler will repeat. Call on every rank, before the run."""
