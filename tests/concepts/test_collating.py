@@ -198,3 +198,31 @@ def test_a_dataset_of_ready_batches_gets_a_remedy():
     with pytest.raises(ValueError, match=r"Concept 'c' has samples that differ in shape.*batch_size=None"):
         study(mlp(), ready, NEGATIVES, (X, Y))
     check_cav(study(net := mlp(), DataLoader(ready, None), NEGATIVES, (X, Y)), net)
+
+
+def test_a_wrapper_around_the_evaluated_loader_does_not_hide_its_collate_fn():
+    class Prefetcher:
+        def __init__(self, loader):
+            self.loader = loader
+
+        def __iter__(self):
+            return iter(self.loader)
+
+    net, data = mlp(), Prefetcher(DataLoader(labelled(X), 8, collate_fn=scaling))
+    check_cav(study(net, labelled(CONCEPT), labelled(NEGATIVES), data), net, scaled(CONCEPT), scaled(NEGATIVES))
+
+
+@pytest.mark.parametrize("form", [lambda x: x, lambda x: x.__call__], ids=["an object", "a method"])
+def test_a_collator_does_not_remember_the_examples(form):
+    class Counting:
+        def __init__(self):
+            self.calls, self.sizes = 0, []
+
+        def __call__(self, samples):
+            self.calls += 1
+            self.sizes.append(len(samples))
+            return default_collate(samples)
+
+    collator = Counting()
+    study(mlp(), labelled(CONCEPT), TensorDataset(NEGATIVES), DataLoader(labelled(X), 8, collate_fn=form(collator)))
+    assert (collator.calls, collator.sizes) == (3, [8, 8, 5])

@@ -2,6 +2,7 @@
 
 from copy import copy
 from functools import cached_property
+from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from explainmetrics.data.batch import is_bare
 from explainmetrics.data.nested import is_array, is_numbers
 from explainmetrics.data.objects import parts_of, tensors_by_path, with_parts
 from explainmetrics.data.texts import mark_text_columns
+from explainmetrics.model.execution.state_guard import save_attributes
 
 _DEPTH = 3  # of the containers and objects around a sample's arrays
 _OWN_LOADER = "wrap them in a DataLoader, with the `collate_fn` that they need, or with none if they are finished."
@@ -42,7 +44,7 @@ class ExampleCollator:
             self.check_finished(example)
         try:
             if self._applies:
-                return self._collation.collate_fn(list(map(_copied, samples)))
+                return self._collate(list(map(_copied, samples)))
             return mark_text_columns(default_collate(samples), is_collated=True)
         except Exception as error:  # from the user's own function, which may raise anything
             if is_out_of_memory(error):
@@ -51,6 +53,16 @@ class ExampleCollator:
                 f"{self._what} cannot be collated like the evaluated data ({error!r}). Its samples need the same form "
                 f"as those of the evaluated DataLoader, with any labels. Or {_OWN_LOADER}"
             ) from error
+
+    def _collate(self, samples: Any) -> object:
+        """Call the ``collate_fn``, and restore the attributes of its object, which training may share."""
+        collate_fn = self._collation.collate_fn
+        owner = collate_fn.__self__ if isinstance(collate_fn, MethodType) else collate_fn
+        restore = save_attributes([owner] if isinstance(getattr(owner, "__dict__", None), dict) else [])
+        try:
+            return collate_fn(samples)
+        finally:
+            restore()
 
     def is_like_a_sample(self, example: object) -> bool:
         """Check whether an example has the same structure as the samples that the ``collate_fn`` is written for."""
@@ -86,8 +98,8 @@ class ExampleCollator:
         sample, collate_fn = self._sample, self._collation.collate_fn
         if sample is not None:
             with logging_errors("Collating a sample"), OwnGenerators(collate_fn).kept(), keep_random_state(None, 0):
-                given: Any = [_copied(sample)] if self._collation.takes_lists else _copied(sample)
-                batch = _arrays_in(collate_fn(given))
+                given = [_copied(sample)] if self._collation.takes_lists else _copied(sample)
+                batch = _arrays_in(self._collate(given))
                 return {_kind(x) for x in _arrays_in(sample) if not any(_holds_values(y, x) for y in batch)}
         return None
 

@@ -76,8 +76,11 @@ class Source:
 
     @property
     def collation(self) -> Collation | None:
-        """How the loader makes its batches, if that is by a function of the user's own."""
+        """How the loader makes its batches, if that is by a function of the user's own. A wrapper may hold it."""
         loader = self._loader
+        if not isinstance(loader, DataLoader):
+            inner = [x for x in getattr(loader, "__dict__", {}).values() if isinstance(x, DataLoader)]
+            loader = next(iter(inner), None)
         if not isinstance(loader, DataLoader) or loader.collate_fn in PLAIN_COLLATE_FNS:
             return None
         return Collation(loader.collate_fn, loader.batch_size, loader.dataset, loader.batch_sampler is not None)
