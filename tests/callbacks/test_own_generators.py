@@ -2,6 +2,7 @@
 
 import random
 from functools import partial
+from itertools import islice
 
 import lightning as L
 import numpy as np
@@ -68,6 +69,19 @@ class SharedByTheClass:
         return x + self.rng.random()
 
 
+class Lazy:
+    """As Hugging Face's masking collator is."""
+
+    rng = None
+
+    def __init__(self, **attributes):
+        vars(self).update(masks=np.zeros((300, 30, 30)).tolist(), **attributes)
+
+    def __call__(self, x):
+        self.rng = self.rng or random.Random(0)
+        return x + self.rng.random()
+
+
 def with_global_noise(x):
     return x + sum(GLOBAL.random() for _ in range(2))
 
@@ -111,6 +125,16 @@ def test_a_generator_in_the_train_loader(make):
             L.pytorch.callbacks.LambdaCallback(on_train_epoch_end=study),
         ]
         trainer(ours * measures).fit(model, data, data)
+        return model
+
+    check_same_training(fit)
+
+
+@pytest.mark.parametrize("attributes", [{}, {"rng": None}])
+def test_a_generator_that_the_examples_would_create(attributes):
+    def fit(measures):
+        model, data = Model(), DataLoader(Noisy(Lazy(**attributes)), 4)
+        trainer([TCAVCallback("net.1", {"c": X + 1}, data, targets=[1])] * measures).fit(model, data, pairs())
         return model
 
     check_same_training(fit)
@@ -191,3 +215,35 @@ def test_a_stream_yields_what_it_would_to_its_user():
     layer, drawn = Model().net[:2].eval(), torch.stack([x for x, _ in NoisyStream(Noise())])
     right = normalize((layer(drawn).mean(0) - layer(NEGATIVES).mean(0)).flatten(), dim=0)
     torch.testing.assert_close(cav_of(DataLoader(NoisyStream(Noise()), 4)).flatten(), right, atol=1e-5, rtol=0)
+
+
+def test_streams_that_share_a_generator_get_different_draws():
+    noise = Noise()
+    concepts = {name: NoisyStream(noise) for name in "ab"}
+    report = em.run_tcav(Model(), "net.1", concepts, NEGATIVES, (X, Y), targets=[1], progress=False)
+    assert not torch.allclose(*report.cavs["net.1"].vectors, atol=1e-3)
+
+
+def test_generators_with_equal_seeds_stay_in_step():
+    image, mask = random.Random(1), random.Random(1)
+    in_step = Noisy(lambda x: x + 100 * (image.random() - mask.random()))
+    torch.testing.assert_close(cav_of(in_step), cav_of(X))
+
+
+def test_a_running_iterator_goes_on_from_call_to_call():
+    noise = Noise()
+    batches = ((noise(X), Y) for _ in range(2))
+    first, second = (em.evaluate(Model(), islice(batches, 1), em.Sparseness(), progress=False) for _ in range(2))
+    assert first.rows[0].mean != second.rows[0].mean
+
+
+def test_the_draws_of_a_thread_that_loads_ahead_are_not_undone():
+    class Holding(Model):
+        def __init__(self):
+            super().__init__()
+            self.data = Noisy(Noise())
+
+    model, drawn = Holding(), []
+    model.net.register_forward_hook(lambda *_: drawn.append(model.data.transform.others[2].random()))  # as the thread
+    trainer([SparsenessCallback()]).validate(model, pairs(), verbose=False)
+    assert len(set(drawn)) == len(drawn) > 6

@@ -112,14 +112,18 @@ def as_lines(x):
     return [" ".join(map(repr, row)) for row in x.tolist()]
 
 
-def cutting(rows):
-    return scaled(torch.stack([row[:10] for row in rows])), torch.ones(len(rows), dtype=torch.long)
+def as_columns(x):
+    return list(scaled(x)[..., None])
+
+
+def flattening(rows):
+    return torch.stack([row[:10, 0] for row in rows]), torch.ones(len(rows), dtype=torch.long)
 
 
 UNLABELLED = {
-    "tensors": (list, cutting),
-    "sequences of different lengths": (lambda x: [torch.cat([row, row[:n]]) for n, row in enumerate(x)], cutting),
-    "tuples of one": (lambda x: list(TensorDataset(x)), lambda samples: cutting([x for (x,) in samples])),
+    "tensors": (as_columns, flattening),
+    "ragged sequences": (lambda x: [torch.cat([a, a[:n]]) for n, a in enumerate(as_columns(x))], flattening),
+    "tuples of one": (lambda x: list(zip(as_columns(x))), lambda samples: flattening([x for (x,) in samples])),
     "lines of text": (as_lines, parsing),
     "texts with a label's name": (lambda x: [(a, "pos") for a in as_lines(x)], lambda s: parsing([a for a, _ in s])),
 }
@@ -141,6 +145,10 @@ BARE = [TensorDataset, list, Streamed]
 SCALING = {
     "tensors": (lambda: DataLoader(labelled(X), 8, collate_fn=scaling)),
     "arrays": (lambda: DataLoader(in_float64(X), 8, collate_fn=lambda s: scaling([(a.astype("f"), b) for a, b in s]))),
+    "a blank first sample": (
+        lambda: DataLoader(labelled(X * Y[:, None]), 8, collate_fn=lambda s: (default_collate(s)[0] * 2, Y[: len(s)]))
+    ),
+    "bare samples": (lambda: DataLoader(list(X), 8, collate_fn=lambda s: scaling([(x, 1) for x in s]))),
     "a stream": (lambda: DataLoader(Streamed(labelled(X)), 8, collate_fn=scaling)),
     "no batch_size": (lambda: DataLoader(labelled(X), None, collate_fn=lambda sample: scaling([sample]))),
     "ready batches": (lambda: DataLoader([(X, Y)], None, collate_fn=lambda batch: (scaled(batch[0]), batch[1]))),
@@ -163,8 +171,16 @@ def test_bare_examples_are_refused_beside_a_collate_fn_that_changes_values(data,
         DataLoader(in_float64(X), 8, collate_fn=lambda s: (default_collate(s)[0].float(), default_collate(s)[1])),
         DataLoader([(x, 1) for x in as_lines(X)], 8, collate_fn=lambda s: parsing([a for a, _ in s])),
         DataLoader([(X, Y)], None, collate_fn=tuple),
+        DataLoader(Streamed(labelled(X)), 8, collate_fn=skipping),
+        DataLoader(with_gaps(X), 8, collate_fn=skipping),
     ],
-    ids=["it only stacks and casts", "it makes the tensors", "it passes batches on"],
+    ids=[
+        "it only stacks and casts",
+        "it makes the tensors",
+        "it passes batches on",
+        "a stream",
+        "a first sample of None",
+    ],
 )
 def test_bare_examples_are_finished_beside_any_other(data, form):
     check_cav(study(net := mlp(), form(CONCEPT), form(NEGATIVES), data), net)

@@ -11,7 +11,6 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader
 
 from explainmetrics.concepts.sinks import SinkSearch, read_sinks, sinks_at
-from explainmetrics.core.own_generators import OwnGenerators
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.rows import per_row
 from explainmetrics.core.torch_private import uncompiled
@@ -20,6 +19,7 @@ from explainmetrics.data.batch import Batch, read_batch
 from explainmetrics.data.conversion import as_tensor
 from explainmetrics.data.loading.batching import mark_loader_text_columns
 from explainmetrics.data.loading.loaders import private_copy
+from explainmetrics.data.loading.own_generators import OwnGenerators
 from explainmetrics.model.bound import bind_model
 from explainmetrics.model.execution.outputs import check_target
 from explainmetrics.model.pooling import Pool, Pooling
@@ -94,7 +94,8 @@ def layer_activations(
     # Iterating a DataLoader advances the RNG, so restore it. Otherwise leave it: lazy modules draw their weights here.
     with OwnGenerators(inputs).kept(), keep_random_state(None) if isinstance(inputs, DataLoader) else nullcontext():
         if isinstance(inputs, DataLoader):
-            batches = (read_batch(mark_loader_text_columns(inputs, x), unpack, mask) for x in private_copy(inputs))
+            loaded = (x for x in private_copy(inputs) if x is not None)
+            batches = (read_batch(mark_loader_text_columns(inputs, x), unpack, mask) for x in loaded)
         else:
             batches = (read_batch(x, None, mask) for x in [inputs if isinstance(inputs, Mapping) else (inputs,)])
         prepared, first_batches = map(bound.prepare, batches), []

@@ -22,11 +22,11 @@ from explainmetrics.callbacks.step.refusals import explaining_model_errors
 from explainmetrics.callbacks.step.waiting import Stillness, Waiting, Weights, can_be_copied
 from explainmetrics.callbacks.step.watched_steps import WatchedSteps
 from explainmetrics.callbacks.trainer import num_batches_of
-from explainmetrics.core.own_generators import OwnGenerators
 from explainmetrics.core.randomness import in_training_thread
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.swallowed_errors import logging_errors
 from explainmetrics.data.batch import Batch
+from explainmetrics.data.loading.own_generators import OwnGenerators
 from explainmetrics.data.loading.source import Source
 from explainmetrics.evaluation.logged import Logged
 from explainmetrics.evaluation.loop.evaluator import Evaluator, Readings
@@ -74,8 +74,8 @@ class StepRunner(Runner):
                 self._followers[evaluator] = next(equivalent, None) or Follower(root, step_options, quietly)
         names = [callback.module for callback in callbacks.values() if callback.module is not None]
         named = list(find_layers(root, names, "module").values()) if names else []
-        holders = [x for x in hook_owners(trainer) if not isinstance(x, Logged)]
-        self._generators = OwnGenerators(*holders, getattr(trainer, "datamodule", None), outside=[trainer])
+        with in_training_thread():
+            self._generators = OwnGenerators(code=root)
         self._steps = WatchedSteps(trainer, list(self._followers.values()), named, self._generators)
         self._spy = HookSpy(trainer) if any(evaluator.has_examples for evaluator in callbacks) else None
         self._undo_patch: Callable[[], None] = lambda: None
@@ -241,7 +241,10 @@ class StepRunner(Runner):
             self._agree_on_routes()
             return readings
 
-        return super().start(read_and_agree, whole)
+        hooks = [x for x in hook_owners(self._trainer) if not isinstance(x, Logged)]  # which concept examples pass
+        hooks.append(getattr(self._trainer, "datamodule", None))
+        with OwnGenerators(code=hooks).kept() if self._spy is not None else nullcontext():
+            return super().start(read_and_agree, whole)
 
     def _start(self, evaluator: Evaluator, first: Batch | None, whole: Batch | None) -> None:
         plan = self._followers[evaluator].plan if evaluator in self._followers else None

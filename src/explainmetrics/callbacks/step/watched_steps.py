@@ -13,10 +13,10 @@ from explainmetrics.callbacks.step.patching import patched
 from explainmetrics.callbacks.step.quiet import run_without_side_effects, without_side_effects
 from explainmetrics.callbacks.step.record import Call, StepRecord
 from explainmetrics.callbacks.step.watcher import Focus, StepWatcher, copied
-from explainmetrics.core.own_generators import OwnGenerators
 from explainmetrics.core.randomness import in_training_thread
 from explainmetrics.core.swallowed_errors import log_error
 from explainmetrics.core.torch_private import is_compiled, runs_compiled
+from explainmetrics.data.loading.own_generators import OwnGenerators
 from explainmetrics.data.objects import map_object_tensors, tensors_by_path
 from explainmetrics.model.execution.modes import is_sharded
 

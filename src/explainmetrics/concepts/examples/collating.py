@@ -11,16 +11,17 @@ from torch import Tensor
 from torch.utils.data import IterableDataset, default_collate
 
 from explainmetrics.core.memory import is_out_of_memory
-from explainmetrics.core.own_generators import OwnGenerators
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Collation
 from explainmetrics.core.swallowed_errors import logging_errors
 from explainmetrics.data.batch import is_bare
+from explainmetrics.data.loading.own_generators import OwnGenerators
 from explainmetrics.data.nested import is_array, is_numbers
 from explainmetrics.data.objects import parts_of, tensors_by_path, with_parts
 from explainmetrics.data.texts import mark_text_columns
 from explainmetrics.model.execution.state_guard import save_attributes
 
+_TRIALS = 4
 _DEPTH = 3  # of the containers and objects around a sample's arrays
 _OWN_LOADER = "wrap them in a DataLoader, with the `collate_fn` that they need, or with none if they are finished."
 
@@ -28,24 +29,23 @@ _OWN_LOADER = "wrap them in a DataLoader, with the `collate_fn` that they need, 
 class ExampleCollator:
     """Collates examples with the evaluated data's ``collate_fn``, which may pad, tokenize or normalise them.
 
-    Bare inputs beside labelled samples cannot go through it, and are only stacked. ``what`` names the set in errors.
+    Bare inputs are only stacked, unless the evaluated samples are bare too. ``what`` names the set in errors.
     """
 
     def __init__(self, collation: Collation, what: str) -> None:
-        self._collation, self._what = collation, what
+        self._collation, self._collate_fn, self._what = collation, collation.collate_fn, what
         self._applies: bool | None = None
 
     def __call__(self, samples: list[object]) -> object:
         if (example := next((x for x in samples if x is not None), None)) is None:
             return None
         if self._applies is None:
-            self._applies = self._collation.takes_lists and (not _is_bare(example) or self.is_like_a_sample(example))
-        if not self._applies:
-            self.check_finished(example)
+            is_labelled = self._collation.takes_lists and not _is_bare(example)
+            self._applies = is_labelled or self.applies_to_bare(example)
         try:
             if self._applies:
                 return self._collate(list(map(_copied, samples)))
-            return mark_text_columns(default_collate(samples), is_collated=True)
+            return mark_text_columns(default_collate([x for x in samples if x is not None]), is_collated=True)
         except Exception as error:  # from the user's own function, which may raise anything
             if is_out_of_memory(error):
                 raise
@@ -56,7 +56,7 @@ class ExampleCollator:
 
     def _collate(self, samples: Any) -> object:
         """Call the ``collate_fn``, and restore the attributes of its object, which training may share."""
-        collate_fn = self._collation.collate_fn
+        collate_fn = self._collate_fn
         owner = collate_fn.__self__ if isinstance(collate_fn, MethodType) else collate_fn
         restore = save_attributes([owner] if isinstance(getattr(owner, "__dict__", None), dict) else [])
         try:
@@ -64,42 +64,42 @@ class ExampleCollator:
         finally:
             restore()
 
-    def is_like_a_sample(self, example: object) -> bool:
-        """Check whether an example has the same structure as the samples that the ``collate_fn`` is written for."""
-        return self._collation.takes_lists and _structure(example) == _structure(self._sample)
+    def applies_to_bare(self, example: object) -> bool:
+        """Check whether an example that may be finished is like the evaluated samples. Raise if that is unsafe."""
+        self._check_keeps_values(example)
+        return self._collation.takes_lists and _structure(example) in map(_structure, self._samples)
 
-    def check_finished(self, example: object) -> None:
-        """Raise if an example that will not get the ``collate_fn`` holds the kind of array that this changes."""
-        arrays, changed = _arrays_in(example), self._changed_kinds
+    def _check_keeps_values(self, example: object) -> None:
+        """Raise unless a trial shows that the ``collate_fn`` leaves the values of arrays like the example's alone."""
+        arrays, takes_lists = _arrays_in(example), self._collation.takes_lists
+        if not arrays:
+            return
         # Without automatic batching, the evaluated items may be whole batches of such examples.
-        kinds = set(map(_kind, arrays if self._collation.takes_lists else [*arrays, *(x[None] for x in arrays)]))
-        if kinds if changed is None else kinds & changed:
+        kinds = set(map(_kind, arrays if takes_lists else [*arrays, *(x[None] for x in arrays)]))
+        stand_in = (arrays[0], 0) if _is_bare(example) else example
+        trials = [x for x in map(self._changed_kinds, self._samples or [stand_in]) if x is not None]
+        if not trials or any(kinds & changed for changed in trials):
             raise ValueError(
                 f"{self._what} may or may not need what the evaluated DataLoader's `collate_fn` does to its samples' "
                 f"values. To say which it is for these examples, {_OWN_LOADER}"
             )
 
     @cached_property
-    def _sample(self) -> object:
-        """One of the evaluated samples, or None. A stream is left alone, since it may not restart."""
+    def _samples(self) -> list[object]:
+        """The first few evaluated samples. A stream gives none, since it may not restart."""
         dataset: Any = self._collation.dataset
-        if not isinstance(dataset, IterableDataset):
-            with (
-                logging_errors("Loading an evaluated sample"),
-                OwnGenerators(dataset).kept(),
-                keep_random_state(None, 0),
-            ):
-                return dataset[0]
-        return None
+        samples = []
+        with logging_errors("Loading evaluated samples"), OwnGenerators(dataset).kept(), keep_random_state(None, 0):
+            for index in range(0 if isinstance(dataset, IterableDataset) else min(len(dataset), _TRIALS)):
+                samples.append(dataset[index])
+        return [x for x in samples if x is not None]
 
-    @cached_property
-    def _changed_kinds(self) -> set[tuple[int, bool]] | None:
-        """The kinds of a sample's arrays whose values do not all reach the batch. None if that cannot be tried."""
-        sample, collate_fn = self._sample, self._collation.collate_fn
-        if sample is not None:
-            with logging_errors("Collating a sample"), OwnGenerators(collate_fn).kept(), keep_random_state(None, 0):
-                given = [_copied(sample)] if self._collation.takes_lists else _copied(sample)
-                batch = _arrays_in(self._collate(given))
+    def _changed_kinds(self, sample: object) -> set[tuple[int, bool]] | None:
+        """Return the kinds of a sample's arrays whose values do not all reach the batch. None if it gives no batch."""
+        with logging_errors("Collating a sample"), keep_random_state(None, 0):
+            if batch := _arrays_in(
+                self._collate([_copied(sample)] if self._collation.takes_lists else _copied(sample))
+            ):
                 return {_kind(x) for x in _arrays_in(sample) if not any(_holds_values(y, x) for y in batch)}
         return None
 

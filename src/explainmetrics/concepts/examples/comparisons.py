@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence, Sized
+from contextlib import AbstractContextManager
 from copy import copy
 from typing import NamedTuple, cast
 
@@ -18,6 +19,7 @@ from explainmetrics.concepts.fitting.sampling import ExampleIndices, Sampling
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Examples, FilePath
 from explainmetrics.data.keys import numbered
+from explainmetrics.data.loading.own_generators import OwnGenerators
 
 # The mapping comes first, since LightningCLI would make a path of anything.
 Concepts = Mapping[str, Examples | Concept] | FilePath
@@ -74,11 +76,18 @@ class ConceptSets:
         self._batch_size, self._transform, self._sharded = batch_size, transform, sharded
         self._shared: list[tuple[object, int]] = []
         items = dict(zip(self.names, map(_as_concept, given.values()), strict=True))
+        with OwnGenerators([items, negatives]).kept():  # a set runs its sampler
+            self.comparisons = self._compare(items, negatives)
+        for comparison in self.comparisons:
+            self._check_lengths(comparison, [examples.size for examples in self.sets])
+
+    def _compare(self, items: Mapping[str, Concept], negatives: Examples | Concept | None) -> list[Comparison]:
+        """Register every set of examples, and return each concept's comparison."""
         members = {
             name: self._member(f"Concept {name!r}", item, shared=isinstance(item, LabelledConcept))
             for name, item in items.items()
         }
-        self.comparisons = []
+        comparisons, sharded = [], self._sharded
         for name, item in items.items():
             if isinstance(item, LabelledConcept):
                 check_size(f"Concept {name!r}", int((item.sides > 0).sum()), is_shard=sharded)
@@ -94,9 +103,13 @@ class ConceptSets:
                 ]
                 check_has_other_concepts(len(others))
             table = (item.sides, item.within) if isinstance(item, LabelledConcept) else (None, None)
-            self.comparisons.append(Comparison(name, [members[name], *others], *table))
-        for comparison in self.comparisons:
-            self._check_lengths(comparison, [examples.size for examples in self.sets])
+            comparisons.append(Comparison(name, [members[name], *others], *table))
+        return comparisons
+
+    def keeping_generators(self, runtime: Runtime) -> AbstractContextManager[None]:
+        """Restore the loaders' own generators on exit, and not after each set, since sets may share one."""
+        loaded = dict(enumerate(examples.loaded for examples in self.sets))  # a long list would be cut short
+        return OwnGenerators(loaded, runtime.collation and runtime.collation.collate_fn).kept()
 
     def choose_batches(self, runtime: Runtime) -> None:
         """Fit each set's batches to its ``collate_fn``. A set with ``groups`` or a table must keep its order."""

@@ -14,10 +14,10 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from explainmetrics.core.own_generators import OwnGenerators
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.types import CollateFn
 from explainmetrics.data.loading.loaders import has_stock_iteration, is_random_sampler, sampler_of
+from explainmetrics.data.loading.own_generators import OwnGenerators
 
 
 def sampled_indices(loader: DataLoader[object]) -> list[int] | None:
@@ -32,8 +32,7 @@ def sampled_indices(loader: DataLoader[object]) -> list[int] | None:
         size = len(cast(Sized, loader.dataset))
         if isinstance(sampler, DistributedSampler) or sampler.num_samples >= size:
             return list(range(size))
-    # A random sampler must give the same indices on every rank.
-    with OwnGenerators(sampler, batches).kept(), keep_random_state(None, 0):
+    with keep_random_state(None, 0):  # a random sampler must give the same indices on every rank
         drawn = [i for batch in batches or () for i in batch] if sampler is None else sampler
         return sorted(set(map(int, drawn)))
 
@@ -77,12 +76,12 @@ class _Fetcher(Dataset[object]):
     @cached_property
     def _own_generators(self) -> OwnGenerators:
         """Searched for late, so that a worker finds those of its own process."""
-        return OwnGenerators(vars(self)["_parts"])
+        return OwnGenerators(*vars(self)["_parts"][:2])
 
     def __getitem__(self, planned: PlannedBatch) -> object:
         dataset, collate, batches, device = vars(self)["_parts"]
-        own = self._own_generators
-        with own.kept(own.states(planned.seed)), keep_random_state(device, planned.seed):
+        self._own_generators.seed(planned.seed)
+        with keep_random_state(device, planned.seed):
             if not batches:  # each item is a batch already
                 return collate(dataset[planned.indices[0]])
             if fetch_many := getattr(dataset, "__getitems__", None):

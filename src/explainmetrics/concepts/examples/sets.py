@@ -20,7 +20,6 @@ from explainmetrics.concepts.fitting.contrasts import check_size
 from explainmetrics.core import files
 from explainmetrics.core.checks import describe
 from explainmetrics.core.memory import is_out_of_memory
-from explainmetrics.core.own_generators import OwnGenerators
 from explainmetrics.core.randomness import device_state, keep_random_state
 from explainmetrics.core.runtime import ExampleReader, Runtime
 from explainmetrics.core.subclasses import Subclass
@@ -103,6 +102,11 @@ class ExampleSet:
             check_size(what, self.size, is_shard=is_shard)
 
     @property
+    def loaded(self) -> object:
+        """What the batches are loaded from, or None if they are in memory."""
+        return None if self.is_in_memory else self._source
+
+    @property
     def expected_size(self) -> int:
         """The number of examples for estimates: the size, or else the length that a stream reports, or 0."""
         return self.size or length_hint(getattr(self._source, "dataset", None))
@@ -135,8 +139,7 @@ class ExampleSet:
 
     def _settle_list(self, collator: ExampleCollator) -> None:
         """Take a list of texts, pairs or sequences for a dataset if the evaluated samples look the same."""
-        if not collator.is_like_a_sample(self._listed[0]):
-            collator.check_finished(self._listed[0])
+        if not collator.applies_to_bare(self._listed[0]):
             return
         self._source = loader = DataLoader(cast(Dataset[object], self._listed), self._step)
         self._is_dataset, self._is_inputs, self.is_in_memory = True, False, False
@@ -173,7 +176,8 @@ class ExampleSet:
     ) -> Iterator[tuple[int, Batch]]:
         """Yield every ``step``-th batch from ``first``, with its index. A stream's others are loaded and dropped.
 
-        Random augmentations depend on the seed, the set and the batch, and on nothing else.
+        Random augmentations depend on the seed, the set and the batch. A stream's own generators are not seeded, since
+        their state may define its order. Call this inside ``ConceptSets.keeping_generators``.
         """
         source, device = self._loader(runtime), runtime.device
         # Seeding a device disturbs cuDNN, so seed it only once loading is seen to use its random generator.
@@ -207,13 +211,10 @@ class ExampleSet:
         if self._plan is not None and isinstance(source, DataLoader):
             plan = [PlannedBatch(seed_of(number), indices) for number, indices in enumerate(self._plan)]
             numbers, source = count(first, step), seeded_loader(source, plan[first::step], device)
-        # A stream's own generators are not seeded, since their state may define its order. Planned batches seed theirs.
-        own = OwnGenerators(source if self._plan is None else None)
-        states = own.states()
-        with own.kept(states), keep_random_state(device, seed_of(-1)):
+        with keep_random_state(device, seed_of(-1)):
             iterator = iter(source)
         for number in numbers:
-            with own.kept(states), keep_random_state(device, seed_of(number)):
+            with keep_random_state(device, seed_of(number)):
                 if (drawn := self._next(iterator)) is _END:
                     return
             if drawn is None:

@@ -88,7 +88,8 @@ class TCAVEvaluator(Evaluator):
                 with logging_errors("Looking for weights that train"):
                     self.trained_layers = trainable_layers_by_forward(self.model, self.model.prepare(first))
         else:
-            directions = self._fit(study.concepts, first)
+            with study.concepts.keeping_generators(self._runtime):
+                directions = self._fit(study.concepts, first)
         self._directions = dict(zip(self._layers, directions, strict=True))
         self._sums = [self._empty_sums() for _ in range(sources)]
 

@@ -18,7 +18,6 @@ from torch.utils.data import (
 )
 
 from explainmetrics.core.draws import fingerprints, seed_of
-from explainmetrics.core.own_generators import OwnGenerators
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.data.batch import Batch
@@ -30,6 +29,7 @@ from explainmetrics.data.loading.loaders import (
     sampler_of,
     unsharded_batch_sampler,
 )
+from explainmetrics.data.loading.own_generators import OwnGenerators
 from explainmetrics.data.nested import tensors_in
 from explainmetrics.data.texts import texts_in
 

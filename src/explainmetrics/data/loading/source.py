@@ -20,7 +20,6 @@ from torch.utils.data import (
 
 from explainmetrics.core.checks import as_index
 from explainmetrics.core.draws import seed_of
-from explainmetrics.core.own_generators import OwnGenerators
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Collation, Runtime
 from explainmetrics.core.types import Data
@@ -34,6 +33,7 @@ from explainmetrics.data.loading.loaders import (
     sampler_of,
     unshuffled,
 )
+from explainmetrics.data.loading.own_generators import OwnGenerators
 from explainmetrics.data.loading.repeats import Checksum, SamplerPadding, is_sharded_across_ranks
 from explainmetrics.data.loading.samples import PLAIN_COLLATE_FNS, ShapeBatchSampler
 from explainmetrics.data.nested import count_rows, listed, tensors_in

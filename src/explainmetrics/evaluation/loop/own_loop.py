@@ -10,10 +10,10 @@ from itertools import chain
 import torch
 from tqdm.auto import tqdm
 
-from explainmetrics.core.own_generators import OwnGenerators
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Data, Model
+from explainmetrics.data.loading.own_generators import OwnGenerators
 from explainmetrics.data.loading.source import IteratedSource
 from explainmetrics.evaluation.loop.evaluator import Evaluator, Readings
 from explainmetrics.evaluation.loop.failures import Failures
@@ -46,7 +46,7 @@ def run(
     lead, has_shards = evaluators[0], is_sharded(owner(model))
     with (
         runtime.failing_together(),
-        OwnGenerators(model, data).kept(),
+        OwnGenerators(data, model).kept(),
         keep_random_state(runtime.device),
         torch.inference_mode(False),
         torch.no_grad(),
