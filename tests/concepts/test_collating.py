@@ -7,7 +7,7 @@ from torch.nn.functional import normalize
 from torch.utils.data import ChainDataset, DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
 
 import explainmetrics as em
-from explainmetrics.callbacks import TCAVCallback
+from explainmetrics.callbacks import SparsenessCallback, TCAVCallback
 from tests.support.steps import CONCEPT, NEGATIVES, X, Y, mlp, module_of
 from tests.support.trainers import close, validate
 
@@ -242,3 +242,12 @@ def test_a_collator_does_not_remember_the_examples(form):
     collator = Counting()
     study(mlp(), labelled(CONCEPT), TensorDataset(NEGATIVES), DataLoader(labelled(X), 8, collate_fn=form(collator)))
     assert (collator.calls, collator.sizes) == (3, [8, 8, 5])
+
+
+def test_max_samples_keeps_the_other_rows_of_a_batch_that_drops_one():
+    samples = [x for sample in labelled(X) for x in (sample, sample, sample, None)]
+    data = DataLoader(samples, 8, collate_fn=skipping)
+    result = em.evaluate(net := mlp(), data, em.Sparseness(), max_samples=60, progress=False)
+    validate([ours := SparsenessCallback(max_samples=60)], module_of(lambda m, b: m.net(b[0]), net=net), data)
+    assert 60 - 21 <= result.rows[0].num_samples <= 60  # at most all 21 of the None are among the 60
+    assert 60 - 21 <= ours.metrics["sparseness"].num_scored <= 60

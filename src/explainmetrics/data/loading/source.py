@@ -56,10 +56,12 @@ class Source:
         size: The number of samples, if it is known.
         repeats_an_earlier_rank: Whether this rank saw exactly the same samples as a lower rank. Set by ``finish``.
         has_order: Whether results should be sorted by position, rather than kept in the order of arrival.
+        gives_subset: Whether an evaluator takes only a :meth:`subset` of the samples.
     """
 
     def __init__(self, loader: object, runtime: Runtime) -> None:
         self.number, self.has_order, self.repeats_an_earlier_rank = -1, True, False
+        self.gives_subset = False
         self._checksum = Checksum() if runtime.world_size > 1 and not is_sharded_across_ranks(loader) else None
         self._loader, self._runtime, self._padding = loader, runtime, SamplerPadding(loader)
         self._indices: Tensor | None = None
@@ -111,6 +113,9 @@ class Source:
         counted = torch.arange(self._rows_before, self._rows_before + (1 if size is None else size))
         if indices is not None and size in (None, len(indices)):
             positions, is_known = self._start + indices, self._keeps_rows or self._is_whole(indices)
+        elif indices is not None and size is not None and size < len(indices) and self.gives_subset:
+            # Which samples the `collate_fn` has dropped is unknown, and any of their positions serve a random subset.
+            positions, is_known, self.has_order = self._start + indices[:size], False, False
         elif self._draws is not None:  # a `collate_fn` has added or dropped rows, or the dataset has other keys
             positions, is_known, self.has_order = self._start + _RANK_OFFSET // 2 + counted, False, False
         else:

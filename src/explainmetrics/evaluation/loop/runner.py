@@ -58,6 +58,8 @@ class Runner:
         self._columns: dict[Evaluator, tuple[Columns | None, ...]] = {}
         self._faults: dict[tuple[Evaluator, ...], Faults] = {}
         self._error: Exception | None = None
+        for source in sources:
+            source.gives_subset = any(evaluator.options.max_samples for evaluator in evaluators)
 
     def step(self, item: object, source: int = 0) -> Readings:
         """Evaluate one DataLoader item, starting the run if it is the first. Return each evaluator's batch."""
