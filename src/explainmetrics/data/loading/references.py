@@ -4,7 +4,7 @@ import gc
 import site
 import sys
 import sysconfig
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from logging import Logger
 from pathlib import Path
@@ -18,6 +18,7 @@ from explainmetrics.core.runtime import Collation
 
 # A running iterator cannot be rewound, and a `Collation` leads to the evaluated dataset.
 _NOT_ENTERED = (int, float, str, bytes, type(None), Tensor, ModuleType, FrameType, Logger, GeneratorType, Collation)
+_TABLES = (OrderedDict, dict, set)  # every module holds a dozen empty ones, for its hooks
 _OUR_FOLDER = str(Path(__file__).parents[1])
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), _OUR_FOLDER)
 _MOST_ITEMS, _MOST_ATTRIBUTES = 64, 1000  # a longer list or dict holds samples, which are all alike
@@ -34,6 +35,8 @@ def reachable(data: object, code: object, wanted: UnionType) -> list[Any]:
         queue, most = deque([root]), len(found) + _MOST_OBJECTS
         while queue and len(found) < most:
             item = queue.popleft()
+            if type(item) in _TABLES and not item:
+                continue
             if id(item) not in found and _is_entered(type(item), enters_data):
                 found[id(item)] = item
                 queue += _held_by(item, wanted)
