@@ -14,7 +14,7 @@ from explainmetrics.callbacks.step.quiet import run_without_side_effects, withou
 from explainmetrics.callbacks.step.record import Call, StepRecord
 from explainmetrics.callbacks.step.watcher import Focus, StepWatcher, copied
 from explainmetrics.core.randomness import in_training_thread
-from explainmetrics.core.swallowed_errors import log_error
+from explainmetrics.core.swallowed_errors import log_error, logging_errors
 from explainmetrics.core.torch_private import is_compiled, runs_compiled
 from explainmetrics.data.loading.own_generators import OwnGenerators
 from explainmetrics.data.objects import map_object_tensors, tensors_by_path
@@ -113,7 +113,9 @@ class WatchedSteps:
 
 
 def _is_function(member: object) -> bool:
-    return callable(member) and not isinstance(member, type | nn.Module) and hasattr(member, "__name__")
+    with logging_errors("Reading an attribute of the module"):  # a proxy without a target raises
+        return callable(member) and not isinstance(member, type | nn.Module) and hasattr(member, "__name__")
+    return False
 
 
 def _is_inside(part: nn.Module, module: nn.Module) -> bool:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, MutableMapping
 from contextlib import contextmanager
 from copy import copy
 from operator import is_
-from typing import Any, cast
+from typing import Any, TypeGuard, cast
 
 from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
@@ -49,7 +49,7 @@ class Snapshot:
 
     def _note_contents(self, values: Iterable[object]) -> None:
         for value in values:
-            if isinstance(value, Tensor):
+            if _is_tensor(value):
                 self._versions.append(version_of(value))
             elif type(value) in CONTAINERS:
                 self._values += value.values() if isinstance(value, dict) else cast(Iterable[object], value)
@@ -76,10 +76,14 @@ def _state(place: MutableMapping[str, Any]) -> dict[str, Any]:
     return {name: place[name] for name in place.keys() - _NO_STATE} if "training" in place else place.copy()
 
 
+def _is_tensor(value: object) -> TypeGuard[Tensor]:
+    return issubclass(type(value), Tensor)  # `isinstance` raises for a proxy without a target
+
+
 def _copied(value: object) -> object:
     if type(value) in CONTAINERS:
         return copy(value)
-    return value.clone() if isinstance(value, Tensor) and is_copied(value) else value
+    return value.clone() if _is_tensor(value) and is_copied(value) else value
 
 
 def _assign(states: list[tuple[MutableMapping[str, Any], dict[str, Any]]]) -> None:

@@ -148,7 +148,7 @@ class _Snapshot:
 
     def tensors(self) -> list[Tensor]:
         """Return the saved tensors, including those inside a tuple, such as an LSTM's pair of states."""
-        return tensors_in([x for x in self._values if isinstance(x, Tensor | tuple)])
+        return tensors_in([x for x in self._values if issubclass(type(x), Tensor | tuple)])
 
     def has_other_tensors(self) -> bool:
         """Check whether a tensor has been assigned or dropped since the snapshot."""
