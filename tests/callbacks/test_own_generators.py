@@ -1,6 +1,8 @@
 """Training is unchanged though the user's dataset, collate_fn, sampler, hooks or step hold a random generator."""
 
+import os
 import random
+import weakref
 from functools import partial
 from itertools import islice
 
@@ -130,10 +132,33 @@ def test_a_generator_in_the_train_loader(make):
     check_same_training(fit)
 
 
-@pytest.mark.parametrize("attributes", [{}, {"rng": None}])
-def test_a_generator_that_the_examples_would_create(attributes):
+class OpensOnFirstUse:
+    """As datasets of HDF5 files do, so that each worker has a handle of its own."""
+
+    def __init__(self):
+        self.file, self.processes = None, set()
+
+    def __call__(self, x):
+        if self.file is None:
+            self.file, self.rng = object(), np.random.default_rng(0)
+        if os.getpid() not in self.processes:
+            self.processes.add(os.getpid())
+            self.other = random.Random(0)
+        return x + self.rng.random() + self.other.random()
+
+
+class OnePerProcess:
+    def __init__(self):
+        self.by_process = {}
+
+    def __call__(self, x):
+        return x + self.by_process.setdefault(os.getpid(), random.Random(0)).random()
+
+
+@pytest.mark.parametrize("make", [Lazy, partial(Lazy, rng=None), OpensOnFirstUse, OnePerProcess])
+def test_a_generator_that_the_examples_would_create(make):
     def fit(measures):
-        model, data = Model(), DataLoader(Noisy(Lazy(**attributes)), 4)
+        model, data = Model(), DataLoader(Noisy(make()), 4)
         trainer([TCAVCallback("net.1", {"c": X + 1}, data, targets=[1])] * measures).fit(model, data, pairs())
         return model
 
@@ -202,13 +227,25 @@ def cav_of(examples, **options):
     return report.cavs["net.1"].vectors[0]
 
 
-@pytest.mark.parametrize("workers", [0, 1])
-def test_the_seed_fixes_a_datasets_own_augmentations(workers):
-    noise = Noise()
-    first = cav_of(DataLoader(Noisy(noise), 4))
-    noise(X)
-    torch.testing.assert_close(cav_of(DataLoader(Noisy(noise), 4, num_workers=workers)), first)
-    assert not torch.allclose(cav_of(DataLoader(Noisy(noise), 4), seed=1), first, atol=1e-3)
+class Simulated(Dataset):
+    """Each sample depends on its index and the dataset's seed alone."""
+
+    def __init__(self, derive):
+        self.derive, self.torch, self.numpy = derive, torch.Generator().manual_seed(3), np.random.default_rng(3)
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, index):
+        return X[index] + np.random.default_rng(self.derive(self, index)).normal(), Y[index]
+
+
+@pytest.mark.parametrize(
+    "derive", [lambda x, index: x.torch.initial_seed() + index, lambda x, index: x.numpy.bit_generator.jumped(index)]
+)
+def test_a_dataset_that_its_generator_defines_keeps_its_samples(derive):
+    samples = torch.stack([Simulated(derive)[index][0] for index in range(len(X))])
+    torch.testing.assert_close(cav_of(Simulated(derive)), cav_of(samples))
 
 
 def test_a_stream_yields_what_it_would_to_its_user():
@@ -224,15 +261,11 @@ def test_streams_that_share_a_generator_get_different_draws():
     assert not torch.allclose(*report.cavs["net.1"].vectors, atol=1e-3)
 
 
-def test_generators_with_equal_seeds_stay_in_step():
-    image, mask = random.Random(1), random.Random(1)
-    in_step = Noisy(lambda x: x + 100 * (image.random() - mask.random()))
-    torch.testing.assert_close(cav_of(in_step), cav_of(X))
-
-
-def test_a_running_iterator_goes_on_from_call_to_call():
-    noise = Noise()
-    batches = ((noise(X), Y) for _ in range(2))
+@pytest.mark.parametrize("in_loader", [False, True])
+def test_a_running_iterator_goes_on_from_call_to_call(in_loader):
+    noise, samples = Noise(), list(PAIRS)
+    loader = DataLoader([samples, samples], None, collate_fn=noise.collate)
+    batches = iter(loader) if in_loader else ((noise(X), Y) for _ in range(2))
     first, second = (em.evaluate(Model(), islice(batches, 1), em.Sparseness(), progress=False) for _ in range(2))
     assert first.rows[0].mean != second.rows[0].mean
 
@@ -247,3 +280,38 @@ def test_the_draws_of_a_thread_that_loads_ahead_are_not_undone():
     model.net.register_forward_hook(lambda *_: drawn.append(model.data.transform.others[2].random()))  # as the thread
     trainer([SparsenessCallback()]).validate(model, pairs(), verbose=False)
     assert len(set(drawn)) == len(drawn) > 6
+
+
+class AttributeDict(dict):
+    def __init__(self, **entries):
+        super().__init__(**entries)
+        self.__dict__ = self
+
+
+class WithoutAttributes:
+    @property
+    def __dict__(self):
+        raise RuntimeError("Nothing is wrapped yet.")
+
+
+ODD_OBJECTS = {
+    "entries named like a dict's methods": lambda: AttributeDict(copy=1, values=2, items=3),
+    "a method named __dict__": type("Settings", (), {"__dict__": lambda self: {}}),
+    "a proxy": WithoutAttributes,
+    "a dead proxy": lambda: weakref.proxy(Noise()),
+}
+
+
+@pytest.mark.parametrize("make", ODD_OBJECTS.values(), ids=ODD_OBJECTS)
+def test_the_search_passes_over_odd_objects(make):
+    def fit(measures):
+        model, examples = Model(), Noisy(Noise())
+        vars(model)["held"] = examples.held = make()
+        ours = [SparsenessCallback(), TCAVCallback("net.1", {"c": examples}, NEGATIVES, targets=[1])]
+        trainer(ours * measures).fit(model, DataLoader(examples, 4), pairs())
+        if measures:
+            assert ours[0].metrics["sparseness"].num_scored == len(X)
+            assert ours[1].report.rows[0].num_samples == (Y == 1).sum()
+        return model
+
+    check_same_training(fit)

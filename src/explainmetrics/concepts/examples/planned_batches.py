@@ -1,7 +1,6 @@
 """Loading chosen indices of a DataLoader's dataset, with a seed for each batch."""
 
 from collections.abc import Sized
-from functools import cached_property
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -17,7 +16,6 @@ from torch.utils.data import (
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.types import CollateFn
 from explainmetrics.data.loading.loaders import has_stock_iteration, is_random_sampler, sampler_of
-from explainmetrics.data.loading.own_generators import OwnGenerators
 
 
 def sampled_indices(loader: DataLoader[object]) -> list[int] | None:
@@ -73,14 +71,8 @@ class _Fetcher(Dataset[object]):
     ) -> None:
         vars(self)["_parts"] = dataset, collate, batches, device
 
-    @cached_property
-    def _own_generators(self) -> OwnGenerators:
-        """Searched for late, so that a worker finds those of its own process."""
-        return OwnGenerators(*vars(self)["_parts"][:2])
-
     def __getitem__(self, planned: PlannedBatch) -> object:
         dataset, collate, batches, device = vars(self)["_parts"]
-        self._own_generators.seed(planned.seed)
         with keep_random_state(device, planned.seed):
             if not batches:  # each item is a batch already
                 return collate(dataset[planned.indices[0]])

@@ -1,9 +1,9 @@
-"""Seeding and restoring the random generators that the user's own objects hold, such as a dataset's."""
+"""Restoring the random generators that the user's own objects hold, such as a dataset's."""
 
-import pickle
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cached_property
+from itertools import islice
 from operator import is_
 from random import Random
 from typing import Any
@@ -11,12 +11,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from explainmetrics.core.draws import seed_of
 from explainmetrics.core.randomness import owns_global_generators
 from explainmetrics.core.swallowed_errors import logging_errors
-from explainmetrics.data.loading.references import reachable
+from explainmetrics.data.loading.references import MOST_ITEMS, reachable
 
 Generator = torch.Generator | np.random.Generator | np.random.RandomState | Random
+Table = Any  # one of `_TABLES`
+_TABLES = (dict, defaultdict, list, set)
+_MODULE_INTERNALS = set(vars(torch.nn.Module()))
+_MOST_OWNERS = 1000  # the nearest ones, since each is copied for every batch
 
 
 class OwnGenerators:
@@ -29,40 +32,53 @@ class OwnGenerators:
     def __init__(self, data: object = None, code: object = None) -> None:
         found = reachable(data, code, Generator) if owns_global_generators() else []
         self._generators = [x for x in found if issubclass(type(x), Generator) and _has_state(x)]
-        self._attributes = [vars(x) for x in found if type(x).__dictoffset__ and not issubclass(type(x), type)]
+        owners = (x for x in found if type(x).__dictoffset__ and not issubclass(type(x), type))
+        self._owners = list(map(_tables_of, islice(owners, _MOST_OWNERS)))
 
     @contextmanager
     def kept(self) -> Iterator[None]:
-        """Undo the block's draws. A generator that it stores in an attribute, as on first use, is taken out again."""
-        states, before = list(map(_state_of, self._generators)), [x.copy() for x in self._attributes]
+        """Undo the block's draws.
+
+        An object that stores a new generator, as on first use, is restored whole, so that it will make one again.
+        """
+        states = list(map(_state_of, self._generators))
+        contents = [list(map(_copy, tables)) for tables in self._owners]
         try:
             yield
         finally:
             for generator, state in zip(self._generators, states, strict=True):
                 _assign(generator, state)
-            for attributes, earlier in zip(self._attributes, before, strict=True):
-                if len(attributes) != len(earlier) or not all(map(is_, attributes.values(), earlier.values())):
-                    _put_back_generators(attributes, earlier)
-
-    def seed(self, seed: int) -> None:
-        """Seed the generators. Call it inside :meth:`kept`, or in a worker."""
-        for generator, number in zip(self._generators, self._numbers, strict=True):
-            _assign(generator, _state_of(_seeded_like(generator, seed_of(seed, number))))
-
-    @cached_property
-    def _numbers(self) -> list[int]:
-        """A number for each generator. Equal states share one, since they keep an image and its mask in step."""
-        states = map(_state_of, self._generators)
-        keys = [pickle.dumps(x.tolist() if isinstance(x, torch.Tensor) else x) for x in states]
-        return list(map(keys.index, keys))
+            for tables, before in zip(self._owners, contents, strict=True):
+                if any(map(_has_new_generator, tables, before)):
+                    _refill(tables, before)
 
 
-def _put_back_generators(attributes: dict[str, Any], earlier: dict[str, Any]) -> None:
-    for name in [name for name, x in attributes.items() if issubclass(type(x), Generator)]:
-        if name in earlier:
-            attributes[name] = earlier[name]
-        else:
-            del attributes[name]
+def _tables_of(owner: object) -> list[Table]:
+    """Return the dict of an object's attributes, and the small containers among them."""
+    try:
+        attributes = vars(owner)
+        inner = [x for name, x in dict.items(attributes) if type(x) in _TABLES and name not in _MODULE_INTERNALS]
+    except Exception:  # a proxy's `__dict__` may be anything, or raise anything
+        return []
+    return [attributes, *(x for x in inner if len(x) <= MOST_ITEMS)]
+
+
+def _copy(table: Table) -> Table:
+    return dict.copy(table) if isinstance(table, dict) else table.copy()  # an attribute may be named `copy`
+
+
+def _has_new_generator(table: Table, before: Table) -> bool:
+    now, then = (dict.values(table), before.values()) if isinstance(table, dict) else (table, before)
+    if len(now) == len(then) and all(map(is_, now, then)):
+        return False
+    return any(issubclass(type(x), Generator) and all(x is not earlier for earlier in then) for x in now)
+
+
+def _refill(tables: list[Table], contents: list[Table]) -> None:
+    for table, content in zip(tables, contents, strict=True):
+        kind: Any = type(content)
+        kind.clear(table)
+        (kind.extend if kind is list else kind.update)(table, content)
 
 
 def _has_state(generator: Generator) -> bool:
@@ -86,12 +102,3 @@ def _assign(generator: Generator, state: Any) -> None:
         generator.setstate(state)
     else:
         generator.set_state(state)
-
-
-def _seeded_like(generator: Generator, seed: int) -> Generator:
-    if isinstance(generator, torch.Generator):
-        return torch.Generator(generator.device).manual_seed(seed)
-    if isinstance(generator, Random):
-        return Random(seed)
-    bits = generator.bit_generator if isinstance(generator, np.random.Generator) else generator._bit_generator
-    return np.random.Generator(type(bits)(seed))

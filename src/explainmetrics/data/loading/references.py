@@ -8,20 +8,20 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from logging import Logger
 from pathlib import Path
-from types import CodeType, FrameType, FunctionType, GeneratorType, ModuleType, UnionType
+from types import CodeType, FrameType, FunctionType, ModuleType, UnionType
 from typing import Any
 
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, Sampler
 
 from explainmetrics.core.runtime import Collation
 
-# A running iterator cannot be rewound, and a `Collation` leads to the evaluated dataset.
-_NOT_ENTERED = (int, float, str, bytes, type(None), Tensor, ModuleType, FrameType, Logger, GeneratorType, Collation)
+# A `Collation` leads to the evaluated dataset.
+_NOT_ENTERED = (int, float, str, bytes, type(None), Tensor, ModuleType, FrameType, Logger, Collation)
 _TABLES = (OrderedDict, dict, set)  # every module holds a dozen empty ones, for its hooks
 _OUR_FOLDER = str(Path(__file__).parents[1])
 _LIBRARY_FOLDERS = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages(), _OUR_FOLDER)
-_MOST_ITEMS, _MOST_ATTRIBUTES = 64, 1000  # a longer list or dict holds samples, which are all alike
+MOST_ITEMS, _MOST_ATTRIBUTES = 64, 1000  # a longer list or dict holds samples, which are all alike
 _MOST_OBJECTS = 100_000
 
 
@@ -46,6 +46,8 @@ def reachable(data: object, code: object, wanted: UnionType) -> list[Any]:
 def _is_entered(kind: type, enters_data: bool) -> bool:
     if issubclass(kind, _NOT_ENTERED) or (not enters_data and issubclass(kind, Dataset | DataLoader)):
         return False
+    if hasattr(kind, "__next__") and not issubclass(kind, Dataset | Sampler):  # a running iterator cannot be rewound
+        return False
     return all(base.__name__ != "Trainer" for base in kind.__mro__)  # Lightning's or Hugging Face's leads to everything
 
 
@@ -56,7 +58,7 @@ def _held_by(item: Any, wanted: UnionType) -> Iterable[object]:
         return [*_narrowed(_globals_of(item), item.__module__, wanted), *others]
     if issubclass(kind, type):
         return [*_narrowed(list(vars(item).values()), item.__module__, wanted | FunctionType), *item.__bases__]
-    return gc.get_referents(item)[: _MOST_ITEMS if issubclass(kind, list | tuple | set | deque) else _MOST_ATTRIBUTES]
+    return gc.get_referents(item)[: MOST_ITEMS if issubclass(kind, list | tuple | set | deque) else _MOST_ATTRIBUTES]
 
 
 def _globals_of(function: FunctionType) -> list[object]:
