@@ -36,7 +36,7 @@ def parts_of(value: object) -> dict[Any, object]:
 
 
 def with_parts(value: T, changes: Mapping[Any, object]) -> T:
-    """Return a shallow copy with some items or attributes replaced. ``__init__`` is skipped, as it may reject them."""
+    """Return a shallow copy with some items or attributes replaced. Constructors are skipped: they may reject them."""
     kind: Any = type(value)
     if isinstance(value, dict | list):
         changed: Any = copy(value)
@@ -44,9 +44,12 @@ def with_parts(value: T, changes: Mapping[Any, object]) -> T:
             changed[key] = part
         return cast(T, changed)
     parts = {**parts_of(value), **changes}
+    new = next(base.__new__ for base in kind.__mro__ if not inspect.isfunction(base.__new__))
     if isinstance(value, tuple):
-        return cast(T, tuple.__new__(kind, parts.values()) if hasattr(kind, "_fields") else kind(parts.values()))
-    changed, slots = kind.__new__(kind), dict(_slots(kind))
+        changed = new(kind, parts.values())
+        getattr(changed, "__dict__", {}).update(getattr(value, "__dict__", {}))
+        return cast(T, changed)
+    changed, slots = new(kind), dict(_slots(kind))
     for name, part in parts.items():
         if name in slots:
             slots[name].__set__(changed, part)
