@@ -86,9 +86,14 @@ class _Describer(Evaluator):
     def __init__(self, layer: Layer | None, options: AttributionOptions) -> None:
         self._layer, self.options, self.target = layer, options, options.target
         self.rows: list[DescriptionRow] = []
+        self._has_batch = False
+
+    def takes(self, batch_number: int) -> bool:
+        """Take batches until one has samples, since a ``collate_fn`` may skip some."""
+        return not self._has_batch
 
     def start(self, bind: BindLayers, runtime: Runtime, sources: int, first: Batch | None) -> None:
-        self.model = bind([] if self._layer is None else [self._layer])
+        self.model, self._has_batch = bind([] if self._layer is None else [self._layer]), True
 
     def update(self, batch: Batch, source: int, cache: PassCache) -> None:
         model, options, self.rows = self.model, self.options, []  # keep the last piece's rows, which know the most
