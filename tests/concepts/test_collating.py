@@ -79,6 +79,11 @@ def test_evaluate_skips_a_batch_of_none():
     assert [found.rows[0].mean, found.rows[0].num_samples] == close([wanted.rows[0].mean, 21])
 
 
+def test_describe_reads_the_first_batch_with_samples():
+    net, data = mlp(), DataLoader([None] * 8 + labelled(X), 8, collate_fn=skipping)
+    assert str(em.describe(net, data)) == str(em.describe(net, (X[:8], Y[:8])))
+
+
 @pytest.mark.parametrize("collate_fn", [skipping, lambda samples: default_collate(list(filter(None, samples)))])
 def test_groups_and_tables_keep_their_rows_though_samples_are_dropped(collate_fn):
     net, samples, data = (
@@ -101,6 +106,11 @@ def scaled(x):
 def scaling(samples):
     x, y = default_collate(samples)
     return scaled(x), y
+
+
+def flipping(samples):
+    x, y = default_collate(samples)
+    return x.flip(1), y
 
 
 def parsing(lines):
@@ -148,6 +158,7 @@ SCALING = {
     "a blank first sample": (
         lambda: DataLoader(labelled(X * Y[:, None]), 8, collate_fn=lambda s: (default_collate(s)[0] * 2, Y[: len(s)]))
     ),
+    "another order": (lambda: DataLoader(labelled(X), 8, collate_fn=flipping)),
     "bare samples": (lambda: DataLoader(list(X), 8, collate_fn=lambda s: scaling([(x, 1) for x in s]))),
     "a stream": (lambda: DataLoader(Streamed(labelled(X)), 8, collate_fn=scaling)),
     "no batch_size": (lambda: DataLoader(labelled(X), None, collate_fn=lambda sample: scaling([sample]))),
@@ -216,16 +227,72 @@ def test_a_dataset_of_ready_batches_gets_a_remedy():
     check_cav(study(net := mlp(), DataLoader(ready, None), NEGATIVES, (X, Y)), net)
 
 
-def test_a_wrapper_around_the_evaluated_loader_does_not_hide_its_collate_fn():
-    class Prefetcher:
-        def __init__(self, loader):
-            self.loader = loader
+class Wrapper:
+    def __init__(self, loader, **attributes):
+        vars(self).update(attributes, loader=loader)
 
-        def __iter__(self):
-            return iter(self.loader)
+    def __iter__(self):
+        return iter(self.loader)
 
-    net, data = mlp(), Prefetcher(DataLoader(labelled(X), 8, collate_fn=scaling))
+
+def test_a_wrapper_that_names_its_collate_fn_is_taken_at_its_word():
+    net, other = mlp(), DataLoader(labelled(X), 8, collate_fn=skipping)
+    data = Wrapper(DataLoader(labelled(X), 8, collate_fn=scaling), train=other, collate_fn=scaling)
     check_cav(study(net, labelled(CONCEPT), labelled(NEGATIVES), data), net, scaled(CONCEPT), scaled(NEGATIVES))
+
+
+@pytest.mark.parametrize("others", [{}, {"train": DataLoader(labelled(X))}])
+def test_any_other_wrapper_leaves_open_how_to_collate(others):
+    net, data = mlp(), Wrapper(DataLoader(labelled(X), 8, collate_fn=scaling), **others)
+    with pytest.raises(ValueError, match=r"Concept 'c' cannot be collated.*wrapper.*in a DataLoader"):
+        study(net, labelled(CONCEPT), labelled(NEGATIVES), data)
+    sets = (DataLoader(labelled(x), 8, collate_fn=scaling) for x in (CONCEPT, NEGATIVES))
+    check_cav(study(net, *sets, data), net, scaled(CONCEPT), scaled(NEGATIVES))
+
+
+class Record:
+    def __new__(cls, x, y):
+        return super().__new__(cls)
+
+    def __init__(self, x, y):
+        self.x, self.y = x, y
+
+    def __iter__(self):
+        return iter((self.x, self.y))
+
+
+class Pair(tuple):
+    def __new__(cls, x, y=0):
+        return super().__new__(cls, (x, y))
+
+
+class Frozen(dict):
+    def __init__(self, x, y):
+        super().__init__(x=x, y=y)
+
+    def __setitem__(self, *_):
+        raise TypeError("It is frozen.")
+
+    def __iter__(self):
+        return iter(self.values())
+
+
+@pytest.mark.parametrize("kind", [Record, Pair, Frozen])
+def test_samples_may_be_of_any_class(kind):
+    net, (concept, negatives, data) = mlp(), (Listed(kind(*a) for a in labelled(x)) for x in (CONCEPT, NEGATIVES, X))
+    loader = DataLoader(data, 8, collate_fn=lambda samples: scaling(list(map(tuple, samples))))
+    check_cav(study(net, concept, negatives, loader), net, scaled(CONCEPT), scaled(NEGATIVES))
+
+
+def test_an_array_that_the_samples_share_is_copied_once_for_a_batch():
+    def collate(samples):
+        copies.append(len({id(table) for *_, table in samples}))
+        return default_collate([sample[:2] for sample in samples])
+
+    copies, table = [], torch.ones(3)
+    concept, negatives, data = (Listed((*a, table) for a in labelled(x)) for x in (CONCEPT, NEGATIVES, X))
+    study(mlp(), concept, negatives, DataLoader(data, 8, collate_fn=collate))
+    assert set(copies) == {1}
 
 
 @pytest.mark.parametrize("form", [lambda x: x, lambda x: x.__call__], ids=["an object", "a method"])

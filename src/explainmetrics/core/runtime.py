@@ -35,13 +35,15 @@ class ExampleReader(Protocol[BatchT]):
 class Collation(NamedTuple):
     """The evaluated DataLoader's own ``collate_fn``, its ``batch_size`` if it has one, and its dataset.
 
-    Without ``takes_lists``, automatic batching is disabled, and the function gets one item of the dataset.
+    Without ``takes_lists``, automatic batching is disabled, and the function gets one item of the dataset. With
+    ``is_wrapped``, the batches pass through other code, which may change them.
     """
 
     collate_fn: CollateFn
     batch_size: int | None
     dataset: object
     takes_lists: bool = True
+    is_wrapped: bool = False
 
 
 class _Failure(NamedTuple):

@@ -1,5 +1,7 @@
 """Collating concept examples with a ``collate_fn`` of the user's own."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from copy import copy
 from functools import cached_property
 from types import MethodType
@@ -14,6 +16,7 @@ from explainmetrics.core.memory import is_out_of_memory
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Collation
 from explainmetrics.core.swallowed_errors import logging_errors
+from explainmetrics.core.types import CollateFn
 from explainmetrics.data.batch import is_bare
 from explainmetrics.data.loading.own_generators import OwnGenerators
 from explainmetrics.data.nested import is_array, is_numbers
@@ -42,9 +45,14 @@ class ExampleCollator:
         if self._applies is None:
             is_labelled = self._collation.takes_lists and not _is_bare(example)
             self._applies = is_labelled or self.applies_to_bare(example)
+        if self._applies and self._collation.is_wrapped:
+            raise ValueError(
+                f"{self._what} cannot be collated like the evaluated data, which is a wrapper around a DataLoader and "
+                f"may do more than its `collate_fn`. To say how to collate these examples, {_OWN_LOADER}"
+            )
         try:
             if self._applies:
-                return self._collate(list(map(_copied, samples)))
+                return self._collate_fn(_copied(samples))
             return mark_text_columns(default_collate([x for x in samples if x is not None]), is_collated=True)
         except Exception as error:  # from the user's own function, which may raise anything
             if is_out_of_memory(error):
@@ -53,16 +61,6 @@ class ExampleCollator:
                 f"{self._what} cannot be collated like the evaluated data ({error!r}). Its samples need the same form "
                 f"as those of the evaluated DataLoader, with any labels. Or {_OWN_LOADER}"
             ) from error
-
-    def _collate(self, samples: Any) -> object:
-        """Call the ``collate_fn``, and restore the attributes of its object, which training may share."""
-        collate_fn = self._collate_fn
-        owner = collate_fn.__self__ if isinstance(collate_fn, MethodType) else collate_fn
-        restore = save_attributes([owner] if isinstance(getattr(owner, "__dict__", None), dict) else [])
-        try:
-            return collate_fn(samples)
-        finally:
-            restore()
 
     def applies_to_bare(self, example: object) -> bool:
         """Check whether an example that may be finished is like the evaluated samples. Raise if that is unsafe."""
@@ -97,11 +95,21 @@ class ExampleCollator:
     def _changed_kinds(self, sample: object) -> set[tuple[int, bool]] | None:
         """Return the kinds of a sample's arrays whose values do not all reach the batch. None if it gives no batch."""
         with logging_errors("Collating a sample"), keep_random_state(None, 0):
-            if batch := _arrays_in(
-                self._collate([_copied(sample)] if self._collation.takes_lists else _copied(sample))
-            ):
+            copies: Any = _copied([sample])
+            if batch := _arrays_in(self._collate_fn(copies if self._collation.takes_lists else copies[0])):
                 return {_kind(x) for x in _arrays_in(sample) if not any(_holds_values(y, x) for y in batch)}
         return None
+
+
+@contextmanager
+def keeping_collator(collate_fn: CollateFn | None) -> Iterator[None]:
+    """Restore the attributes of a ``collate_fn``'s object on exit, since training may share it."""
+    owner = collate_fn.__self__ if isinstance(collate_fn, MethodType) else collate_fn
+    restore = save_attributes([owner] if isinstance(getattr(owner, "__dict__", None), dict) else [])
+    try:
+        yield
+    finally:
+        restore()
 
 
 def _is_bare(sample: object) -> bool:
@@ -113,17 +121,24 @@ def is_single(item: object) -> bool:
     return isinstance(item, list | tuple) and len(item) == 1 and not is_bare(item)
 
 
-def _copied(sample: object) -> object:
-    """Copy a sample, since a ``collate_fn`` may pop its entries or change its arrays in place."""
-    return copy(_with_own_arrays(sample))
+def _copied(samples: list[object]) -> list[object]:
+    """Copy samples, since a ``collate_fn`` may pop their entries or change their arrays in place."""
+    arrays: dict[int, object] = {}  # by id, as the samples may share a large one
 
+    def with_own_arrays(value: object, depth: int) -> object:
+        if isinstance(value, Tensor | np.ndarray):
+            if id(value) not in arrays:
+                arrays[id(value)] = value.clone() if isinstance(value, Tensor) else value.copy()
+            return arrays[id(value)]
+        parts = parts_of(value) if depth and not is_numbers(value) else {}
+        changes = {key: own for key, x in parts.items() if (own := with_own_arrays(x, depth - 1)) is not x}
+        return with_parts(value, changes) if changes else value
 
-def _with_own_arrays(value: object, depth: int = _DEPTH) -> object:
-    if isinstance(value, Tensor | np.ndarray):
-        return value.clone() if isinstance(value, Tensor) else value.copy()
-    parts = parts_of(value) if depth and not is_numbers(value) else {}
-    changes = {key: own for key, x in parts.items() if (own := _with_own_arrays(x, depth - 1)) is not x}
-    return with_parts(value, changes) if changes else value
+    with logging_errors("Copying the samples' arrays", raises_out_of_memory=True):  # a frozen class may refuse
+        samples = [with_own_arrays(x, _DEPTH) for x in samples]
+    with logging_errors("Copying the samples"):
+        samples = [x if isinstance(x, tuple) else copy(x) for x in samples]
+    return samples
 
 
 def _structure(sample: Any) -> object:
@@ -149,9 +164,10 @@ def _kind(array: Tensor) -> tuple[int, bool]:
 
 
 def _holds_values(batch: Tensor, array: Tensor) -> bool:
-    """Check whether all of an array's values occur in a batch, which padding, transposing and casting leave true."""
+    """Check whether a batch has an array's values: in their places, or anywhere if it is padded or transposed."""
     values = array.to(batch.dtype) if batch.is_floating_point() else array
-    return bool(torch.isin(values.cpu().double().nan_to_num(), batch.cpu().double().nan_to_num()).all())
+    values, batch = (x.cpu().double().nan_to_num().squeeze() for x in (values, batch))
+    return torch.equal(values, batch) if values.shape == batch.shape else bool(torch.isin(values, batch).all())
 
 
 def is_reversed(batch: object, other: object, size: int) -> bool:

@@ -1,8 +1,8 @@
 """Each concept's examples and negatives, and which of them share a source (a user's group, or near-duplicates)."""
 
 import os
-from collections.abc import Mapping, Sequence, Sized
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from contextlib import contextmanager
 from copy import copy
 from typing import NamedTuple, cast
 
@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from explainmetrics.concepts.concept import Concept, LabelledConcept
+from explainmetrics.concepts.examples.collating import keeping_collator
 from explainmetrics.concepts.examples.images import Transform, concept_folders
 from explainmetrics.concepts.examples.sets import ExampleSet
 from explainmetrics.concepts.examples.sources import find_sources
@@ -106,10 +107,13 @@ class ConceptSets:
             comparisons.append(Comparison(name, [members[name], *others], *table))
         return comparisons
 
-    def keeping_generators(self, runtime: Runtime) -> AbstractContextManager[None]:
-        """Restore the loaders' own generators on exit, and not after each set, since sets may share one."""
+    @contextmanager
+    def keeping_state(self, runtime: Runtime) -> Iterator[None]:
+        """Restore the loaders' own generators and the collator on exit, and not after each set, as sets share them."""
         loaded = dict(enumerate(examples.loaded for examples in self.sets))  # a long list would be cut short
-        return OwnGenerators(loaded, runtime.collation and runtime.collation.collate_fn).kept()
+        collate_fn = None if runtime.collation is None else runtime.collation.collate_fn
+        with OwnGenerators(loaded, collate_fn).kept(), keeping_collator(collate_fn):
+            yield
 
     def choose_batches(self, runtime: Runtime) -> None:
         """Fit each set's batches to its ``collate_fn``. A set with ``groups`` or a table must keep its order."""

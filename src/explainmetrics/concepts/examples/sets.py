@@ -176,8 +176,8 @@ class ExampleSet:
     ) -> Iterator[tuple[int, Batch]]:
         """Yield every ``step``-th batch from ``first``, with its index. A stream's others are loaded and dropped.
 
-        Random augmentations depend on the seed, the set and the batch. A stream's own generators are not seeded, since
-        their state may define its order. Call this inside ``ConceptSets.keeping_generators``.
+        Draws from the global generators depend on the seed, the set and the batch. A dataset's own generators are not
+        seeded, since their state may define its samples. Call this inside ``ConceptSets.keeping_state``.
         """
         source, device = self._loader(runtime), runtime.device
         # Seeding a device disturbs cuDNN, so seed it only once loading is seen to use its random generator.

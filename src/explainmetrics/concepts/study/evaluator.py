@@ -88,7 +88,7 @@ class TCAVEvaluator(Evaluator):
                 with logging_errors("Looking for weights that train"):
                     self.trained_layers = trainable_layers_by_forward(self.model, self.model.prepare(first))
         else:
-            with study.concepts.keeping_generators(self._runtime):
+            with study.concepts.keeping_state(self._runtime):
                 directions = self._fit(study.concepts, first)
         self._directions = dict(zip(self._layers, directions, strict=True))
         self._sums = [self._empty_sums() for _ in range(sources)]

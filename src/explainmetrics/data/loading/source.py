@@ -79,13 +79,15 @@ class Source:
     @property
     def collation(self) -> Collation | None:
         """How the loader makes its batches, if that is by a function of the user's own. A wrapper may hold it."""
-        loader = self._loader
-        if not isinstance(loader, DataLoader):
-            inner = [x for x in getattr(loader, "__dict__", {}).values() if isinstance(x, DataLoader)]
-            loader = next(iter(inner), None)
-        if not isinstance(loader, DataLoader) or loader.collate_fn in PLAIN_COLLATE_FNS:
-            return None
-        return Collation(loader.collate_fn, loader.batch_size, loader.dataset, loader.batch_sampler is not None)
+        held = [self._loader, *getattr(self._loader, "__dict__", {}).values()]
+        loaders = [x for x in held if isinstance(x, DataLoader)]
+        # Fabric's wrapper, for one, presents the loader's `collate_fn` as its own.
+        named = [x for x in loaders if x.collate_fn is getattr(self._loader, "collate_fn", None)]
+        for loader in named[:1] or loaders:
+            if loader.collate_fn not in PLAIN_COLLATE_FNS:
+                takes_lists = loader.batch_sampler is not None
+                return Collation(loader.collate_fn, loader.batch_size, loader.dataset, takes_lists, not named)
+        return None
 
     def find_padding(self) -> None:
         """Find the samples that a custom distributed sampler will repeat. Call on every rank, before the run."""
