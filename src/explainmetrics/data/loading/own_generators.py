@@ -16,8 +16,8 @@ from explainmetrics.core.swallowed_errors import logging_errors
 from explainmetrics.data.loading.references import MOST_ITEMS, reachable
 
 Generator = torch.Generator | np.random.Generator | np.random.RandomState | Random
-Table = Any  # one of `_TABLES`
-_TABLES = (dict, defaultdict, list, set)
+Container = Any  # one of `_CONTAINERS`
+_CONTAINERS = (dict, defaultdict, list, set)
 _MODULE_INTERNALS = set(vars(torch.nn.Module()))
 _MOST_OWNERS = 1000  # the nearest ones, since each is copied for every batch
 
@@ -33,7 +33,7 @@ class OwnGenerators:
         found = reachable(data, code, Generator) if owns_global_generators() else []
         self._generators = [x for x in found if issubclass(type(x), Generator) and _has_state(x)]
         owners = (x for x in found if type(x).__dictoffset__ and not issubclass(type(x), type))
-        self._owners = list(map(_tables_of, islice(owners, _MOST_OWNERS)))
+        self._owners = list(map(_containers_of, islice(owners, _MOST_OWNERS)))
 
     @contextmanager
     def kept(self) -> Iterator[None]:
@@ -42,43 +42,43 @@ class OwnGenerators:
         An object that stores a new generator, as on first use, is restored whole, so that it will make one again.
         """
         states = list(map(_state_of, self._generators))
-        contents = [list(map(_copy, tables)) for tables in self._owners]
+        contents = [list(map(_copy, containers)) for containers in self._owners]
         try:
             yield
         finally:
             for generator, state in zip(self._generators, states, strict=True):
                 _assign(generator, state)
-            for tables, before in zip(self._owners, contents, strict=True):
-                if any(map(_has_new_generator, tables, before)):
-                    _refill(tables, before)
+            for containers, before in zip(self._owners, contents, strict=True):
+                if any(map(_has_new_generator, containers, before)):
+                    _refill(containers, before)
 
 
-def _tables_of(owner: object) -> list[Table]:
+def _containers_of(owner: object) -> list[Container]:
     """Return the dict of an object's attributes, and the small containers among them."""
     try:
         attributes = vars(owner)
-        inner = [x for name, x in dict.items(attributes) if type(x) in _TABLES and name not in _MODULE_INTERNALS]
+        inner = [x for name, x in dict.items(attributes) if type(x) in _CONTAINERS and name not in _MODULE_INTERNALS]
     except Exception:  # a proxy's `__dict__` may be anything, or raise anything
         return []
     return [attributes, *(x for x in inner if len(x) <= MOST_ITEMS)]
 
 
-def _copy(table: Table) -> Table:
-    return dict.copy(table) if isinstance(table, dict) else table.copy()  # an attribute may be named `copy`
+def _copy(container: Container) -> Container:
+    return dict.copy(container) if isinstance(container, dict) else container.copy()  # an attribute may be named `copy`
 
 
-def _has_new_generator(table: Table, before: Table) -> bool:
-    now, then = (dict.values(table), before.values()) if isinstance(table, dict) else (table, before)
+def _has_new_generator(container: Container, before: Container) -> bool:
+    now, then = (dict.values(container), before.values()) if isinstance(container, dict) else (container, before)
     if len(now) == len(then) and all(map(is_, now, then)):
         return False
     return any(issubclass(type(x), Generator) and all(x is not earlier for earlier in then) for x in now)
 
 
-def _refill(tables: list[Table], contents: list[Table]) -> None:
-    for table, content in zip(tables, contents, strict=True):
+def _refill(containers: list[Container], contents: list[Container]) -> None:
+    for container, content in zip(containers, contents, strict=True):
         kind: Any = type(content)
-        kind.clear(table)
-        (kind.extend if kind is list else kind.update)(table, content)
+        kind.clear(container)
+        (kind.extend if kind is list else kind.update)(container, content)
 
 
 def _has_state(generator: Generator) -> bool:
