@@ -62,6 +62,15 @@ class Shuffling:
         return iter(self.rng.permutation(len(X)).tolist())
 
 
+class RestartingBatches(Shuffling):
+    def __iter__(self):
+        self.batches = iter(np.array_split(self.rng.permutation(len(X)), 5))
+        return self
+
+    def __next__(self):
+        return next(self.batches).tolist()
+
+
 class SharedByTheClass:
     """As MONAI's transforms are."""
 
@@ -101,6 +110,7 @@ LOADERS = {
     "a transform's class": lambda: DataLoader(Noisy(SharedByTheClass()), 4),
     "a stream": lambda: DataLoader(NoisyStream(Noise()), 4),
     "a sampler": lambda: DataLoader(PAIRS, 4, sampler=Shuffling()),
+    "a batch sampler that is its own iterator": lambda: DataLoader(PAIRS, batch_sampler=RestartingBatches()),
 }
 
 
@@ -261,12 +271,26 @@ def test_streams_that_share_a_generator_get_different_draws():
     assert not torch.allclose(*report.cavs["net.1"].vectors, atol=1e-3)
 
 
-@pytest.mark.parametrize("in_loader", [False, True])
-def test_a_running_iterator_goes_on_from_call_to_call(in_loader):
-    noise, samples = Noise(), list(PAIRS)
-    loader = DataLoader([samples, samples], None, collate_fn=noise.collate)
-    batches = iter(loader) if in_loader else ((noise(X), Y) for _ in range(2))
-    first, second = (em.evaluate(Model(), islice(batches, 1), em.Sparseness(), progress=False) for _ in range(2))
+class Endless(Noise):
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        return self(X), Y
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda noise: ((noise(X), Y) for _ in range(4)),
+        lambda noise: iter(DataLoader([list(PAIRS)] * 4, None, collate_fn=noise.collate)),
+        lambda noise: islice(noise, 4),
+        lambda noise: noise,
+    ],
+)
+def test_a_running_iterator_goes_on_from_call_to_call(make):
+    batches = make(Endless())
+    first, second = (em.evaluate(Model(), batches, em.Sparseness(), max_batches=1, progress=False) for _ in range(2))
     assert first.rows[0].mean != second.rows[0].mean
 
 

@@ -25,7 +25,7 @@ MOST_ITEMS, _MOST_ATTRIBUTES = 64, 1000  # a longer list or dict holds samples, 
 _MOST_OBJECTS = 100_000
 
 
-def reachable(data: object, code: object, wanted: UnionType) -> list[Any]:
+def reachable(data: object, code: object, wanted: type | UnionType) -> list[Any]:
     """Return the objects that ``data`` and ``code`` lead to. The search from ``code`` enters no dataset.
 
     Of an installed library's globals and class attributes, only the ``wanted`` kinds count, as others lead all over it.
@@ -46,12 +46,13 @@ def reachable(data: object, code: object, wanted: UnionType) -> list[Any]:
 def _is_entered(kind: type, enters_data: bool) -> bool:
     if issubclass(kind, _NOT_ENTERED) or (not enters_data and issubclass(kind, Dataset | DataLoader)):
         return False
-    if hasattr(kind, "__next__") and not issubclass(kind, Dataset | Sampler):  # a running iterator cannot be rewound
+    # A running iterator cannot be rewound. The user's own class may be a sampler that restarts itself.
+    if hasattr(kind, "__next__") and not (issubclass(kind, Dataset | Sampler) or _is_users(kind.__module__)):
         return False
     return all(base.__name__ != "Trainer" for base in kind.__mro__)  # Lightning's or Hugging Face's leads to everything
 
 
-def _held_by(item: Any, wanted: UnionType) -> Iterable[object]:
+def _held_by(item: Any, wanted: type | UnionType) -> Iterable[object]:
     kind = type(item)
     if kind is FunctionType:
         others = item.__closure__, item.__defaults__, item.__kwdefaults__
@@ -76,7 +77,7 @@ def _names_in(code: CodeType) -> Iterator[str]:
             yield from _names_in(inner)
 
 
-def _narrowed(members: list[object], module: str, kinds: UnionType) -> list[object]:
+def _narrowed(members: list[object], module: str, kinds: type | UnionType) -> list[object]:
     return members if _is_users(module) else [x for x in members if issubclass(type(x), kinds)]
 
 

@@ -5,9 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 
 import torch
+from torch.utils.data import Dataset
 from tqdm.auto import tqdm
 
 from explainmetrics.core.randomness import keep_random_state
@@ -44,9 +45,10 @@ def run(
     With ``regions``, a tuple of three means ``(inputs, labels, regions)`` and not three batches.
     """
     lead, has_shards = evaluators[0], is_sharded(owner(model))
+    goes_on = isinstance(data, Iterator) and not isinstance(data, Dataset)  # so its draws must not repeat
     with (
         runtime.failing_together(),
-        OwnGenerators(data, model).kept(),
+        OwnGenerators(None if goes_on else data, model).kept(),
         keep_random_state(runtime.device),
         torch.inference_mode(False),
         torch.no_grad(),
@@ -91,7 +93,8 @@ def _read_batches(
 ) -> Iterator[Readings]:
     """Yield the non-empty batches until every evaluator has failed or reached ``max_batches``."""
     total = min(filter(None, (source.length, evaluators[0].max_batches)), default=None)
-    for item in tqdm(iter(source), title, total, leave=False, disable=title is None):
+    items = islice(source, None)  # tqdm would close the user's generator, which may go on
+    for item in tqdm(items, title, total, leave=False, disable=title is None):
         if readings := {evaluator: batch for evaluator, batch in runner.read(item).items() if batch.size != 0}:
             yield readings
         if not any(runner.takes(evaluator, source.number + 1) for evaluator in evaluators):
