@@ -1,10 +1,6 @@
 """Collating concept examples with a ``collate_fn`` of the user's own."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from copy import copy
 from functools import cached_property
-from types import MethodType
 from typing import Any
 
 import numpy as np
@@ -12,20 +8,18 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset, default_collate
 
+from explainmetrics.concepts.examples.protecting import DEPTH, copied
 from explainmetrics.core.memory import is_out_of_memory
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Collation
 from explainmetrics.core.swallowed_errors import logging_errors
-from explainmetrics.core.types import CollateFn
 from explainmetrics.data.batch import is_bare
 from explainmetrics.data.loading.own_generators import OwnGenerators
 from explainmetrics.data.nested import is_array, is_numbers
-from explainmetrics.data.objects import parts_of, tensors_by_path, with_parts
+from explainmetrics.data.objects import parts_of, tensors_by_path
 from explainmetrics.data.texts import mark_text_columns
-from explainmetrics.model.execution.state_guard import save_attributes
 
 _TRIALS = 4
-_DEPTH = 3  # of the containers and objects around a sample's arrays
 _OWN_LOADER = "wrap them in a DataLoader, with the `collate_fn` that they need, or with none if they are finished."
 
 
@@ -52,7 +46,7 @@ class ExampleCollator:
             )
         try:
             if self._applies:
-                return self._collate_fn(_copied(samples))
+                return self._collate_fn(copied(samples))
             return mark_text_columns(default_collate([x for x in samples if x is not None]), is_collated=True)
         except Exception as error:  # from the user's own function, which may raise anything
             if is_out_of_memory(error):
@@ -95,21 +89,10 @@ class ExampleCollator:
     def _changed_kinds(self, sample: object) -> set[tuple[int, bool]] | None:
         """Return the kinds of a sample's arrays whose values do not all reach the batch. None if it gives no batch."""
         with logging_errors("Collating a sample"), keep_random_state(None, 0):
-            copies: Any = _copied([sample])
+            copies: Any = copied([sample])
             if batch := _arrays_in(self._collate_fn(copies if self._collation.takes_lists else copies[0])):
                 return {_kind(x) for x in _arrays_in(sample) if not any(_holds_values(y, x) for y in batch)}
         return None
-
-
-@contextmanager
-def keeping_collator(collate_fn: CollateFn | None) -> Iterator[None]:
-    """Restore the attributes of a ``collate_fn``'s object on exit, since training may share it."""
-    owner = collate_fn.__self__ if isinstance(collate_fn, MethodType) else collate_fn
-    restore = save_attributes([owner] if isinstance(getattr(owner, "__dict__", None), dict) else [])
-    try:
-        yield
-    finally:
-        restore()
 
 
 def _is_bare(sample: object) -> bool:
@@ -121,26 +104,6 @@ def is_single(item: object) -> bool:
     return isinstance(item, list | tuple) and len(item) == 1 and not is_bare(item)
 
 
-def _copied(samples: list[object]) -> list[object]:
-    """Copy samples, since a ``collate_fn`` may pop their entries or change their arrays in place."""
-    arrays: dict[int, object] = {}  # by id, as the samples may share a large one
-
-    def with_own_arrays(value: object, depth: int) -> object:
-        if isinstance(value, Tensor | np.ndarray):
-            if id(value) not in arrays:
-                arrays[id(value)] = value.clone() if isinstance(value, Tensor) else value.copy()
-            return arrays[id(value)]
-        parts = parts_of(value) if depth and not is_numbers(value) else {}
-        changes = {key: own for key, x in parts.items() if (own := with_own_arrays(x, depth - 1)) is not x}
-        return with_parts(value, changes) if changes else value
-
-    with logging_errors("Copying the samples' arrays", raises_out_of_memory=True):  # a frozen class may refuse
-        samples = [with_own_arrays(x, _DEPTH) for x in samples]
-    with logging_errors("Copying the samples"):
-        samples = [x if isinstance(x, tuple) else copy(x) for x in samples]
-    return samples
-
-
 def _structure(sample: Any) -> object:
     if is_array(sample) or is_numbers(sample):
         return np.ndim(sample)
@@ -149,7 +112,7 @@ def _structure(sample: Any) -> object:
     return str if isinstance(sample, str) else None
 
 
-def _arrays_in(value: object, depth: int = _DEPTH) -> list[Tensor]:
+def _arrays_in(value: object, depth: int = DEPTH) -> list[Tensor]:
     """Return the arrays and lists of numbers in a sample or batch, as tensors. Scalars are left out."""
     if isinstance(value, Tensor):
         return [value] if value.ndim else []
