@@ -1,5 +1,7 @@
 """Concept examples beside a collate_fn of the user's own."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -209,7 +211,7 @@ def test_a_collate_fn_that_works_in_place_leaves_the_examples_as_they_were(conve
             x -= 1
         return default_collate(samples)
 
-    net, sets = mlp(), [[(convert(row), 0) for row in x] for x in (CONCEPT, NEGATIVES)]
+    net, sets = mlp(), [[(convert(row), 0) for row in x] * 2 for x in (CONCEPT, NEGATIVES)]
     for _ in range(2):
         data = DataLoader(labelled(X.clone()), 8, collate_fn=shifting)
         check_cav(study(net, *sets, data), net, CONCEPT - 1, NEGATIVES - 1)
@@ -289,13 +291,13 @@ def test_an_array_that_the_samples_share_is_copied_once_for_a_batch():
         copies.append(len({id(table) for *_, table in samples}))
         return default_collate([sample[:2] for sample in samples])
 
-    copies, table = [], torch.ones(3)
+    copies, table = [], torch.ones(2**21)
     concept, negatives, data = (Listed((*a, table) for a in labelled(x)) for x in (CONCEPT, NEGATIVES, X))
     study(mlp(), concept, negatives, DataLoader(data, 8, collate_fn=collate))
     assert set(copies) == {1}
 
 
-@pytest.mark.parametrize("form", [lambda x: x, lambda x: x.__call__], ids=["an object", "a method"])
+@pytest.mark.parametrize("form", [lambda x: x, lambda x: x.__call__, partial, lambda x: partial(type(x).__call__, x)])
 def test_a_collator_does_not_remember_the_examples(form):
     class Counting:
         def __init__(self):

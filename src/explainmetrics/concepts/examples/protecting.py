@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import copy
+from functools import partial
 from types import MethodType
 
 import numpy as np
@@ -15,34 +16,55 @@ from explainmetrics.data.objects import parts_of, with_parts
 from explainmetrics.model.execution.state_guard import save_attributes
 
 DEPTH = 3  # of the containers and objects around a sample's arrays
+_LARGE = 2**20  # elements
 
 
 @contextmanager
 def keeping_collator(collate_fn: CollateFn | None) -> Iterator[None]:
     """Restore the attributes of a ``collate_fn``'s object on exit, since training may share it."""
-    owner = collate_fn.__self__ if isinstance(collate_fn, MethodType) else collate_fn
-    restore = save_attributes([owner] if isinstance(getattr(owner, "__dict__", None), dict) else [])
+    restore = save_attributes(_owners(collate_fn))
     try:
         yield
     finally:
         restore()
 
 
+def _owners(function: object) -> list[object]:
+    if isinstance(function, partial):
+        return [x for part in (function.func, *function.args, *function.keywords.values()) for x in _owners(part)]
+    owner = function.__self__ if isinstance(function, MethodType) else function
+    return [owner] if callable(function) and isinstance(getattr(owner, "__dict__", None), dict) else []
+
+
 def copied(samples: list[object]) -> list[object]:
-    """Copy samples, since a ``collate_fn`` may pop their entries or change their arrays in place."""
-    arrays: dict[int, object] = {}  # by id, as the samples may share a large one
+    """Copy samples, since a ``collate_fn`` may pop their entries or change their arrays in place.
 
-    def with_own_arrays(value: object, depth: int) -> object:
-        if isinstance(value, Tensor | np.ndarray):
-            if id(value) not in arrays:
-                arrays[id(value)] = value.clone() if isinstance(value, Tensor) else value.copy()
-            return arrays[id(value)]
-        parts = parts_of(value) if depth and not is_numbers(value) else {}
-        changes = {key: own for key, x in parts.items() if (own := with_own_arrays(x, depth - 1)) is not x}
-        return with_parts(value, changes) if changes else value
-
+    A large array that every sample holds, such as a table of embeddings, is copied only once.
+    """
     with logging_errors("Copying the samples' arrays", raises_out_of_memory=True):  # a frozen class may refuse
-        samples = [with_own_arrays(x, DEPTH) for x in samples]
+        first, *others = (_large_arrays(x) for x in samples if x is not None)
+        shared = {key: _with_own_arrays(x, {}) for key, x in first.items() if all(key in other for other in others)}
+        samples = [_with_own_arrays(x, shared) for x in samples]
     with logging_errors("Copying the samples"):
         samples = [x if isinstance(x, tuple) else copy(x) for x in samples]
     return samples
+
+
+def _large_arrays(value: object, depth: int = DEPTH) -> dict[int, object]:
+    if isinstance(value, Tensor | np.ndarray):
+        return {id(value): value} if (value.numel() if isinstance(value, Tensor) else value.size) >= _LARGE else {}
+    return {key: x for part in _parts(value, depth).values() for key, x in _large_arrays(part, depth - 1).items()}
+
+
+def _with_own_arrays(value: object, shared: dict[int, object], depth: int = DEPTH) -> object:
+    if id(value) in shared:
+        return shared[id(value)]
+    if isinstance(value, Tensor | np.ndarray):
+        return value.clone() if isinstance(value, Tensor) else value.copy()
+    parts = _parts(value, depth)
+    changes = {key: own for key, x in parts.items() if (own := _with_own_arrays(x, shared, depth - 1)) is not x}
+    return with_parts(value, changes) if changes else value
+
+
+def _parts(value: object, depth: int) -> dict[object, object]:
+    return parts_of(value) if depth and not is_numbers(value) else {}
