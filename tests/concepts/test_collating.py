@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.nn.functional import normalize
 from torch.utils.data import ChainDataset, DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
+from tqdm import tqdm
 
 import explainmetrics as em
 from explainmetrics.callbacks import SparsenessCallback, TCAVCallback
@@ -243,9 +244,26 @@ def test_a_wrapper_that_names_its_collate_fn_is_taken_at_its_word():
     check_cav(study(net, labelled(CONCEPT), labelled(NEGATIVES), data), net, scaled(CONCEPT), scaled(NEGATIVES))
 
 
-@pytest.mark.parametrize("others", [{}, {"train": DataLoader(labelled(X))}])
-def test_any_other_wrapper_leaves_open_how_to_collate(others):
-    net, data = mlp(), Wrapper(DataLoader(labelled(X), 8, collate_fn=scaling), **others)
+def test_a_progress_bar_does_not_hide_the_collate_fn():
+    net, data = mlp(), tqdm(DataLoader(labelled(X), 8, collate_fn=scaling), disable=True)
+    check_cav(study(net, labelled(CONCEPT), labelled(NEGATIVES), data), net, scaled(CONCEPT), scaled(NEGATIVES))
+
+
+class Pipeline:
+    """As WebDataset's loader is."""
+
+    def __init__(self, *stages):
+        self.stages = list(stages)
+
+    def __iter__(self):
+        return iter(self.stages[0])
+
+
+@pytest.mark.parametrize(
+    "wrap", [Wrapper, partial(Wrapper, train=DataLoader(labelled(X))), lambda x: Wrapper(Wrapper(x)), Pipeline]
+)
+def test_any_other_wrapper_leaves_open_how_to_collate(wrap):
+    net, data = mlp(), wrap(DataLoader(labelled(X), 8, collate_fn=scaling))
     with pytest.raises(ValueError, match=r"Concept 'c' cannot be collated.*wrapper.*in a DataLoader"):
         study(net, labelled(CONCEPT), labelled(NEGATIVES), data)
     sets = (DataLoader(labelled(x), 8, collate_fn=scaling) for x in (CONCEPT, NEGATIVES))

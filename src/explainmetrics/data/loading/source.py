@@ -25,6 +25,7 @@ from explainmetrics.core.runtime import Collation, Runtime
 from explainmetrics.core.types import Data
 from explainmetrics.data.batch import Batch, Extent, read_batch
 from explainmetrics.data.loading.batching import Piece, batches_of, mark_loader_text_columns
+from explainmetrics.data.loading.collation import find_collation
 from explainmetrics.data.loading.loaders import (
     RecordedDraws,
     has_stock_iteration,
@@ -78,16 +79,8 @@ class Source:
 
     @property
     def collation(self) -> Collation | None:
-        """How the loader makes its batches, if that is by a function of the user's own. A wrapper may hold it."""
-        held = [self._loader, *getattr(self._loader, "__dict__", {}).values()]
-        loaders = [x for x in held if isinstance(x, DataLoader)]
-        # Fabric's wrapper, for one, presents the loader's `collate_fn` as its own.
-        named = [x for x in loaders if x.collate_fn is getattr(self._loader, "collate_fn", None)]
-        for loader in named[:1] or loaders:
-            if loader.collate_fn not in PLAIN_COLLATE_FNS:
-                takes_lists = loader.batch_sampler is not None
-                return Collation(loader.collate_fn, loader.batch_size, loader.dataset, takes_lists, not named)
-        return None
+        """How the loader makes its batches, if that is by a function of the user's own."""
+        return find_collation(self._loader)
 
     def find_padding(self) -> None:
         """Find the samples that a custom distributed sampler will repeat. Call on every rank, before the run."""
