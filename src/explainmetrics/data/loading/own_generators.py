@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
-from itertools import islice
+from itertools import chain, islice
 from operator import is_
 from random import Random
 from typing import Any
@@ -34,6 +34,8 @@ class OwnGenerators:
         self._generators = [x for x in found if issubclass(type(x), Generator) and _has_state(x)]
         owners = (x for x in found if type(x).__dictoffset__ and not issubclass(type(x), type))
         self._owners = list(map(_containers_of, islice(owners, _MOST_OWNERS)))
+        self._containers = list(chain.from_iterable(self._owners))
+        self._values = list(map(_values_of, self._containers))  # live views
 
     @contextmanager
     def kept(self) -> Iterator[None]:
@@ -42,15 +44,20 @@ class OwnGenerators:
         An object that stores a new generator, as on first use, is restored whole, so that it will make one again.
         """
         states = list(map(_state_of, self._generators))
-        contents = [list(map(_copy, containers)) for containers in self._owners]
+        contents = {id(x): _copy(x) for x in self._containers}
         try:
             yield
         finally:
             for generator, state in zip(self._generators, states, strict=True):
                 _assign(generator, state)
-            for containers, before in zip(self._owners, contents, strict=True):
-                if any(map(_has_new_generator, containers, before)):
-                    _refill(containers, before)
+            if self._holds_a_generator():  # most models hold none, and this runs for every batch
+                for containers in self._owners:
+                    before = [contents[id(x)] for x in containers]
+                    if any(map(_has_new_generator, containers, before)):
+                        _refill(containers, before)
+
+    def _holds_a_generator(self) -> bool:
+        return any(issubclass(kind, Generator) for kind in set(map(type, chain.from_iterable(self._values))))
 
 
 def _containers_of(owner: object) -> list[Container]:
@@ -67,8 +74,12 @@ def _copy(container: Container) -> Container:
     return dict.copy(container) if isinstance(container, dict) else container.copy()  # an attribute may be named `copy`
 
 
+def _values_of(container: Container) -> Container:
+    return dict.values(container) if isinstance(container, dict) else container
+
+
 def _has_new_generator(container: Container, before: Container) -> bool:
-    now, then = (dict.values(container), before.values()) if isinstance(container, dict) else (container, before)
+    now, then = _values_of(container), _values_of(before)
     if len(now) == len(then) and all(map(is_, now, then)):
         return False
     return any(issubclass(type(x), Generator) and all(x is not earlier for earlier in then) for x in now)
