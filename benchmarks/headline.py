@@ -100,5 +100,5 @@ def main(device):
     deep = nn.Sequential(*blocks, nn.Flatten(), nn.Linear(512, 4))
     for convolution in blocks[::3]:
         nn.init.kaiming_normal_(convolution.weight)  # or the gradients would vanish
-    validation(device, "the deep net", deep.eval(), 120, torch.randn(512, 8, 8, 8), 8, 5)
-    validation(device, "ResNet-18", resnet(device), 3, torch.randn(128, 3, 64, 64), 16, 2)
+    validation(device, "the deep net", deep.eval(), 120, torch.randn(512, 8, 8, 8), 8, 9)
+    validation(device, "ResNet-18", resnet(device), 3, torch.randn(128, 3, 64, 64), 16, 7)
