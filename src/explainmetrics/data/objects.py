@@ -44,7 +44,7 @@ def with_parts(value: T, changes: Mapping[Any, object]) -> T:
             changed[key] = part
         return cast(T, changed)
     parts = {**parts_of(value), **changes}
-    new = next(base.__new__ for base in kind.__mro__ if not inspect.isfunction(base.__new__))
+    new = _builtin_new(kind)
     if isinstance(value, tuple):
         changed = new(kind, parts.values())
         getattr(changed, "__dict__", {}).update(getattr(value, "__dict__", {}))
@@ -86,6 +86,11 @@ def map_object_tensors(value: T, function: Callable[[Tensor], Tensor], depth: in
 
 def holds_tensors(value: object) -> bool:
     return next(tensors_by_path(value), None) is not None
+
+
+def _builtin_new(kind: Any) -> Callable[..., Any]:
+    """Return the ``__new__`` of the built-in class that ``kind`` extends. ``__base__`` passes over mixins."""
+    return _builtin_new(kind.__base__) if inspect.isfunction(kind.__new__) else kind.__new__
 
 
 def _slots(kind: type) -> Iterator[tuple[str, MemberDescriptorType]]:
