@@ -114,6 +114,8 @@ class Runner:
         return covers_regions and (options.unpack, options.mask) == (earlier_options.unpack, earlier_options.mask)
 
     def _runtime_for(self, evaluator: Evaluator) -> Runtime:
+        if not evaluator.has_examples:  # only they need the collation, which may take a search to find
+            return self.runtime
         return replace(self.runtime, collation=self.runtime.collation or self.sources[0].collation)
 
     def _read(self, evaluator: Evaluator, item: object, source: Source) -> Batch:
