@@ -42,12 +42,19 @@ def copied(samples: list[object]) -> list[object]:
     A large array that every sample holds, such as a table of embeddings, is copied only once.
     """
     with logging_errors("Copying the samples' arrays", raises_out_of_memory=True):  # a frozen class may refuse
-        first, *others = (_large_arrays(x) for x in samples if x is not None)
-        shared = {key: _with_own_arrays(x, {}) for key, x in first.items() if all(key in other for other in others)}
+        shared = {key: _with_own_arrays(x, {}) for key, x in _large_arrays_in_all(samples).items()}
         samples = [_with_own_arrays(x, shared) for x in samples]
     with logging_errors("Copying the samples"):
         samples = [x if isinstance(x, tuple) else copy(x) for x in samples]
     return samples
+
+
+def _large_arrays_in_all(samples: list[object]) -> dict[int, object]:
+    found = (_large_arrays(x) for x in samples if x is not None)
+    common = next(found, {})
+    while common and (other := next(found, None)) is not None:
+        common = {key: x for key, x in common.items() if key in other}
+    return common
 
 
 def _large_arrays(value: object, depth: int = DEPTH) -> dict[int, object]:
