@@ -16,6 +16,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 CALL_METHODS = ("_call_impl", "_compiled_call_impl", "forward", "__getstate__")
+MODULE_INTERNALS = frozenset(vars(nn.Module()))  # the attributes that every module has, such as its hooks
 
 
 def uncompiled(function: Callable[P, T]) -> Callable[P, T]:

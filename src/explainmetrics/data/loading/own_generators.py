@@ -13,12 +13,12 @@ import torch
 
 from explainmetrics.core.randomness import owns_global_generators
 from explainmetrics.core.swallowed_errors import logging_errors
+from explainmetrics.core.torch_private import MODULE_INTERNALS
 from explainmetrics.data.loading.references import MOST_ITEMS, reachable
 
 Generator = torch.Generator | np.random.Generator | np.random.RandomState | Random
 Container = Any  # one of `_CONTAINERS`
 _CONTAINERS = (dict, defaultdict, list, set)
-_MODULE_INTERNALS = set(vars(torch.nn.Module()))
 _MOST_OWNERS = 1000  # the nearest ones, since each is copied for every batch
 
 
@@ -64,7 +64,7 @@ def _containers_of(owner: object) -> list[Container]:
     """Return the dict of an object's attributes, and the small containers among them."""
     try:
         attributes = vars(owner)
-        inner = [x for name, x in dict.items(attributes) if type(x) in _CONTAINERS and name not in _MODULE_INTERNALS]
+        inner = [x for name, x in dict.items(attributes) if type(x) in _CONTAINERS and name not in MODULE_INTERNALS]
     except Exception:  # a proxy's `__dict__` may be anything, or raise anything
         return []
     return [attributes, *(x for x in inner if len(x) <= MOST_ITEMS)]

@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.nn.modules.lazy import LazyModuleMixin
 from torchmetrics import Metric
 
-from explainmetrics.core.torch_private import CALL_METHODS, buffer_slots, version_of
+from explainmetrics.core.torch_private import CALL_METHODS, MODULE_INTERNALS, buffer_slots, version_of
 from explainmetrics.model.execution.modes import are_sharded
 from explainmetrics.model.execution.parts import Parts, has_any
 from explainmetrics.model.execution.state_guard import CONTAINERS, is_copied, is_lazy
 
-_NO_STATE = frozenset((*vars(nn.Module()), *CALL_METHODS, "validation_step", "test_step"))
+_NO_STATE = frozenset((*MODULE_INTERNALS, *CALL_METHODS, "validation_step", "test_step"))
 _IMMUTABLE = frozenset((bool, int, float, str, tuple, type(None)))
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from explainmetrics.core.torch_private import (
+    MODULE_INTERNALS,
     TorchDispatchMode,
     buffer_slots,
     copy_each,
@@ -23,7 +24,6 @@ from explainmetrics.data.nested import tensors_in
 from explainmetrics.model.execution.parts import Parts, has_any, has_lazy
 
 CONTAINERS = (list, dict, defaultdict, deque)  # the attributes whose contents are saved too
-_MODULE_INTERNALS = set(vars(nn.Module()))
 _COPIED_UP_TO = 2**20  # elements; larger buffers are treated like weights, and copied only when they are written
 _keys = methodcaller("keys")
 _dtype_and_shape = attrgetter("dtype", "shape")
@@ -254,7 +254,7 @@ def save_attributes(objects: Iterable[object]) -> Callable[[], None]:
         x
         for namespace in attributes
         for name, x in namespace.items()
-        if name not in _MODULE_INTERNALS and type(x) in CONTAINERS
+        if name not in MODULE_INTERNALS and type(x) in CONTAINERS
     ]
     contents = [(container, copy(container)) for container in (*attributes, *containers)]
 
