@@ -10,8 +10,8 @@ import numpy as np
 from torch import Tensor
 
 from explainmetrics.concepts.concept import Concept, LabelledConcept
+from explainmetrics.concepts.examples.collator_state import keeping_collator
 from explainmetrics.concepts.examples.images import Transform, concept_folders
-from explainmetrics.concepts.examples.protecting import keeping_collator
 from explainmetrics.concepts.examples.sets import ExampleSet
 from explainmetrics.concepts.examples.sources import find_sources
 from explainmetrics.concepts.fitting.contrasts import check_size

@@ -1,39 +1,16 @@
-"""Keeping the user's samples and collator as they were, though a ``collate_fn`` changes them."""
+"""Keeping the user's samples as they were, though a ``collate_fn`` changes them."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from copy import copy
-from functools import partial
-from types import MethodType
 
 import numpy as np
 from torch import Tensor
 
 from explainmetrics.core.swallowed_errors import logging_errors
-from explainmetrics.core.types import CollateFn
 from explainmetrics.data.nested import is_numbers
 from explainmetrics.data.objects import parts_of, with_parts
-from explainmetrics.model.execution.state_guard import save_attributes
 
 DEPTH = 3  # of the containers and objects around a sample's arrays
 _LARGE = 2**20  # elements
-
-
-@contextmanager
-def keeping_collator(collate_fn: CollateFn | None) -> Iterator[None]:
-    """Restore the attributes of a ``collate_fn``'s object on exit, since training may share it."""
-    restore = save_attributes(_owners(collate_fn))
-    try:
-        yield
-    finally:
-        restore()
-
-
-def _owners(function: object) -> list[object]:
-    if isinstance(function, partial):
-        return [x for part in (function.func, *function.args, *function.keywords.values()) for x in _owners(part)]
-    owner = function.__self__ if isinstance(function, MethodType) else function
-    return [owner] if callable(function) and isinstance(getattr(owner, "__dict__", None), dict) else []
 
 
 def copied(samples: list[object]) -> list[object]:
