@@ -39,7 +39,7 @@ def with_parts(value: T, changes: Mapping[Any, object]) -> T:
     """Return a shallow copy with some items or attributes replaced. Constructors are skipped: they may reject them."""
     kind: Any = type(value)
     if isinstance(value, dict | list):
-        changed: Any = copy(value)
+        changed: Any = copy_of(value)
         for key, part in changes.items():
             changed[key] = part
         return cast(T, changed)
@@ -56,6 +56,22 @@ def with_parts(value: T, changes: Mapping[Any, object]) -> T:
         else:
             vars(changed)[name] = part
     return cast(T, changed)
+
+
+def copy_of(value: T) -> T:
+    """Return a shallow copy. That of a dict with ``self.__dict__ = self`` has its own entries as attributes."""
+    clone = copy(value)
+    if isinstance(value, dict) and attribute_of(value, "__dict__") is value:
+        object.__setattr__(clone, "__dict__", clone)
+    return clone
+
+
+def attribute_of(value: object, name: str) -> Any:
+    """Return an attribute, or None. A ``__getattr__`` that looks up entries may raise ``KeyError`` for it."""
+    try:
+        return getattr(value, name, None)
+    except KeyError:
+        return None
 
 
 def part_at(value: object, path: Path) -> object:

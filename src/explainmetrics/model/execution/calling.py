@@ -102,7 +102,7 @@ def call(model: Model, inputs: object, forward: Forward | None = None) -> object
     if isinstance(inputs, Held) and inputs.source is not None:
         inputs = inputs.source.value.rebuild(inputs.inputs, inputs.values)
         outputs = model(inputs) if forward is None else forward(model, inputs)
-        return np.asarray(outputs, float) if hasattr(outputs, "iloc") else outputs
+        return np.asarray(outputs, float) if hasattr(type(outputs), "iloc") else outputs
     if forward is not None and isinstance(inputs, Held):
         return cast(Callable[..., object], forward)(model, inputs.inputs, held=inputs.values)
     if forward is not None:

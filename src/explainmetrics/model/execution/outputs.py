@@ -8,6 +8,7 @@ from torch import Tensor
 
 from explainmetrics.core.checks import as_index, describe
 from explainmetrics.data.conversion import as_tensor, unannotated
+from explainmetrics.data.objects import attribute_of
 
 OutputName = int | str | tuple[str, object]
 
@@ -60,7 +61,7 @@ def find_output(outputs: object, target: OutputName = 0, size: int | None = None
     name, state = (target, None) if isinstance(target, str) else target
     if isinstance(outputs, Mapping):
         return _in_mapping(outputs, name, state, size)
-    annotations = getattr(outputs, "annotations", None) or getattr(outputs, "annotation", None)
+    annotations = attribute_of(outputs, "annotations") or attribute_of(outputs, "annotation")
     if annotations is None:
         raise TypeError(
             f"`target` {target!r} is a name, but the output is {describe(outputs)}. Pass a column index, or "
@@ -83,8 +84,8 @@ def find_tensor(outputs: object, ranks: Collection[int] = range(1, 6)) -> Tensor
     tensor = as_tensor(outputs, "outputs") if isinstance(outputs, np.ndarray) else outputs
     if isinstance(outputs, Mapping) and "logits" in outputs:
         tensor = outputs["logits"]
-    elif hasattr(outputs, "logits"):
-        tensor = outputs.logits
+    elif (logits := attribute_of(outputs, "logits")) is not None:
+        tensor = logits
     elif isinstance(outputs, Mapping) and outputs.keys() == {"out", "aux"}:  # torchvision's segmentation models
         tensor = outputs["out"]
     elif isinstance(outputs, Mapping | tuple | list):
