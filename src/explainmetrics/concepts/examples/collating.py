@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import IterableDataset, default_collate
 
-from explainmetrics.concepts.examples.protecting import DEPTH, copied
+from explainmetrics.concepts.examples.protecting import DEPTH, collate_copies
 from explainmetrics.core.memory import is_out_of_memory
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Collation
@@ -33,20 +33,25 @@ class ExampleCollator:
         self._collation, self._collate_fn, self._what = collation, collation.collate_fn, what
         self._applies: bool | None = None
 
-    def __call__(self, samples: list[object]) -> object:
+    def __call__(self, samples: object) -> object:
+        if not isinstance(samples, list):  # the dataset's `__getitems__` has made a batch
+            return self._collate(samples, applies=True)
         if (example := next((x for x in samples if x is not None), None)) is None:
             return None
         if self._applies is None:
             is_labelled = self._collation.takes_lists and not _is_bare(example)
             self._applies = is_labelled or self.applies_to_bare(example)
-        if self._applies and self._collation.is_wrapped:
+        return self._collate(samples, applies=self._applies)
+
+    def _collate(self, samples: Any, *, applies: bool) -> object:
+        if applies and self._collation.is_wrapped:
             raise ValueError(
                 f"{self._what} cannot be collated like the evaluated data, which is a wrapper around a DataLoader and "
                 f"may do more than its `collate_fn`. To say how to collate these examples, {_OWN_LOADER}"
             )
         try:
-            if self._applies:
-                return self._collate_fn(copied(samples))
+            if applies:
+                return collate_copies(self._collate_fn, samples)
             return mark_text_columns(default_collate([x for x in samples if x is not None]), is_collated=True)
         except Exception as error:  # from the user's own function, which may raise anything
             if is_out_of_memory(error):
@@ -89,8 +94,8 @@ class ExampleCollator:
     def _changed_kinds(self, sample: object) -> set[tuple[int, bool]] | None:
         """Return the kinds of a sample's arrays whose values do not all reach the batch. None if it gives no batch."""
         with logging_errors("Collating a sample"), keep_random_state(None, 0):
-            copies: Any = copied([sample])
-            if batch := _arrays_in(self._collate_fn(copies if self._collation.takes_lists else copies[0])):
+            samples = [sample] if self._collation.takes_lists else sample
+            if batch := _arrays_in(collate_copies(self._collate_fn, samples)):
                 return {_kind(x) for x in _arrays_in(sample) if not any(_holds_values(y, x) for y in batch)}
         return None
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import chain, count
 from operator import length_hint
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 from zlib import crc32
 
 import numpy as np
@@ -16,6 +16,7 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from explainmetrics.concepts.examples.collating import ExampleCollator, is_reversed, is_single
 from explainmetrics.concepts.examples.images import Images, Transform, images_in
 from explainmetrics.concepts.examples.planned_batches import PlannedBatch, sampled_indices, seeded_loader
+from explainmetrics.concepts.examples.protecting import protected_copy
 from explainmetrics.concepts.fitting.contrasts import check_size
 from explainmetrics.core import files
 from explainmetrics.core.checks import describe
@@ -36,6 +37,8 @@ from explainmetrics.data.loading.samples import (
     runs_of_one_shape,
 )
 from explainmetrics.data.nested import is_array, listed
+
+T = TypeVar("T")
 
 _TRIAL_SIZE = 16
 _END = object()  # not None, which a `collate_fn` returns for a batch that it skips
@@ -153,7 +156,7 @@ class ExampleSet:
         trial = indices[:: -(-len(indices) // _TRIAL_SIZE)]  # from all over, since neighbours may tie in length
         plan = [PlannedBatch(0, trial), PlannedBatch(0, trial[::-1])]
         with keep_random_state(device):
-            forwards, backwards = seeded_loader(private_copy(loader), plan, None)
+            forwards, backwards = seeded_loader(self._private(loader), plan, None)
         return is_reversed(forwards, backwards, len(trial))
 
     def _plan_batches(self, loader: DataLoader[object], step: int) -> None:
@@ -170,6 +173,10 @@ class ExampleSet:
         if not self._is_dataset or not isinstance(source, DataLoader) or runtime.collation is None:
             return source
         return DataLoader(source.dataset, source.batch_size, collate_fn=ExampleCollator(runtime.collation, self.what))
+
+    def _private(self, loader: T) -> T:
+        """Return a copy to iterate, which leaves the samples as they are. An ``ExampleCollator`` does that itself."""
+        return private_copy(loader) if self._is_dataset or self._is_inputs else protected_copy(loader)
 
     def batches(
         self, first: int, step: int, seed: int, read: Callable[[object], Batch], runtime: Runtime
@@ -207,7 +214,7 @@ class ExampleSet:
         def seed_of(*key: int) -> int:
             return crc32(repr((seed, self.what, *key)).encode())
 
-        numbers, source = count(), private_copy(loader)
+        numbers, source = count(), self._private(loader)
         if self._plan is not None and isinstance(source, DataLoader):
             plan = [PlannedBatch(seed_of(number), indices) for number, indices in enumerate(self._plan)]
             numbers, source = count(first, step), seeded_loader(source, plan[first::step], device)

@@ -47,7 +47,7 @@ def _is_entered(kind: type, enters_data: bool) -> bool:
     if issubclass(kind, _NOT_ENTERED) or (not enters_data and issubclass(kind, Dataset | DataLoader)):
         return False
     # A running iterator cannot be rewound. The user's own class may be a sampler that restarts itself.
-    if hasattr(kind, "__next__") and not (issubclass(kind, Dataset | Sampler) or _is_users(kind.__module__)):
+    if hasattr(kind, "__next__") and not (issubclass(kind, Dataset | Sampler) or is_users_module(kind.__module__)):
         return False
     return all(base.__name__ != "Trainer" for base in kind.__mro__)  # Lightning's or Hugging Face's leads to everything
 
@@ -66,7 +66,7 @@ def _globals_of(function: FunctionType) -> list[object]:
     """Return the globals that a function names, also as attributes of one of the user's modules."""
     names = list(_names_in(function.__code__))
     named = list(map(function.__globals__.get, names))
-    modules = [x for x in named if type(x) is ModuleType and _is_users(x.__name__)]
+    modules = [x for x in named if type(x) is ModuleType and is_users_module(x.__name__)]
     return named + [vars(module).get(name) for module in modules for name in names]
 
 
@@ -78,9 +78,10 @@ def _names_in(code: CodeType) -> Iterator[str]:
 
 
 def _narrowed(members: list[object], module: str, kinds: type | UnionType) -> list[object]:
-    return members if _is_users(module) else [x for x in members if issubclass(type(x), kinds)]
+    return members if is_users_module(module) else [x for x in members if issubclass(type(x), kinds)]
 
 
-def _is_users(module: str) -> bool:
+def is_users_module(module: str) -> bool:
+    """Check whether a module's name belongs to the user's own code, and not to an installed library."""
     path = getattr(sys.modules.get(module), "__file__", None)
     return module == "__main__" or (path is not None and not path.startswith(_LIBRARY_FOLDERS))
