@@ -1,6 +1,10 @@
 """Concept examples beside a collate_fn of the user's own."""
 
+from collections import UserDict
+from copy import deepcopy
+from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -218,6 +222,52 @@ def test_a_collate_fn_that_works_in_place_leaves_the_examples_as_they_were(conve
         check_cav(study(net, *sets, data), net, CONCEPT - 1, NEGATIVES - 1)
 
 
+@dataclass
+class Features:
+    values: list
+
+
+class Plain:
+    def __init__(self, values):
+        self.values = values
+
+
+WITH_A_LIST = {
+    "a tuple": (lambda x: (x, 0), lambda sample: sample[0]),
+    "a dict": (lambda x: {"x": x, "label": 0}, lambda sample: sample["x"]),
+    "a dict in a tuple": (lambda x: ({"x": x}, 0), lambda sample: sample[0].pop("x")),
+    "a mapping": (lambda x: UserDict(x=x), lambda sample: sample["x"]),
+    "a dataclass": (Features, lambda sample: sample.values),
+    "an object in a tuple": (lambda x: (Plain(x), 0), lambda sample: sample[0].values),
+}
+
+
+@pytest.mark.parametrize("in_a_loader", [False, True])
+@pytest.mark.parametrize(("make", "take"), WITH_A_LIST.values(), ids=WITH_A_LIST)
+def test_a_collate_fn_may_extend_a_samples_list(make, take, in_a_loader):
+    def appending(samples):
+        rows = list(map(take, samples))
+        for row in rows:
+            row.append(1.0)
+        return torch.tensor(rows), torch.ones(len(rows), dtype=torch.long)
+
+    net, (*sets, data) = mlp(), (Listed(map(make, x[:, :9].tolist())) for x in (CONCEPT, NEGATIVES, X))
+    sets = [DataLoader(x, 8, collate_fn=appending) if in_a_loader else x for x in sets]
+    finished = [torch.cat([x[:, :9], torch.ones(len(x), 1)], 1) for x in (CONCEPT, NEGATIVES)]
+    for _ in range(2):
+        check_cav(study(net, *sets, DataLoader(deepcopy(data), 8, collate_fn=appending)), net, *finished)
+
+
+def test_a_dataset_may_fetch_a_whole_batch():
+    class Fetching(TensorDataset):
+        def __getitems__(self, indices):
+            return dict(zip(("inputs", "labels"), self[indices], strict=True))
+
+    net, (concept, negatives, data) = mlp(), (Fetching(x, Y) for x in (CONCEPT, NEGATIVES, X))
+    loader = DataLoader(data, 8, collate_fn=lambda batch: (scaled(batch["inputs"]), batch["labels"]))
+    check_cav(study(net, concept, negatives, loader), net, scaled(CONCEPT), scaled(NEGATIVES))
+
+
 def test_a_chain_of_streams_needs_no_length():
     halves = [Streamed(labelled(CONCEPT)[:9]), Streamed(labelled(CONCEPT)[9:])]
     check_cav(study(net := mlp(), ChainDataset(halves), NEGATIVES, (X, Y)), net)
@@ -259,15 +309,26 @@ class Pipeline:
         return iter(self.stages[0])
 
 
-@pytest.mark.parametrize(
-    "wrap", [Wrapper, partial(Wrapper, train=DataLoader(labelled(X))), lambda x: Wrapper(Wrapper(x)), Pipeline]
-)
+def tracked(batches):
+    yield from batches
+
+
+ITERATORS = [iter, tracked, lambda x: islice(x, 2), lambda x: (batch for batch in x), lambda x: map(tuple, tracked(x))]
+WRAPPERS = [Wrapper, partial(Wrapper, train=DataLoader(labelled(X))), lambda x: Wrapper(Wrapper(x)), Pipeline]
+
+
+@pytest.mark.parametrize("wrap", [*WRAPPERS, *ITERATORS])
 def test_any_other_wrapper_leaves_open_how_to_collate(wrap):
-    net, data = mlp(), wrap(DataLoader(labelled(X), 8, collate_fn=scaling))
+    net, data = mlp(), DataLoader(labelled(X), 8, collate_fn=scaling)
     with pytest.raises(ValueError, match=r"Concept 'c' cannot be collated.*wrapper.*in a DataLoader"):
-        study(net, labelled(CONCEPT), labelled(NEGATIVES), data)
+        study(net, labelled(CONCEPT), labelled(NEGATIVES), wrap(data))
     sets = (DataLoader(labelled(x), 8, collate_fn=scaling) for x in (CONCEPT, NEGATIVES))
-    check_cav(study(net, *sets, data), net, scaled(CONCEPT), scaled(NEGATIVES))
+    check_cav(study(net, *sets, wrap(data)), net, scaled(CONCEPT), scaled(NEGATIVES))
+
+
+@pytest.mark.parametrize("wrap", ITERATORS)
+def test_an_iterator_over_a_plain_loader_leaves_nothing_open(wrap):
+    check_cav(study(net := mlp(), labelled(CONCEPT), labelled(NEGATIVES), wrap(DataLoader(labelled(X), 8))), net)
 
 
 class Record:
@@ -306,13 +367,12 @@ def test_samples_may_be_of_any_class(kind):
 
 def test_an_array_that_the_samples_share_is_copied_once_for_a_batch():
     def collate(samples):
-        copies.append(len({id(table) for *_, table in samples}))
+        assert len({id(table) for *_, table in samples}) == 1
         return default_collate([sample[:2] for sample in samples])
 
-    copies, table = [], torch.ones(2**21)
+    net, table = mlp(), torch.ones(2**21)
     concept, negatives, data = (Listed((*a, table) for a in labelled(x)) for x in (CONCEPT, NEGATIVES, X))
-    study(mlp(), concept, negatives, DataLoader(data, 8, collate_fn=collate))
-    assert set(copies) == {1}
+    check_cav(study(net, concept, negatives, DataLoader(data, 8, collate_fn=collate)), net)
 
 
 @pytest.mark.parametrize("form", [lambda x: x, lambda x: x.__call__, partial, lambda x: partial(type(x).__call__, x)])

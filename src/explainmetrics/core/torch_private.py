@@ -11,6 +11,8 @@ from torch import Tag, Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+from torch.utils.data import DataLoader
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -154,6 +156,14 @@ def is_transformed() -> bool:
 def innermost_function_mode() -> object:
     """Return the innermost active ``TorchFunctionMode``, or None."""
     return torch.overrides._get_current_function_mode()
+
+
+def loader_behind(item: object) -> DataLoader[object] | None:
+    """Return a DataLoader that collates the same dataset as this ``iter(loader)``. None for any other object."""
+    if not issubclass(type(item), _BaseDataLoaderIter):
+        return None
+    state = vars(item)
+    return DataLoader(state["_dataset"], 1 if state["_auto_collation"] else None, collate_fn=state["_collate_fn"])
 
 
 def view_base(tensor: Tensor) -> Tensor | None:

@@ -46,8 +46,8 @@ class ExampleCollator:
     def _collate(self, samples: Any, *, applies: bool) -> object:
         if applies and self._collation.is_wrapped:
             raise ValueError(
-                f"{self._what} cannot be collated like the evaluated data, which is a wrapper around a DataLoader and "
-                f"may do more than its `collate_fn`. To say how to collate these examples, {_OWN_LOADER}"
+                f"{self._what} cannot be collated like the evaluated data, which is a wrapper or an iterator around a "
+                f"DataLoader and may do more than its `collate_fn`. To say how to collate these examples, {_OWN_LOADER}"
             )
         try:
             if applies:

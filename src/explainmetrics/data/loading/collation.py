@@ -4,12 +4,13 @@ from torch.utils.data import DataLoader
 from tqdm import tqdm
 
 from explainmetrics.core.runtime import Collation
+from explainmetrics.core.torch_private import loader_behind
 from explainmetrics.data.loading.references import reachable
 from explainmetrics.data.loading.samples import PLAIN_COLLATE_FNS
 
 
 def find_collation(data: object) -> Collation | None:
-    """Return how a DataLoader, or one inside a wrapper, makes its batches. None if that is the default way."""
+    """Return how a DataLoader, or one behind a wrapper or iterator, makes its batches. None for the default way."""
     if isinstance(data, tqdm):
         return find_collation(data.iterable)
     if isinstance(data, list | tuple):
@@ -25,4 +26,6 @@ def find_collation(data: object) -> Collation | None:
 
 
 def _loaders_in(wrapper: object) -> list[DataLoader[object]]:
-    return [x for x in reachable(wrapper, None, DataLoader) if issubclass(type(x), DataLoader)]
+    found = reachable(wrapper, None, DataLoader, enters_iterators=True)
+    loaders = (x if issubclass(type(x), DataLoader) else loader_behind(x) for x in found)
+    return [x for x in loaders if x is not None]

@@ -1,6 +1,7 @@
 """Following references from the user's objects: through attributes, containers, closures and globals."""
 
 import gc
+import inspect
 import site
 import sys
 import sysconfig
@@ -8,7 +9,7 @@ from collections import OrderedDict, deque
 from collections.abc import Iterable, Iterator
 from logging import Logger
 from pathlib import Path
-from types import CodeType, FrameType, FunctionType, ModuleType, UnionType
+from types import CodeType, FrameType, FunctionType, GeneratorType, ModuleType, UnionType
 from typing import Any
 
 from torch import Tensor
@@ -25,7 +26,7 @@ MOST_ITEMS, _MOST_ATTRIBUTES = 64, 1000  # a longer list or dict holds samples, 
 _MOST_OBJECTS = 100_000
 
 
-def reachable(data: object, code: object, wanted: type | UnionType) -> list[Any]:
+def reachable(data: object, code: object, wanted: type | UnionType, *, enters_iterators: bool = False) -> list[Any]:
     """Return the objects that ``data`` and ``code`` lead to. The search from ``code`` enters no dataset.
 
     Of an installed library's globals and class attributes, only the ``wanted`` kinds count, as others lead all over it.
@@ -37,17 +38,18 @@ def reachable(data: object, code: object, wanted: type | UnionType) -> list[Any]
             item = queue.popleft()
             if type(item) in _TABLES and not item:
                 continue
-            if id(item) not in found and _is_entered(type(item), enters_data):
+            if id(item) not in found and _is_entered(type(item), enters_data, enters_iterators):
                 found[id(item)] = item
                 queue += _held_by(item, wanted)
     return list(found.values())
 
 
-def _is_entered(kind: type, enters_data: bool) -> bool:
+def _is_entered(kind: type, enters_data: bool, enters_iterators: bool) -> bool:
     if issubclass(kind, _NOT_ENTERED) or (not enters_data and issubclass(kind, Dataset | DataLoader)):
         return False
     # A running iterator cannot be rewound. The user's own class may be a sampler that restarts itself.
-    if hasattr(kind, "__next__") and not (issubclass(kind, Dataset | Sampler) or is_users_module(kind.__module__)):
+    is_running = not enters_iterators and hasattr(kind, "__next__")
+    if is_running and not (issubclass(kind, Dataset | Sampler) or is_users_module(kind.__module__)):
         return False
     return all(base.__name__ != "Trainer" for base in kind.__mro__)  # Lightning's or Hugging Face's leads to everything
 
@@ -57,6 +59,8 @@ def _held_by(item: Any, wanted: type | UnionType) -> Iterable[object]:
     if kind is FunctionType:
         others = item.__closure__, item.__defaults__, item.__kwdefaults__
         return [*_narrowed(_globals_of(item), item.__module__, wanted), *others]
+    if kind is GeneratorType:
+        return inspect.getgeneratorlocals(item).values()
     if issubclass(kind, type):
         return [*_narrowed(list(vars(item).values()), item.__module__, wanted | FunctionType), *item.__bases__]
     return gc.get_referents(item)[: MOST_ITEMS if issubclass(kind, list | tuple | set | deque) else _MOST_ATTRIBUTES]
