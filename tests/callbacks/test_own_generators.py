@@ -326,13 +326,15 @@ ODD_OBJECTS = {
 }
 
 
+@pytest.mark.parametrize("kind", [Noisy, NoisyStream])
 @pytest.mark.parametrize("make", ODD_OBJECTS.values(), ids=ODD_OBJECTS)
-def test_the_search_passes_over_odd_objects(make):
+def test_the_search_passes_over_odd_objects(make, kind):
     def fit(measures):
-        model, examples = Model(), Noisy(Noise())
+        model, examples = Model(), kind(Noise())
         vars(model)["held"] = examples.held = make()
         ours = [SparsenessCallback(), TCAVCallback("net.1", {"c": examples}, NEGATIVES, targets=[1])]
-        trainer(ours * measures).fit(model, DataLoader(examples, 4), pairs())
+        validation = DataLoader(PAIRS, 8, collate_fn=partial(lambda x, _: default_collate(x), _=make()))
+        trainer(ours * measures).fit(model, DataLoader(examples, 4), validation)
         if measures:
             assert ours[0].metrics["sparseness"].num_scored == len(X)
             assert ours[1].report.rows[0].num_samples == (Y == 1).sum()

@@ -58,7 +58,7 @@ def _held_by(item: Any, wanted: type | UnionType) -> Iterable[object]:
     kind = type(item)
     if kind is FunctionType:
         others = item.__closure__, item.__defaults__, item.__kwdefaults__
-        return [*_narrowed(_globals_of(item), item.__module__, wanted), *others]
+        return [*_narrowed(globals_of(item), item.__module__, wanted), *others]
     if kind is GeneratorType:
         return inspect.getgeneratorlocals(item).values()
     if issubclass(kind, type):
@@ -66,19 +66,29 @@ def _held_by(item: Any, wanted: type | UnionType) -> Iterable[object]:
     return gc.get_referents(item)[: MOST_ITEMS if issubclass(kind, list | tuple | set | deque) else _MOST_ATTRIBUTES]
 
 
-def _globals_of(function: FunctionType) -> list[object]:
+def attributes_of(value: object) -> dict[str, object]:
+    """Return the dict of an instance's attributes, or an empty one."""
+    try:
+        attributes = vars(value)
+    except Exception:  # a proxy's `__dict__` may be anything, or raise anything
+        return {}
+    return attributes if issubclass(type(attributes), dict) else {}
+
+
+def globals_of(function: FunctionType) -> list[object]:
     """Return the globals that a function names, also as attributes of one of the user's modules."""
-    names = list(_names_in(function.__code__))
+    names = list(names_in(function.__code__))
     named = list(map(function.__globals__.get, names))
     modules = [x for x in named if type(x) is ModuleType and is_users_module(x.__name__)]
     return named + [vars(module).get(name) for module in modules for name in names]
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
+def names_in(code: CodeType) -> Iterator[str]:
+    """Yield the names of the globals and attributes that some code uses."""
     yield from code.co_names
     for inner in code.co_consts:
         if isinstance(inner, CodeType):  # a comprehension or a lambda
-            yield from _names_in(inner)
+            yield from names_in(inner)
 
 
 def _narrowed(members: list[object], module: str, kinds: type | UnionType) -> list[object]:
