@@ -8,9 +8,10 @@ from typing import NamedTuple, cast
 
 import numpy as np
 from torch import Tensor
+from torch.utils.data import DataLoader
 
 from explainmetrics.concepts.concept import Concept, LabelledConcept
-from explainmetrics.concepts.examples.collator_state import keeping_collator
+from explainmetrics.concepts.examples.collator_state import keeping_collators
 from explainmetrics.concepts.examples.images import Transform, concept_folders
 from explainmetrics.concepts.examples.sets import ExampleSet
 from explainmetrics.concepts.examples.sources import find_sources
@@ -109,10 +110,11 @@ class ConceptSets:
 
     @contextmanager
     def keeping_state(self, runtime: Runtime) -> Iterator[None]:
-        """Restore the loaders' own generators and the collator on exit, and not after each set, as sets share them."""
+        """Restore the loaders' own generators and collators on exit, and not after each set, as sets share them."""
         loaded = dict(enumerate(examples.loaded for examples in self.sets))  # a long list would be cut short
         collate_fn = None if runtime.collation is None else runtime.collation.collate_fn
-        with OwnGenerators(loaded, collate_fn).kept(), keeping_collator(collate_fn):
+        own_collate_fns = [x.collate_fn for x in loaded.values() if isinstance(x, DataLoader)]
+        with OwnGenerators(loaded, collate_fn).kept(), keeping_collators([collate_fn, *own_collate_fns]):
             yield
 
     def choose_batches(self, runtime: Runtime) -> None:
