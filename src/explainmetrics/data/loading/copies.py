@@ -57,7 +57,7 @@ def _copy_part(value: Any, copies: dict[int, object]) -> object:
 
 def _copy_container(container: Any, copies: dict[int, object]) -> object:
     clone = copies[id(container)] = copy(container)
-    if type(container) is set or _holds_samples(container):
+    if type(container) is set or _holds_samples(container) or _is_indices(container):
         return clone
     if isinstance(container, dict):
         clone.update({key: _copy_part(x, copies) for key, x in container.items()})
@@ -75,6 +75,10 @@ def _holds_samples(container: Any) -> bool:
         return False
     first = next(iter(container.values() if isinstance(container, dict) else container))
     return type(first) not in (list, deque, *_ARRAYS) or len(container) * _size(first) > _MOST_ELEMENTS
+
+
+def _is_indices(container: Any) -> bool:
+    return type(container) is list and set(map(type, container)) <= {int, np.int64}
 
 
 def _size(value: Any) -> int:
