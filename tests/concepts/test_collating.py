@@ -242,9 +242,12 @@ WITH_A_LIST = {
 }
 
 
-@pytest.mark.parametrize("in_a_loader", [False, True])
-@pytest.mark.parametrize(("make", "take"), WITH_A_LIST.values(), ids=WITH_A_LIST)
-def test_a_collate_fn_may_extend_a_samples_list(make, take, in_a_loader):
+@pytest.mark.parametrize(
+    ("form", "in_a_loader"), [*((x, False) for x in WITH_A_LIST), *((x, True) for x in list(WITH_A_LIST)[:3])]
+)
+def test_a_collate_fn_may_extend_a_samples_list(form, in_a_loader):
+    make, take = WITH_A_LIST[form]
+
     def appending(samples):
         rows = list(map(take, samples))
         for row in rows:
@@ -256,6 +259,13 @@ def test_a_collate_fn_may_extend_a_samples_list(make, take, in_a_loader):
     finished = [torch.cat([x[:, :9], torch.ones(len(x), 1)], 1) for x in (CONCEPT, NEGATIVES)]
     for _ in range(2):
         check_cav(study(net, *sets, DataLoader(deepcopy(data), 8, collate_fn=appending)), net, *finished)
+
+
+def test_a_loader_of_examples_gets_the_users_own_objects():
+    samples = list(map(Plain, CONCEPT.tolist()))
+    rows = dict(zip(samples, CONCEPT, strict=True))
+    concept = DataLoader(samples, 8, collate_fn=lambda batch: torch.stack([rows[x] for x in batch]))
+    check_cav(study(net := mlp(), concept, NEGATIVES, (X, Y)), net)
 
 
 def test_a_dataset_may_fetch_a_whole_batch():
@@ -270,7 +280,8 @@ def test_a_dataset_may_fetch_a_whole_batch():
 
 def test_a_chain_of_streams_needs_no_length():
     halves = [Streamed(labelled(CONCEPT)[:9]), Streamed(labelled(CONCEPT)[9:])]
-    check_cav(study(net := mlp(), ChainDataset(halves), NEGATIVES, (X, Y)), net)
+    data = DataLoader(ChainDataset([Streamed(labelled(X))]), 8)
+    check_cav(study(net := mlp(), ChainDataset(halves), NEGATIVES, data), net)
 
 
 def test_a_dataset_of_ready_batches_gets_a_remedy():
@@ -294,8 +305,9 @@ def test_a_wrapper_that_names_its_collate_fn_is_taken_at_its_word():
     check_cav(study(net, labelled(CONCEPT), labelled(NEGATIVES), data), net, scaled(CONCEPT), scaled(NEGATIVES))
 
 
-def test_a_progress_bar_does_not_hide_the_collate_fn():
-    net, data = mlp(), tqdm(DataLoader(labelled(X), 8, collate_fn=scaling), disable=True)
+@pytest.mark.parametrize("wrap", [partial(tqdm, disable=True), iter, lambda x: islice(x, 2)])
+def test_a_progress_bar_or_a_slice_does_not_hide_the_collate_fn(wrap):
+    net, data = mlp(), wrap(DataLoader(labelled(X), 8, collate_fn=scaling))
     check_cav(study(net, labelled(CONCEPT), labelled(NEGATIVES), data), net, scaled(CONCEPT), scaled(NEGATIVES))
 
 
@@ -313,7 +325,12 @@ def tracked(batches):
     yield from batches
 
 
-ITERATORS = [iter, tracked, lambda x: islice(x, 2), lambda x: (batch for batch in x), lambda x: map(tuple, tracked(x))]
+ITERATORS = [
+    tracked,
+    lambda x: islice(tracked(x), 2),
+    lambda x: (batch for batch in x),
+    lambda x: map(tuple, tracked(x)),
+]
 WRAPPERS = [Wrapper, partial(Wrapper, train=DataLoader(labelled(X))), lambda x: Wrapper(Wrapper(x)), Pipeline]
 
 

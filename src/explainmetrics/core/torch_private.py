@@ -11,7 +11,6 @@ from torch import Tag, Tensor, nn
 from torch._compile import _disable_dynamo
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
-from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 P = ParamSpec("P")
@@ -158,12 +157,13 @@ def innermost_function_mode() -> object:
     return torch.overrides._get_current_function_mode()
 
 
-def loader_behind(item: object) -> DataLoader[object] | None:
-    """Return a DataLoader that collates the same dataset as this ``iter(loader)``. None for any other object."""
+def collation_behind(item: object) -> tuple[Any, int | None, Any, bool] | None:
+    """Return the ``collate_fn``, batch size and dataset of an ``iter(loader)``, and whether it batches. Else None."""
     if not issubclass(type(item), _BaseDataLoaderIter):
         return None
     state = vars(item)
-    return DataLoader(state["_dataset"], 1 if state["_auto_collation"] else None, collate_fn=state["_collate_fn"])
+    batch_size = getattr(state["_index_sampler"], "batch_size", None)
+    return state["_collate_fn"], batch_size, state["_dataset"], state["_auto_collation"]
 
 
 def view_base(tensor: Tensor) -> Tensor | None:

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader
 
 from explainmetrics.core.swallowed_errors import logging_errors
 from explainmetrics.core.types import CollateFn
-from explainmetrics.data.loading.loaders import private_copy
+from explainmetrics.data.loading.loaders import has_stock_iteration, private_copy
 from explainmetrics.data.loading.references import is_users_module
 from explainmetrics.data.loading.samples import PLAIN_COLLATE_FNS
 from explainmetrics.data.nested import is_numbers
@@ -22,6 +22,7 @@ T = TypeVar("T")
 
 DEPTH = 3  # of the containers and objects around a sample's arrays
 _LARGE = 2**20  # elements
+_MOST_FIELDS = 1000  # of a sample. A larger dict is a vocabulary or the like.
 _RECORDS = (Mapping, list, tuple, SimpleNamespace)
 
 
@@ -32,11 +33,34 @@ def collate_copies(collate_fn: CollateFn, samples: object) -> object:
 
 
 def protected_copy(source: T) -> T:
-    """Return a private copy of a source of examples. A DataLoader's own ``collate_fn`` gets copies of the samples."""
+    """Return a private copy of a source of examples, whose own ``collate_fn`` may pad or pop plain lists and dicts.
+
+    It gets the user's other objects as they are, so that a DataLoader stays the way to load examples of any kind.
+    """
     loader = private_copy(source)
-    if isinstance(loader, DataLoader) and loader is not source and loader.collate_fn not in PLAIN_COLLATE_FNS:
-        vars(loader)["collate_fn"] = partial(collate_copies, loader.collate_fn)
+    is_stock = isinstance(loader, DataLoader) and loader is not source and has_stock_iteration(loader, DataLoader)
+    if is_stock and (collate_fn := vars(loader)["collate_fn"]) not in PLAIN_COLLATE_FNS:
+        vars(loader)["collate_fn"] = partial(_collate_own_containers, collate_fn)
     return loader
+
+
+def _collate_own_containers(collate_fn: CollateFn, samples: Any) -> object:
+    return collate_fn(_with_own_containers(samples, DEPTH + 1))
+
+
+def _with_own_containers(value: Any, depth: int) -> Any:
+    kind = type(value)
+    if kind not in (dict, list, tuple) or _is_lookup_table(value):
+        return value
+    if not depth or (kind is not dict and not {dict, list, tuple} & {*map(type, value)}):
+        return kind(value)
+    if kind is dict:
+        return {key: _with_own_containers(x, depth - 1) for key, x in value.items()}
+    return kind(_with_own_containers(x, depth - 1) for x in value)
+
+
+def _is_lookup_table(value: object) -> bool:
+    return isinstance(value, dict) and len(value) > _MOST_FIELDS
 
 
 def _copied(samples: list[object]) -> list[object]:
@@ -68,8 +92,8 @@ def _large_arrays(value: object, depth: int = DEPTH) -> dict[int, object]:
 
 def _with_own_parts(value: object, shared: dict[int, object], depth: int = DEPTH, *, is_data: bool = True) -> object:
     """Copy the arrays in a value, and its lists and dicts while it ``is_data``."""
-    if id(value) in shared:
-        return shared[id(value)]
+    if id(value) in shared or _is_lookup_table(value):
+        return shared.get(id(value), value)
     if isinstance(value, Tensor):
         return value.clone()
     if isinstance(value, np.ndarray):
@@ -87,4 +111,4 @@ def _is_users_record(kind: type) -> bool:
 
 
 def _parts(value: object, depth: int) -> dict[object, object]:
-    return parts_of(value) if depth and not is_numbers(value) else {}
+    return parts_of(value) if depth and not is_numbers(value) and not _is_lookup_table(value) else {}

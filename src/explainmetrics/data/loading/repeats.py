@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence, Sized
 from itertools import islice, zip_longest
+from operator import length_hint
 from typing import Any, NoReturn
 
 import numpy as np
@@ -29,6 +30,7 @@ from explainmetrics.data.loading.loaders import (
     sampler_of,
     unsharded_batch_sampler,
 )
+from explainmetrics.data.loading.order import keeping_order
 from explainmetrics.data.loading.own_generators import OwnGenerators
 from explainmetrics.data.nested import tensors_in
 from explainmetrics.data.texts import texts_in
@@ -134,7 +136,8 @@ class SamplerPadding:
         """Warn if the ranks have drawn more samples than the dataset has. Call on every rank, after the run."""
         dataset = getattr(self._loader, "dataset", None)
         drawn = batches if row_sampler(self._loader) is None else rows
-        sizes, draws = zip(*runtime.gather((len(dataset) if isinstance(dataset, Sized) else 0, drawn)), strict=True)
+        size = length_hint(dataset)  # a chain of streams has a `__len__` that may raise
+        sizes, draws = zip(*runtime.gather((size, drawn)), strict=True)
         # If each rank draws a whole dataset (its own, or an unsharded one), the total is `sum(sizes)` without padding.
         if (
             self._has_other_sampler
@@ -153,7 +156,7 @@ def _predict_indices(sampler: Any, size: int) -> list[list[int]] | None:
     copy = private_sampler(sampler)
     if copy is sampler and not is_listed(sampler):
         return None
-    with OwnGenerators(copy).kept(), keep_random_state(None):
+    with OwnGenerators(copy).kept(), keeping_order(sampler=copy), keep_random_state(None):
         first, second = ([np.ravel(batch).tolist() for batch in islice(copy, size + 1)] for _ in range(2))
     are_indices = all(type(index) is int for batch in first for index in batch)
     return first if first == second and are_indices else None
