@@ -1,14 +1,16 @@
 """Training is unchanged though the train loader is the negatives, and its sampler, stream or collate_fn keeps state."""
 
+import io
 import random
-from collections import deque
-from functools import partial
+from functools import cache, partial
+from operator import itemgetter
 
 import lightning as L
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import ChainDataset, DataLoader, IterableDataset, TensorDataset, default_collate
+from torch.utils.data import ChainDataset, DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
+from torch.utils.data.datapipes.iter import IterableWrapper
 
 import explainmetrics as em
 from explainmetrics.callbacks import TCAVCallback
@@ -85,6 +87,26 @@ class Pipeline(IterableDataset):
         return iter(self.stages[0].run(list(PAIRS)))
 
 
+class Refilling(IterableDataset):
+    """Its stored method writes to the original's buffer from a copy too, as a thread would."""
+
+    def __init__(self):
+        self.buffer, self.refill = [], self.read
+
+    def read(self):
+        self.buffer.extend(PAIRS)
+
+    def __iter__(self):
+        self.refill()
+        while self.buffer:
+            yield self.buffer.pop()
+
+
+def forked():
+    inputs, labels = IterableWrapper(list(PAIRS)).fork(2)
+    return inputs.map(itemgetter(0)).zip(labels.map(itemgetter(1)))
+
+
 def scaled(samples, calls):
     x, y = default_collate(samples)
     return x * (1 + calls % 7 / 10), y
@@ -107,6 +129,23 @@ class Delegating:
 
     def collate(self, samples):
         return self.collator(samples)
+
+
+class Video(Counting, Dataset):
+    """It seeks only if it must, and has the collate_fn as a method."""
+
+    def __init__(self):
+        super().__init__()
+        self.file, self.position = io.BytesIO(bytes(range(len(X)))), 0
+
+    def __len__(self):
+        return len(X)
+
+    def __getitem__(self, index):
+        if index != self.position:
+            self.file.seek(index)
+        self.position = index + 1
+        return PAIRS[self.file.read(1)[0]]
 
 
 def behind_a_lambda():
@@ -138,8 +177,8 @@ def with_a_dict(samples, counts=None):
 
 
 def in_place(samples):
-    for x, _ in samples:
-        x.mul_(0.9)
+    for sample in samples:
+        sample[0] = sample[0] * 0.9
     return default_collate(samples)
 
 
@@ -151,7 +190,9 @@ LOADERS = {
     "a stream's list": lambda: DataLoader(ShufflingStream(), 4),
     "a stream in a stream": lambda: DataLoader(ChainDataset([ShufflingStream()]), 4),
     "a stage of a stream": lambda: DataLoader(Pipeline(), 4),
-    "samples that change in place": lambda: DataLoader(TensorDataset(X.clone(), Y), 4, collate_fn=in_place),
+    "a stream's buffer": lambda: DataLoader(Refilling(), 4),
+    "a forked DataPipe": lambda: DataLoader(forked(), 4),
+    "samples that change in place": lambda: DataLoader(list(map(list, PAIRS)), 4, collate_fn=in_place),
 }
 COLLATE_FNS = {
     "an object": Counting,
@@ -209,15 +250,30 @@ def test_the_functions_leave_a_samplers_order(call):
     assert list(used) == list(unused)
 
 
-def test_a_stream_still_gets_what_its_producer_appends():
-    class Fed(IterableDataset):
-        def __init__(self):
-            self.buffer = deque()
+def test_a_dataset_stays_in_step_with_its_open_file():
+    concept = DataLoader(video := Video(), 8, collate_fn=video.collate)
+    em.run_tcav(Model(), "net.1", {"c": concept}, X + 1, (X, Y), targets=[1], progress=False)
+    assert video.calls == 0
+    assert torch.equal(video[0][0], X[0])
 
-        def __iter__(self):
-            stream.buffer.extend(PAIRS)  # as a thread that was started on the user's own object
-            return iter(self.buffer)
 
-    stream, model = Fed(), Model()
-    found, right = (em.layer_activations(model, "net.1", x) for x in (DataLoader(stream, 8), X))
-    torch.testing.assert_close(found, right)
+def test_what_a_collate_fn_loads_once_stays_loaded():
+    table, seen, ids, count = None, set(), {}, 0
+
+    @cache
+    def load():
+        nonlocal table
+        table = torch.ones(1)
+
+    def collate(samples):
+        nonlocal count
+        load()
+        for key in {int(y) for _, y in samples} - seen:
+            seen.add(key)
+            ids[key], count = count, count + 1
+        return default_collate(samples)[0] * table
+
+    for _ in range(2):
+        concept = DataLoader(TensorDataset(X + 1, Y), 8, collate_fn=collate)
+        em.run_tcav(Model(), "net.1", {"c": concept}, X, (X, Y), targets=[1], progress=False)
+    assert (count, sorted(ids.values()), seen) == (3, [0, 1, 2], {0, 1, 2})

@@ -19,6 +19,7 @@ from explainmetrics.data.batch import Batch, read_batch
 from explainmetrics.data.conversion import as_tensor
 from explainmetrics.data.loading.batching import mark_loader_text_columns
 from explainmetrics.data.loading.loaders import private_copy
+from explainmetrics.data.loading.order import keeping_order
 from explainmetrics.data.loading.own_generators import OwnGenerators
 from explainmetrics.model.bound import bind_model
 from explainmetrics.model.execution.outputs import check_target
@@ -92,7 +93,11 @@ def layer_activations(
     bound, pooling = bind_model(model, layer, forward=forward), Pooling(pool, channel_dim, ignore_special_tokens=False)
     pieces: dict[str, list[Tensor]] = {name: [] for name in bound.layers}
     # Iterating a DataLoader advances the RNG, so restore it. Otherwise leave it: lazy modules draw their weights here.
-    with OwnGenerators(inputs).kept(), keep_random_state(None) if isinstance(inputs, DataLoader) else nullcontext():
+    with (
+        OwnGenerators(inputs).kept(),
+        keeping_order([inputs]),
+        keep_random_state(None) if isinstance(inputs, DataLoader) else nullcontext(),
+    ):
         if isinstance(inputs, DataLoader):
             loaded = (x for x in private_copy(inputs) if x is not None)
             batches = (read_batch(mark_loader_text_columns(inputs, x), unpack, mask) for x in loaded)

@@ -1,78 +1,118 @@
-"""Restoring the state that a ``collate_fn`` keeps, such as a count of batches."""
+"""Restoring the state that a ``collate_fn`` keeps, such as a count of batches, since training may share it."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from numbers import Number
 from types import CellType, FunctionType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
-from explainmetrics.data.loading.references import attributes_of, globals_of, is_users_module, names_in
-from explainmetrics.model.execution.state_guard import CONTAINERS, save_attributes, save_contents
+from torch.utils.data import Dataset
+
+from explainmetrics.core.types import CollateFn
+from explainmetrics.data.loading.references import MOST_ITEMS, attributes_of, is_users_module, names_in
+from explainmetrics.model.execution.state_guard import save_attributes
 
 
 @contextmanager
-def keeping_collators(collate_fns: Iterable[object]) -> Iterator[None]:
-    """Restore the objects and variables that these functions work with on exit, since training may share them."""
-    queue, seen = list(collate_fns), set[int]()
-    with ExitStack() as restoring:
-        for item in queue:
-            if id(item) not in seen:
-                seen.add(id(item))
-                queue += _used_by(item)
-                if (restore := _save(item)) is not None:
-                    restoring.callback(restore)
-        yield
-
-
-def _used_by(item: Any) -> list[object]:
-    """Return what a function names, or what an object may call.
-
-    An object's other parts are left out: a reader's count of frames must stay in step with its open file.
-    """
-    kind = type(item)
-    if kind is MethodType:
-        return [item.__self__, item.__func__]
-    if kind is partial:
-        return [item.func, *filter(_may_keep_state, [*item.args, *item.keywords.values()])]
-    if _is_users_function(item):
-        cells = [x.cell_contents for x in _cells_of(item)]
-        return list(filter(_may_keep_state, [*cells, *globals_of(item), *(item.__defaults__ or ())]))
-    return list(filter(callable, dict.values(attributes_of(item)))) if is_users_module(kind.__module__) else []
-
-
-def _may_keep_state(value: object) -> bool:
-    return callable(value) or type(value) in CONTAINERS or is_users_module(type(value).__module__)
-
-
-def _save(item: Any) -> Callable[[], None] | None:
-    """Save an object's attributes, a container's items or a function's variables, and return what restores them."""
-    if type(item) in CONTAINERS:
-        return save_contents([item])
-    if not _is_users_function(item):
-        attributes = attributes_of(item)
-        return save_attributes([item]) if attributes and type(attributes) is dict else None
-    cells, namespace = [(cell, cell.cell_contents) for cell in _cells_of(item)], item.__globals__
-    variables = {name: namespace[name] for name in names_in(item.__code__) if name in namespace}
-
-    def restore() -> None:
-        namespace.update(variables)
-        for cell, value in cells:
-            cell.cell_contents = value
-
-    return restore
-
-
-def _is_users_function(value: Any) -> bool:
-    return type(value) is FunctionType and is_users_module(value.__module__)
-
-
-def _cells_of(function: FunctionType) -> list[CellType]:
-    return [x for x in function.__closure__ or () if _is_assigned(x)]
-
-
-def _is_assigned(cell: CellType) -> bool:
+def keeping_collator(collate_fn: CollateFn | None) -> Iterator[None]:
+    """Restore the attributes of a ``collate_fn``'s object on exit."""
+    restore = save_attributes(_owners(collate_fn))
     try:
-        _ = cell.cell_contents
-    except ValueError:
-        return False
-    return True
+        yield
+    finally:
+        restore()
+
+
+def _owners(function: Any) -> list[object]:
+    if issubclass(type(function), partial):
+        return [x for part in (function.func, *function.args, *function.keywords.values()) for x in _owners(part)]
+    owner = function.__self__ if type(function) is MethodType else function
+    return [owner] if callable(function) and attributes_of(owner) else []
+
+
+@contextmanager
+def keeping_counters(collate_fns: Iterable[object]) -> Iterator[None]:
+    """Restore the numbers that these functions keep in their variables, or in the objects that they use.
+
+    If more than numbers has changed in one place, as in a cache or a growing vocabulary, all of it is left in step.
+    """
+    saved = [(place, _variables_in(place)) for place in _places_used_by(collate_fns)]
+    names = {name for place, _ in saved if type(place) is FunctionType for name in names_in(place.__code__)}
+    try:
+        yield
+    finally:
+        for place, before in saved:
+            now = _variables_in(place)
+            if now.keys() != before.keys() or any(x.length != before[key].length for key, x in now.items()):
+                continue
+            changed = [(old, new) for key, new in now.items() if (old := before[key]).value is not new.value]
+            if all(_is_numbers(x.value) for pair in changed for x in pair):
+                # A dataset's other numbers belong to `__getitem__`, and may be positions in an open file.
+                for old, _ in changed:
+                    if old.key in names or not issubclass(type(place), Dataset):
+                        old.restore()
+
+
+class _Variable(NamedTuple):
+    """A value in a dict, a list or a closure's cell, with its length if it is a container that can grow."""
+
+    holder: Any
+    key: object
+    value: object
+    length: int | None
+
+    def restore(self) -> None:
+        if type(self.holder) is CellType:
+            self.holder.cell_contents = self.value
+        else:
+            self.holder[self.key] = self.value
+
+
+def _places_used_by(collate_fns: Iterable[object]) -> list[object]:
+    """Return the user's functions, the objects and containers that they name, and what those objects may call."""
+    queue, found = list(collate_fns), dict[int, object]()
+    for item in queue:
+        if id(item) in found:
+            continue
+        found[id(item)] = item
+        if type(item) is MethodType:
+            queue += item.__self__, item.__func__
+        elif type(item) is partial:
+            queue += item.func, *item.args, *item.keywords.values()
+        elif type(item) is FunctionType:
+            queue += (x.value for x in _variables_in(item).values())
+        elif type(item) not in (dict, list):
+            values = (x.value for x in _variables_in(item).values())
+            queue += (x for x in values if callable(x) or type(x) in (dict, list))
+    return list(found.values())
+
+
+def _variables_in(place: Any) -> dict[object, _Variable]:
+    """Return a function's variables, a small container's items or an object's attributes. A library's are left out."""
+    kind, entries = type(place), list[tuple[object, object, object]]()
+    if kind in (dict, list) and len(place) <= MOST_ITEMS:
+        entries = [(place, key, x) for key, x in (place.items() if kind is dict else enumerate(place))]
+    elif kind is FunctionType and is_users_module(place.__module__):
+        namespace, cells = place.__globals__, zip(place.__code__.co_freevars, place.__closure__ or (), strict=True)
+        entries = [(namespace, name, namespace[name]) for name in names_in(place.__code__) if name in namespace]
+        entries += [(cell, name, _contents_of(cell)) for name, cell in cells]
+    elif is_users_module(kind.__module__):
+        attributes = attributes_of(place)
+        entries = [(attributes, name, x) for name, x in dict.items(attributes)]
+    return {(id(holder), key): _Variable(holder, key, x, _length(x)) for holder, key, x in entries}
+
+
+def _contents_of(cell: CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:  # it has not been assigned yet
+        return None
+
+
+def _length(value: Any) -> int | None:
+    return len(value) if issubclass(type(value), dict | list | set) else None
+
+
+def _is_numbers(value: object) -> bool:
+    return all(isinstance(x, Number) for x in (value if type(value) is tuple else [value]))

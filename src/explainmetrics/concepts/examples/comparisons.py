@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from explainmetrics.concepts.concept import Concept, LabelledConcept
-from explainmetrics.concepts.examples.collator_state import keeping_collators
+from explainmetrics.concepts.examples.collator_state import keeping_collator, keeping_counters
 from explainmetrics.concepts.examples.images import Transform, concept_folders
 from explainmetrics.concepts.examples.sets import ExampleSet
 from explainmetrics.concepts.examples.sources import find_sources
@@ -21,6 +21,7 @@ from explainmetrics.concepts.fitting.sampling import ExampleIndices, Sampling
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Examples, FilePath
 from explainmetrics.data.keys import numbered
+from explainmetrics.data.loading.order import keeping_order
 from explainmetrics.data.loading.own_generators import OwnGenerators
 
 # The mapping comes first, since LightningCLI would make a path of anything.
@@ -110,11 +111,16 @@ class ConceptSets:
 
     @contextmanager
     def keeping_state(self, runtime: Runtime) -> Iterator[None]:
-        """Restore the loaders' own generators and collators on exit, and not after each set, as sets share them."""
+        """Restore the loaders' generators, order and collators on exit, and not after each set, as sets share them."""
         loaded = dict(enumerate(examples.loaded for examples in self.sets))  # a long list would be cut short
         collate_fn = None if runtime.collation is None else runtime.collation.collate_fn
         own_collate_fns = [x.collate_fn for x in loaded.values() if isinstance(x, DataLoader)]
-        with OwnGenerators(loaded, collate_fn).kept(), keeping_collators([collate_fn, *own_collate_fns]):
+        with (
+            OwnGenerators(loaded, collate_fn).kept(),
+            keeping_order(loaded.values()),
+            keeping_counters([collate_fn, *own_collate_fns]),
+            keeping_collator(collate_fn),
+        ):
             yield
 
     def choose_batches(self, runtime: Runtime) -> None:

@@ -29,6 +29,7 @@ from explainmetrics.data.batch import Batch, is_bare, read_batch
 from explainmetrics.data.frames import Columns
 from explainmetrics.data.loading.batching import mark_loader_text_columns, split
 from explainmetrics.data.loading.loaders import private_copy, yields_batches
+from explainmetrics.data.loading.order import keeping_order
 from explainmetrics.data.loading.samples import (
     PLAIN_COLLATE_FNS,
     are_sequences,
@@ -161,7 +162,9 @@ class ExampleSet:
 
     def _plan_batches(self, loader: DataLoader[object], step: int) -> None:
         """Divide a loader's indices into batches, unless it can only be iterated."""
-        if (indices := sampled_indices(private_copy(loader))) is not None:
+        with keeping_order([loader]):
+            indices = sampled_indices(private_copy(loader))
+        if indices is not None:
             batches = loader.batch_sampler
             step = 1 if batches is None else getattr(batches, "batch_size", step)
             self._plan = [indices[start : start + step] for start in range(0, len(indices), step)]

@@ -17,7 +17,7 @@ from torch.utils.data import (
 
 from explainmetrics.core.draws import seed_of
 from explainmetrics.core.randomness import keep_random_state
-from explainmetrics.data.loading.copies import copy_with_state, shallow_copy
+from explainmetrics.data.loading.copies import shallow_copy
 from explainmetrics.data.nested import is_array
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ def private_copy(source: T) -> T:
     The data is shared. Anything else, or an object that cannot be copied safely, is returned as it is.
     """
     if isinstance(source, IterableDataset):
-        return copy_with_state(source)
+        return shallow_copy(source)
     if not isinstance(source, DataLoader):
         return source
     if (base := getattr(source, "base_dataloader", None)) is not None:
@@ -69,8 +69,8 @@ def unsharded_batch_sampler(batches: Any) -> Any:
 
 
 def private_sampler(sampler: T) -> T:
-    """Return a copy of a sampler with its own generators and state, or the sampler itself if it cannot be copied."""
-    original, sampler = sampler, copy_with_state(sampler)
+    """Return a copy of a sampler with its own generators, or the sampler itself if it cannot be copied."""
+    original, sampler = sampler, shallow_copy(sampler)
     if sampler is original:  # None, or plain indices
         return sampler
     for name, value in vars(sampler).items():

@@ -58,7 +58,7 @@ def _held_by(item: Any, wanted: type | UnionType) -> Iterable[object]:
     kind = type(item)
     if kind is FunctionType:
         others = item.__closure__, item.__defaults__, item.__kwdefaults__
-        return [*_narrowed(globals_of(item), item.__module__, wanted), *others]
+        return [*_narrowed(_globals_of(item), item.__module__, wanted), *others]
     if kind is GeneratorType:
         return inspect.getgeneratorlocals(item).values()
     if issubclass(kind, type):
@@ -75,7 +75,7 @@ def attributes_of(value: object) -> dict[str, object]:
     return attributes if issubclass(type(attributes), dict) else {}
 
 
-def globals_of(function: FunctionType) -> list[object]:
+def _globals_of(function: FunctionType) -> list[object]:
     """Return the globals that a function names, also as attributes of one of the user's modules."""
     names = list(names_in(function.__code__))
     named = list(map(function.__globals__.get, names))

@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from explainmetrics.core.randomness import keep_random_state
 from explainmetrics.core.runtime import Runtime
 from explainmetrics.core.types import Data, Model
+from explainmetrics.data.loading.order import keeping_order
 from explainmetrics.data.loading.own_generators import OwnGenerators
 from explainmetrics.data.loading.source import IteratedSource
 from explainmetrics.evaluation.loop.evaluator import Evaluator, Readings
@@ -49,6 +50,7 @@ def run(
     with (
         runtime.failing_together(),
         OwnGenerators(None if goes_on else data, model).kept(),
+        keeping_order([data]),
         keep_random_state(runtime.device),
         torch.inference_mode(False),
         torch.no_grad(),

@@ -256,12 +256,7 @@ def save_attributes(objects: Iterable[object]) -> Callable[[], None]:
         for name, x in namespace.items()
         if name not in MODULE_INTERNALS and type(x) in CONTAINERS
     ]
-    return save_contents([*attributes, *containers])
-
-
-def save_contents(containers: Iterable[Any]) -> Callable[[], None]:
-    """Save the items of some lists and dicts, and return a function that restores them."""
-    contents = [(container, copy(container)) for container in containers]
+    contents = [(container, copy(container)) for container in (*attributes, *containers)]
 
     def restore() -> None:
         for container, before in contents:
