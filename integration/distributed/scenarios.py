@@ -485,3 +485,5 @@ if __name__ == "__main__":
         globals()[scenario]()
         if dist.is_initialized():
             Path(f"{scenario}.{dist.get_rank()}").touch()
+    if dist.is_initialized():  # or Gloo's threads may abort the process while Python shuts down
+        dist.destroy_process_group()
