@@ -17,11 +17,18 @@ from torch.utils.data import (
 
 from explainmetrics.core.draws import seed_of
 from explainmetrics.core.randomness import keep_random_state
-from explainmetrics.data.loading.copies import shallow_copy
 from explainmetrics.data.nested import is_array
 
 T = TypeVar("T")
 
+# The attributes in which torchdata's loaders and samplers and `datasets` streams track progress, with initial values.
+_INITIAL_STATE = {
+    "_iterator": None,
+    "next_iter_state": None,
+    "_initial_iter_for_state_dict": False,
+    "next_yielded": None,
+    "_starting_state_dict": None,
+}
 _BATCHING = ("_batched", "_batch_fn", "_batch_arrow_table")  # the functions behind `batched` and `batch`
 
 
@@ -31,12 +38,12 @@ def private_copy(source: T) -> T:
     The data is shared. Anything else, or an object that cannot be copied safely, is returned as it is.
     """
     if isinstance(source, IterableDataset):
-        return shallow_copy(source)
+        return _shallow_copy(source)
     if not isinstance(source, DataLoader):
         return source
     if (base := getattr(source, "base_dataloader", None)) is not None:
         return cast(T, _without_accelerate(base))
-    loader = shallow_copy(source)
+    loader = _shallow_copy(source)
     if loader is source:
         return source
     # Lightning's `worker_init_fn` seeds workers by rank, but here all ranks must draw the same random numbers.
@@ -70,7 +77,7 @@ def unsharded_batch_sampler(batches: Any) -> Any:
 
 def private_sampler(sampler: T) -> T:
     """Return a copy of a sampler with its own generators, or the sampler itself if it cannot be copied."""
-    original, sampler = sampler, shallow_copy(sampler)
+    original, sampler = sampler, _shallow_copy(sampler)
     if sampler is original:  # None, or plain indices
         return sampler
     for name, value in vars(sampler).items():
@@ -79,6 +86,24 @@ def private_sampler(sampler: T) -> T:
         elif name in ("sampler", "batch_sampler"):
             vars(sampler)[name] = private_sampler(value)
     return sampler
+
+
+def _shallow_copy(item: T) -> T:
+    """Return a new object with the same attributes, and with any known iteration state reset.
+
+    Return ``item`` itself if it has state outside ``__dict__``, or a ``__del__`` that could close shared files.
+    ``copy.copy`` is avoided because it calls the pickling methods, in which datasets drop their open files.
+    """
+    kind = type(item)
+    has_slots = any(vars(base).get("__slots__") for base in kind.__mro__)
+    if kind.__new__ is not object.__new__ or has_slots or hasattr(kind, "__del__") or not hasattr(item, "__dict__"):
+        return item
+    clone = object.__new__(kind)
+    is_stateful = any(base.__module__.split(".")[0] in ("torchdata", "datasets") for base in kind.__mro__)
+    vars(clone).update(
+        vars(item), **{name: x for name, x in _INITIAL_STATE.items() if is_stateful and name in vars(item)}
+    )
+    return clone
 
 
 def row_sampler(loader: object) -> Any:
