@@ -14,7 +14,7 @@ import torch
 from explainmetrics.core.randomness import owns_global_generators
 from explainmetrics.core.swallowed_errors import logging_errors
 from explainmetrics.core.torch_private import MODULE_INTERNALS
-from explainmetrics.data.loading.references import MOST_ITEMS, reachable
+from explainmetrics.data.loading.references import MOST_ITEMS, attributes_of, reachable
 
 Generator = torch.Generator | np.random.Generator | np.random.RandomState | Random
 Container = Any  # one of `_CONTAINERS`
@@ -62,11 +62,8 @@ class OwnGenerators:
 
 def _containers_of(owner: object) -> list[Container]:
     """Return the dict of an object's attributes, and the small containers among them."""
-    try:
-        attributes = vars(owner)
-        inner = [x for name, x in dict.items(attributes) if type(x) in _CONTAINERS and name not in MODULE_INTERNALS]
-    except Exception:  # a proxy's `__dict__` may be anything, or raise anything
-        return []
+    attributes = attributes_of(owner)
+    inner = [x for name, x in dict.items(attributes) if type(x) in _CONTAINERS and name not in MODULE_INTERNALS]
     return [attributes, *(x for x in inner if len(x) <= MOST_ITEMS)]
 
 

@@ -66,7 +66,7 @@ def _held_by(item: Any, wanted: type | UnionType) -> Iterable[object]:
     return gc.get_referents(item)[: MOST_ITEMS if issubclass(kind, list | tuple | set | deque) else _MOST_ATTRIBUTES]
 
 
-def attributes_of(value: object) -> dict[str, object]:
+def attributes_of(value: object) -> dict[str, Any]:
     """Return the dict of an instance's attributes, or an empty one."""
     try:
         attributes = vars(value)
