@@ -37,7 +37,7 @@ def keeping_counters(collate_fns: Iterable[object]) -> Iterator[None]:
 
     If more than numbers has changed in one place, as in a cache or a growing vocabulary, all of it is left in step.
     """
-    saved = [(place, _variables_in(place)) for place in _places_used_by(collate_fns)]
+    saved = list(_places_used_by(collate_fns))
     names = {name for place, _ in saved if type(place) is FunctionType for name in names_in(place.__code__)}
     try:
         yield
@@ -69,23 +69,24 @@ class _Variable(NamedTuple):
             self.holder[self.key] = self.value
 
 
-def _places_used_by(collate_fns: Iterable[object]) -> list[object]:
-    """Return the user's functions, the objects and containers that they name, and what those objects may call."""
-    queue, found = list(collate_fns), dict[int, object]()
+def _places_used_by(collate_fns: Iterable[object]) -> Iterator[tuple[object, dict[object, _Variable]]]:
+    """Yield the user's functions, the objects that they name and what those may call, each with its variables."""
+    queue, seen = list(collate_fns), set[int]()
     for item in queue:
-        if id(item) in found:
+        if id(item) in seen:
             continue
-        found[id(item)] = item
+        seen.add(id(item))
+        variables = _variables_in(item)
+        yield item, variables
+        values = [x.value for x in variables.values()]
         if type(item) is MethodType:
             queue += item.__self__, item.__func__
         elif type(item) is partial:
             queue += item.func, *item.args, *item.keywords.values()
         elif type(item) is FunctionType:
-            queue += (x.value for x in _variables_in(item).values())
+            queue += values
         elif type(item) not in (dict, list):
-            values = (x.value for x in _variables_in(item).values())
             queue += (x for x in values if callable(x) or type(x) in (dict, list))
-    return list(found.values())
 
 
 def _variables_in(place: Any) -> dict[object, _Variable]:

@@ -179,7 +179,7 @@ class ExampleSet:
 
     def _private(self, loader: T) -> T:
         """Return a copy to iterate, which leaves the samples as they are. An ``ExampleCollator`` does that itself."""
-        return private_copy(loader) if self._is_dataset or self._is_inputs else protected_copy(loader)
+        return private_copy(loader) if self._is_dataset else protected_copy(loader)
 
     def batches(
         self, first: int, step: int, seed: int, read: Callable[[object], Batch], runtime: Runtime
